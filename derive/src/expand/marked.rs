@@ -1,0 +1,78 @@
+//! A field's attribute, as the wrapper type that means the same.
+
+use proc_macro2::TokenStream;
+use quote::{ToTokens, quote, quote_spanned};
+use syn::spanned::Spanned;
+
+use crate::ast::Field;
+use crate::valid::Treatment;
+
+impl Field<'_, Treatment> {
+    /// What the field's type must satisfy, for the trait called `name`.
+    pub(super) fn bound(&self, name: &str) -> TokenStream {
+        let ty = &self.syntax.ty;
+        let span = ty.span();
+        let implemented = syn::Ident::new(name, span);
+        match self.attrs.mode {
+            Some("rows") => {
+                quote_spanned!(span=> #ty: ::burn_data_parallel::derive_support::RowList)
+            }
+            Some("shared") => {
+                quote_spanned!(span=> #ty: ::burn_data_parallel::derive_support::Shareable)
+            }
+            Some("clone") => {
+                quote_spanned!(span=> #ty: ::core::clone::Clone + ::core::marker::Send)
+            }
+            Some(mode) => {
+                let marker = syn::Ident::new(marker_name(mode), span);
+                quote_spanned!(span=> ::burn_data_parallel::#marker<#ty>: ::burn_data_parallel::#implemented)
+            }
+            None => quote_spanned!(span=> #ty: ::burn_data_parallel::#implemented),
+        }
+    }
+
+    /// `value` inside its wrappers.
+    pub(super) fn wrap(&self, value: impl ToTokens) -> TokenStream {
+        let support = quote!(::burn_data_parallel::derive_support);
+        let mut value = match self.attrs.mode {
+            Some("rows") => {
+                quote!(::burn_data_parallel::Rows(#support::RowList::into_list(#value)))
+            }
+            Some("clone") => quote!(#support::Cloned(#value)),
+            Some(mode) => {
+                let marker = quote::format_ident!("{}", marker_name(mode));
+                quote!(::burn_data_parallel::#marker(#value))
+            }
+            None => quote!(#value),
+        };
+        if self.attrs.pad {
+            value = quote!(#support::Padded(#value));
+        }
+        match self.attrs.dim {
+            Some(dim) => quote!(::burn_data_parallel::Along::<#dim, _>(#value)),
+            None => value,
+        }
+    }
+
+    /// Undoes `wrap`.
+    pub(super) fn unwrap(&self, value: impl ToTokens) -> TokenStream {
+        let Treatment { mode, dim, pad } = self.attrs;
+        let layers = [mode.is_some(), dim.is_some(), pad].into_iter();
+        let peel = layers.filter(|&is_there| is_there).map(|_| quote!(.0));
+        let value = quote!(#value #(#peel)*);
+        match mode {
+            Some("rows") => {
+                quote!(::burn_data_parallel::derive_support::RowList::from_list(#value))
+            }
+            _ => value,
+        }
+    }
+}
+
+fn marker_name(mode: &str) -> &'static str {
+    match mode {
+        "shared" => "Shared",
+        "sum" => "Sum",
+        _ => "Mean",
+    }
+}

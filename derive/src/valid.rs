@@ -1,0 +1,110 @@
+//! Checking that attributes go together, and saying what they mean.
+
+use std::collections::HashSet;
+
+use proc_macro2::Span;
+use syn::ext::IdentExt;
+use syn::{Attribute, Error, ExprPath, Ident, Result, Visibility};
+
+use crate::attr::{EXPOSE_FIELD, GATHER_FIELD, SCATTER_FIELD, SCATTER_STRUCT, Word};
+
+/// How a field is split or joined.
+#[derive(Default)]
+pub(crate) struct Treatment {
+    /// `shared`, `clone`, `rows`, `sum` or `mean`.
+    pub(crate) mode: Option<&'static str>,
+    pub(crate) dim: Option<usize>,
+    pub(crate) pad: bool,
+}
+
+/// Refuses a word that stands twice, or beside one that `go_together` does not allow.
+fn check_pairs(words: &[(Word, Span)], go_together: &[[&str; 2]]) -> Result<()> {
+    for (index, (word, span)) in words.iter().enumerate() {
+        for (earlier, _) in &words[..index] {
+            let (a, b) = (earlier.name(), word.name());
+            if a == b {
+                return Err(Error::new(*span, format!("`{a}` is given twice; keep one")));
+            }
+            if !go_together.contains(&[a, b]) && !go_together.contains(&[b, a]) {
+                let message = format!("`{b}` cannot be combined with `{a}`; keep one");
+                return Err(Error::new(*span, message));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn treatment(words: &[(Word, Span)]) -> Result<Treatment> {
+    check_pairs(words, &[["dim", "pad"]])?;
+    let mut treatment = Treatment::default();
+    for (word, _) in words {
+        match word {
+            Word::Dim(dim) => treatment.dim = Some(*dim),
+            Word::Flag("pad") => treatment.pad = true,
+            word => treatment.mode = Some(word.name()),
+        }
+    }
+    Ok(treatment)
+}
+
+pub(crate) fn scatter_field(field: &syn::Field) -> Result<Treatment> {
+    treatment(&SCATTER_FIELD.read(&field.attrs)?)
+}
+
+pub(crate) fn gather_field(field: &syn::Field) -> Result<Treatment> {
+    treatment(&GATHER_FIELD.read(&field.attrs)?)
+}
+
+/// The function that weighs a shard, if the struct names one.
+pub(crate) fn scatter_weight(attrs: &[Attribute]) -> Result<Option<ExprPath>> {
+    let words = SCATTER_STRUCT.read(attrs)?;
+    check_pairs(&words, &[])?;
+    Ok(words.into_iter().find_map(|(word, _)| match word {
+        Word::Weight(path) => Some(path),
+        _ => None,
+    }))
+}
+
+/// The name under which a field is exposed, if it is.
+pub(crate) fn exposed_name(field: &syn::Field) -> Result<Option<Ident>> {
+    let words = EXPOSE_FIELD.read(&field.attrs)?;
+    check_pairs(&words, &[["expose", "rename"]])?;
+    for (word, _) in &words {
+        match word {
+            Word::Flag(_) => return Ok(None),
+            Word::Rename(name) => {
+                let usage = "the name becomes a method, so write it as one: `\"learning_rate\"`";
+                let parsed = name.parse().map_err(|_| Error::new(name.span(), usage));
+                return parsed.map(Some);
+            }
+            _ => {}
+        }
+    }
+    // `pub(crate)` does not count: the generated trait would show the field further than that.
+    if words.is_empty() && !matches!(field.vis, Visibility::Public(_)) {
+        return Ok(None);
+    }
+    let usage = "this field has no name; write `#[expose(rename = \"name\")]` or `#[expose(skip)]`";
+    let name = field.ident.clone();
+    name.map(Some)
+        .ok_or_else(|| Error::new_spanned(field, usage))
+}
+
+/// Refuses exposed names whose methods would collide.
+pub(crate) fn distinct_methods<'a>(names: impl Iterator<Item = &'a Ident>) -> Result<()> {
+    let mut methods = HashSet::new();
+    for name in names {
+        for method in [name.unraw().to_string(), format!("{}_mut", name.unraw())] {
+            if !methods.insert(method.clone()) {
+                return Err(Error::new(
+                    name.span(),
+                    format!(
+                        "two exposed fields would make the method `{method}`; give one another \
+                         name with `#[expose(rename = \"name\")]`"
+                    ),
+                ));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! Finding, naming and checking devices.
+
+mod available;
+mod parse;
+
+use std::fmt;
+
+use burn::tensor::Device;
+
+pub use available::available_devices;
+pub use parse::parse_devices;
+
+use crate::error::{Error, catch};
+
+pub(crate) const MAX_REPLICAS: usize = 1024;
+
+/// What a device needs from the code that drives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// Computes on the calling thread and its rayon pool.
+    Cpu,
+    /// Computes on the calling thread and LibTorch's own threads.
+    TorchCpu,
+    /// Queues work on a stream per thread, and reports failures when a tensor is read.
+    Gpu,
+    /// Queues work on a server, which can vanish.
+    Remote,
+}
+
+impl Class {
+    pub(crate) fn of(device: &Device) -> Self {
+        // The variants of burn's device enum exist only under burn's features, which this crate
+        // cannot see. Their printed names are there whatever the features.
+        let name = format!("{:?}", device.clone().without_autodiff().as_dispatch());
+        match name.split('(').next() {
+            Some("Flex" | "NdArray") => Self::Cpu,
+            Some("LibTorch") if name.contains("Cpu") => Self::TorchCpu,
+            Some("Remote") => Self::Remote,
+            _ => Self::Gpu,
+        }
+    }
+
+    pub(crate) fn is_cpu(self) -> bool {
+        matches!(self, Self::Cpu | Self::TorchCpu)
+    }
+}
+
+/// A device as errors and reports print it.
+pub(crate) struct Label<'a>(pub(crate) &'a Device);
+
+impl fmt::Display for Label<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{:?}", self.0.clone().without_autodiff()))
+    }
+}
+
+/// The cores that this process may use.
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Collects a list of replica devices, which may be endless, and checks its length.
+pub(crate) fn collect(devices: impl IntoIterator<Item = Device>) -> Result<Vec<Device>, Error> {
+    let devices: Vec<_> = devices.into_iter().take(MAX_REPLICAS + 1).collect();
+    match devices.len() {
+        0 => Err(Error::NoDevices),
+        1..=MAX_REPLICAS => Ok(devices),
+        _ => Err(Error::TooManyDevices),
+    }
+}
+
+/// Refuses devices on which `Tensor::zeros` and its like would give different types.
+pub(crate) fn check_float_types(devices: &[Device]) -> Result<(), Error> {
+    let float_type = |device: &Device| {
+        catch(|| device.settings().float_dtype).map_err(|text| Error::on_device(device, text))
+    };
+    for pair in devices.windows(2) {
+        let (first, second) = (float_type(&pair[0])?, float_type(&pair[1])?);
+        if first != second {
+            return Err(Error::config(format!(
+                "the default float type is {first:?} on {} but {second:?} on {}; give every \
+                 device the same one with `Device::configure`",
+                Label(&pair[0]),
+                Label(&pair[1]),
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! Device lists as people type them.
+
+use burn::tensor::Device;
+
+use super::available::{available_devices, cuda_gpus, flex, torch_cpu, torch_gpus, wgpu_gpus};
+use super::{MAX_REPLICAS, collect, cores};
+use crate::error::Error;
+
+/// Reads a comma-separated list of devices, such as the value of a `--devices` flag.
+///
+/// | Entry | Devices | Feature |
+/// |---|---|---|
+/// | `auto` | those of [`available_devices`] | |
+/// | `cpu`, `cpu:4` | one CPU replica per core, or four | `flex` |
+/// | `cuda`, `cuda:1` | every CUDA card, or the second | `cuda` |
+/// | `wgpu`, `wgpu:1` | every GPU, or the second | `wgpu` |
+/// | `wgpu:cpu`, `wgpu:default` | the software renderer; the adapter that wgpu prefers | `wgpu` |
+/// | `tch-cpu`, `tch-cpu:4` | LibTorch on the CPU, counted as `cpu` is | `tch` |
+/// | `tch-gpu`, `tch-gpu:1` | LibTorch on every card, or the second | `tch` |
+/// | `ws://host:port` | every device of that server | `remote` |
+///
+/// A server is sent the token in the environment variable `BURN_REMOTE_TOKEN`, if it is set.
+///
+/// ```
+/// assert_eq!(burn_data_parallel::parse_devices("cpu:3")?.len(), 3);
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// If an entry is malformed, needs a feature that is off, or names a device that is missing or a
+/// server that refuses. No entry is ever skipped.
+pub fn parse_devices(list: &str) -> Result<Vec<Device>, Error> {
+    let mut devices = Vec::new();
+    for entry in list.split(',').map(str::trim).filter(|e| !e.is_empty()) {
+        let found = parse_entry(entry)
+            .map_err(|reason| Error::config(format!("cannot use device `{entry}`: {reason}")))?;
+        devices.extend(found);
+    }
+    collect(devices)
+}
+
+fn parse_entry(entry: &str) -> Result<Vec<Device>, String> {
+    let (kind, argument) = match entry.split_once(':') {
+        Some((kind, argument)) => (kind, Some(argument)),
+        None => (entry, None),
+    };
+    match (kind.to_ascii_lowercase().as_str(), argument) {
+        ("auto", None) => Ok(available_devices()),
+        ("cpu", count) => repeat(flex().ok_or_else(|| needs("flex"))?, count),
+        ("tch-cpu", count) => repeat(torch_cpu().ok_or_else(|| needs("tch"))?, count),
+        ("cuda", _) if !cfg!(feature = "cuda") => Err(needs("cuda")),
+        ("cuda", index) => pick(cuda_gpus(), index),
+        ("wgpu", _) if !cfg!(feature = "wgpu") => Err(needs("wgpu")),
+        #[cfg(feature = "wgpu")]
+        ("wgpu", Some("cpu")) => adapter(burn::tensor::DeviceKind::Cpu),
+        #[cfg(feature = "wgpu")]
+        ("wgpu", Some("default")) => adapter(burn::tensor::DeviceKind::DefaultDevice),
+        ("wgpu", index) => pick(wgpu_gpus(), index),
+        ("tch-gpu", _) if !cfg!(feature = "tch") => Err(needs("tch")),
+        ("tch-gpu", index) => pick(torch_gpus(), index),
+        #[cfg(feature = "remote")]
+        ("ws", Some(_)) => connect(entry),
+        ("ws", _) if !cfg!(feature = "remote") => Err(needs("remote")),
+        _ => Err(
+            "write auto, cpu:COUNT, cuda:INDEX, wgpu:INDEX, tch-cpu:COUNT, tch-gpu:INDEX or \
+             ws://HOST:PORT"
+                .to_owned(),
+        ),
+    }
+}
+
+fn needs(feature: &str) -> String {
+    format!("build with the `{feature}` feature of burn-data-parallel")
+}
+
+fn repeat(device: Device, count: Option<&str>) -> Result<Vec<Device>, String> {
+    match count.map_or(Ok(cores()), str::parse) {
+        Ok(count @ 1..=MAX_REPLICAS) => Ok(vec![device; count]),
+        _ => Err(format!(
+            "the number after the colon counts replicas, from 1 to {MAX_REPLICAS}"
+        )),
+    }
+}
+
+fn pick(cards: Vec<Device>, index: Option<&str>) -> Result<Vec<Device>, String> {
+    if cards.is_empty() {
+        return Err("this back end finds no GPU; check the driver".to_owned());
+    }
+    let Some(index) = index else { return Ok(cards) };
+    let card = index.parse().ok().and_then(|index: usize| cards.get(index));
+    card.map(|card| vec![card.clone()])
+        .ok_or_else(|| format!("the cards are numbered 0 to {}", cards.len() - 1))
+}
+
+#[cfg(feature = "wgpu")]
+fn adapter(kind: burn::tensor::DeviceKind) -> Result<Vec<Device>, String> {
+    let device = Device::wgpu(kind);
+    // The adapter is looked for on first use, with a panic if there is none.
+    crate::error::catch(|| device.identity())?;
+    Ok(vec![device])
+}
+
+#[cfg(feature = "remote")]
+fn connect(url: &str) -> Result<Vec<Device>, String> {
+    const TOKEN: &str = "BURN_REMOTE_TOKEN";
+    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
+
+    let mut host = burn::remote::RemoteHost::websocket(url);
+    if let Ok(token) = std::env::var(TOKEN) {
+        host = host.with_credential(token);
+    }
+    let cure = format!("check that the worker runs there, and that {TOKEN} holds its token");
+    match crate::deadline::wait(host.devices_async(), PATIENCE) {
+        Some(Ok(devices)) => Ok(devices.into_vec()),
+        Some(Err(error)) => Err(format!("{error}; {cure}")),
+        None => Err(format!("no answer within {PATIENCE:?}; {cure}")),
+    }
+}

@@ -1,0 +1,229 @@
+//! The crate's one error type.
+
+use std::any::Any;
+use std::path::PathBuf;
+
+use burn::tensor::Device;
+
+use crate::devices::{Label, MAX_REPLICAS};
+
+/// Why a call failed. The message names the cause and the cure.
+///
+/// A failed call leaves the model, its running statistics and its workers as they were.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The device list is empty.
+    #[error("no devices were given; pass at least one, such as `available_devices()`")]
+    NoDevices,
+
+    /// The device list is implausibly long.
+    #[error(
+        "more than {MAX_REPLICAS} devices were given; list each GPU once, or the CPU once per core"
+    )]
+    TooManyDevices,
+
+    /// A setting, or a list of devices, cannot be used.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Config {
+        /// What is wrong, and what to use instead.
+        reason: String,
+    },
+
+    /// The batch has no rows.
+    #[error("the batch is empty (0 rows); skip empty batches before the call")]
+    EmptyBatch,
+
+    /// The input cannot be split.
+    #[error("cannot split `{path}`: {reason}")]
+    #[non_exhaustive]
+    Scatter {
+        /// The part of the input at fault, such as `input.tokens`.
+        path: String,
+        /// What is wrong, and how to mend it.
+        reason: String,
+    },
+
+    /// The replicas' outputs cannot be joined.
+    #[error("cannot join `{path}`: {reason}")]
+    #[non_exhaustive]
+    Gather {
+        /// The part of the output at fault, such as `output.logits`.
+        path: String,
+        /// What is wrong, and how to mend it.
+        reason: String,
+    },
+
+    /// A replica panicked. If several did, this is the one with the lowest index.
+    #[error("replica {index} on {} panicked: {message}", Label(device))]
+    #[non_exhaustive]
+    Replica {
+        /// The replica's place in the device list.
+        index: usize,
+        /// The replica's device.
+        device: Box<Device>,
+        /// The panic's message.
+        message: String,
+    },
+
+    /// A device ran out of memory, lost its connection or did not answer in time.
+    #[error(
+        "{} failed: {message}; if it is gone, go on without it through `set_devices`",
+        Label(device)
+    )]
+    #[non_exhaustive]
+    Device {
+        /// The device at fault.
+        device: Box<Device>,
+        /// What the back end reported.
+        message: String,
+    },
+
+    /// Code on the calling thread panicked, such as a hand-written `Scatter` or `Gather`.
+    #[error("the {stage} stage panicked: {message}")]
+    #[non_exhaustive]
+    Panic {
+        /// The stage of the call, such as `scatter`.
+        stage: &'static str,
+        /// The panic's message.
+        message: String,
+    },
+
+    /// A parallel call was made from inside a replica.
+    #[error(
+        "a parallel call was made from inside a replica; wrap only the outermost model, and call \
+         plain methods on the replica that the closure receives"
+    )]
+    NestedCall,
+
+    /// A training call was made on a module that tracks no gradients.
+    #[error(
+        "no parameter of the module requires a gradient; call `train()` on it, or build it on \
+         `device.autodiff()`, and leave at least one parameter unfrozen"
+    )]
+    NotTraining,
+
+    /// One trainable parameter stands in two fields, of which an optimizer updates only one.
+    #[error(
+        "`{first}` and `{second}` are clones of one trainable parameter, and an optimizer would \
+         update only the first; keep it in one field and use that field in both places"
+    )]
+    #[non_exhaustive]
+    TiedParameter {
+        /// The path of the first field.
+        first: String,
+        /// The path of the second field.
+        second: String,
+    },
+
+    /// The shards' losses cannot be combined.
+    #[error("cannot use the loss: {reason}")]
+    #[non_exhaustive]
+    Loss {
+        /// What is wrong, and how to mend it.
+        reason: String,
+    },
+
+    /// No exposed field has this name.
+    #[error("no exposed field is named `{name}`; the names are: {}", known.join(", "))]
+    #[non_exhaustive]
+    UnknownField {
+        /// The name asked for.
+        name: String,
+        /// The names that exist.
+        known: &'static [&'static str],
+    },
+
+    /// An exposed field has another type than the one asked for.
+    #[error("field `{name}` has type `{actual}`, not `{requested}`")]
+    #[non_exhaustive]
+    FieldType {
+        /// The field's name.
+        name: String,
+        /// The field's type.
+        actual: &'static str,
+        /// The type asked for.
+        requested: &'static str,
+    },
+
+    /// Named tensors do not fit the module, or each other.
+    #[error("the named tensors do not fit:\n  {}", problems.join("\n  "))]
+    #[non_exhaustive]
+    Mismatch {
+        /// Every problem found, one line each.
+        problems: Vec<String>,
+    },
+
+    /// Stored data cannot be read or written in its format.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Format {
+        /// What is wrong with the data.
+        reason: String,
+    },
+
+    /// A file cannot be read or written.
+    #[error("cannot access {}: {source}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// The system's error.
+        source: std::io::Error,
+    },
+
+    /// An earlier step of a sharded optimizer failed part of the way through.
+    #[error(
+        "the optimizer's state was lost when an earlier step failed; restore it with \
+         `load_record`, or make a new optimizer"
+    )]
+    OptimizerStateLost,
+}
+
+impl Error {
+    /// The device at fault, if one is.
+    pub fn device(&self) -> Option<&Device> {
+        match self {
+            Self::Replica { device, .. } | Self::Device { device, .. } => Some(device),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn config(reason: impl Into<String>) -> Self {
+        Self::Config {
+            reason: reason.into(),
+        }
+    }
+
+    pub(crate) fn loss(reason: impl Into<String>) -> Self {
+        Self::Loss {
+            reason: reason.into(),
+        }
+    }
+
+    pub(crate) fn format(reason: impl Into<String>) -> Self {
+        Self::Format {
+            reason: reason.into(),
+        }
+    }
+
+    pub(crate) fn on_device(device: &Device, message: impl Into<String>) -> Self {
+        Self::Device {
+            device: Box::new(device.clone().without_autodiff()),
+            message: message.into(),
+        }
+    }
+}
+
+/// Runs `work`, and returns the message of its panic if it has one.
+pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
+        .map_err(|payload| panic_message(payload.as_ref()))
+}
+
+pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
+    let text = payload.downcast_ref::<&str>().copied();
+    let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
+    text.unwrap_or("(the panic carries no text)").to_owned()
+}

@@ -1,0 +1,113 @@
+//! A module's tensors as a record has them.
+
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::optim::GradientsParams;
+use burn::tensor::{DType, Shape, Tensor, TensorData};
+
+use super::NamedTensors;
+use crate::error::Error;
+use crate::params::{Layout, Place, Role, Values, places};
+use crate::tensor::{Flat, flatten};
+use crate::transfer::Wire;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Parameter,
+    Frozen,
+    Buffer,
+}
+
+pub(super) struct Item {
+    pub(super) place: Place,
+    pub(super) kind: Kind,
+    pub(super) dtype: DType,
+    pub(super) form: Box<dyn Form>,
+}
+
+/// One item per entry of the module's layout.
+pub(super) struct Catalog {
+    pub(super) items: Vec<Item>,
+}
+
+impl Catalog {
+    pub(super) fn of<M: Module>(module: &M) -> Self {
+        let layout = Layout::of(module);
+        let mut forms = Forms(Vec::new());
+        module.visit(&mut forms);
+        let found = layout.entries.iter().zip(places(module)).zip(forms.0);
+        let items = found.map(|((entry, place), form)| Item {
+            kind: match entry.role {
+                Role::Statistic => Kind::Buffer,
+                Role::Trainable => Kind::Parameter,
+                _ if entry.dtype.is_float() && form.would_train() => Kind::Parameter,
+                _ => Kind::Frozen,
+            },
+            dtype: entry.dtype,
+            place,
+            form,
+        });
+        Self {
+            items: items.collect(),
+        }
+    }
+
+    pub(super) fn export(&self, values: Values) -> Result<NamedTensors, Error> {
+        let given = self.items.iter().zip(values);
+        let given = given.filter_map(|(item, value)| Some((item, value?)));
+        given
+            .map(|(item, value)| Ok((item.place.path.clone(), item.form.save(value)?)))
+            .collect()
+    }
+}
+
+/// A parameter with its rank hidden. A parameter may have another layout in records than in
+/// memory, as the weight of a `Linear` with `LinearLayout::Col` has.
+pub(super) trait Form {
+    /// Whether it trains after `train()`, which validation mode hides.
+    fn would_train(&self) -> bool;
+    fn saved_shape(&self) -> Shape;
+    /// Whether it is a matrix that is transposed when it is saved.
+    fn saves_transposed(&self) -> bool;
+    fn save(&self, value: Flat) -> Result<TensorData, Error>;
+    fn load(&self, data: TensorData) -> Flat;
+    fn gradient(&self, grads: &GradientsParams) -> Option<Flat>;
+}
+
+impl<const D: usize> Form for Param<Tensor<D>> {
+    fn would_train(&self) -> bool {
+        self.valid().train().is_require_grad()
+    }
+
+    fn saved_shape(&self) -> Shape {
+        self.valid().transform_for_save().shape()
+    }
+
+    fn saves_transposed(&self) -> bool {
+        let wide: [usize; D] = std::array::from_fn(|dim| dim + 1);
+        let probe = self.valid().map(|old| Tensor::zeros(wide, &old.device()));
+        probe.transform_for_save().dims() != wide
+    }
+
+    fn save(&self, value: Flat) -> Result<TensorData, Error> {
+        let (_, _, mapper) = self.clone().consume();
+        Wire::default().read(mapper.on_save(value.reshape(self.shape())))
+    }
+
+    fn load(&self, data: TensorData) -> Flat {
+        let (_, _, mapper) = self.clone().consume();
+        let device = self.device().without_autodiff();
+        flatten(mapper.on_load(Tensor::from_data(data, (&device, self.dtype()))))
+    }
+
+    fn gradient(&self, grads: &GradientsParams) -> Option<Flat> {
+        grads.get::<D>(self.id).map(flatten)
+    }
+}
+
+struct Forms(Vec<Box<dyn Form>>);
+
+impl ModuleVisitor for Forms {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0.push(Box::new(param.clone()));
+    }
+}

@@ -1,0 +1,138 @@
+//! Named tensors as safetensors bytes and files.
+
+use std::io::Write;
+use std::path::Path;
+
+use burn::tensor::{BoolStore, DType, TensorData};
+use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+
+use super::NamedTensors;
+use crate::error::Error;
+
+const TYPES: [(DType, Dtype); 13] = [
+    (DType::F64, Dtype::F64),
+    (DType::F32, Dtype::F32),
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::BF16),
+    (DType::I64, Dtype::I64),
+    (DType::I32, Dtype::I32),
+    (DType::I16, Dtype::I16),
+    (DType::I8, Dtype::I8),
+    (DType::U64, Dtype::U64),
+    (DType::U32, Dtype::U32),
+    (DType::U16, Dtype::U16),
+    (DType::U8, Dtype::U8),
+    (DType::Bool(BoolStore::Native), Dtype::BOOL),
+];
+
+impl NamedTensors {
+    /// The tensors in the safetensors format.
+    ///
+    /// # Errors
+    ///
+    /// If one is quantized, or is called `__metadata__`, which the format reserves.
+    pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
+        let views = self
+            .iter()
+            .map(|(name, data)| Ok((name, view(name, data)?)));
+        safetensors::serialize(views.collect::<Result<Vec<_>, Error>>()?, None)
+            .map_err(|error| Error::format(format!("cannot write safetensors: {error}")))
+    }
+
+    /// Reads the safetensors format. Sizes are checked against `bytes` before anything is
+    /// allocated for them.
+    ///
+    /// # Errors
+    ///
+    /// If the bytes are cut off or corrupt, or hold a type that burn lacks.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
+        let file = SafeTensors::deserialize(bytes).map_err(|error| {
+            let cure = match bytes.starts_with(b"PK") {
+                true => "this looks like `torch.save`; use `safetensors.torch.save_file` instead",
+                false => "it may be cut off or corrupt, so fetch or save it again",
+            };
+            Error::format(format!(
+                "the data is not valid safetensors ({error}); {cure}"
+            ))
+        })?;
+        let tensors = file
+            .iter()
+            .map(|(name, view)| Ok((name, data(name, &view)?)));
+        tensors.collect()
+    }
+
+    /// Writes a safetensors file. A file that is there is replaced at once, or not at all.
+    ///
+    /// # Errors
+    ///
+    /// As [`to_bytes`](Self::to_bytes), or if the file cannot be written.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let (path, bytes) = (path.as_ref(), self.to_bytes()?);
+        replace_file(path, &bytes).map_err(|source| io_error(path, source))
+    }
+
+    /// Reads a safetensors file.
+    ///
+    /// # Errors
+    ///
+    /// As [`from_bytes`](Self::from_bytes), or if the file cannot be read.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let bytes = std::fs::read(path).map_err(|source| io_error(path, source))?;
+        Self::from_bytes(&bytes)
+            .map_err(|error| Error::format(format!("cannot read {}: {error}", path.display())))
+    }
+}
+
+fn view<'a>(name: &str, data: &'a TensorData) -> Result<TensorView<'a>, Error> {
+    let unfit = |why: &str| Error::format(format!("cannot write `{name}` as safetensors: {why}"));
+    if name == "__metadata__" {
+        return Err(unfit("the format reserves that name; choose another"));
+    }
+    let own = match data.dtype() {
+        DType::Flex32 => DType::F32,
+        dtype => dtype,
+    };
+    let (_, dtype) = (TYPES.iter().find(|(burn, _)| *burn == own))
+        .ok_or_else(|| unfit(&format!("it has no type {own:?}; convert it first")))?;
+    TensorView::new(*dtype, data.shape().to_vec(), data.as_bytes())
+        .map_err(|error| unfit(&error.to_string()))
+}
+
+fn data(name: &str, view: &TensorView<'_>) -> Result<TensorData, Error> {
+    let unfit = |why: &str| Error::format(format!("cannot read the tensor `{name}`: {why}"));
+    let stored = view.dtype();
+    let (dtype, _) = (TYPES.iter().find(|(_, known)| *known == stored)).ok_or_else(|| {
+        unfit(&format!(
+            "burn has no type {stored:?}; save it as f32 or f16"
+        ))
+    })?;
+    if stored == Dtype::BOOL && view.data().iter().any(|&byte| byte > 1) {
+        return Err(unfit("a bool is neither 0 nor 1, so the data is corrupt"));
+    }
+    TensorData::try_from_bytes_vec(view.data().to_vec(), view.shape().to_vec(), *dtype)
+        .map_err(|error| unfit(&error.to_string()))
+}
+
+fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    // Through a link, replace the file that it points to.
+    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty());
+    // `File::create_new` gives the usual permissions; a plain temporary file is private.
+    let create = |path: &Path| std::fs::File::create_new(path);
+    let mut file = tempfile::Builder::new().make_in(folder.unwrap_or(Path::new(".")), create)?;
+    if let Ok(old) = path.metadata() {
+        file.as_file().set_permissions(old.permissions())?;
+    }
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    Ok(())
+}
+
+fn io_error(path: &Path, source: std::io::Error) -> Error {
+    let path = path.to_owned();
+    Error::Io { path, source }
+}

@@ -1,0 +1,119 @@
+//! Weights and gradients as plain arrays by name.
+
+mod catalog;
+mod check;
+mod format;
+mod mean;
+mod named;
+mod pytorch;
+
+use burn::module::Module;
+use burn::optim::GradientsParams;
+
+pub use named::NamedTensors;
+
+use self::catalog::{Catalog, Kind};
+use self::check::Needs;
+use crate::error::Error;
+use crate::params::{isolate, overwrite, read, register_gradients};
+
+/// Reads and sets the weights and gradients of any module, wrapped or not, by name.
+///
+/// Names and shapes are those of the module's record. Frozen parameters are left out, and a model
+/// in validation mode gives the same names as in training.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// use burn_data_parallel::{DataParallel, Exchange, NamedTensors};
+///
+/// let layer = || LinearConfig::new(3, 2).init(&Device::flex());
+/// let bytes = layer().named_parameters()?.to_bytes()?;
+///
+/// let mut model = DataParallel::new(layer(), vec![Device::flex(); 2])?;
+/// model.set_parameters(&NamedTensors::from_bytes(&bytes)?)?;
+/// assert!(model.named_parameters()?.names().eq(["bias", "weight"]));
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+///
+/// The methods that read fail only if the module's device does.
+pub trait Exchange: Module {
+    /// The trainable parameters.
+    fn named_parameters(&self) -> Result<NamedTensors, Error>;
+
+    /// The running statistics.
+    fn named_buffers(&self) -> Result<NamedTensors, Error>;
+
+    /// Sets every trainable parameter, and those running statistics that `values` has.
+    ///
+    /// Ids, devices, types and trainability stay, so an optimizer's state stays valid. Values of
+    /// another float type are converted. Clones of the module are not touched.
+    ///
+    /// # Errors
+    ///
+    /// One [`Error::Mismatch`] lists every name that is missing, unknown or frozen, and every value
+    /// that has another shape or is not finite. Nothing changes then.
+    fn set_parameters(&mut self, values: &NamedTensors) -> Result<(), Error>;
+
+    /// As [`set_parameters`](Self::set_parameters), but what `values` lacks stays as it is.
+    fn set_some_parameters(&mut self, values: &NamedTensors) -> Result<(), Error>;
+
+    /// The gradients in `grads`, under the names of their parameters. A parameter without a
+    /// gradient has no entry.
+    fn named_gradients(&self, grads: &GradientsParams) -> Result<NamedTensors, Error>;
+
+    /// Undoes [`named_gradients`](Self::named_gradients), for an optimizer.
+    ///
+    /// # Errors
+    ///
+    /// As [`set_some_parameters`](Self::set_some_parameters).
+    fn gradients_from(&self, values: &NamedTensors) -> Result<GradientsParams, Error>;
+}
+
+impl<M: Module> Exchange for M {
+    fn named_parameters(&self) -> Result<NamedTensors, Error> {
+        export(self, Kind::Parameter)
+    }
+
+    fn named_buffers(&self) -> Result<NamedTensors, Error> {
+        export(self, Kind::Buffer)
+    }
+
+    fn set_parameters(&mut self, values: &NamedTensors) -> Result<(), Error> {
+        set(self, values, Needs::AllParameters)
+    }
+
+    fn set_some_parameters(&mut self, values: &NamedTensors) -> Result<(), Error> {
+        set(self, values, Needs::SomeParameters)
+    }
+
+    fn named_gradients(&self, grads: &GradientsParams) -> Result<NamedTensors, Error> {
+        let catalog = Catalog::of(self);
+        let values = catalog.items.iter().map(|item| item.form.gradient(grads));
+        catalog.export(values.collect())
+    }
+
+    fn gradients_from(&self, values: &NamedTensors) -> Result<GradientsParams, Error> {
+        let values = Catalog::of(self).import(values, Needs::Gradients)?;
+        Ok(register_gradients(self, values))
+    }
+}
+
+fn export<M: Module>(module: &M, kind: Kind) -> Result<NamedTensors, Error> {
+    let catalog = Catalog::of(module);
+    catalog.export(read(module, false, |at| catalog.items[at].kind == kind))
+}
+
+fn set<M: Module>(module: &mut M, values: &NamedTensors, needs: Needs) -> Result<(), Error> {
+    let catalog = Catalog::of(module);
+    let values = catalog.import(values, needs)?;
+    let mut given = catalog.items.iter().zip(&values);
+    let sets_buffers = given.any(|(item, value)| item.kind == Kind::Buffer && value.is_some());
+    // Running statistics are shared with clones, and written in place.
+    let own = if sets_buffers {
+        isolate(module)
+    } else {
+        module.clone()
+    };
+    *module = overwrite(own, values);
+    Ok(())
+}

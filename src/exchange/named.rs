@@ -1,0 +1,121 @@
+//! The collection of named tensors.
+
+use std::collections::BTreeMap;
+use std::ops::Index;
+
+use burn::tensor::TensorData;
+use derive_more::IntoIterator;
+
+/// Tensors by name, in host memory, ordered by name.
+///
+/// The order does not depend on where the tensors came from, so two parties that pass plain lists
+/// of arrays agree on it.
+///
+/// ```
+/// use burn::tensor::TensorData;
+/// use burn_data_parallel::NamedTensors;
+///
+/// let mut values = NamedTensors::new();
+/// values.insert("weight", TensorData::from([1.0_f32, 2.0]));
+/// assert_eq!(NamedTensors::from_bytes(&values.to_bytes()?)?, values);
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, IntoIterator)]
+#[into_iterator(owned, ref, ref_mut)]
+pub struct NamedTensors(BTreeMap<String, TensorData>);
+
+impl NamedTensors {
+    /// An empty collection.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a tensor, and returns the one that had its name.
+    pub fn insert(&mut self, name: impl Into<String>, data: TensorData) -> Option<TensorData> {
+        self.0.insert(name.into(), data)
+    }
+
+    /// Takes a tensor out.
+    pub fn remove(&mut self, name: &str) -> Option<TensorData> {
+        self.0.remove(name)
+    }
+
+    /// Keeps the tensors for which `keep` is true.
+    pub fn retain(&mut self, mut keep: impl FnMut(&str, &TensorData) -> bool) {
+        self.0.retain(|name, data| keep(name, data));
+    }
+
+    /// The tensor called `name`.
+    pub fn get(&self, name: &str) -> Option<&TensorData> {
+        self.0.get(name)
+    }
+
+    /// The tensor called `name`, to change.
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut TensorData> {
+        self.0.get_mut(name)
+    }
+
+    /// Whether a tensor is called `name`.
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    /// The number of tensors.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether there are no tensors.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The names, in order.
+    pub fn names(&self) -> impl DoubleEndedIterator<Item = &str> + ExactSizeIterator {
+        self.0.keys().map(String::as_str)
+    }
+
+    /// The names and tensors, in order.
+    pub fn iter(&self) -> <&Self as IntoIterator>::IntoIter {
+        self.0.iter()
+    }
+
+    /// The names and tensors, in order, to change the tensors.
+    pub fn iter_mut(&mut self) -> <&mut Self as IntoIterator>::IntoIter {
+        self.0.iter_mut()
+    }
+}
+
+/// # Panics
+///
+/// If no tensor has the name.
+impl Index<&str> for NamedTensors {
+    type Output = TensorData;
+
+    fn index(&self, name: &str) -> &TensorData {
+        self.get(name)
+            .unwrap_or_else(|| panic!("no tensor is named `{name}`"))
+    }
+}
+
+impl<S: Into<String>> Extend<(S, TensorData)> for NamedTensors {
+    fn extend<I: IntoIterator<Item = (S, TensorData)>>(&mut self, tensors: I) {
+        let tensors = tensors.into_iter();
+        self.0
+            .extend(tensors.map(|(name, data)| (name.into(), data)));
+    }
+}
+
+impl<S: Into<String>> FromIterator<(S, TensorData)> for NamedTensors {
+    fn from_iter<I: IntoIterator<Item = (S, TensorData)>>(tensors: I) -> Self {
+        let mut all = Self::new();
+        all.extend(tensors);
+        all
+    }
+}
+
+impl<S: Into<String>, const N: usize> From<[(S, TensorData); N]> for NamedTensors {
+    fn from(tensors: [(S, TensorData); N]) -> Self {
+        tensors.into_iter().collect()
+    }
+}

@@ -1,0 +1,94 @@
+//! Run one [burn] model on all your GPUs, CPU cores or machines, with the answer that one device
+//! would give.
+//!
+//! ```
+//! use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
+//! use burn_data_parallel::{DataParallel, Loss, available_devices};
+//!
+//! let devices = available_devices();
+//! let device = devices[0].clone().autodiff();
+//! let mut model = DataParallel::new(LinearConfig::new(3, 1).init(&device), devices)?;
+//! let mut optim = AdamConfig::new().init();
+//!
+//! let (x, y) = (Tensor::<2>::ones([8, 3], &device), Tensor::<2>::zeros([8, 1], &device));
+//! let step = model.par_backward((x, y), |net, (x, y)| {
+//!     Loss::mean((net.forward(x) - y).square().mean())
+//! })?;
+//! model = optim.step(1e-3, model, step.grads);
+//! # Ok::<(), burn_data_parallel::Error>(())
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | wrap a model, run it and train it | [`DataParallel`], [`DataParallelConfig`], [`Loss`] |
+//! | choose devices | [`available_devices`], [`parse_devices`] |
+//! | pass batches in and get outputs back | [`Scatter`](trait@Scatter), [`Gather`](trait@Gather) and their derives |
+//! | reach a model's fields and state | [`Expose`](trait@Expose), [`DataParallel::watch`] |
+//! | read and set weights by name | [`Exchange`], [`NamedTensors`] |
+//! | go faster | [`ShardedOptimizer`], [`Report`] |
+//! | build something else from the parts | [`scatter`], [`replicate`], [`parallel_apply`], [`gather`] |
+//!
+//! # Features
+//!
+//! | Feature | Gives |
+//! |---|---|
+//! | `flex` (default) | the CPU back end with SIMD and threads, and `SyncBatchNorm` on every back end |
+//! | `train` (default) | `TrainStep` and `InferenceStep`, for burn's `Learner` |
+//! | `cuda`, `wgpu` | GPUs, with fusion and autotune |
+//! | `tch` | LibTorch, with its threads limited per replica |
+//! | `remote` | the devices of other machines |
+//! | `tracing` | a debug span for each stage and each replica |
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+#[macro_use]
+mod tuples;
+
+mod apply;
+mod blueprint;
+mod deadline;
+#[doc(hidden)]
+pub mod derive_support;
+mod devices;
+mod error;
+mod exchange;
+mod expose;
+mod field_path;
+mod gather;
+mod guard;
+mod knot;
+mod lock;
+mod loss;
+mod markers;
+mod optim;
+mod params;
+mod reduce;
+mod replicate;
+mod report;
+mod scatter;
+mod shard;
+#[cfg(feature = "flex")]
+mod sync_norm;
+mod tensor;
+#[cfg(feature = "train")]
+mod train;
+mod transfer;
+mod wrapper;
+
+pub use apply::{Workers, parallel_apply};
+pub use burn_data_parallel_derive::{Expose, Gather, Scatter};
+pub use devices::{available_devices, parse_devices};
+pub use error::Error;
+pub use exchange::{Exchange, NamedTensors};
+pub use expose::Expose;
+pub use gather::{Gather, Join, gather};
+pub use guard::NotWrapped;
+pub use loss::{Loss, Step};
+pub use markers::{Along, Mean, Rows, Shared, Sum};
+pub use optim::ShardedOptimizer;
+pub use replicate::replicate;
+pub use report::{ReplicaReport, Report, Traffic};
+pub use scatter::{Measure, Scatter, Split, scatter};
+pub use shard::Shard;
+#[cfg(feature = "flex")]
+pub use sync_norm::SyncBatchNorm;
+pub use wrapper::{DataParallel, DataParallelConfig, Forward, Snapshot, Watch};

@@ -1,0 +1,99 @@
+//! What a training closure returns, and what a training call gives back.
+
+use burn::optim::GradientsParams;
+use burn::tensor::Tensor;
+
+/// One shard's loss, and how it combines with the other shards'.
+///
+/// Saying what the loss is a mean *of* is what makes the result that of one device: a plain mean
+/// of the shards' means is wrong as soon as they differ in size, padding or class weights.
+///
+/// ```
+/// # use burn::{nn::{EmbeddingConfig, loss::CrossEntropyLossConfig}, prelude::*};
+/// # use burn_data_parallel::{DataParallel, Loss};
+/// # let device = Device::flex().autodiff();
+/// # let model = DataParallel::new(EmbeddingConfig::new(4, 4).init(&device), vec![Device::flex(); 2])?;
+/// const PAD: usize = 0;
+/// let tokens = Tensor::<2, Int>::from_ints([[1, 2, 3], [2, 0, 0]], &device);
+/// let step = model.par_backward(tokens, |net, tokens| {
+///     let logits = net.forward(tokens.clone()).flatten(0, 1);
+///     let targets = tokens.flatten::<1>(0, 1);
+///     let real = targets.clone().not_equal_elem(PAD as i32).int().sum().into_scalar::<i64>();
+///     let criterion = CrossEntropyLossConfig::new().with_pad_tokens(Some(vec![PAD]));
+///     let loss = criterion.init(&targets.device()).forward(logits, targets);
+///     Loss::mean_over(loss, real as usize)
+/// })?;
+/// # assert_eq!(step.grads.len(), 1);
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "return it from the closure of `par_backward`"]
+pub struct Loss<O = ()> {
+    pub(crate) value: Tensor<1>,
+    pub(crate) weighting: Weighting,
+    pub(crate) output: O,
+}
+
+#[derive(Debug)]
+pub(crate) enum Weighting {
+    /// By the weight of the shard.
+    Shard,
+    Count(usize),
+    Tensor(Tensor<1>),
+    Sum,
+}
+
+impl Loss {
+    /// The mean over this shard's rows, or over what the batch declares with
+    /// `#[scatter(weight = path)]`.
+    pub fn mean(loss: Tensor<1>) -> Self {
+        Self::new(loss, Weighting::Shard)
+    }
+
+    /// The mean over `count` items, such as the tokens that are not padding.
+    /// With a count of 0 the shard is left out, even if its loss is NaN.
+    pub fn mean_over(loss: Tensor<1>, count: usize) -> Self {
+        Self::new(loss, Weighting::Count(count))
+    }
+
+    /// A weighted mean whose weights add up to `weight`, a tensor of one element: for class
+    /// weights, or for a count that you would rather not wait for. It is read after the backward
+    /// pass is queued. With a weight of 0 the shard is left out.
+    pub fn weighted(loss: Tensor<1>, weight: Tensor<1>) -> Self {
+        Self::new(loss, Weighting::Tensor(weight.without_autodiff()))
+    }
+
+    /// The sum over this shard's rows.
+    pub fn sum(loss: Tensor<1>) -> Self {
+        Self::new(loss, Weighting::Sum)
+    }
+
+    /// Adds something to gather as well, such as logits. It arrives in [`Step::output`].
+    pub fn with_output<O>(self, output: O) -> Loss<O> {
+        Loss {
+            value: self.value,
+            weighting: self.weighting,
+            output,
+        }
+    }
+
+    fn new(value: Tensor<1>, weighting: Weighting) -> Self {
+        Self {
+            value,
+            weighting,
+            output: (),
+        }
+    }
+}
+
+/// The result of a training call, all of it on the home device and detached from autodiff.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Step<O = ()> {
+    /// The loss of the whole batch.
+    pub loss: Tensor<1>,
+    /// Its gradients, for any optimizer. A parameter that no shard used has none.
+    pub grads: GradientsParams,
+    /// What the closure passed to [`Loss::with_output`], gathered.
+    pub output: O,
+}

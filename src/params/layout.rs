@@ -1,0 +1,195 @@
+//! What a module is made of.
+
+use std::collections::HashMap;
+
+use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::{Bool, DType, Device, Int, Tensor};
+
+use super::places;
+use crate::devices::Label;
+use crate::error::Error;
+
+/// The container type of the empty submodule that a synchronised layer visits before its fields.
+pub(crate) const SYNC_MARKER: &str = "Marker:Synchronised";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    /// A leaf that receives a gradient.
+    Trainable,
+    /// Computed from another module's leaf, as `to_device` leaves a parameter.
+    Derived,
+    /// Frozen, or in validation mode.
+    Constant,
+    /// The value of a `RunningState`.
+    Statistic,
+}
+
+/// One float tensor that a visitor sees.
+#[derive(Debug)]
+pub(crate) struct Entry {
+    pub(crate) id: ParamId,
+    pub(crate) role: Role,
+    pub(crate) dtype: DType,
+    pub(crate) len: usize,
+}
+
+impl Entry {
+    pub(crate) fn bytes(&self) -> usize {
+        self.len * self.dtype.size()
+    }
+
+    pub(crate) fn is_packable(&self) -> bool {
+        self.dtype.is_float() && self.len > 0
+    }
+
+    pub(crate) fn is_tracked(&self) -> bool {
+        matches!(self.role, Role::Trainable | Role::Derived)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Layout {
+    /// In the order of a visit. Other code names a tensor by its index here.
+    pub(crate) entries: Vec<Entry>,
+    /// Whether any parameter is on an autodiff device.
+    pub(crate) autodiff: bool,
+    /// Whether any layer's training flag is on.
+    pub(crate) flag_on: bool,
+    /// Whether there is a `SyncBatchNorm`.
+    pub(crate) synchronised: bool,
+    /// Whether there are running statistics outside a `SyncBatchNorm`.
+    pub(crate) shard_statistics: bool,
+}
+
+impl Layout {
+    /// Surveys `module`. This initialises its lazy parameters, and applies the updates that wait
+    /// in its running statistics.
+    pub(crate) fn of<M: Module>(module: &M) -> Self {
+        let mut survey = Survey::default();
+        module.visit(&mut survey);
+
+        // A visitor cannot tell a running statistic from a frozen parameter. But a parameter takes
+        // the id that a mapper gives it, and a statistic keeps its own.
+        let mut probe = Probe {
+            marker: ParamId::new(),
+            kept_id: Vec::new(),
+        };
+        module.valid().map(&mut probe).visit(&mut probe);
+
+        let mut layout = survey.layout;
+        let found = probe.kept_id.into_iter().zip(survey.in_sync_layer);
+        for (entry, (is_statistic, in_sync_layer)) in layout.entries.iter_mut().zip(found) {
+            if is_statistic {
+                entry.role = Role::Statistic;
+                layout.shard_statistics |= !in_sync_layer;
+            }
+        }
+        layout
+    }
+
+    pub(crate) fn has(&self, role: Role) -> bool {
+        self.entries.iter().any(|entry| entry.role == role)
+    }
+
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.entries.iter().any(Entry::is_tracked)
+    }
+
+    /// The one device of `module`, if it has tensors at all.
+    pub(crate) fn home<M: Module>(module: &M) -> Result<Option<Device>, Error> {
+        match module.devices().as_slice() {
+            [first, second, ..] => Err(Error::config(format!(
+                "the module has tensors on both {} and {}; `fork` it to one device first",
+                Label(first),
+                Label(second),
+            ))),
+            devices => Ok(devices.first().cloned()),
+        }
+    }
+
+    /// Refuses a trainable parameter that stands in two fields.
+    pub(crate) fn check_untied<M: Module>(&self, module: &M) -> Result<(), Error> {
+        let mut seen = HashMap::new();
+        for (index, entry) in self.entries.iter().enumerate() {
+            if entry.role == Role::Trainable
+                && let Some(first) = seen.insert(entry.id, index)
+            {
+                let places = places(module);
+                return Err(Error::TiedParameter {
+                    first: places[first].path.clone(),
+                    second: places[index].path.clone(),
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Survey {
+    layout: Layout,
+    in_sync_layer: Vec<bool>,
+    depth: usize,
+    sync_depth: Option<usize>,
+}
+
+impl ModuleVisitor for Survey {
+    fn enter_module(&mut self, _name: &str, container_type: &str) {
+        if container_type == SYNC_MARKER {
+            self.layout.synchronised = true;
+            self.sync_depth = Some(self.depth);
+        }
+        self.depth += 1;
+    }
+
+    fn exit_module(&mut self, _name: &str, _container_type: &str) {
+        self.depth -= 1;
+        self.sync_depth.take_if(|layer| self.depth < *layer);
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let role = match (param.is_tracked(), param.is_require_grad()) {
+            (true, true) => Role::Trainable,
+            (true, false) => Role::Derived,
+            (false, _) => Role::Constant,
+        };
+        self.layout.autodiff |= param.is_autodiff();
+        self.layout.entries.push(Entry {
+            id: param.id,
+            role,
+            dtype: param.dtype(),
+            len: param.shape().num_elements(),
+        });
+        self.in_sync_layer.push(self.sync_depth.is_some());
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        self.layout.autodiff |= param.is_autodiff();
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        self.layout.autodiff |= param.is_autodiff();
+    }
+
+    fn visit_flag(&mut self, flag: &Param<Flag>) {
+        self.layout.flag_on |= flag.is_enabled();
+    }
+}
+
+struct Probe {
+    marker: ParamId,
+    kept_id: Vec<bool>,
+}
+
+impl ModuleMapper for Probe {
+    fn map_float<const D: usize>(&mut self, mut param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.id = self.marker;
+        param
+    }
+}
+
+impl ModuleVisitor for Probe {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.kept_id.push(param.id != self.marker);
+    }
+}

@@ -1,0 +1,4 @@
+//! The wrapper inside burn's `Learner`.
+
+mod outputs;
+mod steps;

@@ -1,0 +1,184 @@
+//! The wrapper's options.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use burn::tensor::Device;
+
+use super::{Crew, DataParallel, History};
+use crate::error::Error;
+use crate::guard::NotWrapped;
+use crate::transfer::{DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT};
+
+/// The options of a [`DataParallel`]. They are checked by [`init`](Self::init).
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let layer = LinearConfig::new(3, 1).init(&Device::flex());
+/// let model = burn_data_parallel::DataParallelConfig::new()
+///     .with_shares(vec![3.0, 1.0])
+///     .with_micro_batch(16)
+///     .init(layer, vec![Device::flex(); 2])?;
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[must_use = "options do nothing until `init` is called"]
+pub struct DataParallelConfig {
+    pub(super) min_shard: usize,
+    pub(super) shares: Option<Vec<f64>>,
+    pub(super) adaptive_shares: bool,
+    pub(super) micro_batch: Option<usize>,
+    pub(super) report: bool,
+    pub(super) timeout: Duration,
+    pub(super) bucket_bytes: usize,
+}
+
+impl Default for DataParallelConfig {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl DataParallelConfig {
+    /// The options that [`DataParallel::new`] uses.
+    pub fn new() -> Self {
+        Self {
+            min_shard: 1,
+            shares: None,
+            adaptive_shares: false,
+            micro_batch: None,
+            report: false,
+            timeout: DEFAULT_TIMEOUT,
+            bucket_bytes: DEFAULT_BUCKET_BYTES,
+        }
+    }
+
+    /// Leaves replicas idle rather than give one fewer than `rows` rows.
+    ///
+    /// The default is 1. Training with `BatchNorm` raises it to 2, since one row alone normalises
+    /// to zeros.
+    pub fn with_min_shard(mut self, rows: usize) -> Self {
+        self.min_shard = rows;
+        self
+    }
+
+    /// Splits batches in these proportions, one per device: `[3.0, 1.0]` makes 8 rows 6 and 2.
+    /// A replica with a share of 0 sits idle.
+    pub fn with_shares(mut self, shares: Vec<f64>) -> Self {
+        self.shares = Some(shares);
+        self
+    }
+
+    /// Learns the shares from the replicas' measured times, starting from those of
+    /// [`with_shares`](Self::with_shares) or from equal ones.
+    ///
+    /// They move only for a clear gain, so they settle. Each call waits for its devices to finish,
+    /// and since shard sizes depend on timing, runs are no longer bit-identical.
+    pub fn with_adaptive_shares(mut self, adaptive: bool) -> Self {
+        self.adaptive_shares = adaptive;
+        self
+    }
+
+    /// Runs each shard in balanced pieces of at most `rows` rows, one after another, so that only
+    /// one piece's activations are in memory. Gradients add up on the device, and are unchanged.
+    ///
+    /// `BatchNorm` normalises each piece by itself, and its running statistics move once per call.
+    /// It never gets a piece of one row: a limit of 1 is refused, and a limit of 2 gives one piece
+    /// of 3 where the rows are odd. A model with `SyncBatchNorm` is refused.
+    ///
+    /// Calls that keep their graphs for later, `par_run` on a training model and
+    /// `par_backward_gathered`, save no memory this way.
+    pub fn with_micro_batch(mut self, rows: usize) -> Self {
+        self.micro_batch = Some(rows);
+        self
+    }
+
+    /// Collects a [`Report`](crate::Report). Each stage then waits for its devices, so that its
+    /// time is its own.
+    pub fn with_report(mut self, report: bool) -> Self {
+        self.report = report;
+        self
+    }
+
+    /// How long to wait for a remote device to answer, or for the other replicas to reach a
+    /// `SyncBatchNorm`, before a call fails. The default is 10 minutes.
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// The most bytes that are packed into one transfer between devices. The default is 16 MiB.
+    /// A larger tensor travels by itself.
+    pub fn with_bucket_bytes(mut self, bytes: usize) -> Self {
+        self.bucket_bytes = bytes;
+        self
+    }
+
+    /// Wraps `module`, as [`DataParallel::new`] does.
+    ///
+    /// # Errors
+    ///
+    /// As `new`, or if an option is out of range or does not suit the devices or the module.
+    pub fn init<M: NotWrapped>(
+        &self,
+        module: M,
+        devices: impl IntoIterator<Item = Device>,
+    ) -> Result<DataParallel<M>, Error> {
+        let crew = Crew::new(self.clone(), &module, crate::devices::collect(devices)?)?;
+        Ok(DataParallel::assemble(
+            module,
+            Arc::new(crew),
+            History::new(),
+        ))
+    }
+
+    pub(super) fn check(&self, replicas: usize) -> Result<(), Error> {
+        for (is_zero, setter) in [
+            (self.min_shard == 0, "with_min_shard"),
+            (self.micro_batch == Some(0), "with_micro_batch"),
+            (self.bucket_bytes == 0, "with_bucket_bytes"),
+            (self.timeout.is_zero(), "with_timeout"),
+        ] {
+            if is_zero {
+                return Err(Error::config(format!(
+                    "`{setter}` was given 0; give it more"
+                )));
+            }
+        }
+        let Some(shares) = &self.shares else {
+            return Ok(());
+        };
+        let cure = if shares.len() != replicas {
+            format!("give one share for each of the {replicas} devices")
+        } else if shares.iter().any(|s| !s.is_finite() || *s < 0.0) {
+            "each must be finite, and 0 or more".to_owned()
+        } else if shares.iter().all(|&share| share == 0.0) {
+            "at least one must be more than 0".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::config(format!(
+            "cannot use the shares {shares:?}: {cure}"
+        )))
+    }
+
+    /// These options for replicas that move from `old` devices to `new` ones.
+    pub(super) fn moved(&self, old: &[Device], new: &[Device]) -> Result<Self, Error> {
+        let Some(shares) = self.shares.as_ref().filter(|_| old.len() != new.len()) else {
+            return Ok(self.clone());
+        };
+        let mut unclaimed: Vec<_> = old.iter().zip(shares).collect();
+        let claim = |device| {
+            let at = unclaimed.iter().position(|(old, _)| *old == device)?;
+            Some(*unclaimed.remove(at).1)
+        };
+        let shares = new.iter().map(claim).collect::<Option<_>>().ok_or_else(|| {
+            Error::config(format!(
+                "the shares {shares:?} do not cover the {} new devices; take the wrapper off with \
+                 `into_inner`, and wrap again with one share per device",
+                new.len()
+            ))
+        })?;
+        Ok(self.clone().with_shares(shares))
+    }
+}

@@ -1,0 +1,173 @@
+//! Training with a loss that needs the whole batch, and still a parallel backward pass.
+
+use burn::module::Module;
+use burn::optim::GradientsParams;
+use burn::tensor::{DType, Tensor};
+
+use super::DataParallel;
+use super::backward::{check_single, unconnected};
+use crate::apply::Graphs;
+use crate::error::Error;
+use crate::gather::{Cut, Gather, Tracking};
+use crate::loss::Step;
+use crate::params::{Role, collect_gradients, take_gradients};
+use crate::reduce::Sums;
+use crate::replicate::Leaves;
+use crate::report::{Cargo, Stage};
+use crate::scatter::Scatter;
+use crate::tensor::{Flat, cast};
+use crate::transfer::HOME;
+
+/// A replica between its forward and its backward pass.
+struct Paused<M> {
+    pieces: Vec<Piece<M>>,
+    sums: Sums,
+    last_meeting: Option<Tensor<2>>,
+}
+
+struct Piece<M> {
+    module: M,
+    /// Each tracked output, and the loss's gradient for it.
+    seeds: Vec<(Flat, Flat)>,
+}
+
+impl<M: Module> DataParallel<M> {
+    /// Trains with a loss that couples the rows, such as a contrastive one.
+    ///
+    /// `forward` runs on each replica and its shard. `loss` runs once, on the calling thread, with
+    /// the module at home and the gathered output. Each replica then gets the gradient of its own
+    /// output back, and they all finish the backward pass in parallel. Parameters that `loss` uses,
+    /// such as a learnt temperature, get their gradients too.
+    ///
+    /// ```
+    /// # use burn::{nn::{Linear, LinearConfig, loss::CrossEntropyLossConfig}, prelude::*};
+    /// # use burn_data_parallel::DataParallel;
+    /// # let device = Device::flex().autodiff();
+    /// # let model = DataParallel::new(LinearConfig::new(3, 2).init(&device), vec![Device::flex(); 2])?;
+    /// let pairs = (Tensor::<2>::ones([4, 3], &device), Tensor::<2>::ones([4, 3], &device));
+    /// let step = model.par_backward_gathered(
+    ///     pairs,
+    ///     |net, (a, b)| (net.forward(a), net.forward(b)),
+    ///     |_net, (a, b)| {
+    ///         let matches = Tensor::arange(0..4, &device);
+    ///         CrossEntropyLossConfig::new().init(&device).forward(a.matmul(b.transpose()), matches)
+    ///     },
+    /// )?;
+    /// assert!((step.loss.into_scalar::<f32>() - 4f32.ln()).abs() < 1e-5);
+    /// # Ok::<(), burn_data_parallel::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`par_backward`](Self::par_backward), or if `loss` panics.
+    pub fn par_backward_gathered<I: Scatter, O: Gather>(
+        &self,
+        batch: I,
+        forward: impl Fn(&M, I) -> O + Sync,
+        loss: impl FnOnce(&M, O) -> Tensor<1>,
+    ) -> Result<Step, Error> {
+        self.attempt(|| {
+            let wire = &self.crew.wire;
+            let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
+            let results = call.apply(jobs, |call, replica, seat, job| {
+                let mut pieces = Vec::new();
+                let (shards, (_, sums)) =
+                    call.each_piece(replica, job, Leaves::Own, |net, x, _, _| {
+                        let (module, seeds) = (net.clone(), Vec::new());
+                        pieces.push(Piece { module, seeds });
+                        Ok(forward(net, x))
+                    })?;
+                let last_meeting = seat.last_meeting();
+                Ok((
+                    shards,
+                    (
+                        replica,
+                        Paused {
+                            pieces,
+                            sums,
+                            last_meeting,
+                        },
+                    ),
+                ))
+            })?;
+            let (shards, mut paused): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+
+            let mut cuts = Vec::new();
+            let shards = shards.into_iter().flatten().collect();
+            let output = call.gather(shards, Tracking::Cut(&mut cuts))?;
+            let (loss, at_home) = call.stage(Stage::Gather, || {
+                let net = call.instance(&self.module, HOME, Leaves::Own);
+                let loss = loss(&net, output);
+                check_single("loss", &loss)?;
+                if !loss.is_tracked() {
+                    return Err(unconnected());
+                }
+                let mut grads = loss.backward();
+                let mut pieces = Vec::new();
+                for (_, replica) in &mut paused {
+                    for piece in &mut replica.pieces {
+                        // Tensors inside `Rows` are not cut, so this pass went on through them.
+                        let direct = GradientsParams::from_module(&mut grads, &piece.module);
+                        replica.sums.add(take_gradients(&piece.module, direct), 1.0);
+                        pieces.push(piece);
+                    }
+                }
+                for Cut {
+                    shard,
+                    output,
+                    leaf,
+                } in cuts
+                {
+                    if let Some(seed) = leaf.grad_remove(&mut grads) {
+                        let seed = wire.send(seed, &output.device(), Cargo::Batch)?;
+                        pieces[shard].seeds.push((output, seed));
+                    }
+                }
+                let at_home = [collect_gradients(&net, grads), call.drift(&net, HOME)];
+                let loss = loss.without_autodiff();
+                wire.confirm(at_home.iter().flatten().flatten().chain([&loss]))?;
+                Ok((loss, at_home))
+            })?;
+
+            let sums = call.apply(paused, |_, replica, _, paused| {
+                let sums = paused.resume();
+                wire.confirm(sums.tensors())?;
+                Ok((replica, sums))
+            })?;
+            let mut totals = call.reduce(sums, 1.0)?;
+            for (index, extra) in at_home.into_iter().flat_map(|v| v.into_iter().enumerate()) {
+                totals[index] = totals[index]
+                    .take()
+                    .into_iter()
+                    .chain(extra)
+                    .reduce(Flat::add);
+            }
+            let mut entries = call.blueprint.layout.entries.iter().zip(&totals);
+            if !entries.any(|(entry, total)| entry.role == Role::Trainable && total.is_some()) {
+                return Err(unconnected());
+            }
+            Ok(Step {
+                loss,
+                grads: call.commit(self, totals),
+                output: (),
+            })
+        })
+    }
+}
+
+impl<M: Module> Paused<M> {
+    fn resume(mut self) -> Sums {
+        for Piece { module, seeds } in self.pieces {
+            // The gradient of `sum(output * seed)` for `output` is `seed`.
+            let root = |(output, seed): (Flat, Flat)| cast((output * seed).sum(), DType::F32);
+            let root = seeds.into_iter().map(root);
+            // The other replicas wait for this one's part in their shared statistics.
+            let idle = || Some(self.last_meeting.take()?.sum() * 0.0);
+            if let Some(root) = root.reduce(Flat::add).or_else(idle) {
+                self.sums
+                    .add(collect_gradients(&module, root.backward()), 1.0);
+            }
+        }
+        self.sums
+    }
+}

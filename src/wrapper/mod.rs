@@ -1,0 +1,198 @@
+//! The wrapper, which composes the primitives.
+
+mod backward;
+mod balancer;
+mod cache;
+mod call;
+mod config;
+mod crew;
+mod gathered;
+mod module;
+mod plan;
+mod run;
+mod watch;
+
+use std::marker::PhantomPinned;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use burn::module::Module;
+use burn::tensor::Device;
+
+#[cfg(feature = "train")]
+pub(crate) use backward::Lesson;
+pub use config::DataParallelConfig;
+pub use run::Forward;
+pub use watch::{Snapshot, Watch};
+
+use self::cache::Cache;
+use self::crew::Crew;
+use self::watch::History;
+use crate::error::Error;
+use crate::guard::NotWrapped;
+use crate::report::{Report, Stage};
+
+/// A model that runs on several devices, with the answer that one would give.
+///
+/// [`forward`](Self::forward) and the `par_*` methods use all the devices. Whatever is reached
+/// through `Deref` is the plain module on its own device, the *home*, where results and gradients
+/// arrive. Every write, through `DerefMut`, an optimizer or a record, reaches every replica.
+///
+/// The wrapper is a [`Module`] with the same record keys, parameter paths and `Display` as the
+/// module inside. Its clones share the workers, and otherwise behave as that module's clones do.
+///
+/// Two layers differ from one device: `BatchNorm` normalises each shard by itself, unless it is a
+/// `SyncBatchNorm`, and dropout draws other masks.
+///
+/// ```
+/// use burn::{nn::LinearConfig, optim::SgdConfig, prelude::*};
+/// use burn_data_parallel::{DataParallel, Loss};
+///
+/// let device = Device::flex().autodiff();
+/// let layer = LinearConfig::new(3, 1).init(&device);
+/// let mut model = DataParallel::new(layer, vec![Device::flex(); 2])?;
+/// assert_eq!(model.weight.dims(), [3, 1]);
+///
+/// let x = Tensor::<2>::ones([5, 3], &device);
+/// let step = model.par_backward(x, |layer, x| Loss::mean(layer.forward(x).square().mean()))?;
+/// model = SgdConfig::new().init().step(0.1, model, step.grads);
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+///
+/// Wrapping twice does not compile; see [`NotWrapped`].
+///
+/// ```compile_fail,E0277
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # use burn_data_parallel::DataParallel;
+/// # let layer = LinearConfig::new(3, 1).init(&Device::flex());
+/// let model = DataParallel::new(layer, [Device::flex()]).unwrap();
+/// DataParallel::new(model, [Device::flex()]);
+/// ```
+pub struct DataParallel<M> {
+    module: M,
+    crew: Arc<Crew>,
+    /// Replaced whenever `module` can have changed. A version number would not do: two clones
+    /// that diverge would count alike.
+    cache: Arc<Cache<M>>,
+    history: History<M>,
+    /// Makes the wrapper `!Unpin`, which is how [`NotWrapped`] finds it inside other types.
+    _guard: PhantomPinned,
+}
+
+impl<M: Module> DataParallel<M> {
+    /// Wraps `module`, with one replica per device. The module stays on its own device.
+    ///
+    /// A device may be listed several times, which is how CPU cores become replicas.
+    /// [`DataParallelConfig`] has the options.
+    ///
+    /// # Errors
+    ///
+    /// If there are no devices or more than 1,024, their default float types differ, or the module
+    /// is spread over several devices.
+    pub fn new(module: M, devices: impl IntoIterator<Item = Device>) -> Result<Self, Error>
+    where
+        M: NotWrapped,
+    {
+        DataParallelConfig::new().init(module, devices)
+    }
+
+    /// Takes the wrapper off.
+    pub fn into_inner(self) -> M {
+        self.history.catch_up(&self.module);
+        self.module
+    }
+
+    /// The device of each replica.
+    pub fn replica_devices(&self) -> &[Device] {
+        self.crew.workers.devices()
+    }
+
+    /// Moves the replicas to other devices, for instance to go on without one that failed.
+    ///
+    /// Shares apply in order if there are as many devices as before. Otherwise each device keeps
+    /// the share that it had. Learnt shares and the report start afresh.
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new), or if a device is left without a share. Nothing changes then.
+    pub fn set_devices(&mut self, devices: impl IntoIterator<Item = Device>) -> Result<(), Error> {
+        let devices = crate::devices::collect(devices)?;
+        let config = self.crew.config.moved(self.replica_devices(), &devices)?;
+        self.crew = Arc::new(Crew::new(config, &self.module, devices)?);
+        self.cache = Arc::default();
+        Ok(())
+    }
+
+    /// Where the time has gone since this was last called, by this wrapper or a clone of it.
+    /// `None` unless [`with_report`](DataParallelConfig::with_report) is on.
+    pub fn take_report(&self) -> Option<Report> {
+        self.crew.wire.meter.take()
+    }
+
+    fn assemble(module: M, crew: Arc<Crew>, history: History<M>) -> Self {
+        Self {
+            module,
+            crew,
+            cache: Arc::default(),
+            history,
+            _guard: PhantomPinned,
+        }
+    }
+
+    /// Replaces the module by what `change` makes of it.
+    fn change(self, change: impl FnOnce(M) -> M) -> Self {
+        drop(self.cache);
+        let module = change(self.module);
+        self.history.publish(&module);
+        Self::assemble(module, self.crew, self.history)
+    }
+
+    /// As `change`, for one that is an optimizer step if gradients were computed before it.
+    pub(crate) fn update(mut self, update: impl FnOnce(M) -> M) -> Self {
+        if !self.history.count_step() {
+            return self.change(update);
+        }
+        let crew = self.crew.clone();
+        let settle = |module: &M| crew.settle(&module.devices());
+        let meter = &crew.wire.meter;
+        self.change(|module| meter.time(Stage::Update, || update(module), settle))
+    }
+
+    /// Puts in a module that was computed from a borrowed wrapper, as one step or none.
+    pub(crate) fn replace(&mut self, module: M, is_step: bool) {
+        self.cache = Arc::default();
+        self.module = module;
+        if is_step {
+            self.history.count_step();
+        }
+        self.history.publish(&self.module);
+    }
+}
+
+impl<M> Deref for DataParallel<M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        &self.module
+    }
+}
+
+impl<M> DerefMut for DataParallel<M> {
+    fn deref_mut(&mut self) -> &mut M {
+        self.cache = Arc::default();
+        self.history.fall_behind();
+        &mut self.module
+    }
+}
+
+impl<M: Clone> Clone for DataParallel<M> {
+    fn clone(&self) -> Self {
+        Self {
+            module: self.module.clone(),
+            crew: self.crew.clone(),
+            cache: self.cache.clone(),
+            history: self.history.clone(),
+            _guard: PhantomPinned,
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The wrapper as a module that looks just like the one inside.
+
+use std::fmt;
+
+use burn::module::{
+    Content, Devices, DisplaySettings, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper,
+    ModuleVisitor,
+};
+use burn::tensor::Device;
+
+use super::DataParallel;
+
+/// `devices`, `fork` and `to_device` concern the home alone; the replicas stay where they are.
+impl<M: Module> Module for DataParallel<M> {
+    fn collect_devices(&self, devices: Devices) -> Devices {
+        self.module.collect_devices(devices)
+    }
+
+    fn fork(self, device: &Device) -> Self {
+        self.change(|module| module.fork(device))
+    }
+
+    fn to_device(self, device: &Device) -> Self {
+        self.change(|module| module.to_device(device))
+    }
+
+    fn train(self) -> Self {
+        self.change(M::train)
+    }
+
+    fn valid(&self) -> Self {
+        self.history.catch_up(&self.module);
+        let history = self.history.unwatched();
+        Self::assemble(self.module.valid(), self.crew.clone(), history)
+    }
+
+    fn materialize(self) -> Self {
+        self.change(M::materialize)
+    }
+
+    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        self.module.visit(visitor);
+    }
+
+    fn map<Mapper: ModuleMapper>(self, mapper: &mut Mapper) -> Self {
+        self.update(|module| module.map(mapper))
+    }
+}
+
+impl<M: ModuleDisplayDefault> ModuleDisplayDefault for DataParallel<M> {
+    fn content(&self, content: Content) -> Option<Content> {
+        self.module.content(content)
+    }
+
+    fn num_params(&self) -> usize {
+        self.module.num_params()
+    }
+}
+
+impl<M: ModuleDisplay> ModuleDisplay for DataParallel<M> {
+    fn format(&self, settings: DisplaySettings) -> String {
+        self.module.format(settings)
+    }
+
+    fn custom_settings(&self) -> Option<DisplaySettings> {
+        self.module.custom_settings()
+    }
+
+    fn custom_content(&self, content: Content) -> Option<Content> {
+        self.module.custom_content(content)
+    }
+}
+
+impl<M: fmt::Display> fmt::Display for DataParallel<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.module.fmt(f)
+    }
+}
+
+impl<M: fmt::Debug> fmt::Debug for DataParallel<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DataParallel")
+            .field("module", &self.module)
+            .field("replica_devices", &self.crew.workers.devices())
+            .finish_non_exhaustive()
+    }
+}

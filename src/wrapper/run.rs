@@ -1,0 +1,164 @@
+//! Calls whose outputs stay in one graph with the model.
+
+use burn::module::Module;
+use burn::tensor::Device;
+
+use super::DataParallel;
+use crate::apply::{Graphs, Group};
+use crate::error::Error;
+use crate::gather::{Gather, Tracking};
+use crate::replicate::{Leaves, instance};
+use crate::report::Stage;
+use crate::scatter::Scatter;
+
+/// The method that [`DataParallel::forward`] runs on each replica.
+///
+/// ```
+/// # use burn::{nn::{Linear, LinearConfig}, prelude::*};
+/// use burn_data_parallel::{DataParallel, Forward};
+///
+/// #[derive(Module, Debug)]
+/// struct Net { layer: Linear }
+///
+/// impl Forward<Tensor<2>> for Net {
+///     type Output = Tensor<2>;
+///
+///     fn forward(&self, x: Tensor<2>) -> Tensor<2> {
+///         self.layer.forward(x)
+///     }
+/// }
+///
+/// let net = Net { layer: LinearConfig::new(3, 2).init(&Device::flex()) };
+/// let model = DataParallel::new(net, vec![Device::flex(); 2]).unwrap();
+/// assert_eq!(model.forward(Tensor::ones([5, 3], &Device::flex())).dims(), [5, 2]);
+/// ```
+///
+/// Without it `model.forward(x)` does not compile, rather than quietly run on one device:
+///
+/// ```compile_fail,E0277
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # use burn_data_parallel::DataParallel;
+/// let layer = LinearConfig::new(3, 2).init(&Device::flex());
+/// let model = DataParallel::new(layer, vec![Device::flex(); 2]).unwrap();
+/// model.forward(Tensor::<2>::ones([5, 3], &Device::flex()));
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not implement `Forward<{I}>`, so the wrapper has no `forward` to run",
+    label = "needs `Forward<{I}>`",
+    note = "call `model.par_run(input, |net, input| net.forward(input))`, or implement `Forward` for the module"
+)]
+pub trait Forward<I> {
+    /// What the module returns.
+    type Output: Gather;
+
+    /// Runs the module on one shard.
+    fn forward(&self, input: I) -> Self::Output;
+}
+
+impl<M: Module> DataParallel<M> {
+    /// Runs the module's [`Forward`] on all devices, as [`par_run`](Self::par_run) does.
+    ///
+    /// # Panics
+    ///
+    /// Where `par_run` returns an error, as burn's own operations do.
+    // With `-> M::Output`, method lookup would skip this for a module that lacks `Forward`, and
+    // fall through `Deref` to a run on one device.
+    #[track_caller]
+    pub fn forward<I: Scatter, O>(&self, input: I) -> O
+    where
+        M: Forward<I, Output = O>,
+    {
+        fn run<M: Module + Forward<I>, I: Scatter>(
+            model: &DataParallel<M>,
+            input: I,
+        ) -> Result<M::Output, Error> {
+            model.par_run(input, M::forward)
+        }
+        match run(self, input) {
+            Ok(output) => output,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// Splits `input`, runs `f` on each replica and its shard, and joins the outputs at home.
+    ///
+    /// On a model from `valid()` this is inference, and weights are copied only when they have
+    /// changed. On a training model the output is differentiable, so any loss may follow. Its
+    /// backward pass runs on one thread, though: [`par_backward`](Self::par_backward) and
+    /// [`par_backward_gathered`](Self::par_backward_gathered) are the fast ways to train.
+    ///
+    /// As with a bare module, only one thread at a time may train a model this way, since burn's
+    /// autodiff can deadlock otherwise. `f` must not call `backward`, and tracked tensors must
+    /// reach it through `input` and not by capture.
+    ///
+    /// ```
+    /// # use burn::{nn::{Linear, LinearConfig}, prelude::*};
+    /// # use burn_data_parallel::DataParallel;
+    /// # let device = Device::flex();
+    /// let model = DataParallel::new(LinearConfig::new(3, 2).init(&device), vec![Device::flex(); 2])?;
+    /// let y = model.par_run(Tensor::<2>::ones([5, 3], &device), Linear::forward)?;
+    /// assert_eq!(y.dims(), [5, 2]);
+    /// # Ok::<(), burn_data_parallel::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the input cannot be split or the outputs joined, a replica panics, a device fails, or
+    /// the call is made from inside a replica.
+    pub fn par_run<I: Scatter, O: Gather>(
+        &self,
+        input: I,
+        f: impl Fn(&M, I) -> O + Sync,
+    ) -> Result<O, Error> {
+        self.attempt(|| {
+            let (mut call, jobs) = self.begin(input, Graphs::Joined)?;
+            let results = call.apply(jobs, |call, replica, _, job| {
+                call.each_piece(replica, job, Leaves::AsIs, |net, x, _, _| Ok(f(net, x)))
+            })?;
+            let (shards, sums): (Vec<_>, _) = results.into_iter().unzip();
+            let output = call.gather(shards.into_iter().flatten().collect(), Tracking::Keep)?;
+            let totals = call.reduce(sums, 1.0)?;
+            call.commit(self, totals);
+            Ok(output)
+        })
+    }
+
+    /// Runs `f` once on each replica, with its index and device, to look at its state.
+    /// Nothing that `f` does to parameters or running statistics is kept.
+    ///
+    /// ```
+    /// # use burn::{nn::DropoutConfig, prelude::*};
+    /// # use burn_data_parallel::DataParallel;
+    /// let mut model = DataParallel::new(DropoutConfig::new(0.5).init(), vec![Device::flex(); 2])?;
+    /// model.prob = 0.25;
+    /// assert_eq!(model.par_each(|net, _index, _device| net.prob)?, [0.25, 0.25]);
+    /// # Ok::<(), burn_data_parallel::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If a replica panics, a device fails, or the call is made from inside a replica.
+    pub fn par_each<R: Send>(
+        &self,
+        f: impl Fn(&M, usize, &Device) -> R + Sync,
+    ) -> Result<Vec<R>, Error> {
+        self.attempt(|| {
+            let (crew, blueprint) = (self.crew(), self.blueprint()?);
+            let (devices, topology) = (self.replica_devices(), &blueprint.topology);
+            let templates = || self.templates(&blueprint);
+            let (templates, statistics) =
+                crew.stage(Stage::Replicate, &topology.stops, templates)?;
+            let jobs = topology.stop_of.iter().map(|&s| (s, templates[s].clone()));
+            let look = |index, (stop, template): (usize, M)| {
+                let net = instance(&template, &blueprint.layout, &statistics[stop], Leaves::Own);
+                // A group of one: there is no batch to synchronise over.
+                let seat = Group::new(1, Graphs::Separate, crew.wire.timeout).seat(0);
+                let result = seat.occupy(|| f(&net, index, &devices[index]));
+                (crew.wire).hand_over(&topology.stops[stop], topology.classes[stop], false)?;
+                Ok(result)
+            };
+            let results = crew.workers.run(jobs.enumerate().collect(), look);
+            results.map_err(|error| crew.wire.diagnose(error, &topology.stops))
+        })
+    }
+}
