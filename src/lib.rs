@@ -48,6 +48,7 @@ mod blueprint;
 mod deadline;
 #[doc(hidden)]
 pub mod derive_support;
+mod derives;
 mod devices;
 mod error;
 mod exchange;
@@ -75,7 +76,7 @@ mod transfer;
 mod wrapper;
 
 pub use apply::{Workers, parallel_apply};
-pub use burn_data_parallel_derive::{Expose, Gather, Scatter};
+pub use derives::{Expose, Gather, Scatter};
 pub use devices::{available_devices, parse_devices};
 pub use error::Error;
 pub use exchange::{Exchange, NamedTensors};

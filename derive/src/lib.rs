@@ -11,105 +11,19 @@ mod valid;
 use proc_macro::TokenStream;
 use syn::DeriveInput;
 
-/// Splits a struct field by field.
-///
-/// | Attribute | On | Meaning |
-/// |---|---|---|
-/// | none | a field | it is `Scatter` itself |
-/// | `#[scatter(dim = 1)]` | a field | its tensors have the batch on this dimension |
-/// | `#[scatter(rows)]` | a `Vec` | one element per row |
-/// | `#[scatter(shared)]` | a tensor, number or module | all of it, on each shard's device |
-/// | `#[scatter(clone)]` | any `Clone` field | a clone for each shard, not moved |
-/// | `#[scatter(weight = path)]` | the struct | `path(&shard)` is the shard's weight in means, where that is not its row count; it returns a number or a `Tensor<1>` |
-///
-/// ```
-/// use burn::prelude::*;
-/// use burn_data_parallel::Scatter;
-///
-/// #[derive(Scatter)]
-/// #[scatter(weight = Self::real_tokens)]
-/// struct Batch {
-///     tokens: Tensor<2, Int>,
-///     #[scatter(rows)]
-///     lengths: Vec<usize>,
-///     #[scatter(clone)]
-///     language: String,
-/// }
-///
-/// impl Batch {
-///     fn real_tokens(&self) -> usize {
-///         self.lengths.iter().sum()
-///     }
-/// }
-/// ```
+/// The generated code needs `burn-data-parallel` as a dependency, under that name.
 #[proc_macro_derive(Scatter, attributes(scatter))]
 pub fn derive_scatter(input: TokenStream) -> TokenStream {
     run(input, expand::scatter)
 }
 
-/// Joins a struct field by field.
-///
-/// | Attribute on a field | Meaning |
-/// |---|---|
-/// | none | it is `Gather` itself |
-/// | `#[gather(dim = 1)]` | its tensors have the batch on this dimension |
-/// | `#[gather(pad)]` | its tensors are padded with zeros to one shape; may go with `dim` |
-/// | `#[gather(rows)]` | a `Vec` with one element per row |
-/// | `#[gather(sum)]` | a tensor or number, added up |
-/// | `#[gather(mean)]` | a float tensor or number, averaged by the shards' weights |
-///
-/// ```
-/// use burn::prelude::*;
-/// use burn_data_parallel::Gather;
-///
-/// #[derive(Gather)]
-/// struct Output {
-///     #[gather(mean)]
-///     loss: Tensor<1>,
-///     #[gather(pad)]
-///     tokens: Tensor<2, Int>,
-///     #[gather(sum)]
-///     hits: usize,
-/// }
-/// ```
+/// The generated code needs `burn-data-parallel` as a dependency, under that name.
 #[proc_macro_derive(Gather, attributes(gather))]
 pub fn derive_gather(input: TokenStream) -> TokenStream {
     run(input, expand::gather)
 }
 
-/// Gives access to a model's fields, whether or not the model is wrapped.
-///
-/// On `Net` it implements `Expose`, and makes a trait `NetFields` with `field()` and `field_mut()`
-/// for each exposed field, for both `Net` and `DataParallel<Net>`. Fields that are plain `pub` are
-/// exposed, and others only when marked.
-///
-/// | Attribute on a field | Meaning |
-/// |---|---|
-/// | `#[expose]` | expose it, although it is not `pub` |
-/// | `#[expose(skip)]` | do not expose it |
-/// | `#[expose(rename = "name")]` | expose it under this name; a tuple's field needs one |
-///
-/// ```
-/// use burn::prelude::*;
-/// use burn_data_parallel::{DataParallel, Expose};
-///
-/// #[derive(Module, Debug, Expose)]
-/// struct Net {
-///     pub gain: f32,
-///     #[expose(rename = "patience")]
-///     epochs_without_gain: usize,
-/// }
-///
-/// fn cool_down(net: &mut impl NetFields) {
-///     *net.gain_mut() /= 2.0;
-/// }
-///
-/// let mut net = Net { gain: 1.0, epochs_without_gain: 3 };
-/// cool_down(&mut net);
-/// let mut model = DataParallel::new(net, [Device::flex()]).unwrap();
-/// cool_down(&mut model);
-/// assert_eq!((model.gain(), model.patience()), (&0.25, &3));
-/// ```
+/// The generated code needs `burn-data-parallel` as a dependency, under that name.
 #[proc_macro_derive(Expose, attributes(expose))]
 pub fn derive_expose(input: TokenStream) -> TokenStream {
     run(input, expand::expose)

@@ -1,0 +1,39 @@
+//! How time, memory and traffic grow, and what the heavier options cost.
+//!
+//! `cargo bench --bench scale`, or with `-- growth`, `micro`, `sync`, `shares`, `coupled` or, under
+//! `--features remote`, `traffic` for a part.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod memory;
+mod options;
+#[cfg(feature = "remote")]
+mod traffic;
+
+use burn::prelude::*;
+use burn_data_parallel::{DataParallel, DataParallelConfig, NotWrapped};
+
+fn home() -> Device {
+    Device::flex().autodiff()
+}
+
+fn wrap<M: NotWrapped>(config: &DataParallelConfig, module: M) -> DataParallel<M> {
+    let devices = vec![Device::flex(); common::replicas()];
+    config.init(module, devices).expect("a wrapper")
+}
+
+fn main() {
+    let parts: &[(&str, fn())] = &[
+        ("growth", memory::growth),
+        ("micro", memory::micro_batches),
+        ("sync", options::sync_batch_norm),
+        ("shares", options::adaptive_shares),
+        ("coupled", options::coupled_loss),
+        #[cfg(feature = "remote")]
+        ("traffic", traffic::measure),
+    ];
+    for (_, run) in parts.iter().filter(|(name, _)| common::is_wanted(name)) {
+        run();
+        println!();
+    }
+}

@@ -1,0 +1,51 @@
+//! What the examples share: the data, two small models and the device flags.
+#![allow(dead_code, unused_imports, reason = "each example uses a part")]
+
+mod data;
+mod models;
+
+use std::process::ExitCode;
+
+use burn::prelude::*;
+use burn_data_parallel::{Error, available_devices, parse_devices};
+
+pub(crate) use data::{Batch, Digit, accuracy, load_digits, shuffled};
+pub(crate) use models::{Cnn, Mlp, cross_entropy};
+
+pub(crate) type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+/// Prints an error as its message, where `main` would print its `Debug` form.
+pub(crate) fn exit(outcome: Outcome) -> ExitCode {
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+#[derive(clap::Args)]
+pub(crate) struct DeviceArgs {
+    /// The replicas' devices, such as cuda:0,cuda:1 or cpu:4 or ws://host:3000 [default: all]
+    #[arg(long)]
+    devices: Option<String>,
+
+    /// This many replicas, dealt out over the devices [default: one on each]
+    #[arg(long)]
+    replicas: Option<usize>,
+}
+
+impl DeviceArgs {
+    pub(crate) fn devices(&self) -> Result<Vec<Device>, Error> {
+        let devices = match &self.devices {
+            Some(list) => parse_devices(list)?,
+            None => available_devices(),
+        };
+        match self.replicas.unwrap_or(devices.len()) {
+            0 => Err(Error::NoDevices),
+            // One more than the wrapper takes is enough for it to say so.
+            count => Ok(devices.into_iter().cycle().take(count.min(1025)).collect()),
+        }
+    }
+}

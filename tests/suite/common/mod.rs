@@ -1,0 +1,135 @@
+//! Devices, data and comparisons for all tests.
+
+mod models;
+pub(crate) mod process;
+
+use std::fmt::Debug;
+
+use burn::optim::GradientsParams;
+use burn::prelude::*;
+use burn::tensor::kind::Basic;
+use burn_data_parallel::{DataParallel, Error, Exchange, NamedTensors, NotWrapped};
+use proptest::test_runner::{Config, RngSeed};
+
+pub(crate) use models::{Mlp, Normed, Scale, batch, cross_entropy, linear, squared_error};
+
+pub(crate) fn flex() -> Device {
+    Device::flex()
+}
+
+#[allow(deprecated, reason = "it is the one other device that needs no driver")]
+pub(crate) fn ndarray() -> Device {
+    Device::ndarray()
+}
+
+/// Where training models live.
+pub(crate) fn home() -> Device {
+    flex().autodiff()
+}
+
+/// `count` devices, alternating between two back ends. Mixing those in an operation panics, so a
+/// missing transfer cannot hide.
+pub(crate) fn mixed(count: usize) -> Vec<Device> {
+    let devices = [flex(), ndarray()].into_iter().cycle();
+    devices.take(count).collect()
+}
+
+pub(crate) fn wrap<M: NotWrapped>(module: M, replicas: usize) -> DataParallel<M> {
+    DataParallel::new(module, mixed(replicas)).unwrap()
+}
+
+/// Varied values in -1..1. burn's generator is shared by the tests, so it would not repeat.
+pub(crate) fn pattern<const D: usize>(shape: [usize; D], seed: usize, on: &Device) -> Tensor<D> {
+    let len: usize = shape.iter().product();
+    let value = |at: usize| ((at * at + 3 * at + 7 * seed) as f64 * 0.61 + 0.3).sin() as f32;
+    Tensor::from_data(TensorData::new((0..len).map(value).collect(), shape), on)
+}
+
+/// A column, `[rows, 1]`, on the home device.
+pub(crate) fn column(rows: &[f32]) -> Tensor<2> {
+    Tensor::<1>::from_data(rows, &home()).unsqueeze_dim(1)
+}
+
+pub(crate) fn values<const D: usize, K: Basic>(tensor: &Tensor<D, K>) -> Vec<f64> {
+    tensor.to_data().iter::<f64>().collect()
+}
+
+pub(crate) const TOLERANCE: f64 = 1e-4;
+
+#[track_caller]
+pub(crate) fn assert_within(actual: &[f64], expected: &[f64], tolerance: f64) {
+    let is_near = |(a, e): (&f64, &f64)| (a - e).abs() <= tolerance * e.abs().max(1.0);
+    assert!(
+        actual.len() == expected.len() && actual.iter().zip(expected).all(is_near),
+        "{actual:?} is not {expected:?}"
+    );
+}
+
+#[track_caller]
+pub(crate) fn assert_values<const D: usize, K: Basic>(actual: &Tensor<D, K>, expected: &[f64]) {
+    assert_within(&values(actual), expected, TOLERANCE);
+}
+
+#[track_caller]
+pub(crate) fn assert_close<const D: usize, K: Basic>(actual: &Tensor<D, K>, oracle: &Tensor<D, K>) {
+    assert_eq!(actual.dims(), oracle.dims());
+    assert_values(actual, &values(oracle));
+}
+
+#[track_caller]
+pub(crate) fn assert_named_within(actual: &NamedTensors, oracle: &NamedTensors, tolerance: f64) {
+    assert!(actual.names().eq(oracle.names()), "{actual:?} {oracle:?}");
+    for (name, data) in actual {
+        assert_eq!(data.shape(), oracle[name].shape(), "{name}");
+        let [a, b] = [data, &oracle[name]].map(|data| data.iter::<f64>().collect::<Vec<_>>());
+        assert_within(&a, &b, tolerance);
+    }
+}
+
+/// Compares the parameters and the running statistics.
+#[track_caller]
+pub(crate) fn assert_same_state(actual: &impl Module, oracle: &impl Module) {
+    assert_named_within(&state(actual), &state(oracle), TOLERANCE);
+}
+
+pub(crate) fn state(module: &impl Module) -> NamedTensors {
+    let mut state = module.named_parameters().unwrap();
+    state.extend(module.named_buffers().unwrap());
+    state
+}
+
+/// The gradients of `loss`, which was computed with `module`.
+pub(crate) fn gradients(module: &impl Module, loss: Tensor<1>) -> GradientsParams {
+    GradientsParams::from_grads(loss.backward(), module)
+}
+
+/// Compares a wrapper's gradients with those of `loss`, which was computed with `bare`.
+#[track_caller]
+pub(crate) fn assert_gradients(
+    (model, grads): (&impl Module, &GradientsParams),
+    (bare, loss): (&impl Module, Tensor<1>),
+) {
+    let oracle = bare.named_gradients(&gradients(bare, loss)).unwrap();
+    assert!(!oracle.is_empty());
+    assert_named_within(&model.named_gradients(grads).unwrap(), &oracle, TOLERANCE);
+}
+
+/// Checks that `result` is an error whose message has all of `words`, and returns it.
+#[track_caller]
+pub(crate) fn assert_error<T: Debug>(result: Result<T, Error>, words: &[&str]) -> Error {
+    let error = result.unwrap_err();
+    let message = error.to_string();
+    for word in words {
+        assert!(message.contains(word), "`{word}` is not in: {message}");
+    }
+    error
+}
+
+pub(crate) fn seeded(cases: u32) -> Config {
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}

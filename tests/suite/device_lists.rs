@@ -1,0 +1,87 @@
+//! Finding, parsing and checking lists of devices.
+
+use burn::tensor::FloatDType;
+use burn_data_parallel::{DataParallel, available_devices, parse_devices};
+
+use crate::common::process::alone;
+use crate::common::*;
+
+fn cores() -> usize {
+    std::thread::available_parallelism().unwrap().get()
+}
+
+#[cfg(not(any(feature = "cuda", feature = "wgpu", feature = "tch")))]
+#[test]
+fn without_a_gpu_there_is_one_replica_per_core() {
+    alone(&[], || {
+        assert_eq!(available_devices(), vec![flex(); cores()])
+    });
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn a_software_renderer_is_not_taken_for_a_gpu() {
+    let is_software =
+        |device| format!("{device:?}").contains("Wgpu") && !format!("{device:?}").contains("Gpu(");
+    assert!(!available_devices().iter().any(is_software));
+}
+
+#[test]
+fn burn_device_picks_the_back_end() {
+    alone(&[("BURN_DEVICE", "ndarray")], || {
+        assert_eq!(available_devices(), vec![ndarray(); cores()]);
+    });
+}
+
+#[test]
+fn burn_device_never_falls_back_quietly() {
+    alone(
+        &[("BURN_DEVICE", "cuda"), ("CUDA_VISIBLE_DEVICES", "")],
+        || {
+            assert!(std::panic::catch_unwind(available_devices).is_err());
+        },
+    );
+}
+
+#[test]
+fn lists_are_read_as_people_type_them() {
+    assert_eq!(parse_devices(" CPU:2, cpu:1,").unwrap(), vec![flex(); 3]);
+    assert_eq!(parse_devices("cpu").unwrap().len(), cores());
+    assert_eq!(parse_devices("auto").unwrap(), available_devices());
+}
+
+#[test]
+fn a_device_that_is_missing_is_an_error_and_is_not_skipped() {
+    assert_error(parse_devices("cpu:1,cuda:99"), &["`cuda:99`"]);
+    assert_error(parse_devices("wgpu:99"), &["`wgpu:99`"]);
+    assert_error(parse_devices("tch-gpu:99"), &["`tch-gpu:99`"]);
+    assert_error(parse_devices("gpu"), &["`gpu`", "cuda:INDEX"]);
+    assert_error(parse_devices("cpu:0"), &["counts replicas"]);
+    assert_error(parse_devices("cpu:1024,cpu:1"), &["more than 1024"]);
+    assert_error(parse_devices(""), &["no devices"]);
+}
+
+#[test]
+fn devices_whose_default_float_types_differ_are_refused() {
+    alone(&[], || {
+        ndarray().configure(FloatDType::F64).unwrap();
+        let words = ["F32", "F64", "`Device::configure`"];
+        assert_error(DataParallel::new(Mlp::new(&home()), mixed(2)), &words);
+        assert_error(DataParallel::new(Mlp::new(&home()), [ndarray()]), &words);
+    });
+}
+
+#[cfg(feature = "tch")]
+#[test]
+fn libtorch_replicas_divide_the_cores_and_leave_the_callers_threads_alone() {
+    alone(&[], || {
+        let before = tch::get_num_threads();
+        let model = DataParallel::new(Mlp::new(&flex()), parse_devices("tch-cpu").unwrap());
+        let threads = model.unwrap().par_each(|_, _, _| tch::get_num_threads());
+        assert_eq!(threads.unwrap(), vec![1; cores()]);
+        assert_eq!(
+            std::thread::spawn(tch::get_num_threads).join().unwrap(),
+            before
+        );
+    });
+}

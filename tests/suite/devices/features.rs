@@ -1,0 +1,79 @@
+//! The options and layers beyond plain training.
+
+use burn::nn::BatchNorm;
+use burn::optim::AdamConfig;
+use burn_data_parallel::{DataParallelConfig, Exchange, Loss, ShardedOptimizer, SyncBatchNorm};
+
+use super::setups;
+use crate::common::*;
+
+#[test]
+fn synchronised_batch_norm_on_every_training_path() {
+    type Net = Normed<SyncBatchNorm>;
+    for setup in setups() {
+        // The first shard has three rows, and the others one each.
+        let mut shares = vec![1.0; setup.replicas.len()];
+        shares[0] = 3.0;
+        let rows = shares.len() + 2;
+        let model = setup.wrap_with(DataParallelConfig::new().with_shares(shares), Net::new);
+        let bare = Normed::<BatchNorm>::new(&home());
+        let ((x, y), data) = (batch(rows, 0, &setup.home), batch(rows, 0, &home()));
+
+        let logits = model.par_run(x.clone(), Net::logits).unwrap();
+        let joined = gradients(&model, cross_entropy(logits, y.clone()));
+        let separate = model.par_backward((x.clone(), y.clone()), |net, b| Loss::mean(net.loss(b)));
+        let gathered = model.par_backward_gathered(x, Net::logits, |_, z| cross_entropy(z, y));
+        for grads in [joined, separate.unwrap().grads, gathered.unwrap().grads] {
+            assert_gradients((&model, &grads), (&bare, bare.loss(data.clone())));
+        }
+        assert_same_state(&model, &bare);
+        setup.assert_home(&burn::module::Module::devices(&model));
+    }
+}
+
+#[test]
+fn shares_micro_batches_a_report_and_a_sharded_optimizer_together() {
+    for setup in setups() {
+        let config = DataParallelConfig::new()
+            .with_shares((1..=setup.replicas.len()).map(|n| n as f64).collect())
+            .with_adaptive_shares(true)
+            .with_micro_batch(2)
+            .with_bucket_bytes(64)
+            .with_report(true);
+        let (mut model, mut bare) = (setup.wrap_with(config, Mlp::new), Mlp::new(&home()));
+        let mut plain = AdamConfig::new().init();
+        let (mut sharded, rows) = (ShardedOptimizer::new(plain.clone()), 2 * setup.rows());
+        for seed in 0..3 {
+            let step = model.par_backward(batch(rows, seed, &setup.home), Mlp::mean_loss);
+            sharded.step(0.01, &mut model, step.unwrap().grads).unwrap();
+            let grads = gradients(&bare, bare.loss(batch(rows, seed, &home())));
+            bare = plain.step(0.01, bare, grads);
+        }
+        assert_same_state(&model, &bare);
+        assert_eq!(sharded.to_record().unwrap().len(), plain.to_record().len());
+
+        let report = model.take_report().unwrap();
+        assert_eq!(
+            report.replicas.iter().map(|r| r.rows).sum::<u64>(),
+            3 * rows as u64
+        );
+        assert!(
+            report
+                .replicas
+                .iter()
+                .all(|r| !r.compute.is_zero() && r.compute <= report.apply)
+        );
+    }
+}
+
+#[test]
+fn weights_set_by_name_reach_every_device() {
+    for setup in setups() {
+        let mut model = setup.wrap(|device| linear(2, 2, 0, device));
+        assert!(model.par_each(|_, _, _| ()).is_ok());
+        let given = state(&linear(2, 2, 5, &flex()));
+        model.set_parameters(&given).unwrap();
+        let seen = model.par_each(|net, _, _| state(net)).unwrap();
+        assert_eq!(seen, vec![given; setup.replicas.len()]);
+    }
+}

@@ -1,0 +1,33 @@
+//! Every integration test, in one binary: linking burn once per file would take minutes.
+//!
+//! The oracle throughout is the bare module on one device.
+
+mod bad_input;
+mod common;
+mod compile_errors;
+mod derives;
+mod device_lists;
+mod devices;
+mod exchange;
+mod expose;
+mod file_format;
+mod fixtures;
+#[cfg(feature = "train")]
+mod learner;
+mod losses;
+mod properties;
+mod pytorch;
+#[cfg(feature = "remote")]
+mod remote_faults;
+mod report;
+mod sharded_optimizer;
+mod shares;
+mod soak;
+mod splitting;
+mod state;
+mod sync_norm;
+mod threads;
+mod traffic;
+mod transparency;
+mod two_models;
+mod watch;

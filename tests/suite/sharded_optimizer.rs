@@ -1,0 +1,150 @@
+//! The sharded optimizer against the plain one.
+
+use burn::module::ParamGroup;
+use burn::optim::{AdamConfig, ModuleOptimizer, Optimizer, OptimizerRecord};
+use burn::prelude::*;
+use burn_data_parallel::{DataParallel, DataParallelConfig, Error, ShardedOptimizer};
+
+use crate::common::*;
+
+/// A wrapped model with a sharded optimizer, beside a bare one with a plain optimizer.
+struct Race {
+    model: DataParallel<Mlp>,
+    sharded: ShardedOptimizer,
+    bare: Mlp,
+    plain: ModuleOptimizer,
+}
+
+impl Race {
+    fn new(plain: ModuleOptimizer) -> Self {
+        let bare = Mlp::new(&home());
+        // Small buckets, so that both devices own some.
+        let config = DataParallelConfig::new().with_bucket_bytes(64);
+        Self {
+            model: config.init(bare.clone(), mixed(3)).unwrap(),
+            sharded: ShardedOptimizer::new(plain.clone()),
+            bare,
+            plain,
+        }
+    }
+
+    #[track_caller]
+    fn steps(&mut self, seeds: std::ops::Range<usize>) {
+        for seed in seeds {
+            let data = batch(7, seed, &home());
+            let step = self
+                .model
+                .par_backward(data.clone(), Mlp::mean_loss)
+                .unwrap();
+            self.sharded
+                .step(0.01, &mut self.model, step.grads)
+                .unwrap();
+            let grads = gradients(&self.bare, self.bare.loss(data));
+            self.bare = self.plain.step(0.01, self.bare.clone(), grads);
+        }
+        assert_same_state(&self.model, &self.bare);
+        assert_eq!(self.model.devices(), [flex()]);
+    }
+}
+
+fn through_bytes(record: OptimizerRecord) -> OptimizerRecord {
+    OptimizerRecord::from_bytes(record.into_bytes().unwrap()).unwrap()
+}
+
+#[test]
+fn every_optimizer_gives_the_plain_weights() {
+    for optimizer in crate::transparency::optimizers() {
+        Race::new(optimizer).steps(0..3);
+    }
+}
+
+#[test]
+fn state_saves_and_loads_across_replica_counts_and_to_and_from_the_plain_optimizer() {
+    let mut race = Race::new(AdamConfig::new().init());
+    race.steps(0..2);
+    for replicas in [1, 5, 2] {
+        let ours = through_bytes(race.sharded.to_record().unwrap());
+        let theirs = through_bytes(race.plain.to_record());
+        race.model.set_devices(mixed(replicas)).unwrap();
+        race.sharded = ShardedOptimizer::new(AdamConfig::new().init()).load_record(theirs);
+        race.plain = AdamConfig::new().init().load_record(ours);
+        race.steps(replicas..replicas + 2);
+    }
+}
+
+#[test]
+fn state_follows_new_devices_and_outlasts_a_freeze() {
+    let mut race = Race::new(AdamConfig::new().init());
+    let watch = race.model.watch();
+    race.steps(0..2);
+    race.model.set_devices([ndarray(), flex()]).unwrap();
+    race.steps(2..4);
+    let group = || ParamGroup::from_predicate("hidden");
+    (race.model, race.bare) = (
+        race.model.freeze_group(group()),
+        race.bare.freeze_group(group()),
+    );
+    race.steps(4..5);
+    (race.model, race.bare) = (race.model.unfreeze(), race.bare.unfreeze());
+    race.steps(5..7);
+    assert_eq!(watch.snapshot().step, 7);
+}
+
+/// Notes where each parameter is updated, and panics at a learning rate above 1.
+#[derive(Clone, Default)]
+struct Spy(std::sync::Arc<std::sync::Mutex<Vec<(String, Device)>>>);
+
+impl Optimizer for Spy {
+    type State<const D: usize> = ();
+
+    fn step<const D: usize>(
+        &self,
+        lr: f64,
+        tensor: Tensor<D>,
+        grad: Tensor<D>,
+        _: Option<()>,
+    ) -> (Tensor<D>, Option<()>) {
+        assert!(lr <= 1.0 || tensor.device() == flex(), "too bold");
+        let thread = std::thread::current().name().unwrap().to_owned();
+        self.0.lock().unwrap().push((thread, tensor.device()));
+        (tensor - grad * lr, None)
+    }
+
+    fn to_device<const D: usize>((): (), _: &Device) {}
+}
+
+#[test]
+fn the_work_is_split_and_a_failed_step_leaves_the_model_as_it_was() {
+    let spy = Spy::default();
+    let Race {
+        mut model,
+        mut sharded,
+        ..
+    } = Race::new(spy.clone().into());
+    let devices = [flex(), ndarray(), ndarray()];
+    model.set_devices(devices.clone()).unwrap();
+    let mut step = |sharded: &mut ShardedOptimizer, lr| {
+        let grads = model
+            .par_backward(batch(4, 0, &home()), Mlp::mean_loss)
+            .unwrap()
+            .grads;
+        let before = state(&model);
+        let result = sharded.step(lr, &mut model, grads);
+        assert_eq!(state(&model) == before, result.is_err());
+        result
+    };
+    step(&mut sharded, 0.1).unwrap();
+    let mut seen = spy.0.lock().unwrap().clone();
+    assert_eq!(seen.len(), 4);
+    seen.sort_by(|a, b| a.0.cmp(&b.0));
+    seen.dedup();
+    assert!(seen.into_iter().map(|(_, device)| device).eq(devices));
+
+    let record = sharded.to_record().unwrap();
+    assert_error(step(&mut sharded, 2.0), &["replica 1", "too bold"]);
+    assert!(matches!(
+        step(&mut sharded, 0.1),
+        Err(Error::OptimizerStateLost)
+    ));
+    step(&mut sharded.load_record(record), 0.1).unwrap();
+}

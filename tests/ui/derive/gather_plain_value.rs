@@ -1,0 +1,6 @@
+#[derive(burn_data_parallel::Gather)]
+struct Item {
+    accuracy: f32,
+}
+
+fn main() {}

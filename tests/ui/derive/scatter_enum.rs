@@ -1,0 +1,6 @@
+#[derive(burn_data_parallel::Scatter)]
+enum Item {
+    Empty,
+}
+
+fn main() {}

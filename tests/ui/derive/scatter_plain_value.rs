@@ -1,0 +1,6 @@
+#[derive(burn_data_parallel::Scatter)]
+struct Item {
+    lengths: Vec<usize>,
+}
+
+fn main() {}

@@ -1,0 +1,11 @@
+#[derive(burn_data_parallel::Scatter)]
+#[scatter(weight = count)]
+struct Item {
+    x: burn::Tensor<2>,
+}
+
+fn count(_: &Item) -> bool {
+    true
+}
+
+fn main() {}

@@ -1,0 +1,11 @@
+use burn::{nn::LinearConfig, prelude::*};
+use burn_data_parallel::DataParallel;
+
+fn wrap<M: Module>(model: M) -> DataParallel<M> {
+    DataParallel::new(model, [Device::flex()]).unwrap()
+}
+
+fn main() {
+    let layer = LinearConfig::new(2, 2).init(&Device::flex());
+    assert_eq!(wrap(layer).num_params(), 6);
+}

@@ -1,0 +1,11 @@
+use burn::{nn::Linear, prelude::*};
+use burn_data_parallel::DataParallel;
+
+#[derive(Module, Debug)]
+struct Net {
+    layers: Vec<Option<Linear>>,
+}
+
+fn main() {
+    assert!(DataParallel::new(Net { layers: vec![] }, [Device::flex()]).is_ok());
+}
