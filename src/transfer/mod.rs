@@ -57,6 +57,11 @@ impl Wire {
         let bytes = tensor.shape().num_elements() * dtype.size();
         self.meter.transfer([&source, target], cargo, bytes);
 
+        // Back ends store bools in different types, and `to_device` does not convert them.
+        if dtype.is_bool() && dtype != target.settings().bool_dtype.into() {
+            let target = target.clone().without_autodiff();
+            return Ok(Tensor::from_data(self.read(tensor)?, &target));
+        }
         if Class::of(&source) == Class::Remote {
             if Class::of(target) != Class::Remote && dtype.is_float() && tracked(&tensor).is_none()
             {

@@ -30,12 +30,13 @@ fn measured(layers: usize, devices: &[Device], bucket: usize) -> DataParallel<Ve
 
 /// The report of one training step, whose gradients are checked too.
 fn one_step(mut model: DataParallel<Vec<Linear>>, sharded: bool) -> Report {
-    let x = pattern([model.replica_devices().len() + 1, WIDTH], 0, &home());
+    let devices = model.replica_devices().to_vec();
+    let x = |device: &Device| pattern([devices.len() + 1, WIDTH], 0, device);
     let step = model
-        .par_backward(x.clone(), |net, x| Loss::mean(run(net, x).mean()))
+        .par_backward(x(&devices[0]), |net, x| Loss::mean(run(net, x).mean()))
         .unwrap();
     let bare = stack(model.len(), &flex());
-    assert_gradients((&model, &step.grads), (&bare, run(&bare, x).mean()));
+    assert_gradients((&model, &step.grads), (&bare, run(&bare, x(&home())).mean()));
     let mut adam = AdamConfig::new().init();
     match sharded {
         true => ShardedOptimizer::new(adam)
