@@ -9,6 +9,7 @@ use super::group::Stranded;
 use super::workers::{STACK_BYTES, Workers, refuse_nested_call};
 use crate::error::{Error, panic_message};
 use crate::lock::lock;
+use crate::transfer::flush;
 
 type Task<'a> = (&'a ThreadPool, Box<dyn FnOnce() + Send + 'a>);
 
@@ -24,6 +25,9 @@ impl Workers {
         work: impl Fn(usize, J) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
         refuse_nested_call()?;
+        let hand_over = |index: usize| flush(&self.devices()[index], self.classes[index]);
+        jobs.iter().try_for_each(|(index, _)| hand_over(*index))?;
+        let work = |index, job| work(index, job).and_then(|done| hand_over(index).map(|()| done));
         let mut outcomes: Vec<_> = jobs.iter().map(|(index, _)| (*index, None)).collect();
         let work = &work;
         let tasks = jobs.into_iter().zip(&mut outcomes);

@@ -73,7 +73,7 @@ pub fn parallel_apply<M: Module, I: Send, O: Send>(
     let jobs = replicas.into_iter().zip(shards).enumerate().collect();
     workers.run(jobs, |index, (replica, shard): (M, Shard<I>)| {
         let output = group.seat(index).occupy(|| shard.map(|x| f(&replica, x)));
-        wire.hand_over(&devices[index], Class::of(&devices[index]), false)?;
+        wire.finish(&devices[index], Class::of(&devices[index]), false)?;
         Ok(output)
     })
 }

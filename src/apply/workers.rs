@@ -38,6 +38,7 @@ pub(crate) fn refuse_nested_call() -> Result<(), Error> {
 /// workers ends their threads.
 pub struct Workers {
     devices: Vec<Device>,
+    pub(super) classes: Vec<Class>,
     pub(super) pools: Vec<ThreadPool>,
     threads: Vec<JoinHandle<()>>,
     /// Replicas of one call may wait for each other, so calls must not interleave.
@@ -58,6 +59,7 @@ impl Workers {
 
         let mut workers = Self {
             devices,
+            classes: classes.clone(),
             pools: Vec::new(),
             threads: Vec::new(),
             turn: Mutex::new(()),

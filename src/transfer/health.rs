@@ -9,6 +9,17 @@ use crate::devices::Class;
 use crate::error::Error;
 use crate::tensor::{Flat, corner};
 
+/// Makes what this thread has queued on `device` visible to other threads.
+///
+/// Each thread has its own GPU stream. CubeCL makes a reader wait for the stream that *allocated* a
+/// buffer, so a kernel that another thread has queued in place on it may not have run yet.
+pub(crate) fn flush(device: &Device, class: Class) -> Result<(), Error> {
+    match class {
+        Class::Gpu => on_device(device, || device.flush().map_err(|error| error.to_string())),
+        _ => Ok(()),
+    }
+}
+
 impl Wire {
     /// Reads `tensor` to the host. A server is given no longer than the timeout to answer.
     pub(crate) fn read<const D: usize, K: Basic>(
@@ -52,16 +63,14 @@ impl Wire {
         self.read(Tensor::cat(corners, 0)).map(drop)
     }
 
-    /// Makes this thread's work on `device` available to other threads. With `wait`, the work is
-    /// finished too, so that a clock read afterwards means something.
-    pub(crate) fn hand_over(&self, device: &Device, class: Class, wait: bool) -> Result<(), Error> {
+    /// Ends this thread's work on `device`. A server is always waited for, so that its failure is
+    /// put down to it. With `wait` a GPU is too, so that a clock read afterwards means something.
+    pub(crate) fn finish(&self, device: &Device, class: Class, wait: bool) -> Result<(), Error> {
         match class {
             Class::Cpu | Class::TorchCpu => Ok(()),
             Class::Remote => self.probe(device),
-            Class::Gpu => on_device(device, || {
-                let done = if wait { device.sync() } else { device.flush() };
-                done.map_err(|error| error.to_string())
-            }),
+            Class::Gpu if wait => on_device(device, || device.sync().map_err(|e| e.to_string())),
+            Class::Gpu => Ok(()),
         }
     }
 

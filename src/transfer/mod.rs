@@ -12,6 +12,7 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Tensor};
 
 pub(crate) use bucket::{Bucket, balance, pack, plan_buckets, unpack};
+pub(crate) use health::flush;
 pub(crate) use topology::{HOME, Topology};
 
 use crate::devices::Class;

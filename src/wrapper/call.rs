@@ -116,7 +116,7 @@ impl Call<'_> {
             let (start, seat) = (Instant::now(), self.group.seat(rank));
             let result = seat.occupy(|| work(self, replica, &seat, job))?;
             let stop = topology.stop_of[replica];
-            (crew.wire).hand_over(&topology.stops[stop], topology.classes[stop], is_timed)?;
+            (crew.wire).finish(&topology.stops[stop], topology.classes[stop], is_timed)?;
             Ok((replica, start.elapsed() - seat.waited(), result))
         };
         let run_all = || crew.workers.run(ranked.collect(), run);

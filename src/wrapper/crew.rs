@@ -76,7 +76,7 @@ impl Crew {
     pub(super) fn settle(&self, devices: &[Device]) {
         for device in devices {
             // A device that has failed will say so where its results are needed.
-            let _ = self.wire.hand_over(device, Class::of(device), true);
+            let _ = self.wire.finish(device, Class::of(device), true);
         }
     }
 }

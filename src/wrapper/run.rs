@@ -154,7 +154,7 @@ impl<M: Module> DataParallel<M> {
                 // A group of one: there is no batch to synchronise over.
                 let seat = Group::new(1, Graphs::Separate, crew.wire.timeout).seat(0);
                 let result = seat.occupy(|| f(&net, index, &devices[index]));
-                (crew.wire).hand_over(&topology.stops[stop], topology.classes[stop], false)?;
+                (crew.wire).finish(&topology.stops[stop], topology.classes[stop], false)?;
                 Ok(result)
             };
             let results = crew.workers.run(jobs.enumerate().collect(), look);

@@ -7,7 +7,9 @@ use std::sync::{Arc, Mutex, Weak};
 use burn::module::Module;
 
 use super::DataParallel;
+use crate::devices::Class;
 use crate::lock::lock;
+use crate::transfer::flush;
 
 /// A model as it was between two optimizer steps.
 #[derive(Clone, Debug)]
@@ -145,10 +147,12 @@ impl<M: Module> History<M> {
     }
 
     fn snapshot(&self, module: &M) -> Snapshot<M> {
-        Snapshot {
-            model: module.valid(),
-            step: self.step,
+        let (model, step) = (module.valid(), self.step);
+        for device in model.devices() {
+            // A device that has failed will say so where the snapshot is read.
+            let _ = flush(&device, Class::of(&device));
         }
+        Snapshot { model, step }
     }
 }
 

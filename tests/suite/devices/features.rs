@@ -66,6 +66,23 @@ fn shares_micro_batches_a_report_and_a_sharded_optimizer_together() {
     }
 }
 
+/// Nothing here waits for a device, so an update that a worker left in its GPU queue would show.
+#[test]
+fn a_sharded_optimizer_hands_every_update_over() {
+    for setup in setups() {
+        let (mut model, mut bare) = (setup.wrap(Mlp::new), Mlp::new(&home()));
+        let mut plain = AdamConfig::new().init();
+        let (mut sharded, rows) = (ShardedOptimizer::new(plain.clone()), setup.rows());
+        for seed in 0..4 {
+            let step = model.par_backward(batch(rows, seed, &setup.home), Mlp::mean_loss);
+            sharded.step(0.01, &mut model, step.unwrap().grads).unwrap();
+            let grads = gradients(&bare, bare.loss(batch(rows, seed, &home())));
+            bare = plain.step(0.01, bare, grads);
+        }
+        assert_same_state(&model, &bare);
+    }
+}
+
 #[test]
 fn weights_set_by_name_reach_every_device() {
     for setup in setups() {
