@@ -93,3 +93,17 @@ pub use shard::Shard;
 #[cfg(feature = "flex")]
 pub use sync_norm::SyncBatchNorm;
 pub use wrapper::{DataParallel, DataParallelConfig, Forward, Snapshot, Watch};
+
+/// The code in the manual is tested with the rest.
+#[cfg(all(doctest, feature = "flex", feature = "train"))]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+    #[doc = include_str!("../docs/options.md")]
+    struct Options;
+    #[cfg(feature = "remote")]
+    #[doc = include_str!("../docs/backends.md")]
+    struct Backends;
+}

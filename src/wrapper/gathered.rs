@@ -2,7 +2,7 @@
 
 use burn::module::Module;
 use burn::optim::GradientsParams;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Gradients, Tensor};
 
 use super::DataParallel;
 use super::backward::{check_single, unconnected};
@@ -16,7 +16,7 @@ use crate::replicate::Leaves;
 use crate::report::{Cargo, Stage};
 use crate::scatter::Scatter;
 use crate::tensor::{Flat, cast};
-use crate::transfer::HOME;
+use crate::transfer::{HOME, Wire};
 
 /// A replica between its forward and its backward pass.
 struct Paused<M> {
@@ -77,18 +77,12 @@ impl<M: Module> DataParallel<M> {
                         pieces.push(Piece { module, seeds });
                         Ok(forward(net, x))
                     })?;
-                let last_meeting = seat.last_meeting();
-                Ok((
-                    shards,
-                    (
-                        replica,
-                        Paused {
-                            pieces,
-                            sums,
-                            last_meeting,
-                        },
-                    ),
-                ))
+                let paused = Paused {
+                    pieces,
+                    sums,
+                    last_meeting: seat.last_meeting(),
+                };
+                Ok((shards, (replica, paused)))
             })?;
             let (shards, mut paused): (Vec<_>, Vec<_>) = results.into_iter().unzip();
 
@@ -103,26 +97,7 @@ impl<M: Module> DataParallel<M> {
                     return Err(unconnected());
                 }
                 let mut grads = loss.backward();
-                let mut pieces = Vec::new();
-                for (_, replica) in &mut paused {
-                    for piece in &mut replica.pieces {
-                        // Tensors inside `Rows` are not cut, so this pass went on through them.
-                        let direct = GradientsParams::from_module(&mut grads, &piece.module);
-                        replica.sums.add(take_gradients(&piece.module, direct), 1.0);
-                        pieces.push(piece);
-                    }
-                }
-                for Cut {
-                    shard,
-                    output,
-                    leaf,
-                } in cuts
-                {
-                    if let Some(seed) = leaf.grad_remove(&mut grads) {
-                        let seed = wire.send(seed, &output.device(), Cargo::Batch)?;
-                        pieces[shard].seeds.push((output, seed));
-                    }
-                }
+                hand_back(&mut grads, cuts, &mut paused, wire)?;
                 let at_home = [collect_gradients(&net, grads), call.drift(&net, HOME)];
                 let loss = loss.without_autodiff();
                 wire.confirm(at_home.iter().flatten().flatten().chain([&loss]))?;
@@ -153,6 +128,31 @@ impl<M: Module> DataParallel<M> {
             })
         })
     }
+}
+
+/// Gives each piece the loss's gradients for its outputs.
+fn hand_back<M: Module>(
+    grads: &mut Gradients,
+    cuts: Vec<Cut>,
+    paused: &mut [(usize, Paused<M>)],
+    wire: &Wire,
+) -> Result<(), Error> {
+    let mut pieces = Vec::new();
+    for (_, replica) in paused {
+        for piece in &mut replica.pieces {
+            // Tensors inside `Rows` are not cut, so the loss's pass went on through them.
+            let direct = GradientsParams::from_module(grads, &piece.module);
+            replica.sums.add(take_gradients(&piece.module, direct), 1.0);
+            pieces.push(piece);
+        }
+    }
+    for cut in cuts {
+        if let Some(seed) = cut.leaf.grad_remove(grads) {
+            let seed = wire.send(seed, &cut.output.device(), Cargo::Batch)?;
+            pieces[cut.shard].seeds.push((cut.output, seed));
+        }
+    }
+    Ok(())
 }
 
 impl<M: Module> Paused<M> {

@@ -15,6 +15,7 @@ mod fixtures;
 #[cfg(feature = "train")]
 mod learner;
 mod losses;
+mod programs;
 mod properties;
 mod pytorch;
 #[cfg(feature = "remote")]
