@@ -2,6 +2,7 @@
 
 mod dispatch;
 mod group;
+mod heap;
 mod workers;
 
 use burn::module::Module;

@@ -56,6 +56,9 @@ impl Workers {
         let classes: Vec<_> = devices.iter().map(Class::of).collect();
         let cpu_replicas = classes.iter().filter(|class| class.is_cpu()).count();
         let share = (devices::cores() / cpu_replicas.max(1)).max(1);
+        if cpu_replicas > 0 {
+            super::heap::keep_freed_memory();
+        }
 
         let mut workers = Self {
             devices,
