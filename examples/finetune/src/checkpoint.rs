@@ -1,16 +1,16 @@
-//! A model's files, from the Hugging Face Hub or from a folder.
+//! Loading and saving a model with its config and tokenizer.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
 use burn::store::{ModuleSnapshot, PyTorchToBurnAdapter, SafetensorsStore};
-use hf_hub::api::sync::ApiBuilder;
 use tokenizers::Tokenizer;
 
 use crate::batch::Masker;
 use crate::model::{MaskedLm, RobertaConfig};
+use crate::source::Source;
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
@@ -38,22 +38,17 @@ const RENAMES: [(&str, &str); 14] = [
 pub(crate) struct Checkpoint {
     pub(crate) config: RobertaConfig,
     pub(crate) tokenizer: Tokenizer,
-    folder: PathBuf,
+    source: Source,
 }
 
 impl Checkpoint {
     /// Opens a folder, or else downloads the model of that name.
     pub(crate) fn open(name: &str) -> Result<Self> {
-        let folder = match Path::new(name).is_dir() {
-            true => PathBuf::from(name),
-            false => download(name).with_context(|| {
-                format!("`{name}` is no folder, and the Hub does not give a model of that name")
-            })?,
-        };
-        let cannot_read = |file| format!("cannot read {}", folder.join(file).display());
-        let config = fs::read(folder.join(CONFIG)).with_context(|| cannot_read(CONFIG))?;
+        let source = Source::new(name);
+        let path = source.file(CONFIG)?;
+        let config = fs::read(&path).with_context(|| cannot_load(&path))?;
         let config: RobertaConfig = serde_json::from_slice(&config)
-            .with_context(|| format!("{} as a RoBERTa model's", cannot_read(CONFIG)))?;
+            .with_context(|| format!("{} as a RoBERTa model's", cannot_load(&path)))?;
         let kind = (config.model_type.as_str(), config.hidden_act.as_str());
         ensure!(
             matches!(kind, ("roberta" | "xlm-roberta", "gelu")),
@@ -61,15 +56,16 @@ impl Checkpoint {
             kind.0,
             kind.1
         );
-        let mut tokenizer = Tokenizer::from_file(folder.join(TOKENIZER))
-            .map_err(|error| anyhow!("{}: {error}", cannot_read(TOKENIZER)))?;
+        let path = source.file(TOKENIZER)?;
+        let mut tokenizer = Tokenizer::from_file(&path)
+            .map_err(|error| anyhow!("{}: {error}", cannot_load(&path)))?;
         // Rows are cut and padded here, and a `<mask>` in the text is only text.
         tokenizer.with_truncation(None).map_err(|e| anyhow!(e))?;
         tokenizer.with_padding(None).set_encode_special_tokens(true);
         Ok(Self {
             config,
             tokenizer,
-            folder,
+            source,
         })
     }
 
@@ -85,12 +81,13 @@ impl Checkpoint {
     /// The bare model, with the weights that `save` wrote or else with PyTorch's.
     pub(crate) fn load(&self, dropout: f64, device: &Device) -> Result<MaskedLm> {
         let mut net = self.config.init(dropout, device);
-        let cannot_load = |path: &Path| format!("cannot load {}", path.display());
-        let path = self.folder.join(BURN_WEIGHTS);
-        if path.exists() {
+        if let Source::Folder(folder) = &self.source
+            && let path = folder.join(BURN_WEIGHTS)
+            && path.exists()
+        {
             return net.try_load_file(&path).with_context(|| cannot_load(&path));
         }
-        let path = self.folder.join(PYTORCH_WEIGHTS);
+        let path = self.source.file(PYTORCH_WEIGHTS)?;
         let store = SafetensorsStore::from_file(&path).with_from_adapter(PyTorchToBurnAdapter);
         let rename = |store: SafetensorsStore, (from, to)| store.with_key_remapping(from, to);
         let loaded = net.load_from(&mut RENAMES.into_iter().fold(store, rename));
@@ -104,7 +101,7 @@ impl Checkpoint {
         let aside = tempfile::tempdir_in(folder)?;
         net.save_file(aside.path().join(BURN_WEIGHTS))?;
         for file in [CONFIG, TOKENIZER] {
-            fs::copy(self.folder.join(file), aside.path().join(file))?;
+            fs::copy(self.source.file(file)?, aside.path().join(file))?;
         }
         for file in [CONFIG, TOKENIZER, BURN_WEIGHTS] {
             fs::rename(aside.path().join(file), folder.join(file))?;
@@ -113,10 +110,6 @@ impl Checkpoint {
     }
 }
 
-fn download(name: &str) -> Result<PathBuf> {
-    let model = ApiBuilder::from_env().build()?.model(name.to_owned());
-    let config = model.get(CONFIG)?;
-    model.get(TOKENIZER)?;
-    model.get(PYTORCH_WEIGHTS)?;
-    Ok(config.with_file_name(""))
+fn cannot_load(path: &Path) -> String {
+    format!("cannot load {}", path.display())
 }

@@ -5,6 +5,7 @@
 mod batch;
 mod checkpoint;
 mod model;
+mod source;
 #[cfg(test)]
 mod tests;
 mod text;
