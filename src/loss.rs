@@ -39,7 +39,7 @@ pub(crate) enum Weighting {
     /// By the weight of the shard.
     Shard,
     Count(usize),
-    Tensor(Tensor<1>),
+    Tensor(Box<Tensor<1>>),
     Sum,
 }
 
@@ -60,7 +60,7 @@ impl Loss {
     /// weights, or for a count that you would rather not wait for. It is read after the backward
     /// pass is queued. With a weight of 0 the shard is left out.
     pub fn weighted(loss: Tensor<1>, weight: Tensor<1>) -> Self {
-        Self::new(loss, Weighting::Tensor(weight.without_autodiff()))
+        Self::new(loss, Weighting::Tensor(Box::new(weight.without_autodiff())))
     }
 
     /// The sum over this shard's rows.

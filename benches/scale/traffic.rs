@@ -1,4 +1,6 @@
 //! Bytes, transfers and time on remote devices, served from this process over loopback.
+//!
+//! Run it with `RUST_LOG=warn`, or the servers log every transfer.
 
 use std::net::TcpListener;
 
@@ -27,7 +29,7 @@ pub(crate) fn measure() {
         "One step of a {:.1} MB model with 82 tensors; traffic is in model sizes",
         bytes / 1e6
     );
-    println!("devices  busiest  home  via the home alone  transfers  ms  ms unpacked");
+    println!("devices  busiest  home  via the home alone  transfers     ms  ms unpacked");
 
     for count in [2, 4, 8, 16] {
         let contender = |config: DataParallelConfig| {
@@ -56,7 +58,7 @@ pub(crate) fn measure() {
             ],
         );
         println!(
-            "{count:7}{:9.2}{:6.2}{:20}{transfers:11}{:4.0}{:13.0}",
+            "{count:7}{:9.2}{:6.2}{:20}{transfers:11}{:7.0}{:13.0}",
             moved.iter().copied().fold(0.0, f64::max),
             moved[0],
             2 * (count - 1),

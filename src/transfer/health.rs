@@ -1,5 +1,7 @@
 //! Waiting for devices, and finding the one that failed.
 
+use std::time::Duration;
+
 use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Tensor, TensorData};
 
@@ -20,6 +22,22 @@ pub(crate) fn flush(device: &Device, class: Class) -> Result<(), Error> {
     }
 }
 
+fn zero(device: &Device) -> Result<Flat, Error> {
+    let plain = device.clone().without_autodiff();
+    on_device(device, || Ok(Flat::zeros([1], &plain)))
+}
+
+/// Reads a tensor from a server, or gives `None` once `patience` has passed.
+fn read_within<const D: usize, K: Basic>(
+    tensor: Tensor<D, K>,
+    patience: Duration,
+) -> Result<Option<TensorData>, Error> {
+    on_device(&tensor.device(), || {
+        let answer = deadline::wait(tensor.into_data_async(), patience);
+        answer.transpose().map_err(|error| error.to_string())
+    })
+}
+
 impl Wire {
     /// Reads `tensor` to the host. A server is given no longer than the timeout to answer.
     pub(crate) fn read<const D: usize, K: Basic>(
@@ -27,14 +45,14 @@ impl Wire {
         tensor: Tensor<D, K>,
     ) -> Result<TensorData, Error> {
         let device = tensor.device();
-        on_device(&device, || {
-            let data = match Class::of(&device) {
-                Class::Remote => deadline::wait(tensor.into_data_async(), self.timeout)
-                    .ok_or_else(|| format!("it did not answer within {:?}", self.timeout))?,
-                _ => tensor.try_into_data(),
-            };
-            data.map_err(|error| error.to_string())
-        })
+        match Class::of(&device) {
+            Class::Remote => {
+                read_within(tensor, self.timeout)?.ok_or_else(|| self.silence(&device))
+            }
+            _ => on_device(&device, || {
+                tensor.try_into_data().map_err(|e| e.to_string())
+            }),
+        }
     }
 
     /// Reads a tensor of one element.
@@ -44,9 +62,31 @@ impl Wire {
 
     /// Checks that `device` still answers, and has finished what this thread queued on a server.
     pub(crate) fn probe(&self, device: &Device) -> Result<(), Error> {
-        let plain = device.clone().without_autodiff();
-        let zero = on_device(device, || Ok(Flat::zeros([1], &plain)))?;
-        self.read(zero).map(drop)
+        self.read(zero(device)?).map(drop)
+    }
+
+    /// Waits until the server `target` has fetched what the server `source` holds out to it.
+    ///
+    /// burn's WebSocket server misses a request that comes at the very moment when the tensor is
+    /// put out, about one in ten thousand, and looks again only when another is put out. So a
+    /// target that stays silent is sent one more number.
+    pub(super) fn await_arrival(&self, source: &Device, target: &Device) -> Result<(), Error> {
+        let (mut left, mut patience) = (self.timeout, Duration::from_secs(1));
+        while !left.is_zero() {
+            if read_within(zero(target)?, patience.min(left))?.is_some() {
+                return Ok(());
+            }
+            self.probe(source)?;
+            let nudge = zero(source)?;
+            on_device(target, || Ok(nudge.to_device(target)))?;
+            (left, patience) = (left.saturating_sub(patience), patience.saturating_mul(2));
+        }
+        Err(self.silence(target))
+    }
+
+    fn silence(&self, device: &Device) -> Error {
+        let message = format!("it did not answer within {:?}", self.timeout);
+        Error::on_device(device, message)
     }
 
     /// Checks that tensors on one device were really computed.

@@ -63,18 +63,15 @@ impl Wire {
             let target = target.clone().without_autodiff();
             return Ok(Tensor::from_data(self.read(tensor)?, &target));
         }
-        if Class::of(&source) == Class::Remote {
-            if Class::of(target) != Class::Remote && dtype.is_float() && tracked(&tensor).is_none()
-            {
-                // What `to_device` would do, but with a deadline.
-                let target = target.clone().without_autodiff();
-                let moved = Tensor::<D>::from_data(self.read(tensor)?, (&target, dtype));
-                return Ok(rename_kind(with_context(moved, &source)));
-            }
-            // A server that is told to fetch from a dead one closes its own session.
-            self.probe(&source)?;
+        let leaves_servers =
+            Class::of(&source) == Class::Remote && Class::of(target) != Class::Remote;
+        if leaves_servers && dtype.is_float() && tracked(&tensor).is_none() {
+            // What `to_device` would do, but with a deadline.
+            let target = target.clone().without_autodiff();
+            let moved = Tensor::<D>::from_data(self.read(tensor)?, (&target, dtype));
+            return Ok(rename_kind(with_context(moved, &source)));
         }
-        Ok(move_now(tensor, target))
+        self.carry(&source, target, || tensor.to_device(target))
     }
 
     /// Moves what a visitor cannot: constant tensors, and parameters that are not plain floats.
@@ -83,10 +80,26 @@ impl Wire {
         let Some(source) = devices.iter().find(|&device| device != target) else {
             return Ok(module);
         };
-        if Class::of(source) == Class::Remote {
-            self.probe(source)?;
+        self.carry(source, target, || module.to_device(target))
+    }
+
+    /// Runs a `transfer` of burn's, with the care that its two devices need.
+    fn carry<T>(
+        &self,
+        source: &Device,
+        target: &Device,
+        transfer: impl FnOnce() -> T,
+    ) -> Result<T, Error> {
+        if Class::of(source) != Class::Remote {
+            return Ok(in_turn(source, target, transfer));
         }
-        Ok(in_turn(source, target, || module.to_device(target)))
+        // A server that is told to fetch from a dead one closes its own session.
+        self.probe(source)?;
+        let moved = transfer();
+        if Class::of(target) == Class::Remote {
+            self.await_arrival(source, target)?;
+        }
+        Ok(moved)
     }
 }
 

@@ -156,7 +156,7 @@ fn differentiate<M: Module, O>(
         Weighting::Sum => Ok(1.0),
         Weighting::Tensor(weight) => {
             check_single("weight", weight)?;
-            match wire.read_number(weight.clone())? {
+            match wire.read_number((**weight).clone())? {
                 weight if weight.is_finite() && weight >= 0.0 => Ok(weight),
                 weight => Err(Error::loss(format!(
                     "a shard's weight is {weight}; it must be finite, and 0 or more"

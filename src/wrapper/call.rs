@@ -30,6 +30,9 @@ pub(super) struct Job<M, I> {
 /// The jobs of the replicas that got rows, each with the index of its replica.
 pub(super) type Jobs<J> = Vec<(usize, J)>;
 
+/// The outputs of one replica's pieces, and its sums with its index.
+type Done<O> = (Vec<Shard<O>>, (usize, Sums));
+
 /// A call in progress. Nothing of the model changes before [`commit`](Self::commit).
 pub(crate) struct Call<'a> {
     pub(super) crew: &'a Crew,
@@ -142,7 +145,7 @@ impl Call<'_> {
         job: Job<M, I>,
         leaves: Leaves,
         mut work: impl FnMut(&M, I, &Shard<()>, &mut Sums) -> Result<O, Error>,
-    ) -> Result<(Vec<Shard<O>>, (usize, Sums)), Error> {
+    ) -> Result<Done<O>, Error> {
         let stop = self.blueprint.topology.stop_of[replica];
         let batch: usize = self.rows.iter().sum();
         let mut sums = Sums::default();

@@ -1,6 +1,10 @@
 //! `#[derive(Expose)]`.
 #![deny(clippy::pedantic, clippy::nursery, unused_qualifications)]
 #![allow(
+    clippy::trait_duplication_in_bounds,
+    reason = "burn's `Module` derive repeats a bound"
+)]
+#![allow(
     clippy::wildcard_imports,
     clippy::float_cmp,
     clippy::used_underscore_binding

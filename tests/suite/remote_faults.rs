@@ -124,7 +124,11 @@ fn check_survival(moment: Moment) {
         let (servers, mut devices) = cluster(size);
         let mut model = DataParallel::new(Mlp::new(&home()), devices.clone()).unwrap();
         let (dead, mut optim) = (devices.remove(victim), AdamConfig::new().init());
-        let kill_if = |now: bool| now.then(|| servers[victim].kill()).unwrap_or_default();
+        let kill_if = |now: bool| {
+            if now {
+                servers[victim].kill();
+            }
+        };
 
         // The home's turn comes when the gradients are in, before the optimizer's step.
         step(&mut model, &mut optim, 0, |at| {
