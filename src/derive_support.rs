@@ -72,10 +72,40 @@ impl<T: Send> RowList for Vec<T> {
     message = "`{Self}` cannot be marked `shared`, which is for tensors, numbers and modules",
     note = "for a value that has no device, write `#[scatter(clone)]`"
 )]
-pub trait Shareable: Module + 'static {}
+// Not a subtrait of `Module`, or the compiler would give that trait's message in place of this one.
+pub trait Shareable: Clone + Send {
+    /// As `Shared` measures it.
+    fn measure_whole(self, batch: &mut Measure) -> Result<(), Error>;
+
+    /// As `Shared` scatters it.
+    fn scatter_whole(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error>;
+}
 
 #[diagnostic::do_not_recommend]
-impl<T: Module + 'static> Shareable for T {}
+impl<T: Module + 'static> Shareable for T {
+    fn measure_whole(self, batch: &mut Measure) -> Result<(), Error> {
+        Shared(self).measure(batch)
+    }
+
+    fn scatter_whole(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        let parts = Shared(self).scatter(split)?;
+        Ok(parts.into_iter().map(|part| part.0).collect())
+    }
+}
+
+/// A field marked `shared`.
+#[derive(Debug)]
+pub struct Whole<T>(pub T);
+
+impl<T: Shareable> Scatter for Whole<T> {
+    fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
+        self.0.clone().measure_whole(batch)
+    }
+
+    fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        Ok(self.0.scatter_whole(split)?.into_iter().map(Self).collect())
+    }
+}
 
 /// Measures a field marked `shared`.
 pub fn measure_shared(
@@ -83,7 +113,7 @@ pub fn measure_shared(
     name: &str,
     value: &impl Shareable,
 ) -> Result<(), Error> {
-    batch.field(name, &Shared(value.clone()))
+    batch.field(name, &Whole(value.clone()))
 }
 
 /// Measures a field marked `rows`.

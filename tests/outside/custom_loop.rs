@@ -25,6 +25,7 @@ fn batch(device: &Device) -> (Tensor<2>, Tensor<2>) {
 
 pub(crate) fn main() -> Result<(), Error> {
     let devices = available_devices();
+    devices[0].seed(0);
     let device = devices[0].clone();
     let training = device.clone().autodiff();
     let layer = LinearConfig::new(3, 1).init(&training);

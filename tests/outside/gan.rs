@@ -18,6 +18,7 @@ impl ModuleMapper for Clip {
 
 pub(crate) fn main() -> Result<(), Error> {
     let devices = available_devices();
+    devices[0].seed(0);
     let device = devices[0].clone().autodiff();
     let wrap = || DataParallel::new(LinearConfig::new(1, 1).init(&device), devices.clone());
     let (mut generator, mut critic) = (wrap()?, wrap()?);

@@ -83,6 +83,7 @@ impl TrainStep for Model {
 
 pub(crate) fn main() -> Result<(), Box<dyn Error>> {
     let devices = available_devices();
+    devices[0].seed(0);
     let device = devices[0].clone();
     let model = DataParallel::new(Model::new(&device.clone().autodiff()), devices)?;
 

@@ -88,6 +88,7 @@ impl TrainStep for Classifier {
 
 pub(crate) fn main() -> Result<(), Box<dyn Error>> {
     let devices = available_devices();
+    devices[0].seed(0);
     let device = devices[0].clone();
     let training = device.clone().autodiff();
     let transformer = TransformerEncoderConfig::new(16, 16, 2, 1).with_dropout(0.0);
@@ -105,7 +106,7 @@ pub(crate) fn main() -> Result<(), Box<dyn Error>> {
             .build(InMemDataset::new((0..count).collect()))
     };
     let folder = std::env::temp_dir().join(format!("text-{}", std::process::id()));
-    let result = SupervisedTraining::new(&folder, loader(320), loader(4))
+    let result = SupervisedTraining::new(&folder, loader(640), loader(4))
         .metrics((LossMetric::new(),))
         .with_application_logger(None)
         .launch(Learner::new(model, AdamConfig::new().init(), 0.01));

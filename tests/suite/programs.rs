@@ -1,5 +1,9 @@
 //! Whole programs in the shapes of burn's own examples. Each checks that it has learnt.
 //! `.ci/outside` also builds them in a project of their own.
+//!
+//! Each runs alone, since it seeds the one generator of its process.
+
+use crate::common::process::alone;
 
 #[path = "../outside/custom_loop.rs"]
 mod custom_loop;
@@ -14,22 +18,22 @@ mod text;
 
 #[test]
 fn a_custom_loop_learns() {
-    custom_loop::main().unwrap();
+    alone(&[], || custom_loop::main().unwrap());
 }
 
 #[test]
 fn a_gan_learns() {
-    gan::main().unwrap();
+    alone(&[], || gan::main().unwrap());
 }
 
 #[cfg(feature = "train")]
 #[test]
 fn an_image_classifier_learns_and_loads_bare() {
-    images::main().unwrap();
+    alone(&[], || images::main().unwrap());
 }
 
 #[cfg(feature = "train")]
 #[test]
 fn a_text_classifier_learns() {
-    text::main().unwrap();
+    alone(&[], || text::main().unwrap());
 }

@@ -38,6 +38,7 @@ impl Field<'_, Treatment> {
             Some("rows") => {
                 quote!(::burn_data_parallel::Rows(#support::RowList::into_list(#value)))
             }
+            Some("shared") => quote!(#support::Whole(#value)),
             Some("clone") => quote!(#support::Cloned(#value)),
             Some(mode) => {
                 let marker = quote::format_ident!("{}", marker_name(mode));
@@ -71,7 +72,6 @@ impl Field<'_, Treatment> {
 
 fn marker_name(mode: &str) -> &'static str {
     match mode {
-        "shared" => "Shared",
         "sum" => "Sum",
         _ => "Mean",
     }
