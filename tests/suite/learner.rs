@@ -96,24 +96,9 @@ fn classify(logits: Tensor<2>, classes: Tensor<1, Int>) -> ClassificationOutput 
     )
 }
 
-steps!(Mlp, Labelled, ClassificationOutput, |net, (x, y)| classify(
-    net.logits(x),
-    y
-));
-steps!(Normed<BatchNorm>, Labelled, ClassificationOutput, |net,
-                                                           (
-    x,
-    y,
-)| {
-    classify(net.logits(x), y)
-});
-steps!(Normed<SyncBatchNorm>, Labelled, ClassificationOutput, |net,
-                                                               (
-    x,
-    y,
-)| {
-    classify(net.logits(x), y)
-});
+steps! { Mlp, Labelled, ClassificationOutput, |net, (x, y)| classify(net.logits(x), y) }
+steps! { Normed<BatchNorm>, Labelled, ClassificationOutput, |net, (x, y)| classify(net.logits(x), y) }
+steps! { Normed<SyncBatchNorm>, Labelled, ClassificationOutput, |net, (x, y)| classify(net.logits(x), y) }
 
 #[test]
 fn a_classifier_ends_at_the_bare_weights_and_logs_the_same_metrics() {
