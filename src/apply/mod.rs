@@ -1,6 +1,10 @@
 //! Running replicas side by side.
 
 mod dispatch;
+#[cfg_attr(
+    not(feature = "flex"),
+    allow(dead_code, reason = "only `SyncBatchNorm` meets")
+)]
 mod group;
 mod heap;
 mod workers;

@@ -6,7 +6,9 @@ mod path;
 mod walk;
 
 pub(crate) use isolate::isolate;
-pub(crate) use layout::{Entry, Layout, Role, SYNC_MARKER};
+#[cfg(feature = "flex")]
+pub(crate) use layout::SYNC_MARKER;
+pub(crate) use layout::{Entry, Layout, Role};
 pub(crate) use path::{Place, places};
 pub(crate) use walk::{
     Edit, Values, collect_gradients, edit, overwrite, read, register_gradients, take_gradients,
