@@ -2,7 +2,9 @@
 
 use burn::tensor::Tensor;
 
+use crate::error::Error;
 use crate::tensor::{Flat, corner};
+use crate::transfer::Wire;
 
 /// Tracked tensors that are to share a graph.
 ///
@@ -34,16 +36,17 @@ impl Knot {
     }
 
     /// Merges the graphs with one operation over them all. Its result stands for them from then on.
-    pub(crate) fn tie(&mut self) {
+    pub(crate) fn tie(&mut self, wire: &Wire) -> Result<(), Error> {
         if self.0.len() > 1 {
             let device = self.0[0].device();
             let ends = self.0.drain(..).map(|end| {
                 // Operands must agree on checkpointing, and this operation is never differentiated.
                 let end = end.with_gradient_checkpointing_strategy(Default::default());
-                crate::transfer::move_now(end, &device)
+                wire.send_aside(end, &device)
             });
-            let knot = Tensor::cat(ends.collect(), 0);
+            let knot = Tensor::cat(ends.collect::<Result<_, _>>()?, 0);
             self.add(knot);
         }
+        Ok(())
     }
 }

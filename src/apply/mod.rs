@@ -15,7 +15,6 @@ pub(crate) use group::{Graphs, Group, Seat};
 pub use workers::Workers;
 pub(crate) use workers::refuse_nested_call;
 
-use crate::devices::Class;
 use crate::error::Error;
 use crate::knot::Knot;
 use crate::params::{Layout, read};
@@ -71,14 +70,14 @@ pub fn parallel_apply<M: Module, I: Send, O: Send>(
         tracked.into_iter().flatten().for_each(|end| knot.add(end));
         knot.extend(shard.knot.clone());
     }
-    knot.tie();
-
     let wire = Wire::default();
+    knot.tie(&wire)?;
+
     let group = Group::new(shards.len(), Graphs::Joined, wire.timeout);
     let jobs = replicas.into_iter().zip(shards).enumerate().collect();
     workers.run(jobs, |index, (replica, shard): (M, Shard<I>)| {
         let output = group.seat(index).occupy(|| shard.map(|x| f(&replica, x)));
-        wire.finish(&devices[index], Class::of(&devices[index]), false)?;
+        wire.finish(&devices[index], workers.classes[index], false)?;
         Ok(output)
     })
 }

@@ -6,7 +6,7 @@ use crate::blueprint::Blueprint;
 use crate::error::Error;
 use crate::params::{Role, Values, read};
 use crate::report::Cargo;
-use crate::transfer::{HOME, Wire, move_now, pack, unpack};
+use crate::transfer::{HOME, Wire, pack, unpack};
 
 /// `values` at every stop. With `packed`, a bucket is one transfer; otherwise each tensor is.
 pub(super) fn spread(
@@ -53,6 +53,8 @@ pub(crate) fn statistics<M: Module>(
     let is_statistic = |index: usize| layout.entries[index].role == Role::Statistic;
     let values = read(&module.valid(), false, is_statistic).into_iter();
     // A `fork` of a clone takes the shared statistics along.
-    let values = values.map(|value| Some(move_now(value?, topology.home())));
-    spread(values.collect(), true, Cargo::Statistics, blueprint, wire)
+    let bring_home = |value| wire.send_aside(value, topology.home());
+    let values = values.map(|value| value.map(bring_home).transpose());
+    let values = values.collect::<Result<_, _>>()?;
+    spread(values, true, Cargo::Statistics, blueprint, wire)
 }

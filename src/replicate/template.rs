@@ -41,7 +41,7 @@ pub(crate) fn link<M: Module>(
     let entries = &blueprint.layout.entries;
     let tracked = read(module, true, |index| entries[index].is_tracked()).into_iter();
     let tracked = tracked.map(|value| Some(knot.link(value?))).collect();
-    knot.tie();
+    knot.tie(wire)?;
     // Unpacked: the gradient of a bucket would give zeros to the parameters that nothing used.
     let links = spread(tracked, false, Cargo::Weights, blueprint, wire)?;
     let weights = plain_weights(module, blueprint, wire, false)?;

@@ -73,7 +73,7 @@ pub(crate) fn split<I: Scatter>(
         knot: Knot::default(),
     };
     let values = split.field(input)?;
-    split.knot.tie();
+    split.knot.tie(wire)?;
     let shard = |(value, piece): (I, &Piece)| {
         let weight = value.weight().unwrap_or(piece.rows as f64);
         if !(weight.is_finite() && weight >= 0.0) {

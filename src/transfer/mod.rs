@@ -19,7 +19,7 @@ use crate::devices::Class;
 use crate::error::{Error, catch};
 use crate::lock::lock;
 use crate::report::{Cargo, Meter};
-use crate::tensor::{rename_kind, tracked, with_context};
+use crate::tensor::{Flat, rename_kind, tracked, with_context};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub(crate) const DEFAULT_BUCKET_BYTES: usize = 16 << 20;
@@ -74,6 +74,14 @@ impl Wire {
         self.carry(&source, target, || tensor.to_device(target))
     }
 
+    /// As `send`, but uncounted: for the few floats that only serve bookkeeping.
+    pub(crate) fn send_aside(&self, tensor: Flat, target: &Device) -> Result<Flat, Error> {
+        match tensor.device() {
+            source if source == *target => Ok(tensor),
+            source => self.carry(&source, target, || tensor.to_device(target)),
+        }
+    }
+
     /// Moves what a visitor cannot: constant tensors, and parameters that are not plain floats.
     pub(crate) fn send_rest<M: Module>(&self, module: M, target: &Device) -> Result<M, Error> {
         let devices = module.devices();
@@ -100,17 +108,6 @@ impl Wire {
             self.await_arrival(source, target)?;
         }
         Ok(moved)
-    }
-}
-
-/// `to_device`, in its turn but uncounted: for the few bytes that only serve bookkeeping.
-pub(crate) fn move_now<const D: usize, K: Basic>(
-    tensor: Tensor<D, K>,
-    target: &Device,
-) -> Tensor<D, K> {
-    match tensor.device() {
-        source if source == *target => tensor,
-        source => in_turn(&source, target, || tensor.to_device(target)),
     }
 }
 
