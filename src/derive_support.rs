@@ -113,7 +113,7 @@ pub fn measure_shared(
     name: &str,
     value: &impl Shareable,
 ) -> Result<(), Error> {
-    batch.field(name, &Whole(value.clone()))
+    batch.within(name, |batch| value.clone().measure_whole(batch))
 }
 
 /// Measures a field marked `rows`.

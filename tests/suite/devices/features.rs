@@ -2,7 +2,10 @@
 
 use burn::nn::BatchNorm;
 use burn::optim::AdamConfig;
-use burn_data_parallel::{DataParallelConfig, Exchange, Loss, ShardedOptimizer, SyncBatchNorm};
+use burn::tensor::Device;
+use burn_data_parallel::{
+    DataParallel, DataParallelConfig, Exchange, Loss, ShardedOptimizer, SyncBatchNorm,
+};
 
 use super::setups;
 use crate::common::*;
@@ -31,6 +34,22 @@ fn synchronised_batch_norm_on_every_training_path() {
     }
 }
 
+const STEPS: usize = 4;
+
+/// Trains `model` with a sharded Adam, and its bare twin with the plain one.
+fn assert_sharded_steps_match(model: &mut DataParallel<Mlp>, rows: usize, device: &Device) {
+    let (mut bare, mut plain) = (Mlp::new(&home()), AdamConfig::new().init());
+    let mut sharded = ShardedOptimizer::new(plain.clone());
+    for seed in 0..STEPS {
+        let step = model.par_backward(batch(rows, seed, device), Mlp::mean_loss);
+        sharded.step(0.01, model, step.unwrap().grads).unwrap();
+        let grads = gradients(&bare, bare.loss(batch(rows, seed, &home())));
+        bare = plain.step(0.01, bare, grads);
+    }
+    assert_same_state(model, &bare);
+    assert_eq!(sharded.to_record().unwrap().len(), plain.to_record().len());
+}
+
 #[test]
 fn shares_micro_batches_a_report_and_a_sharded_optimizer_together() {
     for setup in setups() {
@@ -40,22 +59,13 @@ fn shares_micro_batches_a_report_and_a_sharded_optimizer_together() {
             .with_micro_batch(2)
             .with_bucket_bytes(64)
             .with_report(true);
-        let (mut model, mut bare) = (setup.wrap_with(config, Mlp::new), Mlp::new(&home()));
-        let mut plain = AdamConfig::new().init();
-        let (mut sharded, rows) = (ShardedOptimizer::new(plain.clone()), 2 * setup.rows());
-        for seed in 0..3 {
-            let step = model.par_backward(batch(rows, seed, &setup.home), Mlp::mean_loss);
-            sharded.step(0.01, &mut model, step.unwrap().grads).unwrap();
-            let grads = gradients(&bare, bare.loss(batch(rows, seed, &home())));
-            bare = plain.step(0.01, bare, grads);
-        }
-        assert_same_state(&model, &bare);
-        assert_eq!(sharded.to_record().unwrap().len(), plain.to_record().len());
+        let (mut model, rows) = (setup.wrap_with(config, Mlp::new), 2 * setup.rows());
+        assert_sharded_steps_match(&mut model, rows, &setup.home);
 
         let report = model.take_report().unwrap();
         assert_eq!(
             report.replicas.iter().map(|r| r.rows).sum::<u64>(),
-            3 * rows as u64
+            (STEPS * rows) as u64
         );
         assert!(
             report
@@ -70,16 +80,7 @@ fn shares_micro_batches_a_report_and_a_sharded_optimizer_together() {
 #[test]
 fn a_sharded_optimizer_hands_every_update_over() {
     for setup in setups() {
-        let (mut model, mut bare) = (setup.wrap(Mlp::new), Mlp::new(&home()));
-        let mut plain = AdamConfig::new().init();
-        let (mut sharded, rows) = (ShardedOptimizer::new(plain.clone()), setup.rows());
-        for seed in 0..4 {
-            let step = model.par_backward(batch(rows, seed, &setup.home), Mlp::mean_loss);
-            sharded.step(0.01, &mut model, step.unwrap().grads).unwrap();
-            let grads = gradients(&bare, bare.loss(batch(rows, seed, &home())));
-            bare = plain.step(0.01, bare, grads);
-        }
-        assert_same_state(&model, &bare);
+        assert_sharded_steps_match(&mut setup.wrap(Mlp::new), setup.rows(), &setup.home);
     }
 }
 
