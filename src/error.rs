@@ -1,6 +1,7 @@
 //! The crate's one error type.
 
 use std::any::Any;
+use std::fmt;
 use std::path::PathBuf;
 
 use burn::tensor::Device;
@@ -10,7 +11,9 @@ use crate::devices::{Label, MAX_REPLICAS};
 /// Why a call failed. The message names the cause and the cure.
 ///
 /// A failed call leaves the model, its running statistics and its workers as they were.
-#[derive(Debug, thiserror::Error)]
+///
+/// `Debug` gives the message too, so that `unwrap` and a `main` that returns the error show the cure.
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The device list is empty.
@@ -164,13 +167,13 @@ pub enum Error {
     },
 
     /// A file cannot be read or written.
-    #[error("cannot access {}: {source}", path.display())]
+    #[error("cannot access {}: {cause}", path.display())]
     #[non_exhaustive]
     Io {
         /// The file.
         path: PathBuf,
-        /// The system's error.
-        source: std::io::Error,
+        /// The system's error, which the message includes.
+        cause: std::io::Error,
     },
 
     /// An earlier step of a sharded optimizer failed part of the way through.
@@ -181,8 +184,16 @@ pub enum Error {
     OptimizerStateLost,
 }
 
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
 impl Error {
-    /// The device at fault, if one is.
+    /// The device that failed, or on which a replica panicked.
+    ///
+    /// A panic may be a bug in the closure. Only [`Error::Device`] is a reason to give a device up.
     pub fn device(&self) -> Option<&Device> {
         match self {
             Self::Replica { device, .. } | Self::Device { device, .. } => Some(device),

@@ -132,7 +132,7 @@ fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     Ok(())
 }
 
-fn io_error(path: &Path, source: std::io::Error) -> Error {
+fn io_error(path: &Path, cause: std::io::Error) -> Error {
     let path = path.to_owned();
-    Error::Io { path, source }
+    Error::Io { path, cause }
 }

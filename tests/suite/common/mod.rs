@@ -119,6 +119,8 @@ pub(crate) fn assert_gradients(
 pub(crate) fn assert_error<T: Debug>(result: Result<T, Error>, words: &[&str]) -> Error {
     let error = result.unwrap_err();
     let message = error.to_string();
+    // It is what `unwrap` and `main` show.
+    assert_eq!(format!("{error:?}"), message);
     for word in words {
         assert!(message.contains(word), "`{word}` is not in: {message}");
     }
