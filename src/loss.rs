@@ -26,7 +26,7 @@ use burn::tensor::Tensor;
 /// # assert_eq!(step.grads.len(), 1);
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[must_use = "return it from the closure of `par_backward`"]
 pub struct Loss<O = ()> {
     pub(crate) value: Tensor<1>,
@@ -34,7 +34,7 @@ pub struct Loss<O = ()> {
     pub(crate) output: O,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Weighting {
     /// By the weight of the shard.
     Shard,
@@ -86,7 +86,8 @@ impl Loss {
     }
 }
 
-/// The result of a training call, all of it on the home device and detached from autodiff.
+/// The result of a training call, on the home device and detached from autodiff. Only the elements
+/// of a [`Rows`](crate::Rows) arrive as the replicas left them.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Step<O = ()> {

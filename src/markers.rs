@@ -1,6 +1,6 @@
 //! Wrappers that say how a value relates to the batch.
 
-use derive_more::{Deref, DerefMut};
+use derive_more::{Deref, DerefMut, IntoIterator};
 
 /// An input that every replica gets whole: a tensor, a number or a second model.
 ///
@@ -26,8 +26,15 @@ pub struct Shared<T>(pub T);
 /// An input or output with one element per row, such as lengths or file names.
 ///
 /// The elements are handed out as they are: a tensor among them does not change device.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deref, DerefMut)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deref, DerefMut, IntoIterator)]
+#[into_iterator(owned, ref, ref_mut)]
 pub struct Rows<T>(pub Vec<T>);
+
+impl<T> FromIterator<T> for Rows<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(rows: I) -> Self {
+        Self(Vec::from_iter(rows))
+    }
+}
 
 /// An input or output whose tensors have the batch on dimension `DIM`: `Along::<1, _>(tensor)`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deref, DerefMut)]

@@ -43,9 +43,9 @@ fn one_row_makes_one_call() {
 #[test]
 fn lengths_follow_their_rows() {
     let tokens = Tensor::<2, Int>::from_data([[1, 2, 3], [4, 5, 0]], &flex());
-    let shards = scatter((tokens, Rows(vec![3, 2])), &mixed(2)).unwrap();
+    let shards = scatter((tokens, Rows::from_iter([3, 2])), &mixed(2)).unwrap();
     assert!(shards.iter().map(|s| s.value.1.to_vec()).eq([[3], [2]]));
-    assert_eq!(gather(shards, &flex()).unwrap().1, Rows(vec![3, 2]));
+    assert!(gather(shards, &flex()).unwrap().1.into_iter().eq([3, 2]));
 }
 
 #[test]

@@ -7,6 +7,14 @@ use rayon::prelude::*;
 use crate::common::process::with_deadline;
 use crate::common::*;
 
+/// A private field could take these away from users unnoticed.
+const _: () = {
+    use burn_data_parallel::*;
+    const fn crosses_threads<T: Send + Sync>() {}
+    crosses_threads::<(DataParallel<Mlp>, DataParallelConfig, Watch<Mlp>, Workers)>();
+    crosses_threads::<(Error, NamedTensors, Report, ShardedOptimizer, Shard<()>)>();
+};
+
 /// Threads that extend graphs which then merge can lose an operation. Many small leaves that meet
 /// in a different order on each replica give that race the most chances.
 #[test]
