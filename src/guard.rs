@@ -58,7 +58,7 @@ mod sealed {
 /// DataParallel::new(Net { layers: vec![] }, [Device::flex()]).unwrap();
 /// ```
 ///
-/// Nor can the guard be talked round:
+/// Nor can it be implemented by hand:
 ///
 /// ```compile_fail,E0277
 /// # use burn::{nn::Linear, prelude::*};
@@ -68,8 +68,9 @@ mod sealed {
 /// impl NotWrapped for Net {}
 /// ```
 ///
-/// A `Box` or an `Arc` hides a wrapper from the guard. A parallel call made from inside a replica
-/// is therefore refused at run time as well, with [`Error::NestedCall`](crate::Error::NestedCall).
+/// A `Box`, an `Arc` or an `impl Unpin` hides a wrapper from the guard. A parallel call made from
+/// inside a replica is therefore refused at run time as well, with
+/// [`Error::NestedCall`](crate::Error::NestedCall).
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be wrapped in `DataParallel`: it may be, or hold, one already",
     label = "not known to be an unwrapped module",

@@ -6,8 +6,11 @@ use super::{MAX_REPLICAS, cores};
 
 /// Every GPU of the best enabled back end, or else one CPU replica per core.
 ///
-/// The order of preference is `cuda`, `wgpu`, `tch`, then the CPU. Each card is listed once, and
-/// software renderers are left out. `BURN_DEVICE` picks the back end, as it does for burn.
+/// The order of preference is `cuda`, `wgpu`, `tch`, then the CPU. Each card is listed once.
+/// Software renderers are left out, and so are integrated GPUs beside a discrete one. With `tch`,
+/// the CPU is LibTorch's. `BURN_DEVICE` picks the back end, as it does for burn: `cuda`, `wgpu`,
+/// `tch`, or `flex` for the CPU.
+///
 /// `CUDA_VISIBLE_DEVICES` narrows the cards of `cuda` and `tch`; the graphics drivers behind `wgpu`
 /// do not read it, so `wgpu` never stands in for those two while it is set.
 ///

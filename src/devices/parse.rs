@@ -30,6 +30,10 @@ use crate::error::Error;
 ///
 /// If an entry is malformed, needs a feature that is off, or names a device that is missing or a
 /// server that refuses. No entry is ever skipped.
+///
+/// # Panics
+///
+/// For `auto`, where [`available_devices`] does.
 pub fn parse_devices(list: &str) -> Result<Vec<Device>, Error> {
     let mut devices = Vec::new();
     for entry in list.split(',').map(str::trim).filter(|e| !e.is_empty()) {

@@ -55,6 +55,11 @@ pub trait Exchange: Module {
     fn set_parameters(&mut self, values: &NamedTensors) -> Result<(), Error>;
 
     /// As [`set_parameters`](Self::set_parameters), but what `values` lacks stays as it is.
+    ///
+    /// # Errors
+    ///
+    /// As `set_parameters`, apart from missing names. [`NamedTensors::retain`] takes out those that
+    /// are unknown or frozen.
     fn set_some_parameters(&mut self, values: &NamedTensors) -> Result<(), Error>;
 
     /// The gradients in `grads`, under the names of their parameters. A parameter without a

@@ -67,7 +67,10 @@ impl ShardedOptimizer {
     ///
     /// If a replica panics or a device fails. The model is then unchanged. If the replicas had
     /// begun, the state, which is updated in place, is lost until
-    /// [`load_record`](Self::load_record) restores it.
+    /// [`load_record`](Self::load_record) restores it, and steps fail meanwhile.
+    ///
+    /// Also if the module holds a trainable parameter twice, or the call is made from inside a
+    /// replica.
     pub fn step<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,

@@ -43,6 +43,10 @@ use crate::transfer::Wire;
 ///     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
 ///         Ok(split.field(self.0)?.into_iter().map(Images).collect())
 ///     }
+///
+///     fn weight(&self) -> Option<f64> {
+///         self.0.weight()
+///     }
 /// }
 /// ```
 #[diagnostic::on_unimplemented(

@@ -51,9 +51,8 @@ impl<M: Module> DataParallel<M> {
     ///
     /// # Errors
     ///
-    /// Those of [`par_run`](Self::par_run); and if the module has no trainable parameter or holds
-    /// one twice, an input is tracked, or the losses are not single numbers of one kind that
-    /// depend on the replicas.
+    /// Those of [`par_run`](Self::par_run); and if the module has no trainable parameter, an input
+    /// is tracked, or the losses are not single numbers of one kind that depend on the replicas.
     pub fn par_backward<I: Scatter, O: Gather>(
         &self,
         batch: I,

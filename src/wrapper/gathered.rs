@@ -37,7 +37,8 @@ impl<M: Module> DataParallel<M> {
     /// `forward` runs on each replica and its shard. `loss` runs once, on the calling thread, with
     /// the module at home and the gathered output. Each replica then gets the gradient of its own
     /// output back, and they all finish the backward pass in parallel. Parameters that `loss` uses,
-    /// such as a learnt temperature, get their gradients too.
+    /// such as a learnt temperature, get their gradients too. To keep more than the loss, such as
+    /// the logits, have `loss` write it to a variable that it captures.
     ///
     /// ```
     /// # use burn::{nn::{Linear, LinearConfig, loss::CrossEntropyLossConfig}, prelude::*};

@@ -41,8 +41,8 @@ use crate::report::{Report, Stage};
 /// The wrapper is a [`Module`] with the same record keys, parameter paths and `Display` as the
 /// module inside. Its clones share the workers, and otherwise behave as that module's clones do.
 ///
-/// Two layers differ from one device: `BatchNorm` normalises each shard by itself, unless it is a
-/// `SyncBatchNorm`, and dropout draws other masks.
+/// Two things differ from one device: `BatchNorm` normalises each shard by itself, unless it is a
+/// `SyncBatchNorm`, and random layers such as dropout draw other numbers.
 ///
 /// ```
 /// use burn::{nn::LinearConfig, optim::SgdConfig, prelude::*};

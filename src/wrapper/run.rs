@@ -104,7 +104,8 @@ impl<M: Module> DataParallel<M> {
     /// # Errors
     ///
     /// If the input cannot be split or the outputs joined, a replica panics, a device fails, or
-    /// the call is made from inside a replica.
+    /// the call is made from inside a replica. In training, also if the module holds a trainable
+    /// parameter twice, or has a `BatchNorm` and micro-batches of one row.
     pub fn par_run<I: Scatter, O: Gather>(
         &self,
         input: I,

@@ -18,7 +18,8 @@ pub struct Snapshot<M> {
     /// The bare module in validation mode, on the home device. Nothing done to it reaches the
     /// trainer, apart from state behind an `Arc`.
     pub model: M,
-    /// The optimizer steps made since the model was wrapped.
+    /// The optimizer steps made since the model was wrapped. A plain optimizer's step counts if a
+    /// training call on the wrapper came before it, and so does a load in its place.
     pub step: u64,
 }
 
