@@ -101,7 +101,9 @@ fn pick(cards: Vec<Device>, index: Option<&str>) -> Result<Vec<Device>, String> 
 fn adapter(kind: burn::tensor::DeviceKind) -> Result<Vec<Device>, String> {
     let device = Device::wgpu(kind);
     // The adapter is looked for on first use, with a panic if there is none.
-    crate::error::catch(|| device.identity())?;
+    crate::error::catch(|| device.identity()).map_err(|panic| {
+        format!("wgpu finds no such adapter; install a Vulkan, Metal or DX12 driver ({panic})")
+    })?;
     Ok(vec![device])
 }
 
