@@ -13,6 +13,7 @@ use burn::tensor::{Device, Tensor, TensorData};
 
 use crate::apply::{Graphs, Seat};
 use crate::tensor::{cast, with_context};
+use crate::transfer::cpu_hop;
 
 /// The mean and variance of the whole batch, from those of this replica's `count` values.
 pub(super) fn whole_batch(
@@ -23,7 +24,7 @@ pub(super) fn whole_batch(
 ) -> [Tensor<1>; 2] {
     let (device, [channels]) = (mean.device(), mean.dims());
     let own = Tensor::cat(vec![mean, variance], 0).unsqueeze();
-    let (all, counts) = all_gather(seat, layer, move_to(own, &Device::flex()), count);
+    let (all, counts) = all_gather(seat, layer, cpu_hop(own, &Device::flex()), count);
 
     let total: f64 = counts.iter().sum();
     let fractions: Vec<_> = counts.iter().map(|count| count / total).collect();
@@ -34,16 +35,8 @@ pub(super) fn whole_batch(
     // The law of total variance, which has none of the cancellation of E[x²] - E[x]².
     let variance = ((variances + (means - mean.clone()).square()) * fractions).sum_dim(0);
 
-    let both = move_to(Tensor::cat(vec![mean, variance], 1), &device).reshape([2 * channels]);
+    let both = cpu_hop(Tensor::cat(vec![mean, variance], 1), &device).reshape([2 * channels]);
     [0, channels].map(|start| both.clone().narrow(0, start, channels))
-}
-
-/// One end is always the CPU, so this needs none of the care of a transfer between GPUs or servers.
-fn move_to(moments: Tensor<2>, target: &Device) -> Tensor<2> {
-    match moments.device() == *target {
-        true => moments,
-        false => moments.to_device(target),
-    }
 }
 
 /// Every replica's row, stacked by rank, and their counts.

@@ -111,6 +111,15 @@ impl Wire {
     }
 }
 
+/// An uncounted move to or from the CPU, which needs none of the care of one between GPUs or servers.
+#[cfg(feature = "flex")]
+pub(crate) fn cpu_hop(tensor: Tensor<2>, target: &Device) -> Tensor<2> {
+    match tensor.device() == *target {
+        true => tensor,
+        false => tensor.to_device(target),
+    }
+}
+
 /// Issues one transfer between GPUs at a time, in the whole process.
 ///
 /// Between CUDA cards a transfer is an untagged NCCL send and receive, queued on two devices with
