@@ -45,7 +45,9 @@ fn lengths_follow_their_rows() {
     let tokens = Tensor::<2, Int>::from_data([[1, 2, 3], [4, 5, 0]], &flex());
     let shards = scatter((tokens, Rows::from_iter([3, 2])), &mixed(2)).unwrap();
     assert!(shards.iter().map(|s| s.value.1.to_vec()).eq([[3], [2]]));
-    assert!(gather(shards, &flex()).unwrap().1.into_iter().eq([3, 2]));
+    let (_, lengths) = gather(shards, &flex()).unwrap();
+    assert_eq!(lengths, Rows(vec![3, 2]));
+    assert!(lengths.into_iter().eq([3, 2]));
 }
 
 #[test]

@@ -95,9 +95,7 @@ fn two_devices_keep_the_bounds() {
 fn two_to_sixteen_remote_devices_keep_the_bounds() {
     let server = crate::remote_faults::Server::start(16, None);
     let devices = server.devices();
-    for count in [2, 3, 5, 8, 16] {
-        check_bounds(&devices[..count]);
-    }
+    (2..=16).for_each(|count| check_bounds(&devices[..count]));
 }
 
 #[test]
