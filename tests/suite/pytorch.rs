@@ -146,7 +146,7 @@ fn a_pytorch_party_and_a_rust_party_agree() {
             .unwrap()
     };
     let (their_grads, their_state) = (receive("torch_gradients"), receive("state_dict"));
-    assert_named_within(&their_grads, &grads, 1e-5);
+    assert_named_gradients(&their_grads, &grads, 1e-5);
 
     // Each party has now stepped with the other's gradients.
     let grads = model.gradients_from(&their_grads).unwrap();

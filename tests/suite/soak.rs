@@ -32,7 +32,7 @@ fn a_hundred_thousand_steps_stay_right_in_flat_memory() {
             .named_gradients(&gradients(&model, model.loss((x, y))))
             .unwrap();
         let actual = model.named_gradients(&grads).unwrap();
-        assert_named_within(&actual, &oracle, TOLERANCE);
+        assert_named_gradients(&actual, &oracle, TOLERANCE);
         for (name, data) in &actual {
             let pairs = data.iter::<f64>().zip(oracle[name].iter::<f64>());
             worst = pairs.fold(worst, |worst, (a, b)| worst.max((a - b).abs()));

@@ -133,7 +133,7 @@ fn the_same_inputs_give_bit_identical_gradients() {
     };
     for devices in [vec![flex(); 3], mixed(4)] {
         let first = run(&devices);
-        assert_named_within(&first[0], &first[1], 1e-3);
+        assert_named_gradients(&first[0], &first[1], 1e-3);
         assert!((0..3).all(|_| run(&devices) == first));
     }
 }

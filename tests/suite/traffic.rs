@@ -103,3 +103,16 @@ fn replicas_on_the_home_device_move_nothing() {
     let report = one_step(measured(2, &[flex(), flex(), flex()], 1 << 20), true);
     assert!(report.traffic.is_empty());
 }
+
+#[test]
+#[should_panic(expected = "`0.bias` is off by")]
+fn the_suite_sees_a_wrong_gradient_however_small() {
+    use burn_data_parallel::Exchange;
+    let bare = stack(20, &flex());
+    let loss = run(&bare, pattern([3, WIDTH], 0, &home())).mean() * 1e-3;
+    let oracle = bare.named_gradients(&gradients(&bare, loss)).unwrap();
+    let mut zeroed = oracle.clone();
+    zeroed.insert("0.bias", TensorData::zeros::<f32, _>([WIDTH]));
+    assert_named_within(&zeroed, &oracle, TOLERANCE);
+    assert_named_gradients(&zeroed, &oracle, TOLERANCE);
+}

@@ -86,6 +86,35 @@ pub(crate) fn assert_named_within(actual: &NamedTensors, oracle: &NamedTensors, 
     }
 }
 
+/// Compares each gradient relative to its own norm, so that a small one cannot be wrong unseen.
+///
+/// A gradient that is zero in theory, such as that of a bias before a `BatchNorm`, is rounding
+/// noise on both sides. It is known by being tiny beside the other gradients of its own layer.
+#[track_caller]
+pub(crate) fn assert_named_gradients(actual: &NamedTensors, oracle: &NamedTensors, tolerance: f64) {
+    const NOISE: f64 = 1e-5;
+    fn norm(values: impl Iterator<Item = f64>) -> f64 {
+        values.map(|value| value * value).sum::<f64>().sqrt()
+    }
+    fn layer(name: &str) -> &str {
+        name.rsplit_once('.').map_or("", |(layer, _)| layer)
+    }
+
+    assert!(actual.names().eq(oracle.names()), "{actual:?} {oracle:?}");
+    for (name, data) in actual {
+        let expected = &oracle[name];
+        assert_eq!(data.shape(), expected.shape(), "{name}");
+        let pairs = data.iter::<f64>().zip(expected.iter::<f64>());
+        let (gap, size) = (norm(pairs.map(|(a, e)| a - e)), norm(expected.iter()));
+        let siblings = oracle.iter().filter(|(n, _)| layer(n) == layer(name));
+        let noise = NOISE * norm(siblings.flat_map(|(_, data)| data.iter::<f64>()));
+        assert!(
+            gap <= tolerance * size || (size <= noise && gap <= noise),
+            "`{name}` is off by {gap:e}, and its norm is {size:e}"
+        );
+    }
+}
+
 /// Compares the parameters and the running statistics.
 #[track_caller]
 pub(crate) fn assert_same_state(actual: &impl Module, oracle: &impl Module) {
@@ -111,7 +140,7 @@ pub(crate) fn assert_gradients(
 ) {
     let oracle = bare.named_gradients(&gradients(bare, loss)).unwrap();
     assert!(!oracle.is_empty());
-    assert_named_within(&model.named_gradients(grads).unwrap(), &oracle, TOLERANCE);
+    assert_named_gradients(&model.named_gradients(grads).unwrap(), &oracle, TOLERANCE);
 }
 
 /// Checks that `result` is an error whose message has all of `words`, and returns it.
