@@ -71,10 +71,7 @@ pub enum Error {
     },
 
     /// A device ran out of memory, lost its connection or did not answer in time.
-    #[error(
-        "{} failed: {message}; if it is gone, go on without it through `set_devices`",
-        Label(device)
-    )]
+    #[error("{} failed: {message}; {}", Label(device), device_cure(message))]
     #[non_exhaustive]
     Device {
         /// The device at fault.
@@ -224,6 +221,27 @@ impl Error {
             device: Box::new(device.clone().without_autodiff()),
             message: message.into(),
         }
+    }
+}
+
+/// Back ends report a lack of memory only in words: CubeCL's, CUDA's, wgpu's and LibTorch's.
+pub(crate) fn is_out_of_memory(message: &str) -> bool {
+    let letters = message.to_ascii_lowercase().replace([' ', '_'], "");
+    let signs = [
+        "outofmemory",
+        "outofdevicememory",
+        "can'tallocate",
+        "buffertoobig",
+    ];
+    signs.iter().any(|sign| letters.contains(sign))
+}
+
+fn device_cure(message: &str) -> &'static str {
+    match is_out_of_memory(message) {
+        true => {
+            "it is out of memory, so use `with_micro_batch`, or give it less through `with_shares`"
+        }
+        false => "if it is gone, go on without it through `set_devices`",
     }
 }
 

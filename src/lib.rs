@@ -40,59 +40,39 @@
 //! | `tracing` | a debug span for each stage and each replica |
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-#[macro_use]
-mod tuples;
-
-mod apply;
-mod blueprint;
-mod deadline;
-#[doc(hidden)]
-pub mod derive_support;
-mod derives;
+mod batch;
+mod collective;
+mod compat;
 mod devices;
+mod engine;
 mod error;
 mod exchange;
-mod expose;
-mod field_path;
-mod gather;
-mod guard;
-mod knot;
-mod lock;
-mod loss;
-mod markers;
-mod optim;
-mod params;
-mod reduce;
-mod replicate;
-mod report;
-mod scatter;
-mod shard;
 #[cfg(feature = "flex")]
-mod sync_norm;
-mod tensor;
-#[cfg(feature = "train")]
-mod train;
-mod transfer;
+mod nn;
+mod params;
+mod runtime;
+mod store;
+#[cfg(all(test, feature = "flex"))]
+mod tests;
+mod trainer;
 mod wrapper;
 
-pub use apply::{Workers, parallel_apply};
-pub use derives::{Expose, Gather, Scatter};
+#[doc(hidden)]
+pub use batch::derive_support;
+pub use batch::derives::{Expose, Gather, Scatter};
+pub use batch::{
+    Along, Gather, Join, Mean, Measure, Rows, Scatter, Shard, Shared, Split, Sum, gather, scatter,
+};
 pub use devices::{available_devices, parse_devices};
+pub use engine::{Loss, Step, parallel_apply};
 pub use error::Error;
 pub use exchange::{Exchange, NamedTensors};
-pub use expose::Expose;
-pub use gather::{Gather, Join, gather};
-pub use guard::NotWrapped;
-pub use loss::{Loss, Step};
-pub use markers::{Along, Mean, Rows, Shared, Sum};
-pub use optim::ShardedOptimizer;
-pub use replicate::replicate;
-pub use report::{ReplicaReport, Report, Traffic};
-pub use scatter::{Measure, Scatter, Split, scatter};
-pub use shard::Shard;
 #[cfg(feature = "flex")]
-pub use sync_norm::SyncBatchNorm;
-pub use wrapper::{DataParallel, DataParallelConfig, Forward, Snapshot, Watch};
+pub use nn::SyncBatchNorm;
+pub use runtime::{ReplicaReport, Report, Traffic, Workers};
+pub use store::replicate;
+pub use trainer::ShardedOptimizer;
+pub use wrapper::{DataParallel, DataParallelConfig, Expose, Forward, NotWrapped, Snapshot, Watch};
 
 /// The code in the manual is tested with the rest.
 #[cfg(all(doctest, feature = "flex", feature = "train"))]

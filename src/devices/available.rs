@@ -86,11 +86,11 @@ fn devices_like(default: Device, name: &str) -> Vec<Device> {
 
 /// One replica per core, unless the device spreads its work by itself.
 fn per_core(device: Device) -> Vec<Device> {
-    let is_cpu = super::Class::of(&device).is_cpu();
+    let is_cpu = crate::compat::Kind::of(&device).is_cpu();
     vec![device; if is_cpu { cores().min(MAX_REPLICAS) } else { 1 }]
 }
 
-pub(super) fn flex() -> Option<Device> {
+pub(crate) fn flex() -> Option<Device> {
     cfg_select! {
         feature = "flex" => Some(Device::flex()),
         _ => None,

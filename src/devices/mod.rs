@@ -8,42 +8,12 @@ use std::fmt;
 use burn::tensor::Device;
 
 pub use available::available_devices;
+pub(crate) use available::flex;
 pub use parse::parse_devices;
 
 use crate::error::{Error, catch};
 
 pub(crate) const MAX_REPLICAS: usize = 1024;
-
-/// What a device needs from the code that drives it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Class {
-    /// Computes on the calling thread and its rayon pool.
-    Cpu,
-    /// Computes on the calling thread and LibTorch's own threads.
-    TorchCpu,
-    /// Queues work on a stream per thread, and reports failures when a tensor is read.
-    Gpu,
-    /// Queues work on a server, which can vanish.
-    Remote,
-}
-
-impl Class {
-    pub(crate) fn of(device: &Device) -> Self {
-        // The variants of burn's device enum exist only under burn's features, which this crate
-        // cannot see. Their printed names are there whatever the features.
-        let name = format!("{:?}", device.clone().without_autodiff().as_dispatch());
-        match name.split('(').next() {
-            Some("Flex" | "NdArray") => Self::Cpu,
-            Some("LibTorch") if name.contains("Cpu") => Self::TorchCpu,
-            Some("Remote") => Self::Remote,
-            _ => Self::Gpu,
-        }
-    }
-
-    pub(crate) fn is_cpu(self) -> bool {
-        matches!(self, Self::Cpu | Self::TorchCpu)
-    }
-}
 
 /// A device as errors and reports print it.
 pub(crate) struct Label<'a>(pub(crate) &'a Device);

@@ -117,7 +117,7 @@ fn connect(url: &str) -> Result<Vec<Device>, String> {
         host = host.with_credential(token);
     }
     let cure = format!("check that the worker runs there, and that {TOKEN} holds its token");
-    match crate::deadline::wait(host.devices_async(), PATIENCE) {
+    match crate::runtime::deadline::wait(host.devices_async(), PATIENCE) {
         Some(Ok(devices)) => Ok(devices.into_vec()),
         Some(Err(error)) => Err(format!("{error}; {cure}")),
         None => Err(format!("no answer within {PATIENCE:?}; {cure}")),

@@ -6,9 +6,8 @@ use burn::tensor::{DType, Shape, Tensor, TensorData};
 
 use super::NamedTensors;
 use crate::error::Error;
-use crate::params::{Layout, Place, Role, Values, places};
-use crate::tensor::{Flat, flatten};
-use crate::transfer::Wire;
+use crate::params::{Flat, Layout, Place, Role, Values, flatten, places};
+use crate::runtime::Transport;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -90,7 +89,7 @@ impl<const D: usize> Form for Param<Tensor<D>> {
 
     fn save(&self, value: Flat) -> Result<TensorData, Error> {
         let (_, _, mapper) = self.clone().consume();
-        Wire::default().read(mapper.on_save(value.reshape(self.shape())))
+        Transport::default().read(mapper.on_save(value.reshape(self.shape())))
     }
 
     fn load(&self, data: TensorData) -> Flat {

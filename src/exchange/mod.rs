@@ -14,8 +14,9 @@ pub use named::NamedTensors;
 
 use self::catalog::{Catalog, Kind};
 use self::check::Needs;
+use crate::compat::isolate;
 use crate::error::Error;
-use crate::params::{isolate, overwrite, read, register_gradients};
+use crate::params::{overwrite, read, register_gradients};
 
 /// Reads and sets the weights and gradients of any module, wrapped or not, by name.
 ///

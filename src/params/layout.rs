@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::module::{Flag, Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
 
 use super::places;
+use crate::compat::find_statistics;
 use crate::devices::Label;
 use crate::error::Error;
 
@@ -38,10 +39,6 @@ impl Entry {
         self.len * self.dtype.size()
     }
 
-    pub(crate) fn is_packable(&self) -> bool {
-        self.dtype.is_float() && self.len > 0
-    }
-
     pub(crate) fn is_tracked(&self) -> bool {
         matches!(self.role, Role::Trainable | Role::Derived)
     }
@@ -68,16 +65,10 @@ impl Layout {
         let mut survey = Survey::default();
         module.visit(&mut survey);
 
-        // A visitor cannot tell a running statistic from a frozen parameter. But a parameter takes
-        // the id that a mapper gives it, and a statistic keeps its own.
-        let mut probe = Probe {
-            marker: ParamId::new(),
-            kept_id: Vec::new(),
-        };
-        module.valid().map(&mut probe).visit(&mut probe);
-
         let mut layout = survey.layout;
-        let found = probe.kept_id.into_iter().zip(survey.in_sync_layer);
+        let found = find_statistics(module)
+            .into_iter()
+            .zip(survey.in_sync_layer);
         for (entry, (is_statistic, in_sync_layer)) in layout.entries.iter_mut().zip(found) {
             if is_statistic {
                 entry.role = Role::Statistic;
@@ -173,23 +164,5 @@ impl ModuleVisitor for Survey {
 
     fn visit_flag(&mut self, flag: &Param<Flag>) {
         self.layout.flag_on |= flag.is_enabled();
-    }
-}
-
-struct Probe {
-    marker: ParamId,
-    kept_id: Vec<bool>,
-}
-
-impl ModuleMapper for Probe {
-    fn map_float<const D: usize>(&mut self, mut param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        param.id = self.marker;
-        param
-    }
-}
-
-impl ModuleVisitor for Probe {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.kept_id.push(param.id != self.marker);
     }
 }

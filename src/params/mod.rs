@@ -1,15 +1,22 @@
 //! Looking into a module: what tensors it has, and reading and replacing them by position.
 
-mod isolate;
+mod any_tensor;
 mod layout;
 mod path;
+mod tensor;
+mod visited;
 mod walk;
 
-pub(crate) use isolate::isolate;
+pub(crate) use any_tensor::AnyTensor;
 #[cfg(feature = "flex")]
 pub(crate) use layout::SYNC_MARKER;
 pub(crate) use layout::{Entry, Layout, Role};
 pub(crate) use path::{Place, places};
+pub(crate) use tensor::{
+    Flat, cast, corner, flatten, is_checkpointing, is_half, rename_kind, tracked, widen,
+    with_context,
+};
+pub(crate) use visited::{Replacement, replace_tensors, visited_tensors};
 pub(crate) use walk::{
     Edit, Values, collect_gradients, edit, overwrite, read, register_gradients, take_gradients,
 };

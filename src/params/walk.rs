@@ -4,7 +4,7 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::{Gradients, Tensor};
 
-use crate::tensor::{Flat, flatten, with_context};
+use super::{Flat, flatten, with_context};
 
 /// At most one tensor per entry of a layout.
 pub(crate) type Values = Vec<Option<Flat>>;
@@ -16,8 +16,6 @@ pub(crate) enum Edit {
     Leaf,
     /// The same value, tracking nothing.
     Detach,
-    /// A tracked tensor takes its place as it is.
-    Link(Flat),
     /// A plain tensor takes its place and its autodiff settings, and tracks nothing.
     Set(Flat),
     /// As `Set`, but it requires a gradient if the old value did.
@@ -78,7 +76,6 @@ impl ModuleMapper for Editor<'_> {
             // `require_grad` alone would keep the node's id, which every clone has too.
             Edit::Leaf => param.map(|old| old.set_require_grad(false).require_grad()),
             Edit::Detach => param.map(|old| old.set_require_grad(false)),
-            Edit::Link(new) => param.map(|old| new.reshape(old.shape())),
             Edit::Set(new) => param.map(|old| set(&old, new)),
             Edit::Update(new) => {
                 param.map(|old| set(&old, new).set_require_grad(old.is_require_grad()))

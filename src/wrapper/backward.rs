@@ -5,18 +5,15 @@ use burn::optim::GradientsParams;
 use burn::tensor::{DType, Tensor};
 
 use super::DataParallel;
-use crate::apply::{Graphs, Seat};
+use crate::batch::{Gather, Scatter, Shard, Tracking};
+use crate::engine::{Done, Loss, Step, Weighting};
 use crate::error::Error;
-use crate::gather::{Gather, Tracking};
-use crate::loss::{Loss, Step, Weighting};
 use crate::params::take_gradients;
-use crate::replicate::Leaves;
-use crate::report::Stage;
-use crate::scatter::Scatter;
-use crate::transfer::Wire;
+use crate::runtime::{Graphs, Member, Stage, Transport};
+use crate::store::Leaves;
 
-/// What one shard taught.
-pub(crate) struct Lesson<T, O> {
+/// What one shard gave.
+pub(crate) struct ShardResult<T, O> {
     pub(crate) grads: GradientsParams,
     /// What the gradients count for, before they are divided by the total.
     pub(crate) weight: f64,
@@ -58,17 +55,17 @@ impl<M: Module> DataParallel<M> {
         batch: I,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Step<O>, Error> {
-        let wire = &self.crew.wire;
+        let transport = &self.mesh().transport;
         let mut total = Total::default();
         let (grads, output) = self.train_replicas(
             batch,
-            |net, shard, weight, seat| differentiate(net, f(net, shard), weight, seat, wire),
+            |net, input, shard, member| differentiate(net, f(net, input), shard, member, transport),
             |terms| {
                 total = Total::of(&terms)?;
                 Ok(total.weight)
             },
         )?;
-        let home = self.blueprint()?.topology.home().clone();
+        let home = self.placement()?.topology.home().device.clone();
         let loss = Tensor::from_data([total.loss], (&home, total.dtype.unwrap_or(DType::F32)));
         Ok(Step {
             loss,
@@ -77,36 +74,35 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// The machinery of a training call. `learn` gets a replica, its shard and the shard's weight.
+    /// The machinery of a training call. `learn` gets a replica, its input, and what describes that shard.
     /// `total_weight` gives what the weighted gradients are divided by.
     pub(crate) fn train_replicas<I: Scatter, T: Send, O: Gather>(
         &self,
         batch: I,
-        learn: impl Fn(&M, I, f64, &Seat) -> Result<Lesson<T, O>, Error> + Sync,
+        learn: impl Fn(&M, I, &Shard<()>, &Member) -> Result<ShardResult<T, O>, Error> + Sync,
         total_weight: impl FnOnce(Vec<T>) -> Result<f64, Error>,
     ) -> Result<(GradientsParams, O), Error> {
         self.attempt(|| {
             let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
-            let results = call.apply(jobs, |call, replica, seat, job| {
+            let results = call.apply(jobs, |call, replica, member, job| {
                 let mut tallies = Vec::new();
                 let done = call.each_piece(replica, job, Leaves::Own, |net, x, shard, sums| {
-                    let lesson = learn(net, x, shard.weight, seat)?;
-                    if lesson.weight > 0.0 {
-                        sums.add(take_gradients(net, lesson.grads), lesson.weight);
+                    let result = learn(net, x, shard, member)?;
+                    if result.weight > 0.0 {
+                        sums.add(take_gradients(net, result.grads), result.weight);
                     }
-                    tallies.push(lesson.tally);
-                    Ok(lesson.output)
+                    tallies.push(result.tally);
+                    Ok(result.output)
                 })?;
                 Ok((tallies, done))
             })?;
-            let (tallies, (shards, sums)): (Vec<_>, (Vec<_>, _)) = results.into_iter().unzip();
-            let tallies = tallies.into_iter().flatten().collect();
-            let total_weight = call
-                .crew
-                .stage(Stage::Reduce, &[], || total_weight(tallies))?;
-            let output = call.gather(shards.into_iter().flatten().collect(), Tracking::Drop)?;
+            let (tallies, done): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+            let (tallies, (shards, sums)) =
+                (tallies.into_iter().flatten().collect(), Done::unzip(done));
+            let total_weight = (self.mesh()).stage(Stage::Reduce, &[], || total_weight(tallies))?;
+            let output = call.gather(shards, Tracking::Drop)?;
             let totals = call.reduce(sums, total_weight)?;
-            Ok((call.commit(self, totals), output))
+            Ok((self.commit(call, totals), output))
         })
     }
 }
@@ -139,10 +135,10 @@ pub(super) fn unconnected() -> Error {
 fn differentiate<M: Module, O>(
     replica: &M,
     loss: Loss<O>,
-    shard_weight: f64,
-    seat: &Seat,
-    wire: &Wire,
-) -> Result<Lesson<Term, O>, Error> {
+    shard: &Shard<()>,
+    member: &Member,
+    transport: &Transport,
+) -> Result<ShardResult<Term, O>, Error> {
     let Loss {
         value,
         weighting,
@@ -150,12 +146,12 @@ fn differentiate<M: Module, O>(
     } = loss;
     check_single("loss", &value)?;
     let weight = || match &weighting {
-        Weighting::Shard => Ok(shard_weight),
+        Weighting::Shard => Ok(shard.weight),
         Weighting::Count(count) => Ok(*count as f64),
         Weighting::Sum => Ok(1.0),
         Weighting::Tensor(weight) => {
             check_single("weight", weight)?;
-            match wire.read_number((**weight).clone())? {
+            match transport.read_number((**weight).clone(), &shard.endpoint)? {
                 weight if weight.is_finite() && weight >= 0.0 => Ok(weight),
                 weight => Err(Error::loss(format!(
                     "a shard's weight is {weight}; it must be finite, and 0 or more"
@@ -168,7 +164,7 @@ fn differentiate<M: Module, O>(
         false => GradientsParams::new(),
     };
 
-    let (grads, weight, counts_for) = match seat.last_meeting() {
+    let (grads, weight, counts_for) = match member.last_result() {
         // Reading the weight waits for the device, so the backward pass is queued first.
         None => {
             let grads = backward(value.clone());
@@ -176,22 +172,22 @@ fn differentiate<M: Module, O>(
         }
         // Through the shared statistics, the rows of a shard that is left out still have a part in
         // the other shards' losses. It joins the backward pass with no loss of its own.
-        Some(meeting) => match weight()? {
-            0.0 => (backward(meeting.sum() * 0.0), 0.0, 1.0),
+        Some(shared) => match weight()? {
+            0.0 => (backward(shared.sum() * 0.0), 0.0, 1.0),
             weight => {
-                seat.set_loss_weight(weight);
+                member.set_loss_weight(weight);
                 (backward(value.clone()), weight, weight)
             }
         },
     };
     let tally = Term {
         dtype: value.dtype(),
-        loss: wire.read_number(value.without_autodiff())?,
+        loss: transport.read_number(value.without_autodiff(), &shard.endpoint)?,
         weight,
         is_sum: matches!(weighting, Weighting::Sum),
         has_gradients: !grads.is_empty(),
     };
-    Ok(Lesson {
+    Ok(ShardResult {
         grads,
         weight: counts_for,
         tally,

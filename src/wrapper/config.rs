@@ -1,14 +1,21 @@
 //! The wrapper's options.
 
+use std::marker::PhantomPinned;
 use std::sync::Arc;
 use std::time::Duration;
 
+use burn::module::Module;
 use burn::tensor::Device;
 
-use super::{Crew, DataParallel, History};
+use super::{DataParallel, History, NotWrapped};
+use crate::devices::check_float_types;
+use crate::engine::{Engine, Planner};
 use crate::error::Error;
-use crate::guard::NotWrapped;
-use crate::transfer::{DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT};
+use crate::params::Layout;
+use crate::runtime::{
+    BurnDriver, DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT, Driver, Mesh, Meter, Transport, Workers,
+};
+use crate::store::Replicas;
 
 /// The options of a [`DataParallel`]. They are checked by [`init`](Self::init).
 ///
@@ -24,13 +31,13 @@ use crate::transfer::{DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT};
 #[derive(Clone, Debug, PartialEq)]
 #[must_use = "options do nothing until `init` is called"]
 pub struct DataParallelConfig {
-    pub(super) min_shard: usize,
-    pub(super) shares: Option<Vec<f64>>,
-    pub(super) adaptive_shares: bool,
-    pub(super) micro_batch: Option<usize>,
-    pub(super) report: bool,
-    pub(super) timeout: Duration,
-    pub(super) bucket_bytes: usize,
+    min_shard: usize,
+    shares: Option<Vec<f64>>,
+    adaptive_shares: bool,
+    micro_batch: Option<usize>,
+    report: bool,
+    timeout: Duration,
+    bucket_bytes: usize,
 }
 
 impl Default for DataParallelConfig {
@@ -100,15 +107,17 @@ impl DataParallelConfig {
         self
     }
 
-    /// How long to wait for a remote device to answer, or for the other replicas to reach a
-    /// `SyncBatchNorm`, before a call fails. The default is 10 minutes.
+    /// How long to wait for a GPU or a remote device to answer, or for the other replicas to reach
+    /// a `SyncBatchNorm`, before a call fails. The default is 10 minutes.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
     }
 
-    /// The most bytes that are packed into one transfer between devices. The default is 16 MiB.
-    /// A larger tensor travels by itself.
+    /// The most bytes of weights or gradients in one transfer between devices. The default is 16 MiB.
+    ///
+    /// Smaller chunks are chosen where they pipeline better. Below 32 KiB this only limits how many
+    /// tensors are packed together, and a larger tensor travels by itself.
     pub fn with_bucket_bytes(mut self, bytes: usize) -> Self {
         self.bucket_bytes = bytes;
         self
@@ -124,15 +133,66 @@ impl DataParallelConfig {
         module: M,
         devices: impl IntoIterator<Item = Device>,
     ) -> Result<DataParallel<M>, Error> {
-        let crew = Crew::new(self.clone(), &module, crate::devices::collect(devices)?)?;
-        Ok(DataParallel::assemble(
-            module,
-            Arc::new(crew),
-            History::new(),
-        ))
+        let engine = self.start(&module, crate::devices::collect(devices)?)?;
+        Ok(self.wrap(module, engine))
     }
 
-    pub(super) fn check(&self, replicas: usize) -> Result<(), Error> {
+    pub(crate) fn wrap<M>(&self, module: M, engine: Engine) -> DataParallel<M> {
+        DataParallel {
+            module,
+            engine: Arc::new(engine),
+            config: Arc::new(self.clone()),
+            replicas: Replicas::new(Arc::default()),
+            history: History::new(),
+            _guard: PhantomPinned,
+        }
+    }
+
+    pub(super) fn start<M: Module>(
+        &self,
+        module: &M,
+        devices: Vec<Device>,
+    ) -> Result<Engine, Error> {
+        self.start_with(module, devices, Arc::new(BurnDriver))
+    }
+
+    /// Checks these options against `module` and `devices`, and starts the workers.
+    pub(crate) fn start_with<M: Module>(
+        &self,
+        module: &M,
+        devices: Vec<Device>,
+        driver: Arc<dyn Driver>,
+    ) -> Result<Engine, Error> {
+        self.check(devices.len())?;
+        let home = Layout::home(module)?;
+        check_float_types(&[home.as_slice(), &devices].concat())?;
+        // The survey also draws the lazy parameters now, in order, and not on racing workers.
+        if Layout::of(module).synchronised && self.micro_batch.is_some() {
+            return Err(Error::config(
+                "`with_micro_batch` cannot be used with SyncBatchNorm, which needs the whole \
+                 batch at once; drop the option, or use plain BatchNorm",
+            ));
+        }
+        let shares = self.shares.clone().unwrap_or(vec![1.0; devices.len()]);
+        let workers = Workers::with_driver(devices, &*driver)?;
+        let mut transport = Transport::new(driver, &workers.endpoints);
+        (transport.timeout, transport.bucket_bytes) = (self.timeout, self.bucket_bytes);
+        if self.report {
+            transport.meter = Meter::on(workers.devices());
+        }
+        Ok(Engine {
+            mesh: Mesh { workers, transport },
+            planner: Planner::new(
+                shares,
+                self.adaptive_shares,
+                self.min_shard,
+                self.micro_batch,
+            ),
+            shared: Default::default(),
+        })
+    }
+
+    fn check(&self, replicas: usize) -> Result<(), Error> {
         for (is_zero, setter) in [
             (self.min_shard == 0, "with_min_shard"),
             (self.micro_batch == Some(0), "with_micro_batch"),

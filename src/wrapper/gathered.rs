@@ -6,23 +6,19 @@ use burn::tensor::{DType, Gradients, Tensor};
 
 use super::DataParallel;
 use super::backward::{check_single, unconnected};
-use crate::apply::Graphs;
+use crate::batch::{Cut, Gather, Scatter, Tracking};
+use crate::collective::Sums;
+use crate::engine::{Done, Step};
 use crate::error::Error;
-use crate::gather::{Cut, Gather, Tracking};
-use crate::loss::Step;
-use crate::params::{Role, collect_gradients, take_gradients};
-use crate::reduce::Sums;
-use crate::replicate::Leaves;
-use crate::report::{Cargo, Stage};
-use crate::scatter::Scatter;
-use crate::tensor::{Flat, cast};
-use crate::transfer::{HOME, Wire};
+use crate::params::{Flat, Role, cast, collect_gradients, take_gradients};
+use crate::runtime::{Content, Graphs, HOME, Stage, Transport};
+use crate::store::Leaves;
 
 /// A replica between its forward and its backward pass.
 struct Paused<M> {
     pieces: Vec<Piece<M>>,
     sums: Sums,
-    last_meeting: Option<Tensor<2>>,
+    last_result: Option<Tensor<2>>,
 }
 
 struct Piece<M> {
@@ -68,20 +64,23 @@ impl<M: Module> DataParallel<M> {
         loss: impl FnOnce(&M, O) -> Tensor<1>,
     ) -> Result<Step, Error> {
         self.attempt(|| {
-            let wire = &self.crew.wire;
+            let transport = &self.mesh().transport;
             let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
-            let results = call.apply(jobs, |call, replica, seat, job| {
+            let results = call.apply(jobs, |call, replica, member, job| {
                 let mut pieces = Vec::new();
-                let (shards, (_, sums)) =
-                    call.each_piece(replica, job, Leaves::Own, |net, x, _, _| {
-                        let (module, seeds) = (net.clone(), Vec::new());
-                        pieces.push(Piece { module, seeds });
-                        Ok(forward(net, x))
-                    })?;
+                let Done {
+                    outputs: shards,
+                    sums,
+                    ..
+                } = call.each_piece(replica, job, Leaves::Own, |net, x, _, _| {
+                    let (module, seeds) = (net.clone(), Vec::new());
+                    pieces.push(Piece { module, seeds });
+                    Ok(forward(net, x))
+                })?;
                 let paused = Paused {
                     pieces,
                     sums,
-                    last_meeting: seat.last_meeting(),
+                    last_result: member.last_result(),
                 };
                 Ok((shards, (replica, paused)))
             })?;
@@ -98,16 +97,17 @@ impl<M: Module> DataParallel<M> {
                     return Err(unconnected());
                 }
                 let mut grads = loss.backward();
-                hand_back(&mut grads, cuts, &mut paused, wire)?;
+                hand_back(&mut grads, cuts, &mut paused, transport)?;
                 let at_home = [collect_gradients(&net, grads), call.drift(&net, HOME)];
                 let loss = loss.without_autodiff();
-                wire.confirm(at_home.iter().flatten().flatten().chain([&loss]))?;
+                let results = at_home.iter().flatten().flatten().chain([&loss]);
+                transport.confirm(call.placement.topology.home(), results.cloned())?;
                 Ok((loss, at_home))
             })?;
 
-            let sums = call.apply(paused, |_, replica, _, paused| {
+            let sums = call.apply(paused, |call, replica, _, paused| {
                 let sums = paused.resume();
-                wire.confirm(sums.tensors())?;
+                call.confirm(replica, &sums)?;
                 Ok((replica, sums))
             })?;
             let mut totals = call.reduce(sums, 1.0)?;
@@ -118,13 +118,13 @@ impl<M: Module> DataParallel<M> {
                     .chain(extra)
                     .reduce(Flat::add);
             }
-            let mut entries = call.blueprint.layout.entries.iter().zip(&totals);
+            let mut entries = call.placement.layout.entries.iter().zip(&totals);
             if !entries.any(|(entry, total)| entry.role == Role::Trainable && total.is_some()) {
                 return Err(unconnected());
             }
             Ok(Step {
                 loss,
-                grads: call.commit(self, totals),
+                grads: self.commit(call, totals),
                 output: (),
             })
         })
@@ -136,7 +136,7 @@ fn hand_back<M: Module>(
     grads: &mut Gradients,
     cuts: Vec<Cut>,
     paused: &mut [(usize, Paused<M>)],
-    wire: &Wire,
+    transport: &Transport,
 ) -> Result<(), Error> {
     let mut pieces = Vec::new();
     for (_, replica) in paused {
@@ -149,7 +149,7 @@ fn hand_back<M: Module>(
     }
     for cut in cuts {
         if let Some(seed) = cut.leaf.grad_remove(grads) {
-            let seed = wire.send(seed, &cut.output.device(), Cargo::Batch)?;
+            let seed = transport.send(seed, &cut.endpoint, Content::Batch)?;
             pieces[cut.shard].seeds.push((cut.output, seed));
         }
     }
@@ -163,7 +163,7 @@ impl<M: Module> Paused<M> {
             let root = |(output, seed): (Flat, Flat)| cast((output * seed).sum(), DType::F32);
             let root = seeds.into_iter().map(root);
             // The other replicas wait for this one's part in their shared statistics.
-            let idle = || Some(self.last_meeting.take()?.sum() * 0.0);
+            let idle = || Some(self.last_result.take()?.sum() * 0.0);
             if let Some(root) = root.reduce(Flat::add).or_else(idle) {
                 self.sums
                     .add(collect_gradients(&module, root.backward()), 1.0);

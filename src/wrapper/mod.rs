@@ -1,14 +1,14 @@
 //! The wrapper, which composes the primitives.
 
 mod backward;
-mod balancer;
-mod cache;
 mod call;
 mod config;
-mod crew;
+mod expose;
 mod gathered;
+mod guard;
+#[cfg(feature = "train")]
+mod learner;
 mod module;
-mod plan;
 mod run;
 mod watch;
 
@@ -19,18 +19,17 @@ use std::sync::Arc;
 use burn::module::Module;
 use burn::tensor::Device;
 
-#[cfg(feature = "train")]
-pub(crate) use backward::Lesson;
 pub use config::DataParallelConfig;
+pub use expose::Expose;
+pub use guard::NotWrapped;
 pub use run::Forward;
 pub use watch::{Snapshot, Watch};
 
-use self::cache::Cache;
-use self::crew::Crew;
 use self::watch::History;
+use crate::engine::Engine;
 use crate::error::Error;
-use crate::guard::NotWrapped;
-use crate::report::{Report, Stage};
+use crate::runtime::{Report, Stage};
+use crate::store::Replicas;
 
 /// A model that runs on several devices, with the answer that one would give.
 ///
@@ -70,10 +69,10 @@ use crate::report::{Report, Stage};
 /// ```
 pub struct DataParallel<M> {
     module: M,
-    crew: Arc<Crew>,
-    /// Replaced whenever `module` can have changed. A version number would not do: two clones
-    /// that diverge would count alike.
-    cache: Arc<Cache<M>>,
+    engine: Arc<Engine>,
+    config: Arc<DataParallelConfig>,
+    /// Replaced whenever `module` can have changed.
+    replicas: Arc<Replicas<M>>,
     history: History<M>,
     /// Makes the wrapper `!Unpin`, which is how [`NotWrapped`] finds it inside other types.
     _guard: PhantomPinned,
@@ -104,7 +103,7 @@ impl<M: Module> DataParallel<M> {
 
     /// The device of each replica.
     pub fn replica_devices(&self) -> &[Device] {
-        self.crew.workers.devices()
+        self.engine.mesh.workers.devices()
     }
 
     /// Moves the replicas to other devices, for instance to go on without one that failed.
@@ -117,50 +116,48 @@ impl<M: Module> DataParallel<M> {
     /// As [`new`](Self::new), or if a device is left without a share. Nothing changes then.
     pub fn set_devices(&mut self, devices: impl IntoIterator<Item = Device>) -> Result<(), Error> {
         let devices = crate::devices::collect(devices)?;
-        let config = self.crew.config.moved(self.replica_devices(), &devices)?;
-        self.crew = Arc::new(Crew::new(config, &self.module, devices)?);
-        self.cache = Arc::default();
+        let config = self.config.moved(self.replica_devices(), &devices)?;
+        self.engine = Arc::new(config.start(&self.module, devices)?);
+        self.config = Arc::new(config);
+        self.replicas = self.replicas.successor(false);
         Ok(())
     }
 
     /// Where the time has gone since this was last called, by this wrapper or a clone of it.
     /// `None` unless [`with_report`](DataParallelConfig::with_report) is on.
     pub fn take_report(&self) -> Option<Report> {
-        self.crew.wire.meter.take()
-    }
-
-    fn assemble(module: M, crew: Arc<Crew>, history: History<M>) -> Self {
-        Self {
-            module,
-            crew,
-            cache: Arc::default(),
-            history,
-            _guard: PhantomPinned,
-        }
+        self.engine.mesh.transport.meter.take()
     }
 
     /// Replaces the module by what `change` makes of it.
-    fn change(self, change: impl FnOnce(M) -> M) -> Self {
-        drop(self.cache);
-        let module = change(self.module);
-        self.history.publish(&module);
-        Self::assemble(module, self.crew, self.history)
+    fn change(mut self, is_step: bool, change: impl FnOnce(M) -> M) -> Self {
+        self.replicas = self.replicas.successor(is_step);
+        self.module = change(self.module);
+        self.history.publish(&self.module);
+        self
     }
 
     /// As `change`, for one that is an optimizer step if gradients were computed before it.
-    pub(crate) fn update(mut self, update: impl FnOnce(M) -> M) -> Self {
+    fn update(mut self, update: impl FnOnce(M) -> M) -> Self {
         if !self.history.count_step() {
-            return self.change(update);
+            return self.change(false, update);
         }
-        let crew = self.crew.clone();
-        let settle = |module: &M| crew.settle(&module.devices());
-        let meter = &crew.wire.meter;
-        self.change(|module| meter.time(Stage::Update, || update(module), settle))
+        let engine = self.engine.clone();
+        let transport = &engine.mesh.transport;
+        let settle = |module: &M| {
+            let home = module.devices().first().map(|home| transport.locate(home));
+            engine.mesh.settle(home.as_slice());
+        };
+        self.change(true, |module| {
+            transport
+                .meter
+                .time(Stage::Update, || update(module), settle)
+        })
     }
 
     /// Puts in a module that was computed from a borrowed wrapper, as one step or none.
     pub(crate) fn replace(&mut self, module: M, is_step: bool) {
-        self.cache = Arc::default();
+        self.replicas = self.replicas.successor(is_step);
         self.module = module;
         if is_step {
             self.history.count_step();
@@ -179,7 +176,7 @@ impl<M> Deref for DataParallel<M> {
 
 impl<M> DerefMut for DataParallel<M> {
     fn deref_mut(&mut self) -> &mut M {
-        self.cache = Arc::default();
+        self.replicas = self.replicas.successor(false);
         self.history.fall_behind();
         &mut self.module
     }
@@ -189,8 +186,9 @@ impl<M: Clone> Clone for DataParallel<M> {
     fn clone(&self) -> Self {
         Self {
             module: self.module.clone(),
-            crew: self.crew.clone(),
-            cache: self.cache.clone(),
+            engine: self.engine.clone(),
+            config: self.config.clone(),
+            replicas: self.replicas.clone(),
             history: self.history.clone(),
             _guard: PhantomPinned,
         }

@@ -9,6 +9,7 @@ use burn::module::{
 use burn::tensor::Device;
 
 use super::DataParallel;
+use crate::store::Replicas;
 
 /// `devices`, `fork` and `to_device` concern the home alone; the replicas stay where they are.
 impl<M: Module> Module for DataParallel<M> {
@@ -17,25 +18,32 @@ impl<M: Module> Module for DataParallel<M> {
     }
 
     fn fork(self, device: &Device) -> Self {
-        self.change(|module| module.fork(device))
+        self.change(false, |module| module.fork(device))
     }
 
     fn to_device(self, device: &Device) -> Self {
-        self.change(|module| module.to_device(device))
+        self.change(false, |module| module.to_device(device))
     }
 
     fn train(self) -> Self {
-        self.change(M::train)
+        self.change(false, M::train)
     }
 
     fn valid(&self) -> Self {
         self.history.catch_up(&self.module);
-        let history = self.history.unwatched();
-        Self::assemble(self.module.valid(), self.crew.clone(), history)
+        Self {
+            module: self.module.valid(),
+            engine: self.engine.clone(),
+            config: self.config.clone(),
+            // The tensors are the same, so what is sent for either serves both.
+            replicas: Replicas::new(self.replicas.store.clone()),
+            history: self.history.unwatched(),
+            _guard: self._guard,
+        }
     }
 
     fn materialize(self) -> Self {
-        self.change(M::materialize)
+        self.change(false, M::materialize)
     }
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
@@ -81,7 +89,7 @@ impl<M: fmt::Debug> fmt::Debug for DataParallel<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DataParallel")
             .field("module", &self.module)
-            .field("replica_devices", &self.crew.workers.devices())
+            .field("replica_devices", &self.engine.mesh.workers.devices())
             .finish_non_exhaustive()
     }
 }

@@ -4,12 +4,11 @@ use burn::module::Module;
 use burn::tensor::Device;
 
 use super::DataParallel;
-use crate::apply::{Graphs, Group};
+use crate::batch::{Gather, Scatter, Tracking};
+use crate::engine::Done;
 use crate::error::Error;
-use crate::gather::{Gather, Tracking};
-use crate::replicate::{Leaves, instance};
-use crate::report::Stage;
-use crate::scatter::Scatter;
+use crate::runtime::{Graphs, Rendezvous, Stage};
+use crate::store::{Leaves, Templates};
 
 /// The method that [`DataParallel::forward`] runs on each replica.
 ///
@@ -116,10 +115,10 @@ impl<M: Module> DataParallel<M> {
             let results = call.apply(jobs, |call, replica, _, job| {
                 call.each_piece(replica, job, Leaves::AsIs, |net, x, _, _| Ok(f(net, x)))
             })?;
-            let (shards, sums): (Vec<_>, _) = results.into_iter().unzip();
-            let output = call.gather(shards.into_iter().flatten().collect(), Tracking::Keep)?;
+            let (shards, sums) = Done::unzip(results);
+            let output = call.gather(shards, Tracking::Keep)?;
             let totals = call.reduce(sums, 1.0)?;
-            call.commit(self, totals);
+            self.commit(call, totals);
             Ok(output)
         })
     }
@@ -144,22 +143,28 @@ impl<M: Module> DataParallel<M> {
         f: impl Fn(&M, usize, &Device) -> R + Sync,
     ) -> Result<Vec<R>, Error> {
         self.attempt(|| {
-            let (crew, blueprint) = (self.crew(), self.blueprint()?);
-            let (devices, topology) = (self.replica_devices(), &blueprint.topology);
-            let templates = || self.templates(&blueprint);
-            let (templates, statistics) =
-                crew.stage(Stage::Replicate, &topology.stops, templates)?;
-            let jobs = topology.stop_of.iter().map(|&s| (s, templates[s].clone()));
-            let look = |index, (stop, template): (usize, M)| {
-                let net = instance(&template, &blueprint.layout, &statistics[stop], Leaves::Own);
-                // A group of one: there is no batch to synchronise over.
-                let seat = Group::new(1, Graphs::Separate, crew.wire.timeout).seat(0);
-                let result = seat.occupy(|| f(&net, index, &devices[index]));
-                (crew.wire).finish(&topology.stops[stop], topology.classes[stop], false)?;
+            let (mesh, placement) = (self.mesh(), self.placement()?);
+            let (devices, topology) = (self.replica_devices(), &placement.topology);
+            let Templates {
+                modules,
+                statistics,
+            } = mesh.stage(Stage::Replicate, &topology.ranks, || {
+                self.templates(&placement)
+            })?;
+            let jobs = topology
+                .rank_of
+                .iter()
+                .map(|&rank| (rank, modules[rank].clone()));
+            let look = |index, (rank, template): (usize, M)| {
+                let net = placement.instance(&template, &statistics[rank], Leaves::Own);
+                // Each by itself: there is no batch to synchronise over.
+                let member = Rendezvous::new(1, Graphs::Separate, mesh.transport.timeout).member(0);
+                let result = member.enter(|| f(&net, index, &devices[index]));
+                mesh.transport.finish(&topology.ranks[rank], false)?;
                 Ok(result)
             };
-            let results = crew.workers.run(jobs.enumerate().collect(), look);
-            results.map_err(|error| crew.wire.diagnose(error, &topology.stops))
+            let results = mesh.run(jobs.enumerate().collect(), look);
+            results.map_err(|error| mesh.transport.diagnose(error, &topology.ranks))
         })
     }
 }

@@ -7,9 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use burn::module::Module;
 
 use super::DataParallel;
-use crate::devices::Class;
-use crate::lock::lock;
-use crate::transfer::flush;
+use crate::runtime::{Endpoint, Transport, lock};
 
 /// A model as it was between two optimizer steps.
 #[derive(Clone, Debug)]
@@ -149,10 +147,9 @@ impl<M: Module> History<M> {
 
     fn snapshot(&self, module: &M) -> Snapshot<M> {
         let (model, step) = (module.valid(), self.step);
-        for device in model.devices() {
-            // A device that has failed will say so where the snapshot is read.
-            let _ = flush(&device, Class::of(&device));
-        }
+        // A device that has failed will say so where the snapshot is read.
+        let home: Vec<_> = model.devices().iter().map(Endpoint::new).collect();
+        let _ = Transport::default().hand_over(&home);
         Snapshot { model, step }
     }
 }

@@ -31,4 +31,5 @@ mod threads;
 mod traffic;
 mod transparency;
 mod two_models;
+mod unchanged;
 mod watch;

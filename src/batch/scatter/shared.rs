@@ -1,0 +1,171 @@
+//! `Scatter` for what every replica gets whole.
+
+use std::any::Any;
+
+use burn::module::{Module, Param, ParamId};
+use burn::tensor::{Bool, Int, Tensor};
+
+use super::{Measure, Scatter, Split};
+use crate::batch::Shared;
+use crate::compat::isolate;
+use crate::error::Error;
+use crate::params::{Layout, tracked};
+use crate::runtime::Content;
+use crate::store::{Leaves, Placement, Templates};
+
+impl<T: Module + 'static> Scatter for Shared<T> {
+    fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
+        let layout = Layout::of(&self.0);
+        batch.shard_statistics |= layout.shard_statistics && layout.flag_on;
+        match as_tensors(&self.0) {
+            Some(tensors) if tensors.is_tracked() => batch.allow_tracked(),
+            _ => Ok(()),
+        }
+    }
+
+    fn scatter(mut self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        if let Some(tensors) = as_tensors(&self.0) {
+            let copies = tensors.scatter(split)?.into_iter();
+            return Ok(copies
+                .flat_map(|copy| copy.downcast().map(|copy| Shared(*copy)))
+                .collect());
+        }
+        // A tracked tensor that no visitor sees would tie the replicas' own graphs together.
+        let layout = Layout::of(&self.0);
+        if layout.entries.is_empty() && !split.differentiable {
+            self.0 = if layout.flag_on {
+                isolate(&self.0)
+            } else {
+                self.0.valid()
+            };
+        }
+        Ok(constant_replicas(self.0, split)?
+            .into_iter()
+            .map(Shared)
+            .collect())
+    }
+}
+
+/// One replica of `module` per shard, none of which receives a gradient.
+fn constant_replicas<T: Module + 'static>(
+    module: T,
+    split: &mut Split<'_>,
+) -> Result<Vec<T>, Error> {
+    let (store, transport) = (split.store_for::<T>(), split.transport);
+    let endpoints: Vec<_> = split
+        .pieces
+        .iter()
+        .map(|piece| piece.endpoint.clone())
+        .collect();
+    let placement = Placement::new(&module, &endpoints, transport)?;
+    let statistics = placement.statistics(&module, transport)?;
+    let mut modules = placement.copy(&module, &statistics, &store, transport)?;
+    modules.insert(0, module);
+    Ok(placement.instances(
+        &Templates {
+            modules,
+            statistics,
+        },
+        Leaves::None,
+    ))
+}
+
+/// A shared tensor, or an `Option` or a `Vec` of them. As a `Module` it would show nothing of itself,
+/// and could be neither checked for tracking, nor counted, nor kept.
+trait Tensors {
+    fn is_tracked(&self) -> bool;
+
+    /// One value of the original type per shard.
+    fn scatter(self: Box<Self>, split: &mut Split<'_>) -> Result<Vec<Box<dyn Any>>, Error>;
+}
+
+/// The tensors of a value, and how to make such a value again.
+struct List<T> {
+    tensors: Vec<T>,
+    rebuild: fn(Vec<T>) -> Box<dyn Any>,
+}
+
+fn as_tensors(value: &dyn Any) -> Option<Box<dyn Tensors>> {
+    fn of_type<T: Clone + 'static>(value: &dyn Any) -> Option<Box<dyn Tensors>>
+    where
+        List<T>: Tensors,
+    {
+        let list = if let Some(one) = value.downcast_ref::<T>() {
+            List {
+                tensors: vec![one.clone()],
+                rebuild: |mut list| Box::new(list.remove(0)),
+            }
+        } else if let Some(option) = value.downcast_ref::<Option<T>>() {
+            List {
+                tensors: option.as_slice().to_vec(),
+                rebuild: |mut list| Box::new(list.pop()),
+            }
+        } else {
+            List {
+                tensors: value.downcast_ref::<Vec<T>>()?.clone(),
+                rebuild: |list| Box::new(list),
+            }
+        };
+        Some(Box::new(list))
+    }
+    fn of_rank<const D: usize>(value: &dyn Any) -> Option<Box<dyn Tensors>> {
+        (of_type::<Tensor<D>>(value))
+            .or_else(|| of_type::<Tensor<D, Int>>(value))
+            .or_else(|| of_type::<Tensor<D, Bool>>(value))
+    }
+    let ranks = [
+        of_rank::<1>,
+        of_rank::<2>,
+        of_rank::<3>,
+        of_rank::<4>,
+        of_rank::<5>,
+        of_rank::<6>,
+    ];
+    ranks.iter().find_map(|of_rank| of_rank(value))
+}
+
+macro_rules! tensors {
+    ($($Kind:ty),*) => {$(
+        impl<const D: usize> Tensors for List<Tensor<D, $Kind>> {
+            fn is_tracked(&self) -> bool {
+                self.tensors.iter().any(|tensor| tracked(tensor).is_some())
+            }
+
+            fn scatter(self: Box<Self>, split: &mut Split<'_>) -> Result<Vec<Box<dyn Any>>, Error> {
+                let mut lists = vec![Vec::new(); split.pieces.len()];
+                for tensor in self.tensors {
+                    let copies = match tracked(&tensor) {
+                        Some(found) => {
+                            let link = crate::params::rename_kind(split.graph.link(found));
+                            send_to_each(link, split)?
+                        }
+                        // As a parameter, the store can see it.
+                        None => {
+                            let param = Param::initialized(ParamId::new(), tensor);
+                            constant_replicas(param, split)?.iter().map(Param::val).collect()
+                        }
+                    };
+                    lists.iter_mut().zip(copies).for_each(|(list, copy)| list.push(copy));
+                }
+                Ok(lists.into_iter().map(self.rebuild).collect())
+            }
+        }
+    )*};
+}
+
+tensors!(burn::tensor::Float, Int, Bool);
+
+/// A tracked tensor for each shard, sent to each device once.
+fn send_to_each<const D: usize, K: burn::tensor::kind::Basic>(
+    tensor: Tensor<D, K>,
+    split: &Split<'_>,
+) -> Result<Vec<Tensor<D, K>>, Error> {
+    let mut copies = Vec::new();
+    for pieces in split.pieces.chunk_by(|a, b| a.endpoint == b.endpoint) {
+        let copy = split
+            .transport
+            .send(tensor.clone(), &pieces[0].endpoint, Content::Batch)?;
+        copies.extend(std::iter::repeat_n(copy, pieces.len()));
+    }
+    Ok(copies)
+}

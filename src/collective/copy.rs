@@ -1,0 +1,149 @@
+//! The collectives that copy: broadcast, all-gather and scatter.
+
+use std::collections::HashMap;
+
+use super::chunks::{Chunk, Item, plan_chunks};
+use super::schedule::{Move, Route, Schedule};
+use super::unpack::{Unpacker, pack};
+use super::{Buffers, Collective, tuning};
+use crate::error::Error;
+use crate::params::AnyTensor;
+use crate::runtime::{Content, HOME};
+
+/// A tensor, and the rank that owns it.
+pub(crate) struct Owned {
+    pub(crate) tensor: AnyTensor,
+    pub(crate) owner: usize,
+    /// Whether its copies may be kept for longer than those of the tensors that it travels with.
+    pub(crate) outlasts: bool,
+}
+
+impl Owned {
+    pub(crate) fn new(tensor: impl Into<AnyTensor>, owner: usize) -> Self {
+        Self {
+            tensor: tensor.into(),
+            owner,
+            outlasts: false,
+        }
+    }
+
+    fn item(&self) -> Item {
+        let (len, dtype) = (self.tensor.len(), self.tensor.dtype());
+        Item {
+            len,
+            dtype,
+            owner: self.owner,
+            // Packed, a tracked tensor that nothing used would get a gradient of zero.
+            is_packable: dtype.is_float() && len > 0 && !self.tensor.is_tracked(),
+        }
+    }
+}
+
+impl Collective<'_> {
+    /// Takes each tensor from its owner to all ranks, and gives each one's copies by rank. They may
+    /// have been flattened. If the home owns them all, this is a broadcast.
+    pub(crate) fn all_gather(
+        &self,
+        tensors: Vec<Owned>,
+        content: Content,
+    ) -> Result<Vec<Vec<AnyTensor>>, Error> {
+        if self.ranks.len() == 1 {
+            return Ok(tensors
+                .into_iter()
+                .map(|owned| vec![owned.tensor])
+                .collect());
+        }
+        let items: Vec<_> = tensors.iter().map(Owned::item).collect();
+        let (mut route, sizes) = tuning::choose(&items, self.ranks, self.transport.bucket_bytes);
+        // Each of these goes through the host, so a ring would only add hops.
+        if tensors.iter().any(|owned| owned.tensor.is_tracked()) {
+            route = Route::Star;
+        }
+        let chunks = plan_chunks(&items, sizes);
+        let schedule = Schedule::all_gather(&owners(&chunks), self.ranks.len(), route);
+        let mut copies = Copies::new(&tensors, &items, &chunks, self.ranks.len());
+        self.run(&schedule, content, &mut copies)?;
+        let all_ranks = |item| {
+            (0..self.ranks.len())
+                .map(|rank| copies.take(item, rank))
+                .collect()
+        };
+        Ok((0..items.len()).map(all_ranks).collect())
+    }
+
+    /// Takes each tensor from the home to its owner. It may arrive flattened.
+    pub(crate) fn scatter(
+        &self,
+        tensors: Vec<Owned>,
+        content: Content,
+    ) -> Result<Vec<AnyTensor>, Error> {
+        let items: Vec<_> = tensors.iter().map(Owned::item).collect();
+        let sizes = tuning::sizes(usize::MAX, self.ranks, self.transport.bucket_bytes);
+        let chunks = plan_chunks(&items, sizes);
+        let mut copies = Copies::new(&tensors, &items, &chunks, self.ranks.len());
+        self.run(
+            &Schedule::scatter(&owners(&chunks), self.ranks.len()),
+            content,
+            &mut copies,
+        )?;
+        let at_owner = |(index, item): (usize, &Item)| match item.owner {
+            HOME => tensors[index].tensor.clone(),
+            owner => copies.take(index, owner),
+        };
+        Ok(items.iter().enumerate().map(at_owner).collect())
+    }
+}
+
+pub(super) fn owners(chunks: &[Chunk]) -> Vec<usize> {
+    chunks.iter().map(|chunk| chunk.owner).collect()
+}
+
+struct Copies<'a> {
+    originals: &'a [Owned],
+    items: &'a [Item],
+    chunks: &'a [Chunk],
+    /// The chunks that a rank has yet to pass on, by chunk and rank.
+    in_transit: HashMap<(usize, usize), AnyTensor>,
+    arrived: Vec<Unpacker<'a>>,
+}
+
+impl<'a> Copies<'a> {
+    fn new(originals: &'a [Owned], items: &'a [Item], chunks: &'a [Chunk], ranks: usize) -> Self {
+        Self {
+            originals,
+            items,
+            chunks,
+            in_transit: HashMap::new(),
+            arrived: (0..ranks).map(|_| Unpacker::new(items)).collect(),
+        }
+    }
+
+    /// The copy that has arrived at `rank`, or the original if that is where it started.
+    fn take(&mut self, item: usize, rank: usize) -> AnyTensor {
+        let arrived = self.arrived[rank].tensors[item].take();
+        arrived.unwrap_or_else(|| self.originals[item].tensor.clone())
+    }
+}
+
+impl Buffers for Copies<'_> {
+    fn send(&mut self, chunk: usize, from: usize) -> Option<AnyTensor> {
+        self.in_transit.remove(&(chunk, from)).or_else(|| {
+            let parts = self.chunks[chunk].segments.iter().map(|segment| {
+                let tensor = self.originals[segment.item].tensor.clone();
+                match self.items[segment.item].is_packable {
+                    true => tensor.slice(segment.range.clone()),
+                    false => tensor,
+                }
+            });
+            Some(pack(parts.collect()))
+        })
+    }
+
+    fn receive(&mut self, Move { chunk, to, .. }: Move, data: AnyTensor, is_sent_on: bool) {
+        if is_sent_on {
+            self.in_transit.insert((chunk, to), data.clone());
+        }
+        let outlasts = |item: usize| self.originals[item].outlasts;
+        self.arrived[to].add(&self.chunks[chunk], data, outlasts);
+    }
+}

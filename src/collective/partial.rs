@@ -1,0 +1,126 @@
+//! Weighted sums of tensors, with as few passes over them as may be.
+
+use burn::tensor::DType;
+
+use crate::params::{Flat, Values, cast, is_half, widen};
+
+/// A part of a weighted sum. It stands for `scale * tensor`, multiplied out only when it must be.
+#[derive(Clone, Debug)]
+pub(super) struct Partial {
+    pub(super) tensor: Flat,
+    pub(super) scale: f64,
+    /// The weights of the terms so far, added up.
+    pub(super) weight: f64,
+}
+
+impl Partial {
+    pub(super) fn new(tensor: Flat, weight: f64) -> Self {
+        Self {
+            tensor,
+            scale: weight,
+            weight,
+        }
+    }
+
+    pub(super) fn map(self, f: impl FnOnce(Flat) -> Flat) -> Self {
+        Self {
+            tensor: f(self.tensor),
+            ..self
+        }
+    }
+
+    pub(super) fn add(self, other: Self) -> Self {
+        // Scale the lighter one down, so that nothing grows on the way.
+        let (heavy, light) = if other.scale > self.scale {
+            (other, self)
+        } else {
+            (self, other)
+        };
+        Self {
+            scale: heavy.scale,
+            weight: heavy.weight + light.weight,
+            tensor: widen(heavy.tensor) + times(widen(light.tensor), light.scale / heavy.scale),
+        }
+    }
+
+    /// The sum divided by `divisor`, as `dtype`.
+    pub(super) fn divide(self, divisor: f64, dtype: DType) -> Flat {
+        let factor = self.scale / divisor;
+        let tensor = if factor == 1.0 {
+            self.tensor
+        } else {
+            widen(self.tensor) * factor
+        };
+        cast(tensor, dtype)
+    }
+
+    /// The same sum in the model's own type, for a transfer. In half precision it travels as the
+    /// mean of its terms, which can neither overflow nor underflow where they did not.
+    pub(super) fn narrow(self, dtype: DType) -> Self {
+        if !is_half(dtype) {
+            return self;
+        }
+        let weight = self.weight;
+        Self::new(self.divide(weight, dtype), weight)
+    }
+}
+
+fn times(tensor: Flat, factor: f64) -> Flat {
+    if factor == 1.0 {
+        tensor
+    } else {
+        tensor * factor
+    }
+}
+
+/// Adds `term` to a sum that may be empty.
+pub(super) fn accumulate(sum: &mut Option<Partial>, term: Partial) {
+    *sum = Some(match sum.take() {
+        Some(sum) => sum.add(term),
+        None => term,
+    });
+}
+
+/// One replica's weighted sum for each entry of a layout.
+#[derive(Debug, Default)]
+pub(crate) struct Sums(pub(super) Vec<Option<Partial>>);
+
+impl Sums {
+    /// Adds `weight * values`, where `weight` is positive.
+    pub(crate) fn add(&mut self, values: Values, weight: f64) {
+        self.0.resize_with(values.len().max(self.0.len()), || None);
+        for (sum, value) in self.0.iter_mut().zip(values) {
+            if let Some(value) = value {
+                accumulate(sum, Partial::new(value, weight));
+            }
+        }
+    }
+
+    /// Divides the sums of the wanted entries by `total`, or drops them if that is 0.
+    pub(crate) fn divide(&mut self, total: f64, wanted: impl Fn(usize) -> bool) {
+        for (_, sum) in self
+            .0
+            .iter_mut()
+            .enumerate()
+            .filter(|(index, _)| wanted(*index))
+        {
+            sum.take_if(|_| total == 0.0);
+            if let Some(sum) = sum {
+                sum.scale /= total;
+                sum.weight /= total;
+            }
+        }
+    }
+
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = Flat> {
+        self.0
+            .iter()
+            .flatten()
+            .map(|partial| partial.tensor.clone())
+    }
+
+    /// Sums that have been multiplied out.
+    pub(crate) fn into_values(self) -> Values {
+        self.0.into_iter().map(|sum| Some(sum?.tensor)).collect()
+    }
+}

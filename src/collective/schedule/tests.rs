@@ -1,0 +1,107 @@
+//! The schedules, played through without devices.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// For each chunk and rank, the ranks whose parts it holds, in the order in which they were added.
+type Held = Vec<Vec<Vec<usize>>>;
+
+/// With `adds`, a move hands its parts over to be added. Otherwise it copies them.
+fn play(schedule: &Schedule, mut held: Held, adds: bool) -> Held {
+    for round in &schedule.rounds {
+        let send = |&Move { chunk, from, .. }: &Move| match adds {
+            true => std::mem::take(&mut held[chunk][from]),
+            false => held[chunk][from].clone(),
+        };
+        let sent: Vec<_> = round.iter().map(send).collect();
+        for (at, (step, parts)) in round.iter().zip(sent).enumerate() {
+            assert!(!parts.is_empty(), "{step:?} sends what has not arrived");
+            assert!(step.from == HOME || round[..at].iter().all(|m| m.to != step.from));
+            held[step.chunk][step.to].extend(parts);
+        }
+    }
+    held
+}
+
+fn held_by(holders: impl Iterator<Item = usize>, ranks: usize) -> Held {
+    let only = |holder| {
+        (0..ranks)
+            .map(|rank| Vec::from_iter((rank == holder).then_some(rank)))
+            .collect()
+    };
+    holders.map(only).collect()
+}
+
+fn ranks_and_owners() -> impl Strategy<Value = (usize, Vec<usize>)> {
+    (1..=64_usize).prop_flat_map(|ranks| (Just(ranks), prop::collection::vec(0..ranks, 1..40)))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 96,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn every_chunk_reaches_every_rank_once((ranks, owners) in ranks_and_owners()) {
+        for route in [Route::Ring, Route::Star] {
+            let schedule = Schedule::all_gather(&owners, ranks, route);
+            let held = play(&schedule, held_by(owners.iter().copied(), ranks), false);
+            for (copies, &owner) in held.iter().zip(&owners) {
+                prop_assert_eq!(copies, &vec![vec![owner]; ranks]);
+            }
+        }
+    }
+
+    #[test]
+    fn every_rank_is_counted_once_in_every_sum((ranks, owners) in ranks_and_owners()) {
+        for route in [Route::Ring, Route::Star] {
+            let own = vec![(0..ranks).map(|rank| vec![rank]).collect(); owners.len()];
+            let held = play(&Schedule::reduce_scatter(&owners, ranks, route), own, true);
+            for (mut sums, &owner) in held.into_iter().zip(&owners) {
+                sums[owner].sort_unstable();
+                prop_assert!(sums[owner].iter().copied().eq(0..ranks));
+            }
+        }
+    }
+
+    #[test]
+    fn a_scatter_reaches_the_owners_alone((ranks, owners) in ranks_and_owners()) {
+        let at_home = held_by(owners.iter().map(|_| HOME), ranks);
+        let held = play(&Schedule::scatter(&owners, ranks), at_home, false);
+        for (copies, &owner) in held.iter().zip(&owners) {
+            let expected = (0..ranks).map(|rank| usize::from(rank == HOME || rank == owner));
+            prop_assert!(copies.iter().map(Vec::len).eq(expected));
+        }
+    }
+
+    #[test]
+    fn a_ring_uses_each_link_once_per_round_and_never_stalls((ranks, owners) in ranks_and_owners()) {
+        let schedule = Schedule::all_gather(&owners, ranks, Route::Ring);
+        prop_assert!(schedule.rounds.len() <= (owners.len() + ranks).saturating_sub(2));
+        for round in &schedule.rounds {
+            prop_assert!(round.iter().all(|m| m.to == (m.from + 1) % ranks));
+            prop_assert!(round.windows(2).all(|pair| pair[0].from > pair[1].from));
+        }
+    }
+}
+
+#[test]
+fn the_critical_paths_are_as_documented() {
+    for ranks in 2..=64 {
+        for collective in [Schedule::all_gather, Schedule::reduce_scatter] {
+            let rounds = |owners: &[usize], route| collective(owners, ranks, route).rounds.len();
+            for count in [1, 3, 10] {
+                assert_eq!(rounds(&vec![HOME; count], Route::Ring), count + ranks - 2);
+                assert_eq!(rounds(&vec![HOME; count], Route::Star), count);
+            }
+            let even: Vec<_> = (0..2 * ranks).map(|chunk| chunk % ranks).collect();
+            assert_eq!(rounds(&even, Route::Ring), 2 * (ranks - 1));
+            assert!(rounds(&even[..ranks], Route::Star) <= 2);
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Workarounds for burn 0.22.1, one per file.
+//!
+//! Each file says what burn does, and why that is not enough here. Where the behaviour can be shown
+//! in a quick test, the file has one that fails once burn no longer needs the workaround. Races and
+//! behaviour that needs a GPU cannot be, so the test below fails on any other version of burn.
+
+mod bool_storage;
+mod device_kind;
+mod flex_identity;
+mod graph_merge;
+mod isolate;
+mod lazy_read;
+mod lost_wakeup;
+mod optimizer_record;
+mod optimizer_split;
+mod statistic_probe;
+#[cfg(feature = "tch")]
+mod torch_threads;
+
+pub(crate) use bool_storage::needs_bool_conversion;
+pub(crate) use device_kind::Kind;
+pub(crate) use flex_identity::share_memory;
+pub(crate) use graph_merge::SharedGraph;
+pub(crate) use isolate::isolate;
+pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};
+pub(crate) use lost_wakeup::{Fetch, await_fetches, first_patience};
+pub(crate) use optimizer_record::SavedState;
+pub(crate) use optimizer_split::{split_off, step_parameter};
+pub(crate) use statistic_probe::find_statistics;
+#[cfg(feature = "tch")]
+pub(crate) use torch_threads::limit_torch_threads;
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn burn_is_the_version_that_these_workarounds_were_checked_against() {
+        let lock = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.lock"));
+        assert!(
+            lock.unwrap()
+                .contains("name = \"burn\"\nversion = \"0.22.1\""),
+            "check device_kind, graph_merge, lazy_read, lost_wakeup and torch_threads, and the \
+             fences in runtime/transport/nccl.rs, against the new burn; remove what it has fixed"
+        );
+    }
+}

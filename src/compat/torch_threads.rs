@@ -1,0 +1,24 @@
+//! Holding LibTorch to a worker's share of the cores.
+//!
+//! Left alone, LibTorch starts a thread per core in every worker, and burn has no setting for it.
+
+use std::sync::Mutex;
+use std::thread;
+
+use rayon::ThreadPool;
+
+pub(crate) fn limit_torch_threads(pool: &ThreadPool, share: usize) {
+    // The limit is per thread, but setting it also sets the default, which a thread adopts on its
+    // first call. So each thread makes a call first, and the default is put back afterwards.
+    static DEFAULT: Mutex<()> = Mutex::new(());
+    let limit = || {
+        let _changing = crate::runtime::lock(&DEFAULT);
+        let default = tch::get_num_threads();
+        pool.install(|| {
+            tch::get_num_threads();
+            tch::set_num_threads(share.try_into().unwrap_or(default));
+        });
+        tch::set_num_threads(default);
+    };
+    thread::scope(|scope| drop(scope.spawn(limit).join()));
+}

@@ -1,0 +1,107 @@
+//! Every tensor that a visitor sees, of whatever kind: the floats in the order of the module's
+//! layout, and then the ints and bools. A tensor's place in that list is its *position*.
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::kind::Autodiff;
+use burn::tensor::{Bool, Int, Shape, Tensor};
+
+use super::{AnyTensor, with_context};
+
+/// A parameter or a running statistic, as it is in its module.
+#[derive(Clone)]
+pub(crate) struct Visited {
+    pub(crate) id: ParamId,
+    pub(crate) tensor: AnyTensor,
+}
+
+/// A tensor to put in a module, with the shape that it is to have there.
+pub(crate) struct Replacement {
+    pub(crate) tensor: AnyTensor,
+    pub(crate) shape: Shape,
+}
+
+pub(crate) fn visited_tensors<M: Module>(module: &M) -> Vec<Visited> {
+    let mut lister = Lister::default();
+    module.visit(&mut lister);
+    lister.floats.append(&mut lister.others);
+    lister.floats
+}
+
+/// Puts in `new(position)` wherever that gives a tensor. A tracked one goes in as it is, and any
+/// other takes the autodiff settings of the old. The module has `floats` float tensors.
+pub(crate) fn replace_tensors<M: Module>(
+    module: M,
+    floats: usize,
+    mut new: impl FnMut(usize) -> Option<Replacement>,
+) -> M {
+    module.map(&mut Replacer {
+        next_float: 0,
+        next_other: floats,
+        new: &mut new,
+    })
+}
+
+#[derive(Default)]
+struct Lister {
+    floats: Vec<Visited>,
+    others: Vec<Visited>,
+}
+
+impl ModuleVisitor for Lister {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let (id, tensor) = (param.id, AnyTensor::new(param.val()));
+        self.floats.push(Visited { id, tensor });
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        let (id, tensor) = (param.id, AnyTensor::new(param.val()));
+        self.others.push(Visited { id, tensor });
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        let (id, tensor) = (param.id, AnyTensor::new(param.val()));
+        self.others.push(Visited { id, tensor });
+    }
+}
+
+struct Replacer<'a> {
+    next_float: usize,
+    next_other: usize,
+    new: &'a mut dyn FnMut(usize) -> Option<Replacement>,
+}
+
+impl Replacement {
+    fn replace<const D: usize, K: Autodiff>(self, old: &Tensor<D, K>) -> Tensor<D, K> {
+        match self.tensor.is_tracked() {
+            true => self.tensor.into_tensor(self.shape),
+            false => with_context(self.tensor.into_tensor(self.shape), &old.device()),
+        }
+    }
+}
+
+macro_rules! replace {
+    ($replacer:ident.$next:ident, $param:ident) => {{
+        $replacer.$next += 1;
+        match ($replacer.new)($replacer.$next - 1) {
+            Some(new) => $param.map(|old| new.replace(&old)),
+            None => $param,
+        }
+    }};
+}
+
+impl ModuleMapper for Replacer<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        replace!(self.next_float, param)
+    }
+
+    fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
+        replace!(self.next_other, param)
+    }
+
+    fn map_bool<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D, Bool>>,
+    ) -> Param<Tensor<D, Bool>> {
+        replace!(self.next_other, param)
+    }
+}

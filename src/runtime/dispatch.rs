@@ -1,0 +1,126 @@
+//! Handing jobs to workers and waiting for them.
+//!
+//! On a GPU each thread queues its work in a *stream* of its own, and one stream does not wait for
+//! another. A worker could therefore read an input that the caller's stream has not written yet.
+//! So a worker that has its device to itself takes on the caller's stream for the job: the whole
+//! call is then in order on that device, with no waiting. Workers that share a device keep their
+//! own streams, and the work is handed over before and after each job.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::thread;
+
+use burn::tensor::StreamId;
+use rayon::ThreadPool;
+
+use super::rendezvous::Stranded;
+use super::workers::{STACK_BYTES, Workers, refuse_nested_call};
+use super::{Transport, lock};
+use crate::error::{Error, panic_message};
+
+type Task<'a> = (&'a ThreadPool, Box<dyn FnOnce() + Send + 'a>);
+
+/// Each job adds a few frames to the stack of the thread that waits.
+const JOBS_ON_CALLERS_STACK: usize = 32;
+
+impl Workers {
+    /// Runs each job on the worker whose index it carries, and waits for them all.
+    /// The failure reported is that of the first job.
+    pub(crate) fn run<J: Send, R: Send>(
+        &self,
+        transport: &Transport,
+        jobs: Vec<(usize, J)>,
+        work: impl Fn(usize, J) -> Result<R, Error> + Sync,
+    ) -> Result<Vec<R>, Error> {
+        refuse_nested_call()?;
+        let endpoints = || jobs.iter().map(|(index, _)| &self.endpoints[*index]);
+        let is_shared = |endpoint: &&_| endpoints().filter(|other| other == endpoint).count() > 1;
+        let shared: Vec<_> = endpoints()
+            .filter(|e| e.kind.has_streams())
+            .filter(is_shared)
+            .collect();
+        transport.hand_over(shared.iter().copied())?;
+        let stream = StreamId::current();
+        let work = |index: usize, job| match &self.endpoints[index] {
+            endpoint if shared.contains(&endpoint) => {
+                let done = work(index, job)?;
+                transport.hand_over([endpoint]).map(|()| done)
+            }
+            endpoint if endpoint.kind.has_streams() => stream.executes(|| work(index, job)),
+            _ => work(index, job),
+        };
+        let mut outcomes: Vec<_> = jobs.iter().map(|(index, _)| (*index, None)).collect();
+        let work = &work;
+        let tasks = jobs.into_iter().zip(&mut outcomes);
+        let tasks = tasks.map(|((index, job), (_, outcome))| -> Task<'_> {
+            let task = move || {
+                #[cfg(feature = "tracing")]
+                let _span = tracing::debug_span!("replica", index).entered();
+                *outcome = Some(catch_unwind(AssertUnwindSafe(|| work(index, job))));
+            };
+            (&self.pools[index], Box::new(task))
+        });
+        self.run_tasks(tasks.collect())?;
+
+        let mut results = Vec::new();
+        let mut stranded = None;
+        for (index, outcome) in outcomes {
+            let panicked = |message| Error::Replica {
+                index,
+                device: Box::new(self.devices()[index].clone()),
+                message,
+            };
+            match outcome.expect("every task has run") {
+                Ok(result) => results.push(result?),
+                // A replica that others left waiting is the symptom; go on to look for the cause.
+                Err(payload) => match payload.downcast::<Stranded>() {
+                    Ok(symptom) => stranded = stranded.or(Some(panicked(symptom.0))),
+                    Err(payload) => return Err(panicked(panic_message(payload.as_ref()))),
+                },
+            }
+        }
+        stranded.map_or(Ok(results), Err)
+    }
+
+    /// Runs `work` on the first worker, and passes its panic on.
+    pub(super) fn run_on_first<T: Send>(
+        &self,
+        work: impl FnOnce() -> T + Send,
+    ) -> Result<T, Error> {
+        let mut outcome = None;
+        let task = || outcome = Some(catch_unwind(AssertUnwindSafe(work)));
+        self.run_tasks(vec![(&self.pools[0], Box::new(task))])?;
+        Ok(outcome
+            .expect("the task has run")
+            .unwrap_or_else(|panic| resume_unwind(panic)))
+    }
+
+    fn run_tasks(&self, tasks: Vec<Task<'_>>) -> Result<(), Error> {
+        // A rayon thread that waits in a scope takes on other jobs of its pool, which may call
+        // here again until its stack overflows. A plain thread just waits.
+        let wait_here =
+            rayon::current_thread_index().is_none() && tasks.len() <= JOBS_ON_CALLERS_STACK;
+        let run = || {
+            let _turn = lock(&self.turn);
+            spawn_all(&mut tasks.into_iter());
+        };
+        if wait_here {
+            run();
+            return Ok(());
+        }
+        thread::scope(|scope| {
+            let waiter = thread::Builder::new().stack_size(STACK_BYTES);
+            waiter.spawn_scoped(scope, run).map(drop)
+        })
+        .map_err(|error| Error::config(format!("cannot start a thread to wait on: {error}")))
+    }
+}
+
+/// A scope belongs to one pool, so the scopes nest: every job has started before the first wait.
+fn spawn_all(tasks: &mut std::vec::IntoIter<Task<'_>>) {
+    if let Some((pool, task)) = tasks.next() {
+        pool.in_place_scope(|scope| {
+            scope.spawn(|_| task());
+            spawn_all(tasks);
+        });
+    }
+}

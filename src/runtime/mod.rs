@@ -1,0 +1,33 @@
+//! The devices at run time: their worker threads, transfers between them, and measurements.
+
+pub(crate) mod deadline;
+mod dispatch;
+mod heap;
+mod lock;
+mod mesh;
+#[cfg_attr(
+    not(feature = "flex"),
+    allow(dead_code, reason = "only `SyncBatchNorm` uses it")
+)]
+mod rendezvous;
+mod report;
+mod topology;
+mod transport;
+mod workers;
+
+pub(crate) use lock::lock;
+pub(crate) use mesh::Mesh;
+pub(crate) use rendezvous::{Graphs, Member, Rendezvous};
+pub(crate) use report::{Content, Meter, Stage};
+pub use report::{ReplicaReport, Report, Traffic};
+pub(crate) use topology::{HOME, Topology};
+#[cfg(feature = "flex")]
+pub(crate) use transport::cpu_hop;
+#[cfg(all(test, feature = "flex"))]
+pub(crate) use transport::fake;
+pub(crate) use transport::{
+    BurnDriver, DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT, Driver, Endpoint, Path, Read, Rounds,
+    Transfer, Transport,
+};
+pub use workers::Workers;
+pub(crate) use workers::refuse_nested_call;

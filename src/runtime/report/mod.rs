@@ -1,0 +1,91 @@
+//! Where the time of parallel calls goes.
+
+mod meter;
+mod table;
+
+use std::time::Duration;
+
+use burn::tensor::Device;
+
+pub(crate) use meter::{Content, Meter, Stage};
+
+/// Times and traffic, added up over calls. It prints as a table.
+///
+/// [`with_report`](crate::DataParallelConfig::with_report) turns it on, and
+/// [`take_report`](crate::DataParallel::take_report) gives it. Time outside the wrapper, such as
+/// loading data or the `backward()` that follows a `par_run`, is not in it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Report {
+    /// The parallel calls that succeeded.
+    pub calls: u64,
+    /// Time spent splitting inputs and moving them to the replicas.
+    pub scatter: Duration,
+    /// Time spent copying weights and running statistics to the replicas.
+    pub replicate: Duration,
+    /// Time from the replicas' start until the last had finished.
+    pub apply: Duration,
+    /// Time spent joining outputs, and on a loss that is computed from them.
+    pub gather: Duration,
+    /// Time spent adding up gradients and running statistics.
+    pub reduce: Duration,
+    /// Time spent in optimizer steps.
+    pub update: Duration,
+    /// One entry per replica, in the order of the device list.
+    pub replicas: Vec<ReplicaReport>,
+    /// One entry per device that sent or received anything.
+    pub traffic: Vec<Traffic>,
+    /// What made these calls slower than they could be, each with its cure.
+    pub warnings: Vec<String>,
+}
+
+/// One replica's part of a [`Report`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ReplicaReport {
+    /// The replica's device.
+    pub device: Device,
+    /// The rows that it computed.
+    pub rows: u64,
+    /// Time until its device had finished its shards.
+    pub compute: Duration,
+    /// The rest of [`Report::apply`], in which it waited for slower replicas.
+    pub waiting: Duration,
+}
+
+/// What one device sent and received, both counted together.
+///
+/// What burn moves by itself is not seen: a module's plain `Tensor` fields, an optimizer's state, and
+/// gradients in the `backward()` that follows a `par_run`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// The device.
+    pub device: Device,
+    /// Bytes of parameters.
+    pub weight_bytes: u64,
+    /// Bytes of the parameters' gradients.
+    pub gradient_bytes: u64,
+    /// Bytes of running statistics.
+    pub statistic_bytes: u64,
+    /// Bytes of inputs and outputs.
+    pub batch_bytes: u64,
+    /// The number of transfers.
+    pub transfers: u64,
+}
+
+impl Report {
+    /// The time of all stages together.
+    pub fn total(&self) -> Duration {
+        self.scatter + self.replicate + self.apply + self.gather + self.reduce + self.update
+    }
+
+    /// The share of [`total`](Self::total), from 0 to 1, in which no replica computed its shard.
+    /// More replicas do not shrink that time, so it limits the speed-up.
+    pub fn serial_share(&self) -> f64 {
+        match self.total() {
+            Duration::ZERO => 0.0,
+            total => 1.0 - self.apply.div_duration_f64(total),
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The distinct devices of a call.
+
+use super::Endpoint;
+
+/// The rank of the module's own device.
+pub(crate) const HOME: usize = 0;
+
+/// The home and the replicas' devices, each once. A device's place in that list is its *rank*.
+/// Replicas that share a device, such as the cores of a CPU, share a rank.
+#[derive(Debug)]
+pub(crate) struct Topology {
+    pub(crate) ranks: Vec<Endpoint>,
+    /// The rank of each replica.
+    pub(crate) rank_of: Vec<usize>,
+}
+
+impl Topology {
+    pub(crate) fn new(home: Endpoint, replicas: &[Endpoint]) -> Self {
+        let mut ranks = vec![home];
+        let mut rank = |replica: &Endpoint| {
+            let known = ranks.iter().position(|rank| rank == replica);
+            known.unwrap_or_else(|| {
+                ranks.push(replica.clone());
+                ranks.len() - 1
+            })
+        };
+        let rank_of = replicas.iter().map(&mut rank).collect();
+        Self { ranks, rank_of }
+    }
+
+    pub(crate) fn home(&self) -> &Endpoint {
+        &self.ranks[HOME]
+    }
+
+    pub(crate) fn endpoint_of(&self, replica: usize) -> &Endpoint {
+        &self.ranks[self.rank_of[replica]]
+    }
+
+    pub(crate) fn replicas_at(&self, rank: usize) -> Vec<usize> {
+        let replicas = 0..self.rank_of.len();
+        replicas.filter(|&r| self.rank_of[r] == rank).collect()
+    }
+}

@@ -1,0 +1,373 @@
+//! A driver for tests, whose devices are all the CPU but behave as cards or servers do.
+//!
+//! It records each call, makes devices slow, silent, full or dead, and notes every breach of the
+//! rules that real devices have. The real ones would give no error, only wrong numbers or a hang.
+//!
+//! A CUDA card has a stream per thread, recycles memory as soon as a tensor is dropped, and matches
+//! untagged sends and receives in the order in which it got them. A server works in order, is
+//! blocked while it fetches, and loses its session if it uses a tensor whose fetch has failed.
+
+use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use burn::backend::Flex;
+use burn::tensor::{Bytes, DType, Device, StreamId, TensorData, read_sync};
+
+use super::driver::Pending;
+use super::{Driver, Endpoint};
+use crate::compat::Kind;
+use crate::params::AnyTensor;
+use crate::runtime::lock;
+
+/// A call to the driver. Devices are numbered from 1, and 0 is the host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Call {
+    Copy {
+        from: usize,
+        to: usize,
+        bytes: usize,
+    },
+    Upload {
+        to: usize,
+        bytes: usize,
+    },
+    Read {
+        from: usize,
+        bytes: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fault {
+    OutOfMemory,
+    Dead,
+    Silent,
+    /// Each read takes this long.
+    Slow(Duration),
+    /// The server misses the next request for one of its tensors, until it offers another.
+    LostWakeup,
+}
+
+#[derive(Debug, Default)]
+struct FakeDevice {
+    fault: Option<Fault>,
+    /// The streams with work that has not been waited for.
+    queued: HashSet<StreamId>,
+    /// Those of them that ran a replica's closure.
+    computing: HashSet<StreamId>,
+    /// Its sends and receives, in the order in which it got them.
+    transfer_stream: VecDeque<usize>,
+    /// The server that it is blocked on, and whether it holds a tensor that never came.
+    fetching_from: Option<usize>,
+    fetch_failed: bool,
+}
+
+/// An NCCL transfer that has not been waited for.
+#[derive(Debug)]
+struct Flight {
+    target: usize,
+    stream: StreamId,
+    source_memory: Option<Weak<Bytes>>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct World {
+    devices: Vec<FakeDevice>,
+    flights: Vec<Flight>,
+    /// After so many more moments, this device gets this fault.
+    countdown: Option<(usize, usize, Fault)>,
+    pub(crate) calls: Vec<Call>,
+    /// The pairs of cards that have needed a communicator.
+    pub(crate) pairs: BTreeSet<[usize; 2]>,
+    pub(crate) most_in_flight: usize,
+    breaches: BTreeSet<&'static str>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Fake {
+    /// The number and the kind of each replica's device.
+    replicas: Vec<(usize, Kind)>,
+    caller: StreamId,
+    pub(crate) world: Arc<Mutex<World>>,
+}
+
+impl Fake {
+    pub(crate) fn new(replicas: Vec<(usize, Kind)>) -> Arc<Self> {
+        let devices = (0..=replicas.len())
+            .map(|_| FakeDevice::default())
+            .collect();
+        let world = Arc::new(Mutex::new(World {
+            devices,
+            ..World::default()
+        }));
+        Arc::new(Self {
+            replicas,
+            caller: StreamId::current(),
+            world,
+        })
+    }
+
+    /// Gives `device` a fault after so many moments. A transfer and a closure are one moment each.
+    pub(crate) fn fail_after(&self, moments: usize, device: usize, fault: Fault) {
+        lock(&self.world).countdown = Some((moments, device, fault));
+    }
+
+    /// Takes all faults away, and says whether the one that was set had come.
+    pub(crate) fn heal(&self) -> bool {
+        let mut world = lock(&self.world);
+        world.flights.clear();
+        world.devices.fill_with(FakeDevice::default);
+        world.countdown.take().is_none()
+    }
+
+    /// Says that the calling replica queues kernels, which read what the caller has prepared.
+    pub(crate) fn compute(&self) {
+        let name = std::thread::current()
+            .name()
+            .map(str::to_owned)
+            .unwrap_or_default();
+        let Some(replica) = name.strip_prefix("replica-") else {
+            return;
+        };
+        let (id, _) = self.replicas[replica.parse::<usize>().unwrap()];
+        let (mut world, stream) = (lock(&self.world), StreamId::current());
+        world.tick();
+        if stream != self.caller && world.devices[id].queued.contains(&self.caller) {
+            world
+                .breaches
+                .insert("a replica reads what the caller's stream may not have written");
+        }
+        world.use_device(id);
+        world.devices[id].queued.insert(stream);
+        world.devices[id].computing.insert(stream);
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_sound(&self) {
+        let mut world = lock(&self.world);
+        world.check_flights();
+        let devices = &mut world.devices;
+        // A transfer runs when it is first on both its cards.
+        while let Some(ready) = (devices
+            .iter()
+            .filter_map(|d| d.transfer_stream.front().copied()))
+        .find(|id| {
+            devices
+                .iter()
+                .filter(|d| d.transfer_stream.front() == Some(id))
+                .count()
+                == 2
+        }) {
+            devices
+                .iter_mut()
+                .for_each(|d| d.transfer_stream.retain(|id| *id != ready));
+        }
+        if devices
+            .iter()
+            .any(|device| !device.transfer_stream.is_empty())
+        {
+            world
+                .breaches
+                .insert("two cards got their transfers in different orders");
+        }
+        assert!(world.breaches.is_empty(), "{:?}", world.breaches);
+    }
+
+    fn send_by_nccl(&self, tensor: &AnyTensor, from: usize, to: usize, id: usize) {
+        let (mut world, stream) = (lock(&self.world), StreamId::current());
+        let refused = matches!(tensor.dtype(), DType::I16 | DType::U16 | DType::Flex32);
+        let (source, target) = (&world.devices[from], &world.devices[to]);
+        let rules = [
+            (refused, "NCCL refuses the type"),
+            (
+                tensor.is_tracked(),
+                "the gradient would come back without fences",
+            ),
+            (
+                source.fault == Some(Fault::OutOfMemory),
+                "the source failed, so the receiver waits for ever",
+            ),
+            (
+                target.queued.contains(&stream),
+                "a receive overwrites memory that queued kernels may use",
+            ),
+        ];
+        world
+            .breaches
+            .extend(rules.iter().filter(|rule| rule.0).map(|rule| rule.1));
+        let source_memory = match tensor {
+            AnyTensor::Float(tensor) => tensor.clone().try_into_primitive::<Flex>().ok(),
+            _ => None,
+        };
+        let source_memory = source_memory.map(|tensor| Arc::downgrade(&tensor.data_arc()));
+        world.flights.push(Flight {
+            target: to,
+            stream,
+            source_memory,
+        });
+        world.most_in_flight = world.most_in_flight.max(world.flights.len());
+        world.pairs.insert([from.min(to), from.max(to)]);
+
+        // The two cards are told one after the other, with no common lock.
+        world.devices[from].transfer_stream.push_back(id);
+        drop(world);
+        std::thread::sleep(Duration::from_micros(50));
+        lock(&self.world).devices[to].transfer_stream.push_back(id);
+    }
+}
+
+impl World {
+    fn tick(&mut self) {
+        match &mut self.countdown {
+            Some((0, device, fault)) => {
+                self.devices[*device].fault = Some(*fault);
+                self.countdown = None;
+            }
+            Some((moments, ..)) => *moments -= 1,
+            None => {}
+        }
+    }
+
+    fn use_device(&mut self, id: usize) {
+        if self.devices[id].fetch_failed {
+            self.breaches
+                .insert("a server uses a tensor whose fetch has failed");
+        }
+    }
+
+    fn check_flights(&mut self) {
+        let mut memories = self.flights.iter().flat_map(|flight| &flight.source_memory);
+        if memories.any(|memory| memory.strong_count() == 0) {
+            self.breaches
+                .insert("a source was freed before it had left");
+        }
+    }
+
+    fn fetch(&mut self, from: usize, to: usize) {
+        let was_blocked = self.devices[to]
+            .fetching_from
+            .take_if(|source| *source == from)
+            .is_some();
+        match self.devices[from].fault {
+            Some(Fault::Dead) => {
+                _ = self
+                    .breaches
+                    .insert("a server is told to fetch from a dead one")
+            }
+            Some(Fault::LostWakeup) if was_blocked => self.devices[from].fault = None,
+            Some(Fault::LostWakeup | Fault::Silent) => self.devices[to].fetching_from = Some(from),
+            _ => {}
+        }
+        // The source may die with the transfer under way.
+        self.tick();
+        if self.devices[from].fault == Some(Fault::Dead) {
+            self.devices[to].fetch_failed = true;
+        }
+    }
+
+    /// Whether a read that began at `start` has ended.
+    fn answers(&mut self, id: usize, stream: StreamId, start: Instant) -> Result<bool, String> {
+        self.check_flights();
+        let device = &mut self.devices[id];
+        match device.fault {
+            Some(Fault::Dead) => return Err("the connection is closed".to_owned()),
+            Some(Fault::OutOfMemory) => return Err("can't allocate buffer of size: 512".to_owned()),
+            Some(Fault::Silent) => return Ok(false),
+            Some(Fault::Slow(delay)) if start.elapsed() < delay => return Ok(false),
+            _ if device.fetching_from.is_some() => return Ok(false),
+            _ => {}
+        }
+        device.queued.remove(&stream);
+        device.computing.remove(&stream);
+        self.flights
+            .retain(|flight| (flight.target, flight.stream) != (id, stream));
+        Ok(true)
+    }
+}
+
+impl Driver for Fake {
+    fn open(&self, _: &[Device]) -> Vec<Endpoint> {
+        let endpoint = |&(fake_id, kind)| Endpoint {
+            device: Device::flex(),
+            kind,
+            fake_id,
+        };
+        self.replicas.iter().map(endpoint).collect()
+    }
+
+    fn expect_transfer(&self, source: &Endpoint, target: &Endpoint) {
+        let (mut world, stream) = (lock(&self.world), StreamId::current());
+        world.tick();
+        world.check_flights();
+        let others = &world.devices[source.fake_id].computing;
+        if stream == self.caller && others.iter().any(|other| *other != stream) {
+            world
+                .breaches
+                .insert("the caller reads what a replica's stream may not have written");
+        }
+        for end in [source, target]
+            .into_iter()
+            .filter(|end| end.kind.has_streams())
+        {
+            world.use_device(end.fake_id);
+            world.devices[end.fake_id].queued.insert(stream);
+        }
+    }
+
+    fn copy(&self, tensor: AnyTensor, source: &Endpoint, target: &Endpoint) -> AnyTensor {
+        let (from, to, bytes) = (source.fake_id, target.fake_id, tensor.bytes());
+        let mut world = lock(&self.world);
+        world.calls.push(Call::Copy { from, to, bytes });
+        let id = world.calls.len();
+        if [source.kind, target.kind] == [Kind::Remote; 2] {
+            world.fetch(from, to);
+        }
+        drop(world);
+        if [source.kind, target.kind] == [Kind::Cuda; 2] {
+            self.send_by_nccl(&tensor, from, to, id);
+        }
+        match tensor {
+            // Memory of its own, so that the source's can be seen to go.
+            AnyTensor::Float(_) if tensor.dtype().is_float() => {
+                (tensor.clone().into_flat() * 1.0).into()
+            }
+            other => other,
+        }
+    }
+
+    fn upload(&self, data: TensorData, target: &Endpoint) -> AnyTensor {
+        let (to, bytes) = (target.fake_id, data.as_bytes().len());
+        lock(&self.world).calls.push(Call::Upload { to, bytes });
+        AnyTensor::from_data(data, &target.device)
+    }
+
+    fn read(&self, tensor: AnyTensor, source: &Endpoint) -> Pending {
+        let (from, stream, start) = (source.fake_id, StreamId::current(), Instant::now());
+        lock(&self.world).calls.push(Call::Read {
+            from,
+            bytes: tensor.bytes(),
+        });
+        let world = self.world.clone();
+        Box::new(move |patience| {
+            let since = Instant::now();
+            while !lock(&world).answers(from, stream, start)? {
+                if since.elapsed() >= patience {
+                    return Ok(None);
+                }
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            read_sync(tensor.clone().into_data()).map(Some)
+        })
+    }
+
+    /// On CUDA it orders nothing.
+    fn flush(&self, endpoint: &Endpoint) -> Result<(), String> {
+        if endpoint.kind == Kind::Wgpu {
+            let device = &mut lock(&self.world).devices[endpoint.fake_id];
+            device.queued.remove(&StreamId::current());
+            device.computing.remove(&StreamId::current());
+        }
+        Ok(())
+    }
+}

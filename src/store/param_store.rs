@@ -1,0 +1,212 @@
+//! What each device holds of each tensor, and whether that is current.
+//!
+//! A module can change in many ways, and most of them leave most tensors alone: an optimizer step
+//! on a LoRA model, a write to a plain field, a switch to validation mode. burn gives no notice of
+//! which tensors changed. So beside the copies of a tensor the store keeps a clone of the tensor at
+//! home that they were made from. That clone costs no memory while the tensor is unchanged. When
+//! the module may have changed, each tensor is compared with its clone, on the home device, and only
+//! those that differ are sent. However a change was made, it is found.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use burn::module::ParamId;
+use burn::tensor::{Device, Tensor};
+
+use crate::collective::{Collective, Owned};
+use crate::compat::share_memory;
+use crate::error::Error;
+use crate::params::{AnyTensor, Flat};
+use crate::runtime::{Content, Endpoint, HOME, lock};
+
+/// A tensor at home that every rank is to have.
+pub(crate) struct Wanted {
+    pub(crate) id: ParamId,
+    pub(crate) tensor: AnyTensor,
+    pub(crate) is_frozen: bool,
+}
+
+/// The copies of one tensor.
+#[derive(Clone, Debug)]
+struct Slot {
+    id: ParamId,
+    /// The tensor at home, as it was when the copies were made.
+    source: AnyTensor,
+    copies: Arc<[(Endpoint, AnyTensor)]>,
+    /// Whether it has had a gradient, so that the next optimizer step will change it.
+    has_gradient: bool,
+}
+
+impl Slot {
+    fn new(id: ParamId, source: AnyTensor, ranks: &[Endpoint], copies: Vec<AnyTensor>) -> Self {
+        let away = ranks.iter().cloned().zip(copies).skip(HOME + 1);
+        Self {
+            id,
+            source,
+            copies: away.collect(),
+            has_gradient: false,
+        }
+    }
+
+    /// Its copies on these ranks alone, if it has them all.
+    fn on(&self, away: &[Endpoint]) -> Option<Self> {
+        let copy = |rank| self.copies.iter().find(|(at, _)| at == rank).cloned();
+        let copies = match self.copies.iter().map(|(at, _)| at).eq(away) {
+            true => self.copies.clone(),
+            false => away.iter().map(copy).collect::<Option<_>>()?,
+        };
+        Some(Self {
+            copies,
+            ..self.clone()
+        })
+    }
+}
+
+/// One slot per position of a module's tensors. Any slot may be stale, so none is used unchecked.
+#[derive(Debug, Default)]
+pub(crate) struct ParamStore(Mutex<Vec<Option<Slot>>>);
+
+impl ParamStore {
+    /// A store for a module that is about to change, while its clones go on with this one.
+    ///
+    /// Before an optimizer step it lets go of the tensors that the step will change. Otherwise
+    /// their old values would stay in memory, only to be compared.
+    pub(crate) fn fork(&self, is_step: bool) -> Self {
+        let keep =
+            |slot: &Option<Slot>| slot.clone().filter(|slot| !(is_step && slot.has_gradient));
+        Self(Mutex::new(lock(&self.0).iter().map(keep).collect()))
+    }
+
+    pub(crate) fn note_gradients(&self, grads: &[Option<Flat>]) {
+        for (slot, grad) in lock(&self.0).iter_mut().zip(grads) {
+            if let Some(slot) = slot {
+                slot.has_gradient |= grad.is_some();
+            }
+        }
+    }
+
+    /// Stops trusting what is on a device that has failed.
+    pub(crate) fn forget(&self, device: &Device) {
+        for slot in lock(&self.0).iter_mut().flatten() {
+            let sound = slot.copies.iter().filter(|(at, _)| at.device != *device);
+            slot.copies = sound.cloned().collect();
+        }
+    }
+
+    /// Takes in the `copies`, by rank, that a caller has made of the tensor `source`.
+    pub(crate) fn insert(
+        &self,
+        position: usize,
+        source: Wanted,
+        ranks: &[Endpoint],
+        copies: Vec<AnyTensor>,
+    ) {
+        let mut slots = lock(&self.0);
+        let len = slots.len().max(position + 1);
+        slots.resize(len, None);
+        slots[position] = Some(Slot::new(source.id, source.tensor, ranks, copies));
+    }
+
+    /// Sends what has changed, and gives each wanted tensor's copies on the ranks after the home.
+    pub(crate) fn refresh(
+        &self,
+        wanted: Vec<Option<Wanted>>,
+        collective: Collective<'_>,
+    ) -> Result<Vec<Option<Vec<AnyTensor>>>, Error> {
+        let mut slots = self.current_slots(&wanted, collective)?;
+        // Stale copies go before their successors come.
+        lock(&self.0).clone_from(&slots);
+
+        let stale = wanted
+            .into_iter()
+            .zip(&mut slots)
+            .filter(|(_, slot)| slot.is_none());
+        let stale: Vec<_> = stale
+            .filter_map(|(wanted, slot)| Some((wanted?, slot)))
+            .collect();
+        if !stale.is_empty() {
+            let owned = stale.iter().map(|(wanted, _)| Owned {
+                tensor: wanted.tensor.clone(),
+                owner: HOME,
+                outlasts: wanted.is_frozen,
+            });
+            let copies = collective.all_gather(owned.collect(), Content::Weights)?;
+            // Calls from other threads will use these copies.
+            collective
+                .transport
+                .hand_over(&collective.ranks[HOME + 1..])?;
+            for ((wanted, slot), copies) in stale.into_iter().zip(copies) {
+                *slot = Some(Slot::new(
+                    wanted.id,
+                    wanted.tensor,
+                    collective.ranks,
+                    copies,
+                ));
+            }
+            lock(&self.0).clone_from(&slots);
+        }
+        let copies = |slot: Slot| slot.copies.iter().map(|(_, copy)| copy.clone()).collect();
+        Ok(slots.into_iter().map(|slot| slot.map(copies)).collect())
+    }
+
+    /// For each wanted tensor, the slot that holds its value on every rank, if there is one.
+    fn current_slots(
+        &self,
+        wanted: &[Option<Wanted>],
+        collective: Collective<'_>,
+    ) -> Result<Vec<Option<Slot>>, Error> {
+        let Collective { ranks, transport } = collective;
+        let old = lock(&self.0).clone();
+        // A tensor keeps its id when layers are added before it, and its position when it is loaded.
+        let by_id: HashMap<_, _> = old.iter().flatten().map(|slot| (slot.id, slot)).collect();
+        let mut slots = vec![None; wanted.len()];
+        let (mut compared, mut verdicts) = (Vec::new(), Vec::new());
+        for (position, wanted) in wanted.iter().enumerate() {
+            let Some(Wanted { id, tensor, .. }) = wanted else {
+                continue;
+            };
+            let candidate = by_id
+                .get(id)
+                .copied()
+                .or_else(|| old.get(position)?.as_ref());
+            let candidate = candidate.filter(|slot| is_comparable(&slot.source, tensor));
+            let Some(slot) = candidate.and_then(|slot| slot.on(&ranks[HOME + 1..])) else {
+                continue;
+            };
+            if tensor.len() > 0 && !share_memory(&slot.source, tensor) {
+                compared.push(position);
+                verdicts.push(are_equal(slot.source.clone(), tensor.clone()));
+            }
+            slots[position] = Some(Slot {
+                id: *id,
+                source: tensor.clone(),
+                ..slot
+            });
+        }
+        if !verdicts.is_empty() {
+            let verdicts = transport.read_from(Tensor::cat(verdicts, 0), &ranks[HOME])?;
+            for (position, verdict) in compared.into_iter().zip(verdicts.iter::<f64>()) {
+                slots[position].take_if(|_| verdict == 0.0);
+            }
+        }
+        Ok(slots)
+    }
+}
+
+fn is_comparable(a: &AnyTensor, b: &AnyTensor) -> bool {
+    a.shape() == b.shape() && a.dtype() == b.dtype() && a.device() == b.device()
+}
+
+/// 1 if the tensors are equal and 0 if not, on their device. One that holds NaN equals nothing.
+fn are_equal(a: AnyTensor, b: AnyTensor) -> Flat {
+    let equal = match (a.flatten(), b.flatten()) {
+        // 0 equals -0, but their reciprocals differ.
+        (AnyTensor::Float(a), AnyTensor::Float(b)) => {
+            (a.clone().equal(b.clone())).bool_and(a.recip().equal(b.recip()))
+        }
+        (AnyTensor::Int(a), AnyTensor::Int(b)) => a.equal(b),
+        (AnyTensor::Bool(a), AnyTensor::Bool(b)) => a.equal(b),
+        _ => unreachable!("tensors of one type are of one kind"),
+    };
+    equal.all().float()
+}

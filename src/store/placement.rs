@@ -1,0 +1,37 @@
+//! How one module maps onto one list of devices.
+
+use burn::module::Module;
+
+use crate::collective::Collective;
+use crate::error::Error;
+use crate::params::Layout;
+use crate::runtime::{Endpoint, Topology, Transport};
+
+/// Everything that replicating and reducing need to know, valid until the module changes.
+#[derive(Debug)]
+pub(crate) struct Placement {
+    pub(crate) layout: Layout,
+    pub(crate) topology: Topology,
+}
+
+impl Placement {
+    /// `replicas` is not empty. A module without tensors is at home on the first of them.
+    pub(crate) fn new<M: Module>(
+        module: &M,
+        replicas: &[Endpoint],
+        transport: &Transport,
+    ) -> Result<Self, Error> {
+        let layout = Layout::of(module);
+        let home = match Layout::home(module)? {
+            Some(device) => transport.locate(&device),
+            None => replicas[0].clone(),
+        };
+        let topology = Topology::new(home, replicas);
+        Ok(Self { layout, topology })
+    }
+
+    pub(crate) fn collective<'a>(&'a self, transport: &'a Transport) -> Collective<'a> {
+        let ranks = &self.topology.ranks;
+        Collective { ranks, transport }
+    }
+}

@@ -1,0 +1,270 @@
+//! A module on each rank, and the replicas that are made from it without a transfer.
+
+use burn::module::Module;
+use burn::tensor::{Shape, TensorData};
+
+use super::param_store::Wanted;
+use super::{ParamStore, Placement};
+use crate::collective::Owned;
+use crate::compat::{SharedGraph, isolate};
+use crate::error::Error;
+use crate::params::{
+    AnyTensor, Edit, Layout, Replacement, Role, Values, edit, read, replace_tensors,
+    visited_tensors,
+};
+use crate::runtime::{Content, HOME, Transport};
+
+/// What the parameters of a replica track.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Leaves {
+    /// What the template's do.
+    AsIs,
+    /// The trainable ones are new leaves, so that the replica has a graph to itself.
+    Own,
+    /// Nothing.
+    None,
+}
+
+/// What one call makes its replicas from, by rank.
+pub(crate) struct Templates<M> {
+    pub(crate) modules: Vec<M>,
+    /// The running statistics as they were when the call began. Empty if there are none.
+    pub(crate) statistics: Vec<Values>,
+}
+
+impl Placement {
+    /// The running statistics on every rank. They are read on every call, since the module's clones
+    /// share them and can change them at any time.
+    pub(crate) fn statistics<M: Module>(
+        &self,
+        module: &M,
+        transport: &Transport,
+    ) -> Result<Vec<Values>, Error> {
+        let (entries, ranks) = (&self.layout.entries, self.topology.ranks.len());
+        if !self.layout.has(Role::Statistic) {
+            return Ok(vec![Values::new(); ranks]);
+        }
+        // `valid` applies the updates that wait in a statistic, which a visitor would miss.
+        let values = read(&module.valid(), false, |index| {
+            entries[index].role == Role::Statistic
+        });
+        let (mut indices, mut owned) = (Vec::new(), Vec::new());
+        for (index, value) in values.into_iter().enumerate() {
+            let Some(value) = value else { continue };
+            // A `fork` of a clone takes the shared statistics along.
+            owned.push(Owned::new(
+                transport.send_uncounted(value, self.topology.home())?,
+                HOME,
+            ));
+            indices.push(index);
+        }
+        let copies = self
+            .collective(transport)
+            .all_gather(owned, Content::Statistics)?;
+        let mut statistics = vec![vec![None; entries.len()]; ranks];
+        for (index, copies) in indices.into_iter().zip(copies) {
+            for (values, copy) in statistics.iter_mut().zip(copies) {
+                values[index] = Some(copy.into_flat());
+            }
+        }
+        Ok(statistics)
+    }
+
+    /// `module` on every rank after the home. The copies track nothing, so they can be kept from
+    /// call to call.
+    pub(crate) fn copy<M: Module>(
+        &self,
+        module: &M,
+        statistics: &[Values],
+        store: &ParamStore,
+        transport: &Transport,
+    ) -> Result<Vec<M>, Error> {
+        self.assemble(module, statistics, &[], store, transport)
+    }
+
+    /// `module` on every rank, with gradients flowing back to its parameters. All of it is in one
+    /// graph with `graph`.
+    pub(crate) fn link<M: Module>(
+        &self,
+        module: &M,
+        store: &ParamStore,
+        transport: &Transport,
+        mut graph: SharedGraph,
+    ) -> Result<Templates<M>, Error> {
+        let (entries, statistics) = (&self.layout.entries, self.statistics(module, transport)?);
+        let tracked = read(module, true, |index| entries[index].is_tracked());
+        let tracked: Values = tracked
+            .into_iter()
+            .map(|value| Some(graph.link(value?)))
+            .collect();
+        graph.merge(transport)?;
+
+        let owned = tracked
+            .iter()
+            .flatten()
+            .map(|link| Owned::new(link.clone(), HOME));
+        let mut copies = self
+            .collective(transport)
+            .all_gather(owned.collect(), Content::Weights)?
+            .into_iter();
+        let links: Vec<_> = tracked
+            .iter()
+            .map(|link| link.as_ref().and_then(|_| copies.next()))
+            .collect();
+
+        let shapes = shapes(module);
+        let home = replace_tensors(
+            own_statistics(module, &self.layout),
+            entries.len(),
+            |position| {
+                let tensor = links.get(position)?.as_ref()?[HOME].clone();
+                Some(Replacement {
+                    tensor,
+                    shape: shapes[position].clone(),
+                })
+            },
+        );
+        let mut modules = vec![home];
+        modules.extend(self.assemble(module, &statistics, &links, store, transport)?);
+        Ok(Templates {
+            modules,
+            statistics,
+        })
+    }
+
+    /// A replica of `template`, with running statistics of its own that start at `statistics`.
+    pub(crate) fn instance<M: Module>(
+        &self,
+        template: &M,
+        statistics: &Values,
+        leaves: Leaves,
+    ) -> M {
+        let replica = own_statistics(template, &self.layout);
+        if statistics.is_empty() && leaves == Leaves::AsIs {
+            return replica;
+        }
+        edit(replica, |index| {
+            match (self.layout.entries[index].role, leaves) {
+                (Role::Statistic, _) => statistics[index].clone().map_or(Edit::Keep, Edit::Set),
+                (Role::Constant, _) | (_, Leaves::AsIs) => Edit::Keep,
+                (Role::Trainable, Leaves::Own) => Edit::Leaf,
+                _ => Edit::Detach,
+            }
+        })
+    }
+
+    /// One replica for each of the topology's.
+    pub(crate) fn instances<M: Module>(&self, templates: &Templates<M>, leaves: Leaves) -> Vec<M> {
+        let make = |&rank: &usize| {
+            self.instance(
+                &templates.modules[rank],
+                &templates.statistics[rank],
+                leaves,
+            )
+        };
+        self.topology.rank_of.iter().map(make).collect()
+    }
+
+    /// The module on each rank after the home. `links` has some tensors by position and rank, and
+    /// the store supplies the other parameters.
+    fn assemble<M: Module>(
+        &self,
+        module: &M,
+        statistics: &[Values],
+        links: &[Option<Vec<AnyTensor>>],
+        store: &ParamStore,
+        transport: &Transport,
+    ) -> Result<Vec<M>, Error> {
+        let (entries, ranks) = (&self.layout.entries, &self.topology.ranks);
+        if ranks.len() == 1 {
+            return Ok(Vec::new());
+        }
+        let link = |position: usize| links.get(position)?.as_ref();
+        let wanted = visited_tensors(module)
+            .into_iter()
+            .enumerate()
+            .map(|(position, visited)| {
+                let role = entries.get(position).map(|entry| entry.role);
+                (role != Some(Role::Statistic) && link(position).is_none()).then(|| Wanted {
+                    id: visited.id,
+                    tensor: visited.tensor.without_autodiff(),
+                    is_frozen: role != Some(Role::Trainable),
+                })
+            });
+        let stored = store.refresh(wanted.collect(), self.collective(transport))?;
+
+        let shapes = shapes(module);
+        let on_rank = |rank: usize| {
+            let fill = |frame: M| {
+                replace_tensors(frame, entries.len(), |position| {
+                    let statistic = || statistics[rank].get(position)?.clone().map(AnyTensor::from);
+                    let tensor = (stored[position]
+                        .as_ref()
+                        .map(|copies| copies[rank - 1].clone()))
+                    .or_else(|| Some(link(position)?[rank].clone()))
+                    .or_else(statistic)?;
+                    Some(Replacement {
+                        tensor,
+                        shape: shapes[position].clone(),
+                    })
+                })
+            };
+            self.with_constants(module, fill, rank, transport)
+        };
+        (HOME + 1..ranks.len()).map(on_rank).collect()
+    }
+
+    /// `fill(module)`, with its plain `Tensor` fields moved to `rank` too.
+    ///
+    /// No visitor sees those, so only `Module::to_device` can move them, along with all else that is
+    /// not there yet. Where they must pass through the host, the parameters are first swapped for
+    /// stand-ins that are there already.
+    fn with_constants<M: Module>(
+        &self,
+        module: &M,
+        fill: impl Fn(M) -> M,
+        rank: usize,
+        transport: &Transport,
+    ) -> Result<M, Error> {
+        let (home, target) = (self.topology.home(), &self.topology.ranks[rank]);
+        let filled = fill(own_statistics(module, &self.layout));
+        if filled
+            .devices()
+            .iter()
+            .all(|device| *device == target.device)
+        {
+            return Ok(filled);
+        }
+        let Some(host) = transport.detour(home, target)? else {
+            return transport.send_constants(filled, home, target);
+        };
+        let visited = visited_tensors(module);
+        let hollow = replace_tensors(filled, self.layout.entries.len(), |position| {
+            let shape = Shape::from(vec![1; visited[position].tensor.shape().num_dims()]);
+            let data = match visited[position].tensor {
+                AnyTensor::Float(_) => TensorData::from([0.0_f32]),
+                AnyTensor::Int(_) => TensorData::from([0_i32]),
+                AnyTensor::Bool(_) => TensorData::from([false]),
+            };
+            Some(Replacement {
+                tensor: AnyTensor::from_data(data, &host.device),
+                shape,
+            })
+        });
+        let on_host = transport.send_constants(hollow, home, &host)?;
+        transport.send_constants(fill(on_host), &host, target)
+    }
+}
+
+fn shapes<M: Module>(module: &M) -> Vec<Shape> {
+    let visited = visited_tensors(module).into_iter();
+    visited.map(|visited| visited.tensor.shape()).collect()
+}
+
+fn own_statistics<M: Module>(module: &M, layout: &Layout) -> M {
+    if layout.has(Role::Statistic) {
+        isolate(module)
+    } else {
+        module.clone()
+    }
+}

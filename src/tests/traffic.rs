@@ -1,0 +1,94 @@
+//! Which transfers are made.
+
+use super::*;
+use crate::engine::Engine;
+
+fn weight_calls(kind: Kind, config: &DataParallelConfig, inputs: usize) -> Vec<Call> {
+    let (model, fake) = wrap(config, linear(inputs, 128, 0).valid(), devices(kind, 4));
+    model.par_each(|_, _, _| ()).unwrap();
+    let mut calls = take_calls(&fake);
+    calls.retain(|call| !matches!(call, Call::Read { bytes: 4, .. }));
+    calls
+}
+
+#[test]
+fn a_small_payload_goes_straight_to_each_server_and_a_large_one_around_the_ring() {
+    let copies = |inputs| {
+        let calls = weight_calls(Kind::Remote, &DataParallelConfig::new(), inputs).into_iter();
+        calls.map(|call| match call {
+            Call::Copy { from, to, .. } => (from, to),
+            other => panic!("{other:?}"),
+        })
+    };
+    assert!(copies(1).eq([(1, 2), (1, 3), (1, 4)]));
+    // A server passes a chunk on before it gets the next.
+    let filling = [(1, 2), (2, 3), (1, 2), (3, 4), (2, 3), (1, 2)];
+    assert!(copies(2048).take(6).eq(filling));
+}
+
+#[test]
+fn between_wgpu_cards_one_read_serves_all() {
+    let bytes = 4 * 2048 * 128;
+    let uploads = [2, 3, 4].map(|to| Call::Upload { to, bytes });
+    let calls = weight_calls(Kind::Wgpu, &DataParallelConfig::new(), 2048);
+    assert_eq!(
+        (calls[0], &calls[1..]),
+        (Call::Read { from: 1, bytes }, &uploads[..])
+    );
+}
+
+#[test]
+fn between_libtorch_cards_nothing_is_waited_for() {
+    let (model, fake) = wrap(&ring(), Net::new().valid(), devices(Kind::TorchGpu, 4));
+    model
+        .par_run(batch(&model).without_autodiff(), Net::forward)
+        .unwrap();
+    let calls = take_calls(&fake);
+    assert!(!calls.is_empty() && calls.iter().all(|call| matches!(call, Call::Copy { .. })));
+}
+
+#[test]
+fn no_message_to_or_from_a_server_is_over_the_limit() {
+    let (config, bare) = (DataParallelConfig::new(), linear(WIDTH, 50, 0));
+    let fake = Fake::new(devices(Kind::Remote, 2));
+    let mut engine: Engine = config
+        .start_with(&bare, vec![Device::flex(); 2], fake.clone())
+        .unwrap();
+    engine.mesh.transport.message_bytes = 100;
+    let (model, x) = (config.wrap(bare.clone(), engine), pattern([20, WIDTH], 0));
+
+    let loss = |y: Tensor<2>| y.square().mean();
+    let joined = loss(model.par_run(x.clone(), Linear::forward).unwrap()).backward();
+    let separate = model.par_backward(x.clone(), |net, x| Loss::mean(loss(net.forward(x))));
+    let named = |grads| bare.named_gradients(&grads).unwrap();
+    let oracle = named(GradientsParams::from_grads(
+        loss(bare.forward(x)).backward(),
+        &bare,
+    ));
+    assert_close(&named(GradientsParams::from_grads(joined, &model)), &oracle);
+    assert_close(&named(separate.unwrap().grads), &oracle);
+    for call in take_calls(&fake) {
+        let (Call::Copy { bytes, .. } | Call::Upload { bytes, .. } | Call::Read { bytes, .. }) =
+            call;
+        assert!(bytes <= 100);
+    }
+}
+
+#[test]
+fn optimizer_state_passes_through_the_host_and_not_through_a_card() {
+    let (mut model, fake) = wrap(&ring(), Net::new(), devices(Kind::Cuda, 3));
+    let mut sharded = ShardedOptimizer::new(AdamConfig::new().init());
+    let mut steps_on_host = |model: &mut DataParallel<Net>| {
+        let grads = gradients(model, &fake, Path::Separate).unwrap();
+        take_calls(&fake);
+        sharded.step(0.01, model, grads).unwrap();
+        take_calls(&fake)
+            .iter()
+            .any(|call| matches!(call, Call::Upload { to: 0, .. }))
+    };
+    assert!(!steps_on_host(&mut model) && !steps_on_host(&mut model));
+    // The other layers get new owners.
+    model.layers[0] = model.layers[0].clone().freeze();
+    assert!(steps_on_host(&mut model) && !steps_on_host(&mut model));
+    fake.assert_sound();
+}
