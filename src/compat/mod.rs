@@ -38,8 +38,8 @@ mod tests {
         assert!(
             lock.unwrap()
                 .contains("name = \"burn\"\nversion = \"0.22.1\""),
-            "check device_kind, graph_merge, lazy_read, lost_wakeup and torch_threads, and the \
-             fences in runtime/transport/nccl.rs, against the new burn; remove what it has fixed"
+            "check each file here that has no test, and the fences in runtime/transport/nccl.rs, \
+             against the new burn; remove what it has fixed"
         );
     }
 }

@@ -16,7 +16,7 @@ fn at_every_moment(
     let config = ring().with_timeout(Duration::from_millis(if fault == Fault::Silent {
         40
     } else {
-        60_000
+        10_000
     }));
     for moment in (0..).step_by(stride) {
         let (model, fake) = wrap(&config, Net::new(), devices(kind, 4));

@@ -61,6 +61,16 @@ struct FakeDevice {
     /// The server that it is blocked on, and whether it holds a tensor that never came.
     fetching_from: Option<usize>,
     fetch_failed: bool,
+    /// Whether it has answered since it was last given work.
+    has_answered: bool,
+}
+
+/// A read that has begun.
+struct Request {
+    device: usize,
+    stream: StreamId,
+    start: Instant,
+    is_behind_fetch: bool,
 }
 
 /// An NCCL transfer that has not been waited for.
@@ -130,9 +140,13 @@ impl Fake {
         let Some(replica) = name.strip_prefix("replica-") else {
             return;
         };
-        let (id, _) = self.replicas[replica.parse::<usize>().unwrap()];
+        let (id, kind) = self.replicas[replica.parse::<usize>().unwrap()];
         let (mut world, stream) = (lock(&self.world), StreamId::current());
         world.tick();
+        if !kind.has_streams() {
+            return;
+        }
+        world.devices[id].has_answered = false;
         if stream != self.caller && world.devices[id].queued.contains(&self.caller) {
             world
                 .breaches
@@ -249,12 +263,11 @@ impl World {
             .fetching_from
             .take_if(|source| *source == from)
             .is_some();
+        if !self.devices[from].has_answered {
+            (self.breaches).insert("a server is told to fetch from one that may have stopped");
+        }
+        self.devices[to].has_answered = false;
         match self.devices[from].fault {
-            Some(Fault::Dead) => {
-                _ = self
-                    .breaches
-                    .insert("a server is told to fetch from a dead one")
-            }
             Some(Fault::LostWakeup) if was_blocked => self.devices[from].fault = None,
             Some(Fault::LostWakeup | Fault::Silent) => self.devices[to].fetching_from = Some(from),
             _ => {}
@@ -266,8 +279,9 @@ impl World {
         }
     }
 
-    /// Whether a read that began at `start` has ended.
-    fn answers(&mut self, id: usize, stream: StreamId, start: Instant) -> Result<bool, String> {
+    /// Whether a read has ended.
+    fn answers(&mut self, read: &Request) -> Result<bool, String> {
+        let (id, stream, start) = (read.device, read.stream, read.start);
         self.check_flights();
         let device = &mut self.devices[id];
         match device.fault {
@@ -275,9 +289,10 @@ impl World {
             Some(Fault::OutOfMemory) => return Err("can't allocate buffer of size: 512".to_owned()),
             Some(Fault::Silent) => return Ok(false),
             Some(Fault::Slow(delay)) if start.elapsed() < delay => return Ok(false),
-            _ if device.fetching_from.is_some() => return Ok(false),
+            _ if read.is_behind_fetch && device.fetching_from.is_some() => return Ok(false),
             _ => {}
         }
+        device.has_answered = true;
         device.queued.remove(&stream);
         device.computing.remove(&stream);
         self.flights
@@ -343,7 +358,13 @@ impl Driver for Fake {
     }
 
     fn read(&self, tensor: AnyTensor, source: &Endpoint) -> Pending {
-        let (from, stream, start) = (source.fake_id, StreamId::current(), Instant::now());
+        let from = source.fake_id;
+        let request = Request {
+            device: from,
+            stream: StreamId::current(),
+            start: Instant::now(),
+            is_behind_fetch: lock(&self.world).devices[from].fetching_from.is_some(),
+        };
         lock(&self.world).calls.push(Call::Read {
             from,
             bytes: tensor.bytes(),
@@ -351,7 +372,7 @@ impl Driver for Fake {
         let world = self.world.clone();
         Box::new(move |patience| {
             let since = Instant::now();
-            while !lock(&world).answers(from, stream, start)? {
+            while !lock(&world).answers(&request)? {
                 if since.elapsed() >= patience {
                     return Ok(None);
                 }

@@ -27,8 +27,8 @@ static ISSUE_ORDER: Mutex<()> = Mutex::new(());
 /// Carries out the hops that go through NCCL, and takes them out of `hops`.
 pub(super) fn exchange(transport: &Transport, hops: &mut Vec<&mut Hop<'_>>) -> Result<(), Error> {
     let mut waiting: Vec<_> = hops.extract_if(.., |hop| hop.path == Path::Nccl).collect();
-    let sent = waiting.iter().map(|hop| (hop.source, hop.tensor.clone()));
-    transport.confirm_each(sent)?;
+    let sent = waiting.chunk_by(|a, b| a.transfer == b.transfer);
+    transport.confirm_each(sent.map(|hops| (hops[0].source, hops[0].tensor.clone())))?;
     // A card that sends has just been read, and nothing has been queued since.
     let is_source = |card: &Endpoint| waiting.iter().any(|hop| hop.source == card);
     transport.sync(

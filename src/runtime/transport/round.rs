@@ -28,7 +28,7 @@ impl<'a> Transfer<'a> {
 /// One tensor on its way to one device.
 pub(super) struct Hop<'a> {
     /// The index of its transfer. The hops of one transfer are next to each other.
-    transfer: usize,
+    pub(super) transfer: usize,
     pub(super) tensor: AnyTensor,
     pub(super) source: &'a Endpoint,
     pub(super) target: &'a Endpoint,

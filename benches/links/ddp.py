@@ -1,0 +1,65 @@
+"""One rank of PyTorch's DDP on the `links` workload: `ddp.py RANK HOSTS`.
+
+Rank 0 prints a line per contender, as the Rust side does: name, hosts and median milliseconds.
+"""
+import os
+import statistics
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+LAYERS, WIDTH, ROWS, COMPUTE_SECONDS, WARMUP, STEPS = 16, 256, 4, 0.6, 3, 7
+
+
+class Wait(torch.autograd.Function):
+    """A layer's share of the compute time: a third forward, two thirds backward."""
+
+    @staticmethod
+    def forward(_: object, x: torch.Tensor) -> torch.Tensor:
+        time.sleep(COMPUTE_SECONDS / LAYERS / 3)
+        return x.clone()
+
+    @staticmethod
+    def backward(_: object, grad: torch.Tensor) -> torch.Tensor:
+        time.sleep(COMPUTE_SECONDS / LAYERS * 2 / 3)
+        return grad
+
+
+class Layer(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return Wait.apply(super().forward(x).tanh())
+
+
+def step_ms(bucket_mb: float) -> int:
+    layers = nn.Sequential(*(Layer(WIDTH, WIDTH) for _ in range(LAYERS)))
+    model = DistributedDataParallel(layers, bucket_cap_mb=bucket_mb)
+    optimizer = torch.optim.Adam(model.parameters())
+    x, times = torch.randn(ROWS, WIDTH), []
+    for _ in range(WARMUP + STEPS):
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+        times.append(time.perf_counter() - start)
+    return round(1000 * statistics.median(times[WARMUP:]))
+
+
+def main() -> None:
+    rank, hosts = map(int, sys.argv[1:])
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method="tcp://10.77.0.1:29500", rank=rank, world_size=hosts)
+    # To overlap, the buckets are scaled to the model as DDP's default is to one of 200 MB.
+    for name, bucket_mb in [("DDP, one bucket", 100), ("DDP, overlapped", 0.5)]:
+        ms = step_ms(bucket_mb)
+        if rank == 0:
+            print(name, hosts, ms, sep="\t")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+//! Training across hosts. `benches/links/run` makes the hosts, and starts this program on each.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod compute;
+mod table;
+mod train;
+mod wait;
+
+use std::net::TcpListener;
+
+use burn::backend::Flex;
+use burn::prelude::*;
+use burn::server::{RemoteServer, WebSocketTransport};
+use burn_data_parallel::parse_devices;
+
+fn serve(address: &str) {
+    let listener = TcpListener::bind(address).expect("a port");
+    println!("ws://{}", listener.local_addr().expect("an address"));
+    RemoteServer::new([Device::flex()])
+        .with_custom_op::<Flex, _>(wait::OP, |_, _, _| wait::sleep())
+        .serve(WebSocketTransport::from_listener(listener))
+        .expect("a server");
+}
+
+fn main() {
+    let args: Vec<_> = std::env::args().skip(1).collect();
+    let devices = |list| parse_devices(list).expect("devices");
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["serve", address] => serve(address),
+        ["train", list] => train::measure(&devices(list)),
+        ["compute", list] => compute::measure(&devices(list)),
+        ["table"] => table::print(),
+        _ => println!("this benchmark needs hosts; start it with benches/links/run"),
+    }
+}
