@@ -104,6 +104,8 @@ struct Copies<'a> {
     chunks: &'a [Chunk],
     /// The chunks that a rank has yet to pass on, by chunk and rank.
     in_transit: HashMap<(usize, usize), AnyTensor>,
+    /// The chunks that have arrived and are still to be unpacked, each with its rank.
+    packed: Vec<(usize, usize, AnyTensor)>,
     arrived: Vec<Unpacker<'a>>,
 }
 
@@ -114,6 +116,7 @@ impl<'a> Copies<'a> {
             items,
             chunks,
             in_transit: HashMap::new(),
+            packed: Vec::new(),
             arrived: (0..ranks).map(|_| Unpacker::new(items)).collect(),
         }
     }
@@ -126,8 +129,8 @@ impl<'a> Copies<'a> {
 }
 
 impl Buffers for Copies<'_> {
-    fn send(&mut self, chunk: usize, from: usize) -> Option<AnyTensor> {
-        self.in_transit.remove(&(chunk, from)).or_else(|| {
+    fn send(&mut self, chunk: usize, from: usize, is_last: bool) -> Option<AnyTensor> {
+        let data = self.in_transit.remove(&(chunk, from)).unwrap_or_else(|| {
             let parts = self.chunks[chunk].segments.iter().map(|segment| {
                 let tensor = self.originals[segment.item].tensor.clone();
                 match self.items[segment.item].is_packable {
@@ -135,15 +138,25 @@ impl Buffers for Copies<'_> {
                     false => tensor,
                 }
             });
-            Some(pack(parts.collect()))
-        })
+            pack(parts.collect())
+        });
+        if !is_last {
+            self.in_transit.insert((chunk, from), data.clone());
+        }
+        Some(data)
     }
 
     fn receive(&mut self, Move { chunk, to, .. }: Move, data: AnyTensor, is_sent_on: bool) {
         if is_sent_on {
             self.in_transit.insert((chunk, to), data.clone());
         }
+        self.packed.push((chunk, to, data));
+    }
+
+    fn meanwhile(&mut self, _: &[Move], _: &[Move]) {
         let outlasts = |item: usize| self.originals[item].outlasts;
-        self.arrived[to].add(&self.chunks[chunk], data, outlasts);
+        for (chunk, rank, data) in self.packed.drain(..) {
+            self.arrived[rank].add(&self.chunks[chunk], data, outlasts);
+        }
     }
 }

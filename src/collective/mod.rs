@@ -20,7 +20,7 @@ mod schedule;
 mod tuning;
 mod unpack;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 pub(crate) use copy::Owned;
 pub(crate) use local_sum::{add_within_ranks, balance};
@@ -40,11 +40,14 @@ pub(crate) struct Collective<'a> {
 
 /// What the ranks hold of each chunk while a schedule runs.
 trait Buffers {
-    /// What rank `from` sends of `chunk`, if it has anything. This is asked once.
-    fn send(&mut self, chunk: usize, from: usize) -> Option<AnyTensor>;
+    /// What rank `from` sends of `chunk`, if it has anything. A sum is sent only once.
+    fn send(&mut self, chunk: usize, from: usize, is_last: bool) -> Option<AnyTensor>;
 
     /// Takes what has arrived. With `is_sent_on`, `send` will be asked for it later.
     fn receive(&mut self, step: Move, data: AnyTensor, is_sent_on: bool);
+
+    /// Does what can be done while `round` is under way, so that it does not hold up the `next`.
+    fn meanwhile(&mut self, round: &[Move], next: &[Move]);
 }
 
 impl Collective<'_> {
@@ -55,27 +58,49 @@ impl Collective<'_> {
         content: Content,
         buffers: &mut dyn Buffers,
     ) -> Result<(), Error> {
-        let moves = schedule.rounds.iter().flatten();
-        let senders: HashSet<_> = moves.map(|step| (step.chunk, step.from)).collect();
-        let mut rounds = Rounds::new(self.transport, content);
-        for round in &schedule.rounds {
-            let (mut transfers, mut made) = (Vec::new(), Vec::new());
-            for moves in round.chunk_by(|a, b| (a.chunk, a.from) == (b.chunk, b.from)) {
-                if let Some(tensor) = buffers.send(moves[0].chunk, moves[0].from) {
-                    let source = &self.ranks[moves[0].from];
-                    let targets = moves.iter().map(|step| &self.ranks[step.to]).collect();
-                    transfers.push(Transfer {
+        let mut sends_left: HashMap<_, usize> = HashMap::new();
+        let transfers =
+            |round| <[Move]>::chunk_by(round, |a, b| (a.chunk, a.from) == (b.chunk, b.from));
+        for moves in schedule.rounds.iter().flat_map(|round| transfers(round)) {
+            *sends_left
+                .entry((moves[0].chunk, moves[0].from))
+                .or_default() += 1;
+        }
+        let senders: HashSet<_> = sends_left.keys().copied().collect();
+        let receive =
+            |buffers: &mut dyn Buffers, made: &[Move], arrivals: Vec<(usize, AnyTensor)>| {
+                for (number, data) in arrivals {
+                    let step = made[number];
+                    buffers.receive(step, data, senders.contains(&(step.chunk, step.to)));
+                }
+            };
+
+        let (mut rounds, mut made) = (Rounds::new(self.transport, Some(content)), Vec::new());
+        for (index, round) in schedule.rounds.iter().enumerate() {
+            for moves in transfers(round) {
+                let Move { chunk, from, .. } = moves[0];
+                let source = &self.ranks[from];
+                let targets: Vec<_> = moves.iter().map(|step| &self.ranks[step.to]).collect();
+                receive(buffers, &made, rounds.make_way(source, &targets)?);
+                let left = sends_left.entry((chunk, from)).or_default();
+                *left -= 1;
+                if let Some(tensor) = buffers.send(chunk, from, *left == 0) {
+                    made.extend_from_slice(moves);
+                    rounds.add(Transfer {
                         tensor,
                         source,
                         targets,
-                    });
-                    made.extend_from_slice(moves);
+                    })?;
                 }
             }
-            for (step, data) in made.into_iter().zip(rounds.run(transfers)?) {
-                buffers.receive(step, data, senders.contains(&(step.chunk, step.to)));
-            }
+            buffers.meanwhile(
+                round,
+                schedule.rounds.get(index + 1).map_or(&[], Vec::as_slice),
+            );
+            receive(buffers, &made, rounds.end_round()?);
         }
+        receive(buffers, &made, rounds.finish()?);
+        buffers.meanwhile(&[], &[]);
         Ok(())
     }
 }

@@ -142,7 +142,7 @@ impl Adder<'_> {
 }
 
 impl Buffers for Adder<'_> {
-    fn send(&mut self, chunk: usize, from: usize) -> Option<AnyTensor> {
+    fn send(&mut self, chunk: usize, from: usize, _: bool) -> Option<AnyTensor> {
         let dtype = self.items[self.chunks[chunk].segments[0].item].dtype;
         let Partial {
             tensor,
@@ -166,5 +166,13 @@ impl Buffers for Adder<'_> {
             accumulate(&mut sum, own);
         }
         self.ranks[to].sums.extend(sum.map(|sum| (chunk, sum)));
+    }
+
+    fn meanwhile(&mut self, round: &[Move], next: &[Move]) {
+        let receivers = round.iter().map(|step| (step.chunk, step.to));
+        for (chunk, rank) in receivers.chain(next.iter().map(|step| (step.chunk, step.from))) {
+            let sum = self.sum_at(chunk, rank);
+            self.ranks[rank].sums.extend(sum.map(|sum| (chunk, sum)));
+        }
     }
 }

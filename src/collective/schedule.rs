@@ -17,6 +17,10 @@
 //!
 //! With C chunks and N ranks that takes C + N - 2 rounds, so with many chunks it takes about as long
 //! as sending the data once, whatever N is. If every rank owns K chunks, it takes K (N - 1) rounds.
+//!
+//! Where a round is costly, chunks are few, and the N - 2 rounds in which a ring fills and drains
+//! weigh heavily. A *swarm* has no fixed neighbours: in each round every rank passes its rarest chunk
+//! to any rank that lacks it, so the holders of a chunk double. That takes at most C + 2 log2(N) rounds.
 
 use std::collections::VecDeque;
 
@@ -29,6 +33,8 @@ pub(crate) enum Route {
     /// Everything passes through the home. It takes the fewest rounds, and the home's link carries
     /// each chunk N - 1 times.
     Star,
+    /// Each rank sends to any one that lacks a chunk, and receives from one.
+    Swarm,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,6 +58,7 @@ impl Schedule {
             _ if ranks == 1 => Self::default(),
             Route::Ring => Self::around_ring(owners, ranks),
             Route::Star => Self::through_home(owners, ranks),
+            Route::Swarm => Self::in_swarm(owners, ranks),
         }
     }
 
@@ -107,6 +114,22 @@ impl Schedule {
         }
     }
 
+    fn in_swarm(owners: &[usize], ranks: usize) -> Self {
+        let holds = |&owner: &usize| Vec::from_iter((0..ranks).map(|rank| rank == owner));
+        let mut held: Vec<_> = owners.iter().map(holds).collect();
+        let mut schedule = Self::default();
+        loop {
+            let round = swarm_round(&held, ranks);
+            if round.is_empty() {
+                return schedule;
+            }
+            round
+                .iter()
+                .for_each(|step| held[step.chunk][step.to] = true);
+            schedule.rounds.push(round);
+        }
+    }
+
     fn through_home(owners: &[usize], ranks: usize) -> Self {
         let mut schedule = Self::default();
         for (chunk, from, turn) in turns(owners, ranks).filter(|&(_, owner, _)| owner != HOME) {
@@ -134,6 +157,37 @@ impl Schedule {
         self.rounds.resize_with(len, Vec::new);
         &mut self.rounds[index]
     }
+}
+
+/// The next round of a swarm, where `held` says for each chunk which ranks have it. The moves form no
+/// cycle, in which one rank would have to receive before it could send.
+fn swarm_round(held: &[Vec<bool>], ranks: usize) -> Vec<Move> {
+    let holders = |chunk: usize| held[chunk].iter().filter(|&&holds| holds).count();
+    let mut chunks: Vec<_> = (0..held.len())
+        .filter(|&chunk| holders(chunk) < ranks)
+        .collect();
+    chunks.sort_by_cached_key(|&chunk| holders(chunk));
+    let mut neediest: Vec<_> = (0..ranks).collect();
+    neediest.sort_by_cached_key(|&rank| held.iter().filter(|holds| holds[rank]).count());
+
+    let (mut sends, mut receives) = (vec![false; ranks], vec![None::<Move>; ranks]);
+    let feeders = |receives: &[Option<Move>], last: usize| {
+        Vec::from_iter(std::iter::successors(receives[last], |step| {
+            receives[step.from]
+        }))
+    };
+    for chunk in chunks {
+        for from in (0..ranks).filter(|&from| held[chunk][from]) {
+            let first = feeders(&receives, from).last().map(|step| step.from);
+            let is_free =
+                |&&to: &&usize| !held[chunk][to] && receives[to].is_none() && Some(to) != first;
+            if let Some(&to) = neediest.iter().find(is_free).filter(|_| !sends[from]) {
+                (sends[from], receives[to]) = (true, Some(Move { chunk, from, to }));
+            }
+        }
+    }
+    let ends = (0..ranks).filter(|&rank| !sends[rank]);
+    ends.flat_map(|end| feeders(&receives, end)).collect()
 }
 
 /// Each chunk with its owner, and with how many chunks of that owner come before it.

@@ -8,9 +8,12 @@ use crate::runtime::{Endpoint, HOME, Path};
 /// A smaller chunk costs more in its round's fixed time than it gains in the pipeline.
 const SMALLEST_CUT: usize = 32 << 10;
 
+/// Planning a swarm takes time in proportion to the square of its ranks.
+const LARGEST_SWARM: usize = 64;
+
 /// The bytes that a link could carry in the fixed time of one round. The first is measured on
 /// 200 Mbit/s links, and the second is an estimate: 100 µs of fences on a 10 GB/s bus.
-const NETWORK_ROUND: usize = 48 << 10;
+const NETWORK_ROUND: usize = 160 << 10;
 const BUS_ROUND: usize = 1 << 20;
 
 pub(super) fn choose(items: &[Item], ranks: &[Endpoint], bucket: usize) -> (Route, Sizes) {
@@ -32,18 +35,36 @@ pub(super) fn choose(items: &[Item], ranks: &[Endpoint], bucket: usize) -> (Rout
         !pair[0].kind.is_cpu() && Path::between(&pair[0], &pair[1]) != Path::Host
     };
     let has_links = ranks[HOME + 1..].windows(2).any(is_link);
-    if !has_links || total <= round.min(bucket) {
+    if !has_links || total <= bucket.min(2 * round / ranks.len()) {
         return (Route::Star, sizes(usize::MAX, ranks, bucket));
     }
 
-    let best = match largest * ranks.len() <= total + total / 4 {
-        // With even shares every link is busy from the first round, and there is no pipeline to fill.
-        true => largest,
-        // This size minimises (total / size + ranks - 2) * (size + round).
-        false => (total as f64 * round as f64 / (ranks.len() - 2) as f64).sqrt() as usize,
+    let sizes = |best: usize| {
+        sizes(
+            best.max(SMALLEST_CUT).next_multiple_of(ALIGNMENT),
+            ranks,
+            bucket,
+        )
     };
-    let best = best.max(SMALLEST_CUT).next_multiple_of(ALIGNMENT);
-    (Route::Ring, sizes(best, ranks, bucket))
+    // With even shares every link is busy from the first round, and there is no pipeline to fill.
+    if largest * ranks.len() <= total + total / 4 {
+        return (Route::Ring, sizes(largest));
+    }
+    // This number of chunks minimises (chunks + filling) * (total / chunks + round).
+    let for_filling = |filling: usize| {
+        let chunks = ((total * filling) as f64 / round as f64).sqrt().round() as usize;
+        sizes(total.div_ceil(chunks.max(1)))
+    };
+    // Any two servers can talk. Each pair of cards would need a communicator.
+    let all_servers = ranks[HOME + 1..]
+        .iter()
+        .all(|rank| rank.kind == Kind::Remote);
+    let in_swarm = for_filling(ranks.len().ilog2() as usize);
+    let has_few_chunks = total / in_swarm.packed.max(1) <= 4 * ranks.len();
+    match all_servers && has_few_chunks && (4..=LARGEST_SWARM).contains(&ranks.len()) {
+        true => (Route::Swarm, in_swarm),
+        false => (Route::Ring, for_filling(ranks.len() - 2)),
+    }
 }
 
 /// The chunk sizes nearest to `best` that the user's `bucket` allows.

@@ -22,43 +22,29 @@ pub(crate) fn first_patience(last: Duration) -> Duration {
     last.saturating_mul(4).max(Duration::from_millis(100))
 }
 
-/// Waits until each target has answered the probe that was queued behind its fetch.
+/// Waits until the target has answered `probe`, which was queued behind its fetch.
 ///
 /// A target is blocked while it fetches, so it is silent also when its source has stopped. It is
-/// blamed only if its source answers.
-pub(crate) fn await_fetches<'a>(
+/// blamed only if `hear_from_source` succeeds.
+pub(crate) fn await_fetch<'a>(
     transport: &Transport,
-    mut waiting: Vec<(Fetch<'a>, Read<'a>)>,
+    fetch: Fetch<'a>,
+    mut probe: Read<'a>,
     mut patience: Duration,
+    mut hear_from_source: impl FnMut() -> Result<(), Error>,
 ) -> Result<(), Error> {
     let start = Instant::now();
     loop {
         let left = transport.timeout.saturating_sub(start.elapsed());
-        let (since, mut silent) = (Instant::now(), Vec::new());
-        for (fetch, mut probe) in waiting {
-            let patience = patience.min(left).saturating_sub(since.elapsed());
-            if probe.wait_for(patience)?.is_none() {
-                silent.push(fetch);
-            }
-        }
-
-        // Only the first of a line of silent servers can be the one that is stuck.
-        let is_first = |fetch: &&Fetch<'_>| silent.iter().all(|other| other.target != fetch.source);
-        for fetch in silent.iter().filter(is_first) {
-            transport.sync([fetch.source])?;
-            if left <= patience {
-                return Err(transport.silence(fetch.target));
-            }
-            transport.nudge(fetch.source, fetch.target)?;
-        }
-        if silent.is_empty() {
+        if probe.wait_for(patience.min(left))?.is_some() {
             return Ok(());
         }
-        let probe = |fetch: Fetch<'a>| Ok((fetch, transport.start_probe(fetch.target)?));
-        waiting = silent
-            .into_iter()
-            .map(probe)
-            .collect::<Result<_, Error>>()?;
+        hear_from_source()?;
+        if left <= patience {
+            return Err(transport.silence(fetch.target));
+        }
+        transport.nudge(fetch.source, fetch.target)?;
+        probe = transport.start_probe(fetch.target)?;
         patience = patience.saturating_mul(2);
     }
 }

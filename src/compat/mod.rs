@@ -23,7 +23,7 @@ pub(crate) use flex_identity::share_memory;
 pub(crate) use graph_merge::SharedGraph;
 pub(crate) use isolate::isolate;
 pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};
-pub(crate) use lost_wakeup::{Fetch, await_fetches, first_patience};
+pub(crate) use lost_wakeup::{Fetch, await_fetch, first_patience};
 pub(crate) use optimizer_record::SavedState;
 pub(crate) use optimizer_split::{split_off, step_parameter};
 pub(crate) use statistic_probe::find_statistics;

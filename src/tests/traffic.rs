@@ -7,23 +7,24 @@ fn weight_calls(kind: Kind, config: &DataParallelConfig, inputs: usize) -> Vec<C
     let (model, fake) = wrap(config, linear(inputs, 128, 0).valid(), devices(kind, 4));
     model.par_each(|_, _, _| ()).unwrap();
     let mut calls = take_calls(&fake);
-    calls.retain(|call| !matches!(call, Call::Read { bytes: 4, .. }));
+    calls.retain(|call| !matches!(call, Call::Read { bytes: ..=8, .. }));
     calls
 }
 
 #[test]
-fn a_small_payload_goes_straight_to_each_server_and_a_large_one_around_the_ring() {
-    let copies = |inputs| {
-        let calls = weight_calls(Kind::Remote, &DataParallelConfig::new(), inputs).into_iter();
+fn a_small_payload_goes_straight_to_each_rank_and_a_large_one_from_rank_to_rank() {
+    let copies = |kind, inputs| {
+        let calls = weight_calls(kind, &DataParallelConfig::new(), inputs).into_iter();
         calls.map(|call| match call {
             Call::Copy { from, to, .. } => (from, to),
             other => panic!("{other:?}"),
         })
     };
-    assert!(copies(1).eq([(1, 2), (1, 3), (1, 4)]));
-    // A server passes a chunk on before it gets the next.
-    let filling = [(1, 2), (2, 3), (1, 2), (3, 4), (2, 3), (1, 2)];
-    assert!(copies(2048).take(6).eq(filling));
+    assert!(copies(Kind::Remote, 1).eq([(1, 2), (1, 3), (1, 4)]));
+    // Among servers, the holders of a chunk double in each round.
+    assert!(copies(Kind::Remote, 256).eq([(1, 2), (1, 3), (2, 4)]));
+    // Cards keep to their ring.
+    assert!(copies(Kind::Cuda, 8192).all(|(from, to)| to == from + 1));
 }
 
 #[test]

@@ -226,3 +226,14 @@ fn a_wrong_token_and_a_refused_connection_are_errors_and_the_next_try_works() {
         step(&mut model, &mut AdamConfig::new().init(), 0, |_| ()).unwrap();
     });
 }
+
+#[test]
+fn plain_tensor_fields_go_from_one_server_to_another() {
+    let servers = [(); 2].map(|()| Server::start(1, None));
+    let devices: Vec<_> = servers.iter().flat_map(Server::devices).collect();
+    let net = |on: &Device| (linear(2, 2, 0, on), pattern([1, 2], 1, on));
+    let run = |net: &(burn::nn::Linear, Tensor<2>), x| net.0.forward(x) * net.1.clone();
+    let model = DataParallel::new(net(&devices[0]), devices.clone()).unwrap();
+    let output = model.par_run(pattern([4, 2], 0, &devices[0]), run).unwrap();
+    assert_close(&output, &run(&net(&flex()), pattern([4, 2], 0, &flex())));
+}

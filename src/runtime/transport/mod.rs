@@ -12,6 +12,7 @@
 mod driver;
 #[cfg(all(test, feature = "flex"))]
 pub(crate) mod fake;
+mod flight;
 mod health;
 mod nccl;
 mod path;
@@ -120,8 +121,7 @@ impl Transport {
         }
         let shape = tensor.shape();
         let transfer = Transfer::new(AnyTensor::new(tensor), source, target);
-        let mut arrived = Rounds::single(self, content).run(vec![transfer])?;
-        Ok(arrived.remove(0).into_tensor(shape))
+        Ok(Rounds::single(self, content, transfer)?.into_tensor(shape))
     }
 
     /// The device through which a tensor must pass if burn moves it by itself, out of this

@@ -17,16 +17,19 @@
 
 use std::sync::{Mutex, Once};
 
-use super::round::Hop;
+use super::flight::Hop;
 use super::{Endpoint, Path, Transport};
 use crate::error::Error;
 use crate::runtime::lock;
 
 static ISSUE_ORDER: Mutex<()> = Mutex::new(());
 
-/// Carries out the hops that go through NCCL, and takes them out of `hops`.
-pub(super) fn exchange(transport: &Transport, hops: &mut Vec<&mut Hop<'_>>) -> Result<(), Error> {
-    let mut waiting: Vec<_> = hops.extract_if(.., |hop| hop.path == Path::Nccl).collect();
+/// Carries out the hops that go through NCCL.
+pub(super) fn exchange(transport: &Transport, hops: &mut [Hop<'_>]) -> Result<(), Error> {
+    let mut waiting: Vec<_> = hops
+        .iter_mut()
+        .filter(|hop| hop.path == Path::Nccl)
+        .collect();
     let sent = waiting.chunk_by(|a, b| a.transfer == b.transfer);
     transport.confirm_each(sent.map(|hops| (hops[0].source, hops[0].tensor.clone())))?;
     // A card that sends has just been read, and nothing has been queued since.

@@ -19,6 +19,8 @@ pub(crate) enum Path {
     /// burn moves it by way of the CPU. This is for tracked tensors, whose gradients burn sends
     /// back by itself, and for quantized ones, which only burn can take apart.
     Detour,
+    /// It is too large for one message to or from a server, and goes as several transfers.
+    InParts,
 }
 
 impl Path {

@@ -1,9 +1,15 @@
-//! Carrying out one round of transfers.
+//! Carrying out rounds of transfers.
+//!
+//! Transfers among local devices are made together when their round ends. Those with a server start
+//! at once and stay *in flight*, until a later transfer needs one of their devices. Issuing a round to
+//! many servers takes milliseconds, and this way the first links are at work again before the last
+//! have finished.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{Endpoint, Path, Read, Transport, distinct, nccl};
-use crate::compat::{Fetch, Kind, await_fetches, first_patience, read_tracked_now};
+use super::flight::{Flight, Hop};
+use super::{Endpoint, Path, Transport};
+use crate::compat::Kind;
 use crate::error::Error;
 use crate::params::AnyTensor;
 use crate::runtime::Content;
@@ -25,200 +31,155 @@ impl<'a> Transfer<'a> {
     }
 }
 
-/// One tensor on its way to one device.
-pub(super) struct Hop<'a> {
-    /// The index of its transfer. The hops of one transfer are next to each other.
-    pub(super) transfer: usize,
-    pub(super) tensor: AnyTensor,
-    pub(super) source: &'a Endpoint,
-    pub(super) target: &'a Endpoint,
-    pub(super) path: Path,
-    pub(super) arrived: Option<AnyTensor>,
-}
+/// Tensors that have arrived, each with its number among all the targets that have been added. They
+/// may have been flattened, and have the autodiff state that they left with.
+pub(crate) type Arrivals = Vec<(usize, AnyTensor)>;
 
-/// A series of rounds, and what each one learns for the next.
 pub(crate) struct Rounds<'a> {
     pub(super) transport: &'a Transport,
     /// What the bytes count as, if they are counted.
     content: Option<Content>,
-    /// Whether a round waits for its uploads to servers, so that the next cannot run ahead of them.
-    paced: bool,
-    /// The servers that answered at the end of the last round.
+    /// Whether an upload to a server is waited for, so that later ones cannot run ahead of it.
+    pub(super) paced: bool,
+    /// The hops that have been added.
+    count: usize,
+    /// The hops of this round among local devices.
+    local: Vec<Hop<'a>>,
+    /// In the order in which they started.
+    pub(super) flights: Vec<Flight<'a>>,
+    /// The servers that have answered since they were last given a tensor.
     pub(super) answered: Vec<&'a Endpoint>,
-    last_duration: Duration,
+    pub(super) last_duration: Duration,
 }
 
 impl<'a> Rounds<'a> {
-    pub(crate) fn new(transport: &'a Transport, content: Content) -> Self {
-        Self {
-            paced: true,
-            ..Self::single(transport, Some(content))
-        }
-    }
-
-    pub(super) fn single(transport: &'a Transport, content: Option<Content>) -> Self {
+    pub(crate) fn new(transport: &'a Transport, content: Option<Content>) -> Self {
         Self {
             transport,
             content,
-            paced: false,
+            paced: true,
+            count: 0,
+            local: Vec::new(),
+            flights: Vec::new(),
             answered: Vec::new(),
             last_duration: Duration::ZERO,
         }
     }
 
-    /// What arrived, for each target of each transfer in turn. It may have been flattened, and has
-    /// the autodiff state that it left with.
-    ///
-    /// The round is quickest if a device's own transfer is listed before those that it receives.
-    pub(crate) fn run(&mut self, transfers: Vec<Transfer<'a>>) -> Result<Vec<AnyTensor>, Error> {
-        let mut hops = Vec::new();
-        for (index, transfer) in transfers.into_iter().enumerate() {
-            hops.extend(transfer.targets.iter().map(|&target| Hop {
-                transfer: index,
-                tensor: transfer.tensor.clone(),
-                source: transfer.source,
+    /// Makes one transfer to one target.
+    pub(super) fn single(
+        transport: &'a Transport,
+        content: Option<Content>,
+        transfer: Transfer<'a>,
+    ) -> Result<AnyTensor, Error> {
+        let mut rounds = Self::new(transport, content);
+        rounds.paced = false;
+        rounds.add(transfer)?;
+        Ok(rounds.finish()?.remove(0).1)
+    }
+
+    /// Waits for the transfers that stand in the way of one between these devices. After this,
+    /// everything that earlier rounds sent to `source` has arrived.
+    pub(crate) fn make_way(
+        &mut self,
+        source: &Endpoint,
+        targets: &[&Endpoint],
+    ) -> Result<Arrivals, Error> {
+        let is_server = |endpoint: &Endpoint| endpoint.kind == Kind::Remote;
+        self.land_where(|flight| {
+            flight.hops.iter().any(|hop| match flight.is_of_this_round {
+                // A server offers nothing while it fetches.
+                true => hop.target == source && is_server(source),
+                false => {
+                    [hop.source, hop.target].contains(&source)
+                        || targets.contains(&hop.target)
+                        || (targets.contains(&hop.source) && is_server(hop.source))
+                }
+            })
+        })
+    }
+
+    /// Adds a transfer to this round, once way has been made for it. The round is quickest if a
+    /// device's own transfer is added before those that it receives.
+    pub(crate) fn add(&mut self, transfer: Transfer<'a>) -> Result<(), Error> {
+        let Transfer {
+            tensor,
+            source,
+            targets,
+        } = transfer;
+        let (first, mut hops, mut has_server) = (self.count, Vec::new(), false);
+        for target in targets {
+            let mut hop = Hop {
+                number: self.count,
+                transfer: first,
+                tensor: tensor.clone(),
+                source,
                 target,
-                path: Path::of(&transfer.tensor, transfer.source, target),
+                path: Path::of(&tensor, source, target),
                 arrived: None,
-            }));
-        }
-        for hop in &mut hops {
-            let is_message = [hop.source.kind, hop.target.kind].contains(&Kind::Remote);
-            let is_large = hop.tensor.bytes() > self.transport.message_bytes;
-            if is_message && is_large && !hop.tensor.is_quantized() {
-                hop.arrived = Some(self.in_parts(hop)?);
+            };
+            self.count += 1;
+            let is_message = [source.kind, target.kind].contains(&Kind::Remote);
+            has_server |= is_message;
+            if is_message && tensor.bytes() > self.transport.message_bytes && !tensor.is_quantized()
+            {
+                (hop.arrived, hop.path) = (Some(self.in_parts(&hop)?), Path::InParts);
             } else if let Some(content) = self.content {
-                let meter = &self.transport.meter;
-                meter.transfer([hop.source, hop.target], content, hop.tensor.bytes());
+                (self.transport.meter).transfer([source, target], content, tensor.bytes());
             }
+            hops.push(hop);
         }
-
-        let mut waiting: Vec<_> = hops
-            .iter_mut()
-            .filter(|hop| hop.arrived.is_none())
-            .collect();
-        for hop in &waiting {
-            self.transport
-                .driver
-                .expect_transfer(hop.source, hop.target);
+        if !has_server {
+            self.local.append(&mut hops);
+            return Ok(());
         }
-        nccl::exchange(self.transport, &mut waiting)?;
-        while !waiting.is_empty() {
-            let later = waiting.split_off(super::servers::first_wave(&waiting));
-            self.run_wave(&mut waiting)?;
-            waiting = later;
-        }
-        Ok(hops.into_iter().filter_map(|hop| hop.arrived).collect())
-    }
-
-    fn in_parts(&mut self, hop: &Hop<'a>) -> Result<AnyTensor, Error> {
-        let (len, whole) = (hop.tensor.len(), hop.tensor.clone().flatten());
-        let step = self.transport.message_bytes / whole.dtype().size();
-        let mut parts = Vec::new();
-        for start in (0..len).step_by(step) {
-            let part = whole.clone().slice(start..len.min(start + step));
-            parts.extend(self.run(vec![Transfer::new(part, hop.source, hop.target)])?);
-        }
-        Ok(AnyTensor::cat(parts))
-    }
-
-    /// Everything is issued before anything is waited for. A server works through its requests in
-    /// order, so it is asked for its own tensors before it is given any.
-    fn run_wave(&mut self, hops: &mut [&mut Hop<'a>]) -> Result<(), Error> {
-        let (transport, start) = (self.transport, Instant::now());
-        for hop in hops.iter_mut().filter(|hop| hop.path == Path::Detour) {
-            hop.arrived = Some(transport.send_by_detour(hop)?);
-        }
-        self.check_fetch_sources(hops)?;
-        let reads = start_reads(transport, hops)?;
-        let fetches = self.issue_fetches(hops)?;
-
-        // A second small answer from one server could wait 40 ms for the first to be acknowledged.
-        let is_read = |fetch: &Fetch<'_>| reads.iter().any(|read| read.source == fetch.target);
-        let (after_reads, now): (Vec<_>, Vec<_>) = fetches.iter().copied().partition(is_read);
-        let probe = |fetch: Fetch<'a>| Ok((fetch, transport.start_probe(fetch.target)?));
-        let mut probes = now
-            .into_iter()
-            .map(probe)
-            .collect::<Result<Vec<_>, Error>>()?;
-
-        for hop in hops.iter_mut().filter(|hop| hop.path == Path::Direct) {
-            hop.arrived = Some(transport.copy(hop.tensor.clone(), hop.source, hop.target)?);
-        }
-        finish_reads(transport, reads, hops)?;
-        for fetch in after_reads {
-            probes.push(probe(fetch)?);
-        }
-        let is_upload = |hop: &Hop<'_>| hop.target.kind == Kind::Remote && hop.path != Path::Fetch;
-        let uploads = hops.iter().filter(|hop| self.paced && is_upload(hop));
-        let uploads = distinct(uploads.map(|hop| hop.target));
-        let acknowledgements = transport.start_probes(uploads.iter().copied())?;
-
-        let fetched = await_fetches(transport, probes, first_patience(self.last_duration));
-        self.check_fetched(&fetches, fetched, acknowledgements)?;
-        self.answered.extend(uploads);
-        self.last_duration = start.elapsed();
+        let flight = self.start(hops)?;
+        self.flights.push(flight);
         Ok(())
     }
-}
 
-/// The hops that go through the host, by transfer: each tensor is read once for all its targets.
-fn through_host<'h, 'a>(
-    hops: &'h mut [&mut Hop<'a>],
-) -> impl Iterator<Item = Vec<&'h mut Hop<'a>>> {
-    let transfers = hops.chunk_by_mut(|a, b| a.transfer == b.transfer);
-    let staged = transfers.map(|hops| {
-        let hops = hops.iter_mut().map(|hop| &mut **hop);
-        hops.filter(|hop| hop.path == Path::Host)
-            .collect::<Vec<_>>()
-    });
-    staged.filter(|hops| !hops.is_empty())
-}
-
-fn start_reads<'a>(
-    transport: &Transport,
-    hops: &mut [&mut Hop<'a>],
-) -> Result<Vec<Read<'a>>, Error> {
-    through_host(hops)
-        .map(|hops| transport.start_read(hops[0].tensor.clone(), hops[0].source))
-        .collect()
-}
-
-fn finish_reads(
-    transport: &Transport,
-    reads: Vec<Read<'_>>,
-    hops: &mut [&mut Hop<'_>],
-) -> Result<(), Error> {
-    for (read, hops) in reads.into_iter().zip(through_host(hops)) {
-        let copies = std::iter::repeat_n(transport.finish_read(read)?, hops.len());
-        for (hop, data) in hops.into_iter().zip(copies) {
-            if [hop.source.kind, hop.target.kind] == [Kind::CudaWithoutNccl; 2] {
-                nccl::warn_of_missing_library(transport);
-            }
-            let arrived = transport.upload(data, hop.target)?;
-            hop.arrived = Some(arrived.with_context(&hop.tensor.device()));
+    /// Ends a round, and gives what its local transfers brought.
+    pub(crate) fn end_round(&mut self) -> Result<Arrivals, Error> {
+        self.flights
+            .iter_mut()
+            .for_each(|flight| flight.is_of_this_round = false);
+        let local = std::mem::take(&mut self.local);
+        if local.is_empty() {
+            return Ok(Arrivals::new());
         }
+        let flight = self.start(local)?;
+        self.land(flight)
     }
-    Ok(())
-}
 
-impl Transport {
-    fn send_by_detour(&self, hop: &Hop<'_>) -> Result<AnyTensor, Error> {
-        // burn's read has no deadline, and panics without naming the device.
-        self.confirm(hop.source, [hop.tensor.clone()])?;
-        let Some(host) = self.detour(hop.source, hop.target)? else {
-            let arrived = self.copy(hop.tensor.clone(), hop.source, hop.target)?;
-            if Path::between(hop.source, hop.target) == Path::Fetch {
-                self.await_fetch(hop.source, hop.target)?;
-            }
-            return Ok(arrived);
+    /// Ends the last round, and gives all that is still to arrive.
+    pub(crate) fn finish(mut self) -> Result<Arrivals, Error> {
+        let mut arrivals = self.end_round()?;
+        arrivals.extend(self.land_where(|_| true)?);
+        Ok(arrivals)
+    }
+
+    fn land_where(&mut self, is_due: impl Fn(&Flight<'_>) -> bool) -> Result<Arrivals, Error> {
+        let mut arrivals = Arrivals::new();
+        while let Some(at) = self.flights.iter().position(&is_due) {
+            let flight = self.flights.remove(at);
+            arrivals.extend(self.land(flight)?);
+        }
+        Ok(arrivals)
+    }
+
+    fn in_parts(&self, hop: &Hop<'a>) -> Result<AnyTensor, Error> {
+        let (len, whole) = (hop.tensor.len(), hop.tensor.clone().flatten());
+        let step = self.transport.message_bytes / whole.dtype().size();
+        let send = |start: usize| {
+            let part = whole.clone().slice(start..len.min(start + step));
+            Self::single(
+                self.transport,
+                self.content,
+                Transfer::new(part, hop.source, hop.target),
+            )
         };
-        let on_host = match self.copy(hop.tensor.clone(), hop.source, &host)? {
-            tracked if tracked.is_tracked() => {
-                AnyTensor::new(read_tracked_now(tracked.into_flat()))
-            }
-            quantized => quantized,
-        };
-        self.copy(on_host, &host, hop.target)
+        Ok(AnyTensor::cat(
+            (0..len).step_by(step).map(send).collect::<Result<_, _>>()?,
+        ))
     }
 }

@@ -7,72 +7,97 @@
 //!
 //! - A fetch is issued only from a server that has just answered.
 //! - What was fetched is used only once the target has answered, and after that the source too.
+//!
+//! A server is asked for one answer at a time. It leaves Nagle's algorithm on, so a second answer can
+//! wait 40 ms for the first to be acknowledged.
 
-use super::round::Hop;
-use super::{Endpoint, Path, Read, Rounds, Transport, distinct};
-use crate::compat::{Fetch, await_fetches, first_patience};
+use super::flight::{Flight, Hop};
+use super::{Endpoint, Path, Read, Rounds, Transport};
+use crate::compat::{Fetch, await_fetch, first_patience};
 use crate::error::Error;
 
-/// How many of `hops` can be issued together. In a full ring of servers, one must offer its tensor
-/// after it has been told to fetch; if both were under way at once, all could wait for each other.
-pub(super) fn first_wave(hops: &[&mut Hop<'_>]) -> usize {
-    let is_blocked = |at: &usize| {
-        let fetches =
-            |hop: &&mut Hop<'_>| hop.path == Path::Fetch && hop.target == hops[*at].source;
-        hops[*at].path == Path::Fetch && hops[..*at].iter().any(fetches)
-    };
-    (0..hops.len()).find(is_blocked).unwrap_or(hops.len())
-}
+type Issued<'a> = Vec<(Fetch<'a>, Option<Read<'a>>)>;
 
 impl<'a> Rounds<'a> {
-    pub(super) fn check_fetch_sources(&mut self, hops: &[&mut Hop<'a>]) -> Result<(), Error> {
-        let answered = std::mem::take(&mut self.answered);
-        let fetches = hops.iter().filter(|hop| hop.path == Path::Fetch);
-        let sources = fetches.map(|hop| hop.source);
-        (self.transport).sync(sources.filter(|source| !answered.contains(source)))
-    }
-
-    pub(super) fn issue_fetches(&self, hops: &mut [&mut Hop<'a>]) -> Result<Vec<Fetch<'a>>, Error> {
-        let issue = |hop: &mut &mut Hop<'a>| {
+    pub(super) fn issue_fetches(&mut self, hops: &mut [Hop<'a>]) -> Result<Issued<'a>, Error> {
+        let (transport, mut issued) = (self.transport, Vec::new());
+        for hop in hops.iter_mut().filter(|hop| hop.path == Path::Fetch) {
             let (source, target) = (hop.source, hop.target);
-            hop.arrived = Some(self.transport.copy(hop.tensor.clone(), source, target)?);
-            Ok(Fetch { source, target })
-        };
-        let fetches = hops.iter_mut().filter(|hop| hop.path == Path::Fetch);
-        fetches.map(issue).collect()
+            if !self.answered.contains(&source) {
+                self.hear_from(source)?;
+            }
+            self.answered.retain(|server| *server != target);
+            hop.arrived = Some(transport.copy(hop.tensor.clone(), source, target)?);
+            let mut reads = self.flights.iter().flat_map(|flight| &flight.reads);
+            let is_read = reads.any(|read| read.source == target);
+            let probe = (!is_read).then(|| transport.start_probe(target));
+            issued.push((Fetch { source, target }, probe.transpose()?));
+        }
+        Ok(issued)
     }
 
-    /// Checks that the sources outlived their transfers. A dead source can end its target's session
-    /// too, so it is blamed first.
-    pub(super) fn check_fetched(
-        &mut self,
-        fetches: &[Fetch<'a>],
-        fetched: Result<(), Error>,
-        acknowledgements: Vec<Read<'_>>,
-    ) -> Result<(), Error> {
-        let transport = self.transport;
-        if let Err(error) = &fetched {
-            let failed = |fetch: &&Fetch<'_>| error.device() == Some(&fetch.target.device);
-            for fetch in fetches.iter().filter(failed) {
-                transport.fail_if_gone(fetch.source)?;
-            }
-            return fetched;
+    /// Waits for the fetches of `flight`, and checks that their source has outlived them.
+    pub(super) fn check_fetches(&mut self, flight: &mut Flight<'a>) -> Result<(), Error> {
+        for (fetch, probe) in std::mem::take(&mut flight.fetches) {
+            self.await_target(fetch, probe)?;
         }
-        transport.finish_reads(acknowledgements)?;
-        let sources = distinct(fetches.iter().map(|fetch| fetch.source));
-        transport.sync(sources.iter().copied())?;
-        self.answered.extend(sources);
-        self.answered
-            .extend(fetches.iter().map(|fetch| fetch.target));
+        match flight.hops.iter().find(|hop| hop.path == Path::Fetch) {
+            Some(hop) => self.hear_from(hop.source),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits for a new answer from `server`, which comes only after what it is receiving.
+    fn hear_from(&mut self, server: &'a Endpoint) -> Result<(), Error> {
+        let fetches = self.flights.iter_mut().flat_map(|flight| {
+            flight
+                .fetches
+                .extract_if(.., |(fetch, _)| fetch.target == server)
+        });
+        for (fetch, probe) in fetches.collect::<Issued<'a>>() {
+            self.await_target(fetch, probe)?;
+        }
+        let receipts = (self.flights.iter_mut())
+            .flat_map(|flight| flight.receipts.extract_if(.., |read| read.source == server));
+        self.transport.finish_reads(receipts.collect())?;
+        self.transport.sync([server])?;
+        self.note_answer(server);
         Ok(())
+    }
+
+    fn await_target(&mut self, fetch: Fetch<'a>, probe: Option<Read<'a>>) -> Result<(), Error> {
+        let (transport, patience) = (self.transport, first_patience(self.last_duration));
+        let probe = probe.map_or_else(|| transport.start_probe(fetch.target), Ok)?;
+        let fetched = await_fetch(transport, fetch, probe, patience, || {
+            self.hear_from(fetch.source)
+        });
+        if fetched
+            .as_ref()
+            .is_err_and(|error| error.device() == Some(&fetch.target.device))
+        {
+            // A dead source can end its target's session too, so it is blamed first.
+            transport.fail_if_gone(fetch.source)?;
+        }
+        fetched.map(|()| self.note_answer(fetch.target))
+    }
+
+    fn note_answer(&mut self, server: &'a Endpoint) {
+        if !self.answered.contains(&server) {
+            self.answered.push(server);
+        }
     }
 }
 
 impl Transport {
     /// Waits for a transfer between servers that burn has issued by itself.
     pub(super) fn await_fetch(&self, source: &Endpoint, target: &Endpoint) -> Result<(), Error> {
-        let probe = (Fetch { source, target }, self.start_probe(target)?);
-        await_fetches(self, vec![probe], first_patience(Default::default()))?;
+        let (probe, patience) = (
+            self.start_probe(target)?,
+            first_patience(Default::default()),
+        );
+        await_fetch(self, Fetch { source, target }, probe, patience, || {
+            self.sync([source])
+        })?;
         self.sync([source])
     }
 
