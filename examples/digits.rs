@@ -15,7 +15,7 @@ use common::{Batch, Cnn, DeviceArgs, Outcome, accuracy, cross_entropy, load_digi
 
 /// Trains a small CNN on handwritten digits, on every device.
 #[derive(Parser)]
-struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     devices: DeviceArgs,
 
@@ -32,7 +32,7 @@ fn main() -> std::process::ExitCode {
     common::exit(run(&Args::parse()))
 }
 
-fn run(args: &Args) -> Outcome {
+pub(crate) fn run(args: &Args) -> Outcome {
     let devices = args.devices.devices()?;
     let home = devices[0].clone().autodiff();
     home.seed(0);

@@ -16,7 +16,7 @@ const TOKEN: &str = "BURN_REMOTE_TOKEN";
 
 /// Serves this machine's devices. Clients must send the token in BURN_REMOTE_TOKEN, if it is set.
 #[derive(Parser)]
-struct Args {
+pub(crate) struct Args {
     /// The address to listen on. Any but loopback needs a token; port 0 picks a free one
     #[arg(long, default_value = "127.0.0.1:3000")]
     listen: SocketAddr,
@@ -42,7 +42,7 @@ fn authorizer(
     }
 }
 
-fn run(args: &Args) -> Result<(), Box<dyn Error>> {
+pub(crate) fn run(args: &Args) -> Result<(), Box<dyn Error>> {
     let authorizer = authorizer(args.listen, std::env::var(TOKEN).ok())?;
     let devices = match &args.devices {
         Some(list) => parse_devices(list)?,

@@ -34,7 +34,9 @@
 //! |---|---|
 //! | `flex` (default) | the CPU back end with SIMD and threads, and `SyncBatchNorm` on every back end |
 //! | `train` (default) | `TrainStep` and `InferenceStep`, for burn's `Learner` |
-//! | `cuda`, `wgpu` | GPUs, with fusion and autotune |
+//! | `cuda`, `rocm` | NVIDIA's and AMD's GPUs, with fusion and autotune |
+//! | `wgpu` | any vendor's GPUs, likewise |
+//! | `metal`, `vulkan` | `wgpu`, with kernels compiled for that API |
 //! | `tch` | LibTorch, with its threads limited per replica |
 //! | `remote` | the devices of other machines |
 //! | `tracing` | a debug span for each stage and each replica |

@@ -2,17 +2,19 @@
 
 use burn::tensor::Device;
 
+use super::gpus::{GPU_BACKENDS, GpuBackend};
 use super::{MAX_REPLICAS, cores};
 
 /// Every GPU of the best enabled back end, or else one CPU replica per core.
 ///
-/// The order of preference is `cuda`, `wgpu`, `tch`, then the CPU. Each card is listed once.
-/// Software renderers are left out, and so are integrated GPUs beside a discrete one. With `tch`,
-/// the CPU is LibTorch's. `BURN_DEVICE` picks the back end, as it does for burn: `cuda`, `wgpu`,
-/// `tch`, or `flex` for the CPU.
+/// The order of preference is `cuda`, `rocm`, `metal`, `vulkan`, `wgpu`, `tch`, then the CPU. Each
+/// card is listed once. Software renderers are left out, and so are integrated GPUs beside a discrete
+/// one. With `tch`, the CPU is LibTorch's. `BURN_DEVICE` picks the back end, as it does for burn: one
+/// of those six, or `flex` for the CPU.
 ///
-/// `CUDA_VISIBLE_DEVICES` narrows the cards of `cuda` and `tch`; the graphics drivers behind `wgpu`
-/// do not read it, so `wgpu` never stands in for those two while it is set.
+/// `CUDA_VISIBLE_DEVICES` narrows the cards of `cuda` and `tch`, and `HIP_VISIBLE_DEVICES` or
+/// `ROCR_VISIBLE_DEVICES` those of `rocm`. The graphics drivers behind the others do not read these,
+/// so they never stand in for a back end that has been narrowed.
 ///
 /// ```
 /// assert!(!burn_data_parallel::available_devices().is_empty());
@@ -39,48 +41,42 @@ pub fn available_devices() -> Vec<Device> {
         );
         return devices;
     }
-    let narrowed = cfg!(any(feature = "cuda", feature = "tch"))
-        && std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
-    let portable_gpus = if narrowed { Vec::new } else { wgpu_gpus };
-    [cuda_gpus, portable_gpus, torch_gpus]
-        .into_iter()
-        .map(|gpus| gpus())
-        .find(|gpus| !gpus.is_empty())
+    let is_set = |variable: &&str| std::env::var_os(variable).is_some();
+    let is_narrowed = |backend: &GpuBackend| backend.visibility.iter().any(is_set);
+    let enabled = || GPU_BACKENDS.iter().filter(|b| b.cards.is_some());
+    let narrowed = enabled().any(is_narrowed);
+    enabled()
+        .filter(|backend| !(narrowed && backend.visibility.is_empty()))
+        .filter_map(|backend| Some(backend.cards?()))
+        .find(|cards| !cards.is_empty())
         .unwrap_or_else(|| {
             let cpu = torch_cpu().or_else(flex);
             per_core(cpu.unwrap_or(default))
         })
 }
 
+/// The back ends that could list a device of this name, the most particular first.
+fn backends_of(device_name: &str) -> impl Iterator<Item = &GpuBackend> {
+    (GPU_BACKENDS.iter()).filter(|backend| device_name.contains(backend.marker))
+}
+
 /// What to do about a back end that burn has and this crate cannot list.
 fn missing_feature(device_name: &str) -> Option<String> {
-    let features = [
-        ("Cuda", "cuda", cfg!(feature = "cuda")),
-        ("Wgpu", "wgpu", cfg!(feature = "wgpu")),
-        ("LibTorch", "tch", cfg!(feature = "tch")),
-    ];
-    if device_name.contains("Cube(Hip") {
-        return Some("its cards cannot be listed here; use `Device::enumerate`".to_owned());
-    }
-    features
-        .into_iter()
-        .find(|(name, _, enabled)| device_name.contains(name) && !enabled)
-        .map(|(_, feature, _)| {
-            format!("burn-data-parallel needs its own `{feature}` feature to list such devices")
-        })
+    let feature = backends_of(device_name).next()?.feature;
+    (backends_of(device_name).all(|backend| backend.cards.is_none())).then(|| {
+        format!("burn-data-parallel needs its own `{feature}` feature to list such devices")
+    })
 }
 
 /// All the devices of the back end that `default` belongs to.
 fn devices_like(default: Device, name: &str) -> Vec<Device> {
-    let or = |gpus: Vec<Device>, fallback| if gpus.is_empty() { fallback } else { gpus };
-    if name.contains("Cube(Cuda") {
-        cuda_gpus()
-    } else if name.contains("Cube(Wgpu") {
-        or(wgpu_gpus(), vec![default])
-    } else if name.contains("LibTorch") {
-        or(torch_gpus(), per_core(default))
-    } else {
-        per_core(default)
+    let cards = backends_of(name).find_map(|backend| backend.cards);
+    let cards = cards.map_or_else(Vec::new, |cards| cards());
+    // The others can do without a card, on the CPU or a software renderer.
+    let needs_card = name.contains("Cube(Cuda") || name.contains("Cube(Hip");
+    match cards.is_empty() && !needs_card {
+        true => per_core(default),
+        false => cards,
     }
 }
 
@@ -97,56 +93,11 @@ pub(crate) fn flex() -> Option<Device> {
     }
 }
 
-pub(super) fn cuda_gpus() -> Vec<Device> {
-    cfg_select! {
-        feature = "cuda" => Device::enumerate(burn::tensor::DeviceType::Cuda).into_vec(),
-        _ => Vec::new(),
-    }
-}
-
-#[cfg(not(feature = "wgpu"))]
-pub(super) fn wgpu_gpus() -> Vec<Device> {
-    Vec::new()
-}
-
-#[cfg(feature = "wgpu")]
-pub(super) fn wgpu_gpus() -> Vec<Device> {
-    let mut gpus = Device::enumerate(burn::tensor::DeviceType::Wgpu).into_vec();
-    let is = |device: &Device, kind| format!("{device:?}").contains(kind);
-    gpus.retain(|device| is(device, "Gpu("));
-    // An integrated GPU would hold back the discrete cards that it shared a batch with.
-    if gpus.iter().any(|device| is(device, "DiscreteGpu")) {
-        gpus.retain(|device| is(device, "DiscreteGpu"));
-    }
-    // Two drivers can offer one card.
-    let mut cards: Vec<burn::tensor::PhysicalDevice> = Vec::new();
-    gpus.retain(|device| {
-        let Some(card) = device.identity().and_then(|identity| identity.physical) else {
-            return true;
-        };
-        let is_new = !cards.iter().any(|seen| seen.is_same_card(&card));
-        cards.push(card);
-        is_new
-    });
-    gpus
-}
-
 #[allow(deprecated, reason = "burn deprecates its whole LibTorch back end")]
 pub(super) fn torch_cpu() -> Option<Device> {
     cfg_select! {
         feature = "tch" => Some(Device::libtorch()),
         _ => None,
-    }
-}
-
-#[allow(deprecated, reason = "burn deprecates its whole LibTorch back end")]
-pub(super) fn torch_gpus() -> Vec<Device> {
-    cfg_select! {
-        feature = "tch" => {
-            let cards = (0..tch::Cuda::device_count()).map(Device::libtorch_cuda);
-            cards.chain(tch::utils::has_mps().then(Device::libtorch_mps)).collect()
-        }
-        _ => Vec::new(),
     }
 }
 
@@ -156,12 +107,31 @@ mod tests {
 
     #[test]
     fn a_back_end_enabled_on_burn_alone_is_named_with_its_feature() {
-        let cure = missing_feature("Device<Cube(Cuda(CudaDevice { index: 0 }))>");
-        assert_eq!(
-            cure.is_some_and(|cure| cure.contains("`cuda` feature")),
-            !cfg!(feature = "cuda")
-        );
-        assert!(missing_feature("Device<Cube(Hip(AmdDevice { index: 0 }))>").is_some());
+        for (device, feature, is_enabled) in [
+            (
+                "Cube(Cuda(CudaDevice { index: 0 }))",
+                "`cuda`",
+                cfg!(feature = "cuda"),
+            ),
+            (
+                "Cube(Hip(AmdDevice { index: 0 }))",
+                "`rocm`",
+                cfg!(feature = "rocm"),
+            ),
+            (
+                "Cube(Wgpu(WgpuDevice { backend: Metal }))",
+                "`metal`",
+                cfg!(feature = "wgpu"),
+            ),
+            (
+                "Cube(Wgpu(WgpuDevice { backend: Auto }))",
+                "`wgpu`",
+                cfg!(feature = "wgpu"),
+            ),
+        ] {
+            let cure = missing_feature(device);
+            assert_eq!(cure.is_some_and(|cure| cure.contains(feature)), !is_enabled);
+        }
         assert_eq!(missing_feature("Device<Flex(Cpu)>"), None);
     }
 }

@@ -1,6 +1,7 @@
 //! Finding, naming and checking devices.
 
 mod available;
+mod gpus;
 mod parse;
 
 use std::fmt;
@@ -11,6 +12,7 @@ pub use available::available_devices;
 pub(crate) use available::flex;
 pub use parse::parse_devices;
 
+use crate::compat::refuse_opengl;
 use crate::error::{Error, catch};
 
 pub(crate) const MAX_REPLICAS: usize = 1024;
@@ -29,9 +31,13 @@ pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Collects a list of replica devices, which may be endless, and checks its length.
+/// Collects a list of replica devices, which may be endless, and checks it.
 pub(crate) fn collect(devices: impl IntoIterator<Item = Device>) -> Result<Vec<Device>, Error> {
     let devices: Vec<_> = devices.into_iter().take(MAX_REPLICAS + 1).collect();
+    for device in &devices {
+        refuse_opengl(device)
+            .map_err(|reason| Error::config(format!("cannot use {}: {reason}", Label(device))))?;
+    }
     match devices.len() {
         0 => Err(Error::NoDevices),
         1..=MAX_REPLICAS => Ok(devices),

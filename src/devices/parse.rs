@@ -1,9 +1,13 @@
 //! Device lists as people type them.
 
 use burn::tensor::Device;
+#[cfg(feature = "wgpu")]
+use burn::tensor::DeviceKind;
 
-use super::available::{available_devices, cuda_gpus, flex, torch_cpu, torch_gpus, wgpu_gpus};
+use super::available::{available_devices, flex, torch_cpu};
+use super::gpus::GPU_BACKENDS;
 use super::{MAX_REPLICAS, collect, cores};
+use crate::compat::refuse_opengl;
 use crate::error::Error;
 
 /// Reads a comma-separated list of devices, such as the value of a `--devices` flag.
@@ -13,8 +17,10 @@ use crate::error::Error;
 /// | `auto` | those of [`available_devices`] | |
 /// | `cpu`, `cpu:4` | one CPU replica per core, or four | `flex` |
 /// | `cuda`, `cuda:1` | every CUDA card, or the second | `cuda` |
+/// | `rocm`, `rocm:1` | every AMD card, or the second | `rocm` |
 /// | `wgpu`, `wgpu:1` | every GPU, or the second | `wgpu` |
 /// | `wgpu:cpu`, `wgpu:default` | the software renderer; the adapter that wgpu prefers | `wgpu` |
+/// | `metal`, `vulkan`, with the same endings | as for `wgpu`, through that API alone | `metal`, `vulkan` |
 /// | `tch-cpu`, `tch-cpu:4` | LibTorch on the CPU, counted as `cpu` is | `tch` |
 /// | `tch-gpu`, `tch-gpu:1` | LibTorch on every card, or the second | `tch` |
 /// | `ws://host:port` | every device of that server | `remote` |
@@ -28,8 +34,8 @@ use crate::error::Error;
 ///
 /// # Errors
 ///
-/// If an entry is malformed, needs a feature that is off, or names a device that is missing or a
-/// server that refuses. No entry is ever skipped.
+/// If an entry is malformed, needs a feature that is off, or names a device that is missing, one
+/// that only OpenGL can reach, or a server that refuses. No entry is ever skipped.
 ///
 /// # Panics
 ///
@@ -53,24 +59,26 @@ fn parse_entry(entry: &str) -> Result<Vec<Device>, String> {
         ("auto", None) => Ok(available_devices()),
         ("cpu", count) => repeat(flex().ok_or_else(|| needs("flex"))?, count),
         ("tch-cpu", count) => repeat(torch_cpu().ok_or_else(|| needs("tch"))?, count),
-        ("cuda", _) if !cfg!(feature = "cuda") => Err(needs("cuda")),
-        ("cuda", index) => pick(cuda_gpus(), index),
-        ("wgpu", _) if !cfg!(feature = "wgpu") => Err(needs("wgpu")),
         #[cfg(feature = "wgpu")]
-        ("wgpu", Some("cpu")) => adapter(burn::tensor::DeviceKind::Cpu),
-        #[cfg(feature = "wgpu")]
-        ("wgpu", Some("default")) => adapter(burn::tensor::DeviceKind::DefaultDevice),
-        ("wgpu", index) => pick(wgpu_gpus(), index),
-        ("tch-gpu", _) if !cfg!(feature = "tch") => Err(needs("tch")),
-        ("tch-gpu", index) => pick(torch_gpus(), index),
+        ("wgpu", Some(which @ ("cpu" | "default"))) => adapter(Device::wgpu, which),
+        #[cfg(feature = "metal")]
+        ("metal", Some(which @ ("cpu" | "default"))) => adapter(Device::metal, which),
+        #[cfg(feature = "vulkan")]
+        ("vulkan", Some(which @ ("cpu" | "default"))) => adapter(Device::vulkan, which),
         #[cfg(feature = "remote")]
         ("ws", Some(_)) => connect(entry),
         ("ws", _) if !cfg!(feature = "remote") => Err(needs("remote")),
-        _ => Err(
-            "write auto, cpu:COUNT, cuda:INDEX, wgpu:INDEX, tch-cpu:COUNT, tch-gpu:INDEX or \
-             ws://HOST:PORT"
-                .to_owned(),
-        ),
+        (name, index) => {
+            let backend = GPU_BACKENDS.iter().find(|backend| backend.name == name);
+            let backend = backend.ok_or(
+                "write auto, cpu:COUNT, cuda:INDEX, rocm:INDEX, metal:INDEX, vulkan:INDEX, \
+                 wgpu:INDEX, tch-cpu:COUNT, tch-gpu:INDEX or ws://HOST:PORT",
+            )?;
+            pick(
+                backend.cards.ok_or_else(|| needs(backend.feature))?(),
+                index,
+            )
+        }
     }
 }
 
@@ -91,6 +99,7 @@ fn pick(cards: Vec<Device>, index: Option<&str>) -> Result<Vec<Device>, String> 
     if cards.is_empty() {
         return Err("this back end finds no GPU; check the driver".to_owned());
     }
+    cards.iter().try_for_each(refuse_opengl)?;
     let Some(index) = index else { return Ok(cards) };
     let card = index.parse().ok().and_then(|index: usize| cards.get(index));
     card.map(|card| vec![card.clone()])
@@ -98,8 +107,12 @@ fn pick(cards: Vec<Device>, index: Option<&str>) -> Result<Vec<Device>, String> 
 }
 
 #[cfg(feature = "wgpu")]
-fn adapter(kind: burn::tensor::DeviceKind) -> Result<Vec<Device>, String> {
-    let device = Device::wgpu(kind);
+fn adapter(open: fn(DeviceKind) -> Device, which: &str) -> Result<Vec<Device>, String> {
+    let device = open(match which {
+        "cpu" => DeviceKind::Cpu,
+        _ => DeviceKind::DefaultDevice,
+    });
+    refuse_opengl(&device)?;
     // The adapter is looked for on first use, with a panic if there is none.
     crate::error::catch(|| device.identity()).map_err(|panic| {
         format!("wgpu finds no such adapter; install a Vulkan, Metal or DX12 driver ({panic})")

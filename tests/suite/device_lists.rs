@@ -10,7 +10,7 @@ fn cores() -> usize {
     std::thread::available_parallelism().unwrap().get()
 }
 
-#[cfg(not(any(feature = "cuda", feature = "wgpu", feature = "tch")))]
+#[cfg(not(any(feature = "cuda", feature = "rocm", feature = "wgpu", feature = "tch")))]
 #[test]
 fn without_a_gpu_there_is_one_replica_per_core() {
     alone(&[], || {
@@ -24,6 +24,21 @@ fn a_software_renderer_is_not_taken_for_a_gpu() {
     let is_software =
         |device| format!("{device:?}").contains("Wgpu") && !format!("{device:?}").contains("Gpu(");
     assert!(!available_devices().iter().any(is_software));
+}
+
+#[cfg(all(feature = "wgpu", target_os = "linux"))]
+#[test]
+#[ignore = "it needs an OpenGL driver with EGL"]
+fn opengl_is_refused_with_the_name_of_the_missing_driver() {
+    alone(&[("VK_ICD_FILENAMES", "/dev/null")], || {
+        let words = ["OpenGL", "no Vulkan driver", "`mesa-vulkan-drivers`"];
+        assert_error(parse_devices("wgpu:default"), &words);
+        let device = burn::tensor::Device::wgpu(Default::default());
+        assert_error(
+            DataParallel::new(Mlp::new(&home()), [flex(), device]),
+            &words,
+        );
+    });
 }
 
 #[test]
@@ -54,6 +69,15 @@ fn lists_are_read_as_people_type_them() {
 fn a_device_that_is_missing_is_an_error_and_is_not_skipped() {
     assert_error(parse_devices("cpu:1,cuda:99"), &["`cuda:99`"]);
     assert_error(parse_devices("wgpu:99"), &["`wgpu:99`"]);
+    for (vendor, is_enabled) in [
+        ("rocm", cfg!(feature = "rocm")),
+        ("metal", cfg!(feature = "metal")),
+        ("vulkan", cfg!(feature = "vulkan")),
+    ] {
+        let error = assert_error(parse_devices(&format!("{vendor}:99")), &[vendor]);
+        let cure = format!("build with the `{vendor}` feature");
+        assert_eq!(error.to_string().contains(&cure), !is_enabled);
+    }
     assert_error(parse_devices("tch-gpu:99"), &["`tch-gpu:99`"]);
     assert_error(parse_devices("gpu"), &["`gpu`", "cuda:INDEX"]);
     assert_error(parse_devices("cpu:0"), &["counts replicas"]);

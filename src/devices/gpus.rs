@@ -1,0 +1,106 @@
+//! The GPU back ends, and how each lists its cards.
+
+use burn::tensor::Device;
+#[cfg(any(feature = "cuda", feature = "rocm", feature = "wgpu"))]
+use burn::tensor::DeviceType;
+
+pub(super) struct GpuBackend {
+    /// Its entry in a list of devices.
+    pub(super) name: &'static str,
+    pub(super) feature: &'static str,
+    /// What the printed names of its devices contain.
+    pub(super) marker: &'static str,
+    /// The variables by which users hide some of its cards.
+    pub(super) visibility: &'static [&'static str],
+    /// `None` if the feature is off.
+    pub(super) cards: Option<fn() -> Vec<Device>>,
+}
+
+macro_rules! if_enabled {
+    ($feature:literal, $cards:expr) => {
+        cfg_select! {
+            feature = $feature => Some(|| $cards),
+            _ => None,
+        }
+    };
+}
+
+/// In the order of preference.
+pub(super) const GPU_BACKENDS: [GpuBackend; 6] = [
+    GpuBackend {
+        name: "cuda",
+        feature: "cuda",
+        marker: "Cube(Cuda",
+        visibility: &["CUDA_VISIBLE_DEVICES"],
+        cards: if_enabled!("cuda", Device::enumerate(DeviceType::Cuda).into_vec()),
+    },
+    GpuBackend {
+        name: "rocm",
+        feature: "rocm",
+        marker: "Cube(Hip",
+        visibility: &["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"],
+        cards: if_enabled!("rocm", Device::enumerate(DeviceType::Rocm).into_vec()),
+    },
+    GpuBackend {
+        name: "metal",
+        feature: "metal",
+        marker: "backend: Metal",
+        visibility: &[],
+        cards: if_enabled!("metal", wgpu_cards(DeviceType::Metal)),
+    },
+    GpuBackend {
+        name: "vulkan",
+        feature: "vulkan",
+        marker: "backend: Vulkan",
+        visibility: &[],
+        cards: if_enabled!("vulkan", wgpu_cards(DeviceType::Vulkan)),
+    },
+    GpuBackend {
+        name: "wgpu",
+        feature: "wgpu",
+        marker: "Cube(Wgpu",
+        visibility: &[],
+        cards: if_enabled!("wgpu", wgpu_cards(DeviceType::Wgpu)),
+    },
+    GpuBackend {
+        name: "tch-gpu",
+        feature: "tch",
+        marker: "LibTorch",
+        visibility: &["CUDA_VISIBLE_DEVICES"],
+        cards: if_enabled!("tch", torch_cards()),
+    },
+];
+
+#[cfg(feature = "wgpu")]
+fn wgpu_cards(api: DeviceType) -> Vec<Device> {
+    let mut gpus = Device::enumerate(api).into_vec();
+    let is = |device: &Device, kind| format!("{device:?}").contains(kind);
+    gpus.retain(|device| is(device, "Gpu("));
+    // An integrated GPU would hold back the discrete cards that it shared a batch with.
+    if gpus.iter().any(|device| is(device, "DiscreteGpu")) {
+        gpus.retain(|device| is(device, "DiscreteGpu"));
+    }
+    // Two drivers can offer one card.
+    let mut cards: Vec<burn::tensor::PhysicalDevice> = Vec::new();
+    gpus.retain(|device| {
+        // Opening these could hang. They are refused, with the cure, where they are used.
+        if crate::compat::refuse_opengl(device).is_err() {
+            return true;
+        }
+        let Some(card) = device.identity().and_then(|identity| identity.physical) else {
+            return true;
+        };
+        let is_new = !cards.iter().any(|seen| seen.is_same_card(&card));
+        cards.push(card);
+        is_new
+    });
+    gpus
+}
+
+#[cfg(feature = "tch")]
+#[allow(deprecated, reason = "burn deprecates its whole LibTorch back end")]
+fn torch_cards() -> Vec<Device> {
+    let cards = (0..tch::Cuda::device_count()).map(Device::libtorch_cuda);
+    let mps = tch::utils::has_mps().then(Device::libtorch_mps);
+    cards.chain(mps).collect()
+}
