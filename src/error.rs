@@ -148,10 +148,10 @@ pub enum Error {
     },
 
     /// Named tensors do not fit the module, or each other.
-    #[error("the named tensors do not fit:\n  {}", problems.join("\n  "))]
+    #[error("the named tensors do not fit:\n  {}", first_lines(problems))]
     #[non_exhaustive]
     Mismatch {
-        /// Every problem found, one line each.
+        /// Every problem found, one line each. The message shows the first of them.
         problems: Vec<String>,
     },
 
@@ -171,6 +171,19 @@ pub enum Error {
         path: PathBuf,
         /// The system's error, which the message includes.
         cause: std::io::Error,
+    },
+
+    /// [`par_verify`](crate::DataParallel::par_verify) has found that the replicas do not give the
+    /// answer of one device.
+    #[error("`{name}` differs from one device's: {difference}; {cause}")]
+    #[non_exhaustive]
+    Differs {
+        /// The first tensor that differs, such as `output.logits` or `gradient of head.weight`.
+        name: String,
+        /// How much it differs.
+        difference: String,
+        /// The likely cause, and its cure.
+        cause: String,
     },
 
     /// An earlier step of a sharded optimizer failed part of the way through.
@@ -222,6 +235,15 @@ impl Error {
             message: message.into(),
         }
     }
+}
+
+/// The problems that a message shows. One mistake, such as a prefix, can make thousands.
+pub(crate) const PROBLEMS_SHOWN: usize = 12;
+
+fn first_lines(problems: &[String]) -> String {
+    let (shown, rest) = problems.split_at(problems.len().min(PROBLEMS_SHOWN));
+    let more = (!rest.is_empty()).then(|| format!("and {} more", rest.len()));
+    Vec::from_iter(shown.iter().cloned().chain(more)).join("\n  ")
 }
 
 /// Back ends report a lack of memory only in words: CubeCL's, CUDA's, wgpu's and LibTorch's.

@@ -21,6 +21,8 @@
 //! | To | See |
 //! |---|---|
 //! | wrap a model, run it and train it | [`DataParallel`], [`DataParallelConfig`], [`Loss`] |
+//! | check the answer on your own model | [`DataParallel::par_verify`], [`DataParallel::par_verify_backward`] |
+//! | keep running state exact | [`all_reduce`], `SyncBatchNorm` |
 //! | choose devices | [`available_devices`], [`parse_devices`] |
 //! | pass batches in and get outputs back | [`Scatter`](trait@Scatter), [`Gather`](trait@Gather) and their derives |
 //! | reach a model's fields and state | [`Expose`](trait@Expose), [`DataParallel::watch`] |
@@ -49,7 +51,6 @@ mod devices;
 mod engine;
 mod error;
 mod exchange;
-#[cfg(feature = "flex")]
 mod nn;
 mod params;
 mod runtime;
@@ -63,7 +64,8 @@ mod wrapper;
 pub use batch::derive_support;
 pub use batch::derives::{Expose, Gather, Scatter};
 pub use batch::{
-    Along, Gather, Join, Mean, Measure, Rows, Scatter, Shard, Shared, Split, Sum, gather, scatter,
+    Along, Apart, Gather, Join, Mean, Measure, Rows, Samples, Scatter, Shard, Shared, Split, Sum,
+    gather, scatter,
 };
 pub use devices::{available_devices, parse_devices};
 pub use engine::{Loss, Step, parallel_apply};
@@ -71,6 +73,7 @@ pub use error::Error;
 pub use exchange::{Exchange, NamedTensors};
 #[cfg(feature = "flex")]
 pub use nn::SyncBatchNorm;
+pub use nn::{Reduce, all_reduce};
 pub use runtime::{ReplicaReport, Report, Traffic, Workers};
 pub use store::replicate;
 pub use trainer::ShardedOptimizer;

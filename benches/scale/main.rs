@@ -1,10 +1,11 @@
 //! How time, memory and traffic grow, and what the heavier options cost.
 //!
-//! `cargo bench --bench scale`, or with `-- growth`, `micro`, `sync`, `shares`, `coupled` or, under
-//! `--features remote`, `traffic` for a part.
+//! `cargo bench --bench scale`, or with `-- growth`, `counts`, `micro`, `sync`, `repeatable`,
+//! `shares`, `coupled` or, under `--features remote`, `traffic` for a part.
 
 #[path = "../common/mod.rs"]
 mod common;
+mod counts;
 mod memory;
 mod options;
 #[cfg(feature = "remote")]
@@ -25,8 +26,10 @@ fn wrap<M: NotWrapped>(config: &DataParallelConfig, module: M) -> DataParallel<M
 fn main() {
     let parts: &[(&str, fn())] = &[
         ("growth", memory::growth),
+        ("counts", counts::measure),
         ("micro", memory::micro_batches),
         ("sync", options::sync_batch_norm),
+        ("repeatable", options::repeatable),
         ("shares", options::adaptive_shares),
         ("coupled", options::coupled_loss),
         #[cfg(feature = "remote")]

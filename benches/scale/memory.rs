@@ -10,18 +10,23 @@ use crate::{home, wrap};
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
 
-/// The megabytes that one `par_backward` needs beyond the model and the batch.
-fn peak<W: Workload>(model: &DataParallel<W>, data: &Data) -> f64 {
-    let call = |model: &DataParallel<W>| {
-        let step = model.par_backward(data.clone(), |net, data| Loss::mean(net.loss(data)));
-        drop(step.expect("a step"));
-    };
-    // Once for the back end's own buffers, and then as after an update, with nothing cached.
-    call(&model.clone().unfreeze());
+/// The megabytes that `call` needs, once the back end has its own buffers.
+pub(crate) fn peak_of(mut call: impl FnMut()) -> f64 {
+    call();
     let before = HEAP.current_usage();
     HEAP.reset_peak_usage();
-    call(&model.clone().unfreeze());
+    call();
     (HEAP.peak_usage() - before) as f64 / 1e6
+}
+
+/// The megabytes that one `par_backward` needs beyond the model and the batch.
+fn peak<W: Workload>(model: &DataParallel<W>, data: &Data) -> f64 {
+    peak_of(|| {
+        // The copies that a changed clone makes go with it, so each call makes its own.
+        let model = model.clone().unfreeze();
+        let step = model.par_backward(data.clone(), |net, data| Loss::mean(net.loss(data)));
+        drop(step.expect("a step"));
+    })
 }
 
 pub(crate) fn growth() {

@@ -1,4 +1,4 @@
-//! What `SyncBatchNorm`, adaptive shares and a gathered loss cost or gain.
+//! What `SyncBatchNorm`, repeatable runs, adaptive shares and a gathered loss cost or gain.
 
 use std::time::Instant;
 
@@ -29,6 +29,27 @@ pub(crate) fn sync_batch_norm() {
     let (to_plain, to_bare) = (times.speed("sync", "plain"), times.speed("sync", "bare"));
     println!(
         "cnn with SyncBatchNorm: {to_plain} of its speed with BatchNorm, {to_bare} of one core"
+    );
+}
+
+pub(crate) fn repeatable() {
+    let wrapped = |repeatable| {
+        let model = wrap(
+            &DataParallelConfig::new().with_repeatable(repeatable),
+            Transformer::new(&home()),
+        );
+        timed(wrapped_step(
+            model,
+            Transformer::data(Transformer::ROWS, &home()),
+        ))
+    };
+    let times = take_turns(
+        ROUNDS,
+        vec![("plain", wrapped(false)), ("repeatable", wrapped(true))],
+    );
+    println!(
+        "transformer with `with_repeatable`: {} of its speed without",
+        times.speed("repeatable", "plain")
     );
 }
 

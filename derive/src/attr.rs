@@ -1,10 +1,11 @@
 //! Reading attributes. This checks their spelling; `valid` checks that they go together.
 
-use proc_macro2::Span;
+use proc_macro2::{Span, TokenStream};
+use quote::ToTokens;
 use syn::meta::ParseNestedMeta;
 use syn::parse::Parse;
 use syn::spanned::Spanned;
-use syn::{Attribute, Error, ExprPath, LitInt, LitStr, Meta, Result};
+use syn::{Attribute, Error, Expr, ExprPath, LitInt, LitStr, Meta, Result};
 
 /// One word inside an attribute, such as `dim = 1`.
 pub(crate) enum Word {
@@ -12,6 +13,8 @@ pub(crate) enum Word {
     Bare,
     Flag(&'static str),
     Dim(usize),
+    /// `pad`, with its value if it has one.
+    Pad(Option<TokenStream>),
     Weight(ExprPath),
     Rename(LitStr),
 }
@@ -22,6 +25,7 @@ impl Word {
             Self::Bare => "expose",
             Self::Flag(name) => name,
             Self::Dim(_) => "dim",
+            Self::Pad(_) => "pad",
             Self::Weight(_) => "weight",
             Self::Rename(_) => "rename",
         }
@@ -37,9 +41,10 @@ pub(crate) struct Grammar {
 
 pub(crate) const SCATTER_FIELD: Grammar = Grammar {
     attribute: "scatter",
-    words: &["shared", "clone", "rows", "dim"],
-    usage: "on a field, write `#[scatter(shared)]`, `#[scatter(clone)]`, `#[scatter(rows)]` or \
-            `#[scatter(dim = 1)]`; `weight` goes on the struct",
+    words: &["shared", "clone", "rows", "samples", "apart", "dim"],
+    usage: "on a field, write `#[scatter(shared)]`, `#[scatter(clone)]`, `#[scatter(rows)]`, \
+            `#[scatter(samples)]`, `#[scatter(apart)]` or `#[scatter(dim = 1)]`; `weight` goes on \
+            the struct",
 };
 
 pub(crate) const SCATTER_STRUCT: Grammar = Grammar {
@@ -51,9 +56,9 @@ pub(crate) const SCATTER_STRUCT: Grammar = Grammar {
 
 pub(crate) const GATHER_FIELD: Grammar = Grammar {
     attribute: "gather",
-    words: &["sum", "mean", "rows", "pad", "dim"],
-    usage: "write `#[gather(sum)]`, `#[gather(mean)]`, `#[gather(rows)]`, `#[gather(pad)]` or \
-            `#[gather(dim = 1)]`",
+    words: &["sum", "mean", "rows", "samples", "pad", "dim"],
+    usage: "write `#[gather(sum)]`, `#[gather(mean)]`, `#[gather(rows)]`, `#[gather(samples)]`, \
+            `#[gather(pad)]`, `#[gather(pad = 1)]` or `#[gather(dim = 1)]`",
 };
 
 pub(crate) const EXPOSE_FIELD: Grammar = Grammar {
@@ -81,12 +86,12 @@ impl Grammar {
     }
 
     /// Refuses this attribute where it has no meaning.
-    pub(crate) fn refuse_on_struct(&self, attrs: &[Attribute]) -> Result<()> {
+    pub(crate) fn refuse_on(&self, place: &str, attrs: &[Attribute]) -> Result<()> {
         let name = self.attribute;
         match attrs.iter().find(|attr| attr.path().is_ident(name)) {
             Some(attr) => Err(Error::new_spanned(
                 attr,
-                format!("`#[{name}]` has no meaning on a struct; move it to a field"),
+                format!("`#[{name}]` has no meaning on {place}; move it to a field"),
             )),
             None => Ok(()),
         }
@@ -105,6 +110,11 @@ impl Grammar {
                     .map_err(|_| Error::new(dim.span(), usage));
                 dim.map(Word::Dim)
             }
+            "pad" if meta.input.peek(syn::Token![=]) => {
+                let fill = value::<Expr>(meta, "give a number or a constant, such as `pad = -1`")?;
+                Ok(Word::Pad(Some(fill.into_token_stream())))
+            }
+            "pad" => Ok(Word::Pad(None)),
             "weight" => value(
                 meta,
                 "name a function, without quotes: `weight = Self::tokens`",

@@ -1,6 +1,6 @@
 //! The derives of `burn-data-parallel`. Use them through that crate.
 //!
-//! Each one goes through the same stages: `ast` reads the struct, `attr` its attributes, `valid`
+//! Each one goes through the same stages: `ast` reads the type, `attr` its attributes, `valid`
 //! checks them against each other, and `expand` writes the code.
 
 mod ast;

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use proc_macro2::Span;
+use proc_macro2::{Span, TokenStream};
+use quote::quote;
 use syn::ext::IdentExt;
 use syn::{Attribute, Error, ExprPath, Ident, Result, Visibility};
 
@@ -11,10 +12,11 @@ use crate::attr::{EXPOSE_FIELD, GATHER_FIELD, SCATTER_FIELD, SCATTER_STRUCT, Wor
 /// How a field is split or joined.
 #[derive(Default)]
 pub(crate) struct Treatment {
-    /// `shared`, `clone`, `rows`, `sum` or `mean`.
+    /// `shared`, `clone`, `rows`, `samples`, `apart`, `sum` or `mean`.
     pub(crate) mode: Option<&'static str>,
     pub(crate) dim: Option<usize>,
-    pub(crate) pad: bool,
+    /// The value to pad with.
+    pub(crate) pad: Option<TokenStream>,
 }
 
 /// Refuses a word that stands twice, or beside one that `go_together` does not allow.
@@ -40,7 +42,7 @@ fn treatment(words: &[(Word, Span)]) -> Result<Treatment> {
     for (word, _) in words {
         match word {
             Word::Dim(dim) => treatment.dim = Some(*dim),
-            Word::Flag("pad") => treatment.pad = true,
+            Word::Pad(fill) => treatment.pad = Some(fill.clone().unwrap_or(quote!(0))),
             word => treatment.mode = Some(word.name()),
         }
     }

@@ -4,6 +4,7 @@ use std::any::{Any, type_name};
 
 use burn::module::Module;
 
+pub use super::gather::{Fill, PadValue};
 pub use super::scatter::ShardWeight;
 use crate::{Error, Gather, Join, Measure, Scatter, Shared, Split};
 
@@ -21,20 +22,21 @@ impl<T: Clone + Send> Scatter for Cloned<T> {
     }
 }
 
-/// A field whose tensors are padded with zeros to one shape before they are joined.
+/// A field whose tensors are padded to one shape before they are joined.
 #[derive(Debug)]
-pub struct Padded<T>(pub T);
+pub struct Padded<T>(pub T, pub Fill);
 
 impl<T: Gather> Gather for Padded<T> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
+        let fill = parts[0].1;
         let parts = parts.into_iter().map(|part| part.0).collect();
-        join.with(join.dim, true, |join| T::gather(parts, join).map(Self))
+        join.padded(fill, |join| Ok(Self(T::gather(parts, join)?, fill)))
     }
 }
 
-/// The type of a field marked `rows`.
+/// The type of a field marked `rows` or `samples`.
 #[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot be marked `rows`",
+    message = "`{Self}` cannot be marked `rows` or `samples`",
     note = "make the field a `Vec` with one element per row"
 )]
 pub trait RowList: Sized {
@@ -119,6 +121,30 @@ pub fn measure_shared(
 /// Measures a field marked `rows`.
 pub fn measure_rows(batch: &mut Measure, name: &str, rows: &impl RowList) -> Result<(), Error> {
     batch.within(name, |batch| batch.rows(rows.as_list().len()))
+}
+
+/// Measures a field marked `samples`.
+pub fn measure_samples(
+    batch: &mut Measure,
+    name: &str,
+    samples: &impl RowList<Row: Scatter>,
+) -> Result<(), Error> {
+    batch.within(name, |batch| {
+        super::scatter::measure_samples(samples.as_list(), batch)
+    })
+}
+
+/// Measures a field marked `apart`.
+pub fn measure_apart(batch: &mut Measure, name: &str, value: &impl Scatter) -> Result<(), Error> {
+    batch.within(name, |batch| batch.apart(value))
+}
+
+/// The error for shards that return different variants of an enum.
+pub fn other_variant(join: &Join<'_>, first: &str, shard: usize) -> Error {
+    join.error(format!(
+        "shard 0 returned `{first}` and shard {shard} another variant; return the same variant from \
+         every shard"
+    ))
 }
 
 /// Measures a field marked `dim`.

@@ -1,15 +1,17 @@
 //! The derives. Their docs are here, where their examples can be tested.
 
-/// Splits a struct field by field.
+/// Splits a struct, or the variant of an enum, field by field.
 ///
 /// | Attribute | On | Meaning |
 /// |---|---|---|
 /// | none | a field | it is `Scatter` itself |
 /// | `#[scatter(dim = 1)]` | a field | its tensors have the batch on this dimension |
 /// | `#[scatter(rows)]` | a `Vec` | one element per row |
+/// | `#[scatter(samples)]` | a `Vec` | one element per row, moved whole, as in `Samples` |
+/// | `#[scatter(apart)]` | a field | it has a number of rows of its own, as in `Apart` |
 /// | `#[scatter(shared)]` | a tensor, number or module | all of it, on each shard's device |
 /// | `#[scatter(clone)]` | any `Clone` field | a clone for each shard, not moved |
-/// | `#[scatter(weight = path)]` | the struct | `path(&shard)` is the shard's weight in means, where that is not its row count; it returns a number or a `Tensor<1>` |
+/// | `#[scatter(weight = path)]` | the struct or enum | `path(&shard)` is the shard's weight in means, where that is not its row count; it returns a number or a `Tensor<1>` |
 ///
 /// ```
 /// use burn::prelude::*;
@@ -34,14 +36,15 @@
 ///
 pub use burn_data_parallel_derive::Scatter;
 
-/// Joins a struct field by field.
+/// Joins a struct field by field, or an enum of which every shard has the same variant.
 ///
 /// | Attribute on a field | Meaning |
 /// |---|---|
 /// | none | it is `Gather` itself |
 /// | `#[gather(dim = 1)]` | its tensors have the batch on this dimension |
-/// | `#[gather(pad)]` | its tensors are padded with zeros to one shape; may go with `dim` |
+/// | `#[gather(pad)]`, `#[gather(pad = -1)]` | its tensors are padded to one shape, with zeros or that value; may go with `dim` |
 /// | `#[gather(rows)]` | a `Vec` with one element per row |
+/// | `#[gather(samples)]` | a `Vec` with one element per row, each brought home whole |
 /// | `#[gather(sum)]` | a tensor or number, added up |
 /// | `#[gather(mean)]` | a float tensor or number, averaged by the shards' weights |
 ///

@@ -26,7 +26,8 @@ pub struct Shared<T>(pub T);
 
 /// An input or output with one element per row, such as lengths or file names.
 ///
-/// The elements are handed out as they are: a tensor among them does not change device.
+/// The elements are handed out as they are: a tensor among them does not change device. For tensors,
+/// use [`Samples`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deref, DerefMut, IntoIterator)]
 #[into_iterator(owned, ref, ref_mut)]
 pub struct Rows<T>(pub Vec<T>);
@@ -37,7 +38,57 @@ impl<T> FromIterator<T> for Rows<T> {
     }
 }
 
+/// An input or output with one element per row, each of which is moved whole: images of different
+/// sizes, or the boxes found in each.
+///
+/// An element is a tensor, or anything else that is [`Scatter`](trait@crate::Scatter) or
+/// [`Gather`](trait@crate::Gather). It is not split, so its parts need not agree in their sizes.
+///
+/// ```
+/// # use burn::{nn::Relu, prelude::*};
+/// # use burn_data_parallel::{DataParallel, Samples};
+/// # let model = DataParallel::new(Relu::new(), vec![Device::flex(); 2])?;
+/// let image = |side| Tensor::<3>::ones([3, side, side], &Device::flex());
+/// let images = Samples(vec![image(4), image(9), image(2)]);
+/// let maps: Samples<_> = model.par_run(images, |net, images| {
+///     images.into_iter().map(|image| net.forward(image)).collect()
+/// })?;
+/// assert_eq!(maps[1].dims(), [3, 9, 9]);
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deref, DerefMut, IntoIterator)]
+#[into_iterator(owned, ref, ref_mut)]
+pub struct Samples<T>(pub Vec<T>);
+
+impl<T> FromIterator<T> for Samples<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(samples: I) -> Self {
+        Self(Vec::from_iter(samples))
+    }
+}
+
+/// A part of an input with a number of rows of its own, such as the unlabelled rows of a batch.
+///
+/// It is split in the proportions of the rest, and every shard gets at least one of its rows, even
+/// if replicas then sit idle or a micro-batch grows. A mean over these rows has its own count:
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # use burn_data_parallel::{Apart, DataParallel, Loss};
+/// # let device = Device::flex().autodiff();
+/// # let model = DataParallel::new(LinearConfig::new(3, 1).init(&device), vec![Device::flex(); 2])?;
+/// let (labelled, unlabelled) = (Tensor::<2>::ones([4, 3], &device), Tensor::<2>::ones([13, 3], &device));
+/// model.par_backward((labelled, Apart(unlabelled)), |net, (x, Apart(extra))| {
+///     let rows = extra.dims()[0];
+///     Loss::mean(net.forward(x).mean()) + Loss::mean_over(net.forward(extra).mean(), rows)
+/// })?;
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deref, DerefMut)]
+pub struct Apart<T>(pub T);
+
 /// An input or output whose tensors have the batch on dimension `DIM`: `Along::<1, _>(tensor)`.
+///
+/// As an output, `Along::<0, _>` also says that a tensor of one element is a list, and no summary.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deref, DerefMut)]
 pub struct Along<const DIM: usize, T>(pub T);
 

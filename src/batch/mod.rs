@@ -3,6 +3,7 @@
 #[macro_use]
 mod tuples;
 
+mod burn_types;
 pub mod derive_support;
 pub(crate) mod derives;
 mod field_path;
@@ -12,9 +13,9 @@ mod scatter;
 mod shard;
 
 use field_path::FieldPath;
-pub(crate) use gather::{Cut, Tracking, join};
+pub(crate) use gather::{Cut, Leaf, Meaning, Tracking, join, leaves};
 pub use gather::{Gather, Join, gather};
-pub use markers::{Along, Mean, Rows, Shared, Sum};
+pub use markers::{Along, Apart, Mean, Rows, Samples, Shared, Sum};
 pub use scatter::{Measure, Scatter, Split, scatter};
-pub(crate) use scatter::{Piece, plan_pieces, plan_shards, split};
+pub(crate) use scatter::{Piece, plan_pieces, plan_shards};
 pub use shard::Shard;

@@ -96,14 +96,9 @@ impl Sums {
         }
     }
 
-    /// Divides the sums of the wanted entries by `total`, or drops them if that is 0.
-    pub(crate) fn divide(&mut self, total: f64, wanted: impl Fn(usize) -> bool) {
-        for (_, sum) in self
-            .0
-            .iter_mut()
-            .enumerate()
-            .filter(|(index, _)| wanted(*index))
-        {
+    /// Divides the sums by `total`, or drops them if that is 0.
+    pub(crate) fn divide(&mut self, total: f64) {
+        for sum in &mut self.0 {
             sum.take_if(|_| total == 0.0);
             if let Some(sum) = sum {
                 sum.scale /= total;

@@ -1,12 +1,14 @@
 //! Running replicas side by side.
 
+use std::sync::Arc;
+
 use burn::module::Module;
 
 use crate::batch::Shard;
 use crate::compat::SharedGraph;
 use crate::error::Error;
 use crate::params::{Layout, read};
-use crate::runtime::{Graphs, Rendezvous, Transport, Workers};
+use crate::runtime::{Graphs, Member, Rendezvous, Transport, Workers};
 
 /// Runs `f` on each replica and its shard, the first pair on the first worker and so on.
 ///
@@ -57,19 +59,18 @@ pub fn parallel_apply<M: Module, I: Send, O: Send>(
         tracked.into_iter().flatten().for_each(|end| graph.add(end));
         graph.extend(shard.graph.clone());
     }
-    let transport = Transport::default();
+    let transport = Arc::new(Transport::default());
     graph.merge(&transport)?;
 
-    let rendezvous = Rendezvous::new(shards.len(), Graphs::Joined, transport.timeout);
+    let rendezvous = Rendezvous::new(shards.len(), Graphs::Joined, false, &transport);
     let jobs = replicas.into_iter().zip(shards).enumerate().collect();
     workers.run(
         &transport,
         jobs,
         |index, (replica, shard): (M, Shard<I>)| {
-            let output = rendezvous
-                .member(index)
-                .enter(|| shard.map(|x| f(&replica, x)));
-            transport.finish(&workers.endpoints[index], false)?;
+            let member = Member::new(&rendezvous, index, &workers.endpoints[index]);
+            let output = member.enter(|| shard.map(|x| f(&replica, x)));
+            transport.finish(&member.endpoint, false)?;
             Ok(output)
         },
     )

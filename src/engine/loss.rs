@@ -1,7 +1,14 @@
 //! What a training closure returns, and what a training call gives back.
 
+use std::ops::Add;
+
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
+
+use super::tally::Count;
+use crate::batch::Shard;
+use crate::error::Error;
+use crate::runtime::Transport;
 
 /// One shard's loss, and how it combines with the other shards'.
 ///
@@ -26,12 +33,21 @@ use burn::tensor::Tensor;
 /// # assert_eq!(step.grads.len(), 1);
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
+///
+/// Losses add up, and each term keeps its own denominator: `Loss::mean_over(tokens, n) +
+/// Loss::mean(auxiliary)`. Every shard must return the same terms in the same order. A term that does
+/// not depend on the rows, such as a regulariser, is a `Loss::mean`, so that it counts once.
 #[derive(Clone, Debug)]
 #[must_use = "return it from the closure of `par_backward`"]
 pub struct Loss<O = ()> {
+    pub(crate) terms: Vec<Term>,
+    pub(crate) output: O,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Term {
     pub(crate) value: Tensor<1>,
     pub(crate) weighting: Weighting,
-    pub(crate) output: O,
 }
 
 #[derive(Clone, Debug)]
@@ -71,19 +87,73 @@ impl Loss {
     /// Adds something to gather as well, such as logits. It arrives in [`Step::output`].
     pub fn with_output<O>(self, output: O) -> Loss<O> {
         Loss {
-            value: self.value,
-            weighting: self.weighting,
+            terms: self.terms,
             output,
         }
     }
 
     fn new(value: Tensor<1>, weighting: Weighting) -> Self {
         Self {
-            value,
-            weighting,
+            terms: vec![Term { value, weighting }],
             output: (),
         }
     }
+}
+
+impl<O> Add<Loss> for Loss<O> {
+    type Output = Self;
+
+    fn add(mut self, other: Loss) -> Self {
+        self.terms.extend(other.terms);
+        self
+    }
+}
+
+impl Term {
+    /// What it counts for in `shard`. This waits for the device if its weight is a tensor.
+    pub(crate) fn count(&self, shard: &Shard<()>, transport: &Transport) -> Result<Count, Error> {
+        let weight = match &self.weighting {
+            Weighting::Shard => shard.weight,
+            Weighting::Count(count) => *count as f64,
+            Weighting::Sum => 1.0,
+            Weighting::Tensor(weight) => {
+                check_single("weight", weight)?;
+                transport.read_number((**weight).clone(), &shard.endpoint)?
+            }
+        };
+        if !(weight.is_finite() && weight >= 0.0) {
+            return Err(Error::loss(format!(
+                "a shard's weight is {weight}; it must be finite, and 0 or more"
+            )));
+        }
+        let is_sum = matches!(self.weighting, Weighting::Sum);
+        Ok(Count { weight, is_sum })
+    }
+
+    /// Its denominator, if that does not depend on what the other shards compute.
+    pub(super) fn denominator(&self, batch_weight: f64) -> Option<f64> {
+        match self.weighting {
+            Weighting::Shard => Some(batch_weight),
+            Weighting::Sum => Some(1.0),
+            Weighting::Count(_) | Weighting::Tensor(_) => None,
+        }
+    }
+}
+
+pub(crate) fn check_single(name: &str, tensor: &Tensor<1>) -> Result<(), Error> {
+    match tensor.dims() {
+        [1] => Ok(()),
+        [len] => Err(Error::loss(format!(
+            "the {name} has {len} elements; reduce it to one with `mean()` or `sum()`"
+        ))),
+    }
+}
+
+pub(crate) fn unconnected() -> Error {
+    Error::loss(
+        "it depends on no trainable parameter; compute it with the module that the closure \
+         receives, and do not detach it",
+    )
 }
 
 /// The result of a training call, on the home device and detached from autodiff. Only the elements

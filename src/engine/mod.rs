@@ -1,24 +1,56 @@
 //! Running one call over a mesh: planning its shards, and taking it through its stages.
 
 mod apply;
+mod backward;
 mod balancer;
 mod loss;
 mod plan;
 mod reduce;
+mod running_state;
+mod tally;
 mod transaction;
 
-pub use apply::parallel_apply;
-pub(crate) use loss::Weighting;
-pub use loss::{Loss, Step};
-pub(crate) use plan::Planner;
-pub(crate) use transaction::{Done, Job, PerReplica, Transaction};
+use std::collections::HashSet;
+use std::panic::Location;
+use std::sync::Mutex;
 
-use crate::runtime::Mesh;
+pub use apply::parallel_apply;
+pub(crate) use backward::Rules;
+pub use loss::{Loss, Step};
+pub(crate) use loss::{Weighting, check_single, unconnected};
+pub(crate) use plan::Planner;
+pub(crate) use tally::Total;
+pub(crate) use transaction::{Job, PerReplica, Transaction};
+
+use crate::compat::Watermark;
+use crate::runtime::{Mesh, lock};
 use crate::store::SharedStores;
+
+/// Tells training closures apart: by their type, and by where they are passed in.
+pub(crate) type ClosureId = (&'static str, &'static Location<'static>);
+
+#[track_caller]
+pub(crate) fn closure_id<F>(_: &F) -> ClosureId {
+    (std::any::type_name::<F>(), Location::caller())
+}
 
 /// What the clones of a wrapper share.
 pub(crate) struct Engine {
     pub(crate) mesh: Mesh,
     pub(crate) planner: Planner,
     pub(crate) shared: SharedStores,
+    /// Whether replicas run their closures one at a time.
+    pub(crate) is_repeatable: bool,
+    /// The training closures that have succeeded.
+    pub(crate) proven: Mutex<HashSet<ClosureId>>,
+}
+
+impl Engine {
+    /// The rules for a call of `closure` that begins now.
+    pub(crate) fn rules(&self, closure: ClosureId) -> Rules {
+        Rules {
+            since: Watermark::now(),
+            is_careful: !lock(&self.proven).contains(&closure),
+        }
+    }
 }

@@ -66,6 +66,7 @@ impl Planner {
             ));
         }
 
+        let floor = batch.rows_to_give_each_part(floor);
         let min_rows = self.min_shard.max(floor);
         let rows = lock(&self.balancer).plan(batch.total(), min_rows);
         let mut pieces = Vec::new();

@@ -1,14 +1,14 @@
-//! Adding up the replicas' gradients and running statistics, always in the same order.
+//! Adding up the replicas' gradients, always in the same order.
 
 use crate::collective::{Sums, add_within_ranks};
 use crate::error::Error;
-use crate::params::{Role, Values};
+use crate::params::Values;
 use crate::runtime::{Content, HOME, Mesh};
 use crate::store::Placement;
 
 /// Adds the sums of the given replicas, and leaves the totals on the home device.
 ///
-/// Gradients are divided by `total_weight`, and dropped if that is 0.
+/// They are divided by `total_weight`, and dropped if that is 0.
 pub(super) fn reduce(
     mut sums: Vec<(usize, Sums)>,
     total_weight: f64,
@@ -17,7 +17,7 @@ pub(super) fn reduce(
 ) -> Result<Values, Error> {
     let (entries, topology) = (&placement.layout.entries, &placement.topology);
     for (_, sums) in &mut sums {
-        sums.divide(total_weight, |index| entries[index].role == Role::Trainable);
+        sums.divide(total_weight);
     }
     let all_home = sums
         .iter()
@@ -28,16 +28,7 @@ pub(super) fn reduce(
         per_rank.swap_remove(HOME).into_values()
     } else {
         let collective = placement.collective(&mesh.transport);
-        let mut reduce = |role, content| {
-            let owner_of = |index: usize| (entries[index].role == role).then_some(HOME);
-            collective.reduce_scatter(&mut per_rank, entries, owner_of, content)
-        };
-        let grads = reduce(Role::Trainable, Content::Gradients)?.into_iter();
-        let moves = reduce(Role::Statistic, Content::Statistics)?;
-        grads
-            .zip(moves)
-            .map(|(grad, moved)| grad.or(moved))
-            .collect()
+        collective.reduce_scatter(&mut per_rank, entries, |_| Some(HOME), Content::Gradients)?
     };
     mesh.transport
         .confirm(topology.home(), totals.iter().flatten().cloned())?;

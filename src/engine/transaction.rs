@@ -6,8 +6,8 @@
 //!
 //! 1. `begin` splits the input, and brings each rank's copy of the module up to date.
 //! 2. `apply` runs the user's closure on every replica.
-//! 3. `gather` joins the outputs, and `reduce` adds up gradients and running statistics.
-//! 4. `commit` writes the running statistics to the model.
+//! 3. `blend` combines their running state, `gather` their outputs, and `reduce` their gradients.
+//! 4. `commit` writes the running state to the model.
 //!
 //! To give up, drop the transaction.
 
@@ -19,38 +19,43 @@ use burn::module::Module;
 use super::Engine;
 use super::plan::Plan;
 use super::reduce::reduce;
-use crate::batch::{Gather, Measure, Scatter, Shard, Tracking, join, split};
+use super::running_state::{Blend, Packed, read_state};
+use crate::batch::{Gather, Measure, Scatter, Shard, Split, Tracking, join};
 use crate::collective::Sums;
 use crate::error::Error;
-use crate::params::{Role, Values, overwrite, read};
+use crate::params::{Replacement, Role, Values, replace_tensors};
 use crate::runtime::{Graphs, HOME, Member, Rendezvous, Stage};
 use crate::store::{Leaves, Placement, Replicas};
 
 /// One replica's work: the module on its device, and its shard in one or more pieces.
 pub(crate) struct Job<M, I> {
-    template: M,
-    pieces: Vec<Shard<I>>,
+    pub(crate) template: M,
+    pub(crate) pieces: Vec<Shard<I>>,
 }
 
 /// A value for each replica that got rows, with the index of that replica.
 pub(crate) type PerReplica<T> = Vec<(usize, T)>;
 
-/// What one replica has made of its job.
+/// What one replica has made of its pieces.
 pub(crate) struct Done<O> {
-    pub(crate) outputs: Vec<Shard<O>>,
-    pub(crate) replica: usize,
-    pub(crate) sums: Sums,
+    outputs: Vec<Shard<O>>,
+    rank: usize,
+    state: Blend,
 }
 
 pub(crate) struct Transaction<'a> {
     engine: &'a Engine,
     pub(crate) placement: Arc<Placement>,
-    /// The running statistics on each rank, as they were when the call began.
+    /// The running state on each rank as the call found it, and at home as it has become.
     statistics: Vec<Values>,
+    /// The running state that the call leaves, if that may differ.
+    new_state: Option<Vec<Option<Replacement>>>,
     plan: Plan,
+    graphs: Graphs,
+    /// The weight of all shards together.
+    pub(crate) weight: f64,
     /// The time that each replica has computed for.
     compute: Vec<Duration>,
-    rendezvous: Arc<Rendezvous>,
 }
 
 impl<'a> Transaction<'a> {
@@ -66,9 +71,12 @@ impl<'a> Transaction<'a> {
             mesh,
             planner,
             shared,
+            ..
         } = engine;
         let (placement, transport) = (replicas.placement(module, mesh)?, &mesh.transport);
-        let Placement { layout, topology } = &*placement;
+        let Placement {
+            layout, topology, ..
+        } = &*placement;
         let is_joined = graphs == Graphs::Joined;
         if !is_joined && !layout.has(Role::Trainable) {
             return Err(Error::NotTraining);
@@ -78,7 +86,9 @@ impl<'a> Transaction<'a> {
         shared.count_call();
         let (plan, shards) = mesh.stage(Stage::Scatter, &topology.ranks, || {
             let plan = planner.plan(&Measure::of(&input, is_joined)?, &placement)?;
-            let shards = split(input, &plan.pieces, is_joined, transport, Some(shared))?;
+            let mut split = Split::new(&plan.pieces, is_joined, transport);
+            (split.stores, split.converts_ints) = (Some(shared), placement.converts_ints);
+            let shards = split.run(input)?;
             Ok((plan, shards))
         })?;
         let templates = mesh.stage(Stage::Replicate, &topology.ranks, || {
@@ -88,6 +98,7 @@ impl<'a> Transaction<'a> {
             }
         })?;
 
+        let weight = shards.iter().map(|shard| shard.weight).sum();
         let mut shards = shards.into_iter();
         let counts = plan.piece_counts.iter().enumerate();
         let jobs: Vec<_> = (counts.filter(|(_, count)| **count > 0))
@@ -103,7 +114,9 @@ impl<'a> Transaction<'a> {
             statistics: templates.statistics,
             compute: vec![Duration::ZERO; plan.rows.len()],
             plan,
-            rendezvous: Rendezvous::new(jobs.len(), graphs, transport.timeout),
+            new_state: None,
+            graphs,
+            weight,
             placement,
         };
         Ok((transaction, jobs))
@@ -117,14 +130,15 @@ impl<'a> Transaction<'a> {
     ) -> Result<Vec<R>, Error> {
         let Engine { mesh, planner, .. } = self.engine;
         let is_timed = planner.is_adaptive || mesh.transport.meter.is_on();
-        self.rendezvous.reopen();
+        let takes_turns = self.engine.is_repeatable;
+        let rendezvous = Rendezvous::new(jobs.len(), self.graphs, takes_turns, &mesh.transport);
         let numbered = jobs.into_iter().enumerate();
         let numbered = numbered.map(|(index, (replica, job))| (replica, (index, job)));
         let run = |replica, (index, job)| {
-            let (start, member) = (Instant::now(), self.rendezvous.member(index));
+            let endpoint = self.placement.topology.endpoint_of(replica);
+            let (start, member) = (Instant::now(), Member::new(&rendezvous, index, endpoint));
             let result = member.enter(|| work(self, replica, &member, job))?;
-            mesh.transport
-                .finish(self.placement.topology.endpoint_of(replica), is_timed)?;
+            mesh.transport.finish(endpoint, is_timed)?;
             Ok((replica, start.elapsed() - member.waited(), result))
         };
         let results = self.stage(Stage::Apply, || mesh.run(numbered.collect(), run))?;
@@ -137,35 +151,37 @@ impl<'a> Transaction<'a> {
 
     /// A replica of `template`, which is on `rank`.
     pub(crate) fn instance<M: Module>(&self, template: &M, rank: usize, leaves: Leaves) -> M {
-        self.placement
-            .instance(template, &self.statistics[rank], leaves)
+        (self.placement).instance(template, &self.statistics[rank], leaves)
     }
 
-    /// Runs `work` on a new replica for each piece of a job, and adds how the running statistics
-    /// moved to the sums.
-    pub(crate) fn each_piece<M: Module, I, O>(
+    pub(crate) fn rank_of(&self, replica: usize) -> usize {
+        self.placement.topology.rank_of[replica]
+    }
+
+    /// Runs the user's `closure` on each piece, and then `finish` on what it returns. The pieces share
+    /// the leaves of `net`, and each starts from the running state that the call found.
+    pub(crate) fn each_piece<M: Module, I, T, O>(
         &self,
-        replica: usize,
-        job: Job<M, I>,
-        leaves: Leaves,
-        mut work: impl FnMut(&M, I, &Shard<()>, &mut Sums) -> Result<O, Error>,
+        (replica, member): (usize, &Member),
+        net: &M,
+        pieces: Vec<Shard<I>>,
+        closure: impl Fn(&M, I, &Shard<()>) -> T,
+        mut finish: impl FnMut(T, &Shard<()>) -> Result<O, Error>,
     ) -> Result<Done<O>, Error> {
-        let rank = self.placement.topology.rank_of[replica];
-        let batch: usize = self.plan.rows.iter().sum();
-        let mut sums = Sums::default();
-        let mut outputs = Vec::new();
-        for piece in job.pieces {
+        let (rank, count) = (self.rank_of(replica), pieces.len());
+        let (mut outputs, mut state) = (Vec::new(), Blend::default());
+        for (index, piece) in pieces.into_iter().enumerate() {
             let (input, shard) = piece.open();
-            let module = self.instance(&job.template, rank, leaves);
-            let output = work(&module, input, &shard, &mut sums)?;
-            sums.add(self.drift(&module, rank), shard.rows as f64 / batch as f64);
+            let module = self.instance(net, rank, Leaves::AsIs);
+            let returned = member.in_turn(index + 1 == count, || closure(&module, input, &shard));
+            let output = finish(returned, &shard)?;
+            state.add(self.state_of(&module, rank)?, shard.rows)?;
             outputs.push(shard.map(|()| output));
         }
-        self.confirm(replica, &sums)?;
         Ok(Done {
             outputs,
-            replica,
-            sums,
+            rank,
+            state,
         })
     }
 
@@ -179,16 +195,75 @@ impl<'a> Transaction<'a> {
         }
     }
 
-    /// How far each running statistic of `replica` has moved. Averaging the moves rather than the
-    /// values keeps a frozen layer's statistics exactly as they are.
-    pub(crate) fn drift<M: Module>(&self, replica: &M, rank: usize) -> Values {
+    /// The running state of a replica on `rank`, unless it is untouched.
+    fn state_of<M: Module>(&self, replica: &M, rank: usize) -> Result<Option<Packed>, Error> {
+        let Placement {
+            layout, topology, ..
+        } = &*self.placement;
         let before = &self.statistics[rank];
-        if before.is_empty() || !self.plan.is_training {
-            return Values::new();
+        if before.is_empty() {
+            return Ok(None);
         }
-        let after = read(&replica.valid(), false, |index| before[index].is_some());
-        let moved = |(after, before): (Option<_>, &Option<_>)| Some(after? - before.clone()?);
-        after.into_iter().zip(before).map(moved).collect()
+        let on = (&*self.engine.mesh.transport, &topology.ranks[rank]);
+        Packed::if_touched(
+            read_state(replica, layout),
+            before,
+            !self.plan.is_training,
+            on,
+        )
+    }
+
+    /// Combines the replicas' running state at home, and gives their outputs in the order of the rows.
+    pub(crate) fn blend<M: Module, O>(
+        &mut self,
+        module: &M,
+        all: Vec<Done<O>>,
+    ) -> Result<Vec<Shard<O>>, Error> {
+        let (mut outputs, mut touched, mut blend) = (Vec::new(), Vec::new(), Blend::default());
+        for done in all {
+            outputs.extend(done.outputs);
+            blend.untouched_rows += done.state.untouched_rows;
+            touched.extend(done.state.touched.map(|state| (done.rank, state)));
+        }
+        if touched.is_empty() {
+            return Ok(outputs);
+        }
+        let Placement {
+            layout, topology, ..
+        } = &*self.placement;
+        let state = self.stage(Stage::Reduce, || {
+            for (rank, (state, rows)) in touched {
+                let ends = [&topology.ranks[rank], topology.home()];
+                blend.add(Some(state.send(ends, &self.engine.mesh.transport)?), rows)?;
+            }
+            if blend.untouched_rows > 0 {
+                let found = read_state(&self.instance(module, HOME, Leaves::AsIs), layout);
+                blend.add(Some(Packed::new(found)), blend.untouched_rows)?;
+            }
+            Ok(blend.touched.map(|(state, _)| state))
+        })?;
+        self.leave_state(state).map(|()| outputs)
+    }
+
+    /// Takes the running state from `replica`, which has run at home after the others.
+    pub(crate) fn continue_from<M: Module>(&mut self, replica: &M) -> Result<(), Error> {
+        let state = self.stage(Stage::Reduce, || self.state_of(replica, HOME))?;
+        self.leave_state(state)
+    }
+
+    fn leave_state(&mut self, state: Option<Packed>) -> Result<(), Error> {
+        let Some(state) = state else { return Ok(()) };
+        let Placement {
+            layout, topology, ..
+        } = &*self.placement;
+        let parts = self.stage(Stage::Reduce, || {
+            (self.engine.mesh.transport).confirm(topology.home(), [state.values()])?;
+            Ok(state.unpack(layout.entries.len()))
+        })?;
+        let flat = |part: &Option<Replacement>| Some(part.as_ref()?.tensor.clone().into_flat());
+        self.statistics[HOME] = parts.iter().map(flat).collect();
+        self.new_state = Some(parts);
+        Ok(())
     }
 
     pub(crate) fn stage<T>(
@@ -204,13 +279,14 @@ impl<'a> Transaction<'a> {
         shards: Vec<Shard<O>>,
         tracking: Tracking<'_>,
     ) -> Result<O, Error> {
-        let home = &self.placement.topology.home().device;
+        let (placement, transport) = (&self.placement, &self.engine.mesh.transport);
+        let home = &placement.topology.home().device;
         self.stage(Stage::Gather, || {
-            join(shards, home, tracking, &self.engine.mesh.transport)
+            join(shards, home, tracking, placement.converts_ints, transport)
         })
     }
 
-    /// The gradients, divided by `total_weight`, and the moves of the running statistics.
+    /// The gradients at home, divided by `total_weight`.
     pub(crate) fn reduce(
         &self,
         sums: PerReplica<Sums>,
@@ -224,28 +300,15 @@ impl<'a> Transaction<'a> {
         })
     }
 
-    /// Ends the call: moves the running statistics of `module`, and leaves the gradients.
-    pub(crate) fn commit<M: Module>(self, module: &M, mut totals: Values) -> Values {
-        if self.plan.is_training && !self.statistics[HOME].is_empty() {
-            let moved = self.statistics[HOME].iter().zip(&mut totals);
-            let moved = moved.map(|(before, total)| Some(before.clone()? + total.take()?));
-            // A clone shares the running statistics, so this writes through.
-            drop(overwrite(module.clone(), moved.collect()));
+    /// Ends the call, and writes the running state to `module`.
+    pub(crate) fn commit<M: Module>(self, module: &M) {
+        if let Some(mut parts) = self.new_state {
+            // A clone shares the running state, so this writes through.
+            drop(replace_tensors(module.clone(), parts.len(), |at| {
+                parts.get_mut(at)?.take()
+            }));
         }
         (self.engine.mesh.transport.meter).call(&self.plan.rows, &self.compute);
         self.engine.planner.observe(&self.plan, &self.compute);
-        totals
-    }
-}
-
-impl<O> Done<O> {
-    /// All outputs in the order of their rows, and each replica's sums.
-    pub(crate) fn unzip(all: impl IntoIterator<Item = Self>) -> (Vec<Shard<O>>, PerReplica<Sums>) {
-        let (mut outputs, mut sums) = (Vec::new(), Vec::new());
-        for done in all {
-            outputs.extend(done.outputs);
-            sums.push((done.replica, done.sums));
-        }
-        (outputs, sums)
     }
 }

@@ -1,6 +1,6 @@
 //! A module's tensors as a record has them.
 
-use burn::module::{Module, ModuleVisitor, Param};
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Shape, Tensor, TensorData};
 
@@ -17,6 +17,7 @@ pub(super) enum Kind {
 }
 
 pub(super) struct Item {
+    pub(super) id: ParamId,
     pub(super) place: Place,
     pub(super) kind: Kind,
     pub(super) dtype: DType,
@@ -41,6 +42,7 @@ impl Catalog {
                 _ if entry.dtype.is_float() && form.would_train() => Kind::Parameter,
                 _ => Kind::Frozen,
             },
+            id: entry.id,
             dtype: entry.dtype,
             place,
             form,

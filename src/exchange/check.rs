@@ -6,7 +6,7 @@ use burn::tensor::TensorData;
 
 use super::NamedTensors;
 use super::catalog::{Catalog, Item, Kind};
-use crate::error::Error;
+use crate::error::{Error, PROBLEMS_SHOWN};
 use crate::params::Values;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,7 +26,9 @@ impl Catalog {
         for (name, data) in values {
             let checked = match by_name.get(name.as_str()) {
                 Some(&at) => fit(&self.items[at], data, needs).map(|d| accepted[at] = Some(d)),
-                None => Err(self.unknown(name)),
+                // The search for a near name takes time, so it is made only where it will be read.
+                None if problems.len() >= PROBLEMS_SHOWN => Err("is unknown".to_owned()),
+                None => Err(self.unknown(name, &by_name)),
             };
             problems.extend(checked.err().map(|problem| format!("`{name}` {problem}")));
         }
@@ -40,6 +42,8 @@ impl Catalog {
                 let name = &item.place.path;
                 format!("`{name}` is missing; give it, or use `set_some_parameters`")
             }));
+        } else if needs == Needs::SomeParameters {
+            problems.extend(self.left_behind(values));
         }
         if !problems.is_empty() {
             return Err(Error::Mismatch { problems });
@@ -48,16 +52,47 @@ impl Catalog {
         Ok(self.items.iter().zip(accepted).map(load).collect())
     }
 
-    fn unknown(&self, name: &str) -> String {
-        let known = self.items.iter().map(|item| &item.place.path);
-        let Some(nearest) = known.min_by_key(|known| strsim::levenshtein(name, known)) else {
+    /// The clones of a parameter in `values` that are not in it, and would come untied.
+    fn left_behind(&self, values: &NamedTensors) -> impl Iterator<Item = String> {
+        let parameters = || {
+            self.items
+                .iter()
+                .filter(|item| item.kind == Kind::Parameter)
+        };
+        let is_given = |item: &&Item| values.contains(&item.place.path);
+        let given: HashMap<_, _> = parameters().filter(is_given).map(|i| (i.id, i)).collect();
+        parameters()
+            .filter(move |item| !is_given(item))
+            .filter_map(move |item| {
+                let (named, twin) = (&given.get(&item.id)?.place.path, &item.place.path);
+                Some(format!(
+                    "`{named}` and `{twin}` are clones of one parameter; give both, or neither"
+                ))
+            })
+    }
+
+    fn unknown(&self, name: &str, by_name: &HashMap<&str, usize>) -> String {
+        // No real name is longer, and the search would take time in proportion.
+        let name = &name[..name.floor_char_boundary(256)];
+        let known = || self.items.iter().map(|item| item.place.path.as_str());
+        let mut splits = name
+            .match_indices('.')
+            .map(|(dot, _)| name.split_at(dot + 1));
+        let (nearest, prefix) = match splits.find(|(_, rest)| by_name.contains_key(rest)) {
+            Some((prefix, rest)) => (Some(rest), format!(", without the prefix `{prefix}`")),
+            None => (
+                known().min_by_key(|known| strsim::levenshtein(name, known)),
+                String::new(),
+            ),
+        };
+        let Some(nearest) = nearest else {
             return "is unknown; the module has no parameters".to_owned();
         };
         let hint = match name.starts_with("module.") {
             true => " (names from PyTorch go through `from_pytorch` first)",
             false => "",
         };
-        format!("is unknown; the nearest known name is `{nearest}`{hint}")
+        format!("is unknown; the nearest known name is `{nearest}`{prefix}{hint}")
     }
 }
 

@@ -60,7 +60,7 @@ pub trait Exchange: Module {
     /// # Errors
     ///
     /// As `set_parameters`, apart from missing names. [`NamedTensors::retain`] takes out those that
-    /// are unknown or frozen.
+    /// are unknown or frozen. Of a parameter that is cloned into several fields, give all or none.
     fn set_some_parameters(&mut self, values: &NamedTensors) -> Result<(), Error>;
 
     /// The gradients in `grads`, under the names of their parameters. A parameter without a

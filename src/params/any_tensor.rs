@@ -29,6 +29,23 @@ macro_rules! any {
     };
 }
 
+/// Evaluates `$body` with the constant `$D` set to `$rank`.
+macro_rules! with_rank {
+    ($rank:expr, |$D:ident| $body:expr) => {
+        $crate::params::with_rank!($rank, $D, $body, 1 2 3 4 5 6 7 8)
+    };
+    ($rank:expr, $D:ident, $body:expr, $($n:literal)*) => {
+        match $rank {
+            $($n => {
+                const $D: usize = $n;
+                $body
+            })*
+            rank => panic!("burn has no parameters of rank {rank}"),
+        }
+    };
+}
+pub(crate) use with_rank;
+
 impl AnyTensor {
     pub(crate) fn new<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Self {
         let bridge = tensor.into_bridge();
@@ -59,6 +76,15 @@ impl AnyTensor {
             true => Tensor::from_bridge(tensor.into_bridge()),
             false => tensor.reshape(shape),
         }
+    }
+
+    pub(crate) fn reshape(self, shape: Shape) -> Self {
+        if self.shape() == shape {
+            return self;
+        }
+        with_rank!(shape.num_dims(), |D| any!(self, |tensor| Self::new(
+            tensor.reshape::<D, _>(shape)
+        )))
     }
 
     /// A float tensor, flattened.
@@ -151,6 +177,20 @@ impl AnyTensor {
             Self::Int(_) => cat::<Int>(parts),
             Self::Bool(_) => cat::<Bool>(parts),
         }
+    }
+
+    /// 1 if the tensors, of one type and size, are equal and 0 if not. With NaN they are not.
+    pub(crate) fn equals(self, other: Self) -> Flat {
+        let equal = match (self.flatten(), other.flatten()) {
+            // 0 equals -0, but their reciprocals differ.
+            (Self::Float(a), Self::Float(b)) => {
+                (a.clone().equal(b.clone())).bool_and(a.recip().equal(b.recip()))
+            }
+            (Self::Int(a), Self::Int(b)) => a.equal(b),
+            (Self::Bool(a), Self::Bool(b)) => a.equal(b),
+            _ => unreachable!("tensors of one type are of one kind"),
+        };
+        equal.all().float()
     }
 
     /// The first element as a plain f32: a cheap result that depends on the tensor.

@@ -56,6 +56,8 @@ pub(crate) struct Layout {
     pub(crate) synchronised: bool,
     /// Whether there are running statistics outside a `SyncBatchNorm`.
     pub(crate) shard_statistics: bool,
+    /// The index of an entry in the first plain `BatchNorm` whose training flag is on.
+    pub(crate) training_batch_norm: Option<usize>,
 }
 
 impl Layout {
@@ -122,6 +124,8 @@ struct Survey {
     in_sync_layer: Vec<bool>,
     depth: usize,
     sync_depth: Option<usize>,
+    /// Whether the field being visited is one of a `BatchNorm`.
+    in_batch_norm: bool,
 }
 
 impl ModuleVisitor for Survey {
@@ -130,6 +134,7 @@ impl ModuleVisitor for Survey {
             self.layout.synchronised = true;
             self.sync_depth = Some(self.depth);
         }
+        self.in_batch_norm = container_type == "Struct:BatchNorm";
         self.depth += 1;
     }
 
@@ -164,5 +169,10 @@ impl ModuleVisitor for Survey {
 
     fn visit_flag(&mut self, flag: &Param<Flag>) {
         self.layout.flag_on |= flag.is_enabled();
+        if flag.is_enabled() && self.in_batch_norm && self.sync_depth.is_none() {
+            // The flag follows the layer's parameters.
+            let last = self.layout.entries.len().checked_sub(1);
+            self.layout.training_batch_norm = self.layout.training_batch_norm.or(last);
+        }
     }
 }

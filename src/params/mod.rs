@@ -7,7 +7,7 @@ mod tensor;
 mod visited;
 mod walk;
 
-pub(crate) use any_tensor::AnyTensor;
+pub(crate) use any_tensor::{AnyTensor, with_rank};
 #[cfg(feature = "flex")]
 pub(crate) use layout::SYNC_MARKER;
 pub(crate) use layout::{Entry, Layout, Role};
@@ -16,7 +16,7 @@ pub(crate) use tensor::{
     Flat, cast, corner, flatten, is_checkpointing, is_half, rename_kind, tracked, widen,
     with_context,
 };
-pub(crate) use visited::{Replacement, replace_tensors, visited_tensors};
+pub(crate) use visited::{Replacement, Visited, replace_tensors, visited_tensors};
 pub(crate) use walk::{
     Edit, Values, collect_gradients, edit, overwrite, read, register_gradients, take_gradients,
 };

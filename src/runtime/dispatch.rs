@@ -12,7 +12,7 @@ use std::thread;
 use burn::tensor::StreamId;
 use rayon::ThreadPool;
 
-use super::rendezvous::Stranded;
+use super::member::Abort;
 use super::workers::{STACK_BYTES, Workers, refuse_nested_call};
 use super::{Transport, lock};
 use crate::error::{Error, panic_message};
@@ -71,9 +71,10 @@ impl Workers {
             };
             match outcome.expect("every task has run") {
                 Ok(result) => results.push(result?),
-                // A replica that others left waiting is the symptom; go on to look for the cause.
-                Err(payload) => match payload.downcast::<Stranded>() {
-                    Ok(symptom) => stranded = stranded.or(Some(panicked(symptom.0))),
+                Err(payload) => match payload.downcast::<Abort>().map(|abort| *abort) {
+                    // A replica that others left waiting is the symptom; go on to look for the cause.
+                    Ok(Abort::Stranded(message)) => stranded = stranded.or(Some(panicked(message))),
+                    Ok(Abort::Failed(error)) => return Err(error),
                     Err(payload) => return Err(panicked(panic_message(payload.as_ref()))),
                 },
             }

@@ -1,5 +1,7 @@
 //! The replicas' devices, with their workers and the transport between them.
 
+use std::sync::Arc;
+
 use burn::tensor::StreamId;
 
 use super::{Endpoint, Stage, Transport, Workers};
@@ -9,7 +11,7 @@ use crate::error::{Error, catch};
 #[derive(Debug)]
 pub(crate) struct Mesh {
     pub(crate) workers: Workers,
-    pub(crate) transport: Transport,
+    pub(crate) transport: Arc<Transport>,
 }
 
 impl Mesh {

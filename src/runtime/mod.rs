@@ -4,20 +4,19 @@ pub(crate) mod deadline;
 mod dispatch;
 mod heap;
 mod lock;
+mod member;
 mod mesh;
-#[cfg_attr(
-    not(feature = "flex"),
-    allow(dead_code, reason = "only `SyncBatchNorm` uses it")
-)]
 mod rendezvous;
 mod report;
 mod topology;
 mod transport;
+mod turns;
 mod workers;
 
 pub(crate) use lock::lock;
+pub(crate) use member::{Member, or_abort};
 pub(crate) use mesh::Mesh;
-pub(crate) use rendezvous::{Graphs, Member, Rendezvous};
+pub(crate) use rendezvous::{Graphs, Rendezvous, Topic};
 pub(crate) use report::{Content, Meter, Stage};
 pub use report::{ReplicaReport, Report, Traffic};
 pub(crate) use topology::{HOME, Topology};

@@ -19,6 +19,9 @@ use crate::error::Error;
 use crate::params::{AnyTensor, Flat};
 use crate::runtime::{Content, Endpoint, HOME, lock};
 
+/// For some positions of a module's tensors, the copies on the ranks after the home.
+pub(crate) type Copies = Vec<Option<Vec<AnyTensor>>>;
+
 /// A tensor at home that every rank is to have.
 pub(crate) struct Wanted {
     pub(crate) id: ParamId,
@@ -39,6 +42,8 @@ struct Slot {
 
 impl Slot {
     fn new(id: ParamId, source: AnyTensor, ranks: &[Endpoint], copies: Vec<AnyTensor>) -> Self {
+        let shape = source.shape();
+        let copies = copies.into_iter().map(|copy| copy.reshape(shape.clone()));
         let away = ranks.iter().cloned().zip(copies).skip(HOME + 1);
         Self {
             id,
@@ -107,12 +112,12 @@ impl ParamStore {
         slots[position] = Some(Slot::new(source.id, source.tensor, ranks, copies));
     }
 
-    /// Sends what has changed, and gives each wanted tensor's copies on the ranks after the home.
+    /// Sends what has changed, and gives the copies of the wanted tensors.
     pub(crate) fn refresh(
         &self,
         wanted: Vec<Option<Wanted>>,
         collective: Collective<'_>,
-    ) -> Result<Vec<Option<Vec<AnyTensor>>>, Error> {
+    ) -> Result<Copies, Error> {
         let mut slots = self.current_slots(&wanted, collective)?;
         // Stale copies go before their successors come.
         lock(&self.0).clone_from(&slots);
@@ -131,10 +136,6 @@ impl ParamStore {
                 outlasts: wanted.is_frozen,
             });
             let copies = collective.all_gather(owned.collect(), Content::Weights)?;
-            // Calls from other threads will use these copies.
-            collective
-                .transport
-                .hand_over(&collective.ranks[HOME + 1..])?;
             for ((wanted, slot), copies) in stale.into_iter().zip(copies) {
                 *slot = Some(Slot::new(
                     wanted.id,
@@ -143,6 +144,8 @@ impl ParamStore {
                     copies,
                 ));
             }
+            // Calls from other threads will use these copies.
+            (collective.transport).hand_over(&collective.ranks[HOME + 1..])?;
             lock(&self.0).clone_from(&slots);
         }
         let copies = |slot: Slot| slot.copies.iter().map(|(_, copy)| copy.clone()).collect();
@@ -175,7 +178,7 @@ impl ParamStore {
             };
             if tensor.len() > 0 && !share_memory(&slot.source, tensor) {
                 compared.push(position);
-                verdicts.push(are_equal(slot.source.clone(), tensor.clone()));
+                verdicts.push(slot.source.clone().equals(tensor.clone()));
             }
             slots[position] = Some(Slot {
                 id: *id,
@@ -195,18 +198,4 @@ impl ParamStore {
 
 fn is_comparable(a: &AnyTensor, b: &AnyTensor) -> bool {
     a.shape() == b.shape() && a.dtype() == b.dtype() && a.device() == b.device()
-}
-
-/// 1 if the tensors are equal and 0 if not, on their device. One that holds NaN equals nothing.
-fn are_equal(a: AnyTensor, b: AnyTensor) -> Flat {
-    let equal = match (a.flatten(), b.flatten()) {
-        // 0 equals -0, but their reciprocals differ.
-        (AnyTensor::Float(a), AnyTensor::Float(b)) => {
-            (a.clone().equal(b.clone())).bool_and(a.recip().equal(b.recip()))
-        }
-        (AnyTensor::Int(a), AnyTensor::Int(b)) => a.equal(b),
-        (AnyTensor::Bool(a), AnyTensor::Bool(b)) => a.equal(b),
-        _ => unreachable!("tensors of one type are of one kind"),
-    };
-    equal.all().float()
 }

@@ -3,6 +3,7 @@
 use burn::module::Module;
 
 use crate::collective::Collective;
+use crate::compat::{default_int, has_plain_int_tensor};
 use crate::error::Error;
 use crate::params::Layout;
 use crate::runtime::{Endpoint, Topology, Transport};
@@ -12,6 +13,8 @@ use crate::runtime::{Endpoint, Topology, Transport};
 pub(crate) struct Placement {
     pub(crate) layout: Layout,
     pub(crate) topology: Topology,
+    /// Whether int inputs, outputs and parameters take the default int type of each device.
+    pub(crate) converts_ints: bool,
 }
 
 impl Placement {
@@ -27,7 +30,15 @@ impl Placement {
             None => replicas[0].clone(),
         };
         let topology = Topology::new(home, replicas);
-        Ok(Self { layout, topology })
+        let home_type = default_int(&topology.home().device);
+        let differs = |rank: &Endpoint| default_int(&rank.device) != home_type;
+        // A plain int tensor cannot be converted, and would no longer fit the inputs.
+        let converts_ints = topology.ranks.iter().any(differs) && !has_plain_int_tensor(module);
+        Ok(Self {
+            layout,
+            topology,
+            converts_ints,
+        })
     }
 
     pub(crate) fn collective<'a>(&'a self, transport: &'a Transport) -> Collective<'a> {

@@ -5,17 +5,20 @@ use std::sync::{Arc, Mutex};
 use burn::module::Module;
 use burn::tensor::Device;
 
-use super::{ParamStore, Placement, Templates};
+use super::{Copies, ParamStore, Placement, Templates};
+use crate::compat::fingerprint;
 use crate::error::Error;
-use crate::runtime::{Mesh, Stage, lock};
+use crate::runtime::{HOME, Mesh, Stage, lock};
 
 /// What is known of one state of a module. It is replaced whenever the module can have changed, and
 /// only the store is passed on. A version number would not do: two clones that diverge would count
 /// alike.
 pub(crate) struct Replicas<M> {
     placement: Mutex<Option<Arc<Placement>>>,
-    /// The module on each rank after the home.
-    templates: Mutex<Option<Vec<M>>>,
+    copies: Mutex<Option<Arc<Copies>>>,
+    /// The module on each rank after the home, if it has plain `Tensor` fields, and the fingerprint
+    /// that it had. Any other module is put together for each call, since a `Cell` in it can change.
+    templates: Mutex<Option<(u64, Vec<M>)>>,
     pub(crate) store: Arc<ParamStore>,
 }
 
@@ -23,6 +26,7 @@ impl<M> Replicas<M> {
     pub(crate) fn new(store: Arc<ParamStore>) -> Arc<Self> {
         Arc::new(Self {
             placement: Mutex::default(),
+            copies: Mutex::default(),
             templates: Mutex::default(),
             store,
         })
@@ -35,8 +39,14 @@ impl<M> Replicas<M> {
 
     /// Stops trusting what is on a device that has failed.
     pub(crate) fn forget(&self, device: &Device) {
-        *lock(&self.templates) = None;
+        self.forget_constants();
+        *lock(&self.copies) = None;
         self.store.forget(device);
+    }
+
+    /// Has the plain `Tensor` fields sent again. A tracked one's copy lasts for one backward pass.
+    pub(crate) fn forget_constants(&self) {
+        *lock(&self.templates) = None;
     }
 }
 
@@ -51,28 +61,54 @@ impl<M: Module> Replicas<M> {
         Ok(placement)
     }
 
-    /// The module on every rank. Weights are sent only if they have changed, and only once however
-    /// many threads ask.
+    /// The parameters on the ranks after the home. They are sent only if they have changed, and only
+    /// once however many threads ask.
+    pub(crate) fn copies(
+        &self,
+        module: &M,
+        placement: &Placement,
+        mesh: &Mesh,
+    ) -> Result<Arc<Copies>, Error> {
+        if placement.topology.ranks.len() == 1 {
+            return Ok(Arc::default());
+        }
+        let kept = || lock(&self.copies).clone();
+        if let Some(copies) = kept() {
+            return Ok(copies);
+        }
+        let module = module.clone();
+        mesh.exclusively(move || {
+            if let Some(made_meanwhile) = kept() {
+                return Ok(made_meanwhile);
+            }
+            let made = placement.copies(&module, |_| false, &self.store, &mesh.transport)?;
+            Ok(lock(&self.copies).insert(Arc::new(made)).clone())
+        })?
+    }
+
+    /// The module on every rank.
     pub(crate) fn templates(
         &self,
         module: &M,
         placement: &Placement,
         mesh: &Mesh,
     ) -> Result<Templates<M>, Error> {
-        let statistics = placement.statistics(module, &mesh.transport)?;
+        let (ranks, transport) = (&placement.topology.ranks, &mesh.transport);
+        let statistics = placement.statistics(module, transport)?;
         let mut modules = vec![module.clone()];
-        if placement.topology.ranks.len() > 1 {
-            let kept = || lock(&self.templates).clone();
-            let (module, statistics) = (module.clone(), &statistics);
-            let make = move || {
-                if let Some(made_meanwhile) = kept() {
-                    return Ok(made_meanwhile);
+        let kept = lock(&self.templates).clone();
+        match kept.filter(|(known, _)| *known == fingerprint(module)) {
+            Some((_, kept)) => modules.extend(kept),
+            None if ranks.len() == 1 => {}
+            None => {
+                let copies = self.copies(module, placement, mesh)?;
+                let made = placement.assemble(module, &statistics, &[], &copies, transport)?;
+                if made.has_constants {
+                    transport.hand_over(&ranks[HOME + 1..])?;
+                    *lock(&self.templates) = Some((fingerprint(module), made.modules.clone()));
                 }
-                let made = placement.copy(&module, statistics, &self.store, &mesh.transport)?;
-                *lock(&self.templates) = Some(made.clone());
-                Ok(made)
-            };
-            modules.extend(kept().map_or_else(|| mesh.exclusively(make)?, Ok::<_, Error>)?);
+                modules.extend(made.modules);
+            }
         }
         Ok(Templates {
             modules,

@@ -4,15 +4,15 @@ use burn::module::Module;
 use burn::tensor::{Shape, TensorData};
 
 use super::param_store::Wanted;
-use super::{ParamStore, Placement};
+use super::{Copies, ParamStore, Placement};
 use crate::collective::Owned;
-use crate::compat::{SharedGraph, isolate};
+use crate::compat::{SharedGraph, convert_ints, isolate};
 use crate::error::Error;
 use crate::params::{
-    AnyTensor, Edit, Layout, Replacement, Role, Values, edit, read, replace_tensors,
-    visited_tensors,
+    AnyTensor, Edit, Entry, Layout, Replacement, Role, Values, Visited, edit, read,
+    replace_tensors, visited_tensors,
 };
-use crate::runtime::{Content, HOME, Transport};
+use crate::runtime::{Content, Endpoint, HOME, Transport};
 
 /// What the parameters of a replica track.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,6 +30,13 @@ pub(crate) struct Templates<M> {
     pub(crate) modules: Vec<M>,
     /// The running statistics as they were when the call began. Empty if there are none.
     pub(crate) statistics: Vec<Values>,
+}
+
+/// A module on each rank after the home.
+pub(crate) struct Assembled<M> {
+    pub(crate) modules: Vec<M>,
+    /// Whether it has plain `Tensor` fields, which had to be sent.
+    pub(super) has_constants: bool,
 }
 
 impl Placement {
@@ -70,16 +77,36 @@ impl Placement {
         Ok(statistics)
     }
 
-    /// `module` on every rank after the home. The copies track nothing, so they can be kept from
-    /// call to call.
-    pub(crate) fn copy<M: Module>(
+    /// The parameters of `module` on the ranks after the home, apart from those that `is_linked`.
+    /// The copies track nothing, so they can be kept from call to call.
+    pub(crate) fn copies<M: Module>(
         &self,
         module: &M,
-        statistics: &[Values],
+        is_linked: impl Fn(&Entry) -> bool,
         store: &ParamStore,
         transport: &Transport,
-    ) -> Result<Vec<M>, Error> {
-        self.assemble(module, statistics, &[], store, transport)
+    ) -> Result<Copies, Error> {
+        let ranks = &self.topology.ranks;
+        if ranks.len() == 1 {
+            return Ok(Copies::new());
+        }
+        let wanted = |(position, visited): (usize, Visited)| {
+            let entry = self.layout.entries.get(position);
+            let is_apart = |entry: &Entry| entry.role == Role::Statistic || is_linked(entry);
+            (!entry.is_some_and(is_apart)).then(|| Wanted {
+                id: visited.id,
+                tensor: visited.tensor.without_autodiff(),
+                is_frozen: entry.is_none_or(|entry| entry.role != Role::Trainable),
+            })
+        };
+        let wanted = visited_tensors(module).into_iter().enumerate().map(wanted);
+        let mut copies = store.refresh(wanted.collect(), self.collective(transport))?;
+        for on_ranks in copies.iter_mut().flatten().filter(|_| self.converts_ints) {
+            for (copy, rank) in on_ranks.iter_mut().zip(&ranks[HOME + 1..]) {
+                *copy = convert_ints(copy.clone(), [&ranks[HOME].device, &rank.device], transport)?;
+            }
+        }
+        Ok(copies)
     }
 
     /// `module` on every rank, with gradients flowing back to its parameters. All of it is in one
@@ -124,8 +151,12 @@ impl Placement {
                 })
             },
         );
+        let stored = self.copies(module, Entry::is_tracked, store, transport)?;
         let mut modules = vec![home];
-        modules.extend(self.assemble(module, &statistics, &links, store, transport)?);
+        modules.extend(
+            self.assemble(module, &statistics, &links, &stored, transport)?
+                .modules,
+        );
         Ok(Templates {
             modules,
             statistics,
@@ -166,79 +197,57 @@ impl Placement {
     }
 
     /// The module on each rank after the home. `links` has some tensors by position and rank, and
-    /// the store supplies the other parameters.
-    fn assemble<M: Module>(
+    /// `stored` has the other parameters.
+    pub(crate) fn assemble<M: Module>(
         &self,
         module: &M,
         statistics: &[Values],
         links: &[Option<Vec<AnyTensor>>],
-        store: &ParamStore,
+        stored: &Copies,
         transport: &Transport,
-    ) -> Result<Vec<M>, Error> {
-        let (entries, ranks) = (&self.layout.entries, &self.topology.ranks);
-        if ranks.len() == 1 {
-            return Ok(Vec::new());
-        }
-        let link = |position: usize| links.get(position)?.as_ref();
-        let wanted = visited_tensors(module)
-            .into_iter()
-            .enumerate()
-            .map(|(position, visited)| {
-                let role = entries.get(position).map(|entry| entry.role);
-                (role != Some(Role::Statistic) && link(position).is_none()).then(|| Wanted {
-                    id: visited.id,
-                    tensor: visited.tensor.without_autodiff(),
-                    is_frozen: role != Some(Role::Trainable),
-                })
-            });
-        let stored = store.refresh(wanted.collect(), self.collective(transport))?;
-
-        let shapes = shapes(module);
-        let on_rank = |rank: usize| {
-            let fill = |frame: M| {
-                replace_tensors(frame, entries.len(), |position| {
-                    let statistic = || statistics[rank].get(position)?.clone().map(AnyTensor::from);
-                    let tensor = (stored[position]
-                        .as_ref()
-                        .map(|copies| copies[rank - 1].clone()))
-                    .or_else(|| Some(link(position)?[rank].clone()))
-                    .or_else(statistic)?;
-                    Some(Replacement {
-                        tensor,
-                        shape: shapes[position].clone(),
-                    })
-                })
-            };
-            self.with_constants(module, fill, rank, transport)
+    ) -> Result<Assembled<M>, Error> {
+        let (ranks, shapes) = (&self.topology.ranks, shapes(module));
+        let mut assembled = Assembled {
+            modules: Vec::new(),
+            has_constants: false,
         };
-        (HOME + 1..ranks.len()).map(on_rank).collect()
+        for (rank, target) in ranks.iter().enumerate().skip(HOME + 1) {
+            let tensor = |position: usize| {
+                let stored = stored[position].as_ref().map(|all| all[rank - 1].clone());
+                let linked = || Some(links.get(position)?.as_ref()?[rank].clone());
+                let statistic = || statistics[rank].get(position)?.clone().map(AnyTensor::from);
+                let tensor = stored.or_else(linked).or_else(statistic)?;
+                let shape = shapes[position].clone();
+                Some(Replacement { tensor, shape })
+            };
+            let fill = |frame: M| replace_tensors(frame, self.layout.entries.len(), tensor);
+            let mut filled = fill(own_statistics(module, &self.layout));
+            if filled.devices().iter().any(|on| *on != target.device) {
+                filled = self.move_constants(filled, fill, target, transport)?;
+                assembled.has_constants = true;
+            }
+            assembled.modules.push(filled);
+        }
+        Ok(assembled)
     }
 
-    /// `fill(module)`, with its plain `Tensor` fields moved to `rank` too.
+    /// Moves the plain `Tensor` fields of a module whose parameters `fill` has put on `target`.
     ///
     /// No visitor sees those, so only `Module::to_device` can move them, along with all else that is
     /// not there yet. Where they must pass through the host, the parameters are first swapped for
     /// stand-ins that are there already.
-    fn with_constants<M: Module>(
+    fn move_constants<M: Module>(
         &self,
-        module: &M,
+        filled: M,
         fill: impl Fn(M) -> M,
-        rank: usize,
+        target: &Endpoint,
         transport: &Transport,
     ) -> Result<M, Error> {
-        let (home, target) = (self.topology.home(), &self.topology.ranks[rank]);
-        let filled = fill(own_statistics(module, &self.layout));
-        if filled
-            .devices()
-            .iter()
-            .all(|device| *device == target.device)
-        {
-            return Ok(filled);
-        }
+        let home = self.topology.home();
         let Some(host) = transport.detour(home, target)? else {
             return transport.send_constants(filled, home, target);
         };
-        let visited = visited_tensors(module);
+        let visited = visited_tensors(&filled);
         let hollow = replace_tensors(filled, self.layout.entries.len(), |position| {
             let shape = Shape::from(vec![1; visited[position].tensor.shape().num_dims()]);
             let data = match visited[position].tensor {

@@ -55,7 +55,9 @@ fn no_message_to_or_from_a_server_is_over_the_limit() {
     let mut engine: Engine = config
         .start_with(&bare, vec![Device::flex(); 2], fake.clone())
         .unwrap();
-    engine.mesh.transport.message_bytes = 100;
+    Arc::get_mut(&mut engine.mesh.transport)
+        .unwrap()
+        .message_bytes = 100;
     let (model, x) = (config.wrap(bare.clone(), engine), pattern([20, WIDTH], 0));
 
     let loss = |y: Tensor<2>| y.square().mean();

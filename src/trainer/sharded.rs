@@ -11,7 +11,7 @@ use super::owners::assign_owners;
 use super::state::{State, Stepper, Task};
 use crate::collective::Owned;
 use crate::error::Error;
-use crate::params::{AnyTensor, overwrite, places, take_gradients, visited_tensors};
+use crate::params::{AnyTensor, Role, overwrite, places, take_gradients, visited_tensors};
 use crate::runtime::{Content, HOME, Stage};
 use crate::store::{Leaves, Placement, Templates, Wanted};
 use crate::wrapper::DataParallel;
@@ -71,7 +71,7 @@ impl ShardedOptimizer {
     /// begun, the state, which is updated in place, is lost until
     /// [`load_record`](Self::load_record) restores it, and steps fail meanwhile.
     ///
-    /// Also if the module holds a trainable parameter twice, or the call is made from inside a
+    /// Also if the module has no trainable parameter or holds one twice, or the call is made from inside a
     /// replica.
     pub fn step<M: Module>(
         &mut self,
@@ -90,7 +90,7 @@ impl ShardedOptimizer {
         for Updated { index, copies } in &updated {
             weights[*index] = Some(copies[HOME].clone().into_flat());
         }
-        model.replace(overwrite(M::clone(model), weights), true);
+        model.take_step(overwrite(M::clone(model), weights));
         // Every rank has the new weights already, so the next call need not send them.
         let ranks = &placement.topology.ranks;
         if ranks.len() > 1 {
@@ -138,9 +138,14 @@ impl ShardedOptimizer {
         placement: &Placement,
         grads: GradientsParams,
     ) -> Result<Vec<Updated>, Error> {
-        let Placement { layout, topology } = placement;
+        let Placement {
+            layout, topology, ..
+        } = placement;
         let (module, mesh): (&M, _) = (model, model.mesh());
         let (transport, collective) = (&mesh.transport, placement.collective(&mesh.transport));
+        if !layout.has(Role::Trainable) {
+            return Err(Error::NotTraining);
+        }
         layout.check_untied(module)?;
         let state = self.state.as_ref().ok_or(Error::OptimizerStateLost)?;
 

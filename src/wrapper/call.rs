@@ -6,10 +6,11 @@ use burn::module::Module;
 use burn::optim::GradientsParams;
 
 use super::DataParallel;
+use super::history::News;
 use crate::batch::Scatter;
 use crate::engine::{Job, PerReplica, Transaction};
 use crate::error::Error;
-use crate::params::{Values, register_gradients};
+use crate::params::{Role, Values, register_gradients};
 use crate::runtime::{Graphs, Mesh, refuse_nested_call};
 use crate::store::{ParamStore, Placement, Templates};
 
@@ -34,7 +35,7 @@ impl<M: Module> DataParallel<M> {
     /// Runs a call. If a device fails in it, what that device holds is sent anew for the next.
     pub(crate) fn attempt<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         refuse_nested_call()?;
-        self.history.catch_up(&self.module);
+        self.publish_write();
         call().inspect_err(|error| {
             if let Error::Device { device, .. } = error {
                 self.replicas.forget(device);
@@ -51,12 +52,20 @@ impl<M: Module> DataParallel<M> {
         Transaction::begin(&self.engine, &self.module, &self.replicas, input, graphs)
     }
 
-    /// Commits `transaction`, and returns the gradients among `totals`.
-    pub(super) fn commit(&self, transaction: Transaction<'_>, totals: Values) -> GradientsParams {
-        if transaction.placement.layout.is_tracked() {
+    /// Commits `transaction`, and lists `grads`, which may be empty, for an optimizer.
+    pub(super) fn commit(&self, transaction: Transaction<'_>, grads: Values) -> GradientsParams {
+        let layout = &transaction.placement.layout;
+        let (is_training, has_state) = (layout.is_tracked(), layout.has(Role::Statistic));
+        transaction.commit(&self.module);
+        if is_training {
             self.history.note_training();
+        } else if has_state {
+            // No step will follow that would show the running state.
+            self.publish(News::Same);
         }
-        let grads = transaction.commit(&self.module, totals);
+        if grads.is_empty() {
+            return GradientsParams::new();
+        }
         self.store().note_gradients(&grads);
         register_gradients(&self.module, grads)
     }

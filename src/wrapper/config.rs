@@ -35,6 +35,7 @@ pub struct DataParallelConfig {
     shares: Option<Vec<f64>>,
     adaptive_shares: bool,
     micro_batch: Option<usize>,
+    repeatable: bool,
     report: bool,
     timeout: Duration,
     bucket_bytes: usize,
@@ -54,6 +55,7 @@ impl DataParallelConfig {
             shares: None,
             adaptive_shares: false,
             micro_batch: None,
+            repeatable: false,
             report: false,
             timeout: DEFAULT_TIMEOUT,
             bucket_bytes: DEFAULT_BUCKET_BYTES,
@@ -94,9 +96,21 @@ impl DataParallelConfig {
     /// of 3 where the rows are odd. A model with `SyncBatchNorm` is refused.
     ///
     /// Calls that keep their graphs for later, `par_run` on a training model and
-    /// `par_backward_gathered`, save no memory this way.
+    /// `par_backward_gathered`, save no memory this way. Nor does `par_backward` with a loss of
+    /// several terms, if one of them has a count of its own.
     pub fn with_micro_batch(mut self, rows: usize) -> Self {
         self.micro_batch = Some(rows);
+        self
+    }
+
+    /// Makes a seeded run give the same bits every time, with dropout and other random layers too.
+    ///
+    /// A back end has one generator for all its devices, so the replicas take turns to run their
+    /// closures. Forward passes then run one after another, and only backward passes side by side;
+    /// under `Learner`, whose `step` has both, nothing does. Seed each device, and make calls from
+    /// one thread. It cannot be combined with adaptive shares.
+    pub fn with_repeatable(mut self, repeatable: bool) -> Self {
+        self.repeatable = repeatable;
         self
     }
 
@@ -108,7 +122,7 @@ impl DataParallelConfig {
     }
 
     /// How long to wait for a GPU or a remote device to answer, or for the other replicas to reach
-    /// a `SyncBatchNorm`, before a call fails. The default is 10 minutes.
+    /// a `SyncBatchNorm` or an `all_reduce`, before a call fails. The default is 10 minutes.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -181,7 +195,10 @@ impl DataParallelConfig {
             transport.meter = Meter::on(workers.devices());
         }
         Ok(Engine {
-            mesh: Mesh { workers, transport },
+            mesh: Mesh {
+                workers,
+                transport: Arc::new(transport),
+            },
             planner: Planner::new(
                 shares,
                 self.adaptive_shares,
@@ -189,6 +206,8 @@ impl DataParallelConfig {
                 self.micro_batch,
             ),
             shared: Default::default(),
+            is_repeatable: self.repeatable,
+            proven: Default::default(),
         })
     }
 
@@ -204,6 +223,12 @@ impl DataParallelConfig {
                     "`{setter}` was given 0; give it more"
                 )));
             }
+        }
+        if self.repeatable && self.adaptive_shares {
+            return Err(Error::config(
+                "`with_repeatable` cannot be used with `with_adaptive_shares`, whose shards depend \
+                 on timing; give fixed shares through `with_shares`",
+            ));
         }
         let Some(shares) = &self.shares else {
             return Ok(());

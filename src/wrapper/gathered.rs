@@ -5,26 +5,23 @@ use burn::optim::GradientsParams;
 use burn::tensor::{DType, Gradients, Tensor};
 
 use super::DataParallel;
-use super::backward::{check_single, unconnected};
 use crate::batch::{Cut, Gather, Scatter, Tracking};
 use crate::collective::Sums;
-use crate::engine::{Done, Step};
+use crate::compat::Watermark;
+use crate::engine::{PerReplica, Step, check_single, unconnected};
 use crate::error::Error;
-use crate::params::{Flat, Role, cast, collect_gradients, take_gradients};
+use crate::params::{Flat, cast, collect_gradients, take_gradients};
 use crate::runtime::{Content, Graphs, HOME, Stage, Transport};
 use crate::store::Leaves;
 
 /// A replica between its forward and its backward pass.
 struct Paused<M> {
-    pieces: Vec<Piece<M>>,
-    sums: Sums,
-    last_result: Option<Tensor<2>>,
-}
-
-struct Piece<M> {
-    module: M,
+    net: M,
+    pieces: usize,
     /// Each tracked output, and the loss's gradient for it.
     seeds: Vec<(Flat, Flat)>,
+    sums: Sums,
+    last_result: Option<Tensor<2>>,
 }
 
 impl<M: Module> DataParallel<M> {
@@ -64,62 +61,52 @@ impl<M: Module> DataParallel<M> {
         loss: impl FnOnce(&M, O) -> Tensor<1>,
     ) -> Result<Step, Error> {
         self.attempt(|| {
-            let transport = &self.mesh().transport;
+            let (transport, since) = (&self.mesh().transport, Watermark::now());
             let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
             let results = call.apply(jobs, |call, replica, member, job| {
-                let mut pieces = Vec::new();
-                let Done {
-                    outputs: shards,
-                    sums,
-                    ..
-                } = call.each_piece(replica, job, Leaves::Own, |net, x, _, _| {
-                    let (module, seeds) = (net.clone(), Vec::new());
-                    pieces.push(Piece { module, seeds });
-                    Ok(forward(net, x))
-                })?;
+                let net = call.instance(&job.template, call.rank_of(replica), Leaves::Own);
+                let (pieces, closure) = (job.pieces.len(), |net: &M, x, _: &_| forward(net, x));
+                let done =
+                    call.each_piece((replica, member), &net, job.pieces, closure, |y, _| Ok(y))?;
                 let paused = Paused {
+                    net,
                     pieces,
-                    sums,
+                    seeds: Vec::new(),
+                    sums: Sums::default(),
                     last_result: member.last_result(),
                 };
-                Ok((shards, (replica, paused)))
+                Ok((done, (replica, paused)))
             })?;
-            let (shards, mut paused): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+            let (done, mut paused): (_, Vec<_>) = results.into_iter().unzip();
 
-            let mut cuts = Vec::new();
-            let shards = shards.into_iter().flatten().collect();
+            let (shards, mut cuts) = (call.blend(&self.module, done)?, Vec::new());
             let output = call.gather(shards, Tracking::Cut(&mut cuts))?;
-            let (loss, at_home) = call.stage(Stage::Gather, || {
+            let (net, loss, at_home) = call.stage(Stage::Gather, || {
                 let net = call.instance(&self.module, HOME, Leaves::Own);
                 let loss = loss(&net, output);
                 check_single("loss", &loss)?;
                 if !loss.is_tracked() {
                     return Err(unconnected());
                 }
-                let mut grads = loss.backward();
+                let mut grads = since.backward(loss.clone())?;
                 hand_back(&mut grads, cuts, &mut paused, transport)?;
-                let at_home = [collect_gradients(&net, grads), call.drift(&net, HOME)];
-                let loss = loss.without_autodiff();
-                let results = at_home.iter().flatten().flatten().chain([&loss]);
+                let (at_home, loss) = (collect_gradients(&net, grads), loss.without_autodiff());
+                let results = at_home.iter().flatten().chain([&loss]);
                 transport.confirm(call.placement.topology.home(), results.cloned())?;
-                Ok((loss, at_home))
+                Ok((net, loss, at_home))
             })?;
+            call.continue_from(&net)?;
 
             let sums = call.apply(paused, |call, replica, _, paused| {
-                let sums = paused.resume();
+                let sums = paused.resume(since)?;
                 call.confirm(replica, &sums)?;
                 Ok((replica, sums))
             })?;
-            let mut totals = call.reduce(sums, 1.0)?;
-            for (index, extra) in at_home.into_iter().flat_map(|v| v.into_iter().enumerate()) {
-                totals[index] = totals[index]
-                    .take()
-                    .into_iter()
-                    .chain(extra)
-                    .reduce(Flat::add);
-            }
-            let mut entries = call.placement.layout.entries.iter().zip(&totals);
-            if !entries.any(|(entry, total)| entry.role == Role::Trainable && total.is_some()) {
+            let totals = call.reduce(sums, 1.0)?.into_iter().zip(at_home);
+            let add =
+                |(total, extra): (Option<_>, _)| total.into_iter().chain(extra).reduce(Flat::add);
+            let totals: Vec<_> = totals.map(add).collect();
+            if totals.iter().all(Option::is_none) {
                 return Err(unconnected());
             }
             Ok(Step {
@@ -131,44 +118,43 @@ impl<M: Module> DataParallel<M> {
     }
 }
 
-/// Gives each piece the loss's gradients for its outputs.
+/// Gives each replica the loss's gradients for its outputs.
 fn hand_back<M: Module>(
     grads: &mut Gradients,
     cuts: Vec<Cut>,
-    paused: &mut [(usize, Paused<M>)],
+    paused: &mut PerReplica<Paused<M>>,
     transport: &Transport,
 ) -> Result<(), Error> {
-    let mut pieces = Vec::new();
-    for (_, replica) in paused {
-        for piece in &mut replica.pieces {
-            // Tensors inside `Rows` are not cut, so the loss's pass went on through them.
-            let direct = GradientsParams::from_module(grads, &piece.module);
-            replica.sums.add(take_gradients(&piece.module, direct), 1.0);
-            pieces.push(piece);
-        }
+    let mut owners = Vec::new();
+    for (at, (_, replica)) in paused.iter_mut().enumerate() {
+        // Tensors inside `Rows` are not cut, so the loss's pass went on through them.
+        let direct = GradientsParams::from_module(grads, &replica.net);
+        replica.sums.add(take_gradients(&replica.net, direct), 1.0);
+        owners.extend(std::iter::repeat_n(at, replica.pieces));
     }
     for cut in cuts {
         if let Some(seed) = cut.leaf.grad_remove(grads) {
             let seed = transport.send(seed, &cut.endpoint, Content::Batch)?;
-            pieces[cut.shard].seeds.push((cut.output, seed));
+            paused[owners[cut.shard]].1.seeds.push((cut.output, seed));
         }
     }
     Ok(())
 }
 
 impl<M: Module> Paused<M> {
-    fn resume(mut self) -> Sums {
-        for Piece { module, seeds } in self.pieces {
-            // The gradient of `sum(output * seed)` for `output` is `seed`.
-            let root = |(output, seed): (Flat, Flat)| cast((output * seed).sum(), DType::F32);
-            let root = seeds.into_iter().map(root);
+    /// One backward pass serves all pieces. burn looks through every live graph after each pass.
+    fn resume(mut self, since: Watermark) -> Result<Sums, Error> {
+        // The gradient of `sum(output * seed)` for `output` is `seed`.
+        let root = |(output, seed): (Flat, Flat)| cast((output * seed).sum(), DType::F32);
+        let mut roots: Vec<_> = self.seeds.into_iter().map(root).collect();
+        if roots.is_empty() {
             // The other replicas wait for this one's part in their shared statistics.
-            let idle = || Some(self.last_result.take()?.sum() * 0.0);
-            if let Some(root) = root.reduce(Flat::add).or_else(idle) {
-                self.sums
-                    .add(collect_gradients(&module, root.backward()), 1.0);
-            }
+            roots.extend(self.last_result.map(|shared| shared.sum() * 0.0));
         }
-        self.sums
+        if !roots.is_empty() {
+            let grads = since.backward(Tensor::cat(roots, 0).sum())?;
+            self.sums.add(collect_gradients(&self.net, grads), 1.0);
+        }
+        Ok(self.sums)
     }
 }

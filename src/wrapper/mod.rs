@@ -6,10 +6,12 @@ mod config;
 mod expose;
 mod gathered;
 mod guard;
+mod history;
 #[cfg(feature = "train")]
 mod learner;
 mod module;
 mod run;
+mod verify;
 mod watch;
 
 use std::marker::PhantomPinned;
@@ -25,7 +27,7 @@ pub use guard::NotWrapped;
 pub use run::Forward;
 pub use watch::{Snapshot, Watch};
 
-use self::watch::History;
+use self::history::{History, News};
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::runtime::{Report, Stage};
@@ -97,7 +99,7 @@ impl<M: Module> DataParallel<M> {
 
     /// Takes the wrapper off.
     pub fn into_inner(self) -> M {
-        self.history.catch_up(&self.module);
+        self.publish_write();
         self.module
     }
 
@@ -130,17 +132,17 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// Replaces the module by what `change` makes of it.
-    fn change(mut self, is_step: bool, change: impl FnOnce(M) -> M) -> Self {
-        self.replicas = self.replicas.successor(is_step);
+    fn change(mut self, news: News, change: impl FnOnce(M) -> M) -> Self {
+        self.replicas = self.replicas.successor(news == News::Step);
         self.module = change(self.module);
-        self.history.publish(&self.module);
+        self.publish(news);
         self
     }
 
     /// As `change`, for one that is an optimizer step if gradients were computed before it.
     fn update(mut self, update: impl FnOnce(M) -> M) -> Self {
-        if !self.history.count_step() {
-            return self.change(false, update);
+        if self.history.count_update() == News::Change {
+            return self.change(News::Change, update);
         }
         let engine = self.engine.clone();
         let transport = &engine.mesh.transport;
@@ -148,21 +150,19 @@ impl<M: Module> DataParallel<M> {
             let home = module.devices().first().map(|home| transport.locate(home));
             engine.mesh.settle(home.as_slice());
         };
-        self.change(true, |module| {
+        self.change(News::Step, |module| {
             transport
                 .meter
                 .time(Stage::Update, || update(module), settle)
         })
     }
 
-    /// Puts in a module that was computed from a borrowed wrapper, as one step or none.
-    pub(crate) fn replace(&mut self, module: M, is_step: bool) {
-        self.replicas = self.replicas.successor(is_step);
+    /// Puts in the module that an optimizer step has made from a borrowed wrapper.
+    pub(crate) fn take_step(&mut self, module: M) {
+        self.replicas = self.replicas.successor(true);
         self.module = module;
-        if is_step {
-            self.history.count_step();
-        }
-        self.history.publish(&self.module);
+        let news = self.history.count_update();
+        self.publish(news);
     }
 }
 

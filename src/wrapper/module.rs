@@ -9,6 +9,7 @@ use burn::module::{
 use burn::tensor::Device;
 
 use super::DataParallel;
+use super::history::News;
 use crate::store::Replicas;
 
 /// `devices`, `fork` and `to_device` concern the home alone; the replicas stay where they are.
@@ -18,32 +19,32 @@ impl<M: Module> Module for DataParallel<M> {
     }
 
     fn fork(self, device: &Device) -> Self {
-        self.change(false, |module| module.fork(device))
+        self.change(News::Change, |module| module.fork(device))
     }
 
     fn to_device(self, device: &Device) -> Self {
-        self.change(false, |module| module.to_device(device))
+        self.change(News::Change, |module| module.to_device(device))
     }
 
     fn train(self) -> Self {
-        self.change(false, M::train)
+        self.change(News::Change, M::train)
     }
 
     fn valid(&self) -> Self {
-        self.history.catch_up(&self.module);
+        self.publish_write();
         Self {
             module: self.module.valid(),
             engine: self.engine.clone(),
             config: self.config.clone(),
             // The tensors are the same, so what is sent for either serves both.
             replicas: Replicas::new(self.replicas.store.clone()),
-            history: self.history.unwatched(),
+            history: self.history.untrained(),
             _guard: self._guard,
         }
     }
 
     fn materialize(self) -> Self {
-        self.change(false, M::materialize)
+        self.change(News::Change, M::materialize)
     }
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {

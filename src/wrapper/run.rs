@@ -5,9 +5,8 @@ use burn::tensor::Device;
 
 use super::DataParallel;
 use crate::batch::{Gather, Scatter, Tracking};
-use crate::engine::Done;
 use crate::error::Error;
-use crate::runtime::{Graphs, Rendezvous, Stage};
+use crate::runtime::{Graphs, Member, Rendezvous, Stage};
 use crate::store::{Leaves, Templates};
 
 /// The method that [`DataParallel::forward`] runs on each replica.
@@ -112,13 +111,22 @@ impl<M: Module> DataParallel<M> {
     ) -> Result<O, Error> {
         self.attempt(|| {
             let (mut call, jobs) = self.begin(input, Graphs::Joined)?;
-            let results = call.apply(jobs, |call, replica, _, job| {
-                call.each_piece(replica, job, Leaves::AsIs, |net, x, _, _| Ok(f(net, x)))
+            let done = call.apply(jobs, |call, replica, member, job| {
+                let closure = |net: &M, x, _: &_| f(net, x);
+                call.each_piece(
+                    (replica, member),
+                    &job.template,
+                    job.pieces,
+                    closure,
+                    |y, _| Ok(y),
+                )
             })?;
-            let (shards, sums) = Done::unzip(results);
-            let output = call.gather(shards, Tracking::Keep)?;
-            let totals = call.reduce(sums, 1.0)?;
-            self.commit(call, totals);
+            let (shards, mut is_tracked) = (call.blend(&self.module, done)?, false);
+            let output = call.gather(shards, Tracking::Keep(&mut is_tracked))?;
+            if is_tracked {
+                self.replicas.forget_constants();
+            }
+            self.commit(call, Vec::new());
             Ok(output)
         })
     }
@@ -155,11 +163,14 @@ impl<M: Module> DataParallel<M> {
                 .rank_of
                 .iter()
                 .map(|&rank| (rank, modules[rank].clone()));
+            let takes_turns = self.engine.is_repeatable;
+            let rendezvous =
+                Rendezvous::new(devices.len(), Graphs::NoBatch, takes_turns, &mesh.transport);
             let look = |index, (rank, template): (usize, M)| {
                 let net = placement.instance(&template, &statistics[rank], Leaves::Own);
-                // Each by itself: there is no batch to synchronise over.
-                let member = Rendezvous::new(1, Graphs::Separate, mesh.transport.timeout).member(0);
-                let result = member.enter(|| f(&net, index, &devices[index]));
+                let member = Member::new(&rendezvous, index, &topology.ranks[rank]);
+                let result =
+                    member.enter(|| member.in_turn(true, || f(&net, index, &devices[index])));
                 mesh.transport.finish(&topology.ranks[rank], false)?;
                 Ok(result)
             };

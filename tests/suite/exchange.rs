@@ -190,3 +190,42 @@ fn a_mean_is_weighted_and_lists_what_does_not_fit() {
     assert_error(NamedTensors::weighted_mean(parts), &words);
     assert_error(NamedTensors::weighted_mean([]), &["at least one"]);
 }
+
+#[test]
+fn clones_of_a_parameter_are_set_together_or_not_at_all() {
+    let tied = Scale::new(1.0, &flex());
+    let mut model = wrap((tied.clone(), tied).valid(), 2);
+    let named = |names: &[&str]| {
+        names
+            .iter()
+            .map(|name| (*name, TensorData::from([2.0_f32])))
+            .collect()
+    };
+    assert_error(
+        model.set_some_parameters(&named(&["0.w"])),
+        &["`0.w` and `1.w`", "give both"],
+    );
+    assert_values(&model.0.w.val(), &[1.]);
+    model.set_some_parameters(&named(&["0.w", "1.w"])).unwrap();
+    assert_values(&(model.0.w.val() + model.1.w.val()), &[4.]);
+
+    let frozen = Scale::new(1.0, &home()).freeze();
+    assert_error(
+        (frozen.clone(), frozen).set_some_parameters(&named(&["0.w"])),
+        &["`0.w`"],
+    );
+}
+
+#[test]
+fn thousands_of_names_with_a_wrong_prefix_get_a_short_message_that_names_it() {
+    let mut layers: Vec<_> = (0..3000).map(|_| Scale::new(1.0, &flex())).collect();
+    let named = layers.named_parameters().unwrap();
+    let prefixed = named
+        .iter()
+        .map(|(name, data)| (format!("net.{name}"), data.clone()));
+    let error = assert_error(
+        layers.set_parameters(&prefixed.collect()),
+        &["prefix `net.`", "5988 more"],
+    );
+    assert!(error.to_string().len() < 2000);
+}

@@ -3,6 +3,7 @@
 //! The oracle throughout is the bare module on one device.
 
 mod bad_input;
+mod combinations;
 mod common;
 mod compile_errors;
 mod derives;
@@ -14,13 +15,18 @@ mod file_format;
 mod fixtures;
 #[cfg(feature = "train")]
 mod learner;
+mod loss_terms;
 mod losses;
+mod outside_gradients;
 mod programs;
 mod properties;
 mod pytorch;
+mod ragged;
 #[cfg(feature = "remote")]
 mod remote_faults;
+mod repeatable;
 mod report;
+mod running_state;
 mod sharded_optimizer;
 mod shares;
 mod soak;
@@ -32,4 +38,5 @@ mod traffic;
 mod transparency;
 mod two_models;
 mod unchanged;
+mod verify;
 mod watch;

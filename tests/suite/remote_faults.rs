@@ -237,3 +237,17 @@ fn plain_tensor_fields_go_from_one_server_to_another() {
     let output = model.par_run(pattern([4, 2], 0, &devices[0]), run).unwrap();
     assert_close(&output, &run(&net(&flex()), pattern([4, 2], 0, &flex())));
 }
+
+#[test]
+fn a_quantized_model_is_refused_with_the_name_of_the_server() {
+    use burn::tensor::quantization::{Calibration, QuantScheme};
+    let server = Server::start(1, None);
+    let mut quantizer = burn::module::Quantizer::new(Calibration::MinMax, QuantScheme::default());
+    let layer = linear(4, 4, 0, &flex()).quantize_weights(&mut quantizer);
+    let model = DataParallel::new(layer, server.devices()).unwrap();
+    let output = model.par_run(pattern([2, 4], 0, &flex()), |net, x| net.forward(x));
+    assert_error(
+        output,
+        &["quantization", server.url.rsplit(':').next().unwrap()],
+    );
+}

@@ -148,3 +148,42 @@ fn the_work_is_split_and_a_failed_step_leaves_the_model_as_it_was() {
     ));
     step(&mut sharded.load_record(record), 0.1).unwrap();
 }
+
+#[test]
+fn a_model_in_validation_mode_is_refused() {
+    let Race {
+        model, mut sharded, ..
+    } = Race::new(AdamConfig::new().init());
+    let grads = model
+        .par_backward(batch(4, 0, &home()), Mlp::mean_loss)
+        .unwrap()
+        .grads;
+    assert_error(sharded.step(0.1, &mut model.valid(), grads), &["`train()`"]);
+}
+
+#[test]
+fn other_float_types_keep_their_state_through_new_devices_and_a_freeze() {
+    use burn::tensor::DType;
+    for dtype in [DType::F16, DType::BF16, DType::F64] {
+        let scale = |w: f32| Scale {
+            w: burn::module::Param::from_tensor(Tensor::from_data([w, -w], (&home(), dtype))),
+        };
+        let (mut bare, mut plain) = (
+            vec![scale(1.0), scale(2.0)],
+            AdamConfig::new().with_epsilon(1e-3).init(),
+        );
+        let mut model = DataParallel::new(bare.clone(), vec![flex(); 2]).unwrap();
+        let mut sharded = ShardedOptimizer::new(plain.clone());
+        for step in 0..3 {
+            let grads = |net: &Vec<Scale>| gradients(net, (net[0].w.val() * net[1].w.val()).sum());
+            let (ours, theirs) = (grads(&model), grads(&bare));
+            sharded.step(0.1, &mut model, ours).unwrap();
+            bare = plain.step(0.1, bare, theirs);
+            match step {
+                0 => model.set_devices(vec![flex(); 3]).unwrap(),
+                _ => (model[0], bare[0]) = (model[0].clone().freeze(), bare[0].clone().freeze()),
+            }
+        }
+        assert!((0..2).all(|at| model[at].w.to_data() == bare[at].w.to_data()));
+    }
+}

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use burn::nn::{BatchNorm, BatchNormConfig};
 use burn::optim::SgdConfig;
 use burn::prelude::*;
-use burn_data_parallel::{DataParallel, Expose, Forward, Loss};
+use burn_data_parallel::{DataParallel, Exchange, Expose, Forward, Loss};
 
 use crate::common::process::with_deadline;
 use crate::common::*;
@@ -103,4 +103,61 @@ fn no_copy_is_kept_once_the_handles_are_gone() {
     drop(watch);
     let model = train_step(model, 1);
     assert_eq!(Arc::strong_count(&model.token), 1);
+}
+
+#[test]
+fn a_moving_average_made_by_a_clone_never_takes_the_watch_over() {
+    let mut model = counting();
+    let watch = model.watch();
+    let mut average = model.clone();
+    for n in 1..=5 {
+        model = train_step(model, n);
+        average = average.load_record(counting().into_record());
+        drop(train_step(model.clone(), n));
+    }
+    drop(model);
+    average
+        .set_parameters(&counting().named_parameters().unwrap())
+        .unwrap();
+    let snapshot = watch.snapshot();
+    assert_eq!(snapshot.step, 5);
+    assert_values(&snapshot.model.layers[0].w.val(), &[5.]);
+}
+
+#[test]
+fn every_way_of_setting_weights_or_buffers_shows() {
+    use burn::store::{BurnpackStore, ModuleSnapshot};
+    let mut model = counting();
+    let watch = model.watch();
+    let trained = |steps| (1..=steps).fold(counting(), train_step);
+    let shows = |steps| assert_eq!(state(&watch.snapshot().model), state(&trained(steps)));
+
+    model.set_parameters(&state(&trained(1))).unwrap();
+    shows(1);
+    model = model.clone().load_record(trained(2).into_record());
+    shows(2);
+    model = model.valid().train().load_record(trained(3).into_record());
+    shows(3);
+    let bytes = trained(4).into_record().into_bytes().unwrap();
+    model
+        .load_from(&mut BurnpackStore::from_bytes(Some(bytes)))
+        .unwrap();
+    shows(4);
+    drop(train_step(model, 5));
+    shows(5);
+}
+
+#[test]
+fn calibration_shows_without_a_step() {
+    let model = wrap(
+        burn::module::RunningState::new(Tensor::<1>::zeros([1], &flex())),
+        2,
+    );
+    let watch = model.watch();
+    model
+        .par_run(column(&[3., 3.]).without_autodiff(), |state, x| {
+            state.update(x.max())
+        })
+        .unwrap();
+    assert_values(&watch.snapshot().model.value(), &[3.]);
 }

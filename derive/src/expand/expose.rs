@@ -16,7 +16,7 @@ struct Exposed<'a> {
 }
 
 pub(crate) fn expose(input: &DeriveInput) -> Result<TokenStream> {
-    EXPOSE_FIELD.refuse_on_struct(&input.attrs)?;
+    EXPOSE_FIELD.refuse_on("a struct", &input.attrs)?;
     let fields = ast::fields(input, "Expose", valid::exposed_name)?.into_iter();
     let fields = fields.filter_map(|field| {
         Some(Exposed {

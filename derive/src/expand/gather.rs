@@ -5,43 +5,61 @@ use quote::{format_ident, quote};
 use syn::{DeriveInput, Result};
 
 use super::{impl_header, self_type, send_bound};
+use crate::ast::{self, Variant};
 use crate::attr::GATHER_FIELD;
-use crate::{ast, valid};
+use crate::valid::{self, Treatment};
 
 pub(crate) fn gather(input: &DeriveInput) -> Result<TokenStream> {
-    GATHER_FIELD.refuse_on_struct(&input.attrs)?;
-    let fields = ast::fields(input, "Gather", valid::gather_field)?;
+    GATHER_FIELD.refuse_on("a struct", &input.attrs)?;
+    let variants = ast::variants(input, ("Gather", &GATHER_FIELD), valid::gather_field)?;
 
-    let bounds = fields.iter().map(|field| field.bound("Gather"));
+    let fields = variants.iter().flat_map(|variant| &variant.fields);
+    let bounds = fields.map(|field| field.bound("Gather"));
     let bounds: Vec<_> = bounds.chain(send_bound(input)).collect();
     let implemented = quote!(::burn_data_parallel::Gather);
     let header = impl_header(input, &implemented, &self_type(input), &bounds);
 
-    let members: Vec<_> = fields.iter().map(|field| &field.member).collect();
-    let lists: Vec<_> = (0..fields.len())
-        .map(|i| format_ident!("__list{i}"))
-        .collect();
-    let wrapped = fields
-        .iter()
-        .zip(&members)
-        .map(|(f, m)| f.wrap(quote!(__part.#m)));
-    let joined = fields.iter().zip(&lists).map(|(field, list)| {
-        let name = field.label();
-        field.unwrap(quote!(__join.field(#name, #list)?))
-    });
-
+    let arms = variants.iter().map(join_variant);
     Ok(quote! {
         #header {
             fn gather(
                 __parts: ::std::vec::Vec<Self>,
                 __join: &mut ::burn_data_parallel::Join<'_>,
             ) -> ::core::result::Result<Self, ::burn_data_parallel::Error> {
-                #(let mut #lists = ::std::vec::Vec::new();)*
-                for __part in __parts {
-                    #(#lists.push(#wrapped);)*
-                }
-                ::core::result::Result::Ok(Self { #(#members: #joined,)* })
+                match __parts[0] { #(#arms)* }
             }
         }
     })
+}
+
+fn join_variant(variant: &Variant<'_, Treatment>) -> TokenStream {
+    let (path, name, fields) = (&variant.path, variant.name.to_string(), &variant.fields);
+    let pattern = variant.pattern(&quote!());
+    let members = fields.iter().map(|field| &field.member);
+    let lists: Vec<_> = (0..fields.len())
+        .map(|i| format_ident!("__list{i}"))
+        .collect();
+    let wrapped = fields
+        .iter()
+        .zip(variant.bindings())
+        .map(|(field, value)| field.wrap(value));
+    let joined = fields.iter().zip(&lists).map(|(field, list)| {
+        let name = field.label();
+        field.unwrap(quote!(__join.field(#name, #list)?))
+    });
+    quote! {
+        #path { .. } => {
+            #(let mut #lists = ::std::vec::Vec::new();)*
+            for (__shard, __part) in ::core::iter::Iterator::zip(0.., __parts) {
+                #[allow(unreachable_patterns)]
+                match __part {
+                    #pattern => { #(#lists.push(#wrapped);)* }
+                    _ => return ::core::result::Result::Err(
+                        ::burn_data_parallel::derive_support::other_variant(__join, #name, __shard)
+                    ),
+                }
+            }
+            ::core::result::Result::Ok(#path { #(#members: #joined,)* })
+        }
+    }
 }

@@ -17,17 +17,20 @@ impl Field<'_, Treatment> {
             Some("rows") => {
                 quote_spanned!(span=> #ty: ::burn_data_parallel::derive_support::RowList)
             }
+            Some("samples") => {
+                quote_spanned!(span=> #ty: ::burn_data_parallel::derive_support::RowList<Row: ::burn_data_parallel::#implemented>)
+            }
             Some("shared") => {
                 quote_spanned!(span=> #ty: ::burn_data_parallel::derive_support::Shareable)
             }
             Some("clone") => {
                 quote_spanned!(span=> #ty: ::core::clone::Clone + ::core::marker::Send)
             }
-            Some(mode) => {
+            Some(mode @ ("sum" | "mean")) => {
                 let marker = syn::Ident::new(marker_name(mode), span);
                 quote_spanned!(span=> ::burn_data_parallel::#marker<#ty>: ::burn_data_parallel::#implemented)
             }
-            None => quote_spanned!(span=> #ty: ::burn_data_parallel::#implemented),
+            _ => quote_spanned!(span=> #ty: ::burn_data_parallel::#implemented),
         }
     }
 
@@ -35,8 +38,9 @@ impl Field<'_, Treatment> {
     pub(super) fn wrap(&self, value: impl ToTokens) -> TokenStream {
         let support = quote!(::burn_data_parallel::derive_support);
         let mut value = match self.attrs.mode {
-            Some("rows") => {
-                quote!(::burn_data_parallel::Rows(#support::RowList::into_list(#value)))
+            Some(mode @ ("rows" | "samples")) => {
+                let marker = quote::format_ident!("{}", marker_name(mode));
+                quote!(::burn_data_parallel::#marker(#support::RowList::into_list(#value)))
             }
             Some("shared") => quote!(#support::Whole(#value)),
             Some("clone") => quote!(#support::Cloned(#value)),
@@ -46,8 +50,8 @@ impl Field<'_, Treatment> {
             }
             None => quote!(#value),
         };
-        if self.attrs.pad {
-            value = quote!(#support::Padded(#value));
+        if let Some(fill) = &self.attrs.pad {
+            value = quote!(#support::Padded(#value, #support::PadValue::into_fill(#fill)));
         }
         match self.attrs.dim {
             Some(dim) => quote!(::burn_data_parallel::Along::<#dim, _>(#value)),
@@ -57,12 +61,12 @@ impl Field<'_, Treatment> {
 
     /// Undoes `wrap`.
     pub(super) fn unwrap(&self, value: impl ToTokens) -> TokenStream {
-        let Treatment { mode, dim, pad } = self.attrs;
-        let layers = [mode.is_some(), dim.is_some(), pad].into_iter();
+        let Treatment { mode, dim, pad } = &self.attrs;
+        let layers = [mode.is_some(), dim.is_some(), pad.is_some()].into_iter();
         let peel = layers.filter(|&is_there| is_there).map(|_| quote!(.0));
         let value = quote!(#value #(#peel)*);
-        match mode {
-            Some("rows") => {
+        match *mode {
+            Some("rows" | "samples") => {
                 quote!(::burn_data_parallel::derive_support::RowList::from_list(#value))
             }
             _ => value,
@@ -72,6 +76,9 @@ impl Field<'_, Treatment> {
 
 fn marker_name(mode: &str) -> &'static str {
     match mode {
+        "rows" => "Rows",
+        "samples" => "Samples",
+        "apart" => "Apart",
         "sum" => "Sum",
         _ => "Mean",
     }

@@ -3,10 +3,11 @@
 use std::fmt::Display;
 
 use burn::tensor::kind::Autodiff;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Device, Tensor, TensorData};
 
-use super::Gather;
+use super::{Fill, Gather};
 use crate::batch::{FieldPath, Shard};
+use crate::compat::{convert_ints, default_int};
 use crate::error::Error;
 use crate::params::{AnyTensor, Flat, flatten, rename_kind, tracked, with_context};
 use crate::runtime::{Content, Endpoint, Transport};
@@ -14,12 +15,30 @@ use crate::runtime::{Content, Endpoint, Transport};
 /// What becomes of the graphs behind the outputs.
 #[derive(Debug)]
 pub(crate) enum Tracking<'a> {
-    /// They continue on the home device.
-    Keep,
+    /// They continue on the home device. The flag is set if there are any.
+    Keep(&'a mut bool),
     /// They end, and the outputs are plain.
     Drop,
     /// They end, and a new one starts on the home device. The places are listed.
     Cut(&'a mut Vec<Cut>),
+    /// They end, and the parts of the output are listed.
+    List(&'a mut Vec<Leaf>),
+}
+
+/// How the shards of a value are joined.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Meaning {
+    Rows,
+    Sum,
+    Mean,
+}
+
+/// A tensor or a number in an output.
+#[derive(Debug)]
+pub(crate) struct Leaf {
+    pub(crate) path: String,
+    pub(crate) meaning: Meaning,
+    pub(crate) data: TensorData,
 }
 
 /// A tracked output of a shard, and the leaf that stands for it on the home device.
@@ -42,8 +61,12 @@ pub struct Join<'a> {
     transport: &'a Transport,
     tracking: Tracking<'a>,
     path: FieldPath,
-    pub(crate) dim: usize,
-    pub(crate) pad: bool,
+    converts_ints: bool,
+    /// The shard that the value comes from, if it is moved whole and not joined with others.
+    pub(super) whole: Option<usize>,
+    /// The dimension of the batch, if it was named.
+    pub(super) dim: Option<usize>,
+    pub(super) pad: Option<Fill>,
 }
 
 impl Join<'_> {
@@ -84,24 +107,81 @@ impl Join<'_> {
         }
     }
 
-    /// Runs `f` with other settings for the tensors inside.
-    pub(crate) fn with<T>(&mut self, dim: usize, pad: bool, f: impl FnOnce(&mut Self) -> T) -> T {
-        let outer = (self.dim, self.pad);
-        (self.dim, self.pad) = (dim, pad);
+    /// Runs `f` for tensors that have the batch on `dim`.
+    pub(crate) fn along<T>(&mut self, dim: usize, f: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = self.dim.replace(dim);
         let result = f(self);
-        (self.dim, self.pad) = outer;
+        self.dim = outer;
         result
     }
 
-    /// Has the gather fail, in the end, if the home could not compute `tensor`.
-    pub(crate) fn checked<const D: usize, K: Autodiff>(
+    /// Runs `f` for tensors that are to be padded with `fill`.
+    pub(crate) fn padded<T>(&mut self, fill: Fill, f: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = self.pad.replace(fill);
+        let result = f(self);
+        self.pad = outer;
+        result
+    }
+
+    /// `value`, which one shard has made, whole and on the home device.
+    pub(super) fn sample<T: Gather>(
         &mut self,
+        shard: usize,
+        index: usize,
+        value: T,
+    ) -> Result<T, Error> {
+        let alone = Shard {
+            weight: 1.0,
+            ..self.shards[shard].clone()
+        };
+        let outer = (std::mem::replace(&mut self.shards, vec![alone]), self.whole);
+        self.whole = self.whole.or(Some(shard));
+        let moved = self.field(index, vec![value]);
+        (self.shards, self.whole) = outer;
+        moved
+    }
+
+    /// Lists a part of the output, if parts are listed.
+    pub(super) fn list(&mut self, meaning: Meaning, data: impl FnOnce() -> TensorData) {
+        if let Tracking::List(leaves) = &mut self.tracking {
+            let (path, data) = (self.path.text(), data());
+            leaves.push(Leaf {
+                path,
+                meaning,
+                data,
+            });
+        }
+    }
+
+    /// Has the gather fail, in the end, if the home could not compute `tensor`.
+    pub(super) fn checked<const D: usize, K: Autodiff>(
+        &mut self,
+        meaning: Meaning,
         tensor: Tensor<D, K>,
-    ) -> Tensor<D, K> {
-        if self.endpoint.kind.has_streams() {
+    ) -> Result<Tensor<D, K>, Error> {
+        if matches!(self.tracking, Tracking::List(_)) {
+            let data = self.transport.read(tensor.clone())?;
+            self.list(meaning, || data);
+        } else if self.endpoint.kind.has_streams() {
             self.joined.extend(AnyTensor::new(tensor.clone()).corner());
         }
-        tensor
+        Ok(tensor)
+    }
+
+    /// Gives ints that each shard has in its own device's default type the home's.
+    pub(super) fn convert_ints<const D: usize, K: Autodiff>(
+        &self,
+        parts: &mut [(usize, Tensor<D, K>)],
+    ) -> Result<(), Error> {
+        let is_default =
+            |(_, part): &(_, Tensor<D, K>)| part.dtype() == default_int(&part.device());
+        if self.converts_ints && parts.iter().all(is_default) {
+            for (_, part) in parts {
+                let (tensor, devices) = (AnyTensor::new(part.clone()), [&part.device(), self.home]);
+                *part = convert_ints(tensor, devices, self.transport)?.into_tensor(part.shape());
+            }
+        }
+        Ok(())
     }
 
     /// One shard's tensor, on the home device.
@@ -114,7 +194,7 @@ impl Join<'_> {
         let (transport, home) = (self.transport, &self.endpoint);
         let content = Some(Content::Batch);
         match (&mut self.tracking, tracked(&tensor)) {
-            (Tracking::Drop, _) => {
+            (Tracking::Drop | Tracking::List(_), _) => {
                 transport.send_from(tensor.without_autodiff(), &source, home, content)
             }
             (Tracking::Cut(cuts), Some(output)) => {
@@ -128,14 +208,19 @@ impl Join<'_> {
                 let leaf = with_context(value, &output.device()).require_grad();
                 let joined = leaf.clone().reshape::<D, _>(shape);
                 cuts.push(Cut {
-                    shard,
+                    shard: self.whole.unwrap_or(shard),
                     output,
                     endpoint: source,
                     leaf,
                 });
                 Ok(rename_kind(joined))
             }
-            _ => transport.send_from(tensor, &source, home, content),
+            (tracking, tracked) => {
+                if let Tracking::Keep(is_tracked) = tracking {
+                    **is_tracked |= tracked.is_some();
+                }
+                transport.send_from(tensor, &source, home, content)
+            }
         }
     }
 }
@@ -144,12 +229,14 @@ pub(crate) fn join<'a, O: Gather>(
     shards: Vec<Shard<O>>,
     home: &'a Device,
     tracking: Tracking<'a>,
+    converts_ints: bool,
     transport: &'a Transport,
 ) -> Result<O, Error> {
     if shards.is_empty() {
         return Err(Error::EmptyBatch);
     }
     let (parts, shards) = shards.into_iter().map(Shard::open).unzip();
+    let whole = matches!(tracking, Tracking::List(_)).then_some(0);
     let mut join = Join {
         shards,
         home,
@@ -158,10 +245,32 @@ pub(crate) fn join<'a, O: Gather>(
         transport,
         tracking,
         path: FieldPath::new("output"),
-        dim: 0,
-        pad: false,
+        converts_ints,
+        whole,
+        dim: None,
+        pad: None,
     };
     let output = O::gather(parts, &mut join)?;
     transport.confirm(&join.endpoint, join.joined)?;
     Ok(output)
+}
+
+/// The tensors and numbers in `output`, which is that of a whole batch.
+pub(crate) fn leaves<O: Gather>(
+    output: Shard<O>,
+    transport: &Transport,
+) -> Result<Vec<Leaf>, Error> {
+    let (mut leaves, home) = (Vec::new(), output.device.clone());
+    let output = Shard {
+        weight: 1.0,
+        ..output
+    };
+    join(
+        vec![output],
+        &home,
+        Tracking::List(&mut leaves),
+        false,
+        transport,
+    )?;
+    Ok(leaves)
 }

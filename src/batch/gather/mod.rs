@@ -2,13 +2,15 @@
 
 mod containers;
 mod join;
+mod pad;
 mod summary;
 mod tensor;
 
 use burn::tensor::Device;
 
 pub use join::Join;
-pub(crate) use join::{Cut, Tracking, join};
+pub(crate) use join::{Cut, Leaf, Meaning, Tracking, join, leaves};
+pub use pad::{Fill, PadValue};
 
 use crate::batch::Shard;
 use crate::error::Error;
@@ -17,10 +19,10 @@ use crate::runtime::Transport;
 /// An output whose shards can be joined into one.
 ///
 /// Tensors of every kind join on dimension 0. Tuples, arrays, `Option`, `Vec` and maps are walked.
-/// [`Sum`](crate::Sum), [`Mean`](crate::Mean), [`Rows`](crate::Rows) and [`Along`](crate::Along)
-/// say what else a value means.
+/// [`Sum`](crate::Sum), [`Mean`](crate::Mean), [`Rows`](crate::Rows), [`Samples`](crate::Samples)
+/// and [`Along`](crate::Along) say what else a value means.
 ///
-/// A struct can [derive](derive@crate::Gather) it. By hand, pass each field on:
+/// A struct or an enum can [derive](derive@crate::Gather) it. By hand, pass each field on:
 ///
 /// ```
 /// use burn::prelude::*;
@@ -66,5 +68,11 @@ pub trait Gather: Sized + Send {
 ///
 /// If there are no shards, or they do not fit together.
 pub fn gather<O: Gather>(shards: Vec<Shard<O>>, device: &Device) -> Result<O, Error> {
-    join(shards, device, Tracking::Keep, &Transport::default())
+    join(
+        shards,
+        device,
+        Tracking::Keep(&mut false),
+        false,
+        &Transport::default(),
+    )
 }

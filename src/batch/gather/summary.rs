@@ -6,7 +6,7 @@ use burn::tensor::kind::Autodiff;
 use burn::tensor::{Int, Tensor};
 
 use super::tensor::bring_all;
-use super::{Gather, Join};
+use super::{Gather, Join, Meaning};
 use crate::batch::{Mean, Sum};
 use crate::error::Error;
 use crate::params::{cast, widen};
@@ -46,14 +46,14 @@ impl<const D: usize> Gather for Sum<Tensor<D>> {
         let dtype = parts[0].dtype();
         let terms = terms(parts.into_iter().map(|p| p.0).enumerate().collect(), join)?;
         let sum = add_up(terms.into_iter().map(widen))?;
-        Ok(Sum(join.checked(cast(sum, dtype))))
+        join.checked(Meaning::Sum, cast(sum, dtype)).map(Sum)
     }
 }
 
 impl<const D: usize> Gather for Sum<Tensor<D, Int>> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
         let terms = terms(parts.into_iter().map(|p| p.0).enumerate().collect(), join)?;
-        Ok(Sum(join.checked(add_up(terms)?)))
+        join.checked(Meaning::Sum, add_up(terms)?).map(Sum)
     }
 }
 
@@ -66,22 +66,26 @@ impl<const D: usize> Gather for Mean<Tensor<D>> {
         let counted = fractions.iter().map(|&(at, _)| (at, parts[at].0.clone()));
         let terms = terms(counted.collect(), join)?.into_iter().zip(fractions);
         let mean = add_up(terms.map(|(term, (_, fraction))| widen(term) * fraction))?;
-        Ok(Mean(join.checked(cast(mean, dtype))))
+        join.checked(Meaning::Mean, cast(mean, dtype)).map(Mean)
     }
 }
 
 macro_rules! float {
     ($($T:ty)*) => {$(
         impl Gather for Sum<$T> {
-            fn gather(parts: Vec<Self>, _: &mut Join<'_>) -> Result<Self, Error> {
-                Ok(Sum(parts.iter().map(|part| part.0).sum()))
+            fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
+                let sum = parts.iter().map(|part| part.0).sum();
+                join.list(Meaning::Sum, || [sum].into());
+                Ok(Sum(sum))
             }
         }
 
         impl Gather for Mean<$T> {
             fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
                 let add = |sum, (at, fraction): (usize, f64)| sum + f64::from(parts[at].0) * fraction;
-                Ok(Mean(fractions(join).into_iter().fold(0.0, add) as $T))
+                let mean = fractions(join).into_iter().fold(0.0, add) as $T;
+                join.list(Meaning::Mean, || [mean].into());
+                Ok(Mean(mean))
             }
         }
     )*};
@@ -95,7 +99,9 @@ macro_rules! integer {
             fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
                 let sum = parts.iter().try_fold(0, |sum: $T, part| sum.checked_add(part.0));
                 let overflow = concat!("the sum overflows ", stringify!($T), "; use a wider type");
-                sum.map(Sum).ok_or_else(|| join.error(overflow))
+                let sum = sum.ok_or_else(|| join.error(overflow))?;
+                join.list(Meaning::Sum, || [sum as i64].into());
+                Ok(Sum(sum))
             }
         }
     )*};

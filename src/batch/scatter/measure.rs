@@ -12,6 +12,10 @@ pub struct Measure {
     path: FieldPath,
     /// The first count, and where it was found.
     first: Option<(usize, FieldPath)>,
+    /// The fewest rows in a part that is split by itself.
+    fewest_apart: Option<usize>,
+    /// Whether the value will be moved whole, so that its parts need not agree.
+    is_whole: bool,
     pub(crate) dim: usize,
     /// Whether gradients may flow back to the input.
     pub(crate) differentiable: bool,
@@ -22,19 +26,26 @@ pub struct Measure {
 }
 
 impl Measure {
-    pub(crate) fn of<I: Scatter>(input: &I, differentiable: bool) -> Result<Self, Error> {
-        let mut batch = Self {
+    fn new(differentiable: bool) -> Self {
+        Self {
             path: FieldPath::new("input"),
             first: None,
+            fewest_apart: None,
+            is_whole: false,
             dim: 0,
             differentiable,
             autodiff: false,
             shard_statistics: false,
-        };
+        }
+    }
+
+    pub(crate) fn of<I: Scatter>(input: &I, differentiable: bool) -> Result<Self, Error> {
+        let mut batch = Self::new(differentiable);
         input.measure(&mut batch)?;
         match batch.first {
             None => Err(batch.error(
-                "nothing in it has rows; pass at least one tensor or `Rows` outside `Shared`",
+                "nothing in it has rows; pass at least one tensor or `Rows` outside `Shared` and \
+                 `Apart`",
             )),
             Some((0, _)) => Err(Error::EmptyBatch),
             Some(_) => Ok(batch),
@@ -43,6 +54,46 @@ impl Measure {
 
     pub(crate) fn total(&self) -> usize {
         self.first.as_ref().map_or(0, |(rows, _)| *rows)
+    }
+
+    /// The rows of the first part of `value`, which has been measured as part of a batch.
+    pub(super) fn first_rows(value: &impl Scatter, dim: usize) -> Result<usize, Error> {
+        let mut part = Self::new(true);
+        (part.is_whole, part.dim) = (true, dim);
+        value.measure(&mut part).map(|()| part.total())
+    }
+
+    /// The rows that a piece needs, so that every part of the batch has `floor` rows in it.
+    pub(crate) fn rows_to_give_each_part(&self, floor: usize) -> usize {
+        let needed = |fewest| (floor * self.total()).div_ceil(fewest);
+        self.fewest_apart.map_or(floor, needed).max(floor)
+    }
+
+    /// Measures one element of a `Samples`.
+    pub(crate) fn sample(&mut self, index: usize, value: &impl Scatter) -> Result<(), Error> {
+        let outer = (
+            self.first.take(),
+            std::mem::replace(&mut self.is_whole, true),
+        );
+        let result = self.along(0, |batch| batch.field(index, value));
+        (self.first, self.is_whole) = outer;
+        result
+    }
+
+    /// Measures a part that is split by itself.
+    pub(crate) fn apart(&mut self, value: &impl Scatter) -> Result<(), Error> {
+        let outer = self.first.take();
+        value.measure(self)?;
+        match std::mem::replace(&mut self.first, outer) {
+            Some((rows, _)) if !self.is_whole => {
+                if rows == 0 {
+                    return Err(self.error("it has no rows; make it an `Option`, and pass `None`"));
+                }
+                self.fewest_apart = Some(self.fewest_apart.map_or(rows, |other| other.min(rows)));
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Measures a part of the value. `name` goes into error messages.
@@ -62,10 +113,11 @@ impl Measure {
     pub fn rows(&mut self, rows: usize) -> Result<(), Error> {
         match &self.first {
             None => self.first = Some((rows, self.path.clone())),
-            Some((first, path)) if *first != rows => {
+            Some((first, path)) if *first != rows && !self.is_whole => {
                 return Err(self.error(format!(
                     "it has {rows} rows but `{}` has {first}; wrap it in `Shared` if every replica \
-                     needs all of it, or in `Along` if its batch is on another dimension",
+                     needs all of it, in `Along` if its batch is on another dimension, or in `Apart` \
+                     to split it by itself",
                     path.text()
                 )));
             }

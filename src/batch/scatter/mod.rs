@@ -12,8 +12,9 @@ use burn::tensor::Device;
 
 pub use measure::Measure;
 pub(crate) use plan::{plan_pieces, plan_shards};
+pub(crate) use split::Piece;
 pub use split::Split;
-pub(crate) use split::{Piece, split};
+pub(super) use tensor::measure_samples;
 pub use weight::ShardWeight;
 
 use crate::batch::Shard;
@@ -23,11 +24,15 @@ use crate::runtime::{Endpoint, Transport};
 /// An input that can be split into shards of rows.
 ///
 /// Tensors of every kind split on dimension 0. Tuples, arrays, `Option`, `Vec` and maps are walked.
-/// [`Shared`](crate::Shared), [`Rows`](crate::Rows) and [`Along`](crate::Along) say what else a
-/// value means. Plain values such as `usize` are left out on purpose: a list of lengths that
-/// reached every replica whole would be a silent bug.
+/// [`Shared`](crate::Shared), [`Rows`](crate::Rows), [`Samples`](crate::Samples),
+/// [`Apart`](crate::Apart) and [`Along`](crate::Along) say what else a value means. Plain values such
+/// as `usize` are left out on purpose: a list of lengths that reached every replica whole would be a
+/// silent bug.
 ///
-/// A struct can [derive](derive@crate::Scatter) it. By hand, pass each field on:
+/// burn's `TransformerEncoderInput`, `TransformerDecoderInput` and `MhaInput` keep their tensors
+/// private, so they cannot be split. Pass the tensors, and build the input inside the closure.
+///
+/// A struct or an enum can [derive](derive@crate::Scatter) it. By hand, pass each field on:
 ///
 /// ```
 /// use burn::prelude::*;
@@ -54,7 +59,8 @@ use crate::runtime::{Endpoint, Transport};
     label = "not `Scatter`",
     note = "for one element per row, use `Rows(vec)`, or `#[scatter(rows)]` on a field",
     note = "to give every replica all of it, use `Shared(value)`, or `#[scatter(shared)]` or `#[scatter(clone)]` on a field",
-    note = "for a struct of your own, add `#[derive(Scatter)]`"
+    note = "for a struct of your own, add `#[derive(Scatter)]`",
+    note = "for one of burn's transformer or attention inputs, pass its tensors, and build it inside the closure"
 )]
 pub trait Scatter: Sized + Send {
     /// Tells `batch` how many rows each part of the value has.
@@ -97,7 +103,8 @@ pub trait Scatter: Sized + Send {
 pub fn scatter<I: Scatter>(input: I, devices: &[Device]) -> Result<Vec<Shard<I>>, Error> {
     let devices = crate::devices::collect(devices.iter().cloned())?;
     let batch = Measure::of(&input, true)?;
-    let sizes = plan_shards(batch.total(), &vec![1.0; devices.len()], 1);
+    let min = batch.rows_to_give_each_part(1);
+    let sizes = plan_shards(batch.total(), &vec![1.0; devices.len()], min);
     let pieces = sizes.into_iter().zip(devices).filter(|(rows, _)| *rows > 0);
     let pieces: Vec<_> = pieces
         .map(|(rows, device)| Piece {
@@ -106,5 +113,5 @@ pub fn scatter<I: Scatter>(input: I, devices: &[Device]) -> Result<Vec<Shard<I>>
             device,
         })
         .collect();
-    split(input, &pieces, true, &Transport::default(), None)
+    Split::new(&pieces, true, &Transport::default()).run(input)
 }

@@ -57,9 +57,13 @@ fn constant_replicas<T: Module + 'static>(
         .iter()
         .map(|piece| piece.endpoint.clone())
         .collect();
-    let placement = Placement::new(&module, &endpoints, transport)?;
+    let mut placement = Placement::new(&module, &endpoints, transport)?;
+    placement.converts_ints &= split.converts_ints;
     let statistics = placement.statistics(&module, transport)?;
-    let mut modules = placement.copy(&module, &statistics, &store, transport)?;
+    let copies = placement.copies(&module, |_| false, &store, transport)?;
+    let mut modules = placement
+        .assemble(&module, &statistics, &[], &copies, transport)?
+        .modules;
     modules.insert(0, module);
     Ok(placement.instances(
         &Templates {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use burn::tensor::Device;
 
-use super::Scatter;
+use super::{Measure, Scatter};
 use crate::batch::Shard;
 use crate::compat::SharedGraph;
 use crate::error::Error;
@@ -26,19 +26,40 @@ pub(crate) struct Piece {
 #[derive(Debug)]
 pub struct Split<'a> {
     pub(super) pieces: &'a [Piece],
+    /// The rows that each piece gets of the value that is being split.
+    rows: Arc<[usize]>,
+    /// Whether that value is moved whole, to the only piece.
+    is_whole: bool,
     /// Where shared inputs are kept between calls, and how many of each type this one has had.
-    stores: Option<&'a SharedStores>,
+    pub(crate) stores: Option<&'a SharedStores>,
     shared_counts: HashMap<TypeId, usize>,
     pub(crate) transport: &'a Transport,
     pub(crate) dim: usize,
     pub(crate) differentiable: bool,
+    pub(crate) converts_ints: bool,
     pub(crate) graph: SharedGraph,
 }
 
 impl<'a> Split<'a> {
+    pub(crate) fn new(pieces: &'a [Piece], differentiable: bool, transport: &'a Transport) -> Self {
+        Self {
+            pieces,
+            rows: pieces.iter().map(|piece| piece.rows).collect(),
+            is_whole: false,
+            stores: None,
+            shared_counts: HashMap::new(),
+            transport,
+            dim: 0,
+            differentiable,
+            converts_ints: false,
+            graph: SharedGraph::default(),
+        }
+    }
+
     /// The row count and the device of each shard, in the order of the rows.
     pub fn shards(&self) -> impl ExactSizeIterator<Item = (usize, &'a Device)> + use<'a> {
-        self.pieces.iter().map(|piece| (piece.rows, &piece.device))
+        let rows = self.rows.clone();
+        (self.pieces.iter().enumerate()).map(move |(at, piece)| (rows[at], &piece.device))
     }
 
     /// Splits a part of the value, into exactly one value per shard.
@@ -78,42 +99,69 @@ impl<'a> Split<'a> {
         self.dim = outer;
         parts
     }
-}
 
-pub(crate) fn split<I: Scatter>(
-    input: I,
-    pieces: &[Piece],
-    differentiable: bool,
-    transport: &Transport,
-    stores: Option<&SharedStores>,
-) -> Result<Vec<Shard<I>>, Error> {
-    let mut split = Split {
-        pieces,
-        stores,
-        shared_counts: HashMap::new(),
-        transport,
-        dim: 0,
-        differentiable,
-        graph: SharedGraph::default(),
-    };
-    let values = split.field(input)?;
-    split.graph.merge(transport)?;
-    let shard = |(value, piece): (I, &Piece)| {
-        let weight = value.weight().unwrap_or(piece.rows as f64);
-        if !(weight.is_finite() && weight >= 0.0) {
-            return Err(Error::Scatter {
-                path: "input".to_owned(),
-                reason: format!("a shard's weight is {weight}; it must be finite, and 0 or more"),
-            });
+    /// One list per shard, of a list with one element per row.
+    pub(super) fn deal<T>(&self, list: Vec<T>) -> Vec<Vec<T>> {
+        if self.is_whole {
+            return vec![list];
         }
-        Ok(Shard {
-            value,
-            rows: piece.rows,
-            weight,
-            device: piece.device.clone(),
-            endpoint: piece.endpoint.clone(),
-            graph: split.graph.clone(),
-        })
-    };
-    values.into_iter().zip(pieces).map(shard).collect()
+        let mut elements = list.into_iter();
+        let take = |&rows: &usize| elements.by_ref().take(rows).collect();
+        self.rows.iter().map(take).collect()
+    }
+
+    /// `value`, whole, on the device of one shard.
+    pub(super) fn sample<T: Scatter>(&mut self, shard: usize, value: T) -> Result<T, Error> {
+        let rows = Arc::from([Measure::first_rows(&value, 0)?]);
+        let outer = (
+            self.pieces,
+            std::mem::replace(&mut self.rows, rows),
+            self.is_whole,
+        );
+        (self.pieces, self.is_whole) = (&outer.0[shard..=shard], true);
+        let moved = self.along(0, value);
+        (self.pieces, self.rows, self.is_whole) = outer;
+        Ok(moved?.remove(0))
+    }
+
+    /// Splits `value`, which has a number of rows of its own, in the proportions of the batch.
+    pub(super) fn apart<T: Scatter>(&mut self, value: T) -> Result<Vec<T>, Error> {
+        let own = Measure::first_rows(&value, self.dim)?;
+        let batch: usize = self.pieces.iter().map(|piece| piece.rows).sum();
+        let mut end = 0;
+        let share = |piece: &Piece| {
+            end += piece.rows;
+            end * own / batch - (end - piece.rows) * own / batch
+        };
+        let outer = std::mem::replace(&mut self.rows, self.pieces.iter().map(share).collect());
+        let parts = self.field(value);
+        self.rows = outer;
+        parts
+    }
+
+    /// Splits a whole input.
+    pub(crate) fn run<I: Scatter>(mut self, input: I) -> Result<Vec<Shard<I>>, Error> {
+        let values = self.field(input)?;
+        self.graph.merge(self.transport)?;
+        let shard = |(value, piece): (I, &Piece)| {
+            let weight = value.weight().unwrap_or(piece.rows as f64);
+            if !(weight.is_finite() && weight >= 0.0) {
+                return Err(Error::Scatter {
+                    path: "input".to_owned(),
+                    reason: format!(
+                        "a shard's weight is {weight}; it must be finite, and 0 or more"
+                    ),
+                });
+            }
+            Ok(Shard {
+                value,
+                rows: piece.rows,
+                weight,
+                device: piece.device.clone(),
+                endpoint: piece.endpoint.clone(),
+                graph: self.graph.clone(),
+            })
+        };
+        values.into_iter().zip(self.pieces).map(shard).collect()
+    }
 }

@@ -1,13 +1,13 @@
-//! `Scatter` for what has rows: tensors, `Rows`, `Along` and LSTM states.
+//! `Scatter` for what has rows: tensors, and the wrappers that say where the rows are.
 
-use burn::nn::LstmState;
 use burn::tensor::Tensor;
 use burn::tensor::kind::Basic;
 
-use super::{Measure, Piece, Scatter, Split};
-use crate::batch::{Along, Rows};
+use super::{Measure, Scatter, Split};
+use crate::batch::{Along, Apart, Rows, Samples};
+use crate::compat::convert_ints;
 use crate::error::Error;
-use crate::params::{rename_kind, tracked};
+use crate::params::{AnyTensor, rename_kind, tracked, with_context};
 use crate::runtime::Content;
 
 impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
@@ -31,18 +31,30 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
             let link = split.graph.link(tracked);
             self = rename_kind(link);
         }
-        let mut start = 0;
-        let cut = |&Piece {
-                       rows, ref endpoint, ..
-                   }| {
-            let shard = match split.shards().len() {
+        let (mut start, mut shards) = (0, Vec::new());
+        for ((rows, _), piece) in split.shards().zip(split.pieces) {
+            let shard = match split.pieces.len() {
                 1 => self.clone(),
                 _ => self.clone().narrow(split.dim, start, rows),
             };
             start += rows;
-            split.transport.send(shard, endpoint, Content::Batch)
-        };
-        split.pieces.iter().map(cut).collect()
+            let (shape, device) = (shard.shape(), shard.device());
+            let mut shard = AnyTensor::new(shard);
+            if split.converts_ints {
+                shard = convert_ints(shard, [&device, &piece.device], split.transport)?;
+            }
+            // A new node, so that a closure which makes it a leaf has not reached outside.
+            if let (AnyTensor::Float(plain), false) = (&shard, split.differentiable) {
+                shard = with_context(plain.clone().without_autodiff(), &device).into();
+            }
+            let shard = shard.into_tensor(shape);
+            shards.push(
+                split
+                    .transport
+                    .send(shard, &piece.endpoint, Content::Batch)?,
+            );
+        }
+        Ok(shards)
     }
 }
 
@@ -52,9 +64,38 @@ impl<T: Send> Scatter for Rows<T> {
     }
 
     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
-        let mut elements = self.0.into_iter();
-        let take = |(rows, _)| Rows(elements.by_ref().take(rows).collect());
-        Ok(split.shards().map(take).collect())
+        Ok(split.deal(self.0).into_iter().map(Rows).collect())
+    }
+}
+
+pub(crate) fn measure_samples(samples: &[impl Scatter], batch: &mut Measure) -> Result<(), Error> {
+    batch.rows(samples.len())?;
+    (samples.iter().enumerate()).try_for_each(|(index, sample)| batch.sample(index, sample))
+}
+
+impl<T: Scatter> Scatter for Samples<T> {
+    fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
+        measure_samples(self, batch)
+    }
+
+    fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        let lists = split.deal(self.0).into_iter().enumerate();
+        let send = |(shard, list): (usize, Vec<T>)| {
+            list.into_iter()
+                .map(|sample| split.sample(shard, sample))
+                .collect()
+        };
+        lists.map(send).collect()
+    }
+}
+
+impl<T: Scatter> Scatter for Apart<T> {
+    fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
+        batch.apart(&self.0)
+    }
+
+    fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        Ok(split.apart(self.0)?.into_iter().map(Apart).collect())
     }
 }
 
@@ -69,21 +110,5 @@ impl<const DIM: usize, T: Scatter> Scatter for Along<DIM, T> {
 
     fn weight(&self) -> Option<f64> {
         self.0.weight()
-    }
-}
-
-/// The batch is the dimension before the last: `[batch, hidden]` or `[directions, batch, hidden]`.
-impl<const D: usize> Scatter for LstmState<D> {
-    fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
-        batch.along(D.saturating_sub(2), |batch| {
-            batch.field("cell", &self.cell)?;
-            batch.field("hidden", &self.hidden)
-        })
-    }
-
-    fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
-        let parts = split.along(D.saturating_sub(2), (self.cell, self.hidden))?;
-        let state = |(cell, hidden)| LstmState::new(cell, hidden);
-        Ok(parts.into_iter().map(state).collect())
     }
 }

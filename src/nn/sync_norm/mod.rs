@@ -58,14 +58,17 @@ impl SyncBatchNorm {
     /// If `input` has another number of channels than the layer.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let is_training = input.is_autodiff() && self.training.is_enabled();
-        let Some(member) = is_training.then(Member::current).flatten() else {
+        let Some(member) = is_training
+            .then(|| Member::current("a SyncBatchNorm"))
+            .flatten()
+        else {
             return self.0.forward(input);
         };
         assert!(
             member.rendezvous.graphs != Graphs::InPieces,
             "SyncBatchNorm needs the whole batch at once; drop `with_micro_batch`, or use BatchNorm"
         );
-        if member.rendezvous.size == 1 {
+        if member.rendezvous.size == 1 || member.rendezvous.graphs == Graphs::NoBatch {
             return self.0.forward(input);
         }
 

@@ -12,7 +12,7 @@ use burn::module::ParamId;
 use burn::tensor::{Device, Tensor, TensorData};
 
 use crate::params::{cast, with_context};
-use crate::runtime::{Graphs, Member, cpu_hop};
+use crate::runtime::{Graphs, Member, Topic, cpu_hop};
 
 /// The mean and variance of the whole batch, from those of this replica's `count` values.
 pub(super) fn whole_batch(
@@ -23,50 +23,50 @@ pub(super) fn whole_batch(
 ) -> [Tensor<1>; 2] {
     let (device, [channels]) = (mean.device(), mean.dims());
     let own = Tensor::cat(vec![mean, variance], 0).unsqueeze();
-    let (all, counts) = all_gather(member, layer, cpu_hop(own, &Device::flex()), count);
-
-    let total: f64 = counts.iter().sum();
-    let fractions: Vec<_> = counts.iter().map(|count| count / total).collect();
-    let fractions = TensorData::new(fractions, [counts.len(), 1]);
-    let fractions = Tensor::<2>::from_data(fractions, (&Device::flex(), all.dtype()));
-    let [means, variances] = [0, channels].map(|start| all.clone().narrow(1, start, channels));
-    let mean = (means.clone() * fractions.clone()).sum_dim(0);
-    // The law of total variance, which has none of the cancellation of E[x²] - E[x]².
-    let variance = ((variances + (means - mean.clone()).square()) * fractions).sum_dim(0);
-
-    let both = cpu_hop(Tensor::cat(vec![mean, variance], 1), &device).reshape([2 * channels]);
+    let (own, count) = (cpu_hop(own, &Device::flex()), count as f64);
+    let both = match member.rendezvous.graphs {
+        Graphs::Joined => member.exchange(Topic::Moments(layer), (own, count), pool).0,
+        _ => across_graphs(member, layer, own, count),
+    };
+    let both = cpu_hop(both, &device).reshape([2 * channels]);
     [0, channels].map(|start| both.clone().narrow(0, start, channels))
 }
 
-/// Every replica's row, stacked by rank, and their counts.
-fn all_gather(
-    member: &Member,
-    layer: ParamId,
-    mut own: Tensor<2>,
-    count: usize,
-) -> (Tensor<2>, Vec<f64>) {
-    let gather = |own| {
-        let (rows, counts) = member
-            .all_gather((layer, false), (own, count as f64))
-            .into_iter()
-            .unzip();
-        (Tensor::cat(rows, 0), counts)
-    };
-    if member.rendezvous.graphs == Graphs::Joined {
-        return gather(own);
-    }
+/// The moments of all rows together, each of which is a mean and then a variance, and their count.
+fn pool(parts: Vec<(Tensor<2>, f64)>) -> (Tensor<2>, f64) {
+    let (rows, counts): (_, Vec<_>) = parts.into_iter().unzip();
+    let (all, total) = (Tensor::cat(rows, 0), counts.iter().sum::<f64>());
+    let fractions: Vec<_> = counts.iter().map(|count| count / total).collect();
+    let fractions = TensorData::new(fractions, [counts.len(), 1]);
+    let fractions = Tensor::<2>::from_data(fractions, (&Device::flex(), all.dtype()));
+    let centre = (all.clone().without_autodiff() * fractions.clone()).sum_dim(0);
+    ((about(all, centre) * fractions).sum_dim(0), total)
+}
 
+/// Each row's mean, and its variance about the mean in `centre`. Averaged, these are the moments of
+/// all rows, with none of the cancellation of E[x²] - E[x]². The gradient for the centre is zero.
+fn about(rows: Tensor<2>, centre: Tensor<2>) -> Tensor<2> {
+    let channels = rows.dims()[1] / 2;
+    let [means, variances] = [0, channels].map(|start| rows.clone().narrow(1, start, channels));
+    let offsets = means.clone() - centre.narrow(1, 0, channels);
+    Tensor::cat(vec![means, variances + offsets.square()], 1)
+}
+
+/// The pooled moments, in a replica's own graph. Their gradient there is that of all replicas.
+fn across_graphs(member: &Member, layer: ParamId, mut own: Tensor<2>, count: f64) -> Tensor<2> {
     // Depending on the last result fixes the order of the backward exchanges, whatever the loss.
     if let Some(last) = member.last_result() {
         let nothing = cast(last.sum() * 0.0, own.dtype());
         own = own + nothing.unsqueeze();
     }
-    let (all, counts) = gather(own.clone().without_autodiff());
+    let plain = (own.clone().without_autodiff(), count);
+    let (all, total) = member.exchange(Topic::Moments(layer), plain, pool);
+    let own = about(own, all.clone()) * (count / total);
     let context = own.device();
     let own = own.with_gradient_checkpointing_strategy(Default::default());
     let own = own.try_into_primitive::<Autodiff<Flex>>().expect(ON_CPU);
     let all = all.try_into_primitive::<Flex>().expect(ON_CPU);
-    let step = ReduceScatter.prepare::<NoCheckpointing>([own.node()]);
+    let step = AllReduce.prepare::<NoCheckpointing>([own.node()]);
     let all = match step.compute_bound().stateful() {
         OpsKind::Tracked(step) => step.finish(layer, all),
         OpsKind::UnTracked(step) => step.finish(all),
@@ -75,23 +75,23 @@ fn all_gather(
     if all.is_tracked() {
         member.set_last_result(all.clone());
     }
-    (all, counts)
+    all
 }
 
 const ON_CPU: &str = "the moments were moved to the CPU back end";
 
-/// The backward step of `all_gather`: each replica collects the gradients for its row from all.
+/// The backward step of a sum over the replicas, which is a sum over them too.
 #[derive(Debug)]
-struct ReduceScatter;
+struct AllReduce;
 
-impl Backward<Flex, 1> for ReduceScatter {
+impl Backward<Flex, 1> for AllReduce {
     type State = ParamId;
 
     fn backward(self, ops: Ops<Self::State, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
         let layer = ops.state;
         unary::<Flex, _>(ops.parents, ops.node, grads, |grad| {
             let grad = Tensor::<2>::from_primitive::<Flex>(grad);
-            let member = Member::current().expect(
+            let member = Member::current("a SyncBatchNorm").expect(
                 "the backward pass of a SyncBatchNorm ran outside its replica; return tensors to \
                  the loss as tensors, and not inside `Rows`",
             );
@@ -107,11 +107,9 @@ impl Backward<Flex, 1> for ReduceScatter {
                 }
                 weight => weight,
             };
-            let parts = member.all_gather((layer, true), (grad, weight)).into_iter();
-            let terms =
-                parts.map(|(grad, theirs)| grad.narrow(0, member.index, 1) * (theirs / weight));
-            let sum = Tensor::cat(terms.collect(), 0).sum_dim(0);
-            sum.try_into_primitive::<Flex>().expect(ON_CPU)
+            let add = |all| Tensor::<2>::cat(all, 0).sum_dim(0);
+            let sum = member.exchange(Topic::MomentGradients(layer), grad * weight, add);
+            (sum / weight).try_into_primitive::<Flex>().expect(ON_CPU)
         });
     }
 }

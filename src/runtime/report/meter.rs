@@ -16,6 +16,8 @@ pub(crate) enum Stage {
     Gather,
     Reduce,
     Update,
+    /// The run on one device in `par_verify`, which is in no report.
+    Verify,
 }
 
 impl Stage {
@@ -27,6 +29,7 @@ impl Stage {
             Self::Gather => "gather",
             Self::Reduce => "reduce",
             Self::Update => "update",
+            Self::Verify => "one-device",
         }
     }
 }
@@ -83,6 +86,7 @@ impl Meter {
             Stage::Gather => &mut report.gather,
             Stage::Reduce => &mut report.reduce,
             Stage::Update => &mut report.update,
+            Stage::Verify => return result,
         } += start.elapsed();
         result
     }

@@ -121,8 +121,9 @@ impl<'a> Rounds<'a> {
             self.count += 1;
             let is_message = [source.kind, target.kind].contains(&Kind::Remote);
             has_server |= is_message;
-            if is_message && tensor.bytes() > self.transport.message_bytes && !tensor.is_quantized()
-            {
+            if is_message && tensor.is_quantized() {
+                return Err(super::servers::cannot_quantize(&hop));
+            } else if is_message && tensor.bytes() > self.transport.message_bytes {
                 (hop.arrived, hop.path) = (Some(self.in_parts(&hop)?), Path::InParts);
             } else if let Some(content) = self.content {
                 (self.transport.meter).transfer([source, target], content, tensor.bytes());

@@ -13,10 +13,22 @@
 
 use super::flight::{Flight, Hop};
 use super::{Endpoint, Path, Read, Rounds, Transport};
-use crate::compat::{Fetch, await_fetch, first_patience};
+use crate::compat::{Fetch, Kind, await_fetch, first_patience};
+use crate::devices::Label;
 use crate::error::Error;
 
 type Issued<'a> = Vec<(Fetch<'a>, Option<Read<'a>>)>;
+
+/// burn's remote back end has no quantized tensors, and only says "not implemented".
+pub(super) fn cannot_quantize(hop: &Hop<'_>) -> Error {
+    let is_target = hop.target.kind == Kind::Remote;
+    let server = if is_target { hop.target } else { hop.source };
+    Error::config(format!(
+        "{} cannot hold a quantized tensor, since burn has no quantization on remote devices; \
+         dequantize the model or the input, or use local devices",
+        Label(&server.device)
+    ))
+}
 
 impl<'a> Rounds<'a> {
     pub(super) fn issue_fetches(&mut self, hops: &mut [Hop<'a>]) -> Result<Issued<'a>, Error> {

@@ -1,10 +1,12 @@
 //! The options and layers beyond plain training.
 
+use burn::module::RunningState;
 use burn::nn::BatchNorm;
 use burn::optim::AdamConfig;
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 use burn_data_parallel::{
-    DataParallel, DataParallelConfig, Exchange, Loss, ShardedOptimizer, SyncBatchNorm,
+    DataParallel, DataParallelConfig, Exchange, Loss, Reduce, Samples, ShardedOptimizer,
+    SyncBatchNorm, all_reduce,
 };
 
 use super::setups;
@@ -93,5 +95,56 @@ fn weights_set_by_name_reach_every_device() {
         model.set_parameters(&given).unwrap();
         let seen = model.par_each(|net, _, _| state(net)).unwrap();
         assert_eq!(seen, vec![given; setup.replicas.len()]);
+    }
+}
+
+#[test]
+fn samples_terms_and_running_state_together() {
+    let build = |device: &Device| {
+        (
+            Mlp::new(device),
+            RunningState::new(Tensor::<1>::zeros([1], device)),
+        )
+    };
+    let terms = |(net, total): &(Mlp, RunningState<Tensor<1>>), clouds: Samples<Tensor<2>>| {
+        let points = Tensor::cat(clouds.0, 0);
+        total.update(total.value_sync() + all_reduce(points.clone().sum(), Reduce::Sum));
+        let (count, logits) = (points.dims()[0], net.logits(points));
+        (logits.clone().square().mean(), count, logits.sin().sum())
+    };
+    for setup in setups() {
+        let (model, bare) = (
+            setup.wrap_with(DataParallelConfig::new().with_repeatable(true), build),
+            build(&home()),
+        );
+        let clouds = |on: &Device| (1..=setup.rows()).map(|n| pattern([n, 4], n, on)).collect();
+        let loss = |net: &_, clouds| {
+            let (mean, count, sum) = terms(net, clouds);
+            Loss::mean_over(mean, count) + Loss::sum(sum)
+        };
+        model
+            .par_verify_backward(clouds(&setup.home), loss)
+            .unwrap();
+        let step = model.par_backward(clouds(&setup.home), loss).unwrap();
+        let (mean, _, sum) = terms(&bare, clouds(&home()));
+        assert_gradients((&model, &step.grads), (&bare, mean + sum));
+        assert_same_state(&model, &bare);
+    }
+}
+
+#[test]
+fn a_gradient_for_a_tensor_from_outside_is_noticed() {
+    for setup in setups() {
+        let model = setup.wrap(|device| {
+            (
+                Scale::new(1.0, device),
+                Tensor::<1>::ones([1], device).require_grad(),
+            )
+        });
+        let x = pattern([setup.rows(), 1], 0, &setup.home);
+        let step = model.par_backward(x, |(net, field), x| {
+            Loss::mean(x.mean() * net.w.val() * field.clone())
+        });
+        assert_error(step, &["outside the closure"]);
     }
 }

@@ -1,6 +1,7 @@
 #[derive(burn_data_parallel::Scatter)]
 enum Item {
-    Empty,
+    #[scatter(rows)]
+    Lengths(Vec<usize>),
 }
 
 fn main() {}

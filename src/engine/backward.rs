@@ -1,0 +1,249 @@
+//! The replicas' backward passes.
+//!
+//! A loss of one term is differentiated as it is, and its gradients are weighted afterwards, so the
+//! replicas need not wait for each other. Terms with different denominators have to be weighted
+//! before the backward pass, which mixes them. So there the replicas first add up their counts.
+
+use burn::module::Module;
+use burn::tensor::{DType, Tensor};
+
+use super::loss::{Term, check_single};
+use super::tally::{Count, Tally};
+use super::{Job, Loss, PerReplica, Transaction};
+use crate::batch::Shard;
+use crate::collective::Sums;
+use crate::compat::Watermark;
+use crate::error::Error;
+use crate::params::{Flat, cast, collect_gradients, widen};
+use crate::runtime::{Member, Topic};
+use crate::store::Leaves;
+
+/// What the replicas of one call go by.
+pub(crate) struct Rules {
+    pub(crate) since: Watermark,
+    /// Whether to let every forward pass end before a backward pass starts. If a closure uses a
+    /// tracked tensor from outside, burn merges the replicas' graphs, and a merge during a backward
+    /// pass deadlocks. So a closure is run this way until it has succeeded once.
+    pub(crate) is_careful: bool,
+}
+
+/// What the replicas have made of one batch.
+pub(crate) struct Learnt<O> {
+    pub(crate) outputs: Vec<Shard<O>>,
+    pub(crate) sums: PerReplica<Sums>,
+    pub(crate) tallies: Vec<Tally>,
+}
+
+impl Transaction<'_> {
+    /// Runs `f` and its backward pass on every replica of `module`, and blends their running state.
+    pub(crate) fn learn<M: Module, I: Send, O: Send>(
+        &mut self,
+        module: &M,
+        jobs: PerReplica<Job<M, I>>,
+        rules: &Rules,
+        f: &(impl Fn(&M, I) -> Loss<O> + Sync),
+    ) -> Result<Learnt<O>, Error> {
+        let results = self.apply(jobs, |call, replica, member, job| {
+            let net = call.instance(&job.template, call.rank_of(replica), Leaves::Own);
+            let mut backward = Backward::new(&net, member, rules, call.weight);
+            let closure = |net: &M, input, _: &Shard<()>| f(net, input);
+            let done = call.each_piece(
+                (replica, member),
+                &net,
+                job.pieces,
+                closure,
+                |loss, shard| backward.add(loss.terms, shard).map(|()| loss.output),
+            )?;
+            let (sums, tallies) = backward.finish()?;
+            call.confirm(replica, &sums)?;
+            Ok((done, (replica, sums), tallies))
+        })?;
+        let (done, sums, tallies): (_, _, Vec<_>) = results.into_iter().collect();
+        Ok(Learnt {
+            outputs: self.blend(module, done)?,
+            sums,
+            tallies: tallies.into_iter().flatten().collect(),
+        })
+    }
+}
+
+struct Backward<'a, M> {
+    net: &'a M,
+    member: &'a Member,
+    rules: &'a Rules,
+    /// The weight of all shards of the batch together.
+    batch_weight: f64,
+    /// The losses of the pieces that wait for the denominators.
+    held: Vec<Vec<(Flat, Count)>>,
+    sums: Sums,
+    tallies: Vec<Tally>,
+}
+
+const HELD: &str = "a loss of several terms with counts of its own keeps the graphs of all \
+    micro-batches until the counts are known, which saves no memory";
+
+impl<'a, M: Module> Backward<'a, M> {
+    fn new(net: &'a M, member: &'a Member, rules: &'a Rules, batch_weight: f64) -> Self {
+        Self {
+            net,
+            member,
+            rules,
+            batch_weight,
+            held: Vec::new(),
+            sums: Sums::default(),
+            tallies: Vec::new(),
+        }
+    }
+
+    /// Takes the loss of the next piece.
+    fn add(&mut self, mut terms: Vec<Term>, shard: &Shard<()>) -> Result<(), Error> {
+        for term in &terms {
+            check_single("loss", &term.value)?;
+        }
+        if self.rules.is_careful && self.tallies.is_empty() && self.held.is_empty() {
+            self.member.await_forward_passes();
+        }
+        if terms.len() == 1 {
+            return self.differentiate(terms.remove(0), shard);
+        }
+
+        let known = terms.iter().map(|term| term.denominator(self.batch_weight));
+        let known = known
+            .collect::<Option<Vec<_>>>()
+            .filter(|_| self.member.last_result().is_none());
+        let count = |term: Term| Ok((term.value.clone(), self.count(&term, shard)?));
+        let counted = terms.into_iter().map(count).collect::<Result<_, Error>>()?;
+        self.held.push(counted);
+        known.map_or(Ok(()), |denominators| self.release(&denominators, false))
+    }
+
+    /// The replica's weighted gradients, and the loss of each piece.
+    fn finish(mut self) -> Result<(Sums, Vec<Tally>), Error> {
+        if let Some(first) = self.held.first() {
+            if self.held.len() > 1 {
+                self.member.rendezvous.transport.meter.warn(HELD);
+            }
+            let counts = |terms: &Vec<(_, Count)>| Vec::from_iter(terms.iter().map(|term| term.1));
+            let skips = !self
+                .held
+                .iter()
+                .flatten()
+                .all(|(value, count)| is_differentiated(value, count));
+            let own = (Vec::from_iter(self.held.iter().map(counts)), skips);
+            let (denominators, is_uneven) =
+                self.member
+                    .exchange(Topic::Denominators(first.len()), own, |all| {
+                        let pieces = all.iter().flat_map(|(pieces, _)| pieces).map(Vec::as_slice);
+                        (
+                            Count::denominators(pieces),
+                            all.iter().any(|(_, skips)| *skips),
+                        )
+                    });
+            self.release(&denominators.map_err(Error::loss)?, is_uneven)?;
+        }
+        Ok((self.sums, self.tallies))
+    }
+
+    fn count(&self, term: &Term, shard: &Shard<()>) -> Result<Count, Error> {
+        term.count(shard, &self.member.rendezvous.transport)
+    }
+
+    /// The backward pass of a loss of one term.
+    fn differentiate(&mut self, term: Term, shard: &Shard<()>) -> Result<(), Error> {
+        let (grads, count, weight) = match self.member.last_result() {
+            // Reading a weight waits for the device, so the backward pass is queued first.
+            None => {
+                let grads = self.gradients(term.value.clone())?;
+                self.count(&term, shard)
+                    .map(|count| (grads, count, count.weight))?
+            }
+            // Through the shared statistics, the rows of a shard that is left out still have a part
+            // in the other shards' losses. It joins the backward pass with no loss of its own.
+            Some(shared) => match self.count(&term, shard)? {
+                count if count.weight == 0.0 => (self.gradients(shared.sum() * 0.0)?, count, 1.0),
+                count => {
+                    self.member.set_loss_weight(count.weight);
+                    (self.gradients(term.value.clone())?, count, count.weight)
+                }
+            },
+        };
+        let has_gradients = grads.iter().any(Option::is_some);
+        if weight > 0.0 {
+            self.sums.add(grads, weight);
+        }
+        self.tally(vec![(term.value, count)], has_gradients)
+    }
+
+    /// One backward pass for all the losses that are held. It `is_uneven` if any replica leaves a
+    /// term out of its own.
+    fn release(&mut self, denominators: &[f64], is_uneven: bool) -> Result<(), Error> {
+        let held = std::mem::take(&mut self.held);
+        let terms = held.iter().flat_map(|terms| terms.iter().zip(denominators));
+        let counted = terms.filter(|((value, count), _)| is_differentiated(value, count));
+        let parts =
+            counted.map(|((value, count), total)| widen(value.clone()) * (count.weight / total));
+        // The other replicas wait for this one at every shared layer, whichever terms it has.
+        let shared = self
+            .member
+            .last_result()
+            .filter(|_| is_uneven)
+            .map(|shared| (shared.sum() * 0.0).to_device(&self.member.endpoint.device));
+        let parts: Vec<_> = parts.chain(shared).collect();
+        let grads = match parts.first().map(Tensor::dtype) {
+            Some(dtype) => {
+                let parts = parts.into_iter().map(|part| cast(part, dtype));
+                self.gradients(Tensor::cat(parts.collect(), 0).sum())?
+            }
+            None => Vec::new(),
+        };
+        let has_gradients = grads.iter().any(Option::is_some);
+        self.sums.add(grads, 1.0);
+        (held.into_iter()).try_for_each(|terms| self.tally(terms, has_gradients))
+    }
+
+    fn gradients(&self, root: Flat) -> Result<Vec<Option<Flat>>, Error> {
+        if !root.is_tracked() {
+            return Ok(Vec::new());
+        }
+        Ok(collect_gradients(
+            self.net,
+            self.rules.since.backward(root)?,
+        ))
+    }
+
+    fn tally(&mut self, terms: Vec<(Flat, Count)>, has_gradients: bool) -> Result<(), Error> {
+        let (values, counts): (Vec<_>, _) = terms.into_iter().unzip();
+        let dtype = values[0].dtype();
+        let wide = if dtype == DType::F64 {
+            dtype
+        } else {
+            DType::F32
+        };
+        let mut values: Vec<_> =
+            (values.into_iter().map(|v| cast(v.without_autodiff(), wide))).collect();
+        let values = match values.len() {
+            1 => values.remove(0),
+            _ => Tensor::cat(values, 0),
+        };
+        let Member {
+            rendezvous,
+            endpoint,
+            ..
+        } = self.member;
+        self.tallies.push(Tally {
+            losses: rendezvous
+                .transport
+                .read_from(values, endpoint)?
+                .iter()
+                .collect(),
+            counts,
+            has_gradients,
+            dtype,
+        });
+        Ok(())
+    }
+}
+
+fn is_differentiated(value: &Flat, count: &Count) -> bool {
+    count.weight > 0.0 && value.is_tracked()
+}

@@ -1,0 +1,138 @@
+//! What becomes of the running state that replicas have changed.
+//!
+//! Every replica starts from the model's state, and ends with one of its own. Where they agree on an
+//! element, the model gets that value, bit for bit. Where they do not, it gets their mean by rows,
+//! which is right for a moving average, and a guess for any other rule.
+
+use burn::module::Module;
+use burn::tensor::{DType, Shape, Tensor};
+
+use crate::compat::share_memory;
+use crate::error::Error;
+use crate::params::{AnyTensor, Flat, Layout, Replacement, Role, Values, cast, visited_tensors};
+use crate::runtime::{Content, Endpoint, Transport};
+
+/// All the running state of a module, in one tensor of a type that holds each part exactly.
+#[derive(Clone)]
+pub(super) struct Packed {
+    /// The index of each part's entry, its shape and its type.
+    forms: Vec<(usize, Shape, DType)>,
+    values: Flat,
+}
+
+/// The running state of `module`, by the index of its entry, with the updates that wait applied.
+pub(super) fn read_state<M: Module>(module: &M, layout: &Layout) -> Vec<(usize, AnyTensor)> {
+    let tensors = visited_tensors(&module.valid()).into_iter().enumerate();
+    let is_state =
+        |index: usize| (layout.entries.get(index)).is_some_and(|e| e.role == Role::Statistic);
+    let state = tensors.filter(|(index, _)| is_state(*index));
+    state.map(|(index, found)| (index, found.tensor)).collect()
+}
+
+impl Packed {
+    /// `state` is not empty.
+    pub(super) fn new(state: Vec<(usize, AnyTensor)>) -> Self {
+        let form = |(index, tensor): &(usize, AnyTensor)| (*index, tensor.shape(), tensor.dtype());
+        let forms: Vec<_> = state.iter().map(form).collect();
+        let wide = match forms.iter().any(|form| form.2 == DType::F64) {
+            true => DType::F64,
+            false => DType::F32,
+        };
+        let parts = state.into_iter().map(|(_, t)| cast(t.into_flat(), wide));
+        let values = Tensor::cat(parts.collect(), 0);
+        Self { forms, values }
+    }
+
+    /// `state`, which is on `endpoint`, unless it is known to be what it was `before`. Finding that
+    /// out can cost a read, which is worth it only if it `may_be_untouched`.
+    pub(super) fn if_touched(
+        state: Vec<(usize, AnyTensor)>,
+        before: &Values,
+        may_be_untouched: bool,
+        (transport, endpoint): (&Transport, &Endpoint),
+    ) -> Result<Option<Self>, Error> {
+        let mut pairs = Vec::new();
+        for (index, after) in &state {
+            let before = before[*index].clone().map(AnyTensor::from);
+            let after = after.clone().flatten();
+            match before.filter(|b| (b.len(), b.dtype()) == (after.len(), after.dtype())) {
+                Some(before) if share_memory(&before, &after) => {}
+                Some(before) if may_be_untouched => pairs.push(((*index, before), (*index, after))),
+                _ => return Ok(Some(Self::new(state))),
+            }
+        }
+        if pairs.is_empty() {
+            return Ok(None);
+        }
+        let (before, after) = pairs.into_iter().unzip();
+        let [before, after] = [before, after].map(|state| AnyTensor::from(Self::new(state).values));
+        let is_same = transport.read_number(before.equals(after), endpoint)? == 1.0;
+        Ok((!is_same).then(|| Self::new(state)))
+    }
+
+    pub(super) fn send(
+        mut self,
+        [from, to]: [&Endpoint; 2],
+        transport: &Transport,
+    ) -> Result<Self, Error> {
+        self.values = transport.send_from(self.values, from, to, Some(Content::Statistics))?;
+        Ok(self)
+    }
+
+    pub(super) fn values(&self) -> Flat {
+        self.values.clone()
+    }
+
+    /// The parts, by the index of their entries.
+    pub(super) fn unpack(self, entries: usize) -> Vec<Option<Replacement>> {
+        let (mut parts, mut start) = (Vec::from_iter((0..entries).map(|_| None)), 0);
+        for (index, shape, dtype) in self.forms {
+            let range = start..start + shape.num_elements();
+            start = range.end;
+            let part = AnyTensor::from(self.values.clone())
+                .slice(range)
+                .into_flat();
+            let tensor = cast(part, dtype).into();
+            parts[index] = Some(Replacement { tensor, shape });
+        }
+        parts
+    }
+}
+
+/// The state that some pieces of a batch have ended with, on one device.
+#[derive(Default)]
+pub(crate) struct Blend {
+    /// That of the pieces which changed it, and their rows.
+    pub(super) touched: Option<(Packed, usize)>,
+    pub(super) untouched_rows: usize,
+}
+
+impl Blend {
+    pub(super) fn add(&mut self, state: Option<Packed>, rows: usize) -> Result<(), Error> {
+        let Some(mut state) = state else {
+            self.untouched_rows += rows;
+            return Ok(());
+        };
+        let mut total = rows;
+        if let Some((other, other_rows)) = self.touched.take() {
+            let mut forms = other.forms.iter().zip(&state.forms);
+            if let Some(((_, a, a_type), (_, b, b_type))) = forms.find(|(a, b)| a != b) {
+                return Err(Error::Gather {
+                    path: "running state".to_owned(),
+                    reason: format!(
+                        "one shard left it as {a_type:?} {:?} and another as {b_type:?} {:?}; give \
+                         it a shape and a type that do not depend on the rows",
+                        a.as_slice(),
+                        b.as_slice()
+                    ),
+                });
+            }
+            total += other_rows;
+            let part = |values: &Flat, rows| values.clone() * (rows as f64 / total as f64);
+            let mean = part(&other.values, other_rows) + part(&state.values, rows);
+            state.values = mean.mask_where(state.values.equal(other.values.clone()), other.values);
+        }
+        self.touched = Some((state, total));
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! Combining a tensor over the replicas, from inside each.
+
+use burn::tensor::{Tensor, TensorData};
+
+use crate::params::with_context;
+use crate::runtime::{Graphs, Member, Topic, or_abort};
+
+/// How [`all_reduce`] combines the replicas' tensors, element by element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduce {
+    /// Their sum.
+    Sum,
+    /// The least.
+    Min,
+    /// The greatest.
+    Max,
+}
+
+impl Reduce {
+    fn combine(self, a: f64, b: f64) -> f64 {
+        match self {
+            Self::Min if !a.is_nan() && !b.is_nan() => a.min(b),
+            Self::Max if !a.is_nan() && !b.is_nan() => a.max(b),
+            _ => a + b,
+        }
+    }
+}
+
+/// In a replica, `tensor` combined over all replicas of the call, without a gradient. Anywhere else,
+/// `tensor` itself.
+///
+/// With it, a running state follows the whole batch as it would on one device:
+///
+/// ```
+/// # use burn::{module::RunningState, prelude::*};
+/// use burn_data_parallel::{DataParallel, Reduce, all_reduce};
+///
+/// let lowest = RunningState::new(Tensor::<1>::from_floats([f32::INFINITY], &Device::flex()));
+/// let model = DataParallel::new(lowest, vec![Device::flex(); 2])?;
+/// let x = Tensor::<1>::from_floats([-1.0, -2.0, -8.0, -3.0], &Device::flex());
+/// model.par_run(x, |lowest, x| {
+///     lowest.update(lowest.value_sync().min_pair(all_reduce(x.min(), Reduce::Min)));
+/// })?;
+/// assert_eq!(model.value().into_scalar::<f32>(), -8.0);
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+///
+/// The replicas wait for each other here, and the values pass through host memory. Replicas that got
+/// no rows take no part. A NaN on any replica gives NaN.
+///
+/// The call fails with an error if the replicas do not all make the same calls with the same shapes,
+/// or if it has micro-batches, which never have the whole batch at once.
+pub fn all_reduce<const D: usize>(tensor: Tensor<D>, op: Reduce) -> Tensor<D> {
+    let Some(member) = Member::current("`all_reduce`") else {
+        return tensor;
+    };
+    let rendezvous = &member.rendezvous;
+    assert!(
+        rendezvous.graphs != Graphs::InPieces,
+        "`all_reduce` needs the whole batch at once; drop `with_micro_batch`"
+    );
+    let (device, dtype, shape) = (tensor.device(), tensor.dtype(), tensor.shape());
+    if rendezvous.size == 1 {
+        return with_context(tensor.without_autodiff(), &device);
+    }
+
+    let own = or_abort(rendezvous.transport.read_from(tensor, &member.endpoint));
+    let topic = Topic::AllReduce(format!("{op:?}"), shape.clone());
+    let combined = member.exchange(topic, own, |all: Vec<TensorData>| {
+        let mut values: Vec<f64> = all[0].iter().collect();
+        for other in &all[1..] {
+            let pairs = values.iter_mut().zip(other.iter());
+            pairs.for_each(|(value, other)| *value = op.combine(*value, other));
+        }
+        TensorData::new(values, shape).convert_dtype(dtype)
+    });
+    Tensor::from_data(combined, (&device, dtype))
+}

@@ -1,0 +1,178 @@
+//! One replica's part in a call, as the code inside its closure can reach it.
+
+use std::cell::RefCell;
+use std::panic::resume_unwind;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use burn::tensor::Tensor;
+
+use super::workers::is_worker;
+use super::{Endpoint, Rendezvous, Topic, lock};
+use crate::error::Error;
+
+/// What a replica unwinds with when this crate stops it in the middle of the user's code.
+pub(super) enum Abort {
+    /// Its exchange cannot take place, which is often the symptom of another replica's failure.
+    Stranded(String),
+    Failed(Error),
+}
+
+#[derive(Debug)]
+pub(crate) struct Member {
+    pub(crate) rendezvous: Arc<Rendezvous>,
+    /// Its place among the replicas that take part.
+    index: usize,
+    pub(crate) endpoint: Endpoint,
+    notes: Mutex<Notes>,
+}
+
+#[derive(Debug)]
+struct Notes {
+    loss_weight: f64,
+    waited: Duration,
+    has_turn: bool,
+    last_result: Option<Tensor<2>>,
+}
+
+thread_local! {
+    static MEMBER: RefCell<Option<Arc<Member>>> = const { RefCell::new(None) };
+}
+
+impl Member {
+    pub(crate) fn new(
+        rendezvous: &Arc<Rendezvous>,
+        index: usize,
+        endpoint: &Endpoint,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            rendezvous: rendezvous.clone(),
+            index,
+            endpoint: endpoint.clone(),
+            notes: Mutex::new(Notes {
+                loss_weight: 1.0,
+                waited: Duration::ZERO,
+                has_turn: false,
+                last_result: None,
+            }),
+        })
+    }
+
+    /// Runs `work` as this member. However it ends, nobody waits for this replica afterwards.
+    pub(crate) fn enter<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
+        struct Leave<'a>(&'a Member);
+        impl Drop for Leave<'_> {
+            fn drop(&mut self) {
+                MEMBER.set(None);
+                self.0.rendezvous.leave(self.0.index);
+            }
+        }
+        MEMBER.set(Some(self.clone()));
+        let _leave = Leave(self);
+        work()
+    }
+
+    /// The member that runs on this thread, or `None` outside a parallel call.
+    pub(crate) fn current(caller: &str) -> Option<Arc<Self>> {
+        let member = MEMBER.with_borrow(Clone::clone);
+        assert!(
+            member.is_some() || !is_worker(),
+            "{caller} was called from a thread that its replica started; call it from the \
+             replica's own thread"
+        );
+        member
+    }
+
+    /// Runs the user's closure, in its turn if the call has turns.
+    pub(crate) fn in_turn<T>(&self, is_last: bool, closure: impl FnOnce() -> T) -> T {
+        self.start_turn();
+        let output = closure();
+        self.end_turn(is_last);
+        output
+    }
+
+    fn start_turn(&self) {
+        if let Some(turns) = &self.rendezvous.turns {
+            self.waiting(|| turns.wait(self.index));
+            lock(&self.notes).has_turn = true;
+        }
+    }
+
+    /// Says whether it had the turn.
+    fn end_turn(&self, is_last: bool) -> bool {
+        let had_turn = std::mem::take(&mut lock(&self.notes).has_turn);
+        if let Some(turns) = self.rendezvous.turns.as_ref().filter(|_| had_turn) {
+            // A GPU or a server draws its numbers only when it gets to the operation.
+            or_abort(self.rendezvous.transport.sync([&self.endpoint]));
+            match is_last {
+                true => turns.retire(self.index),
+                false => turns.pass(),
+            }
+        }
+        had_turn
+    }
+
+    fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let result = wait();
+        lock(&self.notes).waited += start.elapsed();
+        result
+    }
+
+    /// Waits for every member, and gives what `combine` makes of their contributions in order. It
+    /// runs once, on any of their threads. This unwinds if a member does not come.
+    pub(crate) fn exchange<C: Send + 'static, R: Clone + Send + 'static>(
+        &self,
+        topic: Topic,
+        contribution: C,
+        combine: impl FnOnce(Vec<C>) -> R,
+    ) -> R {
+        let had_turn = self.end_turn(false);
+        let result =
+            self.waiting(|| (self.rendezvous).exchange(self.index, &topic, contribution, combine));
+        let result = result.unwrap_or_else(|reason| {
+            resume_unwind(Box::new(Abort::Stranded(topic.failure(&reason))))
+        });
+        if had_turn {
+            self.start_turn();
+        }
+        result
+    }
+
+    /// Waits until every member has ended its forward pass, or one cannot.
+    pub(crate) fn await_forward_passes(&self) {
+        let _ =
+            self.waiting(|| (self.rendezvous).exchange(self.index, &Topic::EndOfForward, (), drop));
+    }
+
+    /// The result of the last exchange that has a backward pass of its own.
+    pub(crate) fn last_result(&self) -> Option<Tensor<2>> {
+        lock(&self.notes).last_result.clone()
+    }
+
+    pub(crate) fn set_loss_weight(&self, weight: f64) {
+        lock(&self.notes).loss_weight = weight;
+    }
+
+    /// The time spent waiting for other members.
+    pub(crate) fn waited(&self) -> Duration {
+        lock(&self.notes).waited
+    }
+}
+
+#[cfg(feature = "flex")]
+impl Member {
+    pub(crate) fn set_last_result(&self, result: Tensor<2>) {
+        lock(&self.notes).last_result = Some(result);
+    }
+
+    /// What this replica's gradients will be multiplied by, relative to the others'.
+    pub(crate) fn loss_weight(&self) -> f64 {
+        lock(&self.notes).loss_weight
+    }
+}
+
+/// The value, or else the call fails with the error. It is for code that the user's closure calls.
+pub(crate) fn or_abort<T>(result: Result<T, Error>) -> T {
+    result.unwrap_or_else(|error| resume_unwind(Box::new(Abort::Failed(error))))
+}

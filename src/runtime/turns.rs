@@ -1,0 +1,49 @@
+//! Letting one replica run at a time, in a fixed order.
+//!
+//! A back end has one random generator for the whole process, and burn's layers cannot be given
+//! another. Replicas that run at once therefore draw from it in an order that depends on timing.
+//! Here they stand in a queue: the first runs until its closure ends or it waits for the others, and
+//! then goes to the back.
+
+use std::collections::VecDeque;
+use std::sync::{Condvar, Mutex};
+
+use super::lock;
+
+#[derive(Debug)]
+pub(super) struct Turns {
+    queue: Mutex<VecDeque<usize>>,
+    /// One for each member, so that a turn wakes one thread.
+    bells: Vec<Condvar>,
+}
+
+impl Turns {
+    pub(super) fn new(members: usize) -> Self {
+        Self {
+            queue: Mutex::new((0..members).collect()),
+            bells: (0..members).map(|_| Condvar::new()).collect(),
+        }
+    }
+
+    pub(super) fn wait(&self, index: usize) {
+        let is_waiting = |queue: &mut VecDeque<usize>| queue.front() != Some(&index);
+        drop(self.bells[index].wait_while(lock(&self.queue), is_waiting));
+    }
+
+    /// Ends the turn of the first member, which will want another.
+    pub(super) fn pass(&self) {
+        let mut queue = lock(&self.queue);
+        queue.rotate_left(1);
+        self.bells[queue[0]].notify_one();
+    }
+
+    pub(super) fn retire(&self, index: usize) {
+        let mut queue = lock(&self.queue);
+        if let Some(at) = queue.iter().position(|&member| member == index) {
+            queue.remove(at);
+        }
+        queue
+            .front()
+            .inspect(|&&next| self.bells[next].notify_one());
+    }
+}

@@ -1,0 +1,209 @@
+//! Counting a wrapper's steps, and deciding which of its clones a watch follows.
+//!
+//! burn changes a module in place by cloning it, changing the clone and assigning that over the
+//! original. A watch has to follow such a clone, but not one that lives on beside the original, such
+//! as a moving average. The two differ only in whether the original is then dropped. So a watch has
+//! one *owner*. A clone that changes while the owner has not is an *heir*, and takes over if the owner
+//! is dropped before it changes.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::Snapshot;
+use crate::runtime::lock;
+
+/// What a wrapper has to tell.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum News {
+    Step,
+    Change,
+    /// Its watchers may lack something, but it is the same version of the model.
+    Same,
+}
+
+/// What the handles of one watch share.
+pub(super) struct Followed<M> {
+    pub(super) snapshot: Snapshot<M>,
+    /// `None` once it is gone without an heir.
+    owner: Option<u64>,
+    /// Counts the owner's changes.
+    version: u64,
+    heirs: Vec<Heir<M>>,
+}
+
+struct Heir<M> {
+    id: u64,
+    step: u64,
+    /// `None` while a write through `DerefMut` is all that it has had.
+    snapshot: Option<Snapshot<M>>,
+}
+
+/// A watch that a wrapper owns, or may inherit.
+struct Link<M> {
+    followed: Weak<Mutex<Followed<M>>>,
+    /// The version of the owner that the wrapper descends from.
+    version: u64,
+}
+
+pub(super) struct History<M> {
+    id: u64,
+    pub(super) step: u64,
+    /// Whether gradients were computed since the last update. An optimizer reaches the wrapper as
+    /// a mapper like any other, so this is what tells it from a load or a freeze.
+    trained: AtomicBool,
+    /// Whether a write through `DerefMut` has not been published.
+    behind: AtomicBool,
+    links: Mutex<Vec<Link<M>>>,
+}
+
+impl<M> History<M> {
+    pub(super) fn new() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            step: 0,
+            trained: AtomicBool::new(false),
+            behind: AtomicBool::new(false),
+            links: Mutex::default(),
+        }
+    }
+
+    /// That of a copy in validation mode, for which no gradients have been computed.
+    pub(super) fn untrained(&self) -> Self {
+        let copy = self.clone();
+        copy.trained.store(false, Relaxed);
+        copy
+    }
+
+    pub(super) fn note_training(&self) {
+        self.trained.store(true, Relaxed);
+    }
+
+    /// Counts the coming update as a step if gradients were computed for it, and says what it is.
+    pub(super) fn count_update(&mut self) -> News {
+        match std::mem::take(self.trained.get_mut()) {
+            true => {
+                self.step += 1;
+                News::Step
+            }
+            false => News::Change,
+        }
+    }
+
+    pub(super) fn fall_behind(&mut self) {
+        *self.behind.get_mut() = true;
+        self.tell(News::Change, || None);
+    }
+
+    pub(super) fn is_behind(&self) -> bool {
+        self.behind.load(Relaxed)
+    }
+
+    pub(super) fn publish(&self, news: News, snapshot: impl Fn() -> Snapshot<M>) {
+        self.behind.store(false, Relaxed);
+        self.tell(news, || Some(snapshot()));
+    }
+
+    /// The watch that this wrapper owns, which is made if there is none.
+    pub(super) fn watch(&self, snapshot: Snapshot<M>) -> Arc<Mutex<Followed<M>>> {
+        let mut watches = self.watches().into_iter();
+        if let Some((owned, _)) = watches.find(|(watch, _)| lock(watch).owner == Some(self.id)) {
+            lock(&owned).snapshot = snapshot;
+            return owned;
+        }
+        let watch = Arc::new(Mutex::new(Followed {
+            snapshot,
+            owner: Some(self.id),
+            version: 0,
+            heirs: Vec::new(),
+        }));
+        let followed = Arc::downgrade(&watch);
+        lock(&self.links).push(Link {
+            followed,
+            version: 0,
+        });
+        watch
+    }
+
+    /// The watches that this wrapper owns or may still inherit, each with its version. It forgets
+    /// the others.
+    fn watches(&self) -> Vec<(Arc<Mutex<Followed<M>>>, u64)> {
+        let mut watches = Vec::new();
+        lock(&self.links).retain(|link| {
+            let Some(watch) = link.followed.upgrade() else {
+                return false;
+            };
+            let Followed { owner, version, .. } = *lock(&watch);
+            let is_current = owner == Some(self.id) || version == link.version;
+            watches.extend(is_current.then_some((watch, version)));
+            is_current
+        });
+        watches
+    }
+
+    fn tell(&self, news: News, snapshot: impl Fn() -> Option<Snapshot<M>>) {
+        for (watch, version) in self.watches() {
+            let snapshot = snapshot();
+            let watch = &mut *lock(&watch);
+            // The owner may be dropped before its clone starts to train.
+            if watch.owner.is_none() && news == News::Step && watch.version == version {
+                watch.owner = Some(self.id);
+            }
+            if watch.owner == Some(self.id) {
+                watch.update(snapshot, news != News::Same);
+            } else if watch.version == version && (watch.disown(self.id) || news != News::Same) {
+                let (id, step) = (self.id, self.step);
+                watch.heirs.push(Heir { id, step, snapshot });
+            }
+        }
+    }
+}
+
+impl<M> Followed<M> {
+    fn update(&mut self, snapshot: Option<Snapshot<M>>, is_new_version: bool) {
+        if let Some(snapshot) = snapshot {
+            self.snapshot = snapshot;
+        }
+        if is_new_version {
+            self.version += 1;
+            self.heirs.clear();
+        }
+    }
+
+    /// Says whether `id` was an heir.
+    fn disown(&mut self, id: u64) -> bool {
+        self.heirs.extract_if(.., |heir| heir.id == id).count() > 0
+    }
+}
+
+impl<M> Clone for History<M> {
+    fn clone(&self) -> Self {
+        let mut copy = Self::new();
+        copy.step = self.step;
+        copy.trained = self.trained.load(Relaxed).into();
+        copy.behind = self.behind.load(Relaxed).into();
+        let link = |(watch, version)| Link {
+            followed: Arc::downgrade(&watch),
+            version,
+        };
+        copy.links = Mutex::new(self.watches().into_iter().map(link).collect());
+        copy
+    }
+}
+
+impl<M> Drop for History<M> {
+    fn drop(&mut self) {
+        for (watch, _) in self.watches() {
+            let watch = &mut *lock(&watch);
+            watch.disown(self.id);
+            if watch.owner == Some(self.id) {
+                // One that has made a step comes first, and then the one that changed last.
+                let heir = watch.heirs.drain(..).max_by_key(|heir| heir.step);
+                watch.owner = heir.as_ref().map(|heir| heir.id);
+                if let Some(heir) = heir {
+                    watch.update(heir.snapshot, true);
+                }
+            }
+        }
+    }
+}

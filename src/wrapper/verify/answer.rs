@@ -1,0 +1,242 @@
+//! Everything that one run gave, and how two runs differ.
+
+use std::collections::HashMap;
+
+use burn::module::Module;
+use burn::optim::GradientsParams;
+use burn::tensor::{DType, Tensor, TensorData};
+
+use crate::batch::{Gather, Leaf, Meaning, Shard, leaves};
+use crate::error::Error;
+use crate::params::{Layout, Role, places, take_gradients, visited_tensors};
+use crate::runtime::Transport;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Part {
+    Output(Meaning),
+    Loss,
+    Gradient,
+    State,
+}
+
+struct Value {
+    name: String,
+    part: Part,
+    data: TensorData,
+    /// How far rounding has been seen to move it.
+    noise: f64,
+}
+
+/// The outputs, the loss, the gradients and the running state, in that order.
+pub(super) struct Answer {
+    values: Vec<Value>,
+    /// The resolution of the coarsest type in the model or the outputs.
+    resolution: f64,
+}
+
+pub(super) struct Difference {
+    pub(super) name: String,
+    pub(super) part: Part,
+    pub(super) is_in_shape: bool,
+    pub(super) text: String,
+}
+
+/// The distance from 1 to the next number of this type.
+pub(super) fn resolution(dtype: DType) -> f64 {
+    match dtype {
+        DType::BF16 => 2_f64.powi(-7),
+        DType::F16 | DType::Flex32 => 2_f64.powi(-10),
+        DType::F64 => f64::EPSILON,
+        _ if dtype.is_float() => f32::EPSILON.into(),
+        _ => 0.0,
+    }
+}
+
+fn norm(values: impl Iterator<Item = f64>) -> f64 {
+    values.map(|value| value * value).sum::<f64>().sqrt()
+}
+
+/// The norm of the finite values.
+fn size(data: &TensorData) -> f64 {
+    norm(data.iter::<f64>().filter(|value| value.is_finite()))
+}
+
+/// The norm of the difference. Infinities and NaN are equal to themselves alone.
+fn gap(a: &TensorData, b: &TensorData) -> f64 {
+    norm(
+        a.iter::<f64>()
+            .zip(b.iter::<f64>())
+            .map(|(a, b)| match a - b {
+                _ if a == b || (a.is_nan() && b.is_nan()) => 0.0,
+                gap if gap.is_nan() => f64::INFINITY,
+                gap => gap,
+            }),
+    )
+}
+
+impl Value {
+    fn new(name: String, part: Part, data: TensorData) -> Self {
+        Self {
+            name,
+            part,
+            data,
+            noise: 0.0,
+        }
+    }
+
+    /// What a gradient's name shares with those of the same layer.
+    fn layer(&self) -> &str {
+        self.name.rsplit_once('.').map_or("", |(layer, _)| layer)
+    }
+}
+
+impl Answer {
+    /// The output of a run, and the running state that it left in `net`.
+    pub(super) fn new<M: Module, O: Gather>(
+        net: &M,
+        output: Shard<O>,
+        transport: &Transport,
+    ) -> Result<Self, Error> {
+        let output_value =
+            |leaf: Leaf| Value::new(leaf.path, Part::Output(leaf.meaning), leaf.data);
+        let mut values: Vec<_> = leaves(output, transport)?
+            .into_iter()
+            .map(output_value)
+            .collect();
+        let entries = Layout::of(net).entries;
+        let tensors = visited_tensors(&net.valid()).into_iter().zip(places(net));
+        for ((found, place), _) in tensors
+            .zip(&entries)
+            .filter(|(_, e)| e.role == Role::Statistic)
+        {
+            let data = transport.read(found.tensor.into_flat())?;
+            values.push(Value::new(
+                format!("state of {}", place.path),
+                Part::State,
+                data,
+            ));
+        }
+        let types = entries.iter().map(|entry| entry.dtype);
+        let types = types.chain(values.iter().map(|value| value.data.dtype()));
+        let resolution = types.map(resolution).fold(0.0, f64::max);
+        Ok(Self { values, resolution })
+    }
+
+    pub(super) fn with_loss<M: Module>(
+        mut self,
+        loss: Tensor<1>,
+        grads: GradientsParams,
+        net: &M,
+        transport: &Transport,
+    ) -> Result<Self, Error> {
+        let mut values = vec![Value::new(
+            "loss".to_owned(),
+            Part::Loss,
+            transport.read(loss)?,
+        )];
+        let found = take_gradients(net, grads).into_iter().zip(places(net));
+        for ((grad, place), entry) in found.zip(Layout::of(net).entries) {
+            let data = match grad {
+                Some(grad) => transport.read(grad)?,
+                None if entry.role == Role::Trainable => TensorData::zeros::<f32, _>([entry.len]),
+                None => continue,
+            };
+            values.push(Value::new(
+                format!("gradient of {}", place.path),
+                Part::Gradient,
+                data,
+            ));
+        }
+        let outputs = self
+            .values
+            .partition_point(|value| value.part != Part::State);
+        self.values.splice(outputs..outputs, values);
+        Ok(self)
+    }
+
+    fn by_name(&self) -> HashMap<&str, &Value> {
+        self.values
+            .iter()
+            .map(|value| (value.name.as_str(), value))
+            .collect()
+    }
+
+    /// Takes note of how far `other`, which differs from this answer by rounding alone, is from it.
+    pub(super) fn allow_for(&mut self, other: &Self) {
+        let others = other.by_name();
+        for value in &mut self.values {
+            let gap = others
+                .get(value.name.as_str())
+                .map_or(0.0, |other| gap(&value.data, &other.data));
+            value.noise = value.noise.max(if gap.is_finite() { gap } else { 0.0 });
+        }
+    }
+
+    /// What differs from `oracle` by more than rounding would, in order.
+    pub(super) fn differences<'a>(
+        &'a self,
+        oracle: &'a Self,
+    ) -> impl Iterator<Item = Difference> + 'a {
+        // Sums in another order lose a few bits, and a GPU's f32 products may keep only ten.
+        let tolerance = match oracle.resolution {
+            fine if fine <= f64::EPSILON => 1e-9,
+            coarse => (8.0 * coarse).max(1e-3),
+        };
+        // A gradient that is zero in theory is rounding noise, which is tiny beside its layer's.
+        let mut layers = HashMap::new();
+        for value in oracle
+            .values
+            .iter()
+            .filter(|value| value.part == Part::Gradient)
+        {
+            let norm: &mut f64 = layers.entry(value.layer()).or_default();
+            *norm = norm.hypot(size(&value.data));
+        }
+        let floor = (100.0 * oracle.resolution).min(tolerance / 4.0);
+
+        let (ours, theirs) = (self.by_name(), oracle.by_name());
+        let extra = self
+            .values
+            .iter()
+            .filter(move |value| !theirs.contains_key(value.name.as_str()));
+        let extra = extra.map(|value| (value, true, "one device has no such value".to_owned()));
+        let compared = oracle.values.iter().filter_map(move |expected| {
+            let Some(actual) = ours.get(expected.name.as_str()) else {
+                return Some((expected, true, "the replicas give no such value".to_owned()));
+            };
+            let [found, wanted] = [actual, expected].map(|value| value.data.shape().as_slice());
+            if found != wanted {
+                return Some((
+                    expected,
+                    true,
+                    format!("its shape is {found:?}, and not {wanted:?}"),
+                ));
+            }
+            let (gap, size) = (gap(&actual.data, &expected.data), size(&expected.data));
+            let layer = layers
+                .get(expected.layer())
+                .filter(|_| expected.part == Part::Gradient);
+            let is_noise = layer.is_some_and(|layer| size.max(gap) <= floor * layer);
+            let relative = if expected.data.dtype().is_float() {
+                tolerance * size
+            } else {
+                0.0
+            };
+            (gap > relative.max(4.0 * expected.noise) && !is_noise).then(|| {
+                let text = format!(
+                    "it is off by {gap:.3e}, which is {:.2e} of its own size",
+                    gap / size
+                );
+                (expected, false, text)
+            })
+        });
+        compared
+            .chain(extra)
+            .map(|(value, is_in_shape, text)| Difference {
+                name: value.name.clone(),
+                part: value.part,
+                is_in_shape,
+                text,
+            })
+    }
+}

@@ -1,0 +1,84 @@
+//! Why replicas give another answer than one device, and what to do about it.
+
+use burn::module::Module;
+
+use super::answer::{Difference, Part};
+use crate::batch::Meaning;
+use crate::error::Error;
+use crate::params::{Layout, places};
+
+pub(super) enum Cause {
+    Randomness,
+    BatchAxis,
+    /// With the path of the first such layer.
+    BatchNorm(String),
+    SumAsMean,
+    MeanAsSum,
+    /// Rows that depend on each other, unless the value is joined wrongly in this way.
+    CoupledRows(&'static str),
+    State,
+}
+
+impl Cause {
+    /// The likeliest cause of a difference that is neither random nor a misdeclared loss.
+    pub(super) fn guess<M: Module>(first: &Difference, module: &M, layout: &Layout) -> Self {
+        if first.is_in_shape {
+            return Self::BatchAxis;
+        }
+        if let Some(index) = layout.training_batch_norm.filter(|_| layout.autodiff) {
+            let path = places(module).swap_remove(index).path;
+            return Self::BatchNorm(
+                path.rsplit_once('.')
+                    .map_or("", |(layer, _)| layer)
+                    .to_owned(),
+            );
+        }
+        match first.part {
+            Part::State => Self::State,
+            Part::Output(Meaning::Mean) => Self::SumAsMean,
+            Part::Output(Meaning::Sum) => Self::MeanAsSum,
+            Part::Output(Meaning::Rows) => {
+                Self::CoupledRows("the batch is on another axis, which `Along` declares")
+            }
+            Part::Loss | Part::Gradient => Self::CoupledRows(
+                "the loss is a mean over something other than rows, whose count `Loss::mean_over` \
+                 takes, for each term by itself",
+            ),
+        }
+    }
+
+    pub(super) fn explain(self, first: Difference) -> Error {
+        let cause = match self {
+            Self::Randomness => "the cause is randomness, since two runs on one device differ too; \
+                                 turn off dropout and its like while you verify"
+                .to_owned(),
+            Self::BatchAxis => "the likely cause is a wrong batch axis; use `Along` where the batch \
+                                is not on dimension 0, `Samples` in place of a `Vec` with one tensor \
+                                per row, and `Sum` or `Mean` for a summary of the rows"
+                .to_owned(),
+            Self::BatchNorm(layer) => format!(
+                "the likely cause is BatchNorm{}, which normalises each shard by itself; make it a \
+                 `SyncBatchNorm`, freeze it, or accept the difference if the shards are large",
+                if layer.is_empty() { layer } else { format!(", first at `{layer}`") }
+            ),
+            Self::SumAsMean => "the likely cause is a sum declared as a mean; use `Loss::sum` or \
+                                `Sum` for it, and declare the count of a mean that is not over rows"
+                .to_owned(),
+            Self::MeanAsSum => "the likely cause is a mean, or a term that does not depend on the \
+                                rows, declared as a sum; use `Loss::mean` or `Mean` for it"
+                .to_owned(),
+            Self::CoupledRows(other) => format!(
+                "the likely cause is that rows depend on each other, so compute that part on the \
+                 gathered output, as `par_backward_gathered` does; or else {other}"
+            ),
+            Self::State => "the likely cause is running state that is not a mean over rows; compute \
+                            its update from `all_reduce`"
+                .to_owned(),
+        };
+        Error::Differs {
+            name: first.name,
+            difference: first.text,
+            cause,
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! Checking the replicas' answer against one device's, on the user's own model.
+
+mod answer;
+mod cause;
+
+use std::cell::Cell;
+use std::marker::PhantomPinned;
+
+use burn::module::Module;
+use burn::optim::GradientsParams;
+use burn::tensor::Tensor;
+
+use self::answer::{Answer, Part, resolution};
+use self::cause::Cause;
+use super::{DataParallel, History};
+use crate::batch::{Gather, Measure, Piece, Scatter, Shard, Split};
+use crate::compat::isolate;
+use crate::engine::{Loss, Weighting};
+use crate::error::Error;
+use crate::params::{Edit, Role, cast, edit, read, widen};
+use crate::runtime::Stage;
+
+impl<M: Module> DataParallel<M> {
+    /// Checks that [`par_run`](Self::par_run) gives the answer of one device, for this model, this
+    /// closure and this input.
+    ///
+    /// It runs `f` on the replicas, and on the whole input at home, and compares the outputs and the
+    /// running state, each tensor relative to its own size. Give it a batch with several rows for
+    /// each replica, which the home can hold.
+    ///
+    /// The model is not changed, apart from state behind an `Arc`: `f` runs several times. Of a
+    /// [`Rows`](crate::Rows), only the length is compared.
+    ///
+    /// ```
+    /// # use burn::{nn::Relu, prelude::*};
+    /// # use burn_data_parallel::DataParallel;
+    /// let model = DataParallel::new(Relu::new(), vec![Device::flex(); 2])?;
+    /// let x = Tensor::<2>::from_floats([[1.0], [2.0], [3.0], [4.0]], &Device::flex());
+    /// model.par_verify(x.clone(), |net, x| net.forward(x))?;
+    ///
+    /// let error = model.par_verify(x, |_, x| x.clone() - x.mean_dim(0)).unwrap_err();
+    /// assert!(error.to_string().contains("rows depend on each other"));
+    /// # Ok::<(), burn_data_parallel::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Differs`] names the first tensor that differs by more than rounding would, says by
+    /// how much, and gives the likely cause. Also those of `par_run`, or if `f` panics at home.
+    pub fn par_verify<I: Scatter + Clone, O: Gather>(
+        &self,
+        input: I,
+        f: impl Fn(&M, I) -> O + Sync,
+    ) -> Result<(), Error> {
+        let twin = self.twin()?;
+        let output = twin.par_run(input.clone(), &f)?;
+        let parallel = self.at_home(input.clone(), |shard| {
+            self.answer(&twin.module, shard.map(|_| output))
+        })?;
+        let bare = |net: M| {
+            self.at_home(input.clone(), |shard| {
+                self.answer(&net, shard.map(|x| f(&net, x)))
+            })
+        };
+        self.judge(parallel, bare, |_| None)
+    }
+
+    /// As [`par_verify`](Self::par_verify), for [`par_backward`](Self::par_backward). It also
+    /// compares the loss and each gradient.
+    ///
+    /// # Errors
+    ///
+    /// As `par_verify`, and those of `par_backward`.
+    pub fn par_verify_backward<I: Scatter + Clone, O: Gather>(
+        &self,
+        batch: I,
+        f: impl Fn(&M, I) -> Loss<O> + Sync,
+    ) -> Result<(), Error> {
+        let transport = &self.mesh().transport;
+        let in_parallel = |f: &(dyn Fn(&M, I) -> Loss<O> + Sync)| {
+            let twin = self.twin()?;
+            let step = twin.par_backward(batch.clone(), f)?;
+            self.at_home(batch.clone(), |shard| {
+                let answer = self.answer(&twin.module, shard.map(|_| step.output))?;
+                answer.with_loss(step.loss, step.grads, &twin.module, transport)
+            })
+        };
+        let are_sums = Cell::new(Vec::new());
+        let bare = |net: M| {
+            self.at_home(batch.clone(), |shard| {
+                let (input, shard) = shard.open();
+                let Loss { terms, output } = f(&net, input);
+                are_sums.set(
+                    terms
+                        .iter()
+                        .map(|t| matches!(t.weighting, Weighting::Sum))
+                        .collect(),
+                );
+                let dtype = widen(terms[0].value.clone()).dtype();
+                let mut loss = Tensor::<1>::zeros([1], (&shard.device, dtype));
+                for term in terms {
+                    if term.count(&shard, transport)?.weight > 0.0 {
+                        loss = loss + cast(term.value, dtype);
+                    }
+                }
+                let grads = loss
+                    .is_tracked()
+                    .then(|| GradientsParams::from_grads(loss.backward(), &net));
+                let answer = self.answer(&net, shard.map(|()| output))?;
+                answer.with_loss(loss, grads.unwrap_or_default(), &net, transport)
+            })
+        };
+
+        // A term is declared wrongly if declaring it the other way mends the loss.
+        let misdeclared = |oracle: &Answer| {
+            let are_sums: Vec<_> = are_sums.take();
+            let is_mended = |&(at, is_sum): &(usize, bool)| {
+                let flipped = in_parallel(&|net, input| {
+                    let mut loss = f(net, input);
+                    loss.terms[at].weighting = if is_sum {
+                        Weighting::Shard
+                    } else {
+                        Weighting::Sum
+                    };
+                    loss
+                });
+                flipped.is_ok_and(|answer| answer.differences(oracle).all(|d| d.part != Part::Loss))
+            };
+            let (_, is_sum) = are_sums.into_iter().enumerate().find(is_mended)?;
+            Some(if is_sum {
+                Cause::MeanAsSum
+            } else {
+                Cause::SumAsMean
+            })
+        };
+        self.judge(in_parallel(&f)?, bare, misdeclared)
+    }
+
+    /// A wrapper on the same workers, whose running state is its own and which nobody watches.
+    fn twin(&self) -> Result<Self, Error> {
+        self.attempt(|| {
+            Ok(Self {
+                module: isolate(&self.module),
+                engine: self.engine.clone(),
+                config: self.config.clone(),
+                replicas: self.replicas.successor(false),
+                history: History::new(),
+                _guard: PhantomPinned,
+            })
+        })
+    }
+
+    /// Runs `work` on this thread, with all of `input` as one shard at home.
+    fn at_home<I: Scatter>(
+        &self,
+        input: I,
+        work: impl FnOnce(Shard<I>) -> Result<Answer, Error>,
+    ) -> Result<Answer, Error> {
+        let (mesh, placement) = (self.mesh(), self.placement()?);
+        let home = placement.topology.home();
+        mesh.stage(Stage::Verify, std::slice::from_ref(home), || {
+            let whole = [Piece {
+                rows: Measure::of(&input, true)?.total(),
+                device: home.device.clone(),
+                endpoint: home.clone(),
+            }];
+            work(
+                Split::new(&whole, true, &mesh.transport)
+                    .run(input)?
+                    .remove(0),
+            )
+        })
+    }
+
+    fn answer<O: Gather>(&self, net: &M, output: Shard<O>) -> Result<Answer, Error> {
+        Answer::new(net, output, &self.mesh().transport)
+    }
+
+    /// The module, with leaves and running state of its own. With a `seed`, each weight is moved by
+    /// about the least that its type allows, which shows how far rounding alone can move the answer.
+    fn bare(&self, seed: Option<u8>) -> Result<M, Error> {
+        let (placement, net) = (self.placement()?, isolate(&self.module));
+        let entries = &placement.layout.entries;
+        let is_moved =
+            |at: usize| entries[at].role != Role::Statistic && entries[at].dtype.is_float();
+        let mut weights = read(&net, false, |at| {
+            seed.is_some() && is_moved(at) && entries[at].len > 0
+        });
+        Ok(edit(net, |at| {
+            match (weights[at].take(), entries[at].role) {
+                (Some(weight), _) => {
+                    let (dtype, weight) = (weight.dtype(), widen(weight));
+                    let places =
+                        Tensor::arange(0..entries[at].len as i64, &weight.device()).float();
+                    let signs = ((places + at as f64 + 0.5) * (2.0 + f64::from(seed.unwrap_or(0))))
+                        .sin()
+                        .sign();
+                    let factors = cast(signs, weight.dtype()) * resolution(dtype) + 1.0;
+                    Edit::Update(cast(weight * factors, dtype))
+                }
+                (None, Role::Trainable) => Edit::Leaf,
+                (None, _) => Edit::Keep,
+            }
+        }))
+    }
+
+    /// Compares `parallel` with what `bare` gives, and looks for the cause of a difference.
+    fn judge(
+        &self,
+        parallel: Answer,
+        bare: impl Fn(M) -> Result<Answer, Error>,
+        misdeclared: impl FnOnce(&Answer) -> Option<Cause>,
+    ) -> Result<(), Error> {
+        let mut oracle = bare(self.bare(None)?)?;
+        let Some(first) = parallel.differences(&oracle).next() else {
+            return Ok(());
+        };
+        if bare(self.bare(None)?)?
+            .differences(&oracle)
+            .next()
+            .is_some()
+        {
+            return Err(Cause::Randomness.explain(first));
+        }
+        for seed in 0..2 {
+            oracle.allow_for(&bare(self.bare(Some(seed))?)?);
+        }
+        let Some(first) = parallel.differences(&oracle).next() else {
+            return Ok(());
+        };
+        let declared = (first.part == Part::Loss).then(|| misdeclared(&oracle));
+        let layout = &self.placement()?.layout;
+        let cause = declared
+            .flatten()
+            .unwrap_or_else(|| Cause::guess(&first, &self.module, layout));
+        Err(cause.explain(first))
+    }
+}
