@@ -15,7 +15,7 @@ use crate::collective::Sums;
 use crate::compat::Watermark;
 use crate::error::Error;
 use crate::params::{Flat, cast, collect_gradients, widen};
-use crate::runtime::{Member, Topic};
+use crate::runtime::{Graphs, Member, Topic};
 use crate::store::Leaves;
 
 /// What the replicas of one call go by.
@@ -107,10 +107,12 @@ impl<'a, M: Module> Backward<'a, M> {
             return self.differentiate(terms.remove(0), shard);
         }
 
+        // Waiting costs little, unless it means keeping the graphs of micro-batches.
+        let is_in_pieces = self.member.rendezvous.graphs == Graphs::InPieces;
         let known = terms.iter().map(|term| term.denominator(self.batch_weight));
         let known = known
             .collect::<Option<Vec<_>>>()
-            .filter(|_| self.member.last_result().is_none());
+            .filter(|_| is_in_pieces && self.held.is_empty());
         let count = |term: Term| Ok((term.value.clone(), self.count(&term, shard)?));
         let counted = terms.into_iter().map(count).collect::<Result<_, Error>>()?;
         self.held.push(counted);
@@ -123,25 +125,24 @@ impl<'a, M: Module> Backward<'a, M> {
             if self.held.len() > 1 {
                 self.member.rendezvous.transport.meter.warn(HELD);
             }
-            let counts = |terms: &Vec<(_, Count)>| Vec::from_iter(terms.iter().map(|term| term.1));
-            let skips = !self
-                .held
-                .iter()
-                .flatten()
-                .all(|(value, count)| is_differentiated(value, count));
-            let own = (Vec::from_iter(self.held.iter().map(counts)), skips);
-            let (denominators, is_uneven) =
-                self.member
-                    .exchange(Topic::Denominators(first.len()), own, |all| {
-                        let pieces = all.iter().flat_map(|(pieces, _)| pieces).map(Vec::as_slice);
-                        (
-                            Count::denominators(pieces),
-                            all.iter().any(|(_, skips)| *skips),
-                        )
-                    });
+            let (denominators, is_uneven) = self.exchange_counts(first.len());
             self.release(&denominators.map_err(Error::loss)?, is_uneven)?;
         }
         Ok((self.sums, self.tallies))
+    }
+
+    /// The denominators of the losses that all replicas hold, and whether any leaves a term out.
+    fn exchange_counts(&self, terms: usize) -> (Result<Vec<f64>, String>, bool) {
+        let counts = |terms: &Vec<(_, Count)>| Vec::from_iter(terms.iter().map(|term| term.1));
+        let mut held = self.held.iter().flatten();
+        let skips = !held.all(|(value, count)| is_differentiated(value, count));
+        let own = (Vec::from_iter(self.held.iter().map(counts)), skips);
+        self.member
+            .exchange(Topic::Denominators(terms), own, |all| {
+                let pieces = all.iter().flat_map(|(pieces, _)| pieces).map(Vec::as_slice);
+                let is_uneven = all.iter().any(|(_, skips)| *skips);
+                (Count::denominators(pieces), is_uneven)
+            })
     }
 
     fn count(&self, term: &Term, shard: &Shard<()>) -> Result<Count, Error> {
@@ -171,7 +172,7 @@ impl<'a, M: Module> Backward<'a, M> {
         if weight > 0.0 {
             self.sums.add(grads, weight);
         }
-        self.tally(vec![(term.value, count)], has_gradients)
+        self.tally(vec![(term.value, count)], &[], has_gradients)
     }
 
     /// One backward pass for all the losses that are held. It `is_uneven` if any replica leaves a
@@ -198,7 +199,7 @@ impl<'a, M: Module> Backward<'a, M> {
         };
         let has_gradients = grads.iter().any(Option::is_some);
         self.sums.add(grads, 1.0);
-        (held.into_iter()).try_for_each(|terms| self.tally(terms, has_gradients))
+        (held.into_iter()).try_for_each(|terms| self.tally(terms, denominators, has_gradients))
     }
 
     fn gradients(&self, root: Flat) -> Result<Vec<Option<Flat>>, Error> {
@@ -211,7 +212,12 @@ impl<'a, M: Module> Backward<'a, M> {
         ))
     }
 
-    fn tally(&mut self, terms: Vec<(Flat, Count)>, has_gradients: bool) -> Result<(), Error> {
+    fn tally(
+        &mut self,
+        terms: Vec<(Flat, Count)>,
+        divided_by: &[f64],
+        has_gradients: bool,
+    ) -> Result<(), Error> {
         let (values, counts): (Vec<_>, _) = terms.into_iter().unzip();
         let dtype = values[0].dtype();
         let wide = if dtype == DType::F64 {
@@ -237,6 +243,7 @@ impl<'a, M: Module> Backward<'a, M> {
                 .iter()
                 .collect(),
             counts,
+            divided_by: divided_by.to_vec(),
             has_gradients,
             dtype,
         });

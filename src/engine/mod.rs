@@ -47,10 +47,10 @@ pub(crate) struct Engine {
 
 impl Engine {
     /// The rules for a call of `closure` that begins now.
-    pub(crate) fn rules(&self, closure: ClosureId) -> Rules {
+    pub(crate) fn rules(&self, closure: Option<ClosureId>) -> Rules {
         Rules {
             since: Watermark::now(),
-            is_careful: !lock(&self.proven).contains(&closure),
+            is_careful: closure.is_none_or(|id| !lock(&self.proven).contains(&id)),
         }
     }
 }

@@ -85,7 +85,7 @@ impl Packed {
 
     /// The parts, by the index of their entries.
     pub(super) fn unpack(self, entries: usize) -> Vec<Option<Replacement>> {
-        let (mut parts, mut start) = (Vec::from_iter((0..entries).map(|_| None)), 0);
+        let (mut parts, mut start) = (vec![None; entries], 0);
         for (index, shape, dtype) in self.forms {
             let range = start..start + shape.num_elements();
             start = range.end;

@@ -47,6 +47,8 @@ impl Count {
 pub(crate) struct Tally {
     pub(super) losses: Vec<f64>,
     pub(super) counts: Vec<Count>,
+    /// The denominators that its backward pass went by, if it had several terms.
+    pub(super) divided_by: Vec<f64>,
     pub(super) has_gradients: bool,
     pub(super) dtype: DType,
 }
@@ -64,6 +66,15 @@ impl Total {
     pub(crate) fn of(tallies: &[Tally]) -> Result<Self, Error> {
         let counts = tallies.iter().map(|tally| tally.counts.as_slice());
         let denominators = Count::denominators(counts).map_err(Error::loss)?;
+        let mut used = tallies
+            .iter()
+            .flat_map(|tally| tally.divided_by.iter().zip(&denominators));
+        if used.any(|(used, total)| (used - total).abs() > 1e-9 * total) {
+            return Err(Error::loss(
+                "a term is a `Loss::mean` in one micro-batch and has a count in another; return the \
+                 same kind from all",
+            ));
+        }
         let is_counted = |tally: &&Tally| tally.counts.iter().any(|count| count.weight > 0.0);
         let mut counted = tallies.iter().filter(is_counted).peekable();
         if counted.peek().is_some() && !counted.any(|tally| tally.has_gradients) {

@@ -22,6 +22,7 @@ use super::reduce::reduce;
 use super::running_state::{Blend, Packed, read_state};
 use crate::batch::{Gather, Measure, Scatter, Shard, Split, Tracking, join};
 use crate::collective::Sums;
+use crate::compat::isolate;
 use crate::error::Error;
 use crate::params::{Replacement, Role, Values, replace_tensors};
 use crate::runtime::{Graphs, HOME, Member, Rendezvous, Stage};
@@ -243,6 +244,15 @@ impl<'a> Transaction<'a> {
             Ok(blend.touched.map(|(state, _)| state))
         })?;
         self.leave_state(state).map(|()| outputs)
+    }
+
+    /// A replica of `module` that goes on from the running state which the others have left.
+    pub(crate) fn replica_at_home<M: Module>(&self, module: &M) -> M {
+        let Some(parts) = &self.new_state else {
+            return self.instance(module, HOME, Leaves::Own);
+        };
+        let template = replace_tensors(isolate(module), parts.len(), |at| parts.get(at)?.clone());
+        self.instance(&template, HOME, Leaves::Own)
     }
 
     /// Takes the running state from `replica`, which has run at home after the others.

@@ -15,6 +15,7 @@ pub(crate) struct Visited {
 }
 
 /// A tensor to put in a module, with the shape that it is to have there.
+#[derive(Clone)]
 pub(crate) struct Replacement {
     pub(crate) tensor: AnyTensor,
     pub(crate) shape: Shape,

@@ -29,6 +29,10 @@ pub(crate) struct Member {
 
 #[derive(Debug)]
 struct Notes {
+    #[cfg_attr(
+        not(feature = "flex"),
+        allow(dead_code, reason = "`SyncBatchNorm` needs flex")
+    )]
     loss_weight: f64,
     waited: Duration,
     has_turn: bool,

@@ -45,7 +45,12 @@ impl Topic {
     /// The message for a replica whose exchange cannot take place.
     pub(super) fn failure(&self, reason: &str) -> String {
         match self {
-            Self::Moments(_) | Self::MomentGradients(_) => format!(
+            Self::MomentGradients(layer) => format!(
+                "{}; and the loss must use no tracked tensor from outside the closure, which would \
+                 make the backward passes wait for each other",
+                Self::Moments(*layer).failure(reason)
+            ),
+            Self::Moments(_) => format!(
                 "SyncBatchNorm cannot share its statistics: {reason}; every replica must run the \
                  same SyncBatchNorm layers in the same order, whatever its rows hold"
             ),
@@ -55,8 +60,8 @@ impl Topic {
                 shape.as_slice()
             ),
             Self::Denominators(_) | Self::EndOfForward => format!(
-                "the terms of the loss cannot be matched: {reason}; return the same terms in the \
-                 same order from every shard, with a count of 0 where there is nothing to count"
+                "the terms of the loss cannot be matched: {reason}; return the same kinds of term \
+                 in the same order from every shard, with a count of 0 where there is nothing to count"
             ),
         }
     }

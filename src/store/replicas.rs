@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use burn::module::Module;
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 
 use super::{Copies, ParamStore, Placement, Templates};
 use crate::compat::fingerprint;
@@ -96,8 +96,11 @@ impl<M: Module> Replicas<M> {
         let (ranks, transport) = (&placement.topology.ranks, &mesh.transport);
         let statistics = placement.statistics(module, transport)?;
         let mut modules = vec![module.clone()];
+        // Running state can change its size, and a template's would then not fit.
+        let sizes = || Vec::from_iter(statistics[HOME].iter().flatten().map(Tensor::dims));
+        let current = || fingerprint(&(module, sizes()));
         let kept = lock(&self.templates).clone();
-        match kept.filter(|(known, _)| *known == fingerprint(module)) {
+        match kept.filter(|(known, _)| *known == current()) {
             Some((_, kept)) => modules.extend(kept),
             None if ranks.len() == 1 => {}
             None => {
@@ -105,7 +108,7 @@ impl<M: Module> Replicas<M> {
                 let made = placement.assemble(module, &statistics, &[], &copies, transport)?;
                 if made.has_constants {
                     transport.hand_over(&ranks[HOME + 1..])?;
-                    *lock(&self.templates) = Some((fingerprint(module), made.modules.clone()));
+                    *lock(&self.templates) = Some((current(), made.modules.clone()));
                 }
                 modules.extend(made.modules);
             }

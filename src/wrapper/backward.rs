@@ -5,7 +5,7 @@ use burn::tensor::Tensor;
 
 use super::DataParallel;
 use crate::batch::{Gather, Scatter, Tracking};
-use crate::engine::{Loss, Step, Total, closure_id};
+use crate::engine::{ClosureId, Loss, Step, Total, closure_id};
 use crate::error::Error;
 use crate::runtime::{Graphs, lock};
 
@@ -44,7 +44,16 @@ impl<M: Module> DataParallel<M> {
         batch: I,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Step<O>, Error> {
-        let closure = closure_id(&f);
+        self.differentiate(batch, Some(closure_id(&f)), f)
+    }
+
+    /// A `closure` that cannot be told from others is run with care every time.
+    pub(super) fn differentiate<I: Scatter, O: Gather>(
+        &self,
+        batch: I,
+        closure: Option<ClosureId>,
+        f: impl Fn(&M, I) -> Loss<O> + Sync,
+    ) -> Result<Step<O>, Error> {
         self.attempt(|| {
             let rules = self.engine.rules(closure);
             let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
@@ -54,7 +63,7 @@ impl<M: Module> DataParallel<M> {
             let grads = call.reduce(learnt.sums, total.divisor)?;
             let home = &call.placement.topology.home().device;
             let loss = Tensor::from_data([total.loss], (home, total.dtype));
-            lock(&self.engine.proven).insert(closure);
+            lock(&self.engine.proven).extend(closure);
             Ok(Step {
                 loss,
                 grads: self.commit(call, grads),

@@ -11,7 +11,7 @@ use crate::compat::Watermark;
 use crate::engine::{PerReplica, Step, check_single, unconnected};
 use crate::error::Error;
 use crate::params::{Flat, cast, collect_gradients, take_gradients};
-use crate::runtime::{Content, Graphs, HOME, Stage, Transport};
+use crate::runtime::{Content, Graphs, Stage, Transport};
 use crate::store::Leaves;
 
 /// A replica between its forward and its backward pass.
@@ -82,7 +82,7 @@ impl<M: Module> DataParallel<M> {
             let (shards, mut cuts) = (call.blend(&self.module, done)?, Vec::new());
             let output = call.gather(shards, Tracking::Cut(&mut cuts))?;
             let (net, loss, at_home) = call.stage(Stage::Gather, || {
-                let net = call.instance(&self.module, HOME, Leaves::Own);
+                let net = call.replica_at_home(&self.module);
                 let loss = loss(&net, output);
                 check_single("loss", &loss)?;
                 if !loss.is_tracked() {

@@ -111,3 +111,27 @@ fn shards_that_return_other_terms_are_refused_and_nobody_waits() {
         assert_error(step, &["return the same"]);
     }
 }
+
+#[test]
+fn a_term_whose_kind_varies_is_exact_or_in_micro_batches_refused() {
+    let loss = |net: &Scale, x: Tensor<2>| {
+        let mean = x.clone().mean() * net.w.val();
+        let count = usize::from(values(&x)[0] > 0.0);
+        Loss::mean(mean.clone())
+            + if count > 0 {
+                Loss::mean(mean)
+            } else {
+                Loss::mean_over(mean, 0)
+            }
+    };
+    let (model, x) = (wrap(Scale::new(1.0, &home()), 2), column(&[4., -2.]));
+    let step = model.par_backward(x.clone(), loss).unwrap();
+    assert_values(&step.grads.get::<1>(model.w.id).unwrap(), &[1. + 4.]);
+    let model = DataParallelConfig::new()
+        .with_micro_batch(1)
+        .init(model.into_inner(), mixed(1));
+    assert_error(
+        model.unwrap().par_backward(x, loss),
+        &["return the same kind"],
+    );
+}

@@ -5,7 +5,8 @@ use burn::nn::attention::{MhaInput, MultiHeadAttentionConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_data_parallel::{
-    Along, Apart, DataParallel, DataParallelConfig, Forward, Gather, Loss, Rows, Samples, Scatter,
+    Along, Apart, DataParallel, DataParallelConfig, Error, Forward, Gather, Loss, Measure, Rows,
+    Samples, Scatter, Split,
 };
 
 use crate::common::*;
@@ -228,6 +229,7 @@ fn ints_take_each_back_ends_default_type_unless_a_value_would_change() {
 }
 
 #[derive(Debug, Scatter, Gather)]
+#[allow(clippy::large_enum_variant, reason = "it is as a user would write it")]
 enum Request {
     Image(Tensor<2>),
     Text {
@@ -292,4 +294,34 @@ fn burns_own_outputs_and_states_travel() {
         )
     });
     assert_close(&state.unwrap().hidden, &(x * 2.0));
+}
+
+/// Cuts itself by the rows that it is told.
+struct Labels(Vec<u8>);
+
+impl Scatter for Labels {
+    fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
+        batch.rows(self.0.len())
+    }
+
+    fn scatter(mut self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        Ok(split
+            .shards()
+            .map(|(rows, _)| Self(self.0.drain(..rows).collect()))
+            .collect())
+    }
+}
+
+#[test]
+fn a_hand_written_part_of_a_sample_stays_whole() {
+    let samples = images(&flex())
+        .into_iter()
+        .map(|image| (image, Labels(vec![0; 7])));
+    let counts = wrap(1.0_f32, 2).par_run(Samples::from_iter(samples), |_, samples| {
+        samples
+            .iter()
+            .map(|(_, labels)| labels.0.len())
+            .collect::<Rows<_>>()
+    });
+    assert_eq!(counts.unwrap().0, [7; 4]);
 }

@@ -219,3 +219,26 @@ fn a_cell_that_is_set_between_two_calls_reaches_every_replica() {
         }
     }
 }
+
+#[test]
+fn state_that_grows_does_so_beside_plain_tensors_and_under_a_gathered_loss() {
+    let grow = |queue: &State| queue.update(queue.value_sync().repeat_dim(0, 2));
+    let net = (
+        start(&[1.], &home()),
+        Scale::new(1.0, &home()),
+        column(&[0.]),
+    );
+    let model = DataParallel::new(net, [ndarray()]).unwrap();
+    for _ in 0..2 {
+        let step = model.par_backward_gathered(
+            column(&[1.]),
+            |net, _| grow(&net.0),
+            |net, ()| {
+                grow(&net.0);
+                net.1.w.val() * 1.0
+            },
+        );
+        step.unwrap();
+    }
+    assert_eq!(model.0.value().dims(), [16]);
+}

@@ -68,7 +68,10 @@ impl<'a> Split<'a> {
     ///
     /// Those of the part, or if it makes another number of values.
     pub fn field<T: Scatter>(&mut self, value: T) -> Result<Vec<T>, Error> {
-        let parts = value.scatter(self)?;
+        let parts = match self.is_whole {
+            true => self.with_rows(Arc::from([Measure::first_rows(&value, self.dim)?]), value),
+            false => value.scatter(self),
+        }?;
         if parts.len() == self.pieces.len() {
             return Ok(parts);
         }
@@ -80,6 +83,13 @@ impl<'a> Split<'a> {
                 self.pieces.len()
             ),
         })
+    }
+
+    fn with_rows<T: Scatter>(&mut self, rows: Arc<[usize]>, value: T) -> Result<Vec<T>, Error> {
+        let outer = std::mem::replace(&mut self.rows, rows);
+        let parts = value.scatter(self);
+        self.rows = outer;
+        parts
     }
 
     /// The store for the next shared input of type `T`.
@@ -112,15 +122,10 @@ impl<'a> Split<'a> {
 
     /// `value`, whole, on the device of one shard.
     pub(super) fn sample<T: Scatter>(&mut self, shard: usize, value: T) -> Result<T, Error> {
-        let rows = Arc::from([Measure::first_rows(&value, 0)?]);
-        let outer = (
-            self.pieces,
-            std::mem::replace(&mut self.rows, rows),
-            self.is_whole,
-        );
+        let outer = (self.pieces, self.is_whole);
         (self.pieces, self.is_whole) = (&outer.0[shard..=shard], true);
         let moved = self.along(0, value);
-        (self.pieces, self.rows, self.is_whole) = outer;
+        (self.pieces, self.is_whole) = outer;
         Ok(moved?.remove(0))
     }
 
@@ -133,10 +138,9 @@ impl<'a> Split<'a> {
             end += piece.rows;
             end * own / batch - (end - piece.rows) * own / batch
         };
-        let outer = std::mem::replace(&mut self.rows, self.pieces.iter().map(share).collect());
-        let parts = self.field(value);
-        self.rows = outer;
-        parts
+        // As a tuple, so that `field` checks what the value makes.
+        let parts = self.with_rows(self.pieces.iter().map(share).collect(), (value,))?;
+        Ok(parts.into_iter().map(|(part,)| part).collect())
     }
 
     /// Splits a whole input.

@@ -79,7 +79,7 @@ impl<M: Module> DataParallel<M> {
         let transport = &self.mesh().transport;
         let in_parallel = |f: &(dyn Fn(&M, I) -> Loss<O> + Sync)| {
             let twin = self.twin()?;
-            let step = twin.par_backward(batch.clone(), f)?;
+            let step = twin.differentiate(batch.clone(), None, f)?;
             self.at_home(batch.clone(), |shard| {
                 let answer = self.answer(&twin.module, shard.map(|_| step.output))?;
                 answer.with_loss(step.loss, step.grads, &twin.module, transport)
