@@ -12,7 +12,8 @@ pub(crate) fn default_int(device: &Device) -> DType {
     device.settings().int_dtype.into()
 }
 
-/// `tensor` in the default int type of `to`, if it has that of `from` and no value would change.
+/// `tensor`, which has been moved to `to`, in the default int type there, if it has that of `from`
+/// and no value would change. The source may not know the new type, as LibTorch does not know I32.
 pub(crate) fn convert_ints(
     tensor: AnyTensor,
     [from, to]: [&Device; 2],

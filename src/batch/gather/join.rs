@@ -168,24 +168,30 @@ impl Join<'_> {
         Ok(tensor)
     }
 
-    /// Gives ints that each shard has in its own device's default type the home's.
-    pub(super) fn convert_ints<const D: usize, K: Autodiff>(
-        &self,
-        parts: &mut [(usize, Tensor<D, K>)],
-    ) -> Result<(), Error> {
+    /// The tensors of some shards, on the home device. Ints that each shard has in its own device's
+    /// default type get the home's.
+    pub(super) fn bring_each<const D: usize, K: Autodiff>(
+        &mut self,
+        parts: Vec<(usize, Tensor<D, K>)>,
+    ) -> Result<Vec<Tensor<D, K>>, Error> {
         let is_default =
             |(_, part): &(_, Tensor<D, K>)| part.dtype() == default_int(&part.device());
-        if self.converts_ints && parts.iter().all(is_default) {
-            for (_, part) in parts {
-                let (tensor, devices) = (AnyTensor::new(part.clone()), [&part.device(), self.home]);
-                *part = convert_ints(tensor, devices, self.transport)?.into_tensor(part.shape());
+        let converts = self.converts_ints && parts.iter().all(is_default);
+        let bring = |(shard, part): (usize, Tensor<D, K>)| {
+            let (shape, source) = (part.shape(), part.device());
+            let part = self.bring(shard, part)?;
+            if !converts {
+                return Ok(part);
             }
-        }
-        Ok(())
+            let converted =
+                convert_ints(AnyTensor::new(part), [&source, self.home], self.transport)?;
+            Ok(converted.into_tensor(shape))
+        };
+        parts.into_iter().map(bring).collect()
     }
 
     /// One shard's tensor, on the home device.
-    pub(crate) fn bring<const D: usize, K: Autodiff>(
+    fn bring<const D: usize, K: Autodiff>(
         &mut self,
         shard: usize,
         tensor: Tensor<D, K>,

@@ -65,12 +65,7 @@ pub(super) fn bring_all<const D: usize, K: Autodiff>(
     parts: impl Iterator<Item = (usize, Tensor<D, K>)>,
     join: &mut Join<'_>,
 ) -> Result<Vec<Tensor<D, K>>, Error> {
-    let mut parts: Vec<_> = parts.collect();
-    join.convert_ints(&mut parts)?;
-    let brought = parts
-        .into_iter()
-        .map(|(shard, part)| join.bring(shard, part));
-    let parts = brought.collect::<Result<Vec<_>, _>>()?;
+    let parts = join.bring_each(parts.collect())?;
     let mut types = parts.iter().map(Tensor::dtype);
     let (Some(first), Some(other)) = (parts.first(), types.find(|t| *t != parts[0].dtype())) else {
         return Ok(parts);

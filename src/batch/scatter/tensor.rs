@@ -39,20 +39,20 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
             };
             start += rows;
             let (shape, device) = (shard.shape(), shard.device());
-            let mut shard = AnyTensor::new(shard);
-            if split.converts_ints {
-                shard = convert_ints(shard, [&device, &piece.device], split.transport)?;
-            }
-            // A new node, so that a closure which makes it a leaf has not reached outside.
-            if let (AnyTensor::Float(plain), false) = (&shard, split.differentiable) {
-                shard = with_context(plain.clone().without_autodiff(), &device).into();
-            }
-            let shard = shard.into_tensor(shape);
-            shards.push(
-                split
-                    .transport
-                    .send(shard, &piece.endpoint, Content::Batch)?,
-            );
+            let shard = split
+                .transport
+                .send(shard, &piece.endpoint, Content::Batch)?;
+            let shard = match AnyTensor::new(shard) {
+                // A new node, so that a closure which makes it a leaf has not reached outside.
+                AnyTensor::Float(plain) if !split.differentiable => {
+                    with_context(plain.without_autodiff(), &device).into()
+                }
+                shard if split.converts_ints => {
+                    convert_ints(shard, [&device, &piece.device], split.transport)?
+                }
+                shard => shard,
+            };
+            shards.push(shard.into_tensor(shape));
         }
         Ok(shards)
     }
