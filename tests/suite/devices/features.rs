@@ -5,7 +5,7 @@ use burn::nn::BatchNorm;
 use burn::optim::AdamConfig;
 use burn::tensor::{Device, Tensor};
 use burn_data_parallel::{
-    DataParallel, DataParallelConfig, Exchange, Loss, Reduce, Samples, ShardedOptimizer,
+    DataParallel, DataParallelConfig, Exchange, Forward, Loss, Reduce, Samples, ShardedOptimizer,
     SyncBatchNorm, all_reduce,
 };
 
@@ -102,14 +102,14 @@ fn weights_set_by_name_reach_every_device() {
 fn samples_terms_and_running_state_together() {
     let build = |device: &Device| {
         (
-            Mlp::new(device),
+            Scale::new(0.5, device),
             RunningState::new(Tensor::<1>::zeros([1], device)),
         )
     };
-    let terms = |(net, total): &(Mlp, RunningState<Tensor<1>>), clouds: Samples<Tensor<2>>| {
+    let terms = |(net, total): &(Scale, RunningState<Tensor<1>>), clouds: Samples<Tensor<2>>| {
         let points = Tensor::cat(clouds.0, 0);
         total.update(total.value_sync() + all_reduce(points.clone().sum(), Reduce::Sum));
-        let (count, logits) = (points.dims()[0], net.logits(points));
+        let (count, logits) = (points.dims()[0], net.forward(points));
         (logits.clone().square().mean(), count, logits.sin().sum())
     };
     for setup in setups() {
@@ -117,7 +117,12 @@ fn samples_terms_and_running_state_together() {
             setup.wrap_with(DataParallelConfig::new().with_repeatable(true), build),
             build(&home()),
         );
-        let clouds = |on: &Device| (1..=setup.rows()).map(|n| pattern([n, 4], n, on)).collect();
+        let clouds = |on: &Device| {
+            (1..=setup.rows())
+                .map(|n| 1 + n % 2)
+                .map(|n| pattern([n, 4], n, on))
+                .collect()
+        };
         let loss = |net: &_, clouds| {
             let (mean, count, sum) = terms(net, clouds);
             Loss::mean_over(mean, count) + Loss::sum(sum)
