@@ -12,7 +12,7 @@ use std::time::Duration;
 use burn::tensor::{Device, TensorData};
 
 use crate::compat::{Kind, read_on_helper_thread};
-use crate::params::AnyTensor;
+use crate::params::{AnyTensor, Flat};
 use crate::runtime::deadline;
 
 /// A device without autodiff, with what it needs from the transport.
@@ -55,6 +55,11 @@ pub(crate) trait Driver: Debug + Send + Sync {
 
     /// Starts a read, which ends when the current stream on `source` has done all its work so far.
     fn read(&self, tensor: AnyTensor, source: &Endpoint) -> Pending;
+
+    /// Starts to read a new number. That waits as any read does, and shows no other tensor's failure.
+    fn probe(&self, endpoint: &Endpoint) -> Pending {
+        self.read(Flat::zeros([1], &endpoint.device).into(), endpoint)
+    }
 
     /// Submits the work that the current stream has queued, and does not wait for it.
     fn flush(&self, endpoint: &Endpoint) -> Result<(), String>;

@@ -17,7 +17,7 @@ use burn::tensor::{Bytes, DType, Device, StreamId, TensorData, read_sync};
 use super::driver::Pending;
 use super::{Driver, Endpoint};
 use crate::compat::Kind;
-use crate::params::AnyTensor;
+use crate::params::{AnyTensor, Flat};
 use crate::runtime::lock;
 
 /// A call to the driver. Devices are numbered from 1, and 0 is the host.
@@ -71,6 +71,7 @@ struct Request {
     stream: StreamId,
     start: Instant,
     is_behind_fetch: bool,
+    is_probe: bool,
 }
 
 /// An NCCL transfer that has not been waited for.
@@ -188,6 +189,32 @@ impl Fake {
         assert!(world.breaches.is_empty(), "{:?}", world.breaches);
     }
 
+    fn request(&self, tensor: AnyTensor, source: &Endpoint, is_probe: bool) -> Pending {
+        let from = source.fake_id;
+        let request = Request {
+            device: from,
+            stream: StreamId::current(),
+            start: Instant::now(),
+            is_probe,
+            is_behind_fetch: lock(&self.world).devices[from].fetching_from.is_some(),
+        };
+        lock(&self.world).calls.push(Call::Read {
+            from,
+            bytes: tensor.bytes(),
+        });
+        let world = self.world.clone();
+        Box::new(move |patience| {
+            let since = Instant::now();
+            while !lock(&world).answers(&request)? {
+                if since.elapsed() >= patience {
+                    return Ok(None);
+                }
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            read_sync(tensor.clone().into_data()).map(Some)
+        })
+    }
+
     fn send_by_nccl(&self, tensor: &AnyTensor, from: usize, to: usize, id: usize) {
         let (mut world, stream) = (lock(&self.world), StreamId::current());
         let refused = matches!(tensor.dtype(), DType::I16 | DType::U16 | DType::Flex32);
@@ -286,7 +313,9 @@ impl World {
         let device = &mut self.devices[id];
         match device.fault {
             Some(Fault::Dead) => return Err("the connection is closed".to_owned()),
-            Some(Fault::OutOfMemory) => return Err("can't allocate buffer of size: 512".to_owned()),
+            Some(Fault::OutOfMemory) if !read.is_probe => {
+                return Err("can't allocate buffer of size: 512".to_owned());
+            }
             Some(Fault::Silent) => return Ok(false),
             Some(Fault::Slow(delay)) if start.elapsed() < delay => return Ok(false),
             _ if read.is_behind_fetch && device.fetching_from.is_some() => return Ok(false),
@@ -358,28 +387,11 @@ impl Driver for Fake {
     }
 
     fn read(&self, tensor: AnyTensor, source: &Endpoint) -> Pending {
-        let from = source.fake_id;
-        let request = Request {
-            device: from,
-            stream: StreamId::current(),
-            start: Instant::now(),
-            is_behind_fetch: lock(&self.world).devices[from].fetching_from.is_some(),
-        };
-        lock(&self.world).calls.push(Call::Read {
-            from,
-            bytes: tensor.bytes(),
-        });
-        let world = self.world.clone();
-        Box::new(move |patience| {
-            let since = Instant::now();
-            while !lock(&world).answers(&request)? {
-                if since.elapsed() >= patience {
-                    return Ok(None);
-                }
-                std::thread::sleep(Duration::from_micros(200));
-            }
-            read_sync(tensor.clone().into_data()).map(Some)
-        })
+        self.request(tensor, source, false)
+    }
+
+    fn probe(&self, endpoint: &Endpoint) -> Pending {
+        self.request(Flat::zeros([1], &endpoint.device).into(), endpoint, true)
     }
 
     /// On CUDA it orders nothing.

@@ -146,7 +146,11 @@ impl Transport {
 
     /// Starts to read a new number, which comes when the work before it is done.
     pub(crate) fn start_probe<'a>(&self, endpoint: &'a Endpoint) -> Result<Read<'a>, Error> {
-        self.start_read(self.zero(endpoint)?, endpoint)
+        let pending = on_device(endpoint, || Ok(self.driver.probe(endpoint)))?;
+        Ok(Read {
+            source: endpoint,
+            pending,
+        })
     }
 
     pub(super) fn start_probes<'a>(

@@ -19,7 +19,7 @@ use std::sync::{Mutex, Once};
 
 use super::flight::Hop;
 use super::{Endpoint, Path, Transport};
-use crate::error::Error;
+use crate::error::{Error, is_out_of_memory};
 use crate::runtime::lock;
 
 static ISSUE_ORDER: Mutex<()> = Mutex::new(());
@@ -57,10 +57,15 @@ pub(super) fn exchange(transport: &Transport, hops: &mut [Hop<'_>]) -> Result<()
             hop.arrived = Some(transport.copy(hop.tensor.clone(), hop.source, hop.target)?);
         }
         drop(order);
-        transport.confirm_each(
-            wave.iter()
-                .filter_map(|hop| Some((hop.target, hop.arrived.clone()?))),
-        )?;
+        let arrived = wave
+            .iter()
+            .filter_map(|hop| Some((hop.target, hop.arrived.clone()?)));
+        transport.confirm_each(arrived).inspect_err(|error| {
+            // The cards go on, so no receive may land later in memory that has been recycled.
+            if is_out_of_memory(&error.to_string()) {
+                let _ = transport.sync(wave.iter().map(|hop| hop.target));
+            }
+        })?;
     }
     Ok(())
 }
