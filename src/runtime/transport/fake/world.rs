@@ -1,0 +1,142 @@
+//! The state of the fake devices, and how time, faults and reads change it.
+//!
+//! A CUDA card has a stream per thread, recycles memory as soon as a tensor is dropped, and matches
+//! untagged sends and receives in the order in which it got them. A server works in order, is
+//! blocked while it fetches, and loses its session if it uses a tensor whose fetch has failed.
+
+use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::sync::Weak;
+use std::time::{Duration, Instant};
+
+use burn::tensor::{Bytes, StreamId};
+
+use super::Call;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fault {
+    OutOfMemory,
+    Dead,
+    Silent,
+    /// Each read takes this long.
+    Slow(Duration),
+    /// The server misses the next request for one of its tensors, until it offers another.
+    LostWakeup,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct FakeDevice {
+    pub(super) fault: Option<Fault>,
+    /// The streams with work that has not been waited for.
+    pub(super) queued: HashSet<StreamId>,
+    /// Those of them that ran a replica's closure.
+    pub(super) computing: HashSet<StreamId>,
+    /// Its sends and receives, in the order in which it got them.
+    pub(super) transfer_stream: VecDeque<usize>,
+    /// The server that it is blocked on, and whether it holds a tensor that never came.
+    pub(super) fetching_from: Option<usize>,
+    pub(super) fetch_failed: bool,
+    /// Whether it has answered since it was last given work.
+    pub(super) has_answered: bool,
+}
+
+/// A read that has begun.
+pub(super) struct Request {
+    pub(super) device: usize,
+    pub(super) stream: StreamId,
+    pub(super) start: Instant,
+    pub(super) is_behind_fetch: bool,
+    pub(super) is_probe: bool,
+}
+
+/// An NCCL transfer that has not been waited for.
+#[derive(Debug)]
+pub(super) struct Flight {
+    pub(super) target: usize,
+    pub(super) stream: StreamId,
+    pub(super) source_memory: Option<Weak<Bytes>>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct World {
+    pub(super) devices: Vec<FakeDevice>,
+    pub(super) flights: Vec<Flight>,
+    /// After so many more moments, this device gets this fault.
+    pub(super) countdown: Option<(usize, usize, Fault)>,
+    pub(crate) calls: Vec<Call>,
+    /// The pairs of cards that have needed a communicator.
+    pub(crate) pairs: BTreeSet<[usize; 2]>,
+    pub(crate) most_in_flight: usize,
+    pub(super) breaches: BTreeSet<&'static str>,
+}
+
+impl World {
+    pub(super) fn tick(&mut self) {
+        match &mut self.countdown {
+            Some((0, device, fault)) => {
+                self.devices[*device].fault = Some(*fault);
+                self.countdown = None;
+            }
+            Some((moments, ..)) => *moments -= 1,
+            None => {}
+        }
+    }
+
+    pub(super) fn use_device(&mut self, id: usize) {
+        if self.devices[id].fetch_failed {
+            self.breaches
+                .insert("a server uses a tensor whose fetch has failed");
+        }
+    }
+
+    pub(super) fn check_flights(&mut self) {
+        let mut memories = self.flights.iter().flat_map(|flight| &flight.source_memory);
+        if memories.any(|memory| memory.strong_count() == 0) {
+            self.breaches
+                .insert("a source was freed before it had left");
+        }
+    }
+
+    pub(super) fn fetch(&mut self, from: usize, to: usize) {
+        let was_blocked = self.devices[to]
+            .fetching_from
+            .take_if(|source| *source == from)
+            .is_some();
+        if !self.devices[from].has_answered {
+            (self.breaches).insert("a server is told to fetch from one that may have stopped");
+        }
+        self.devices[to].has_answered = false;
+        match self.devices[from].fault {
+            Some(Fault::LostWakeup) if was_blocked => self.devices[from].fault = None,
+            Some(Fault::LostWakeup | Fault::Silent) => self.devices[to].fetching_from = Some(from),
+            _ => {}
+        }
+        // The source may die with the transfer under way.
+        self.tick();
+        if self.devices[from].fault == Some(Fault::Dead) {
+            self.devices[to].fetch_failed = true;
+        }
+    }
+
+    /// Whether a read has ended.
+    pub(super) fn answers(&mut self, read: &Request) -> Result<bool, String> {
+        let (id, stream, start) = (read.device, read.stream, read.start);
+        self.check_flights();
+        let device = &mut self.devices[id];
+        match device.fault {
+            Some(Fault::Dead) => return Err("the connection is closed".to_owned()),
+            Some(Fault::OutOfMemory) if !read.is_probe => {
+                return Err("can't allocate buffer of size: 512".to_owned());
+            }
+            Some(Fault::Silent) => return Ok(false),
+            Some(Fault::Slow(delay)) if start.elapsed() < delay => return Ok(false),
+            _ if read.is_behind_fetch && device.fetching_from.is_some() => return Ok(false),
+            _ => {}
+        }
+        device.has_answered = true;
+        device.queued.remove(&stream);
+        device.computing.remove(&stream);
+        self.flights
+            .retain(|flight| (flight.target, flight.stream) != (id, stream));
+        Ok(true)
+    }
+}
