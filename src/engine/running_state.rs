@@ -4,12 +4,11 @@
 //! element, the model gets that value, bit for bit. Where they do not, it gets their mean by rows,
 //! which is right for a moving average, and a guess for any other rule.
 
-use burn::module::Module;
 use burn::tensor::{DType, Shape, Tensor};
 
 use crate::compat::share_memory;
 use crate::error::Error;
-use crate::params::{AnyTensor, Flat, Layout, Replacement, Role, Values, cast, visited_tensors};
+use crate::params::{AnyTensor, Flat, Replacement, Values, cast};
 use crate::runtime::{Content, Endpoint, Transport};
 
 /// All the running state of a module, in one tensor of a type that holds each part exactly.
@@ -18,15 +17,6 @@ pub(super) struct Packed {
     /// The index of each part's entry, its shape and its type.
     forms: Vec<(usize, Shape, DType)>,
     values: Flat,
-}
-
-/// The running state of `module`, by the index of its entry, with the updates that wait applied.
-pub(super) fn read_state<M: Module>(module: &M, layout: &Layout) -> Vec<(usize, AnyTensor)> {
-    let tensors = visited_tensors(&module.valid()).into_iter().enumerate();
-    let is_state =
-        |index: usize| (layout.entries.get(index)).is_some_and(|e| e.role == Role::Statistic);
-    let state = tensors.filter(|(index, _)| is_state(*index));
-    state.map(|(index, found)| (index, found.tensor)).collect()
 }
 
 impl Packed {

@@ -19,12 +19,12 @@ use burn::module::Module;
 use super::Engine;
 use super::plan::Plan;
 use super::reduce::reduce;
-use super::running_state::{Blend, Packed, read_state};
+use super::running_state::{Blend, Packed};
 use crate::batch::{Gather, Measure, Scatter, Shard, Split, Tracking, join};
 use crate::collective::Sums;
 use crate::compat::isolate;
 use crate::error::Error;
-use crate::params::{Replacement, Role, Values, replace_tensors};
+use crate::params::{Replacement, Role, Values, read_state, replace_tensors};
 use crate::runtime::{Graphs, HOME, Member, Rendezvous, Stage};
 use crate::store::{Leaves, Placement, Replicas};
 

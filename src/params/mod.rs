@@ -16,7 +16,7 @@ pub(crate) use tensor::{
     Flat, cast, corner, flatten, is_checkpointing, is_half, rename_kind, tracked, widen,
     with_context,
 };
-pub(crate) use visited::{Replacement, Visited, replace_tensors, visited_tensors};
+pub(crate) use visited::{Replacement, Visited, read_state, replace_tensors, visited_tensors};
 pub(crate) use walk::{
     Edit, Values, collect_gradients, edit, overwrite, read, register_gradients, take_gradients,
 };

@@ -5,7 +5,7 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::kind::Autodiff;
 use burn::tensor::{Bool, Int, Shape, Tensor};
 
-use super::{AnyTensor, with_context};
+use super::{AnyTensor, Layout, Role, with_context};
 
 /// A parameter or a running statistic, as it is in its module.
 #[derive(Clone)]
@@ -26,6 +26,15 @@ pub(crate) fn visited_tensors<M: Module>(module: &M) -> Vec<Visited> {
     module.visit(&mut lister);
     lister.floats.append(&mut lister.others);
     lister.floats
+}
+
+/// The running state of `module`, by the index of its entry, with the updates that wait applied.
+pub(crate) fn read_state<M: Module>(module: &M, layout: &Layout) -> Vec<(usize, AnyTensor)> {
+    let tensors = visited_tensors(&module.valid()).into_iter().enumerate();
+    let is_state =
+        |index: usize| (layout.entries.get(index)).is_some_and(|e| e.role == Role::Statistic);
+    let state = tensors.filter(|(index, _)| is_state(*index));
+    state.map(|(index, found)| (index, found.tensor)).collect()
 }
 
 /// Puts in `new(position)` wherever that gives a tensor. A tracked one goes in as it is, and any

@@ -8,7 +8,7 @@ use burn::tensor::{DType, Tensor, TensorData};
 
 use crate::batch::{Gather, Leaf, Meaning, Shard, leaves};
 use crate::error::Error;
-use crate::params::{Layout, Role, places, take_gradients, visited_tensors};
+use crate::params::{Layout, Role, places, read_state, take_gradients};
 use crate::runtime::Transport;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -103,20 +103,16 @@ impl Answer {
             .into_iter()
             .map(output_value)
             .collect();
-        let entries = Layout::of(net).entries;
-        let tensors = visited_tensors(&net.valid()).into_iter().zip(places(net));
-        for ((found, place), _) in tensors
-            .zip(&entries)
-            .filter(|(_, e)| e.role == Role::Statistic)
-        {
-            let data = transport.read(found.tensor.into_flat())?;
+        let (layout, places) = (Layout::of(net), places(net));
+        for (index, state) in read_state(net, &layout) {
+            let data = transport.read(state.into_flat())?;
             values.push(Value::new(
-                format!("state of {}", place.path),
+                format!("state of {}", places[index].path),
                 Part::State,
                 data,
             ));
         }
-        let types = entries.iter().map(|entry| entry.dtype);
+        let types = layout.entries.iter().map(|entry| entry.dtype);
         let types = types.chain(values.iter().map(|value| value.data.dtype()));
         let resolution = types.map(resolution).fold(0.0, f64::max);
         Ok(Self { values, resolution })
