@@ -21,6 +21,7 @@
 //! | To | See |
 //! |---|---|
 //! | wrap a model, run it and train it | [`DataParallel`], [`DataParallelConfig`], [`Loss`] |
+//! | train with mixed precision, clipping, accumulation and checkpoints | [`Trainer`], [`TrainerConfig`] |
 //! | check the answer on your own model | [`DataParallel::par_verify`], [`DataParallel::par_verify_backward`] |
 //! | keep running state exact | [`all_reduce`], `SyncBatchNorm` |
 //! | choose devices | [`available_devices`], [`parse_devices`] |
@@ -51,6 +52,7 @@ mod devices;
 mod engine;
 mod error;
 mod exchange;
+mod file;
 mod nn;
 mod params;
 mod runtime;
@@ -76,7 +78,7 @@ pub use nn::SyncBatchNorm;
 pub use nn::{Reduce, all_reduce};
 pub use runtime::{ReplicaReport, Report, Traffic, Workers};
 pub use store::replicate;
-pub use trainer::ShardedOptimizer;
+pub use trainer::{ShardedOptimizer, Trainer, TrainerConfig, Update};
 pub use wrapper::{DataParallel, DataParallelConfig, Expose, Forward, NotWrapped, Snapshot, Watch};
 
 /// The code in the manual is tested with the rest.

@@ -1,7 +1,7 @@
 //! A training step, in several ways: forward, cross-entropy, backward and Adam.
 
 use burn::optim::{AdamConfig, GradientsParams};
-use burn_data_parallel::{DataParallel, Loss, ShardedOptimizer};
+use burn_data_parallel::{DataParallel, Loss, ShardedOptimizer, TrainerConfig};
 
 use super::{Data, Workload};
 
@@ -39,6 +39,15 @@ pub(crate) fn sharded_step<W: Workload>(mut model: DataParallel<W>, data: Data) 
     Box::new(move || {
         let grads = gradients(&model, &data);
         optim.step(RATE, &mut model, grads).expect("an update");
+    })
+}
+
+pub(crate) fn trainer_step<W: Workload>(model: DataParallel<W>, data: Data) -> Job {
+    let trainer = TrainerConfig::new().init(model, AdamConfig::new().init());
+    let mut trainer = trainer.expect("a trainer");
+    Box::new(move || {
+        let update = trainer.step(RATE, data.clone(), |net, data| Loss::mean(net.loss(data)));
+        assert!(update.expect("an update").applied);
     })
 }
 

@@ -16,7 +16,7 @@ use burn::prelude::*;
 use burn_data_parallel::{DataParallel, parse_devices};
 
 use common::{Cnn, Mlp, Times, Transformer, Workload, is_wanted, replicas, take_turns, timed};
-use common::{bare_step, on_threads, sharded_step, wrapped_step};
+use common::{bare_step, on_threads, sharded_step, trainer_step, wrapped_step};
 
 const ROUNDS: usize = 41;
 
@@ -26,6 +26,7 @@ const MULTI_DEVICE: &str = "burn-train's multi-device step";
 const LIMIT: &str = "the limit";
 const PLAIN: &str = "wrapper";
 const SHARDED: &str = "wrapper, sharded optimizer";
+const TRAINER: &str = "Trainer";
 const ONE_REPLICA: &str = "wrapper, one replica";
 const BARE_INFERENCE: &str = "inference, bare burn, one core";
 const INFERENCE: &str = "inference, wrapper";
@@ -49,6 +50,7 @@ fn race<W: Workload>(plain: &Device) -> (&'static str, Times) {
         (LIMIT, peers::unconnected::<W>(&device, count)),
         (PLAIN, wrapped_step(wrap(&device, count), data())),
         (SHARDED, sharded_step(wrap(&device, count), data())),
+        (TRAINER, trainer_step(wrap(&device, count), data())),
         (ONE_REPLICA, wrapped_step(wrap(&device, 1), data())),
         (
             BARE_INFERENCE,
@@ -87,6 +89,7 @@ fn print(results: &[(&str, Times)]) {
         LIMIT,
         PLAIN,
         SHARDED,
+        TRAINER,
     ];
     for name in names
         .into_iter()
@@ -96,7 +99,7 @@ fn print(results: &[(&str, Times)]) {
             row(name, &|(_, times)| format!("{:.1}", times.median(name)));
         }
     }
-    for ours in [SHARDED, PLAIN] {
+    for ours in [TRAINER, SHARDED, PLAIN] {
         println!("\nSpeed of the {ours}, relative to (median and quartiles)");
         for theirs in [ONE_CORE, LIMIT, ALL_CORES, MULTI_DEVICE] {
             row(theirs, &|(_, times)| times.speed(ours, theirs).to_string());
@@ -111,6 +114,9 @@ fn print(results: &[(&str, Times)]) {
         }
     }
     println!();
+    row("Trainer over sharded optimizer", &|(_, t)| {
+        t.speed(TRAINER, SHARDED).to_string()
+    });
     row("one replica over bare, all cores", &|(_, t)| {
         t.speed(ONE_REPLICA, ALL_CORES).to_string()
     });

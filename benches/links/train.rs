@@ -5,8 +5,10 @@ use std::time::Instant;
 use burn::nn::{Linear, LinearConfig};
 use burn::optim::AdamConfig;
 use burn::prelude::*;
-use burn::tensor::Distribution;
-use burn_data_parallel::{DataParallel, DataParallelConfig, Loss, ShardedOptimizer};
+use burn::tensor::{Distribution, FloatDType};
+use burn_data_parallel::{
+    DataParallel, DataParallelConfig, Loss, Report, ShardedOptimizer, TrainerConfig,
+};
 
 use crate::wait::{LAYERS, wait};
 
@@ -36,27 +38,50 @@ impl Stack {
     }
 }
 
-type Step = Box<dyn FnMut(DataParallel<Stack>, Tensor<2>) -> DataParallel<Stack>>;
+/// Makes one step on a batch, and gives its report if those are on.
+type Step = Box<dyn FnMut(Tensor<2>) -> Option<Report>>;
 
-fn plain() -> Step {
-    let mut optim = AdamConfig::new().init();
-    Box::new(move |model, x| {
-        let step = model.par_backward(x, Stack::loss).expect("a step");
-        optim.step(RATE, model, step.grads)
+fn plain(model: DataParallel<Stack>) -> Step {
+    let (mut model, mut optim) = (Some(model), AdamConfig::new().init());
+    Box::new(move |x| {
+        let step = model
+            .as_ref()?
+            .par_backward(x, Stack::loss)
+            .expect("a step");
+        model = model
+            .take()
+            .map(|model| optim.step(RATE, model, step.grads));
+        model.as_ref()?.take_report()
     })
 }
 
-fn sharded() -> Step {
+fn sharded(mut model: DataParallel<Stack>) -> Step {
     let mut optim = ShardedOptimizer::new(AdamConfig::new().init());
-    Box::new(move |mut model, x| {
+    Box::new(move |x| {
         let step = model.par_backward(x, Stack::loss).expect("a step");
         optim.step(RATE, &mut model, step.grads).expect("an update");
-        model
+        model.take_report()
+    })
+}
+
+fn trainer(config: TrainerConfig, model: DataParallel<Stack>) -> Step {
+    let mut trainer = config
+        .init(model, AdamConfig::new().init())
+        .expect("a trainer");
+    Box::new(move |x| {
+        assert!(
+            trainer
+                .step(RATE, x, Stack::loss)
+                .expect("an update")
+                .applied
+        );
+        trainer.model().take_report()
     })
 }
 
 /// Prints a line per contender: its name, the number of hosts and its median step time.
-/// With `DP_BENCH_REPORT` set, each one's report goes to standard error.
+/// With `DP_BENCH_REPORT` set, that step's report goes to standard error. `DP_BENCH_ONLY` leaves out
+/// the contenders whose names lack its text.
 pub(crate) fn measure(devices: &[Device]) {
     let stack = || Stack::new(LAYERS, 256);
     // The first layer trains, so that the backward pass is as long as ever.
@@ -66,33 +91,40 @@ pub(crate) fn measure(devices: &[Device]) {
     one_tensor.layers[0].bias = None;
 
     let report = std::env::var_os("DP_BENCH_REPORT").is_some();
-    for (name, net, mut step) in [
-        ("plain optimizer", stack(), plain()),
-        ("plain, one tensor", one_tensor, plain()),
-        ("plain, 15 of 16 frozen", frozen, plain()),
-        ("ShardedOptimizer", stack(), sharded()),
-    ] {
+    let only = std::env::var("DP_BENCH_ONLY").unwrap_or_default();
+    let contenders: [(_, _, fn(_) -> Step); _] = [
+        ("plain optimizer", stack(), plain),
+        ("plain, one tensor", one_tensor, plain),
+        ("plain, 15 of 16 frozen", frozen, plain),
+        ("ShardedOptimizer", stack(), sharded),
+        ("Trainer", stack(), |model| {
+            trainer(TrainerConfig::new(), model)
+        }),
+        ("Trainer, bf16", stack(), |model| {
+            trainer(
+                TrainerConfig::new().with_compute_dtype(FloatDType::BF16),
+                model,
+            )
+        }),
+    ];
+    for (name, net, start) in contenders
+        .into_iter()
+        .filter(|(name, ..)| name.contains(&only))
+    {
         let shape = [4 * devices.len(), net.layers[0].weight.dims()[0]];
         let x = Tensor::random(shape, Distribution::Default, &Device::flex().autodiff());
         let config = DataParallelConfig::new().with_report(report);
-        let mut model = config.init(net, devices.to_vec()).expect("a wrapper");
-        for _ in 0..WARM_UP {
-            model = step(model, x.clone());
-        }
-        model.take_report();
-        let mut times = Vec::new();
-        for _ in 0..STEPS {
+        let mut step = start(config.init(net, devices.to_vec()).expect("a wrapper"));
+        (0..WARM_UP).for_each(|_| drop(step(x.clone())));
+        let mut steps = [(); STEPS].map(|()| {
             let start = Instant::now();
-            model = step(model, x.clone());
-            times.push(start.elapsed());
-        }
-        times.sort();
-        println!(
-            "{name}\t{}\t{}",
-            devices.len(),
-            times[STEPS / 2].as_millis()
-        );
-        if let Some(report) = model.take_report() {
+            let report = step(x.clone());
+            (start.elapsed(), report)
+        });
+        steps.sort_by_key(|(time, _)| *time);
+        let (time, report) = &steps[STEPS / 2];
+        println!("{name}\t{}\t{}", devices.len(), time.as_millis());
+        if let Some(report) = report {
             eprintln!("{name}: {report}\n");
         }
     }

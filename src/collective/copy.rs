@@ -1,4 +1,4 @@
-//! The collectives that copy: broadcast, all-gather and scatter.
+//! The collectives that copy: broadcast, all-gather, scatter and gather.
 
 use std::collections::HashMap;
 
@@ -77,20 +77,33 @@ impl Collective<'_> {
         tensors: Vec<Owned>,
         content: Content,
     ) -> Result<Vec<AnyTensor>, Error> {
+        self.deliver(tensors, content, Schedule::scatter, |owner| owner)
+    }
+
+    /// Takes each tensor from its owner to the home. It may arrive flattened.
+    pub(crate) fn gather(
+        &self,
+        tensors: Vec<Owned>,
+        content: Content,
+    ) -> Result<Vec<AnyTensor>, Error> {
+        self.deliver(tensors, content, Schedule::gather, |_| HOME)
+    }
+
+    fn deliver(
+        &self,
+        tensors: Vec<Owned>,
+        content: Content,
+        schedule: fn(&[usize], usize) -> Schedule,
+        target: fn(usize) -> usize,
+    ) -> Result<Vec<AnyTensor>, Error> {
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
         let sizes = tuning::sizes(usize::MAX, self.ranks, self.transport.bucket_bytes);
         let chunks = plan_chunks(&items, sizes);
         let mut copies = Copies::new(&tensors, &items, &chunks, self.ranks.len());
-        self.run(
-            &Schedule::scatter(&owners(&chunks), self.ranks.len()),
-            content,
-            &mut copies,
-        )?;
-        let at_owner = |(index, item): (usize, &Item)| match item.owner {
-            HOME => tensors[index].tensor.clone(),
-            owner => copies.take(index, owner),
-        };
-        Ok(items.iter().enumerate().map(at_owner).collect())
+        let schedule = schedule(&owners(&chunks), self.ranks.len());
+        self.run(&schedule, content, &mut copies)?;
+        let arrived = |(index, item): (usize, &Item)| copies.take(index, target(item.owner));
+        Ok(items.iter().enumerate().map(arrived).collect())
     }
 }
 

@@ -24,7 +24,8 @@ use std::collections::{HashMap, HashSet};
 
 pub(crate) use copy::Owned;
 pub(crate) use local_sum::{add_within_ranks, balance};
-pub(crate) use partial::Sums;
+pub(crate) use partial::{Addends, Sums};
+pub(crate) use reduce::Summand;
 
 use self::schedule::{Move, Schedule};
 use crate::error::Error;

@@ -1,8 +1,10 @@
 //! Weighted sums of tensors, with as few passes over them as may be.
 
+use std::ops::Range;
+
 use burn::tensor::DType;
 
-use crate::params::{Flat, Values, cast, is_half, widen};
+use crate::params::{AnyTensor, Flat, Values, cast, is_half, wide, widen};
 
 /// A part of a weighted sum. It stands for `scale * tensor`, multiplied out only when it must be.
 #[derive(Clone, Debug)]
@@ -107,6 +109,19 @@ impl Sums {
         }
     }
 
+    pub(crate) fn has(&self, entry: usize) -> bool {
+        self.0.get(entry).is_some_and(Option::is_some)
+    }
+
+    /// The sums of these elements of these entries.
+    pub(crate) fn cut(self, parts: impl Iterator<Item = (usize, Range<usize>)>) -> Self {
+        let cut = |(entry, range): (usize, _)| {
+            let sum = self.0.get(entry)?.clone()?;
+            Some(sum.map(|all| AnyTensor::from(all).slice(range).into_flat()))
+        };
+        Self(parts.map(cut).collect())
+    }
+
     pub(crate) fn tensors(&self) -> impl Iterator<Item = Flat> {
         self.0
             .iter()
@@ -117,5 +132,36 @@ impl Sums {
     /// Sums that have been multiplied out.
     pub(crate) fn into_values(self) -> Values {
         self.0.into_iter().map(|sum| Some(sum?.tensor)).collect()
+    }
+}
+
+/// The terms of one sum, on one device. Whoever needs the total adds them, on its own thread.
+pub(crate) struct Addends(Vec<Partial>);
+
+impl Addends {
+    /// Takes the terms of one entry out of `all`.
+    pub(crate) fn take(all: &mut [Sums], entry: usize) -> Self {
+        Self(Vec::from_iter(
+            all.iter_mut().filter_map(|sums| sums.0[entry].take()),
+        ))
+    }
+
+    /// The total, in a type that can hold sums. It takes the place of the terms.
+    pub(crate) fn total(&mut self) -> Option<Flat> {
+        let sum = self.0.drain(..).reduce(Partial::add)?;
+        let dtype = wide(sum.tensor.dtype());
+        let total = sum.divide(1.0, dtype);
+        self.0.push(Partial::new(total.clone(), 1.0));
+        Some(total)
+    }
+
+    pub(crate) fn into_total(mut self) -> Option<Flat> {
+        self.total()
+    }
+}
+
+impl From<Option<Flat>> for Addends {
+    fn from(total: Option<Flat>) -> Self {
+        Self(Vec::from_iter(total.map(|total| Partial::new(total, 1.0))))
     }
 }

@@ -6,6 +6,8 @@
 
 use std::collections::HashMap;
 
+use burn::tensor::DType;
+
 use super::chunks::{Chunk, Item, plan_chunks};
 use super::copy::owners;
 use super::partial::{Partial, Sums, accumulate};
@@ -13,43 +15,49 @@ use super::schedule::{Move, Schedule};
 use super::unpack::{Unpacker, pack};
 use super::{Buffers, Collective, tuning};
 use crate::error::Error;
-use crate::params::{AnyTensor, Entry, Flat, Values};
+use crate::params::{AnyTensor, Flat, Values};
 use crate::runtime::{Content, Endpoint};
 
+/// A tensor that the ranks add up.
+pub(crate) struct Summand {
+    pub(crate) len: usize,
+    /// The type that it travels in.
+    pub(crate) dtype: DType,
+    /// The rank that gets its total.
+    pub(crate) owner: usize,
+}
+
 impl Collective<'_> {
-    /// Adds up the entries that `owner_of` gives a rank, taking them out of each rank's `sums`, and
-    /// leaves each total on that rank. If the home owns them all, this is a reduce.
+    /// Adds up each summand, taking it out of each rank's `sums`, and leaves the total with its
+    /// owner, in the type that `total_type` gives. If the home owns them all, this is a reduce.
     ///
-    /// An entry that no rank has a part of has no total, as a parameter that no replica used has no
+    /// A summand that no rank has a part of has no total, as a parameter that no replica used has no
     /// gradient.
     pub(crate) fn reduce_scatter(
         &self,
         sums: &mut [Sums],
-        entries: &[Entry],
-        owner_of: impl Fn(usize) -> Option<usize>,
-        content: Content,
+        summands: &[Summand],
+        total_type: fn(DType) -> DType,
     ) -> Result<Values, Error> {
         let is_used = |&index: &usize| sums.iter().any(|sums| sums.0[index].is_some());
         let item = |index: usize| {
-            let Entry { len, dtype, .. } = entries[index];
-            let owner = owner_of(index).filter(|_| len > 0)?;
-            Some((
-                index,
-                Item {
-                    len,
-                    dtype,
-                    owner,
-                    is_packable: true,
-                },
-            ))
+            let Summand { len, dtype, owner } = summands[index];
+            let item = Item {
+                len,
+                dtype,
+                owner,
+                is_packable: true,
+            };
+            (len > 0).then_some((index, item))
         };
         let (indices, items): (Vec<_>, Vec<_>) =
-            (0..entries.len()).filter(is_used).filter_map(item).unzip();
+            (0..summands.len()).filter(is_used).filter_map(item).unzip();
         let (route, sizes) = tuning::choose(&items, self.ranks, self.transport.bucket_bytes);
         let chunks = plan_chunks(&items, sizes);
 
         let own = |(sums, endpoint): (&mut Sums, _)| Terms {
             endpoint,
+            total_type,
             parts: indices.iter().map(|&index| sums.0[index].take()).collect(),
             unpacked: items.iter().map(|item| item.len).collect(),
             added: vec![false; chunks.len()],
@@ -62,16 +70,16 @@ impl Collective<'_> {
             in_flight: HashMap::new(),
         };
         let schedule = Schedule::reduce_scatter(&owners(&chunks), self.ranks.len(), route);
-        self.run(&schedule, content, &mut adder)?;
+        self.run(&schedule, Content::Gradients, &mut adder)?;
 
         let mut unpacker = Unpacker::new(&items);
         for (index, chunk) in chunks.iter().enumerate() {
             if let Some(total) = adder.sum_at(index, chunk.owner) {
-                let total = total.divide(1.0, items[chunk.segments[0].item].dtype);
+                let total = total.divide(1.0, total_type(items[chunk.segments[0].item].dtype));
                 unpacker.add(chunk, total.into(), |_| false);
             }
         }
-        let mut totals = vec![None; entries.len()];
+        let mut totals = vec![None; summands.len()];
         for (index, total) in indices.into_iter().zip(unpacker.tensors) {
             totals[index] = total.map(AnyTensor::into_flat);
         }
@@ -82,6 +90,7 @@ impl Collective<'_> {
 /// One rank's part in the sums.
 struct Terms<'a> {
     endpoint: &'a Endpoint,
+    total_type: fn(DType) -> DType,
     /// Its own term of each item, until all of that has been packed.
     parts: Vec<Option<Partial>>,
     /// The elements of each item that are still to be packed.
@@ -99,7 +108,7 @@ impl Terms<'_> {
         let weight = present.map(|part| part.weight).reduce(f64::max)?;
         let parts = chunk.segments.iter().map(|segment| {
             let (item, range) = (segment.item, segment.range.clone());
-            let dtype = items[item].dtype;
+            let dtype = (self.total_type)(items[item].dtype);
             self.unpacked[item] -= range.len();
             let part = match self.unpacked[item] {
                 0 => self.parts[item].take(),

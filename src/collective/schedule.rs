@@ -64,12 +64,21 @@ impl Schedule {
 
     /// Adds up each chunk over all ranks, and leaves the sum with its owner.
     pub(crate) fn reduce_scatter(owners: &[usize], ranks: usize, route: Route) -> Self {
+        Self::all_gather(owners, ranks, route).reversed()
+    }
+
+    /// Takes each chunk from its owner to the home.
+    pub(crate) fn gather(owners: &[usize], ranks: usize) -> Self {
+        Self::scatter(owners, ranks).reversed()
+    }
+
+    fn reversed(self) -> Self {
         let backwards = |Move { chunk, from, to }| Move {
             chunk,
             from: to,
             to: from,
         };
-        let rounds = Self::all_gather(owners, ranks, route).rounds.into_iter();
+        let rounds = self.rounds.into_iter();
         let rounds = rounds.map(|round| round.into_iter().rev().map(backwards).collect());
         Self {
             rounds: rounds.rev().collect(),

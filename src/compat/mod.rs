@@ -6,6 +6,7 @@
 
 mod bool_storage;
 mod device_kind;
+mod elementwise;
 mod flex_identity;
 mod graph_merge;
 mod int_types;
@@ -23,6 +24,7 @@ mod torch_threads;
 
 pub(crate) use bool_storage::needs_bool_conversion;
 pub(crate) use device_kind::Kind;
+pub(crate) use elementwise::is_elementwise;
 pub(crate) use flex_identity::share_memory;
 pub(crate) use graph_merge::SharedGraph;
 pub(crate) use int_types::{convert_ints, default_int};
@@ -30,7 +32,7 @@ pub(crate) use isolate::isolate;
 pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};
 pub(crate) use lost_wakeup::{Fetch, await_fetch, first_patience};
 pub(crate) use opengl::refuse_opengl;
-pub(crate) use optimizer_record::SavedState;
+pub(crate) use optimizer_record::{SavedState, loaded_type};
 pub(crate) use optimizer_split::{split_off, step_parameter};
 pub(crate) use outside_gradients::Watermark;
 pub(crate) use plain_fields::{fingerprint, has_plain_int_tensor};

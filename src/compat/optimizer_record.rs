@@ -1,15 +1,25 @@
-//! Merging and splitting optimizer records.
+//! Merging and splitting optimizer records, between parameters and within one.
 //!
 //! A record keeps its fields to itself, so this goes through its bytes. There every key begins
 //! with the id of its parameter: `{id}.momentum.moment_1`, or `{id}` alone for the path.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use burn::module::ParamId;
-use burn::optim::OptimizerRecord;
+use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burn::store::burn_pack::{Reader, Scalar, Tensor, Writer};
+use burn::tensor::{Bytes, DType, Device, Shape};
 
 use crate::error::{Error, catch};
+
+/// The number that says which rank a parameter has.
+const RANK: &str = "__rank";
+
+/// The type that `load_record` gives all state, whatever it was saved in.
+pub(crate) fn loaded_type() -> DType {
+    Device::default().settings().float_dtype.into()
+}
 
 /// Optimizer state in host memory, by parameter.
 #[derive(Clone, Default)]
@@ -22,9 +32,40 @@ struct Fields {
     paths: Vec<(String, String)>,
 }
 
+impl Fields {
+    /// Its numbers and its path, for a parameter of this rank.
+    fn without_tensors(&self, rank: usize) -> Self {
+        let mut scalars = self.scalars.clone();
+        for (_, value) in scalars.iter_mut().filter(|(key, _)| key.ends_with(RANK)) {
+            *value = rank.into();
+        }
+        Self {
+            tensors: Vec::new(),
+            scalars,
+            paths: self.paths.clone(),
+        }
+    }
+}
+
+fn like(other: &Tensor, shape: impl Into<Shape>, bytes: Vec<u8>) -> Tensor {
+    let bytes = Bytes::from_bytes_vec(bytes);
+    Tensor::new(
+        other.name.clone(),
+        other.dtype,
+        shape,
+        other.param_id,
+        bytes,
+    )
+}
+
+fn tiny(name: String, id: u64, rank: usize) -> Tensor {
+    let zero = Bytes::from_elems(vec![0.0_f32]);
+    Tensor::new(name, DType::F32, vec![1_usize; rank], Some(id), zero)
+}
+
 fn unreadable(error: impl std::fmt::Display) -> Error {
     Error::format(format!(
-        "cannot read the optimizer's state: {error}; restore it with `load_record`"
+        "cannot read the optimizer's state: {error}; restore it from a record or a checkpoint"
     ))
 }
 
@@ -32,7 +73,12 @@ impl SavedState {
     /// Adds the state in the record that `read` gives. Reading it from a device may panic.
     pub(crate) fn add(&mut self, read: impl FnOnce() -> OptimizerRecord) -> Result<(), Error> {
         let bytes = catch(|| read().into_bytes()).map_err(unreadable)?;
-        let reader = Reader::from_bytes(bytes.map_err(unreadable)?).map_err(unreadable)?;
+        self.add_bytes(bytes.map_err(unreadable)?)
+    }
+
+    /// Adds the state in the bytes of a record.
+    pub(crate) fn add_bytes(&mut self, bytes: Bytes) -> Result<(), Error> {
+        let reader = Reader::from_bytes(bytes).map_err(unreadable)?;
         for (key, value) in reader.scalars() {
             self.fields(key)?.scalars.push((key.clone(), *value));
         }
@@ -50,7 +96,135 @@ impl SavedState {
         Some(Self([self.0.remove_entry(&id.val())?].into()))
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn has_tensors(&self) -> bool {
+        self.0.values().any(|fields| !fields.tensors.is_empty())
+    }
+
+    pub(crate) fn append(&mut self, mut other: Self) {
+        self.0.append(&mut other.0);
+    }
+
+    /// The state of the parameters that `new_id` knows, under the ids that it gives them.
+    pub(crate) fn rename(self, new_id: impl Fn(u64) -> Option<ParamId>) -> Self {
+        let rename = |(old, mut fields): (u64, Fields)| {
+            let new = new_id(old)?.val();
+            fields
+                .tensors
+                .iter_mut()
+                .for_each(|tensor| tensor.param_id = Some(new));
+            let names = (fields.tensors.iter_mut().map(|tensor| &mut tensor.name))
+                .chain(fields.scalars.iter_mut().map(|(key, _)| key))
+                .chain(fields.paths.iter_mut().map(|(key, _)| key));
+            for name in names {
+                name.replace_range(..name.find('.').unwrap_or(name.len()), &new.to_string());
+            }
+            Some((new, fields))
+        };
+        Self(self.0.into_iter().filter_map(rename).collect())
+    }
+
+    /// The state of each of these runs of elements, as that of a flat parameter. `None` unless all
+    /// its tensors have the `shape` of the parameter.
+    pub(crate) fn cut(&self, shape: &Shape, ranges: &[Range<usize>]) -> Option<Vec<Self>> {
+        let mut parts = vec![Self::default(); ranges.len()];
+        for (&id, fields) in &self.0 {
+            let mut cut = vec![fields.without_tensors(1); ranges.len()];
+            for tensor in &fields.tensors {
+                let bytes = tensor.to_bytes().ok().filter(|_| tensor.shape == *shape)?;
+                let width = tensor.dtype.size();
+                for (part, range) in cut.iter_mut().zip(ranges) {
+                    let bytes = bytes.get(range.start * width..range.end * width)?;
+                    part.tensors
+                        .push(like(tensor, [range.len()], bytes.to_vec()));
+                }
+            }
+            for (part, fields) in parts.iter_mut().zip(cut) {
+                part.0.insert(id, fields);
+            }
+        }
+        Some(parts)
+    }
+
+    /// Undoes `cut`.
+    pub(crate) fn join(parts: &[Self], shape: &Shape) -> Result<Self, Error> {
+        let mut whole = Self::default();
+        for (&id, first) in parts.iter().take(1).flat_map(|first| &first.0) {
+            let mut fields = first.without_tensors(shape.num_dims());
+            for tensor in &first.tensors {
+                let all = parts
+                    .iter()
+                    .flat_map(|part| part.0.get(&id))
+                    .flat_map(|f| &f.tensors);
+                let mut bytes = Vec::new();
+                for part in all.filter(|part| part.name == tensor.name) {
+                    bytes.extend_from_slice(&part.to_bytes().map_err(unreadable)?);
+                }
+                fields.tensors.push(like(tensor, shape.clone(), bytes));
+            }
+            whole.0.insert(id, fields);
+        }
+        Ok(whole)
+    }
+
+    /// A state of zeros for one tiny parameter, with these fields.
+    pub(super) fn with_fields((id, path): (ParamId, &str), rank: usize, names: &[&str]) -> Self {
+        let id = id.val();
+        let mut fields = Fields {
+            scalars: vec![(format!("{id}.{RANK}"), rank.into())],
+            paths: vec![(id.to_string(), path.to_owned())],
+            tensors: Vec::new(),
+        };
+        for name in names.iter().map(|name| format!("{id}.{name}")) {
+            match name.ends_with(".time") {
+                true => fields.scalars.push((name, 0_usize.into())),
+                false => fields.tensors.push(tiny(name, id, rank)),
+            }
+        }
+        Self([(id, fields)].into())
+    }
+
+    /// The sorted names of a parameter's fields, if it has a state.
+    pub(super) fn fields_of(&self, id: ParamId) -> Option<Vec<String>> {
+        let fields = self.0.get(&id.val())?;
+        let keys = (fields.tensors.iter().map(|tensor| &tensor.name))
+            .chain(fields.scalars.iter().map(|(key, _)| key));
+        let names = keys.filter_map(|key| Some(key.split_once('.')?.1.to_owned()));
+        let mut names = Vec::from_iter(names.filter(|name| name != RANK));
+        names.sort_unstable();
+        Some(names)
+    }
+
+    /// What `blank` keeps of it, with one element in each tensor. It drops what it has no use for.
+    pub(super) fn as_loaded_by(&self, blank: &ModuleOptimizer) -> Result<Self, Error> {
+        let (mut small, mut kept) = (self.clone(), Self::default());
+        for (&id, fields) in &mut small.0 {
+            for tensor in &mut fields.tensors {
+                *tensor = tiny(tensor.name.clone(), id, tensor.shape.num_dims());
+            }
+        }
+        let record = small.into_record()?;
+        kept.add(|| blank.clone().load_record(record).to_record())?;
+        Ok(kept)
+    }
+
+    /// The parameters whose state `blank` would drop, in whole or in part, without a word.
+    pub(crate) fn foreign_to(&self, blank: &ModuleOptimizer) -> Result<Vec<ParamId>, Error> {
+        let kept = self.as_loaded_by(blank)?;
+        let ids = self.0.keys().map(|&id| ParamId::from(id));
+        Ok(Vec::from_iter(
+            ids.filter(|&id| kept.fields_of(id) != self.fields_of(id)),
+        ))
+    }
+
     pub(crate) fn into_record(self) -> Result<OptimizerRecord, Error> {
+        OptimizerRecord::from_bytes(self.into_bytes()?).map_err(unreadable)
+    }
+
+    pub(crate) fn into_bytes(self) -> Result<Bytes, Error> {
         let tensors = self.0.values().flat_map(|fields| &fields.tensors);
         let mut writer = Writer::new(tensors.cloned().collect());
         for fields in self.0.values() {
@@ -61,7 +235,7 @@ impl SavedState {
                 writer = writer.with_metadata(key, path);
             }
         }
-        OptimizerRecord::from_bytes(writer.into_bytes().map_err(unreadable)?).map_err(unreadable)
+        writer.into_bytes().map_err(unreadable)
     }
 
     fn fields(&mut self, key: &str) -> Result<&mut Fields, Error> {

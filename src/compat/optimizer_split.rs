@@ -9,7 +9,9 @@
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamGroup, ParamId};
 use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Device, Shape, Tensor};
+
+use crate::params::{Flat, flatten, with_rank};
 
 /// `optimizer` without the state of `group`. It must not step on those parameters again.
 fn without(optimizer: ModuleOptimizer, group: ParamGroup) -> ModuleOptimizer {
@@ -44,19 +46,22 @@ pub(crate) fn split_off(rest: &mut ModuleOptimizer, ids: &[ParamId]) -> Vec<Modu
     divide(taken, ids)
 }
 
-/// The new value of the parameter `id`, which stands at `path` in its module.
-pub(crate) fn step_parameter<const D: usize>(
+/// The new value of the parameter `id`, which has this `shape` and stands at `path` in its module.
+pub(crate) fn step_parameter(
     optimizer: &mut ModuleOptimizer,
     lr: &ModuleLearningRate,
     (id, path): (ParamId, &str),
-    value: Tensor<D>,
-    grad: Tensor<D>,
-) -> Tensor<D> {
-    let mut grads = GradientsParams::new();
-    grads.register(id, grad);
-    let (path, param) = (path.to_owned(), Param::initialized(id, value));
-    let stepped = optimizer.step(lr.clone(), AtPath { path, param }, grads);
-    stepped.param.into_value().without_autodiff()
+    shape: &Shape,
+    operands: [Flat; 2],
+) -> Flat {
+    with_rank!(shape.num_dims(), |D| {
+        let [value, grad] = operands.map(|flat| flat.reshape::<D, _>(shape.clone()));
+        let mut grads = GradientsParams::new();
+        grads.register(id, grad);
+        let (path, param) = (path.to_owned(), Param::initialized(id, value.autodiff()));
+        let stepped = optimizer.step(lr.clone(), AtPath { path, param }, grads);
+        flatten(stepped.param.into_value().without_autodiff())
+    })
 }
 
 #[derive(Clone, Debug)]
@@ -127,7 +132,13 @@ mod tests {
         let ones = || Tensor::<1>::ones([1], (&Device::flex(), DType::F64));
         let ids = [(); 3].map(|()| ParamId::new());
         let step = |optimizer: &mut _, id| {
-            step_parameter(optimizer, &0.1.into(), (id, "w"), ones().autodiff(), ones())
+            step_parameter(
+                optimizer,
+                &0.1.into(),
+                (id, "w"),
+                &[1].into(),
+                [ones(), ones()],
+            )
         };
         let mut all = AdamConfig::new().init();
         ids.iter().for_each(|&id| drop(step(&mut all, id)));

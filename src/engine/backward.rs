@@ -4,6 +4,8 @@
 //! replicas need not wait for each other. Terms with different denominators have to be weighted
 //! before the backward pass, which mixes them. So there the replicas first add up their counts.
 
+use std::collections::BTreeMap;
+
 use burn::module::Module;
 use burn::tensor::{DType, Tensor};
 
@@ -25,6 +27,19 @@ pub(crate) struct Rules {
     /// tracked tensor from outside, burn merges the replicas' graphs, and a merge during a backward
     /// pass deadlocks. So a closure is run this way until it has succeeded once.
     pub(crate) is_careful: bool,
+    /// What the gradients are multiplied by, so that small ones survive in f16.
+    pub(crate) loss_scale: f64,
+    pub(crate) denominators: Denominators,
+}
+
+/// What the terms of a loss are divided by, if it has several.
+#[derive(Clone)]
+pub(crate) enum Denominators {
+    /// Their counts in this batch.
+    OfBatch,
+    /// Later batches will add to the counts, so the terms are counted and not differentiated.
+    Unknown,
+    Given(Vec<f64>),
 }
 
 /// What the replicas have made of one batch.
@@ -36,16 +51,21 @@ pub(crate) struct Learnt<O> {
 
 impl Transaction<'_> {
     /// Runs `f` and its backward pass on every replica of `module`, and blends their running state.
+    /// The gradients are added to the `earlier` sums.
     pub(crate) fn learn<M: Module, I: Send, O: Send>(
         &mut self,
         module: &M,
-        jobs: PerReplica<Job<M, I>>,
+        (jobs, earlier): (PerReplica<Job<M, I>>, PerReplica<Sums>),
         rules: &Rules,
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
     ) -> Result<Learnt<O>, Error> {
-        let results = self.apply(jobs, |call, replica, member, job| {
+        let mut all_sums = BTreeMap::from_iter(earlier);
+        let with_sums = |(replica, job)| (replica, (job, all_sums.remove(&replica)));
+        let jobs = jobs.into_iter().map(with_sums).collect();
+        let results = self.apply(jobs, |call, replica, member, (job, sums)| {
             let net = call.instance(&job.template, call.rank_of(replica), Leaves::Own);
             let mut backward = Backward::new(&net, member, rules, call.weight);
+            backward.sums = sums.unwrap_or_default();
             let closure = |net: &M, input, _: &Shard<()>| f(net, input);
             let done = call.each_piece(
                 (replica, member),
@@ -58,10 +78,11 @@ impl Transaction<'_> {
             call.confirm(replica, &sums)?;
             Ok((done, (replica, sums), tallies))
         })?;
-        let (done, sums, tallies): (_, _, Vec<_>) = results.into_iter().collect();
+        let (done, sums, tallies): (_, Vec<_>, Vec<_>) = results.into_iter().collect();
+        all_sums.extend(sums);
         Ok(Learnt {
             outputs: self.blend(module, done)?,
-            sums,
+            sums: all_sums.into_iter().collect(),
             tallies: tallies.into_iter().flatten().collect(),
         })
     }
@@ -109,12 +130,16 @@ impl<'a, M: Module> Backward<'a, M> {
 
         // Waiting costs little, unless it means keeping the graphs of micro-batches.
         let is_in_pieces = self.member.rendezvous.graphs == Graphs::InPieces;
-        let known = terms.iter().map(|term| term.denominator(self.batch_weight));
-        let known = known
-            .collect::<Option<Vec<_>>>()
-            .filter(|_| is_in_pieces && self.held.is_empty());
-        let count = |term: Term| Ok((term.value.clone(), self.count(&term, shard)?));
-        let counted = terms.into_iter().map(count).collect::<Result<_, Error>>()?;
+        let count = |term: &Term| Ok((term.value.clone(), self.count(term, shard)?));
+        let counted = terms.iter().map(count).collect::<Result<_, Error>>()?;
+        let known = match &self.rules.denominators {
+            Denominators::OfBatch => (terms.iter())
+                .map(|term| term.denominator(self.batch_weight))
+                .collect(),
+            Denominators::Unknown => return self.tally(counted, &[], false),
+            Denominators::Given(given) => Some(given.clone()),
+        };
+        let known = known.filter(|_| is_in_pieces && self.held.is_empty());
         self.held.push(counted);
         known.map_or(Ok(()), |denominators| self.release(&denominators, false))
     }
@@ -125,8 +150,12 @@ impl<'a, M: Module> Backward<'a, M> {
             if self.held.len() > 1 {
                 self.member.rendezvous.transport.meter.warn(HELD);
             }
-            let (denominators, is_uneven) = self.exchange_counts(first.len());
-            self.release(&denominators.map_err(Error::loss)?, is_uneven)?;
+            let (of_batch, is_uneven) = self.exchange_counts(first.len());
+            let of_batch = of_batch.map_err(Error::loss)?;
+            match &self.rules.denominators {
+                Denominators::Given(given) => self.release(given, is_uneven)?,
+                _ => self.release(&of_batch, is_uneven)?,
+            }
         }
         Ok((self.sums, self.tallies))
     }
@@ -202,9 +231,12 @@ impl<'a, M: Module> Backward<'a, M> {
         (held.into_iter()).try_for_each(|terms| self.tally(terms, denominators, has_gradients))
     }
 
-    fn gradients(&self, root: Flat) -> Result<Vec<Option<Flat>>, Error> {
+    fn gradients(&self, mut root: Flat) -> Result<Vec<Option<Flat>>, Error> {
         if !root.is_tracked() {
             return Ok(Vec::new());
+        }
+        if self.rules.loss_scale != 1.0 {
+            root = widen(root) * self.rules.loss_scale;
         }
         Ok(collect_gradients(
             self.net,

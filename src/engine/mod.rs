@@ -1,5 +1,6 @@
 //! Running one call over a mesh: planning its shards, and taking it through its stages.
 
+mod accumulate;
 mod apply;
 mod backward;
 mod balancer;
@@ -14,8 +15,9 @@ use std::collections::HashSet;
 use std::panic::Location;
 use std::sync::Mutex;
 
+pub(crate) use accumulate::{Accumulated, Training};
 pub use apply::parallel_apply;
-pub(crate) use backward::Rules;
+pub(crate) use backward::{Denominators, Rules};
 pub use loss::{Loss, Step};
 pub(crate) use loss::{Weighting, check_single, unconnected};
 pub(crate) use plan::Planner;
@@ -51,6 +53,8 @@ impl Engine {
         Rules {
             since: Watermark::now(),
             is_careful: closure.is_none_or(|id| !lock(&self.proven).contains(&id)),
+            loss_scale: 1.0,
+            denominators: Denominators::OfBatch,
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Adding up the replicas' gradients, always in the same order.
 
-use crate::collective::{Sums, add_within_ranks};
+use std::convert::identity;
+
+use crate::collective::{Summand, Sums, add_within_ranks};
 use crate::error::Error;
 use crate::params::Values;
-use crate::runtime::{Content, HOME, Mesh};
+use crate::runtime::{HOME, Mesh};
 use crate::store::Placement;
 
 /// Adds the sums of the given replicas, and leaves the totals on the home device.
@@ -28,7 +30,12 @@ pub(super) fn reduce(
         per_rank.swap_remove(HOME).into_values()
     } else {
         let collective = placement.collective(&mesh.transport);
-        collective.reduce_scatter(&mut per_rank, entries, |_| Some(HOME), Content::Gradients)?
+        let summands = entries.iter().map(|entry| Summand {
+            len: entry.len,
+            dtype: entry.dtype,
+            owner: HOME,
+        });
+        collective.reduce_scatter(&mut per_rank, &Vec::from_iter(summands), identity)?
     };
     mesh.transport
         .confirm(topology.home(), totals.iter().flatten().cloned())?;

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use burn::module::Module;
+use burn::tensor::DType;
 
 use super::Engine;
 use super::plan::Plan;
@@ -60,13 +61,13 @@ pub(crate) struct Transaction<'a> {
 }
 
 impl<'a> Transaction<'a> {
-    /// Scatters `input` and replicates `module`.
+    /// Scatters `input`, with its floats cast to `float` if that is given, and replicates `module`.
     pub(crate) fn begin<M: Module, I: Scatter>(
         engine: &'a Engine,
-        module: &M,
-        replicas: &Replicas<M>,
+        (module, replicas): (&M, &Replicas<M>),
         input: I,
         graphs: Graphs,
+        float: Option<DType>,
     ) -> Result<(Self, PerReplica<Job<M, I>>), Error> {
         let Engine {
             mesh,
@@ -89,6 +90,7 @@ impl<'a> Transaction<'a> {
             let plan = planner.plan(&Measure::of(&input, is_joined)?, &placement)?;
             let mut split = Split::new(&plan.pieces, is_joined, transport);
             (split.stores, split.converts_ints) = (Some(shared), placement.converts_ints);
+            split.float = float;
             let shards = split.run(input)?;
             Ok((plan, shards))
         })?;

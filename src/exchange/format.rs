@@ -1,6 +1,5 @@
 //! Named tensors as safetensors bytes and files.
 
-use std::io::Write;
 use std::path::Path;
 
 use burn::tensor::{BoolStore, DType, TensorData};
@@ -8,6 +7,7 @@ use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 
 use super::NamedTensors;
 use crate::error::Error;
+use crate::file;
 
 const TYPES: [(DType, Dtype); 13] = [
     (DType::F64, Dtype::F64),
@@ -67,8 +67,7 @@ impl NamedTensors {
     ///
     /// As [`to_bytes`](Self::to_bytes), or if the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let (path, bytes) = (path.as_ref(), self.to_bytes()?);
-        replace_file(path, &bytes).map_err(|source| io_error(path, source))
+        file::replace(path.as_ref(), &[&self.to_bytes()?])
     }
 
     /// Reads a safetensors file.
@@ -78,8 +77,7 @@ impl NamedTensors {
     /// As [`from_bytes`](Self::from_bytes), or if the file cannot be read.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(|source| io_error(path, source))?;
-        Self::from_bytes(&bytes)
+        Self::from_bytes(&file::read(path)?)
             .map_err(|error| Error::format(format!("cannot read {}: {error}", path.display())))
     }
 }
@@ -112,27 +110,4 @@ fn data(name: &str, view: &TensorView<'_>) -> Result<TensorData, Error> {
     }
     TensorData::try_from_bytes_vec(view.data().to_vec(), view.shape().to_vec(), *dtype)
         .map_err(|error| unfit(&error.to_string()))
-}
-
-fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    // Through a link, replace the file that it points to.
-    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let folder = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty());
-    // `File::create_new` gives the usual permissions; a plain temporary file is private.
-    let create = |path: &Path| std::fs::File::create_new(path);
-    let mut file = tempfile::Builder::new().make_in(folder.unwrap_or(Path::new(".")), create)?;
-    if let Ok(old) = path.metadata() {
-        file.as_file().set_permissions(old.permissions())?;
-    }
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
-}
-
-fn io_error(path: &Path, cause: std::io::Error) -> Error {
-    let path = path.to_owned();
-    Error::Io { path, cause }
 }

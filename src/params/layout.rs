@@ -35,10 +35,6 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    pub(crate) fn bytes(&self) -> usize {
-        self.len * self.dtype.size()
-    }
-
     pub(crate) fn is_tracked(&self) -> bool {
         matches!(self.role, Role::Trainable | Role::Derived)
     }

@@ -37,13 +37,15 @@ pub(crate) fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16)
 }
 
+/// A type that can hold sums of `dtype`.
+pub(crate) fn wide(dtype: DType) -> DType {
+    if is_half(dtype) { DType::F32 } else { dtype }
+}
+
 /// `tensor` in a type that can hold sums of it.
 pub(crate) fn widen<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    if is_half(tensor.dtype()) {
-        tensor.cast(DType::F32)
-    } else {
-        tensor
-    }
+    let dtype = wide(tensor.dtype());
+    cast(tensor, dtype)
 }
 
 pub(crate) fn cast<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D> {

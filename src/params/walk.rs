@@ -2,9 +2,9 @@
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
-use burn::tensor::{Gradients, Tensor};
+use burn::tensor::{DType, Gradients, Tensor};
 
-use super::{Flat, flatten, with_context};
+use super::{Entry, Flat, Layout, flatten, with_context};
 
 /// At most one tensor per entry of a layout.
 pub(crate) type Values = Vec<Option<Flat>>;
@@ -41,6 +41,18 @@ pub(crate) fn overwrite<M: Module>(module: M, mut values: Values) -> M {
 /// The wanted tensors. With `tracked` they stay in their graphs; otherwise they are plain.
 pub(crate) fn read<M: Module>(module: &M, tracked: bool, wanted: impl Fn(usize) -> bool) -> Values {
     visit(module, Action::Read(tracked, &wanted))
+}
+
+/// The wanted tensors of another type than `dtype`, cast to it. Quantized ones are left out.
+pub(crate) fn cast_values<M: Module>(
+    module: &M,
+    layout: &Layout,
+    dtype: DType,
+    wanted: impl Fn(&Entry) -> bool,
+) -> Values {
+    let is_cast = |entry: &Entry| entry.dtype.is_float() && entry.dtype != dtype && wanted(entry);
+    let values = read(module, false, |index| is_cast(&layout.entries[index]));
+    Vec::from_iter(values.into_iter().map(|value| Some(value?.cast(dtype))))
 }
 
 /// The gradients that a backward pass left for the leaves of `module`.

@@ -12,9 +12,9 @@ mod replicate;
 mod shared;
 mod template;
 
-pub(crate) use param_store::{Copies, ParamStore, Wanted};
+pub(crate) use param_store::{Copies, ParamStore};
 pub(crate) use placement::Placement;
-pub(crate) use replicas::Replicas;
+pub(crate) use replicas::{Replicas, Updated};
 pub use replicate::replicate;
 pub(crate) use shared::{SharedKey, SharedStores};
 pub(crate) use template::{Leaves, Templates};

@@ -16,7 +16,7 @@ use burn::tensor::{Device, Tensor};
 use crate::collective::{Collective, Owned};
 use crate::compat::share_memory;
 use crate::error::Error;
-use crate::params::{AnyTensor, Flat};
+use crate::params::{AnyTensor, Flat, Visited};
 use crate::runtime::{Content, Endpoint, HOME, lock};
 
 /// For some positions of a module's tensors, the copies on the ranks after the home.
@@ -51,6 +51,10 @@ impl Slot {
             copies: away.collect(),
             has_gradient: false,
         }
+    }
+
+    fn tensors(&self) -> Vec<AnyTensor> {
+        self.copies.iter().map(|(_, copy)| copy.clone()).collect()
     }
 
     /// Its copies on these ranks alone, if it has them all.
@@ -98,18 +102,22 @@ impl ParamStore {
         }
     }
 
-    /// Takes in the `copies`, by rank, that a caller has made of the tensor `source`.
-    pub(crate) fn insert(
+    /// Takes in the `copies`, by rank, that a caller has made of `source`, and gives them as `refresh`
+    /// would. If some ranks have none, it drops the old copies.
+    pub(super) fn insert(
         &self,
         position: usize,
-        source: Wanted,
+        source: &Visited,
         ranks: &[Endpoint],
         copies: Vec<AnyTensor>,
-    ) {
+    ) -> Option<Vec<AnyTensor>> {
         let mut slots = lock(&self.0);
         let len = slots.len().max(position + 1);
         slots.resize(len, None);
-        slots[position] = Some(Slot::new(source.id, source.tensor, ranks, copies));
+        let (id, tensor) = (source.id, source.tensor.clone().without_autodiff());
+        let is_everywhere = copies.len() == ranks.len();
+        slots[position] = is_everywhere.then(|| Slot::new(id, tensor, ranks, copies));
+        slots[position].as_ref().map(Slot::tensors)
     }
 
     /// Sends what has changed, and gives the copies of the wanted tensors.
@@ -148,8 +156,8 @@ impl ParamStore {
             (collective.transport).hand_over(&collective.ranks[HOME + 1..])?;
             lock(&self.0).clone_from(&slots);
         }
-        let copies = |slot: Slot| slot.copies.iter().map(|(_, copy)| copy.clone()).collect();
-        Ok(slots.into_iter().map(|slot| slot.map(copies)).collect())
+        let copies = |slot: &Option<Slot>| slot.as_ref().map(Slot::tensors);
+        Ok(slots.iter().map(copies).collect())
     }
 
     /// For each wanted tensor, the slot that holds its value on every rank, if there is one.

@@ -8,6 +8,7 @@ use burn::tensor::{Device, Tensor};
 use super::{Copies, ParamStore, Placement, Templates};
 use crate::compat::fingerprint;
 use crate::error::Error;
+use crate::params::{AnyTensor, overwrite, visited_tensors};
 use crate::runtime::{HOME, Mesh, Stage, lock};
 
 /// What is known of one state of a module. It is replaced whenever the module can have changed, and
@@ -20,6 +21,14 @@ pub(crate) struct Replicas<M> {
     /// that it had. Any other module is put together for each call, since a `Cell` in it can change.
     templates: Mutex<Option<(u64, Vec<M>)>>,
     pub(crate) store: Arc<ParamStore>,
+}
+
+/// The value that an optimizer has given a parameter.
+pub(crate) struct Updated {
+    /// The index of its entry.
+    pub(crate) index: usize,
+    /// The value on each rank, or at home alone.
+    pub(crate) copies: Vec<AnyTensor>,
 }
 
 impl<M> Replicas<M> {
@@ -59,6 +68,37 @@ impl<M: Module> Replicas<M> {
         let placement = Arc::new(mesh.stage(Stage::Replicate, &[], survey)?);
         *lock(&self.placement) = Some(placement.clone());
         Ok(placement)
+    }
+
+    /// `module` with the values that an optimizer has given it, and what is known of it then. If every
+    /// rank has those values, the next call has nothing to survey, compare or send.
+    pub(crate) fn after_step(
+        &self,
+        module: &M,
+        placement: &Arc<Placement>,
+        updated: Vec<Updated>,
+    ) -> (M, Arc<Self>) {
+        let mut values = vec![None; placement.layout.entries.len()];
+        for Updated { index, copies } in &updated {
+            values[*index] = Some(copies[HOME].clone().into_flat());
+        }
+        let (module, next) = (overwrite(module.clone(), values), self.successor(false));
+        *lock(&next.placement) = Some(placement.clone());
+        let ranks = &placement.topology.ranks;
+        if ranks.len() > 1 {
+            let (visited, mut all) = (visited_tensors(&module), lock(&self.copies).clone());
+            for Updated { index, copies } in updated {
+                match (
+                    next.store.insert(index, &visited[index], ranks, copies),
+                    &mut all,
+                ) {
+                    (Some(away), Some(all)) => Arc::make_mut(all)[index] = Some(away),
+                    _ => all = None,
+                }
+            }
+            *lock(&next.copies) = all;
+        }
+        (module, next)
     }
 
     /// The parameters on the ranks after the home. They are sent only if they have changed, and only

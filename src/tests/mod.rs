@@ -4,6 +4,7 @@
 mod cuda;
 mod faults;
 mod traffic;
+mod trainer;
 
 use std::sync::Arc;
 

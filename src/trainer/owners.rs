@@ -1,40 +1,265 @@
-//! Which replica updates which parameter.
+//! The work of the replicas that own parts: adding up gradients, stepping, and passing weights on.
 
-use crate::collective::balance;
-use crate::params::Role;
-use crate::store::Placement;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::tensor::Tensor;
 
-/// The replica that owns each trainable entry. Each rank gets about as many bytes, and shares them
-/// among its replicas.
-pub(super) fn assign_owners(placement: &Placement) -> Vec<Option<usize>> {
-    let (entries, topology) = (&placement.layout.entries, &placement.topology);
-    let mut hosts: Vec<_> = (0..topology.ranks.len())
-        .map(|rank| topology.replicas_at(rank))
-        .collect();
-    hosts.retain(|replicas| !replicas.is_empty());
-    let split = |indices: Vec<usize>, bins: usize| {
-        let sizes: Vec<_> = indices
+use super::parts::{Part, by_parameter};
+use super::state::PartState;
+use crate::collective::{Addends, Collective, Owned, Summand, Sums, add_within_ranks};
+use crate::engine::PerReplica;
+use crate::error::Error;
+use crate::params::{AnyTensor, Entry, Flat, cast, wide};
+use crate::runtime::{Content, Endpoint, HOME, Mesh};
+use crate::store::{Copies, Placement, Updated};
+
+/// What gradients are multiplied by where their squares would overflow: 2⁻⁸⁰.
+const SHRINK: f64 = 1.0 / (1_u128 << 80) as f64;
+
+/// The parts that have a gradient in one step. Every list here has one element for each, in order.
+pub(super) struct Owners<'a> {
+    pub(super) parts: Vec<&'a Part>,
+    pub(super) placement: &'a Placement,
+    pub(super) mesh: &'a Mesh,
+}
+
+/// What the step on one part takes, on its owner's device.
+pub(super) struct Task {
+    /// The part, or its whole parameter.
+    pub(super) value: AnyTensor,
+    pub(super) grad: Addends,
+    pub(super) state: PartState,
+}
+
+/// The new value of a part, on its owner's device, and its new state.
+pub(super) type Stepped = (Flat, PartState);
+
+/// The tasks of one replica, each with the number of its part.
+type Share<T> = Vec<(usize, T)>;
+
+impl Owners<'_> {
+    fn collective(&self) -> Collective<'_> {
+        self.placement.collective(&self.mesh.transport)
+    }
+
+    fn owned(&self, tensors: Vec<AnyTensor>) -> Vec<Owned> {
+        let owned = |(tensor, part): (_, &&Part)| Owned::new(tensor, part.rank);
+        tensors.into_iter().zip(&self.parts).map(owned).collect()
+    }
+
+    /// Takes each part of these tensors, which are at home and listed by entry, to its owner.
+    pub(super) fn scatter(
+        &self,
+        all: &[Option<Flat>],
+        content: Content,
+    ) -> Result<Vec<AnyTensor>, Error> {
+        let cut = |part: &&Part| {
+            let whole = all[part.of.entry].clone().expect("each part has a tensor");
+            AnyTensor::from(whole).slice(part.range.clone())
+        };
+        let parts = self.owned(self.parts.iter().map(cut).collect());
+        self.collective().scatter(parts, content)
+    }
+
+    /// The owner's copy of each part's parameter.
+    pub(super) fn values(&self, at_home: &[Option<Flat>], away: &Copies) -> Vec<AnyTensor> {
+        let value = |part: &&Part| match part.rank {
+            HOME => at_home[part.of.entry].clone().map(AnyTensor::from),
+            rank => Some(away[part.of.entry].as_ref()?[rank - 1].clone()),
+        };
+        let values = self.parts.iter().map(value).collect::<Option<_>>();
+        values.expect("every rank has every parameter")
+    }
+
+    /// Brings the replicas' sums to the owners. They travel in the types of `entries`.
+    pub(super) fn reduce(
+        &self,
+        sums: PerReplica<Sums>,
+        entries: &[Entry],
+    ) -> Result<Vec<Addends>, Error> {
+        let topology = &self.placement.topology;
+        let cut = |sums: Sums| sums.cut(self.parts.iter().map(|p| (p.of.entry, p.range.clone())));
+        if topology
+            .rank_of
             .iter()
-            .map(|&index| entries[index].bytes())
-            .collect();
-        let mut shares = vec![Vec::new(); bins];
-        for (index, bin) in indices.into_iter().zip(balance(&sizes, bins)) {
-            shares[bin].push(index);
+            .all(|rank| *rank == topology.rank_of[0])
+        {
+            let mut all = Vec::from_iter(sums.into_iter().map(|(_, sums)| cut(sums)));
+            return Ok(Vec::from_iter(
+                (0..self.parts.len()).map(|at| Addends::take(&mut all, at)),
+            ));
         }
-        shares
-    };
+        let per_rank = add_within_ranks(sums, false, entries, topology, self.mesh)?;
+        let mut per_rank = Vec::from_iter(per_rank.into_iter().map(cut));
+        let summands = Vec::from_iter(self.parts.iter().map(|part| Summand {
+            len: part.range.len(),
+            dtype: entries[part.of.entry].dtype,
+            owner: part.rank,
+        }));
+        let totals = self
+            .collective()
+            .reduce_scatter(&mut per_rank, &summands, wide)?;
+        Ok(totals.into_iter().map(Addends::from).collect())
+    }
 
-    let trainable = (0..entries.len()).filter(|&index| entries[index].role == Role::Trainable);
-    let mut owners = vec![None; entries.len()];
-    for (share, replicas) in split(trainable.collect(), hosts.len())
-        .into_iter()
-        .zip(&hosts)
-    {
-        for (share, &replica) in split(share, replicas.len()).into_iter().zip(replicas) {
-            share
-                .into_iter()
-                .for_each(|index| owners[index] = Some(replica));
+    /// Steps on every part.
+    pub(super) fn step(
+        &self,
+        lr: &ModuleLearningRate,
+        tasks: Vec<Task>,
+    ) -> Result<Vec<Stepped>, Error> {
+        let step = |own: &_, share| self.step_share(own, share, lr, 1.0);
+        Ok(in_order(self.run(self.deal(tasks), step)?))
+    }
+
+    /// The norm of all gradients. If that is finite they are clipped to `max`, and every part steps.
+    pub(super) fn step_if_finite(
+        &self,
+        lr: &ModuleLearningRate,
+        tasks: Vec<Task>,
+        max: Option<f64>,
+    ) -> Result<(f64, Option<Vec<Stepped>>), Error> {
+        let measure = |own: &_, mut share| {
+            let square = self.square(own, &mut share)?;
+            // Without clipping an owner need not wait for the others. Its step can still be dropped.
+            Ok(match max.is_none() && square.is_finite() {
+                true => (square, Vec::new(), self.step_share(own, share, lr, 1.0)?),
+                false => (square, share, Vec::new()),
+            })
+        };
+        let measured = self.run(self.deal(tasks), measure)?;
+        let (squares, waiting, mut stepped): (Vec<f64>, Vec<_>, Vec<_>) =
+            measured.into_iter().collect();
+        let norm = squares.iter().fold(0.0, |sum, square| sum + square).sqrt();
+        if !norm.is_finite() {
+            return Ok((norm, None));
+        }
+        if let Some(max) = max {
+            let factor = (max / norm).min(1.0);
+            stepped = self.run(waiting, |own, share| {
+                self.step_share(own, share, lr, factor)
+            })?;
+        }
+        Ok((norm, Some(in_order(stepped))))
+    }
+
+    /// Takes the parts' new values to every rank.
+    pub(super) fn all_gather(&self, values: Vec<AnyTensor>) -> Result<Vec<Updated>, Error> {
+        let copies = self
+            .collective()
+            .all_gather(self.owned(values), Content::Weights)?;
+        let updated = self.join(copies)?;
+        (self.mesh.transport).hand_over(&self.placement.topology.ranks[HOME + 1..])?;
+        Ok(updated)
+    }
+
+    /// Takes the parts' new values home.
+    pub(super) fn gather(&self, values: Vec<AnyTensor>) -> Result<Vec<Updated>, Error> {
+        let values = self
+            .collective()
+            .gather(self.owned(values), Content::Weights)?;
+        self.join(values.into_iter().map(|value| vec![value]).collect())
+    }
+
+    /// Makes parameters from the copies of each part.
+    fn join(&self, copies: Vec<Vec<AnyTensor>>) -> Result<Vec<Updated>, Error> {
+        let mut copies = copies.into_iter();
+        let join = |parts: &[&Part]| {
+            let mut own = Vec::from_iter(copies.by_ref().take(parts.len()));
+            let on =
+                |rank: usize| AnyTensor::cat(own.iter().map(|all| all[rank].clone()).collect());
+            let copies = match own.len() {
+                1 => own.remove(0),
+                _ => (0..own[0].len()).map(on).collect(),
+            };
+            let index = parts[0].of.entry;
+            Updated { index, copies }
+        };
+        let updated = Vec::from_iter(by_parameter(&self.parts).map(join));
+        let at_home = updated.iter().map(|new| new.copies[HOME].clone());
+        (self.mesh.transport).confirm(self.placement.topology.home(), at_home)?;
+        Ok(updated)
+    }
+
+    fn deal<T>(&self, tasks: Vec<T>) -> Vec<Share<T>> {
+        let mut shares = Vec::from_iter(self.placement.topology.rank_of.iter().map(|_| Vec::new()));
+        for (at, task) in tasks.into_iter().enumerate() {
+            shares[self.parts[at].replica].push((at, task));
+        }
+        shares.retain(|share| !share.is_empty());
+        shares
+    }
+
+    /// Runs `work` on the worker of each share's owner. No share is empty.
+    fn run<T: Send, R: Send>(
+        &self,
+        shares: Vec<Share<T>>,
+        work: impl Fn(&Endpoint, Share<T>) -> Result<R, Error> + Sync,
+    ) -> Result<Vec<R>, Error> {
+        let jobs = (shares.into_iter()).map(|share| (self.parts[share[0].0].replica, share));
+        let topology = &self.placement.topology;
+        (self.mesh).run(jobs.collect(), |replica, share| {
+            work(topology.endpoint_of(replica), share)
+        })
+    }
+
+    /// The sum of the squares of a share's gradients.
+    fn square(&self, own: &Endpoint, share: &mut Share<Task>) -> Result<f64, Error> {
+        let grads = share.iter_mut().filter_map(|(_, task)| task.grad.total());
+        let grads = Vec::from_iter(grads.filter(|grad| grad.dims() != [0]));
+        let Some(widest) = grads
+            .iter()
+            .map(Flat::dtype)
+            .max_by_key(|dtype| dtype.size())
+        else {
+            return Ok(0.0);
+        };
+        let read = |scale: &dyn Fn(Flat) -> Flat| {
+            let squares = grads
+                .iter()
+                .map(|grad| cast(scale(grad.clone()).square().sum(), widest));
+            (self.mesh.transport).read_number(Tensor::cat(squares.collect(), 0), own)
+        };
+        match read(&|grad| grad)? {
+            f64::INFINITY => Ok(read(&|grad| grad * SHRINK)? / (SHRINK * SHRINK)),
+            square => Ok(square),
         }
     }
-    owners
+
+    fn step_share(
+        &self,
+        own: &Endpoint,
+        share: Share<Task>,
+        lr: &ModuleLearningRate,
+        factor: f64,
+    ) -> Result<Share<Stepped>, Error> {
+        let (transport, mut stepped) = (&*self.mesh.transport, Vec::new());
+        for (
+            at,
+            Task {
+                value,
+                grad,
+                mut state,
+            },
+        ) in share
+        {
+            let part = self.parts[at];
+            let mut value = match value.len() == part.range.len() {
+                true => value.into_flat(),
+                false => value.slice(part.range.clone()).into_flat(),
+            };
+            if let Some(grad) = grad.into_total() {
+                let grad = if factor == 1.0 { grad } else { grad * factor };
+                value = state.step((part, lr), [value, grad], (transport, own))?;
+            }
+            stepped.push((at, (value, state)));
+        }
+        transport.confirm(own, stepped.iter().map(|(_, (value, _))| value.clone()))?;
+        Ok(stepped)
+    }
+}
+
+fn in_order<T>(shares: Vec<Share<T>>) -> Vec<T> {
+    let mut all = Vec::from_iter(shares.into_iter().flatten());
+    all.sort_by_key(|(at, _)| *at);
+    all.into_iter().map(|(_, item)| item).collect()
 }

@@ -1,27 +1,30 @@
 //! An optimizer whose state and work are split over the replicas.
 
-use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
 
-use super::owners::assign_owners;
-use super::state::{State, Stepper, Task};
-use crate::collective::Owned;
+use super::owners::{Owners, Task};
+use super::state::State;
+use crate::compat::SavedState;
 use crate::error::Error;
-use crate::params::{AnyTensor, Role, overwrite, places, take_gradients, visited_tensors};
-use crate::runtime::{Content, HOME, Stage};
-use crate::store::{Leaves, Placement, Templates, Wanted};
+use crate::params::{Role, read, take_gradients};
+use crate::runtime::{Content, Stage};
+use crate::store::{Placement, Updated};
 use crate::wrapper::DataParallel;
 
 /// Any of burn's optimizers, with its state and work split over the replicas, as in the first
 /// stage of ZeRO.
 ///
-/// Each parameter belongs, whole, to one replica, which keeps its state and updates it. So the
-/// weights are those of the plain optimizer, with groups, clipping and per-layer rules too. Its
-/// record is the plain optimizer's, and loads with any number of replicas or none.
+/// Each replica keeps the state of a share of the weights, and updates it. The weights are those of
+/// the plain optimizer, with groups, clipping and per-layer rules too. Its record is the plain
+/// optimizer's, and loads with any number of replicas or none.
+///
+/// It is for loops that work on the gradients before the step. Where that is not needed, a
+/// [`Trainer`](crate::Trainer) is faster between devices, since its gradients never come home.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
@@ -45,20 +48,13 @@ pub struct ShardedOptimizer {
     state: Option<State>,
 }
 
-/// A parameter's new value.
-struct Updated {
-    /// The index of its entry.
-    index: usize,
-    /// The value on each rank.
-    copies: Vec<AnyTensor>,
-}
-
 impl ShardedOptimizer {
     /// Shards `optimizer`, with whatever state it has.
     pub fn new(optimizer: ModuleOptimizer) -> Self {
+        let state = State::new(optimizer);
         Self {
-            blank: optimizer.clone().load_record(OptimizerRecord::default()),
-            state: Some(State::new(optimizer)),
+            blank: state.blank.clone(),
+            state: Some(state),
         }
     }
 
@@ -85,29 +81,7 @@ impl ShardedOptimizer {
             let updated = (model.mesh()).stage(Stage::Update, &placement.topology.ranks, update)?;
             Ok((placement, updated))
         })?;
-
-        let mut weights = vec![None; placement.layout.entries.len()];
-        for Updated { index, copies } in &updated {
-            weights[*index] = Some(copies[HOME].clone().into_flat());
-        }
-        model.take_step(overwrite(M::clone(model), weights));
-        // Every rank has the new weights already, so the next call need not send them.
-        let ranks = &placement.topology.ranks;
-        if ranks.len() > 1 {
-            let visited = visited_tensors::<M>(model);
-            for Updated { index, copies } in updated {
-                let (id, tensor) = (
-                    visited[index].id,
-                    visited[index].tensor.clone().without_autodiff(),
-                );
-                let source = Wanted {
-                    id,
-                    tensor,
-                    is_frozen: false,
-                };
-                model.store().insert(index, source, ranks, copies);
-            }
-        }
+        model.take_step(&placement, updated);
         Ok(())
     }
 
@@ -117,16 +91,16 @@ impl ShardedOptimizer {
     ///
     /// If the state is lost, or cannot be read from a device.
     pub fn to_record(&self) -> Result<OptimizerRecord, Error> {
-        self.state
-            .as_ref()
-            .ok_or(Error::OptimizerStateLost)?
-            .to_record()
+        let state = self.state.as_ref().ok_or(Error::OptimizerStateLost)?;
+        state.save()?.into_record()
     }
 
     /// Replaces the state by that of a sharded or a plain optimizer.
     #[must_use]
     pub fn load_record(self, record: OptimizerRecord) -> Self {
-        let state = State::load(self.blank.clone(), record).ok();
+        let mut saved = SavedState::default();
+        let is_read = saved.add(|| record).is_ok();
+        let state = is_read.then(|| State::loaded(self.blank.clone(), saved));
         Self { state, ..self }
     }
 
@@ -135,100 +109,49 @@ impl ShardedOptimizer {
         &mut self,
         lr: &ModuleLearningRate,
         model: &DataParallel<M>,
-        placement: &Placement,
+        placement: &Arc<Placement>,
         grads: GradientsParams,
     ) -> Result<Vec<Updated>, Error> {
-        let Placement {
-            layout, topology, ..
-        } = placement;
         let (module, mesh): (&M, _) = (model, model.mesh());
-        let (transport, collective) = (&mesh.transport, placement.collective(&mesh.transport));
+        let (layout, topology) = (&placement.layout, &placement.topology);
         if !layout.has(Role::Trainable) {
             return Err(Error::NotTraining);
         }
         layout.check_untied(module)?;
-        let state = self.state.as_ref().ok_or(Error::OptimizerStateLost)?;
+        let state = self.state.as_mut().ok_or(Error::OptimizerStateLost)?;
 
-        let (mut stepping, mut owned) = (Vec::new(), Vec::new());
-        let given = take_gradients(module, grads)
-            .into_iter()
-            .zip(assign_owners(placement));
-        for (index, (grad, owner)) in given.enumerate() {
-            let (Some(grad), Some(owner)) = (grad, owner) else {
-                continue;
-            };
-            let grad = transport.send(grad, topology.home(), Content::Gradients)?;
-            owned.push(Owned::new(grad, topology.rank_of[owner]));
-            stepping.push((index, owner));
+        let mut grads = take_gradients(module, grads);
+        let parts = state.parts(module, placement);
+        let parts = Vec::from_iter(parts.iter().filter(|part| grads[part.of.entry].is_some()));
+        for grad in grads.iter_mut().flatten() {
+            *grad = (mesh.transport).send(grad.clone(), topology.home(), Content::Gradients)?;
         }
-        let ids: Vec<_> = stepping
-            .iter()
-            .map(|&(index, _)| layout.entries[index].id)
-            .collect();
-        // State on a device that has been given up is fetched by burn, which has no deadline.
-        transport.sync(
-            state
-                .holders(&ids)
-                .filter(|holder| !topology.ranks.contains(holder)),
-        )?;
-        let Templates {
-            modules,
-            statistics,
-        } = model.templates(placement)?;
-        let grads = collective.scatter(owned, Content::Gradients)?;
+        state.prepare(&parts, &topology.ranks, &mesh.transport)?;
+        let owners = Owners {
+            parts,
+            placement,
+            mesh,
+        };
+        let at_home = read(module, false, |index| grads[index].is_some());
+        let away = model.replicas().copies(module, placement, mesh)?;
+        let values = owners.values(&at_home, &away);
+        let grads = owners.scatter(&std::mem::take(&mut grads), Content::Gradients)?;
 
         // From here on the state changes in place, and a failure loses it.
         let mut state = self.state.take().ok_or(Error::OptimizerStateLost)?;
-        let (mut states, mut places) = (state.take(&ids), places(module));
-        let mut tasks: Vec<_> = topology.rank_of.iter().map(|_| HashMap::new()).collect();
-        for ((&(index, owner), id), grad) in stepping.iter().zip(&ids).zip(grads) {
-            let (path, grad) = (std::mem::take(&mut places[index].path), grad.into_flat());
-            tasks[owner].extend(
-                states
-                    .remove(id)
-                    .map(|state| (index, Task { path, grad, state })),
-            );
+        let operands = owners.parts.iter().zip(values.into_iter().zip(grads));
+        let tasks = operands.filter_map(|(part, (value, grad))| {
+            let (grad, state) = (Some(grad.into_flat()).into(), state.slot(part).take()?);
+            Some(Task { value, grad, state })
+        });
+        let mut values = Vec::new();
+        for (part, (value, new)) in owners.parts.iter().zip(owners.step(lr, tasks.collect())?) {
+            *state.slot(part) = Some(new);
+            values.push(value.into());
         }
-        let jobs = tasks
-            .into_iter()
-            .enumerate()
-            .filter(|(_, tasks)| !tasks.is_empty());
-        let jobs = jobs
-            .map(|(replica, tasks)| (replica, (modules[topology.rank_of[replica]].clone(), tasks)));
-        let done = mesh.run(jobs.collect(), |replica, (template, tasks)| {
-            let (rank, endpoint) = (topology.rank_of[replica], topology.endpoint_of(replica));
-            let net = placement.instance(&template, &statistics[rank], Leaves::None);
-            let (weights, states) = Stepper {
-                lr,
-                transport,
-                endpoint,
-                tasks,
-            }
-            .run(&net)?;
-            transport.confirm(endpoint, weights.iter().flatten().cloned())?;
-            Ok((rank, weights, states))
-        })?;
-
-        let (mut indices, mut owned) = (Vec::new(), Vec::new());
-        for (rank, weights, states) in done {
-            states
-                .into_iter()
-                .for_each(|(id, stepped)| state.put_back(id, stepped));
-            for (index, weight) in weights.into_iter().enumerate() {
-                indices.extend(weight.is_some().then_some(index));
-                owned.extend(weight.map(|weight| Owned::new(weight, rank)));
-            }
-        }
-        let copies = collective.all_gather(owned, Content::Weights)?;
-        if topology.ranks.len() > 1 {
-            transport.confirm(topology.home(), copies.iter().map(|all| all[HOME].clone()))?;
-            transport.hand_over(&topology.ranks[HOME + 1..])?;
-        }
+        let updated = owners.all_gather(values)?;
         self.state = Some(state);
-        let updated = indices.into_iter().zip(copies);
-        Ok(updated
-            .map(|(index, copies)| Updated { index, copies })
-            .collect())
+        Ok(updated)
     }
 }
 

@@ -57,7 +57,7 @@ impl<M: Module> DataParallel<M> {
         self.attempt(|| {
             let rules = self.engine.rules(closure);
             let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
-            let learnt = call.learn(&self.module, jobs, &rules, &f)?;
+            let learnt = call.learn(&self.module, (jobs, Vec::new()), &rules, &f)?;
             let total = Total::of(&learnt.tallies)?;
             let output = call.gather(learnt.outputs, Tracking::Drop)?;
             let grads = call.reduce(learnt.sums, total.divisor)?;

@@ -8,40 +8,51 @@ use burn::optim::GradientsParams;
 use super::DataParallel;
 use super::history::News;
 use crate::batch::Scatter;
-use crate::engine::{Job, PerReplica, Transaction};
+use crate::engine::{Engine, Job, PerReplica, Transaction};
 use crate::error::Error;
 use crate::params::{Role, Values, register_gradients};
 use crate::runtime::{Graphs, Mesh, refuse_nested_call};
-use crate::store::{ParamStore, Placement, Templates};
+use crate::store::{Placement, Replicas};
 
 impl<M: Module> DataParallel<M> {
     pub(crate) fn mesh(&self) -> &Mesh {
         &self.engine.mesh
     }
 
-    pub(crate) fn store(&self) -> &ParamStore {
-        &self.replicas.store
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    pub(crate) fn replicas(&self) -> &Arc<Replicas<M>> {
+        &self.replicas
+    }
+
+    /// Makes the next update count as a step.
+    pub(crate) fn note_training(&self) {
+        self.history.note_training();
     }
 
     pub(crate) fn placement(&self) -> Result<Arc<Placement>, Error> {
         self.replicas.placement(&self.module, self.mesh())
     }
 
-    pub(crate) fn templates(&self, placement: &Placement) -> Result<Templates<M>, Error> {
-        self.replicas
-            .templates(&self.module, placement, self.mesh())
+    /// Runs a call.
+    pub(crate) fn attempt<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+        self.enter()?;
+        call().inspect_err(|error| self.distrust(error))
     }
 
-    /// Runs a call. If a device fails in it, what that device holds is sent anew for the next.
-    pub(crate) fn attempt<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-        refuse_nested_call()?;
-        self.publish_write();
-        call().inspect_err(|error| {
-            if let Error::Device { device, .. } = error {
-                self.replicas.forget(device);
-                self.engine.shared.forget(device);
-            }
-        })
+    /// Begins a call.
+    pub(crate) fn enter(&self) -> Result<(), Error> {
+        refuse_nested_call().map(|()| self.publish_write())
+    }
+
+    /// If `error` is the failure of a device, what that holds is sent anew for the next call.
+    pub(crate) fn distrust(&self, error: &Error) {
+        if let Error::Device { device, .. } = error {
+            self.replicas.forget(device);
+            self.engine.shared.forget(device);
+        }
     }
 
     pub(super) fn begin<I: Scatter>(
@@ -49,7 +60,8 @@ impl<M: Module> DataParallel<M> {
         input: I,
         graphs: Graphs,
     ) -> Result<(Transaction<'_>, PerReplica<Job<M, I>>), Error> {
-        Transaction::begin(&self.engine, &self.module, &self.replicas, input, graphs)
+        let module = (&self.module, &*self.replicas);
+        Transaction::begin(&self.engine, module, input, graphs, None)
     }
 
     /// Commits `transaction`, and lists `grads`, which may be empty, for an optimizer.
@@ -66,7 +78,7 @@ impl<M: Module> DataParallel<M> {
         if grads.is_empty() {
             return GradientsParams::new();
         }
-        self.store().note_gradients(&grads);
+        self.replicas.store.note_gradients(&grads);
         register_gradients(&self.module, grads)
     }
 }

@@ -31,7 +31,7 @@ use self::history::{History, News};
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::runtime::{Report, Stage};
-use crate::store::Replicas;
+use crate::store::{Placement, Replicas, Updated};
 
 /// A model that runs on several devices, with the answer that one would give.
 ///
@@ -157,12 +157,17 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Puts in the module that an optimizer step has made from a borrowed wrapper.
-    pub(crate) fn take_step(&mut self, module: M) {
-        self.replicas = self.replicas.successor(true);
-        self.module = module;
+    /// Puts in the values that an optimizer has made from a borrowed wrapper.
+    pub(crate) fn take_step(&mut self, placement: &Arc<Placement>, updated: Vec<Updated>) {
+        (self.module, self.replicas) = self.replicas.after_step(&self.module, placement, updated);
         let news = self.history.count_update();
         self.publish(news);
+    }
+
+    /// Puts in another state of the module, which no optimizer has made.
+    pub(crate) fn replace(&mut self, module: M) {
+        (self.module, self.replicas) = (module, self.replicas.successor(false));
+        self.publish(News::Change);
     }
 }
 

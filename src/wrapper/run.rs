@@ -157,7 +157,7 @@ impl<M: Module> DataParallel<M> {
                 modules,
                 statistics,
             } = mesh.stage(Stage::Replicate, &topology.ranks, || {
-                self.templates(&placement)
+                (self.replicas).templates(&self.module, &placement, self.mesh())
             })?;
             let jobs = topology
                 .rank_of

@@ -35,6 +35,7 @@ mod state;
 mod sync_norm;
 mod threads;
 mod traffic;
+mod trainer;
 mod transparency;
 mod two_models;
 mod unchanged;

@@ -2,6 +2,7 @@
 
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::prelude::*;
+use burn::tensor::DType;
 use burn_data_parallel::Scatter;
 use rand::seq::index::sample;
 use rand::{Rng, RngExt};
@@ -13,10 +14,10 @@ use crate::model::MaskedLm;
 #[derive(Clone, Debug, Scatter)]
 #[scatter(weight = Self::masked_tokens)]
 pub(crate) struct Batch {
-    tokens: Tensor<2, Int>,
+    pub(crate) tokens: Tensor<2, Int>,
     /// The place of each masked token in its row, and the token that stood there.
     #[scatter(rows)]
-    answers: Vec<Vec<(usize, u32)>>,
+    pub(crate) answers: Vec<Vec<(usize, u32)>>,
 }
 
 impl Batch {
@@ -33,7 +34,8 @@ impl Batch {
         }
         let [places, targets] = [places, targets].map(|v| Tensor::from_data(&v[..], &device));
         let criterion = CrossEntropyLossConfig::new().init(&device);
-        criterion.forward(net.logits(self.tokens, places), targets)
+        // A softmax over 50,000 words needs more digits than half precision has.
+        criterion.forward(net.logits(self.tokens, places).cast(DType::F32), targets)
     }
 }
 

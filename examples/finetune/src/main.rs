@@ -15,13 +15,19 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use burn_data_parallel::{DataParallel, parse_devices};
-use clap::Parser;
+use burn::optim::AdamWConfig;
+use burn::prelude::*;
+use burn::tensor::FloatDType;
+use burn_data_parallel::{DataParallel, Trainer, TrainerConfig, parse_devices};
+use clap::{Parser, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use checkpoint::Checkpoint;
 use model::MaskedLm;
-use train::Trainer;
+use train::Course;
+
+/// The file in the output folder that `--resume` goes on from.
+const RUN: &str = "run.bpk";
 
 /// Continues RoBERTa's masked-language training on a text, on every device.
 #[derive(Parser)]
@@ -49,7 +55,7 @@ struct Args {
     #[arg(long, default_value_t = 24)]
     steps: usize,
 
-    /// Rows per step, over all replicas
+    /// Rows per batch, over all replicas
     #[arg(long, default_value = "16")]
     batch_size: NonZero<usize>,
 
@@ -64,9 +70,51 @@ struct Args {
     /// The dropout of the layers that train
     #[arg(long, default_value_t = 0.1)]
     dropout: f64,
+
+    /// The type to compute in; the weights stay f32
+    #[arg(long, value_enum, default_value_t = Precision::F32)]
+    precision: Precision,
+
+    /// The largest norm that all gradients together may have [default: no clipping]
+    #[arg(long)]
+    clip: Option<f64>,
+
+    /// Batches per optimizer step
+    #[arg(long, default_value = "1")]
+    accumulate: NonZero<usize>,
+
+    /// Train only adapters of this rank, in the attention of the layers that are not frozen
+    #[arg(long)]
+    lora: Option<NonZero<usize>>,
+
+    /// Save the run in the output folder after this many steps each time
+    #[arg(long, default_value = "100")]
+    save_every: NonZero<u64>,
+
+    /// Go on with the run that is saved in the output folder; give the same flags as before
+    #[arg(long)]
+    resume: bool,
 }
 
-fn prepare(args: &Args) -> Result<(Checkpoint, DataParallel<MaskedLm>, Trainer)> {
+#[derive(Clone, Copy, ValueEnum)]
+enum Precision {
+    F32,
+    Bf16,
+    F16,
+}
+
+fn trainer_config(args: &Args) -> TrainerConfig {
+    let config = match args.precision {
+        Precision::F32 => TrainerConfig::new(),
+        Precision::Bf16 => TrainerConfig::new().with_compute_dtype(FloatDType::BF16),
+        Precision::F16 => TrainerConfig::new().with_compute_dtype(FloatDType::F16),
+    };
+    args.clip
+        .into_iter()
+        .fold(config, TrainerConfig::with_clip_norm)
+}
+
+fn prepare(args: &Args) -> Result<(Checkpoint, Trainer<MaskedLm>, Course)> {
     let (rate, dropout) = (args.learning_rate, args.dropout);
     ensure!(
         rate.is_finite() && rate > 0.0,
@@ -76,6 +124,9 @@ fn prepare(args: &Args) -> Result<(Checkpoint, DataParallel<MaskedLm>, Trainer)>
         (0.0..1.0).contains(&dropout),
         "--dropout is {dropout}; give 0 or more, and less than 1"
     );
+    if let Some(clip) = args.clip {
+        ensure!(clip > 0.0, "--clip is {clip}; give a number above 0");
+    }
     let text = args.text.as_deref().map(text::read).transpose()?;
     let text = text.as_deref().unwrap_or(text::SAMPLE);
     let devices = parse_devices(&args.devices)?;
@@ -89,49 +140,79 @@ fn prepare(args: &Args) -> Result<(Checkpoint, DataParallel<MaskedLm>, Trainer)>
         frozen <= layers,
         "--freeze is {frozen}; this model has {layers} layers"
     );
+    if let Some(rank) = args.lora {
+        let width = config.hidden_size;
+        ensure!(
+            rank.get() <= width,
+            "--lora is {rank}; give at most this model's width, {width}"
+        );
+        ensure!(
+            frozen < layers,
+            "--freeze is {frozen}, which leaves no layer for --lora"
+        );
+    }
     let rows = text::tokenize(text, &checkpoint.tokenizer, config, args.max_tokens)?;
 
     let mut model = DataParallel::new(checkpoint.load(dropout, &home)?, devices)?;
     // The field is where it always was, and every replica sees the change.
     model.transformer.freeze_lowest(frozen);
+    if let Some(rank) = args.lora {
+        model = model.apply_lora(model::lora(rank.get(), frozen..layers));
+    }
+    let mut trainer = trainer_config(args).init(model, AdamWConfig::new().init())?;
+    if args.resume {
+        let loaded = trainer.load(args.output.join(RUN));
+        loaded.context("--resume needs a run that --save-every has saved, with the same flags")?;
+    }
 
-    let trainer = Trainer {
+    let course = Course {
         rows,
         masker: checkpoint.masker()?,
         batch_size: args.batch_size.get(),
+        accumulate: args.accumulate.get(),
+        steps: args.steps,
         rate,
         home,
     };
-    Ok((checkpoint, model, trainer))
+    Ok((checkpoint, trainer, course))
 }
 
 fn run(args: &Args) -> Result<()> {
-    let (checkpoint, mut model, trainer) = prepare(args)?;
+    let (checkpoint, mut trainer, course) = prepare(args)?;
     let cannot_save = || format!("cannot save in {}", args.output.display());
     // Found out now, and not when the training is over.
     let writable = std::fs::create_dir_all(&args.output);
     let writable = writable.and_then(|()| tempfile::tempdir_in(&args.output).map(drop));
     writable.with_context(cannot_save)?;
 
-    let (rows, replicas) = (trainer.rows.len(), model.replica_devices().len());
+    let (rows, replicas) = (course.rows.len(), trainer.model().replica_devices().len());
     println!("training on {rows} rows with {replicas} replicas");
-    println!("loss before {:.4}", trainer.measure(&model)?);
+    println!("loss before {:.4}", course.measure(trainer.model())?);
     let style = ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}, {eta} left")?;
-    let bar = ProgressBar::new(args.steps as u64).with_style(style);
-    trainer.train(&mut model, args.steps, |loss| {
-        bar.set_message(format!("loss {loss:.4}"));
+    let steps = (args.steps as u64).saturating_sub(trainer.steps());
+    let (bar, mut skipped) = (ProgressBar::new(steps).with_style(style), 0);
+    course.train(&mut trainer, |trainer, update| {
+        bar.set_message(format!("loss {:.4}", update.loss));
         bar.inc(1);
+        skipped += u64::from(!update.applied);
+        if update.applied && trainer.steps() % args.save_every == 0 {
+            trainer.save(args.output.join(RUN))?;
+        }
+        Ok(())
     })?;
     bar.finish();
-    eprintln!("{} steps took {:.1?}", args.steps, bar.elapsed());
+    eprintln!("{steps} steps took {:.1?}", bar.elapsed());
+    if skipped > 0 {
+        eprintln!("{skipped} of them were skipped, since a loss or a gradient was not finite");
+    }
 
-    let loss = trainer.measure(&model)?;
+    let loss = course.measure(trainer.model())?;
     ensure!(
         loss.is_finite(),
         "training diverged, so nothing is saved; lower --learning-rate"
     );
     checkpoint
-        .save(model, &args.output)
+        .save(trainer.into_model().materialize(), &args.output)
         .with_context(cannot_save)?;
     println!("saved in {}", args.output.display());
     println!("loss after {loss:.4}");

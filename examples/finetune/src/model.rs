@@ -1,6 +1,8 @@
 //! RoBERTa with its masked-language head. Nothing here knows about devices or replicas.
 
-use burn::module::Param;
+use std::ops::Range;
+
+use burn::module::{Lora, Param, ParamGroup};
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
 };
@@ -21,7 +23,7 @@ pub(crate) struct RobertaConfig {
     pub(crate) bos_token_id: u32,
     pub(crate) eos_token_id: u32,
     pub(crate) pad_token_id: u32,
-    hidden_size: usize,
+    pub(crate) hidden_size: usize,
     intermediate_size: usize,
     num_attention_heads: usize,
     max_position_embeddings: usize,
@@ -64,6 +66,15 @@ impl RobertaConfig {
         let first = self.pad_token_id as usize + 1;
         self.max_position_embeddings.saturating_sub(first)
     }
+}
+
+/// Adapters for the queries and the values of these layers.
+pub(crate) fn lora(rank: usize, layers: Range<usize>) -> Lora {
+    let paths = layers.flat_map(|layer| {
+        ["query", "value"]
+            .map(|name| format!("transformer.encoder.layers.{layer}.mha.{name}.weight"))
+    });
+    Lora::new(rank, 2.0 * rank as f64).set_param_group(ParamGroup::from_paths(paths.collect()))
 }
 
 #[derive(Module, Debug)]

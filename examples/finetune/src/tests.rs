@@ -1,14 +1,13 @@
-//! Quick tests on a tiny random model, and two ignored ones on the real one:
+//! Quick tests on a tiny random model, and ignored ones on the real one:
 //! `cargo test --release -p finetune -- --ignored --nocapture --test-threads 1`
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
-use burn::prelude::*;
 use burn_data_parallel::{Exchange, NamedTensors};
 use serde_json::json;
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 use super::*;
 
@@ -49,17 +48,39 @@ fn largest_gap(a: impl IntoIterator<Item = f32>, b: impl IntoIterator<Item = f32
     gaps.max_by(f32::total_cmp).unwrap()
 }
 
+/// The loss of each step.
+fn curve(flags: &[&str]) -> Vec<f32> {
+    let (_, mut trainer, course) = prepare(&args(flags)).unwrap();
+    let mut curve = Vec::new();
+    let trained = course.train(&mut trainer, |_, update| {
+        curve.push(update.loss as f32);
+        Ok(())
+    });
+    trained.map(|()| curve).unwrap()
+}
+
 /// The largest gap between the loss curves of one replica and of two.
 fn gap_between_curves(flags: &[&str]) -> f32 {
-    let [one, two] = ["cpu:1", "cpu:2"].map(|devices| {
-        let args = args(&[flags, &["--devices", devices]].concat());
-        let (_, mut model, trainer) = prepare(&args).unwrap();
-        let mut curve = vec![trainer.measure(&model).unwrap()];
-        let trained = trainer.train(&mut model, args.steps, |loss| curve.push(loss));
-        trained.unwrap();
-        curve
-    });
+    let [one, two] = ["cpu:1", "cpu:2"].map(|on| curve(&[flags, &["--devices", on]].concat()));
     largest_gap(one, two)
+}
+
+fn weights(folder: &TempDir) -> NamedTensors {
+    let net = Checkpoint::open(name(folder)).unwrap();
+    let net = net.load(0.0, &Device::flex().autodiff()).unwrap();
+    net.named_parameters().unwrap()
+}
+
+/// Runs `reference.py`, which leaves its answer in `file`.
+fn reference(task: &str, file: &NamedTempFile, rest: &[&str]) -> NamedTensors {
+    let mut python = Command::new(std::env::var("DP_TEST_PYTHON").unwrap_or("python3".into()));
+    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/reference.py"));
+    python
+        .args([task, &args(&[]).model])
+        .arg(file.path())
+        .args(rest);
+    assert!(python.status().unwrap().success());
+    NamedTensors::load(file.path()).unwrap()
 }
 
 #[test]
@@ -79,16 +100,11 @@ fn two_replicas_have_the_loss_curve_of_one() {
 #[test]
 fn the_result_loads_bare_and_its_frozen_layers_have_not_moved() {
     let folder = tiny_model();
-    let weights = || {
-        let net = Checkpoint::open(name(&folder)).unwrap();
-        let net = net.load(0.0, &Device::flex().autodiff()).unwrap();
-        net.named_parameters().unwrap()
-    };
-    let before = weights();
+    let before = weights(&folder);
     let folders = ["--model", name(&folder), "--output", name(&folder)];
     let flags = ["--steps", "1", "--batch-size", "4", "--max-tokens", "6"];
     run(&args(&[&folders[..], &flags].concat())).unwrap();
-    let after = weights();
+    let after = weights(&folder);
     for name in before.names().filter(|name| name.ends_with("weight")) {
         let trains = name.starts_with("head.") || name.contains("layers.2.");
         assert_eq!(before[name] != after[name], trains, "{name}");
@@ -96,8 +112,30 @@ fn the_result_loads_bare_and_its_frozen_layers_have_not_moved() {
 }
 
 #[test]
+fn a_resumed_run_with_every_option_ends_where_the_whole_one_did() {
+    let (start, output) = (tiny_model(), TempDir::new().unwrap());
+    let flags = "--steps 3 --save-every 2 --batch-size 3 --max-tokens 6 --learning-rate 0.01 \
+                 --precision bf16 --clip 1 --accumulate 2 --lora 2";
+    let mut flags = Vec::from_iter(flags.split(' '));
+    flags.extend(["--model", name(&start), "--output", name(&output)]);
+    run(&args(&flags)).unwrap();
+    let (before, whole) = (weights(&start), weights(&output));
+    // The adapters have been folded in.
+    assert!(before.names().eq(whole.names()));
+    let changed = before.names().filter(|name| before[*name] != whole[*name]);
+    let expected =
+        ["query", "value"].map(|n| format!("transformer.encoder.layers.2.mha.{n}.weight"));
+    assert_eq!(Vec::from_iter(changed), expected);
+
+    flags.push("--resume");
+    assert_eq!(curve(&flags).len(), 1);
+    run(&args(&flags)).unwrap();
+    assert_eq!(weights(&output), whole);
+}
+
+#[test]
 fn text_reads_alike_however_it_was_saved() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = NamedTempFile::new().unwrap();
     let read = |bytes: &[u8]| {
         fs::write(&file, bytes).unwrap();
         text::read(file.path()).map(|text| text::lines(&text).collect::<Vec<_>>().join("|"))
@@ -122,7 +160,8 @@ fn text_reads_alike_however_it_was_saved() {
 #[test]
 fn bad_flags_are_named() {
     let folder = tiny_model();
-    for flag in ["--freeze=4", "--max-tokens=129", "--learning-rate=NaN"] {
+    let flags = "--freeze=4 --max-tokens=129 --learning-rate=NaN --clip=0 --lora=9 --resume";
+    for flag in flags.split(' ') {
         let error = prepare(&args(&["--model", name(&folder), flag])).err();
         let error = error.unwrap().to_string();
         assert!(
@@ -149,18 +188,13 @@ fn robertas_logits_are_those_of_transformers() {
         "A na\u{ef}ve caf\u{e9} sold 1,024 croissants before 9 o'clock, and then it closed.",
     ];
     let args = args(&["--devices", "cpu:2"]);
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let mut python = Command::new(std::env::var("DP_TEST_PYTHON").unwrap_or("python3".into()));
-    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/reference.py"));
-    python.arg(&args.model).arg(file.path()).args(sentences);
-    assert!(python.status().unwrap().success());
-    let theirs = NamedTensors::load(file.path()).unwrap();
+    let theirs = reference("logits", &NamedTempFile::new().unwrap(), &sentences);
 
-    let (checkpoint, model, _) = prepare(&args).unwrap();
+    let (checkpoint, trainer, _) = prepare(&args).unwrap();
     let (config, text) = (&checkpoint.config, sentences.join("\n"));
     let rows = text::tokenize(&text, &checkpoint.tokenizer, config, 128).unwrap();
     let tokens = batch::padded(&rows, config.pad_token_id, &Device::flex());
-    let ours = model.valid().par_run(tokens, |net, tokens| {
+    let ours = trainer.model().valid().par_run(tokens, |net, tokens| {
         let is_real = tokens
             .clone()
             .flatten::<1>(0, 1)
@@ -171,5 +205,40 @@ fn robertas_logits_are_those_of_transformers() {
     assert_eq!(ours.shape(), theirs.shape());
     let gap = largest_gap(ours.iter::<f32>(), theirs.iter::<f32>());
     println!("largest gap between the logits {gap:.1e}");
+    assert!(gap < 1e-3);
+}
+
+#[test]
+#[ignore = "downloads RoBERTa, and needs DP_TEST_PYTHON to name a Python with transformers"]
+fn robertas_losses_are_those_of_pytorch() {
+    let flags = [
+        "--devices",
+        "cpu:2",
+        "--steps",
+        "8",
+        "--freeze",
+        "8",
+        "--clip",
+        "1",
+    ];
+    let (_, _, course) = prepare(&args(&flags)).unwrap();
+    let labelled = |(step, batch): (usize, batch::Batch)| {
+        let [rows, width] = batch.tokens.dims();
+        let mut both = Vec::from_iter(batch.tokens.to_data().iter::<i64>());
+        for answers in batch.answers {
+            let mut labels = vec![-100; width];
+            answers
+                .into_iter()
+                .for_each(|(at, token)| labels[at] = token.into());
+            both.extend(labels);
+        }
+        (step.to_string(), TensorData::new(both, [2, rows, width]))
+    };
+    let batches: NamedTensors = course.batches().take(8).enumerate().map(labelled).collect();
+    let file = NamedTempFile::new().unwrap();
+    batches.save(file.path()).unwrap();
+    let theirs = reference("losses", &file, &["8", &course.rate.to_string(), "1"]);
+    let gap = largest_gap(curve(&flags), theirs["losses"].iter::<f32>());
+    println!("largest gap to PyTorch's losses {gap:.1e}");
     assert!(gap < 1e-3);
 }

@@ -9,7 +9,7 @@ use super::{Measure, Scatter, Split};
 use crate::batch::Shared;
 use crate::compat::isolate;
 use crate::error::Error;
-use crate::params::{Layout, tracked};
+use crate::params::{Layout, cast, cast_values, overwrite, tracked};
 use crate::runtime::Content;
 use crate::store::{Leaves, Placement, Templates};
 
@@ -59,12 +59,21 @@ fn constant_replicas<T: Module + 'static>(
         .collect();
     let mut placement = Placement::new(&module, &endpoints, transport)?;
     placement.converts_ints &= split.converts_ints;
-    let statistics = placement.statistics(&module, transport)?;
+    let mut statistics = placement.statistics(&module, transport)?;
     let copies = placement.copies(&module, |_| false, &store, transport)?;
     let mut modules = placement
         .assemble(&module, &statistics, &[], &copies, transport)?
         .modules;
     modules.insert(0, module);
+    if let Some(dtype) = split.float {
+        for module in &mut modules {
+            let values = cast_values(module, &placement.layout, dtype, |_| true);
+            *module = overwrite(isolate(module), values);
+        }
+        for value in statistics.iter_mut().flatten().flatten() {
+            *value = cast(value.clone(), dtype);
+        }
+    }
     Ok(placement.instances(
         &Templates {
             modules,

@@ -4,7 +4,7 @@ use std::any::TypeId;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
 
 use super::{Measure, Scatter};
 use crate::batch::Shard;
@@ -37,6 +37,8 @@ pub struct Split<'a> {
     pub(crate) dim: usize,
     pub(crate) differentiable: bool,
     pub(crate) converts_ints: bool,
+    /// The type that floats are cast to, once they have arrived.
+    pub(crate) float: Option<DType>,
     pub(crate) graph: SharedGraph,
 }
 
@@ -52,6 +54,7 @@ impl<'a> Split<'a> {
             dim: 0,
             differentiable,
             converts_ints: false,
+            float: None,
             graph: SharedGraph::default(),
         }
     }

@@ -7,7 +7,7 @@ use super::{Measure, Scatter, Split};
 use crate::batch::{Along, Apart, Rows, Samples};
 use crate::compat::convert_ints;
 use crate::error::Error;
-use crate::params::{AnyTensor, rename_kind, tracked, with_context};
+use crate::params::{AnyTensor, cast, rename_kind, tracked, with_context};
 use crate::runtime::Content;
 
 impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
@@ -44,7 +44,10 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
                 .send(shard, &piece.endpoint, Content::Batch)?;
             let shard = match AnyTensor::new(shard) {
                 // A new node, so that a closure which makes it a leaf has not reached outside.
-                AnyTensor::Float(plain) if !split.differentiable => {
+                AnyTensor::Float(mut plain) if !split.differentiable => {
+                    if let Some(dtype) = split.float.filter(|_| plain.dtype().is_float()) {
+                        plain = cast(plain, dtype);
+                    }
                     with_context(plain.without_autodiff(), &device).into()
                 }
                 shard if split.converts_ints => {

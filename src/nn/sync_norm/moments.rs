@@ -11,7 +11,7 @@ use burn::backend::{Autodiff, Flex};
 use burn::module::ParamId;
 use burn::tensor::{Device, Tensor, TensorData};
 
-use crate::params::{cast, with_context};
+use crate::params::{cast, widen, with_context};
 use crate::runtime::{Graphs, Member, Topic, cpu_hop};
 
 /// The mean and variance of the whole batch, from those of this replica's `count` values.
@@ -96,10 +96,12 @@ impl Backward<Flex, 1> for AllReduce {
                  the loss as tensors, and not inside `Rows`",
             );
             // The replica's gradients are later multiplied by its weight, or by 1 if that is 0.
+            let is_finite = |grad: &Tensor<2>| grad.clone().is_finite().all().into_scalar::<bool>();
+            let is_left_out = member.loss_weight() == 0.0;
             let weight = match member.loss_weight() {
                 0.0 => {
                     assert!(
-                        grad.clone().is_finite().all().into_scalar::<bool>(),
+                        is_finite(&grad),
                         "a shard of weight 0 has NaN gradients, which SyncBatchNorm would share; \
                          have its loss divide by at least 1"
                     );
@@ -108,8 +110,14 @@ impl Backward<Flex, 1> for AllReduce {
                 weight => weight,
             };
             let add = |all| Tensor::<2>::cat(all, 0).sum_dim(0);
-            let sum = member.exchange(Topic::MomentGradients(layer), grad * weight, add);
-            (sum / weight).try_into_primitive::<Flex>().expect(ON_CPU)
+            let dtype = grad.dtype();
+            let sum = member.exchange(Topic::MomentGradients(layer), widen(grad) * weight, add);
+            let sum = cast(sum / weight, dtype);
+            // What has overflowed in another shard is not this one's fault at the next layer.
+            if is_left_out && !is_finite(&sum) {
+                member.set_loss_weight(1.0);
+            }
+            sum.try_into_primitive::<Flex>().expect(ON_CPU)
         });
     }
 }

@@ -37,8 +37,13 @@ impl Transport {
         &self,
         tensor: Tensor<D, K>,
     ) -> Result<TensorData, Error> {
+        self.read_any(AnyTensor::new(tensor))
+    }
+
+    /// As `read`.
+    pub(crate) fn read_any(&self, tensor: AnyTensor) -> Result<TensorData, Error> {
         let source = self.locate(&tensor.device());
-        self.read_from(tensor, &source)
+        self.finish_read(self.start_read(tensor, &source)?)
     }
 
     /// As `read`, for a tensor that should be on `likely`.

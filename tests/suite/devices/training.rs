@@ -148,3 +148,31 @@ fn a_panic_names_its_device_and_the_next_call_works() {
         assert_eq!(step.unwrap().grads.len(), 4);
     }
 }
+
+#[test]
+fn a_trainer_clips_resumes_and_ends_at_the_bare_weights() {
+    let folder = tempfile::tempdir().unwrap();
+    for setup in setups() {
+        let (adam, net) = (burn::optim::AdamConfig::new().init(), |on: &Device| {
+            Mlp::wide(150, on)
+        });
+        let config = burn_data_parallel::TrainerConfig::new().with_clip_norm(0.5);
+        let mut trainer = config.init(setup.wrap(net), adam.clone()).unwrap();
+        let mut bare = crate::trainer::Bare::new(net(&home()), adam);
+        bare.clip = 0.5;
+        for seed in 0..3 {
+            let data = |on: &Device| batch(setup.rows(), seed, on);
+            let update = trainer
+                .step(0.01, data(&setup.home), Mlp::mean_loss)
+                .unwrap();
+            let expected = bare.step(|net| net.loss(data(&home())));
+            assert_within(&[update.loss, update.grad_norm], &expected, 1e-3);
+            if seed == 1 {
+                trainer.save(folder.path().join("run")).unwrap();
+                trainer.load(folder.path().join("run")).unwrap();
+            }
+        }
+        setup.assert_home(&trainer.model().devices());
+        assert_named_within(&state(trainer.model()), &state(&bare.net), 1e-3);
+    }
+}

@@ -1,0 +1,148 @@
+//! Finding out whether an optimizer treats each element of a parameter by itself.
+//!
+//! Only then can the parameter be cut among replicas. A `ModuleOptimizer` hides its type, its groups
+//! and their clipping, so it is put to two tests. The first takes no step, since an optimizer that we do
+//! not know may count its calls: its state must have the fields of one of burn's element-wise rules.
+//! The second finds what that leaves open, such as clipping by norm: a few steps on a tiny tensor must
+//! give the same weights whole and in halves.
+
+use burn::module::ParamId;
+use burn::optim::ModuleOptimizer;
+use burn::tensor::{DType, Shape, Tensor};
+
+use super::{SavedState, loaded_type, step_parameter};
+use crate::error::catch;
+use crate::params::Flat;
+
+const SGD: &[&str] = &["momentum.velocity"];
+
+/// The fields of each rule's state. Those called `time` are numbers, and the others tensors.
+const RULES: [&[&str]; 6] = [
+    SGD,
+    // Adam and AdamW
+    &[
+        "momentum.max_moment_2",
+        "momentum.moment_1",
+        "momentum.moment_2",
+        "momentum.time",
+    ],
+    // AdaGrad
+    &["lr_decay.sum", "lr_decay.time"],
+    // Lion
+    &["momentum"],
+    // RMSProp
+    &[
+        "centered.avg",
+        "centered.grad_avg",
+        "momentum.buf",
+        "square_avg.square_avg",
+    ],
+    // Adan
+    &[
+        "momentum.exp_avg",
+        "momentum.exp_avg_diff",
+        "momentum.exp_avg_sq",
+        "momentum.neg_pre_grad",
+        "momentum.time",
+    ],
+];
+
+/// Whether `blank`, which has no state, can step on this parameter in flat parts. Those are joined
+/// and cut anew through records, so a record must also keep the parameter's type.
+pub(crate) fn is_elementwise(
+    blank: &ModuleOptimizer,
+    name: (ParamId, &str),
+    rank: usize,
+    dtype: DType,
+) -> bool {
+    let test = || {
+        loaded_type() == dtype
+            && has_known_state(blank, name, rank)
+            && steps_alike_in_halves(blank, name, rank)
+    };
+    catch(test) == Ok(true)
+}
+
+fn has_known_state(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> bool {
+    let kept = |fields: &[&str]| {
+        let offered = SavedState::with_fields(name, rank, fields);
+        offered.as_loaded_by(blank).ok()?.fields_of(name.0)
+    };
+    let mut all = RULES.concat();
+    all.sort_unstable();
+    all.dedup();
+    kept(&all).is_some_and(|fields| {
+        // Muon has SGD's one field, but cannot do without it.
+        RULES.iter().any(|rule| *rule == fields) && (fields != SGD || kept(&[]).is_some())
+    })
+}
+
+fn steps_alike_in_halves(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> bool {
+    let device = crate::devices::flex().unwrap_or_default();
+    let start = Flat::from_floats([0.3, -0.7, 1.1, 0.2, -0.4, 0.9, 0.5, -1.3], &device);
+    // The second half is large enough to set off any clipping.
+    let sizes = Flat::from_floats([1.0, 2.0, 0.5, 3.0, 1e15, 2e15, 3e15, 1e14], &device);
+    let grads = [1.0, -0.3, 0.6].map(|shift| (start.clone() + shift) * sizes.clone());
+    let train = |first: usize, shape: Shape| {
+        let mut optimizer = blank.clone();
+        let part = |all: &Flat| all.clone().narrow(0, first, shape.num_elements());
+        grads.iter().fold(part(&start), |value, grad| {
+            let operands = [value, part(grad)];
+            step_parameter(&mut optimizer, &0.1.into(), name, &shape, operands)
+        })
+    };
+    let mut dims = vec![1; rank];
+    dims[0] = 2;
+    dims[rank - 1] *= 4;
+    let whole = train(0, dims.into());
+    let halves = Tensor::cat([0, 4].map(|first| train(first, [4].into())).into(), 0);
+    whole.all_close(halves, Some(1e-5), Some(1e-7))
+}
+
+#[cfg(all(test, feature = "flex"))]
+mod tests {
+    use burn::grad_clipping::GradientClipping;
+    use burn::module::ParamGroup;
+    use burn::optim::*;
+
+    use super::*;
+
+    #[test]
+    fn burns_rules_are_told_apart() {
+        let is_cut = |optimizer: &ModuleOptimizer, id| {
+            let verdicts =
+                [1, 2, 4].map(|rank| is_elementwise(optimizer, (id, "w"), rank, DType::F32));
+            assert!(verdicts == [true; 3] || verdicts == [false; 3]);
+            verdicts[0]
+        };
+        let (id, adam) = (ParamId::new(), || AdamConfig::new().init());
+        let momentum = Some(momentum::MomentumConfig::new());
+        for optimizer in [
+            adam(),
+            adam().with_grad_clipping(GradientClipping::Value(0.1)),
+            AdamWConfig::new().with_amsgrad(true).init(),
+            SgdConfig::new().init(),
+            SgdConfig::new().with_momentum(momentum).init(),
+            AdaGradConfig::new().init(),
+            LionConfig::new().init(),
+            RmsPropConfig::new().init(),
+            AdanConfig::new().init(),
+        ] {
+            assert!(is_cut(&optimizer, id));
+        }
+        let group = ParamGroup::from_ids(vec![id]);
+        let clipped = Some(GradientClipping::Norm(1e6));
+        let grouped = adam().with_group(group, AdamConfig::new().build(), clipped);
+        assert!(is_cut(&grouped, ParamId::new()));
+        for optimizer in [
+            grouped,
+            adam().with_grad_clipping(GradientClipping::Norm(1.0)),
+            MuonConfig::new().init(),
+            LambConfig::new().init(),
+            AdafactorConfig::new().init(),
+        ] {
+            assert!(!is_cut(&optimizer, id));
+        }
+        assert!(!is_elementwise(&adam(), (id, "w"), 2, DType::F64));
+    }
+}

@@ -1,0 +1,77 @@
+//! A module's tensors as burn records them.
+//!
+//! burn's own `into_record` reads without a deadline, and its `load_record` replaces the ids.
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
+
+use super::AnyTensor;
+
+/// A tensor of any kind, in the layout that it is saved in.
+pub(crate) struct Recorded {
+    pub(crate) path: String,
+    pub(crate) id: ParamId,
+    pub(crate) tensor: AnyTensor,
+}
+
+/// In the order of a visit.
+pub(crate) fn recorded<M: Module>(module: &M) -> Vec<Recorded> {
+    let mut recorder = Recorder::default();
+    module.visit(&mut recorder);
+    recorder.found
+}
+
+/// Puts in one value for each tensor that `recorded` lists. Each keeps its id and its type.
+pub(crate) fn load_recorded<M: Module>(module: M, values: Vec<TensorData>) -> M {
+    module.map(&mut Loader(values.into_iter()))
+}
+
+#[derive(Default)]
+struct Recorder {
+    names: Vec<String>,
+    found: Vec<Recorded>,
+}
+
+macro_rules! record {
+    ($($visit:ident: $Kind:ty),*) => {$(
+        fn $visit<const D: usize>(&mut self, param: &Param<Tensor<D, $Kind>>) {
+            self.found.push(Recorded {
+                path: self.names.join("."),
+                id: param.id,
+                tensor: AnyTensor::new(param.transform_for_save().val()),
+            });
+        }
+    )*};
+}
+
+impl ModuleVisitor for Recorder {
+    fn enter_module(&mut self, name: &str, _container_type: &str) {
+        self.names.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _name: &str, _container_type: &str) {
+        self.names.pop();
+    }
+
+    record!(visit_float: burn::tensor::Float, visit_int: Int, visit_bool: Bool);
+}
+
+struct Loader(std::vec::IntoIter<TensorData>);
+
+macro_rules! load {
+    ($($map:ident: $Kind:ty),*) => {$(
+        fn $map<const D: usize>(&mut self, param: Param<Tensor<D, $Kind>>) -> Param<Tensor<D, $Kind>> {
+            let data = self.0.next().expect("`map` and `visit` meet the same fields");
+            let dtype = match (param.dtype(), data.dtype()) {
+                (DType::QFloat(_), saved) | (_, saved @ DType::QFloat(_)) => saved,
+                (own, _) => own,
+            };
+            let (tensor, id) = (Tensor::from_data(data, (&param.device(), dtype)), param.id);
+            param.transform_for_load(tensor, id)
+        }
+    )*};
+}
+
+impl ModuleMapper for Loader {
+    load!(map_float: burn::tensor::Float, map_int: Int, map_bool: Bool);
+}

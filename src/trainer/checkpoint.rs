@@ -1,0 +1,225 @@
+//! The file that a run resumes from.
+//!
+//! It is two burnpacks, one after the other. The first is the model's record, with the trainer's
+//! numbers added as scalars. burn reads no further than its end, so the file opens as a plain model.
+//! The second is the plain optimizer's record.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
+use std::path::Path;
+
+use burn::module::{Module, ParamId};
+use burn::store::burn_pack::{Reader, Scalar, Tensor, Writer};
+use burn::tensor::{Bytes, DType, TensorData};
+
+use super::{LossScale, State, Trainer};
+use crate::compat::{SavedState, isolate};
+use crate::error::{Error, catch};
+use crate::file;
+use crate::params::{Recorded, load_recorded, recorded};
+
+/// The newest format, which is the one that is written.
+const FORMAT: u64 = 1;
+
+const FORMAT_KEY: &str = "trainer.format";
+const STEPS: &str = "trainer.steps";
+const OPTIMIZER_BYTES: &str = "trainer.optimizer_bytes";
+const LOSS_SCALE: &str = "trainer.loss_scale";
+const GOOD_STEPS: &str = "trainer.good_steps";
+
+struct Checkpoint {
+    /// By path, each with the id that it was saved under.
+    weights: BTreeMap<String, (Option<u64>, TensorData)>,
+    optimizer: SavedState,
+    steps: u64,
+    loss_scale: Option<LossScale>,
+}
+
+impl<M: Module> Trainer<M> {
+    /// Writes the weights, the optimizer's state, the loss scale and the step count to one file.
+    /// Whatever happens meanwhile, the file is the old checkpoint or the new one.
+    ///
+    /// The weights also open in a bare model, with burn's `load_file`. Your place in the data, the
+    /// scheduler and the random seed are not in it; derive them from [`steps`](Self::steps).
+    ///
+    /// # Errors
+    ///
+    /// If a device does not answer, or the file cannot be written.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let transport = &self.model.mesh().transport;
+        let pack = |Recorded { path, id, tensor }| {
+            let (bytes, shape, dtype) = transport.read_any(tensor)?.into_parts();
+            Ok(Tensor::new(path, dtype, shape, Some(id.val()), bytes))
+        };
+        let tensors = self.model.attempt(|| {
+            // burn reads the optimizer's state without a deadline.
+            transport.sync(self.state.holders())?;
+            let tensors = self.tensors("save")?.into_iter().map(pack);
+            tensors.collect::<Result<_, Error>>()
+        })?;
+        let optimizer = self.state.save()?.into_bytes()?;
+
+        let mut writer = Writer::new(tensors)
+            .with_scalar(FORMAT_KEY, FORMAT.into())
+            .with_scalar(STEPS, self.steps.into())
+            .with_scalar(OPTIMIZER_BYTES, optimizer.len().into());
+        if let Some(LossScale { value, good_steps }) = self.loss_scale {
+            writer = writer.with_scalar(LOSS_SCALE, value.into());
+            writer = writer.with_scalar(GOOD_STEPS, good_steps.into());
+        }
+        let weights = (writer.into_bytes())
+            .map_err(|error| Error::format(format!("cannot record the model: {error}")))?;
+        file::replace(path.as_ref(), &[&weights, &optimizer])
+    }
+
+    /// Goes on from a checkpoint of the same model and optimizer, saved with any number of devices.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be read, is damaged, comes from a later version of this crate, or belongs
+    /// to another model or kind of optimizer. Nothing has changed then.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let path = path.as_ref();
+        let mut checkpoint = Checkpoint::parse(file::read(path)?)
+            .map_err(|reason| Error::format(format!("cannot load {}: {reason}", path.display())))?;
+        let own = self.tensors("load")?;
+        checkpoint.check(&own)?;
+
+        // Ids are random, and the optimizer's groups may name those of this model.
+        let saved_id = |own: &Recorded| Some((checkpoint.weights[&own.path].0?, own.id));
+        let ids: HashMap<u64, ParamId> = own.iter().filter_map(saved_id).collect();
+        let state = checkpoint.optimizer.rename(|id| ids.get(&id).copied());
+        let foreign = state.foreign_to(&self.state.blank)?;
+        if let Some(first) = own.iter().find(|own| foreign.contains(&own.id)) {
+            return Err(Error::format(format!(
+                "cannot load {}: its state for `{}` is of another kind of optimizer; resume with \
+                 the one that it was saved with, or take the weights alone with `load_file`",
+                path.display(),
+                first.path
+            )));
+        }
+
+        let values = own
+            .iter()
+            .filter_map(|own| checkpoint.weights.remove(&own.path));
+        let values = values.map(|(_, data)| data).collect();
+        let module = self.model.attempt(|| {
+            let load = || load_recorded(isolate::<M>(&self.model), values);
+            let module = catch(load).map_err(|message| panicked("load", message))?;
+            let tensors = crate::params::visited_tensors(&module).into_iter();
+            let placement = self.model.placement()?;
+            let transport = &self.model.mesh().transport;
+            transport.confirm(placement.topology.home(), tensors.map(|found| found.tensor))?;
+            Ok(module)
+        })?;
+        self.model.replace(module);
+        self.state = State::loaded(self.state.blank.clone(), state);
+        self.steps = checkpoint.steps;
+        if let Some(scale) = &mut self.loss_scale {
+            *scale = checkpoint.loss_scale.unwrap_or_default();
+        }
+        Ok(())
+    }
+
+    fn tensors(&self, stage: &'static str) -> Result<Vec<Recorded>, Error> {
+        // `valid` applies the updates that wait in running statistics.
+        catch(|| recorded(&M::valid(&self.model))).map_err(|message| panicked(stage, message))
+    }
+}
+
+fn panicked(stage: &'static str, message: String) -> Error {
+    Error::Panic { stage, message }
+}
+
+fn damaged(detail: impl Display) -> String {
+    format!(
+        "it is cut off, damaged or no checkpoint ({detail}); use one that `Trainer::save` wrote"
+    )
+}
+
+impl Checkpoint {
+    fn parse(bytes: Vec<u8>) -> Result<Self, String> {
+        let bytes = Bytes::from_bytes_vec(bytes).shared();
+        let reader = Reader::from_bytes(bytes.clone()).map_err(damaged)?;
+        let scalars = reader.scalars().clone();
+        let count = |key: &str| {
+            let count = scalars
+                .get(key)
+                .and_then(|value| u64::try_from(*value).ok());
+            count.ok_or_else(|| damaged(format_args!("it lacks `{key}`")))
+        };
+        if !scalars.contains_key(FORMAT_KEY) {
+            return Err(
+                "it is a plain record, without a trainer's state; put it into the model \
+                        with `load_file`, before you make the trainer"
+                    .to_owned(),
+            );
+        }
+        let format = count(FORMAT_KEY)?;
+        if format > FORMAT {
+            return Err(format!(
+                "it has format {format}, and this version reads up to {FORMAT}; update \
+                 burn-data-parallel"
+            ));
+        }
+        let loss_scale = match scalars.get(LOSS_SCALE) {
+            Some(&Scalar::Float(value)) => {
+                let good_steps = count(GOOD_STEPS)?;
+                let scale = Some(LossScale { value, good_steps }).filter(|scale| scale.is_valid());
+                Some(scale.ok_or_else(|| damaged("its loss scale is out of range"))?)
+            }
+            _ => None,
+        };
+
+        let mut optimizer = SavedState::default();
+        let start = (bytes.len() as u64).checked_sub(count(OPTIMIZER_BYTES)?);
+        let tail = start.and_then(|start| bytes.view(start as usize, bytes.len()).ok());
+        tail.and_then(|tail| optimizer.add_bytes(tail).ok())
+            .ok_or_else(|| damaged("the optimizer's state cannot be read"))?;
+        let unpack = |tensor: Tensor| {
+            let (path, dtype, shape, id, bytes) = tensor.into_parts().map_err(damaged)?;
+            let data = TensorData::try_from_bytes(bytes, shape, dtype).map_err(damaged)?;
+            Ok((path, (id, data)))
+        };
+        let weights = reader.into_tensors().map_err(damaged)?.into_iter();
+        Ok(Self {
+            weights: weights.map(unpack).collect::<Result<_, String>>()?,
+            steps: count(STEPS)?,
+            optimizer,
+            loss_scale,
+        })
+    }
+
+    /// Refuses the checkpoint of another model than the one with these tensors.
+    fn check(&self, own: &[Recorded]) -> Result<(), Error> {
+        let kind = |dtype: DType| (dtype.is_bool(), dtype.is_int() || dtype.is_uint());
+        let (mut problems, mut unused) = (Vec::new(), BTreeMap::from_iter(&self.weights));
+        for Recorded { path, tensor, .. } in own {
+            let (shape, dtype) = (tensor.shape(), tensor.dtype());
+            match unused.remove(path) {
+                None => problems.push(format!(
+                    "`{path}` is in the model, but not in the checkpoint"
+                )),
+                Some((_, data)) if *data.shape() != shape || kind(data.dtype()) != kind(dtype) => {
+                    problems.push(format!(
+                        "`{path}` is {dtype:?} {:?} in the model, but {:?} {:?} in the checkpoint",
+                        shape.as_slice(),
+                        data.dtype(),
+                        data.shape().as_slice(),
+                    ));
+                }
+                Some(_) => {}
+            }
+        }
+        let unused = unused.into_keys();
+        problems.extend(
+            unused.map(|path| format!("`{path}` is in the checkpoint, but not in the model")),
+        );
+        if problems.is_empty() {
+            return Ok(());
+        }
+        let cure = "the checkpoint is another model's; build the model as it was when it was saved";
+        problems.insert(0, cure.to_owned());
+        Err(Error::Mismatch { problems })
+    }
+}

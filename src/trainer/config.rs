@@ -1,0 +1,74 @@
+//! The options of a trainer.
+
+use burn::module::Module;
+use burn::optim::ModuleOptimizer;
+use burn::tensor::FloatDType;
+
+use super::{LossScale, Precision, State, Trainer};
+use crate::error::Error;
+use crate::wrapper::DataParallel;
+
+/// The options of a [`Trainer`]. By default it does what the plain optimizer does, and no more.
+#[derive(Clone, Debug, Default)]
+#[must_use = "call `init` to make the trainer"]
+pub struct TrainerConfig {
+    pub(super) clip_norm: Option<f64>,
+    compute_dtype: Option<FloatDType>,
+}
+
+impl TrainerConfig {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Scales the gradients down where the L2 norm of all of them together is above `max`, as
+    /// PyTorch's `clip_grad_norm_` does. burn's own `GradientClipping` takes each tensor by itself.
+    pub fn with_clip_norm(mut self, max: f64) -> Self {
+        self.clip_norm = Some(max);
+        self
+    }
+
+    /// Runs the forward and backward passes in `dtype`, usually bf16. The model keeps its f32 weights,
+    /// which the optimizer updates, and gradients are added up in f32.
+    ///
+    /// The closure receives the module and the batch with their floats cast, [`Shared`](crate::Shared)
+    /// ones too. Cast logits to f32 before the loss. A tensor that the closure makes, or that the module
+    /// holds outside a `Param`, has to be cast where it is used: `mask.cast(x.dtype())`.
+    ///
+    /// In f16 the loss is scaled so that small gradients survive. The scale starts at 2¹⁵, halves
+    /// when gradients overflow, which skips that update, and doubles after 2,000 good ones.
+    pub fn with_compute_dtype(mut self, dtype: FloatDType) -> Self {
+        self.compute_dtype = Some(dtype);
+        self
+    }
+
+    /// Makes a trainer of `model` and any of burn's optimizers, with whatever state that has.
+    ///
+    /// # Errors
+    ///
+    /// If the clipping norm is not positive, a device cannot compute in the type asked for, or a
+    /// type is asked for and the weights are in half precision themselves.
+    pub fn init<M: Module>(
+        &self,
+        model: DataParallel<M>,
+        optimizer: ModuleOptimizer,
+    ) -> Result<Trainer<M>, Error> {
+        if let Some(max) = self.clip_norm.filter(|max| max.is_nan() || *max <= 0.0) {
+            return Err(Error::config(format!(
+                "`with_clip_norm({max})` would erase every gradient; give a norm above 0, such as 1.0"
+            )));
+        }
+        let precision = self
+            .compute_dtype
+            .map(|to| Precision::new(to.into(), &model));
+        Ok(Trainer {
+            precision: precision.transpose()?,
+            loss_scale: (self.compute_dtype == Some(FloatDType::F16)).then(LossScale::default),
+            state: State::new(optimizer),
+            config: self.clone(),
+            steps: 0,
+            model,
+        })
+    }
+}
