@@ -80,6 +80,18 @@ pub enum Error {
         message: String,
     },
 
+    /// A device has taken with it something that a [`Trainer`](crate::Trainer) cannot do without.
+    #[error("{} failed: {message}; {}", Label(device), cure)]
+    #[non_exhaustive]
+    Unrecoverable {
+        /// The device that failed.
+        device: Box<Device>,
+        /// What the back end reported.
+        message: String,
+        /// What is lost, and how to go on from a checkpoint.
+        cure: &'static str,
+    },
+
     /// Code on the calling thread panicked, such as a hand-written `Scatter` or `Gather`.
     #[error("the {stage} stage panicked: {message}")]
     #[non_exhaustive]
@@ -206,7 +218,9 @@ impl Error {
     /// A panic may be a bug in the closure. Only [`Error::Device`] is a reason to give a device up.
     pub fn device(&self) -> Option<&Device> {
         match self {
-            Self::Replica { device, .. } | Self::Device { device, .. } => Some(device),
+            Self::Replica { device, .. }
+            | Self::Device { device, .. }
+            | Self::Unrecoverable { device, .. } => Some(device),
             _ => None,
         }
     }
@@ -258,12 +272,17 @@ pub(crate) fn is_out_of_memory(message: &str) -> bool {
     signs.iter().any(|sign| letters.contains(sign))
 }
 
+/// The message for a server that still runs, though its session has closed.
+pub(crate) const OPERATION_FAILED: &str = "an operation panicked there, which closed its session";
+
 fn device_cure(message: &str) -> &'static str {
-    match is_out_of_memory(message) {
-        true => {
-            "it is out of memory, so use `with_micro_batch`, or give it less through `with_shares`"
-        }
-        false => "if it is gone, go on without it through `set_devices`",
+    if is_out_of_memory(message) {
+        "it is out of memory, so use `with_micro_batch`, or give it less through `with_shares`"
+    } else if message == OPERATION_FAILED {
+        "the worker's log has the panic; mend that, and connect anew through `parse_devices` and \
+         `set_devices`"
+    } else {
+        "if it is gone, go on without it through `set_devices`"
     }
 }
 

@@ -54,7 +54,7 @@ impl Collective<'_> {
                 .collect());
         }
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
-        let (mut route, sizes) = tuning::choose(&items, self.ranks, self.transport.bucket_bytes);
+        let (mut route, sizes) = self.choose(&items)?;
         // Each of these goes through the host, so a ring would only add hops.
         if tensors.iter().any(|owned| owned.tensor.is_tracked()) {
             route = Route::Star;
@@ -89,12 +89,23 @@ impl Collective<'_> {
         self.deliver(tensors, content, Schedule::gather, |_| HOME)
     }
 
+    /// Takes each tensor to the rank that `targets` gives for its owner. It may arrive flattened.
+    pub(crate) fn relay(
+        &self,
+        tensors: Vec<Owned>,
+        targets: &[usize],
+        content: Content,
+    ) -> Result<Vec<AnyTensor>, Error> {
+        let schedule = |owners: &[usize], _| Schedule::relay(owners, targets);
+        self.deliver(tensors, content, schedule, |owner| targets[owner])
+    }
+
     fn deliver(
         &self,
         tensors: Vec<Owned>,
         content: Content,
-        schedule: fn(&[usize], usize) -> Schedule,
-        target: fn(usize) -> usize,
+        schedule: impl Fn(&[usize], usize) -> Schedule,
+        target: impl Fn(usize) -> usize,
     ) -> Result<Vec<AnyTensor>, Error> {
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
         let sizes = tuning::sizes(usize::MAX, self.ranks, self.transport.bucket_bytes);

@@ -13,7 +13,7 @@ use super::copy::owners;
 use super::partial::{Partial, Sums, accumulate};
 use super::schedule::{Move, Schedule};
 use super::unpack::{Unpacker, pack};
-use super::{Buffers, Collective, tuning};
+use super::{Buffers, Collective};
 use crate::error::Error;
 use crate::params::{AnyTensor, Flat, Values};
 use crate::runtime::{Content, Endpoint};
@@ -52,7 +52,7 @@ impl Collective<'_> {
         };
         let (indices, items): (Vec<_>, Vec<_>) =
             (0..summands.len()).filter(is_used).filter_map(item).unzip();
-        let (route, sizes) = tuning::choose(&items, self.ranks, self.transport.bucket_bytes);
+        let (route, sizes) = self.choose(&items)?;
         let chunks = plan_chunks(&items, sizes);
 
         let own = |(sums, endpoint): (&mut Sums, _)| Terms {

@@ -35,6 +35,9 @@ pub(crate) enum Route {
     Star,
     /// Each rank sends to any one that lacks a chunk, and receives from one.
     Swarm,
+    /// Each owner sends to every other rank itself. If they own alike, that is as quick as a ring, and
+    /// no rank waits for what it is to pass on.
+    Direct,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,8 +47,9 @@ pub(crate) struct Move {
     pub(crate) to: usize,
 }
 
-/// The moves of one round may all run at once. They are listed so that a rank other than the home
-/// sends before it receives, and the moves of one chunk from one rank are next to each other.
+/// The moves of one round may all run at once. On every route but the direct one, they are listed so
+/// that a rank other than the home sends before it receives, and the moves of one chunk from one rank
+/// are next to each other.
 #[derive(Debug, Default)]
 pub(crate) struct Schedule {
     pub(crate) rounds: Vec<Vec<Move>>,
@@ -59,17 +63,52 @@ impl Schedule {
             Route::Ring => Self::around_ring(owners, ranks),
             Route::Star => Self::through_home(owners, ranks),
             Route::Swarm => Self::in_swarm(owners, ranks),
+            Route::Direct => Self::all_to_all(owners, ranks).home_last(),
         }
     }
 
     /// Adds up each chunk over all ranks, and leaves the sum with its owner.
     pub(crate) fn reduce_scatter(owners: &[usize], ranks: usize, route: Route) -> Self {
-        Self::all_gather(owners, ranks, route).reversed()
+        match route {
+            Route::Direct => Self::all_to_all(owners, ranks).reversed().home_last(),
+            _ => Self::all_gather(owners, ranks, route).reversed(),
+        }
     }
 
     /// Takes each chunk from its owner to the home.
     pub(crate) fn gather(owners: &[usize], ranks: usize) -> Self {
         Self::scatter(owners, ranks).reversed()
+    }
+
+    /// Takes each chunk from its owner to the rank that `targets` gives for that owner.
+    pub(crate) fn relay(owners: &[usize], targets: &[usize]) -> Self {
+        let mut schedule = Self::default();
+        for (chunk, from, turn) in turns(owners, targets.len()) {
+            let to = targets[from];
+            schedule.round(turn).push(Move { chunk, from, to });
+        }
+        schedule
+    }
+
+    /// What the home sends to a server shares a connection with the orders to that server, and would
+    /// hold them up.
+    fn home_last(mut self) -> Self {
+        for round in &mut self.rounds {
+            round.sort_by_key(|step| step.from == HOME);
+        }
+        self
+    }
+
+    /// Each rank begins with its next neighbour, so that no two send to the same one at a time.
+    fn all_to_all(owners: &[usize], ranks: usize) -> Self {
+        let mut schedule = Self::default();
+        for distance in 1..ranks {
+            for (chunk, from, turn) in turns(owners, ranks) {
+                let to = (from + distance) % ranks;
+                schedule.round(turn).push(Move { chunk, from, to });
+            }
+        }
+        schedule
     }
 
     fn reversed(self) -> Self {

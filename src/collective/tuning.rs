@@ -1,8 +1,10 @@
 //! Choosing a collective's route and the size of its chunks.
 
+use super::Collective;
 use super::chunks::{ALIGNMENT, Item, Sizes};
 use super::schedule::Route;
 use crate::compat::Kind;
+use crate::error::Error;
 use crate::runtime::{Endpoint, HOME, Path};
 
 /// A smaller chunk costs more in its round's fixed time than it gains in the pipeline.
@@ -16,7 +18,33 @@ const LARGEST_SWARM: usize = 64;
 const NETWORK_ROUND: usize = 160 << 10;
 const BUS_ROUND: usize = 1 << 20;
 
-pub(super) fn choose(items: &[Item], ranks: &[Endpoint], bucket: usize) -> (Route, Sizes) {
+/// On the direct route the transfers are as many as on a ring, but each pair has a connection.
+const LARGEST_DIRECT: usize = 32;
+
+impl Collective<'_> {
+    pub(super) fn choose(&self, items: &[Item]) -> Result<(Route, Sizes), Error> {
+        let mut can_go_direct = self.ranks.len() <= LARGEST_DIRECT && !items.is_empty();
+        for rank in &self.ranks[HOME + 1..] {
+            can_go_direct = can_go_direct
+                && rank.kind == Kind::Remote
+                && (self.ranks.len() == 2 || self.transport.has_inbox(rank)?);
+        }
+        can_go_direct &= self.ranks[HOME].kind != Kind::Remote;
+        Ok(choose(
+            items,
+            self.ranks,
+            self.transport.bucket_bytes,
+            can_go_direct,
+        ))
+    }
+}
+
+fn choose(
+    items: &[Item],
+    ranks: &[Endpoint],
+    bucket: usize,
+    can_go_direct: bool,
+) -> (Route, Sizes) {
     let mut shares = vec![0; ranks.len()];
     for item in items {
         shares[item.owner] += item.len * item.dtype.size();
@@ -35,7 +63,8 @@ pub(super) fn choose(items: &[Item], ranks: &[Endpoint], bucket: usize) -> (Rout
         !pair[0].kind.is_cpu() && Path::between(&pair[0], &pair[1]) != Path::Host
     };
     let has_links = ranks[HOME + 1..].windows(2).any(is_link);
-    if !has_links || total <= bucket.min(2 * round / ranks.len()) {
+    let is_even = largest * ranks.len() <= total + total / 4;
+    if !(has_links || (is_even && can_go_direct)) || total <= bucket.min(2 * round / ranks.len()) {
         return (Route::Star, sizes(usize::MAX, ranks, bucket));
     }
 
@@ -47,8 +76,13 @@ pub(super) fn choose(items: &[Item], ranks: &[Endpoint], bucket: usize) -> (Rout
         )
     };
     // With even shares every link is busy from the first round, and there is no pipeline to fill.
-    if largest * ranks.len() <= total + total / 4 {
-        return (Route::Ring, sizes(largest));
+    if is_even {
+        let route = if can_go_direct {
+            Route::Direct
+        } else {
+            Route::Ring
+        };
+        return (route, sizes(largest));
     }
     // This number of chunks minimises (chunks + filling) * (total / chunks + round).
     let for_filling = |filling: usize| {

@@ -27,7 +27,7 @@ pub(crate) fn first_patience(last: Duration) -> Duration {
 /// A target is blocked while it fetches, so it is silent also when its source has stopped. It is
 /// blamed only if `hear_from_source` succeeds.
 pub(crate) fn await_fetch<'a>(
-    transport: &Transport,
+    transport: &'a Transport,
     fetch: Fetch<'a>,
     mut probe: Read<'a>,
     mut patience: Duration,

@@ -9,6 +9,10 @@ mod device_kind;
 mod elementwise;
 mod flex_identity;
 mod graph_merge;
+#[cfg(feature = "remote")]
+mod hang_up;
+#[cfg(feature = "remote")]
+mod idle_thread;
 mod int_types;
 mod isolate;
 mod lazy_read;
@@ -18,6 +22,7 @@ mod optimizer_record;
 mod optimizer_split;
 mod outside_gradients;
 mod plain_fields;
+mod remote_address;
 mod statistic_probe;
 #[cfg(feature = "tch")]
 mod torch_threads;
@@ -27,6 +32,10 @@ pub(crate) use device_kind::Kind;
 pub(crate) use elementwise::is_elementwise;
 pub(crate) use flex_identity::share_memory;
 pub(crate) use graph_merge::SharedGraph;
+#[cfg(feature = "remote")]
+pub(crate) use hang_up::hang_up;
+#[cfg(feature = "remote")]
+pub(crate) use idle_thread::{doze, sleep_for_good};
 pub(crate) use int_types::{convert_ints, default_int};
 pub(crate) use isolate::isolate;
 pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};
@@ -36,6 +45,7 @@ pub(crate) use optimizer_record::{SavedState, loaded_type};
 pub(crate) use optimizer_split::{split_off, step_parameter};
 pub(crate) use outside_gradients::Watermark;
 pub(crate) use plain_fields::{fingerprint, has_plain_int_tensor};
+pub(crate) use remote_address::Address;
 pub(crate) use statistic_probe::find_statistics;
 #[cfg(feature = "tch")]
 pub(crate) use torch_threads::limit_torch_threads;

@@ -2,29 +2,24 @@
 
 mod available;
 mod gpus;
+mod label;
 mod parse;
-
-use std::fmt;
+#[cfg(feature = "remote")]
+mod server;
 
 use burn::tensor::Device;
 
 pub use available::available_devices;
 pub(crate) use available::flex;
+pub(crate) use label::Label;
 pub use parse::parse_devices;
+#[cfg(feature = "remote")]
+pub(crate) use server::Server;
 
 use crate::compat::refuse_opengl;
 use crate::error::{Error, catch};
 
 pub(crate) const MAX_REPLICAS: usize = 1024;
-
-/// A device as errors and reports print it.
-pub(crate) struct Label<'a>(pub(crate) &'a Device);
-
-impl fmt::Display for Label<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{:?}", self.0.clone().without_autodiff()))
-    }
-}
 
 /// The cores that this process may use.
 pub(crate) fn cores() -> usize {

@@ -7,7 +7,7 @@ use burn::tensor::DeviceKind;
 use super::available::{available_devices, flex, torch_cpu};
 use super::gpus::GPU_BACKENDS;
 use super::{MAX_REPLICAS, collect, cores};
-use crate::compat::refuse_opengl;
+use crate::compat::{Address, refuse_opengl};
 use crate::error::Error;
 
 /// Reads a comma-separated list of devices, such as the value of a `--devices` flag.
@@ -25,7 +25,8 @@ use crate::error::Error;
 /// | `tch-gpu`, `tch-gpu:1` | LibTorch on every card, or the second | `tch` |
 /// | `ws://host:port` | every device of that server | `remote` |
 ///
-/// A server is sent the token in the environment variable `BURN_REMOTE_TOKEN`, if it is set.
+/// A server is sent the token in the environment variable `BURN_REMOTE_TOKEN`, if it is set. Its
+/// devices are the same every time, until it has been restarted; then they are new ones that work.
 ///
 /// ```
 /// assert_eq!(burn_data_parallel::parse_devices("cpu:3")?.len(), 3);
@@ -43,9 +44,14 @@ use crate::error::Error;
 pub fn parse_devices(list: &str) -> Result<Vec<Device>, Error> {
     let mut devices = Vec::new();
     for entry in list.split(',').map(str::trim).filter(|e| !e.is_empty()) {
-        let found = parse_entry(entry)
-            .map_err(|reason| Error::config(format!("cannot use device `{entry}`: {reason}")))?;
-        devices.extend(found);
+        devices.extend(parse_entry(entry).map_err(|reason| {
+            // People put tokens into addresses.
+            let shown = match entry.split_once("://") {
+                Some((scheme, _)) => format!("{scheme}://{}", Address::parse(entry).authority),
+                None => entry.to_owned(),
+            };
+            Error::config(format!("cannot use device `{shown}`: {reason}"))
+        })?);
     }
     collect(devices)
 }
@@ -66,7 +72,7 @@ fn parse_entry(entry: &str) -> Result<Vec<Device>, String> {
         #[cfg(feature = "vulkan")]
         ("vulkan", Some(which @ ("cpu" | "default"))) => adapter(Device::vulkan, which),
         #[cfg(feature = "remote")]
-        ("ws", Some(_)) => connect(entry),
+        ("ws", Some(_)) => super::Server::connect(&Address::parse(entry)),
         ("ws", _) if !cfg!(feature = "remote") => Err(needs("remote")),
         (name, index) => {
             let backend = GPU_BACKENDS.iter().find(|backend| backend.name == name);
@@ -118,21 +124,4 @@ fn adapter(open: fn(DeviceKind) -> Device, which: &str) -> Result<Vec<Device>, S
         format!("wgpu finds no such adapter; install a Vulkan, Metal or DX12 driver ({panic})")
     })?;
     Ok(vec![device])
-}
-
-#[cfg(feature = "remote")]
-fn connect(url: &str) -> Result<Vec<Device>, String> {
-    const TOKEN: &str = "BURN_REMOTE_TOKEN";
-    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
-
-    let mut host = burn::remote::RemoteHost::websocket(url);
-    if let Ok(token) = std::env::var(TOKEN) {
-        host = host.with_credential(token);
-    }
-    let cure = format!("check that the worker runs there, and that {TOKEN} holds its token");
-    match crate::runtime::deadline::wait(host.devices_async(), PATIENCE) {
-        Some(Ok(devices)) => Ok(devices.into_vec()),
-        Some(Err(error)) => Err(format!("{error}; {cure}")),
-        None => Err(format!("no answer within {PATIENCE:?}; {cure}")),
-    }
 }

@@ -26,6 +26,7 @@ impl Mesh {
         jobs: Vec<(usize, J)>,
         work: impl Fn(usize, J) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
+        let _work = self.transport.begin_work();
         self.workers.run(&self.transport, jobs, work)
     }
 
@@ -45,6 +46,7 @@ impl Mesh {
         ranks: &[Endpoint],
         work: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
+        let _work = self.transport.begin_work();
         let finish = |result: &Result<Result<T, Error>, String>| {
             if matches!(result, Ok(Ok(_))) {
                 self.settle(ranks);

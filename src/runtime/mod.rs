@@ -20,13 +20,15 @@ pub(crate) use rendezvous::{Graphs, Rendezvous, Topic};
 pub(crate) use report::{Content, Meter, Stage};
 pub use report::{ReplicaReport, Report, Traffic};
 pub(crate) use topology::{HOME, Topology};
+#[cfg(feature = "remote")]
+pub(crate) use transport::Calls;
 #[cfg(feature = "flex")]
 pub(crate) use transport::cpu_hop;
 #[cfg(all(test, feature = "flex"))]
 pub(crate) use transport::fake;
 pub(crate) use transport::{
     BurnDriver, DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT, Driver, Endpoint, Path, Read, Rounds,
-    Transfer, Transport,
+    Transfer, Transport, distinct,
 };
 pub use workers::Workers;
 pub(crate) use workers::refuse_nested_call;

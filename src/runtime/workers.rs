@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use burn::tensor::Device;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{BurnDriver, Driver, Endpoint};
+use super::Endpoint;
 use crate::compat::Kind;
 use crate::devices;
 use crate::error::Error;
@@ -53,11 +53,13 @@ impl Workers {
     ///
     /// If there are no devices or more than 1,024, or the system refuses a thread.
     pub fn new(devices: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
-        Self::with_driver(devices::collect(devices)?, &BurnDriver)
+        let devices = devices::collect(devices)?;
+        let endpoints = devices.iter().map(Endpoint::new).collect();
+        Self::on(devices, endpoints)
     }
 
-    pub(crate) fn with_driver(devices: Vec<Device>, driver: &dyn Driver) -> Result<Self, Error> {
-        let endpoints = driver.open(&devices);
+    /// `endpoints` has that of each device.
+    pub(crate) fn on(devices: Vec<Device>, endpoints: Vec<Endpoint>) -> Result<Self, Error> {
         let kinds: Vec<_> = endpoints.iter().map(|endpoint| endpoint.kind).collect();
         let cpu_replicas = kinds.iter().filter(|kind| kind.is_cpu()).count();
         let share = (devices::cores() / cpu_replicas.max(1)).max(1);
@@ -121,6 +123,7 @@ impl Drop for Workers {
 
 impl fmt::Debug for Workers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Workers").field(&self.devices).finish()
+        let devices = Vec::from_iter(self.devices.iter().map(devices::Label));
+        f.debug_tuple("Workers").field(&devices).finish()
     }
 }

@@ -6,6 +6,7 @@ use super::*;
 use crate::runtime::fake::Fault;
 
 /// Runs `check` with the outcome of a step in which `victim` gets `fault`, at every `stride`th moment.
+/// Servers are tried with inboxes, and then without.
 fn at_every_moment(
     kind: Kind,
     (victim, fault): (usize, Fault),
@@ -18,15 +19,22 @@ fn at_every_moment(
     } else {
         10_000
     }));
-    for moment in (0..).step_by(stride) {
+    let mut refuses_inboxes = false;
+    let mut moments = (0..).step_by(stride);
+    while let Some(moment) = moments.next() {
         let (model, fake) = wrap(&config, Net::new(), devices(kind, 4));
+        lock(&fake.world).refuses_inboxes = refuses_inboxes;
         let before = state(&model);
         fake.fail_after(moment, victim, fault);
         let outcome = gradients(&model, &fake, path);
         fake.assert_sound();
         if !fake.heal() {
             assert!(moment > 10);
-            return;
+            if kind != Kind::Remote || std::mem::replace(&mut refuses_inboxes, true) {
+                return;
+            }
+            moments = (0..).step_by(stride);
+            continue;
         }
         let oracle = Net::new();
         let oracle = oracle

@@ -52,12 +52,10 @@ impl<M: Module> Trainer<M> {
             Ok(Tensor::new(path, dtype, shape, Some(id.val()), bytes))
         };
         let tensors = self.model.attempt(|| {
-            // burn reads the optimizer's state without a deadline.
-            transport.sync(self.state.holders())?;
             let tensors = self.tensors("save")?.into_iter().map(pack);
             tensors.collect::<Result<_, Error>>()
         })?;
-        let optimizer = self.state.save()?.into_bytes()?;
+        let optimizer = self.surviving_state()?.into_bytes()?;
 
         let mut writer = Writer::new(tensors)
             .with_scalar(FORMAT_KEY, FORMAT.into())

@@ -14,6 +14,7 @@ use crate::wrapper::DataParallel;
 pub struct TrainerConfig {
     pub(super) clip_norm: Option<f64>,
     compute_dtype: Option<FloatDType>,
+    pub(super) recovery: bool,
 }
 
 impl TrainerConfig {
@@ -43,6 +44,20 @@ impl TrainerConfig {
         self
     }
 
+    /// Trains on when a device dies or stays silent for the timeout. The update is made again on the
+    /// others, from the whole batch, and [`Update::lost`](crate::Update::lost) says who went. A worker
+    /// that is back on its address is taken in between two updates.
+    ///
+    /// Each device's share of the optimizer's state is also kept by the next device that is in another
+    /// process. So any number of losses is survived one after another, and several at once unless two of
+    /// them are such neighbours. Keep the model on a local device: the home must not die.
+    ///
+    /// A panic in the closure, and a lack of memory, are errors as before.
+    pub fn with_recovery(mut self, recovery: bool) -> Self {
+        self.recovery = recovery;
+        self
+    }
+
     /// Makes a trainer of `model` and any of burn's optimizers, with whatever state that has.
     ///
     /// # Errors
@@ -68,6 +83,7 @@ impl TrainerConfig {
             state: State::new(optimizer),
             config: self.clone(),
             steps: 0,
+            roster: Default::default(),
             model,
         })
     }

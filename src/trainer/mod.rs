@@ -5,18 +5,23 @@
 //! | `config`, `step` | the [`Trainer`], and one of its updates from batches to new weights |
 //! | `sharded` | the [`ShardedOptimizer`], which starts from gradients at home |
 //! | `parts` | which replica owns which elements of which parameter |
-//! | `state` | the optimizer's state of each part |
+//! | `state`, `part_state` | the optimizer's state, part by part |
 //! | `owners` | gradients to their owners, the step there, and new weights to every rank |
 //! | `precision`, `loss_scale` | computing in another type than the weights have |
+//! | `recovery`, `roster`, `spares` | going on without a device, taking it back, and a second copy of the state |
 //! | `checkpoint` | the file that a run resumes from |
 
 mod checkpoint;
 mod config;
 mod loss_scale;
 mod owners;
+mod part_state;
 mod parts;
 mod precision;
+mod recovery;
+mod roster;
 mod sharded;
+mod spares;
 mod state;
 mod step;
 
@@ -30,6 +35,7 @@ pub use step::Update;
 
 use self::loss_scale::LossScale;
 use self::precision::Precision;
+use self::roster::Roster;
 use self::state::State;
 use crate::wrapper::DataParallel;
 
@@ -62,6 +68,7 @@ pub struct Trainer<M> {
     precision: Option<Precision<M>>,
     loss_scale: Option<LossScale>,
     steps: u64,
+    roster: Roster,
 }
 
 impl<M: Module> Trainer<M> {

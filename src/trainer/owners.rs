@@ -3,8 +3,8 @@
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::Tensor;
 
+use super::part_state::PartState;
 use super::parts::{Part, by_parameter};
-use super::state::PartState;
 use crate::collective::{Addends, Collective, Owned, Summand, Sums, add_within_ranks};
 use crate::engine::PerReplica;
 use crate::error::Error;
@@ -15,7 +15,8 @@ use crate::store::{Copies, Placement, Updated};
 /// What gradients are multiplied by where their squares would overflow: 2⁻⁸⁰.
 const SHRINK: f64 = 1.0 / (1_u128 << 80) as f64;
 
-/// The parts that have a gradient in one step. Every list here has one element for each, in order.
+/// The parts that have a gradient in one step, and after them any spares. Every list here has one
+/// element for each, in order.
 pub(super) struct Owners<'a> {
     pub(super) parts: Vec<&'a Part>,
     pub(super) placement: &'a Placement,
@@ -37,6 +38,17 @@ pub(super) type Stepped = (Flat, PartState);
 type Share<T> = Vec<(usize, T)>;
 
 impl Owners<'_> {
+    /// The same without the spares.
+    pub(super) fn primary(&self) -> Self {
+        let parts = self
+            .parts
+            .iter()
+            .copied()
+            .filter(|part| !part.is_spare)
+            .collect();
+        Self { parts, ..*self }
+    }
+
     fn collective(&self) -> Collective<'_> {
         self.placement.collective(&self.mesh.transport)
     }
@@ -99,6 +111,32 @@ impl Owners<'_> {
             .collective()
             .reduce_scatter(&mut per_rank, &summands, wide)?;
         Ok(totals.into_iter().map(Addends::from).collect())
+    }
+
+    /// The gradient of each spare, from `grads`, which are those of the other parts.
+    pub(super) fn relay(
+        &self,
+        grads: &mut [Addends],
+        keepers: &[usize],
+    ) -> Result<Vec<Addends>, Error> {
+        let spared =
+            (grads.iter_mut().zip(&self.parts)).filter(|(_, part)| keepers[part.rank] != part.rank);
+        let totals =
+            Vec::from_iter(spared.map(|(grad, part)| Some(Owned::new(grad.total()?, part.rank))));
+        let has_total = Vec::from_iter(totals.iter().map(Option::is_some));
+        let totals = totals.into_iter().flatten().collect();
+        let mut sent = (self
+            .collective()
+            .relay(totals, keepers, Content::Gradients)?)
+        .into_iter();
+        let grad = |has_total: bool| {
+            has_total
+                .then(|| sent.next())
+                .flatten()
+                .map(AnyTensor::into_flat)
+                .into()
+        };
+        Ok(has_total.into_iter().map(grad).collect())
     }
 
     /// Steps on every part.
@@ -204,7 +242,8 @@ impl Owners<'_> {
 
     /// The sum of the squares of a share's gradients.
     fn square(&self, own: &Endpoint, share: &mut Share<Task>) -> Result<f64, Error> {
-        let grads = share.iter_mut().filter_map(|(_, task)| task.grad.total());
+        let counted = share.iter_mut().filter(|(at, _)| !self.parts[*at].is_spare);
+        let grads = counted.filter_map(|(_, task)| task.grad.total());
         let grads = Vec::from_iter(grads.filter(|grad| grad.dims() != [0]));
         let Some(widest) = grads
             .iter()

@@ -42,6 +42,8 @@ pub(super) struct Part {
     pub(super) range: Range<usize>,
     pub(super) replica: usize,
     pub(super) rank: usize,
+    /// Whether this is a second copy, which is stepped only so that its state is there if needed.
+    pub(super) is_spare: bool,
 }
 
 impl Part {
@@ -103,6 +105,7 @@ pub(super) fn divide<M: Module>(
                 range: piece.range,
                 replica,
                 rank,
+                is_spare: false,
             }));
         }
     }

@@ -32,8 +32,8 @@ pub(super) struct Precision<M> {
     weights: Values,
     /// What is known of the module in the compute type.
     pub(super) replicas: Arc<Replicas<M>>,
-    /// On the owners' devices, by entry and first element.
-    masters: HashMap<(usize, usize), AnyTensor>,
+    /// On the owners' devices, by entry, first element and rank.
+    masters: HashMap<[usize; 3], AnyTensor>,
 }
 
 impl<M: Module> Precision<M> {
@@ -129,7 +129,7 @@ impl<M: Module> Precision<M> {
         let keys = owners
             .parts
             .iter()
-            .map(|part| (part.of.entry, part.range.start));
+            .map(|part| [part.of.entry, part.range.start, part.rank]);
         match keys.map(|key| self.masters.get(&key).cloned()).collect() {
             Some(kept) => Ok(kept),
             None => {
@@ -158,7 +158,7 @@ impl<M: Module> Precision<M> {
         let keys = owners
             .parts
             .iter()
-            .map(|part| (part.of.entry, part.range.start));
+            .map(|part| [part.of.entry, part.range.start, part.rank]);
         self.masters.extend(keys.zip(masters));
         self.source = Arc::downgrade(model.replicas());
     }

@@ -1,26 +1,20 @@
 //! An optimizer's state, part by part, and where each part lies.
 //!
-//! burn moves a parameter's state to the device of its gradient when it steps. So when a part gets a
-//! new owner, its state follows by itself, and is never gathered anywhere. That move is burn's own,
-//! and between two CUDA cards or two servers it is not safe. There the first step under the new owner
-//! is taken on the CPU, from which the state goes on in the second.
-//!
 //! When a parameter is cut in other places than before, its state is joined and cut in host memory.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, ParamId};
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
-use burn::tensor::{DType, Device, Shape};
+use burn::tensor::Shape;
 
+use super::part_state::{Location, PartState};
 use super::parts::{Parameter, Part, by_parameter, divide};
-use crate::compat::{SavedState, is_elementwise, loaded_type, split_off, step_parameter};
+use crate::compat::{Kind, SavedState, is_elementwise, split_off};
 use crate::error::{Error, catch};
-use crate::params::{Flat, cast};
-use crate::runtime::{Endpoint, Transport};
+use crate::runtime::{Endpoint, Transport, distinct};
 use crate::store::Placement;
 
 #[derive(Clone)]
@@ -45,25 +39,8 @@ struct ParameterState {
     ranges: Vec<Range<usize>>,
     /// `None` while a step has it.
     parts: Vec<Option<PartState>>,
-}
-
-/// The optimizer of one part.
-#[derive(Clone)]
-pub(super) struct PartState {
-    optimizer: ModuleOptimizer,
-    location: Location,
-    /// The type of its tensors, if they were loaded.
-    dtype: Option<DType>,
-}
-
-#[derive(Clone)]
-enum Location {
-    /// There is no state yet.
-    Nowhere,
-    /// It is still to be loaded, which burn does on its default device.
-    Saved(SavedState),
-    Unknown,
-    On(Endpoint),
+    /// A second copy of each part, on another device, if it has one.
+    spares: Vec<Option<PartState>>,
 }
 
 impl State {
@@ -144,6 +121,7 @@ impl State {
                 shape: of.shape.clone(),
                 ranges: vec![all],
                 parts: vec![Some(whole)],
+                spares: vec![None],
             };
             self.stepped.insert(of.id, state);
         }
@@ -154,22 +132,85 @@ impl State {
         for parts in by_parameter(parts) {
             let (of, old) = (&parts[0].of, &self.stepped[&parts[0].of.id]);
             if old.shape != of.shape || !parts.iter().map(|part| &part.range).eq(&old.ranges) {
-                transport.sync(old.holders())?;
-                let new = old.cut(parts, &self.blank)?;
+                let new = reading(old.holders(), transport, || old.cut(parts, &self.blank))?;
                 self.stepped.insert(of.id, new);
             }
         }
         Ok(())
     }
 
-    /// The place of the state of a part that has been prepared.
+    /// The place of the state of a part that has been prepared. Its spare is dropped.
     pub(super) fn slot(&mut self, part: &Part) -> &mut Option<PartState> {
         let parameter = self.stepped.get_mut(&part.of.id).expect("it is prepared");
-        let index = parameter
-            .ranges
-            .partition_point(|range| range.start < part.range.start);
-        &mut parameter.parts[index]
+        let index = parameter.index_of(part);
+        let spare = &mut parameter.spares[index];
+        *spare = None;
+        if part.is_spare {
+            spare
+        } else {
+            &mut parameter.parts[index]
+        }
     }
+
+    /// A copy of the state of a part that has been prepared. A new spare starts as its original.
+    pub(super) fn get(&self, part: &Part) -> Option<PartState> {
+        let parameter = &self.stepped[&part.of.id];
+        let index = parameter.index_of(part);
+        let spare = parameter.spares[index].as_ref().filter(|_| part.is_spare);
+        spare.or(parameter.parts[index].as_ref()).cloned()
+    }
+
+    /// Does without what is on `lost`, and says whether that can be done. If not, nothing changes.
+    pub(super) fn give_up(&mut self, lost: &Endpoint) -> bool {
+        let is_lost = |part: &PartState| part.holder() == Some(lost);
+        let is_left = |part: &Option<PartState>| part.as_ref().is_some_and(|part| !is_lost(part));
+        let mut pairs = self
+            .stepped
+            .values()
+            .flat_map(|of| of.parts.iter().zip(&of.spares));
+        if !pairs.all(|(part, spare)| is_left(part) || is_left(spare)) {
+            return false;
+        }
+        for of in self.stepped.values_mut() {
+            for (part, spare) in of.parts.iter_mut().zip(&mut of.spares) {
+                spare.take_if(|spare| is_lost(spare));
+                if !is_left(part) {
+                    *part = spare.take();
+                }
+            }
+        }
+        true
+    }
+
+    /// Brings each part that is on one server alone into host memory, where the next loss cannot reach it.
+    pub(super) fn shelter(&mut self, transport: &Transport) -> Result<(), Error> {
+        let pairs = self
+            .stepped
+            .values_mut()
+            .flat_map(|of| of.parts.iter_mut().zip(&of.spares));
+        let alone = pairs.filter_map(|(part, spare)| part.as_mut().filter(|_| spare.is_none()));
+        let is_exposed =
+            |part: &&mut PartState| part.holder().is_some_and(|on| on.kind == Kind::Remote);
+        let exposed = Vec::from_iter(alone.filter(is_exposed));
+        let holders = Vec::from_iter(exposed.iter().filter_map(|part| part.holder().cloned()));
+        reading(&holders, transport, || {
+            for part in exposed {
+                *part = PartState::new(&self.blank, Location::Saved(part.save()?));
+            }
+            Ok(())
+        })
+    }
+}
+
+/// Runs `read`, in which burn reads from `holders`. It has no deadline, and does not say which failed.
+pub(super) fn reading<'a, T>(
+    holders: impl IntoIterator<Item = &'a Endpoint>,
+    transport: &Transport,
+    read: impl FnOnce() -> Result<T, Error>,
+) -> Result<T, Error> {
+    let (holders, _work) = (distinct(holders), transport.begin_work());
+    transport.sync(holders.clone())?;
+    read().map_err(|error| transport.sync(holders).err().unwrap_or(error))
 }
 
 #[cfg(all(test, feature = "flex"))]
@@ -177,7 +218,7 @@ impl State {
     pub(super) fn bytes(&self) -> Vec<usize> {
         let mut bytes = HashMap::<_, usize>::new();
         for part in self.stepped.values().flat_map(|of| &of.parts).flatten() {
-            if let Location::On(holder) = &part.location {
+            if let Some(holder) = part.holder() {
                 let record = part.optimizer.into_bytes().unwrap();
                 let tensors = burn::store::burn_pack::Reader::from_bytes(record)
                     .unwrap()
@@ -192,13 +233,12 @@ impl State {
 
 impl ParameterState {
     fn holders(&self) -> impl Iterator<Item = &Endpoint> {
-        self.parts
-            .iter()
-            .flatten()
-            .filter_map(|part| match &part.location {
-                Location::On(endpoint) => Some(endpoint),
-                _ => None,
-            })
+        let all = self.parts.iter().chain(&self.spares);
+        all.flatten().filter_map(PartState::holder)
+    }
+
+    fn index_of(&self, part: &Part) -> usize {
+        (self.ranges).partition_point(|range| range.start < part.range.start)
     }
 
     fn save(&self) -> Result<SavedState, Error> {
@@ -233,65 +273,8 @@ impl ParameterState {
         Ok(Self {
             shape: of.shape.clone(),
             parts: cut.into_iter().map(state).collect(),
+            spares: vec![None; ranges.len()],
             ranges,
         })
-    }
-}
-
-impl PartState {
-    fn new(optimizer: &ModuleOptimizer, location: Location) -> Self {
-        Self {
-            optimizer: optimizer.clone(),
-            location,
-            dtype: None,
-        }
-    }
-
-    fn save(&self) -> Result<SavedState, Error> {
-        let mut saved = SavedState::default();
-        match &self.location {
-            Location::Nowhere => {}
-            Location::Saved(state) => saved.clone_from(state),
-            _ => saved.add(|| self.optimizer.to_record())?,
-        }
-        Ok(saved)
-    }
-
-    /// The new value of `part`, from its value and its gradient, which are on `own`.
-    pub(super) fn step(
-        &mut self,
-        (part, lr): (&Part, &ModuleLearningRate),
-        [value, grad]: [Flat; 2],
-        (transport, own): (&Transport, &Endpoint),
-    ) -> Result<Flat, Error> {
-        let host = match std::mem::replace(&mut self.location, Location::Nowhere) {
-            Location::Nowhere => None,
-            Location::On(holder) => transport.detour(&holder, own)?,
-            Location::Saved(saved) => {
-                self.dtype = saved.has_tensors().then(loaded_type);
-                self.optimizer = self.optimizer.clone().load_record(saved.into_record()?);
-                transport.detour(&transport.locate(&Device::default()), own)?
-            }
-            Location::Unknown => transport.detour_from_anywhere(own)?,
-        };
-        let place = host.as_ref().unwrap_or(own);
-        self.location = Location::On(place.clone());
-        let (of, dtype) = (&part.of, self.dtype.unwrap_or(value.dtype()));
-        let shape = match part.is_whole() {
-            true => of.shape.clone(),
-            false => Shape::new([part.range.len()]),
-        };
-        let step = |value| {
-            let send = |tensor| transport.send_from(cast(tensor, dtype), own, place, None);
-            let operands = [send(value)?, send(grad)?];
-            let new = step_parameter(&mut self.optimizer, lr, (of.id, &of.path), &shape, operands);
-            transport.send_from(new, place, own, None)
-        };
-        if dtype == value.dtype() {
-            return step(value);
-        }
-        // The state has come back in another type. The weights keep theirs, and take the change.
-        let change = step(value.clone())? - cast(value.clone(), dtype);
-        Ok(value.clone() + cast(change, value.dtype()))
     }
 }

@@ -11,8 +11,9 @@ use burn::tensor::Device;
 
 use super::Trainer;
 use super::owners::{Owners, Task};
+use super::part_state::PartState;
 use super::precision::{explain, master_state};
-use super::state::PartState;
+use super::spares::{keepers, spares};
 use crate::batch::{Gather, Scatter};
 use crate::collective::Sums;
 use crate::compat::isolate;
@@ -33,7 +34,8 @@ pub struct Update<O = ()> {
     /// False if the loss or a gradient was not finite. The weights, the optimizer's state, the
     /// running statistics and the step count are then as they were.
     pub applied: bool,
-    /// The devices that were given up during this update.
+    /// The devices that were given up during this update, with
+    /// [`with_recovery`](crate::TrainerConfig::with_recovery).
     pub lost: Vec<Device>,
     /// What the closure passed to [`Loss::with_output`], gathered at home.
     pub output: O,
@@ -122,17 +124,16 @@ impl<M: Module> Trainer<M> {
             return Err(Error::EmptyBatch);
         }
         self.model.enter()?;
-        let attempt = self.attempt(lr, batches, closure, f);
-        attempt.map_err(|error| {
-            self.model.distrust(&error);
-            let Some(precision) = &mut self.precision else {
-                return error;
-            };
-            if let Error::Device { .. } = error {
-                precision.forget();
-            }
-            explain(error, precision.dtype)
-        })
+        let (mut update, lost) = self.surviving(|trainer| {
+            trainer
+                .attempt(lr, batches, closure, f)
+                .map_err(|error| match &trainer.precision {
+                    Some(precision) => explain(error, precision.dtype),
+                    None => error,
+                })
+        })?;
+        update.lost = lost;
+        Ok(update)
     }
 
     fn attempt<I: Scatter + Clone, O: Gather>(
@@ -196,12 +197,17 @@ impl<M: Module> Trainer<M> {
         let engine = self.model.engine().clone();
         let parts = self.state.parts::<M>(&self.model, placement);
         let has_gradient = |entry| sums.iter().any(|(_, sums)| sums.has(entry));
+        let parts = Vec::from_iter(parts.iter().filter(|part| has_gradient(part.of.entry)));
+        let keepers = self.config.recovery.then(|| keepers(&placement.topology));
+        let spares = keepers
+            .as_ref()
+            .map(|keepers| spares(&parts, keepers, &placement.topology));
         let owners = Owners {
-            parts: Vec::from_iter(parts.iter().filter(|part| has_gradient(part.of.entry))),
+            parts: parts.into_iter().chain(spares.iter().flatten()).collect(),
             placement,
             mesh: &engine.mesh,
         };
-        let (norm, prepared) = self.prepare(lr, module, sums, &owners)?;
+        let (norm, prepared) = self.prepare(lr, module, sums, (&owners, keepers))?;
         let Some(mut prepared) = prepared else {
             return Ok(norm);
         };
@@ -232,7 +238,7 @@ impl<M: Module> Trainer<M> {
         lr: &ModuleLearningRate,
         module: &M,
         sums: PerReplica<Sums>,
-        owners: &Owners<'_>,
+        (owners, keepers): (&Owners<'_>, Option<Vec<usize>>),
     ) -> Result<(f64, Option<Prepared>), Error> {
         let (master, precision): (&M, _) = (&self.model, self.precision.as_ref());
         let Owners {
@@ -241,11 +247,16 @@ impl<M: Module> Trainer<M> {
         let (layout, topology) = (&placement.layout, &placement.topology);
         let replicas = precision.map_or(self.model.replicas(), |precision| &precision.replicas);
         let computed = replicas.placement(module, mesh)?;
-        let reduce = || owners.reduce(sums, &computed.layout.entries);
-        let grads = mesh.stage(Stage::Reduce, &topology.ranks, reduce)?;
+        let primary = owners.primary();
+        let grads = mesh.stage(Stage::Reduce, &topology.ranks, || {
+            let mut grads = primary.reduce(sums, &computed.layout.entries)?;
+            let spare = keepers.map(|keepers| primary.relay(&mut grads, &keepers));
+            grads.extend(spare.transpose()?.into_iter().flatten());
+            Ok(grads)
+        })?;
 
         mesh.stage(Stage::Update, &topology.ranks, || {
-            (self.state).prepare(&owners.parts, &topology.ranks, &mesh.transport)?;
+            (self.state).prepare(&primary.parts, &topology.ranks, &mesh.transport)?;
             let values = match precision {
                 Some(precision) => precision.masters(owners, master)?,
                 None => {
@@ -256,7 +267,7 @@ impl<M: Module> Trainer<M> {
             };
             let operands = owners.parts.iter().zip(values.into_iter().zip(grads));
             let tasks = operands.filter_map(|(part, (value, grad))| {
-                let state = self.state.slot(part).clone()?;
+                let state = self.state.get(part)?;
                 Some(Task { value, grad, state })
             });
             let (norm, stepped) =
@@ -267,12 +278,12 @@ impl<M: Module> Trainer<M> {
 
             let (values, states): (Vec<_>, _) = stepped.into_iter().unzip();
             let all = |dtype: Option<_>| {
-                let values = values.iter().cloned();
+                let values = values[..primary.parts.len()].iter().cloned();
                 Vec::from_iter(values.map(|v| dtype.into_iter().fold(v, cast).into()))
             };
-            let everywhere = owners.all_gather(all(precision.map(|precision| precision.dtype)))?;
+            let everywhere = primary.all_gather(all(precision.map(|precision| precision.dtype)))?;
             let (updated, computed) = match precision {
-                Some(_) => (owners.gather(all(None))?, Some((everywhere, computed))),
+                Some(_) => (primary.gather(all(None))?, Some((everywhere, computed))),
                 None => (everywhere, None),
             };
             let mut running_state = vec![None; layout.entries.len()];
@@ -286,7 +297,7 @@ impl<M: Module> Trainer<M> {
                 }
             }
             let prepared = Prepared {
-                parts: (all(None), states),
+                parts: (values.into_iter().map(AnyTensor::from).collect(), states),
                 updated,
                 computed,
                 running_state,

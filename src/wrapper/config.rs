@@ -13,7 +13,8 @@ use crate::engine::{Engine, Planner};
 use crate::error::Error;
 use crate::params::Layout;
 use crate::runtime::{
-    BurnDriver, DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT, Driver, Mesh, Meter, Transport, Workers,
+    BurnDriver, DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT, Driver, Endpoint, Mesh, Meter, Transport,
+    Workers,
 };
 use crate::store::Replicas;
 
@@ -32,7 +33,7 @@ use crate::store::Replicas;
 #[must_use = "options do nothing until `init` is called"]
 pub struct DataParallelConfig {
     min_shard: usize,
-    shares: Option<Vec<f64>>,
+    pub(super) shares: Option<Vec<f64>>,
     adaptive_shares: bool,
     micro_batch: Option<usize>,
     repeatable: bool,
@@ -123,6 +124,9 @@ impl DataParallelConfig {
 
     /// How long to wait for a GPU or a remote device to answer, or for the other replicas to reach
     /// a `SyncBatchNorm` or an `all_reduce`, before a call fails. The default is 10 minutes.
+    ///
+    /// A wait that burn gives no deadline, such as a read in your closure, is ended about a second
+    /// later, by closing the connection to the silent server. That needs a Unix system.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -177,6 +181,16 @@ impl DataParallelConfig {
         devices: Vec<Device>,
         driver: Arc<dyn Driver>,
     ) -> Result<Engine, Error> {
+        let endpoints = driver.open(&devices);
+        self.start_on(module, (devices, endpoints), driver)
+    }
+
+    pub(super) fn start_on<M: Module>(
+        &self,
+        module: &M,
+        (devices, endpoints): (Vec<Device>, Vec<Endpoint>),
+        driver: Arc<dyn Driver>,
+    ) -> Result<Engine, Error> {
         self.check(devices.len())?;
         let home = Layout::home(module)?;
         check_float_types(&[home.as_slice(), &devices].concat())?;
@@ -188,9 +202,10 @@ impl DataParallelConfig {
             ));
         }
         let shares = self.shares.clone().unwrap_or(vec![1.0; devices.len()]);
-        let workers = Workers::with_driver(devices, &*driver)?;
+        let workers = Workers::on(devices, endpoints)?;
         let mut transport = Transport::new(driver, &workers.endpoints);
         (transport.timeout, transport.bucket_bytes) = (self.timeout, self.bucket_bytes);
+        transport.watch_servers(home.as_ref());
         if self.report {
             transport.meter = Meter::on(workers.devices());
         }

@@ -10,6 +10,7 @@ mod history;
 #[cfg(feature = "train")]
 mod learner;
 mod module;
+mod regroup;
 mod run;
 mod verify;
 mod watch;
@@ -24,6 +25,7 @@ use burn::tensor::Device;
 pub use config::DataParallelConfig;
 pub use expose::Expose;
 pub use guard::NotWrapped;
+pub(crate) use regroup::Seat;
 pub use run::Forward;
 pub use watch::{Snapshot, Watch};
 
@@ -108,7 +110,8 @@ impl<M: Module> DataParallel<M> {
         self.engine.mesh.workers.devices()
     }
 
-    /// Moves the replicas to other devices, for instance to go on without one that failed.
+    /// Moves the replicas to other devices, for instance to go on without one that failed. To take a
+    /// restarted worker back, get its devices anew from [`parse_devices`](crate::parse_devices).
     ///
     /// Shares apply in order if there are as many devices as before. Otherwise each device keeps
     /// the share that it had. Learnt shares and the report start afresh.

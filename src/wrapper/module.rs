@@ -10,6 +10,7 @@ use burn::tensor::Device;
 
 use super::DataParallel;
 use super::history::News;
+use crate::devices::Label;
 use crate::store::Replicas;
 
 /// `devices`, `fork` and `to_device` concern the home alone; the replicas stay where they are.
@@ -88,9 +89,10 @@ impl<M: fmt::Display> fmt::Display for DataParallel<M> {
 
 impl<M: fmt::Debug> fmt::Debug for DataParallel<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let devices = self.engine.mesh.workers.devices().iter().map(Label);
         f.debug_struct("DataParallel")
             .field("module", &self.module)
-            .field("replica_devices", &self.engine.mesh.workers.devices())
+            .field("replica_devices", &Vec::from_iter(devices))
             .finish_non_exhaustive()
     }
 }

@@ -11,7 +11,7 @@ mod devices;
 #[path = "../../examples/digits.rs"]
 mod digits;
 mod speed;
-#[path = "../../examples/worker.rs"]
+#[path = "../../worker/src/main.rs"]
 mod worker;
 
 use clap::Parser;

@@ -24,6 +24,8 @@ mod pytorch;
 mod ragged;
 #[cfg(feature = "remote")]
 mod remote_faults;
+#[cfg(feature = "remote")]
+mod remote_recovery;
 mod repeatable;
 mod report;
 mod running_state;

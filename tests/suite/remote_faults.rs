@@ -21,7 +21,7 @@ fn serve() {
     let Ok(devices) = std::env::var("SERVE_DEVICES") else {
         return;
     };
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let listener = TcpListener::bind(std::env::var("SERVE_ADDRESS").unwrap()).unwrap();
     println!("\nws://{}", listener.local_addr().unwrap());
     // Ends with the test that started it, however that ends.
     std::thread::spawn(|| {
@@ -39,12 +39,23 @@ fn serve() {
 
 pub(crate) struct Server {
     process: Mutex<Child>,
-    url: String,
+    pub(crate) url: String,
 }
 
 impl Server {
     pub(crate) fn start(devices: usize, token: Option<&str>) -> Self {
+        Self::start_at("127.0.0.1:0", devices, token)
+    }
+
+    /// Kills it, and starts another on its port.
+    pub(crate) fn restart(&mut self) {
+        self.kill();
+        *self = Self::start_at(&self.url["ws://".len()..], 1, None);
+    }
+
+    fn start_at(address: &str, devices: usize, token: Option<&str>) -> Self {
         let mut command = child("remote_faults::serve");
+        command.env("SERVE_ADDRESS", address);
         command.env("SERVE_DEVICES", devices.to_string());
         command.envs(token.map(|token| ("SERVE_TOKEN", token)));
         command
@@ -67,14 +78,14 @@ impl Server {
         parse_devices(&self.url).unwrap()
     }
 
-    fn kill(&self) {
+    pub(crate) fn kill(&self) {
         let mut process = self.process.lock().unwrap();
         let _ = process.kill();
         process.wait().unwrap();
     }
 
     #[cfg(unix)]
-    fn signal(&self, name: &str) {
+    pub(crate) fn signal(&self, name: &str) {
         let command = format!("kill -{name} {}", self.process.lock().unwrap().id());
         let status = std::process::Command::new("sh")
             .args(["-c", &command])
@@ -89,7 +100,7 @@ impl Drop for Server {
     }
 }
 
-fn cluster(size: usize) -> (Vec<Server>, Vec<Device>) {
+pub(crate) fn cluster(size: usize) -> (Vec<Server>, Vec<Device>) {
     let servers: Vec<_> = (0..size).map(|_| Server::start(1, None)).collect();
     let devices = servers.iter().flat_map(Server::devices).collect();
     (servers, devices)

@@ -5,13 +5,17 @@
 //! can check it.
 
 use std::fmt::Debug;
+use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use burn::tensor::{Device, TensorData};
 
+use super::{Calls, Inboxes};
 use crate::compat::{Kind, read_on_helper_thread};
+#[cfg(feature = "remote")]
+use crate::devices::Server;
 use crate::params::{AnyTensor, Flat};
 use crate::runtime::deadline;
 
@@ -36,6 +40,9 @@ impl Endpoint {
 
 /// A read that has begun. Given some patience, it gives the data, or `None` if that is still to come.
 pub(crate) type Pending = Box<dyn FnMut(Duration) -> Result<Option<TensorData>, String>>;
+
+/// An inbox that is being opened. Once that has ended it gives one, or `None` if the server refuses.
+pub(crate) type Opening = Box<dyn FnMut(Duration) -> Result<Option<Option<Endpoint>>, String>>;
 
 /// Each method may panic, as burn's do.
 pub(crate) trait Driver: Debug + Send + Sync {
@@ -63,6 +70,24 @@ pub(crate) trait Driver: Debug + Send + Sync {
 
     /// Submits the work that the current stream has queued, and does not wait for it.
     fn flush(&self, endpoint: &Endpoint) -> Result<(), String>;
+
+    fn inboxes(&self) -> &Inboxes;
+
+    /// Starts to open a second session on the device of `server`.
+    fn open_inbox(&self, _server: &Endpoint) -> Opening {
+        Box::new(|_| Ok(Some(None)))
+    }
+
+    /// Says that an inbox will never be used again.
+    fn abandon(&self, _inbox: &Endpoint) {}
+
+    /// Sees to it that none of these calls waits for `server` for ever.
+    fn watch(&self, _server: &Endpoint, _calls: &Arc<Calls>) {}
+
+    /// The device that takes the place of `lost`, if there is one that answers now.
+    fn reconnect(&self, _lost: &Endpoint) -> Option<Endpoint> {
+        None
+    }
 }
 
 #[derive(Debug)]
@@ -87,7 +112,9 @@ impl Driver for BurnDriver {
             });
         }
         // The first poll sends the request.
-        let mut future = Box::pin(tensor.into_data());
+        let device = source.device.clone();
+        let data = async move { (tensor.into_data().await).map_err(|text| explain(text, &device)) };
+        let mut future = Box::pin(data);
         match future
             .as_mut()
             .poll(&mut Context::from_waker(Waker::noop()))
@@ -105,4 +132,48 @@ impl Driver for BurnDriver {
     fn flush(&self, endpoint: &Endpoint) -> Result<(), String> {
         endpoint.device.flush().map_err(|error| error.to_string())
     }
+
+    fn inboxes(&self) -> &Inboxes {
+        static INBOXES: Inboxes = Inboxes::new();
+        &INBOXES
+    }
+
+    #[cfg(feature = "remote")]
+    fn open_inbox(&self, server: &Endpoint) -> Opening {
+        let Some(host) = Server::of(&server.device) else {
+            return Box::new(|_| Ok(Some(None)));
+        };
+        let mut opening = Box::pin(host.open_session(&server.device));
+        Box::new(move |patience| {
+            let opened = deadline::wait(&mut opening, patience).transpose()?;
+            Ok(opened.map(|device| device.as_ref().map(Endpoint::new)))
+        })
+    }
+
+    #[cfg(feature = "remote")]
+    fn abandon(&self, inbox: &Endpoint) {
+        crate::compat::sleep_for_good(inbox.device.clone());
+    }
+
+    #[cfg(feature = "remote")]
+    fn watch(&self, server: &Endpoint, calls: &Arc<Calls>) {
+        Server::of(&server.device).inspect(|server| server.watch(calls));
+    }
+
+    #[cfg(feature = "remote")]
+    fn reconnect(&self, lost: &Endpoint) -> Option<Endpoint> {
+        Server::reconnect(&lost.device).as_ref().map(Endpoint::new)
+    }
+}
+
+/// burn says of a closed session only that a channel gave no answer.
+fn explain(message: String, _device: &Device) -> String {
+    if !message.contains("RecvError") {
+        return message;
+    }
+    let reason = cfg_select! {
+        feature = "remote" => Server::why_closed(_device),
+        _ => None,
+    };
+    reason.unwrap_or_else(|| "the connection is closed".to_owned())
 }

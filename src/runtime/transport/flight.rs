@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::inbox::Inbox;
 use super::round::Arrivals;
 use super::{Endpoint, Path, Read, Rounds, Transport, nccl};
 use crate::compat::{Fetch, Kind, read_tracked_now};
@@ -49,6 +50,12 @@ impl<'a> Rounds<'a> {
         let reads = through_host(&mut hops)
             .map(read)
             .collect::<Result<_, _>>()?;
+        for hop in hops.iter_mut().filter(|hop| hop.path == Path::Fetch) {
+            if let Some(inbox) = self.inbox_of(hop.target)? {
+                hop.arrived = Some(inbox.fetch(hop.tensor.clone(), hop.source)?);
+                hop.path = Path::Inbox;
+            }
+        }
         let fetches = self.issue_fetches(&mut hops)?;
 
         let mut receipts = Vec::new();
@@ -80,17 +87,30 @@ impl<'a> Rounds<'a> {
                 flight.receipts.extend(self.ask_for_receipt(hop.target)?);
             }
         }
+        for hop in flight.hops.iter_mut().filter(|hop| hop.path == Path::Inbox) {
+            let fetched = hop.arrived.take().zip(self.inbox_of(hop.target)?);
+            hop.arrived = fetched
+                .map(|(tensor, inbox)| inbox.hand_over(tensor))
+                .transpose()?;
+        }
         self.check_fetches(&mut flight)?;
         self.answered
-            .extend(flight.receipts.iter().map(|receipt| receipt.source));
+            .extend(flight.receipts.iter().map(|receipt| receipt.source.clone()));
         transport.finish_reads(flight.receipts)?;
         self.last_duration = flight.start.elapsed();
         let arrival = |hop: Hop<'_>| Some((hop.number, hop.arrived?));
         Ok(flight.hops.into_iter().filter_map(arrival).collect())
     }
 
+    fn inbox_of(&mut self, server: &'a Endpoint) -> Result<Option<&mut Inbox<'a>>, Error> {
+        if !self.inboxes.iter().any(|inbox| inbox.server == server) {
+            self.inboxes.extend(self.transport.take_inbox(server)?);
+        }
+        Ok(self.inboxes.iter_mut().find(|inbox| inbox.server == server))
+    }
+
     fn ask_for_receipt(&mut self, target: &'a Endpoint) -> Result<Option<Read<'a>>, Error> {
-        self.answered.retain(|server| *server != target);
+        self.answered.retain(|server| server != target);
         let is_wanted = self.paced && target.kind == Kind::Remote;
         is_wanted
             .then(|| self.transport.start_probe(target))

@@ -10,28 +10,53 @@ use super::{Endpoint, Transport, distinct};
 use crate::compat::Kind;
 use crate::error::{Error, catch, is_out_of_memory};
 use crate::params::{AnyTensor, Flat};
+use crate::runtime::lock;
+
+const SILENT: &str = "it did not answer within";
 
 /// A read that has begun.
 pub(crate) struct Read<'a> {
-    pub(super) source: &'a Endpoint,
+    transport: &'a Transport,
+    pub(super) source: Endpoint,
     pending: Pending,
 }
 
 impl Read<'_> {
     /// The data, or `None` once `patience` has passed.
     pub(crate) fn wait_for(&mut self, patience: Duration) -> Result<Option<TensorData>, Error> {
-        on_device(self.source, || (self.pending)(patience))
+        (self.transport).on_device(&self.source, || (self.pending)(patience))
     }
 }
 
-/// Runs `work`, which talks to `endpoint` alone, and blames that device for any failure.
-fn on_device<T>(endpoint: &Endpoint, work: impl FnOnce() -> Result<T, String>) -> Result<T, Error> {
-    catch(work)
-        .flatten()
-        .map_err(|message| Error::on_device(&endpoint.device, message))
-}
-
 impl Transport {
+    /// Runs `work`, which talks to `endpoint` alone, and blames that device for any failure.
+    fn on_device<T>(
+        &self,
+        endpoint: &Endpoint,
+        work: impl FnOnce() -> Result<T, String>,
+    ) -> Result<T, Error> {
+        (catch(work).flatten()).map_err(|message| self.blame(endpoint, message))
+    }
+
+    pub(super) fn blame(&self, endpoint: &Endpoint, message: String) -> Error {
+        let mut failed = lock(&self.failed);
+        failed.retain(|known| known != endpoint);
+        failed.push(endpoint.clone());
+        Error::on_device(&endpoint.device, message)
+    }
+
+    /// Whether `endpoint`, which has failed with `message`, has died or stopped. If it still answers,
+    /// the fault lay in what it was asked to do.
+    pub(crate) fn is_gone(&self, endpoint: &Endpoint, message: &str) -> bool {
+        let patience = Duration::from_secs(1).min(self.timeout);
+        message.starts_with(SILENT) || self.sync_within([endpoint], patience).is_err()
+    }
+
+    /// The devices that have failed since this was last asked.
+    pub(crate) fn take_failed(&self) -> Vec<Endpoint> {
+        std::mem::take(&mut lock(&self.failed))
+    }
+
     /// Reads `tensor` to the host, within the timeout.
     pub(crate) fn read<const D: usize, K: Basic>(
         &self,
@@ -66,9 +91,24 @@ impl Transport {
         &self,
         endpoints: impl IntoIterator<Item = &'a Endpoint>,
     ) -> Result<(), Error> {
+        self.sync_within(endpoints, self.timeout)
+    }
+
+    /// As `sync`, for a wait that has used up a part of the timeout.
+    pub(super) fn sync_within<'a>(
+        &self,
+        endpoints: impl IntoIterator<Item = &'a Endpoint>,
+        patience: Duration,
+    ) -> Result<(), Error> {
         let mut endpoints = distinct(endpoints);
         endpoints.retain(|endpoint| !endpoint.kind.is_cpu());
-        self.finish_reads(self.start_probes(endpoints)?)
+        let probes = endpoints
+            .into_iter()
+            .map(|endpoint| self.start_probe(endpoint));
+        for mut probe in probes.collect::<Result<Vec<_>, _>>()? {
+            (probe.wait_for(patience)?).ok_or_else(|| self.silence(&probe.source))?;
+        }
+        Ok(())
     }
 
     /// Checks that tensors on one device were really computed, and waits for them.
@@ -90,7 +130,7 @@ impl Transport {
     ) -> Result<(), Error> {
         let mut groups: Vec<(&Endpoint, Vec<Flat>)> = Vec::new();
         for (endpoint, tensor) in tensors.filter(|(endpoint, _)| endpoint.kind.has_streams()) {
-            let Some(corner) = on_device(endpoint, || Ok(tensor.corner()))? else {
+            let Some(corner) = self.on_device(endpoint, || Ok(tensor.corner()))? else {
                 continue;
             };
             match groups.iter_mut().find(|(known, _)| *known == endpoint) {
@@ -114,7 +154,7 @@ impl Transport {
         let mut endpoints = distinct(endpoints);
         endpoints.retain(|endpoint| endpoint.kind.has_streams());
         for endpoint in endpoints.extract_if(.., |endpoint| endpoint.kind == Kind::Wgpu) {
-            on_device(endpoint, || self.driver.flush(endpoint))?;
+            self.on_device(endpoint, || self.driver.flush(endpoint))?;
         }
         self.sync(endpoints)
     }
@@ -145,40 +185,37 @@ impl Transport {
     }
 
     pub(crate) fn silence(&self, endpoint: &Endpoint) -> Error {
-        let message = format!("it did not answer within {:?}", self.timeout);
-        Error::on_device(&endpoint.device, message)
+        self.blame(endpoint, format!("{SILENT} {:?}", self.timeout))
     }
 
     /// Starts to read a new number, which comes when the work before it is done.
-    pub(crate) fn start_probe<'a>(&self, endpoint: &'a Endpoint) -> Result<Read<'a>, Error> {
-        let pending = on_device(endpoint, || Ok(self.driver.probe(endpoint)))?;
+    pub(crate) fn start_probe(&self, endpoint: &Endpoint) -> Result<Read<'_>, Error> {
+        let pending = self.on_device(endpoint, || Ok(self.driver.probe(endpoint)))?;
         Ok(Read {
-            source: endpoint,
+            transport: self,
+            source: endpoint.clone(),
             pending,
         })
     }
 
-    pub(super) fn start_probes<'a>(
-        &self,
-        endpoints: impl IntoIterator<Item = &'a Endpoint>,
-    ) -> Result<Vec<Read<'a>>, Error> {
-        endpoints.into_iter().map(|e| self.start_probe(e)).collect()
-    }
-
-    pub(super) fn start_read<'a>(
+    pub(super) fn start_read(
         &self,
         tensor: AnyTensor,
-        source: &'a Endpoint,
-    ) -> Result<Read<'a>, Error> {
-        let pending = on_device(source, || {
+        source: &Endpoint,
+    ) -> Result<Read<'_>, Error> {
+        let pending = self.on_device(source, || {
             Ok(self.driver.read(tensor.without_autodiff(), source))
         })?;
-        Ok(Read { source, pending })
+        Ok(Read {
+            transport: self,
+            source: source.clone(),
+            pending,
+        })
     }
 
     pub(super) fn finish_read(&self, mut read: Read<'_>) -> Result<TensorData, Error> {
         let data = read.wait_for(self.timeout)?;
-        data.ok_or_else(|| self.silence(read.source))
+        data.ok_or_else(|| self.silence(&read.source))
     }
 
     pub(super) fn finish_reads(&self, reads: Vec<Read<'_>>) -> Result<(), Error> {
@@ -195,15 +232,15 @@ impl Transport {
         match at_risk.kind.is_cpu() {
             // A panic here is about the tensor, such as a type that the target lacks.
             true => Ok(self.driver.copy(tensor, source, target)),
-            false => on_device(at_risk, || Ok(self.driver.copy(tensor, source, target))),
+            false => self.on_device(at_risk, || Ok(self.driver.copy(tensor, source, target))),
         }
     }
 
     pub(super) fn upload(&self, data: TensorData, target: &Endpoint) -> Result<AnyTensor, Error> {
-        on_device(target, || Ok(self.driver.upload(data, target)))
+        self.on_device(target, || Ok(self.driver.upload(data, target)))
     }
 
     pub(super) fn zero(&self, endpoint: &Endpoint) -> Result<AnyTensor, Error> {
-        on_device(endpoint, || Ok(Flat::zeros([1], &endpoint.device).into()))
+        self.on_device(endpoint, || Ok(Flat::zeros([1], &endpoint.device).into()))
     }
 }

@@ -9,25 +9,29 @@
 //! The unit of work is a *round*: transfers that may run at the same time. A collective is a
 //! series of rounds, and a single `send` is a round of one.
 
+mod calls;
 mod driver;
 #[cfg(all(test, feature = "flex"))]
 pub(crate) mod fake;
 mod flight;
 mod health;
+mod inbox;
 mod nccl;
 mod path;
 mod round;
 mod servers;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use burn::module::Module;
 use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Tensor};
 
+pub(crate) use calls::Calls;
 pub(crate) use driver::{BurnDriver, Driver, Endpoint};
 pub(crate) use health::Read;
+use inbox::Inboxes;
 pub(crate) use path::Path;
 pub(crate) use round::{Rounds, Transfer};
 
@@ -45,7 +49,7 @@ const MESSAGE_BYTES: usize = 256 << 20;
 /// How one wrapper's transfers are made.
 #[derive(Debug)]
 pub(crate) struct Transport {
-    driver: Arc<dyn Driver>,
+    pub(crate) driver: Arc<dyn Driver>,
     /// The devices whose kind has been found already.
     known: Vec<Endpoint>,
     pub(crate) timeout: Duration,
@@ -53,6 +57,10 @@ pub(crate) struct Transport {
     /// A larger tensor goes to or from a server in parts.
     pub(crate) message_bytes: usize,
     pub(crate) meter: Meter,
+    /// What the watchdogs of its servers look at, if it has any.
+    calls: Option<Arc<Calls>>,
+    /// The devices that have failed since this was last asked.
+    failed: Mutex<Vec<Endpoint>>,
 }
 
 impl Default for Transport {
@@ -71,7 +79,25 @@ impl Transport {
             bucket_bytes: DEFAULT_BUCKET_BYTES,
             message_bytes: MESSAGE_BYTES,
             meter: Meter::default(),
+            calls: None,
+            failed: Mutex::default(),
         }
+    }
+
+    /// Puts the timeout on every wait for its servers, and for `home` if that is one.
+    pub(crate) fn watch_servers(&mut self, home: Option<&Device>) {
+        let home = home.map(|home| self.locate(home));
+        for server in distinct(self.known.iter().chain(&home)) {
+            if server.kind == Kind::Remote {
+                let calls = self.calls.get_or_insert_with(|| Calls::new(self.timeout));
+                self.driver.watch(server, calls);
+            }
+        }
+    }
+
+    /// Says that work on the devices begins, and lasts until the result is dropped.
+    pub(crate) fn begin_work(&self) -> Option<Arc<Instant>> {
+        self.calls.as_deref().map(Calls::begin)
     }
 
     pub(crate) fn locate(&self, device: &Device) -> Endpoint {

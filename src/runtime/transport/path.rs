@@ -16,6 +16,8 @@ pub(crate) enum Path {
     Nccl,
     /// One server fetches it from another.
     Fetch,
+    /// The target's inbox fetches it from another server.
+    Inbox,
     /// burn moves it by way of the CPU. This is for tracked tensors, whose gradients burn sends
     /// back by itself, and for quantized ones, which only burn can take apart.
     Detour,

@@ -8,6 +8,7 @@
 use std::time::Duration;
 
 use super::flight::{Flight, Hop};
+use super::inbox::Inbox;
 use super::{Endpoint, Path, Transport};
 use crate::compat::Kind;
 use crate::error::Error;
@@ -47,8 +48,10 @@ pub(crate) struct Rounds<'a> {
     local: Vec<Hop<'a>>,
     /// In the order in which they started.
     pub(super) flights: Vec<Flight<'a>>,
+    /// After the flights, so that they are given back when those have dropped their tensors.
+    pub(super) inboxes: Vec<Inbox<'a>>,
     /// The servers that have answered since they were last given a tensor.
-    pub(super) answered: Vec<&'a Endpoint>,
+    pub(super) answered: Vec<Endpoint>,
     pub(super) last_duration: Duration,
 }
 
@@ -61,6 +64,7 @@ impl<'a> Rounds<'a> {
             count: 0,
             local: Vec::new(),
             flights: Vec::new(),
+            inboxes: Vec::new(),
             answered: Vec::new(),
             last_duration: Duration::ZERO,
         }
@@ -89,7 +93,7 @@ impl<'a> Rounds<'a> {
         self.land_where(|flight| {
             flight.hops.iter().any(|hop| match flight.is_of_this_round {
                 // A server offers nothing while it fetches.
-                true => hop.target == source && is_server(source),
+                true => hop.target == source && hop.path == Path::Fetch,
                 false => {
                     [hop.source, hop.target].contains(&source)
                         || targets.contains(&hop.target)
@@ -144,6 +148,7 @@ impl<'a> Rounds<'a> {
         self.flights
             .iter_mut()
             .for_each(|flight| flight.is_of_this_round = false);
+        self.inboxes.iter_mut().try_for_each(Inbox::ask)?;
         let local = std::mem::take(&mut self.local);
         if local.is_empty() {
             return Ok(Arrivals::new());
@@ -156,6 +161,8 @@ impl<'a> Rounds<'a> {
     pub(crate) fn finish(mut self) -> Result<Arrivals, Error> {
         let mut arrivals = self.end_round()?;
         arrivals.extend(self.land_where(|_| true)?);
+        self.inboxes.iter_mut().try_for_each(Inbox::ask)?;
+        self.inboxes.iter_mut().try_for_each(Inbox::await_server)?;
         Ok(arrivals)
     }
 

@@ -1,4 +1,4 @@
-//! Transfers between two servers.
+//! Transfers between two servers, where the target has no inbox.
 //!
 //! The source is told to offer the tensor, and the target to fetch it. A fetch blocks everything
 //! that is queued behind it on the target. If it fails, the target only logs that, and its next use
@@ -35,13 +35,13 @@ impl<'a> Rounds<'a> {
         let (transport, mut issued) = (self.transport, Vec::new());
         for hop in hops.iter_mut().filter(|hop| hop.path == Path::Fetch) {
             let (source, target) = (hop.source, hop.target);
-            if !self.answered.contains(&source) {
+            if !self.answered.contains(source) {
                 self.hear_from(source)?;
             }
-            self.answered.retain(|server| *server != target);
+            self.answered.retain(|server| server != target);
             hop.arrived = Some(transport.copy(hop.tensor.clone(), source, target)?);
             let mut reads = self.flights.iter().flat_map(|flight| &flight.reads);
-            let is_read = reads.any(|read| read.source == target);
+            let is_read = reads.any(|read| read.source == *target);
             let probe = (!is_read).then(|| transport.start_probe(target));
             issued.push((Fetch { source, target }, probe.transpose()?));
         }
@@ -69,8 +69,11 @@ impl<'a> Rounds<'a> {
         for (fetch, probe) in fetches.collect::<Issued<'a>>() {
             self.await_target(fetch, probe)?;
         }
-        let receipts = (self.flights.iter_mut())
-            .flat_map(|flight| flight.receipts.extract_if(.., |read| read.source == server));
+        let receipts = (self.flights.iter_mut()).flat_map(|flight| {
+            flight
+                .receipts
+                .extract_if(.., |read| read.source == *server)
+        });
         self.transport.finish_reads(receipts.collect())?;
         self.transport.sync([server])?;
         self.note_answer(server);
@@ -94,8 +97,8 @@ impl<'a> Rounds<'a> {
     }
 
     fn note_answer(&mut self, server: &'a Endpoint) {
-        if !self.answered.contains(&server) {
-            self.answered.push(server);
+        if !self.answered.contains(server) {
+            self.answered.push(server.clone());
         }
     }
 }

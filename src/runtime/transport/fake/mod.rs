@@ -12,11 +12,11 @@ use burn::backend::Flex;
 use burn::tensor::{DType, Device, StreamId, TensorData, read_sync};
 
 use self::world::{FakeDevice, Flight, Request, World};
-use super::driver::Pending;
-use super::{Driver, Endpoint};
+use super::driver::{Opening, Pending};
+use super::{Driver, Endpoint, Inboxes};
 use crate::compat::Kind;
 use crate::params::{AnyTensor, Flat};
-use crate::runtime::lock;
+use crate::runtime::{Member, lock};
 
 pub(crate) use world::Fault;
 
@@ -44,6 +44,7 @@ pub(crate) struct Fake {
     replicas: Vec<(usize, Kind)>,
     caller: StreamId,
     pub(crate) world: Arc<Mutex<World>>,
+    inboxes: Inboxes,
 }
 
 impl Fake {
@@ -59,6 +60,7 @@ impl Fake {
             replicas,
             caller: StreamId::current(),
             world,
+            inboxes: Inboxes::new(),
         })
     }
 
@@ -71,20 +73,50 @@ impl Fake {
     pub(crate) fn heal(&self) -> bool {
         let mut world = lock(&self.world);
         world.flights.clear();
-        world.devices.fill_with(FakeDevice::default);
+        for device in &mut world.devices {
+            *device = FakeDevice {
+                server: device.server,
+                fetch_failed: device.fetch_failed && device.server.is_some(),
+                ..FakeDevice::default()
+            };
+        }
         world.countdown.take().is_none()
+    }
+
+    /// Gives `device` a fault now.
+    pub(crate) fn fail(&self, device: usize, fault: Fault) {
+        lock(&self.world).devices[device].fault = Some(fault);
+    }
+
+    /// Starts a new process in the place of each server that has a fault, and says whether there was one.
+    pub(crate) fn restart(&self) -> bool {
+        let mut world = lock(&self.world);
+        world.countdown = None;
+        let failed = world
+            .devices
+            .iter_mut()
+            .filter(|device| device.fault.is_some());
+        failed.map(|device| device.is_restarted = true).count() > 0
+    }
+
+    fn add_session(&self, like: &Endpoint, server: Option<usize>) -> Endpoint {
+        let devices = &mut lock(&self.world).devices;
+        devices.push(FakeDevice {
+            server,
+            ..FakeDevice::default()
+        });
+        Endpoint {
+            fake_id: devices.len() - 1,
+            ..like.clone()
+        }
     }
 
     /// Says that the calling replica queues kernels, which read what the caller has prepared.
     pub(crate) fn compute(&self) {
-        let name = std::thread::current()
-            .name()
-            .map(str::to_owned)
-            .unwrap_or_default();
-        let Some(replica) = name.strip_prefix("replica-") else {
+        let Some(member) = Member::current("the fake driver") else {
             return;
         };
-        let (id, kind) = self.replicas[replica.parse::<usize>().unwrap()];
+        let (id, kind) = (member.endpoint.fake_id, member.endpoint.kind);
         let (mut world, stream) = (lock(&self.world), StreamId::current());
         world.tick();
         if !kind.has_streams() {
@@ -233,7 +265,16 @@ impl Driver for Fake {
     fn copy(&self, tensor: AnyTensor, source: &Endpoint, target: &Endpoint) -> AnyTensor {
         let (from, to, bytes) = (source.fake_id, target.fake_id, tensor.bytes());
         let mut world = lock(&self.world);
-        world.calls.push(Call::Copy { from, to, bytes });
+        if world.host(from) == to {
+            world.hand_over(from);
+            return tensor;
+        }
+        let call = Call::Copy {
+            from,
+            to: world.host(to),
+            bytes,
+        };
+        world.calls.push(call);
         let id = world.calls.len();
         if [source.kind, target.kind] == [Kind::Remote; 2] {
             world.fetch(from, to);
@@ -273,5 +314,20 @@ impl Driver for Fake {
             device.computing.remove(&StreamId::current());
         }
         Ok(())
+    }
+
+    fn inboxes(&self) -> &Inboxes {
+        &self.inboxes
+    }
+
+    fn open_inbox(&self, server: &Endpoint) -> Opening {
+        let refuses = lock(&self.world).refuses_inboxes;
+        let inbox = (!refuses).then(|| self.add_session(server, Some(server.fake_id)));
+        Box::new(move |_| Ok(Some(inbox.clone())))
+    }
+
+    fn reconnect(&self, lost: &Endpoint) -> Option<Endpoint> {
+        let is_back = lock(&self.world).devices[lost.fake_id].is_restarted;
+        is_back.then(|| self.add_session(lost, None))
     }
 }

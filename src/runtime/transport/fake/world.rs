@@ -17,6 +17,8 @@ pub(crate) enum Fault {
     OutOfMemory,
     Dead,
     Silent,
+    /// An operation has panicked on the server, which closes the session.
+    Panicked,
     /// Each read takes this long.
     Slow(Duration),
     /// The server misses the next request for one of its tensors, until it offers another.
@@ -37,6 +39,12 @@ pub(super) struct FakeDevice {
     pub(super) fetch_failed: bool,
     /// Whether it has answered since it was last given work.
     pub(super) has_answered: bool,
+    /// If it is an inbox, its server.
+    pub(super) server: Option<usize>,
+    /// For an inbox: whether its server has yet to answer after a hand-over.
+    pub(super) is_handing_over: bool,
+    /// For a dead server: whether a new process listens in its place.
+    pub(super) is_restarted: bool,
 }
 
 /// A read that has begun.
@@ -61,11 +69,12 @@ pub(crate) struct World {
     pub(super) devices: Vec<FakeDevice>,
     pub(super) flights: Vec<Flight>,
     /// After so many more moments, this device gets this fault.
-    pub(super) countdown: Option<(usize, usize, Fault)>,
+    pub(crate) countdown: Option<(usize, usize, Fault)>,
     pub(crate) calls: Vec<Call>,
     /// The pairs of cards that have needed a communicator.
     pub(crate) pairs: BTreeSet<[usize; 2]>,
     pub(crate) most_in_flight: usize,
+    pub(crate) refuses_inboxes: bool,
     pub(super) breaches: BTreeSet<&'static str>,
 }
 
@@ -96,18 +105,35 @@ impl World {
         }
     }
 
+    /// The device that `id` is a session of.
+    pub(super) fn host(&self, id: usize) -> usize {
+        self.devices[id].server.unwrap_or(id)
+    }
+
+    pub(super) fn hand_over(&mut self, inbox: usize) {
+        if !self.devices[inbox].has_answered {
+            (self.breaches).insert("a server takes over what may never have come to its inbox");
+        }
+        self.devices[inbox].is_handing_over = true;
+    }
+
     pub(super) fn fetch(&mut self, from: usize, to: usize) {
         let was_blocked = self.devices[to]
             .fetching_from
             .take_if(|source| *source == from)
             .is_some();
-        if !self.devices[from].has_answered {
+        if !self.devices[from].has_answered && self.devices[to].server.is_none() {
             (self.breaches).insert("a server is told to fetch from one that may have stopped");
+        }
+        if self.devices[to].is_handing_over {
+            (self.breaches).insert("an inbox may close before its server has taken over");
         }
         self.devices[to].has_answered = false;
         match self.devices[from].fault {
             Some(Fault::LostWakeup) if was_blocked => self.devices[from].fault = None,
-            Some(Fault::LostWakeup | Fault::Silent) => self.devices[to].fetching_from = Some(from),
+            Some(Fault::LostWakeup | Fault::Silent | Fault::Panicked) => {
+                self.devices[to].fetching_from = Some(from);
+            }
             _ => {}
         }
         // The source may die with the transfer under way.
@@ -121,9 +147,14 @@ impl World {
     pub(super) fn answers(&mut self, read: &Request) -> Result<bool, String> {
         let (id, stream, start) = (read.device, read.stream, read.start);
         self.check_flights();
+        let fault = self.devices[self.host(id)].fault;
         let device = &mut self.devices[id];
-        match device.fault {
+        match fault {
+            _ if device.server.is_some() && device.fetch_failed => {
+                return Err("the inbox has closed".to_owned());
+            }
             Some(Fault::Dead) => return Err("the connection is closed".to_owned()),
+            Some(Fault::Panicked) => return Err(crate::error::OPERATION_FAILED.to_owned()),
             Some(Fault::OutOfMemory) if !read.is_probe => {
                 return Err("can't allocate buffer of size: 512".to_owned());
             }
@@ -135,6 +166,13 @@ impl World {
         device.has_answered = true;
         device.queued.remove(&stream);
         device.computing.remove(&stream);
+        for inbox in self
+            .devices
+            .iter_mut()
+            .filter(|inbox| inbox.server == Some(id))
+        {
+            inbox.is_handing_over = false;
+        }
         self.flights
             .retain(|flight| (flight.target, flight.stream) != (id, stream));
         Ok(true)

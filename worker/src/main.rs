@@ -1,21 +1,30 @@
 //! Serves this machine's devices to a `DataParallel` on another.
 //!
-//! `cargo run --release --features remote --example worker`
+//! Install it as `burn-data-parallel-worker`, or in a checkout of the library run
+//! `cargo run --release --features remote --example worker`.
 //!
 //! WebSocket is not encrypted: weights, data and the token cross the network in the clear.
 
 use std::error::Error;
+use std::io::IsTerminal;
 use std::net::{SocketAddr, TcpListener};
 use std::process::ExitCode;
 
-use burn::server::{RemoteServer, TokenAuthorizer, WebSocketTransport};
+use burn::server::{
+    AuthorizationRequest, Credential, PeerAuthorizer, RemoteServer, TokenAuthorizer,
+    WebSocketTransport,
+};
 use burn_data_parallel::{available_devices, parse_devices};
 use clap::Parser;
+use tracing_subscriber::EnvFilter;
 
 const TOKEN: &str = "BURN_REMOTE_TOKEN";
 
 /// Serves this machine's devices. Clients must send the token in BURN_REMOTE_TOKEN, if it is set.
+///
+/// It logs connections and faults to standard error, as far as RUST_LOG says, and ends on SIGTERM.
 #[derive(Parser)]
+#[command(version)]
 pub(crate) struct Args {
     /// The address to listen on. Any but loopback needs a token; port 0 picks a free one
     #[arg(long, default_value = "127.0.0.1:3000")]
@@ -42,6 +51,26 @@ fn authorizer(
     }
 }
 
+/// A client opens further sessions for transfers, with a zero byte and a number after its token.
+fn admit(token: Option<&TokenAuthorizer>, request: AuthorizationRequest<'_>) -> Result<(), String> {
+    let mut parts = request.credential.as_bytes().splitn(2, |byte| *byte == 0);
+    let credential = &Credential::from(parts.next().unwrap_or_default());
+    let AuthorizationRequest {
+        client,
+        device_index,
+        ..
+    } = request;
+    token.map_or(Ok(()), |token| {
+        token.authorize(AuthorizationRequest {
+            credential,
+            ..request
+        })
+    })?;
+    let purpose = parts.next().map_or("", |_| ", for transfers");
+    tracing::info!(target: "worker", "{client} has connected to device {device_index}{purpose}");
+    Ok(())
+}
+
 pub(crate) fn run(args: &Args) -> Result<(), Box<dyn Error>> {
     let authorizer = authorizer(args.listen, std::env::var(TOKEN).ok())?;
     let devices = match &args.devices {
@@ -57,11 +86,20 @@ pub(crate) fn run(args: &Args) -> Result<(), Box<dyn Error>> {
         .map_err(|error| format!("cannot listen on {}: {error}", args.listen))?;
     println!("serving {devices:?} at ws://{}", listener.local_addr()?);
 
-    let mut server = RemoteServer::new(devices);
-    if let Some(authorizer) = authorizer {
-        server = server.with_authorizer(authorizer);
-    }
-    Ok(server.serve(WebSocketTransport::from_listener(listener))?)
+    // burn's own choice would log every transfer.
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,worker=info".into());
+    let log = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr);
+    let _ = log.with_ansi(std::io::stderr().is_terminal()).try_init();
+
+    RemoteServer::new(devices)
+        .with_authorizer(move |request: AuthorizationRequest<'_>| {
+            admit(authorizer.as_ref(), request)
+        })
+        .serve(WebSocketTransport::from_listener(listener))?;
+    tracing::info!(target: "worker", "stopped");
+    Ok(())
 }
 
 fn main() -> ExitCode {
@@ -81,4 +119,23 @@ fn only_loopback_goes_without_a_token() {
     assert_eq!(check("0.0.0.0:1", Some("secret")), Ok(true));
     assert!(check("0.0.0.0:1", None).unwrap_err().contains(TOKEN));
     assert!(check("[::]:1", Some("")).unwrap_err().contains("empty"));
+}
+
+#[test]
+fn a_session_for_transfers_needs_the_token_too() {
+    let token = TokenAuthorizer::new("secret").unwrap();
+    let is_let_in = |credential: &str| {
+        let request = AuthorizationRequest {
+            client: burn::server::ClientId::WebSocket(([127, 0, 0, 1], 1).into()),
+            device_index: 0,
+            credential: &credential.into(),
+        };
+        admit(Some(&token), request).is_ok()
+    };
+    assert!(is_let_in("secret") && is_let_in("secret\x007"));
+    assert!(
+        !["", "\x007", "secre\0t", "secret7", "\0secret"]
+            .into_iter()
+            .any(is_let_in)
+    );
 }

@@ -1,0 +1,192 @@
+//! The servers that this process is connected to.
+//!
+//! burn's sessions last as long as the process, and so does what is known of them here.
+
+mod pulse;
+mod watchdog;
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use burn::remote::{ConnectError, RemoteHost};
+use burn::tensor::{Device, Tensor};
+
+use self::pulse::Lifeline;
+use crate::compat::{Address, doze};
+use crate::error::{OPERATION_FAILED, catch};
+use crate::runtime::{Calls, DEFAULT_TIMEOUT, deadline, lock};
+
+const TOKEN: &str = "BURN_REMOTE_TOKEN";
+const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+
+/// How long a live session with nothing to do may take to answer.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+
+static SERVERS: Mutex<Vec<Arc<Server>>> = Mutex::new(Vec::new());
+
+/// One server process, under one name.
+pub(crate) struct Server {
+    address: Address,
+    token: Option<String>,
+    /// The sessions that users have. It is empty until a connection has succeeded.
+    devices: Mutex<Vec<Device>>,
+    /// Whether `devices` is all that the server has, so that it can answer `connect`.
+    is_listed: bool,
+    /// Set once a session has been found closed, and a new name has taken over.
+    is_replaced: AtomicBool,
+    lifeline: Lifeline,
+    /// The wrappers that use it, and the timeout of the latest.
+    users: Mutex<(Vec<Weak<Calls>>, Duration)>,
+    was_hung_up: AtomicBool,
+}
+
+impl Server {
+    fn new(address: Address, is_listed: bool) -> Arc<Self> {
+        Arc::new(Self {
+            address,
+            token: std::env::var(TOKEN).ok(),
+            devices: Mutex::default(),
+            is_listed,
+            is_replaced: AtomicBool::new(false),
+            lifeline: Lifeline::default(),
+            users: Mutex::new((Vec::new(), DEFAULT_TIMEOUT)),
+            was_hung_up: AtomicBool::new(false),
+        })
+    }
+
+    /// The entry that `is_it` picks, which `new` makes if there is none.
+    fn find(is_it: impl Fn(&Self) -> bool, new: impl FnOnce() -> Arc<Self>) -> Arc<Self> {
+        let mut servers = lock(&SERVERS);
+        let known = servers.iter().find(|server| is_it(server)).cloned();
+        known.unwrap_or_else(|| servers.push_mut(new()).clone())
+    }
+
+    /// The server of a user's device, however that was connected. `None` unless it is on WebSocket.
+    pub(crate) fn of(device: &Device) -> Option<Arc<Self>> {
+        let (address, _) = Address::of(device)?;
+        let new = || Self::new(address.clone(), false);
+        let server = Self::find(|server| server.address == address, new);
+        server.add(std::slice::from_ref(device));
+        Some(server)
+    }
+
+    fn add(self: &Arc<Self>, new: &[Device]) {
+        let mut devices = lock(&self.devices);
+        if devices.is_empty() {
+            watchdog::start(self.clone());
+        }
+        let new = Vec::from_iter(new.iter().filter(|new| !devices.contains(new)).cloned());
+        devices.extend(new);
+    }
+
+    /// The devices of the server at `address`. They are the same as last time, unless one of those has
+    /// lost its session.
+    pub(crate) fn connect(address: &Address) -> Result<Vec<Device>, String> {
+        let token = std::env::var(TOKEN).ok();
+        let is_current = |server: &Self| {
+            (&server.address.authority, &server.token) == (&address.authority, &token)
+                && server.is_listed
+                && !server.is_replaced.load(Relaxed)
+        };
+        let server = Self::find(is_current, || Self::new(address.renamed(), true));
+        let known = lock(&server.devices).clone();
+        if known.iter().any(|device| answers(device).is_err()) {
+            server.replace(&known);
+            return Self::connect(address);
+        }
+        let cure = format!("check that the worker runs there, and that {TOKEN} holds its token");
+        let host = server.host(server.token.clone());
+        let devices = match deadline::wait(host.devices_async(), CONNECT_PATIENCE) {
+            Some(Ok(devices)) => devices.into_vec(),
+            Some(Err(error)) => return Err(format!("{error}; {cure}")),
+            None => return Err(format!("no answer within {CONNECT_PATIENCE:?}; {cure}")),
+        };
+        if known.is_empty() {
+            // Otherwise each would connect at its first use, which has no deadline.
+            for device in &devices {
+                answers(device).map_err(|error| format!("{error}; {cure}"))?;
+            }
+            server.add(&devices);
+        }
+        Ok(devices)
+    }
+
+    fn replace(&self, devices: &[Device]) {
+        if !self.is_replaced.swap(true, Relaxed) {
+            let closed = devices.iter().filter(|device| answers(device).is_err());
+            closed.cloned().for_each(doze);
+        }
+    }
+
+    /// The device that takes the place of `lost`, if its server answers now.
+    pub(crate) fn reconnect(lost: &Device) -> Option<Device> {
+        let (address, index) = Address::of(lost)?;
+        // burn would go on trying for a quarter of a minute.
+        if pulse::ping(&pulse::resolve(&address), ANSWER_PATIENCE) != pulse::Pulse::Answered {
+            return None;
+        }
+        let device = Self::connect(&address).ok()?.into_iter().nth(index)?;
+        answers(&device).ok()?.then_some(device)
+    }
+
+    /// Opens one more session on `device`, or gives `None` if the server does not allow that.
+    ///
+    /// burn has a session for each address and credential, and passes tensors without a copy between
+    /// two that have one address. So the token gets a number, after a zero byte.
+    pub(crate) fn open_session(
+        &self,
+        device: &Device,
+    ) -> impl Future<Output = Result<Option<Device>, String>> + use<> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let token = self.token.as_deref().unwrap_or_default();
+        let host = self.host(Some(format!("{token}\0{}", COUNT.fetch_add(1, Relaxed))));
+        let index = Address::of(device).map_or(0, |(_, index)| index);
+        let opened = Device::remote_options(&host)
+            .device_index(index)
+            .init_async();
+        async {
+            match opened.await {
+                Err(ConnectError::Unauthorized) => Ok(None),
+                other => other.map(Some).map_err(|error| error.to_string()),
+            }
+        }
+    }
+
+    fn host(&self, credential: Option<String>) -> RemoteHost {
+        let host = RemoteHost::websocket(&self.address.url());
+        credential
+            .into_iter()
+            .fold(host, RemoteHost::with_credential)
+    }
+
+    /// Sees to it that none of these calls, and no drop of a tensor, waits here for ever.
+    pub(crate) fn watch(&self, calls: &Arc<Calls>) {
+        let (all, timeout) = &mut *lock(&self.users);
+        all.retain(|calls| calls.strong_count() > 0);
+        all.push(Arc::downgrade(calls));
+        *timeout = calls.timeout;
+    }
+
+    /// Why the session of `device` has closed, if it is a user's.
+    pub(crate) fn why_closed(device: &Device) -> Option<String> {
+        let has_it = |server: &&Arc<Self>| lock(&server.devices).contains(device);
+        let server = lock(&SERVERS).iter().find(has_it)?.clone();
+        if server.was_hung_up.load(Relaxed) {
+            let timeout = lock(&server.users).1;
+            return Some(format!(
+                "it did not answer within {timeout:?}, so it was disconnected"
+            ));
+        }
+        server.lifeline.holds().then(|| OPERATION_FAILED.to_owned())
+    }
+}
+
+/// Whether the session answers soon. It is an error if it has closed.
+fn answers(device: &Device) -> Result<bool, String> {
+    let read = || Tensor::<1>::zeros([1], device).into_data_async();
+    match catch(|| deadline::wait(read(), ANSWER_PATIENCE))? {
+        Some(Err(error)) => Err(error.to_string()),
+        answer => Ok(answer.is_some()),
+    }
+}
