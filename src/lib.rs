@@ -90,7 +90,9 @@ mod manual {
     struct Guide;
     #[doc = include_str!("../docs/options.md")]
     struct Options;
+    #[doc = include_str!("../docs/trainer.md")]
+    struct Trainer;
     #[cfg(feature = "remote")]
-    #[doc = include_str!("../docs/backends.md")]
-    struct Backends;
+    #[doc = include_str!("../docs/machines.md")]
+    struct Machines;
 }
