@@ -3,7 +3,7 @@
 use super::partial::{Partial, Sums};
 use crate::error::Error;
 use crate::params::Entry;
-use crate::runtime::{Mesh, Topology};
+use crate::runtime::Group;
 
 /// Fewer elements than this are added faster than workers wake.
 const WORTH_A_DISPATCH: usize = 1 << 17;
@@ -20,9 +20,9 @@ pub(crate) fn add_within_ranks(
     mut sums: Vec<(usize, Sums)>,
     finish: bool,
     entries: &[Entry],
-    topology: &Topology,
-    mesh: &Mesh,
+    group: Group<'_>,
 ) -> Result<Vec<Sums>, Error> {
+    let topology = group.topology;
     let mut here = Vec::new();
     let mut jobs = Vec::new();
     for rank in 0..topology.ranks.len() {
@@ -63,7 +63,7 @@ pub(crate) fn add_within_ranks(
     };
     let mut added = vec![add(here)];
     if !jobs.is_empty() {
-        added.extend(mesh.run(jobs, |_, tasks| Ok(add(tasks)))?);
+        added.extend(group.run(jobs, |_, tasks| Ok(add(tasks)))?);
     }
 
     let empty = |_| Sums(entries.iter().map(|_| None).collect());

@@ -30,13 +30,22 @@ pub(crate) use reduce::Summand;
 use self::schedule::{Move, Schedule};
 use crate::error::Error;
 use crate::params::AnyTensor;
-use crate::runtime::{Content, Endpoint, Rounds, Transfer, Transport};
+use crate::runtime::{Content, Endpoint, Group, Rounds, Transfer, Transport};
 
 /// The ranks that take part in a collective, the home first, and how they are reached.
 #[derive(Clone, Copy)]
 pub(crate) struct Collective<'a> {
     pub(crate) ranks: &'a [Endpoint],
     pub(crate) transport: &'a Transport,
+}
+
+impl<'a> From<Group<'a>> for Collective<'a> {
+    fn from(group: Group<'a>) -> Self {
+        Self {
+            ranks: &group.topology.ranks,
+            transport: &group.mesh.transport,
+        }
+    }
 }
 
 /// What the ranks hold of each chunk while a schedule runs.

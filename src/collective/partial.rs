@@ -84,7 +84,7 @@ pub(super) fn accumulate(sum: &mut Option<Partial>, term: Partial) {
 }
 
 /// One replica's weighted sum for each entry of a layout.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Sums(pub(super) Vec<Option<Partial>>);
 
 impl Sums {
@@ -113,6 +113,25 @@ impl Sums {
         self.0.get(entry).is_some_and(Option::is_some)
     }
 
+    /// The sums of these entries alone.
+    pub(crate) fn select(&self, entries: &[usize]) -> Self {
+        let mut selected = vec![None; self.0.len()];
+        for &entry in entries.iter().filter(|&&entry| entry < self.0.len()) {
+            selected[entry].clone_from(&self.0[entry]);
+        }
+        Self(selected)
+    }
+
+    pub(crate) fn try_map<E>(
+        mut self,
+        mut f: impl FnMut(Flat) -> Result<Flat, E>,
+    ) -> Result<Self, E> {
+        for sum in self.0.iter_mut().flatten() {
+            sum.tensor = f(sum.tensor.clone())?;
+        }
+        Ok(self)
+    }
+
     /// The sums of these elements of these entries.
     pub(crate) fn cut(self, parts: impl Iterator<Item = (usize, Range<usize>)>) -> Self {
         let cut = |(entry, range): (usize, _)| {
@@ -136,6 +155,7 @@ impl Sums {
 }
 
 /// The terms of one sum, on one device. Whoever needs the total adds them, on its own thread.
+#[derive(Clone)]
 pub(crate) struct Addends(Vec<Partial>);
 
 impl Addends {

@@ -8,6 +8,7 @@ mod bool_storage;
 mod device_kind;
 mod elementwise;
 mod flex_identity;
+mod gradient_hook;
 mod graph_merge;
 #[cfg(feature = "remote")]
 mod hang_up;
@@ -31,6 +32,7 @@ pub(crate) use bool_storage::needs_bool_conversion;
 pub(crate) use device_kind::Kind;
 pub(crate) use elementwise::is_elementwise;
 pub(crate) use flex_identity::share_memory;
+pub(crate) use gradient_hook::Listener;
 pub(crate) use graph_merge::SharedGraph;
 #[cfg(feature = "remote")]
 pub(crate) use hang_up::hang_up;

@@ -19,6 +19,7 @@ use burn::backend::autodiff::ops::{Backward, Ops};
 use burn::tensor::container::TensorContainer;
 use burn::tensor::{Gradients, Tensor};
 
+use super::Listener;
 use crate::error::{Error, panic_message};
 
 /// A moment. Tensors that were made before it are from outside.
@@ -31,11 +32,16 @@ impl Watermark {
     }
 
     /// The backward pass of `root`, which is tracked. It fails if that reaches outside.
-    pub(crate) fn backward(self, root: Tensor<1>) -> Result<Gradients, Error> {
+    pub(crate) fn backward(
+        self,
+        root: Tensor<1>,
+        listener: Option<Listener>,
+    ) -> Result<Gradients, Error> {
         let reached = Arc::new(AtomicBool::new(false));
         let hook = Hook {
             since: self.0,
             reached: reached.clone(),
+            listener,
         };
         let root = hook.install(root.with_gradient_checkpointing_strategy(Default::default()));
         match catch_unwind(AssertUnwindSafe(|| root.backward())) {
@@ -54,15 +60,24 @@ impl Watermark {
     }
 }
 
-#[derive(Clone, Debug)]
 struct Hook {
     since: NodeId,
     reached: Arc<AtomicBool>,
+    listener: Option<Listener>,
+}
+
+impl std::fmt::Debug for Hook {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Hook")
+    }
 }
 
 impl DistributedRegistration for Hook {
-    fn on_register(&mut self, node: &NodeId, _: &mut TensorContainer<GradID>) {
+    fn on_register(&mut self, node: &NodeId, grads: &mut TensorContainer<GradID>) {
         self.reached.fetch_or(*node < self.since, Relaxed);
+        if let Some(listener) = &mut self.listener {
+            listener.on_register(node, grads);
+        }
     }
 }
 

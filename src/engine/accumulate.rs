@@ -7,7 +7,9 @@ use burn::module::Module;
 use burn::tensor::DType;
 
 use super::tally::{Count, Tally};
-use super::{ClosureId, Denominators, Engine, Loss, PerReplica, Rules, Total, Transaction};
+use super::{
+    ClosureId, Denominators, Engine, Loss, PerReplica, Pump, Rules, Side, Sink, Total, Transaction,
+};
 use crate::batch::{Gather, Scatter, Tracking};
 use crate::collective::Sums;
 use crate::error::Error;
@@ -24,6 +26,8 @@ pub(crate) struct Training<'a, M> {
     /// The type that float inputs are cast to.
     pub(crate) float: Option<DType>,
     pub(crate) loss_scale: f64,
+    /// With overlap, what takes the gradients while the last batch's backward pass runs.
+    pub(crate) early: Option<(&'a Side, Sink<'a>)>,
 }
 
 pub(crate) struct Accumulated<M, O> {
@@ -33,12 +37,14 @@ pub(crate) struct Accumulated<M, O> {
     /// Added up, these are the gradients of all batches as one.
     pub(crate) sums: PerReplica<Sums>,
     pub(crate) loss: f64,
+    /// Whether they have been taken early.
+    pub(crate) is_pumped: bool,
 }
 
 impl<M: Module> Training<'_, M> {
     /// `batches` is not empty.
     pub(crate) fn accumulate<I: Scatter + Clone, O: Gather>(
-        &self,
+        &mut self,
         batches: &[I],
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
     ) -> Result<Accumulated<M, O>, Error> {
@@ -68,14 +74,15 @@ impl<M: Module> Training<'_, M> {
     }
 
     fn pass<I: Scatter + Clone, O: Gather>(
-        &self,
+        &mut self,
         batches: &[I],
         denominators: &Denominators,
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
     ) -> Result<(Accumulated<M, O>, Vec<Tally>), Error> {
         let module = (self.module)()?;
-        let (mut outputs, mut sums, mut tallies) = (Vec::new(), Vec::new(), Vec::new());
-        for batch in batches.iter().cloned() {
+        let (mut outputs, mut sums, mut tallies) = (Vec::new(), Vec::new(), Vec::<Tally>::new());
+        let mut is_pumped = false;
+        for (index, batch) in batches.iter().cloned().enumerate() {
             let rules = Rules {
                 loss_scale: self.loss_scale,
                 denominators: denominators.clone(),
@@ -84,10 +91,21 @@ impl<M: Module> Training<'_, M> {
             let model = (&module, self.replicas);
             let (mut call, jobs) =
                 Transaction::begin(self.engine, model, batch, Graphs::Separate, self.float)?;
-            let learnt = call.learn(&module, (jobs, sums), &rules, f)?;
+            let placement = call.placement.clone();
+            let early = self.early.as_mut().filter(|_| index + 1 == batches.len());
+            let pump = early.map(|(side, sink)| Pump {
+                engine: self.engine,
+                placement: &placement,
+                side,
+                closure: self.closure,
+                earlier: tallies.iter().map(|tally| tally.counts.clone()).collect(),
+                loss_scale: self.loss_scale,
+                sink: &mut **sink,
+            });
+            let learnt = call.learn(&module, (jobs, sums), (&rules, pump), f)?;
             outputs.push(call.gather(learnt.outputs, Tracking::Drop)?);
             call.commit(&module);
-            sums = learnt.sums;
+            (sums, is_pumped) = (learnt.sums, learnt.is_pumped);
             tallies.extend(learnt.tallies);
         }
         let all = Accumulated {
@@ -95,6 +113,7 @@ impl<M: Module> Training<'_, M> {
             outputs,
             sums,
             loss: f64::NAN,
+            is_pumped,
         };
         Ok((all, tallies))
     }

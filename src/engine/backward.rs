@@ -10,6 +10,7 @@ use burn::module::Module;
 use burn::tensor::{DType, Tensor};
 
 use super::loss::{Term, check_single};
+use super::overlap::{Pump, Tap};
 use super::tally::{Count, Tally};
 use super::{Job, Loss, PerReplica, Transaction};
 use crate::batch::Shard;
@@ -47,6 +48,8 @@ pub(crate) struct Learnt<O> {
     pub(crate) outputs: Vec<Shard<O>>,
     pub(crate) sums: PerReplica<Sums>,
     pub(crate) tallies: Vec<Tally>,
+    /// Whether a pump's sink has had all the gradients already.
+    pub(crate) is_pumped: bool,
 }
 
 impl Transaction<'_> {
@@ -56,34 +59,53 @@ impl Transaction<'_> {
         &mut self,
         module: &M,
         (jobs, earlier): (PerReplica<Job<M, I>>, PerReplica<Sums>),
-        rules: &Rules,
+        (rules, pump): (&Rules, Option<Pump<'_>>),
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
     ) -> Result<Learnt<O>, Error> {
         let mut all_sums = BTreeMap::from_iter(earlier);
         let with_sums = |(replica, job)| (replica, (job, all_sums.remove(&replica)));
-        let jobs = jobs.into_iter().map(with_sums).collect();
-        let results = self.apply(jobs, |call, replica, member, (job, sums)| {
-            let net = call.instance(&job.template, call.rank_of(replica), Leaves::Own);
-            let mut backward = Backward::new(&net, member, rules, call.weight);
-            backward.sums = sums.unwrap_or_default();
-            let closure = |net: &M, input, _: &Shard<()>| f(net, input);
-            let done = call.each_piece(
-                (replica, member),
-                &net,
-                job.pieces,
-                closure,
-                |loss, shard| backward.add(loss.terms, shard).map(|()| loss.output),
+        let jobs = Vec::from_iter(jobs.into_iter().map(with_sums));
+        let replicas = Vec::from_iter(jobs.iter().map(|(replica, _)| *replica));
+        let backward = |taps: Vec<Tap>| {
+            let mut taps = taps.into_iter();
+            let jobs = jobs
+                .into_iter()
+                .map(|(replica, job)| (replica, (job, taps.next())));
+            let results = self.apply(
+                jobs.collect(),
+                |call, replica, member, ((job, sums), tap)| {
+                    let net = call.instance(&job.template, call.rank_of(replica), Leaves::Own);
+                    let mut backward = Backward::new(&net, member, rules, call.weight);
+                    backward.sums = sums.unwrap_or_default();
+                    (backward.pieces_left, backward.tap) = (job.pieces.len(), tap.as_ref());
+                    let closure = |net: &M, input, _: &Shard<()>| f(net, input);
+                    let done = call.each_piece(
+                        (replica, member),
+                        &net,
+                        job.pieces,
+                        closure,
+                        |loss, shard| backward.add(loss.terms, shard).map(|()| loss.output),
+                    )?;
+                    let (sums, tallies) = backward.finish()?;
+                    call.confirm(replica, &sums)?;
+                    Ok(((done, (replica, sums), tallies), tap))
+                },
             )?;
-            let (sums, tallies) = backward.finish()?;
-            call.confirm(replica, &sums)?;
-            Ok((done, (replica, sums), tallies))
-        })?;
+            let (results, taps): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+            Ok((results, taps.into_iter().flatten().collect()))
+        };
+        // A replica that has earlier sums and no rows now has no backward pass to tap.
+        let (results, is_pumped) = match pump.filter(|_| all_sums.is_empty()) {
+            Some(pump) => pump.beside(&replicas, backward)?,
+            None => (backward(Vec::new())?.0, false),
+        };
         let (done, sums, tallies): (_, Vec<_>, Vec<_>) = results.into_iter().collect();
         all_sums.extend(sums);
         Ok(Learnt {
             outputs: self.blend(module, done)?,
             sums: all_sums.into_iter().collect(),
             tallies: tallies.into_iter().flatten().collect(),
+            is_pumped,
         })
     }
 }
@@ -98,6 +120,8 @@ struct Backward<'a, M> {
     held: Vec<Vec<(Flat, Count)>>,
     sums: Sums,
     tallies: Vec<Tally>,
+    pieces_left: usize,
+    tap: Option<&'a Tap>,
 }
 
 const HELD: &str = "a loss of several terms with counts of its own keeps the graphs of all \
@@ -113,6 +137,8 @@ impl<'a, M: Module> Backward<'a, M> {
             held: Vec::new(),
             sums: Sums::default(),
             tallies: Vec::new(),
+            pieces_left: 0,
+            tap: None,
         }
     }
 
@@ -124,6 +150,7 @@ impl<'a, M: Module> Backward<'a, M> {
         if self.rules.is_careful && self.tallies.is_empty() && self.held.is_empty() {
             self.member.await_forward_passes();
         }
+        self.pieces_left -= 1;
         if terms.len() == 1 {
             return self.differentiate(terms.remove(0), shard);
         }
@@ -157,15 +184,18 @@ impl<'a, M: Module> Backward<'a, M> {
                 _ => self.release(&of_batch, is_uneven)?,
             }
         }
+        self.drain(&[])?;
         Ok((self.sums, self.tallies))
     }
 
     /// The denominators of the losses that all replicas hold, and whether any leaves a term out.
     fn exchange_counts(&self, terms: usize) -> (Result<Vec<f64>, String>, bool) {
-        let counts = |terms: &Vec<(_, Count)>| Vec::from_iter(terms.iter().map(|term| term.1));
         let mut held = self.held.iter().flatten();
         let skips = !held.all(|(value, count)| is_differentiated(value, count));
-        let own = (Vec::from_iter(self.held.iter().map(counts)), skips);
+        let own = (
+            Vec::from_iter(self.held.iter().map(|terms| counts_of(terms))),
+            skips,
+        );
         self.member
             .exchange(Topic::Denominators(terms), own, |all| {
                 let pieces = all.iter().flat_map(|(pieces, _)| pieces).map(Vec::as_slice);
@@ -181,19 +211,38 @@ impl<'a, M: Module> Backward<'a, M> {
     /// The backward pass of a loss of one term.
     fn differentiate(&mut self, term: Term, shard: &Shard<()>) -> Result<(), Error> {
         let (grads, count, weight) = match self.member.last_result() {
+            None if self.last_tap().is_some() => match self.count(&term, shard)? {
+                count if count.weight == 0.0 => {
+                    (self.gradients(term.value.clone(), None)?, count, 0.0)
+                }
+                count => {
+                    let tapped = Some((count.weight, &[vec![count]][..]));
+                    (
+                        self.gradients(term.value.clone(), tapped)?,
+                        count,
+                        count.weight,
+                    )
+                }
+            },
             // Reading a weight waits for the device, so the backward pass is queued first.
             None => {
-                let grads = self.gradients(term.value.clone())?;
+                let grads = self.gradients(term.value.clone(), None)?;
                 self.count(&term, shard)
                     .map(|count| (grads, count, count.weight))?
             }
             // Through the shared statistics, the rows of a shard that is left out still have a part
             // in the other shards' losses. It joins the backward pass with no loss of its own.
             Some(shared) => match self.count(&term, shard)? {
-                count if count.weight == 0.0 => (self.gradients(shared.sum() * 0.0)?, count, 1.0),
+                count if count.weight == 0.0 => {
+                    (self.gradients(shared.sum() * 0.0, None)?, count, 1.0)
+                }
                 count => {
                     self.member.set_loss_weight(count.weight);
-                    (self.gradients(term.value.clone())?, count, count.weight)
+                    (
+                        self.gradients(term.value.clone(), None)?,
+                        count,
+                        count.weight,
+                    )
                 }
             },
         };
@@ -201,6 +250,7 @@ impl<'a, M: Module> Backward<'a, M> {
         if weight > 0.0 {
             self.sums.add(grads, weight);
         }
+        self.drain(&[vec![count]])?;
         self.tally(vec![(term.value, count)], &[], has_gradients)
     }
 
@@ -219,28 +269,54 @@ impl<'a, M: Module> Backward<'a, M> {
             .filter(|_| is_uneven)
             .map(|shared| (shared.sum() * 0.0).to_device(&self.member.endpoint.device));
         let parts: Vec<_> = parts.chain(shared).collect();
+        let counts = Vec::from_iter(held.iter().map(|terms| counts_of(terms)));
         let grads = match parts.first().map(Tensor::dtype) {
             Some(dtype) => {
                 let parts = parts.into_iter().map(|part| cast(part, dtype));
-                self.gradients(Tensor::cat(parts.collect(), 0).sum())?
+                self.gradients(Tensor::cat(parts.collect(), 0).sum(), Some((1.0, &counts)))?
             }
             None => Vec::new(),
         };
         let has_gradients = grads.iter().any(Option::is_some);
         self.sums.add(grads, 1.0);
+        self.drain(&counts)?;
         (held.into_iter()).try_for_each(|terms| self.tally(terms, denominators, has_gradients))
     }
 
-    fn gradients(&self, mut root: Flat) -> Result<Vec<Option<Flat>>, Error> {
+    /// The tap, once no more pieces will add to the sums.
+    fn last_tap(&self) -> Option<&Tap> {
+        self.tap
+            .filter(|_| self.pieces_left == 0 && self.held.is_empty())
+    }
+
+    /// The counts of the pieces that have been tallied, and `more`.
+    fn counts(&self, more: &[Vec<Count>]) -> Vec<Vec<Count>> {
+        let tallied = self.tallies.iter().map(|tally| &tally.counts);
+        tallied.chain(more).cloned().collect()
+    }
+
+    fn drain(&self, counts: &[Vec<Count>]) -> Result<(), Error> {
+        (self.last_tap()).map_or(Ok(()), |tap| tap.drain(&self.sums, self.counts(counts)))
+    }
+
+    /// `tapped` has the weight of these gradients and the counts of their losses, if they may go early.
+    fn gradients(
+        &self,
+        mut root: Flat,
+        tapped: Option<(f64, &[Vec<Count>])>,
+    ) -> Result<Vec<Option<Flat>>, Error> {
         if !root.is_tracked() {
             return Ok(Vec::new());
         }
         if self.rules.loss_scale != 1.0 {
             root = widen(root) * self.rules.loss_scale;
         }
+        let listener = (self.last_tap().zip(tapped)).map(|(tap, (weight, counts))| {
+            tap.listen(self.net, (&self.sums, weight), self.counts(counts))
+        });
         Ok(collect_gradients(
             self.net,
-            self.rules.since.backward(root)?,
+            self.rules.since.backward(root, listener)?,
         ))
     }
 
@@ -285,4 +361,8 @@ impl<'a, M: Module> Backward<'a, M> {
 
 fn is_differentiated(value: &Flat, count: &Count) -> bool {
     count.weight > 0.0 && value.is_tracked()
+}
+
+fn counts_of(terms: &[(Flat, Count)]) -> Vec<Count> {
+    terms.iter().map(|(_, count)| *count).collect()
 }

@@ -5,6 +5,7 @@ mod apply;
 mod backward;
 mod balancer;
 mod loss;
+mod overlap;
 mod plan;
 mod reduce;
 mod running_state;
@@ -20,7 +21,9 @@ pub use apply::parallel_apply;
 pub(crate) use backward::{Denominators, Rules};
 pub use loss::{Loss, Step};
 pub(crate) use loss::{Weighting, check_single, unconnected};
+pub(crate) use overlap::{Overlap, Pump, Side, Sink, into_buckets};
 pub(crate) use plan::Planner;
+pub(crate) use reduce::reduce;
 pub(crate) use tally::Total;
 pub(crate) use transaction::{Job, PerReplica, Transaction};
 
@@ -43,6 +46,8 @@ pub(crate) struct Engine {
     pub(crate) shared: SharedStores,
     /// Whether replicas run their closures one at a time.
     pub(crate) is_repeatable: bool,
+    /// `None` if gradients wait for the end of the backward pass.
+    pub(crate) overlap: Option<Overlap>,
     /// The training closures that have succeeded.
     pub(crate) proven: Mutex<HashSet<ClosureId>>,
 }

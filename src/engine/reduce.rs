@@ -2,34 +2,33 @@
 
 use std::convert::identity;
 
-use crate::collective::{Summand, Sums, add_within_ranks};
+use crate::collective::{Collective, Summand, Sums, add_within_ranks};
 use crate::error::Error;
-use crate::params::Values;
-use crate::runtime::{HOME, Mesh};
-use crate::store::Placement;
+use crate::params::{Entry, Values};
+use crate::runtime::{Group, HOME};
 
 /// Adds the sums of the given replicas, and leaves the totals on the home device.
 ///
 /// They are divided by `total_weight`, and dropped if that is 0.
-pub(super) fn reduce(
+pub(crate) fn reduce(
     mut sums: Vec<(usize, Sums)>,
     total_weight: f64,
-    placement: &Placement,
-    mesh: &Mesh,
+    entries: &[Entry],
+    group: Group<'_>,
 ) -> Result<Values, Error> {
-    let (entries, topology) = (&placement.layout.entries, &placement.topology);
+    let Group { mesh, topology, .. } = group;
     for (_, sums) in &mut sums {
         sums.divide(total_weight);
     }
     let all_home = sums
         .iter()
         .all(|(replica, _)| topology.rank_of[*replica] == HOME);
-    let mut per_rank = add_within_ranks(sums, all_home, entries, topology, mesh)?;
+    let mut per_rank = add_within_ranks(sums, all_home, entries, group)?;
 
     let totals = if all_home {
         per_rank.swap_remove(HOME).into_values()
     } else {
-        let collective = placement.collective(&mesh.transport);
+        let collective = Collective::from(group);
         let summands = entries.iter().map(|entry| Summand {
             len: entry.len,
             dtype: entry.dtype,

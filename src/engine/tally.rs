@@ -62,6 +62,15 @@ pub(crate) struct Total {
 }
 
 impl Total {
+    /// The terms of a loss that has several have been divided before the backward pass.
+    pub(super) fn divisor(denominators: &[f64]) -> f64 {
+        if let [only] = denominators {
+            *only
+        } else {
+            1.0
+        }
+    }
+
     /// `tallies` is not empty.
     pub(crate) fn of(tallies: &[Tally]) -> Result<Self, Error> {
         let counts = tallies.iter().map(|tally| tally.counts.as_slice());
@@ -90,11 +99,7 @@ impl Total {
         }
         Ok(Self {
             loss,
-            divisor: if let [only] = denominators[..] {
-                only
-            } else {
-                1.0
-            },
+            divisor: Self::divisor(&denominators),
             dtype: tallies[0].dtype,
         })
     }

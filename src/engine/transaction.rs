@@ -26,7 +26,7 @@ use crate::collective::Sums;
 use crate::compat::isolate;
 use crate::error::Error;
 use crate::params::{Replacement, Role, Values, read_state, replace_tensors};
-use crate::runtime::{Graphs, HOME, Member, Rendezvous, Stage};
+use crate::runtime::{Graphs, Group, HOME, Member, Rendezvous, Stage};
 use crate::store::{Leaves, Placement, Replicas};
 
 /// One replica's work: the module on its device, and its shard in one or more pieces.
@@ -308,7 +308,8 @@ impl<'a> Transaction<'a> {
             return Ok(vec![None; self.placement.layout.entries.len()]);
         }
         self.stage(Stage::Reduce, || {
-            reduce(sums, total_weight, &self.placement, &self.engine.mesh)
+            let group = Group::new(&self.engine.mesh, &self.placement.topology);
+            reduce(sums, total_weight, &self.placement.layout.entries, group)
         })
     }
 

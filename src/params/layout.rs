@@ -26,7 +26,7 @@ pub(crate) enum Role {
 }
 
 /// One float tensor that a visitor sees.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Entry {
     pub(crate) id: ParamId,
     pub(crate) role: Role,

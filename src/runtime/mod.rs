@@ -2,6 +2,7 @@
 
 pub(crate) mod deadline;
 mod dispatch;
+mod group;
 mod heap;
 mod lock;
 mod member;
@@ -13,6 +14,7 @@ mod transport;
 mod turns;
 mod workers;
 
+pub(crate) use group::Group;
 pub(crate) use lock::lock;
 pub(crate) use member::{Member, or_abort};
 pub(crate) use mesh::Mesh;

@@ -3,6 +3,7 @@
 
 mod cuda;
 mod faults;
+mod overlap;
 mod recovery;
 mod traffic;
 mod trainer;

@@ -83,6 +83,7 @@ impl TrainerConfig {
             state: State::new(optimizer),
             config: self.clone(),
             steps: 0,
+            was_clipped: true,
             roster: Default::default(),
             model,
         })

@@ -2,7 +2,8 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `config`, `step` | the [`Trainer`], and one of its updates from batches to new weights |
+//! | `config`, `step` | the [`Trainer`]'s options and its steps |
+//! | `attempt`, `updater` | one update: from batches to gradients, and from those to new weights |
 //! | `sharded` | the [`ShardedOptimizer`], which starts from gradients at home |
 //! | `parts` | which replica owns which elements of which parameter |
 //! | `state`, `part_state` | the optimizer's state, part by part |
@@ -11,6 +12,7 @@
 //! | `recovery`, `roster`, `spares` | going on without a device, taking it back, and a second copy of the state |
 //! | `checkpoint` | the file that a run resumes from |
 
+mod attempt;
 mod checkpoint;
 mod config;
 mod loss_scale;
@@ -24,6 +26,7 @@ mod sharded;
 mod spares;
 mod state;
 mod step;
+mod updater;
 
 use std::fmt;
 
@@ -68,6 +71,8 @@ pub struct Trainer<M> {
     precision: Option<Precision<M>>,
     loss_scale: Option<LossScale>,
     steps: u64,
+    /// Whether the latest update was clipped, as the next one then probably will be.
+    was_clipped: bool,
     roster: Roster,
 }
 

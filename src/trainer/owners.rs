@@ -9,21 +9,21 @@ use crate::collective::{Addends, Collective, Owned, Summand, Sums, add_within_ra
 use crate::engine::PerReplica;
 use crate::error::Error;
 use crate::params::{AnyTensor, Entry, Flat, cast, wide};
-use crate::runtime::{Content, Endpoint, HOME, Mesh};
-use crate::store::{Copies, Placement, Updated};
+use crate::runtime::{Content, Endpoint, Group, HOME};
+use crate::store::{Copies, Updated};
 
 /// What gradients are multiplied by where their squares would overflow: 2⁻⁸⁰.
 const SHRINK: f64 = 1.0 / (1_u128 << 80) as f64;
 
-/// The parts that have a gradient in one step, and after them any spares. Every list here has one
+/// Some parts, and after them any spares. Every list here has one
 /// element for each, in order.
 pub(super) struct Owners<'a> {
     pub(super) parts: Vec<&'a Part>,
-    pub(super) placement: &'a Placement,
-    pub(super) mesh: &'a Mesh,
+    pub(super) group: Group<'a>,
 }
 
 /// What the step on one part takes, on its owner's device.
+#[derive(Clone)]
 pub(super) struct Task {
     /// The part, or its whole parameter.
     pub(super) value: AnyTensor,
@@ -50,7 +50,7 @@ impl Owners<'_> {
     }
 
     fn collective(&self) -> Collective<'_> {
-        self.placement.collective(&self.mesh.transport)
+        self.group.into()
     }
 
     fn owned(&self, tensors: Vec<AnyTensor>) -> Vec<Owned> {
@@ -88,7 +88,7 @@ impl Owners<'_> {
         sums: PerReplica<Sums>,
         entries: &[Entry],
     ) -> Result<Vec<Addends>, Error> {
-        let topology = &self.placement.topology;
+        let topology = self.group.topology;
         let cut = |sums: Sums| sums.cut(self.parts.iter().map(|p| (p.of.entry, p.range.clone())));
         if topology
             .rank_of
@@ -100,7 +100,7 @@ impl Owners<'_> {
                 (0..self.parts.len()).map(|at| Addends::take(&mut all, at)),
             ));
         }
-        let per_rank = add_within_ranks(sums, false, entries, topology, self.mesh)?;
+        let per_rank = add_within_ranks(sums, false, entries, self.group)?;
         let mut per_rank = Vec::from_iter(per_rank.into_iter().map(cut));
         let summands = Vec::from_iter(self.parts.iter().map(|part| Summand {
             len: part.range.len(),
@@ -139,45 +139,41 @@ impl Owners<'_> {
         Ok(has_total.into_iter().map(grad).collect())
     }
 
-    /// Steps on every part.
+    /// Steps on every part, with its gradient times `factor`.
     pub(super) fn step(
         &self,
         lr: &ModuleLearningRate,
         tasks: Vec<Task>,
+        factor: f64,
     ) -> Result<Vec<Stepped>, Error> {
-        let step = |own: &_, share| self.step_share(own, share, lr, 1.0);
+        let step = |own: &_, share| self.step_share(own, share, lr, factor);
         Ok(in_order(self.run(self.deal(tasks), step)?))
     }
 
-    /// The norm of all gradients. If that is finite they are clipped to `max`, and every part steps.
-    pub(super) fn step_if_finite(
+    /// The sum of the squares of the gradients, and the tasks if they are to be kept. With `lr`, every part
+    /// also steps, unless that sum is not finite.
+    pub(super) fn measure(
         &self,
-        lr: &ModuleLearningRate,
+        lr: Option<&ModuleLearningRate>,
         tasks: Vec<Task>,
-        max: Option<f64>,
-    ) -> Result<(f64, Option<Vec<Stepped>>), Error> {
-        let measure = |own: &_, mut share| {
+        keeps_tasks: bool,
+    ) -> Result<(f64, Vec<Task>, Option<Vec<Stepped>>), Error> {
+        let measure = |own: &_, mut share: Share<Task>| {
             let square = self.square(own, &mut share)?;
-            // Without clipping an owner need not wait for the others. Its step can still be dropped.
-            Ok(match max.is_none() && square.is_finite() {
-                true => (square, Vec::new(), self.step_share(own, share, lr, 1.0)?),
-                false => (square, share, Vec::new()),
-            })
+            let kept = if keeps_tasks {
+                share.clone()
+            } else {
+                Vec::new()
+            };
+            let step = |lr| self.step_share(own, share, lr, 1.0);
+            let stepped = lr.filter(|_| square.is_finite()).map(step);
+            Ok((square, kept, stepped.transpose()?.unwrap_or_default()))
         };
-        let measured = self.run(self.deal(tasks), measure)?;
-        let (squares, waiting, mut stepped): (Vec<f64>, Vec<_>, Vec<_>) =
-            measured.into_iter().collect();
-        let norm = squares.iter().fold(0.0, |sum, square| sum + square).sqrt();
-        if !norm.is_finite() {
-            return Ok((norm, None));
-        }
-        if let Some(max) = max {
-            let factor = (max / norm).min(1.0);
-            stepped = self.run(waiting, |own, share| {
-                self.step_share(own, share, lr, factor)
-            })?;
-        }
-        Ok((norm, Some(in_order(stepped))))
+        let (squares, kept, stepped): (Vec<f64>, _, _) =
+            self.run(self.deal(tasks), measure)?.into_iter().collect();
+        let square = squares.iter().fold(0.0, |sum, square| sum + square);
+        let stepped = (lr.is_some() && square.is_finite()).then(|| in_order(stepped));
+        Ok((square, in_order(kept), stepped))
     }
 
     /// Takes the parts' new values to every rank.
@@ -185,9 +181,7 @@ impl Owners<'_> {
         let copies = self
             .collective()
             .all_gather(self.owned(values), Content::Weights)?;
-        let updated = self.join(copies)?;
-        (self.mesh.transport).hand_over(&self.placement.topology.ranks[HOME + 1..])?;
-        Ok(updated)
+        self.join(copies)
     }
 
     /// Takes the parts' new values home.
@@ -214,12 +208,12 @@ impl Owners<'_> {
         };
         let updated = Vec::from_iter(by_parameter(&self.parts).map(join));
         let at_home = updated.iter().map(|new| new.copies[HOME].clone());
-        (self.mesh.transport).confirm(self.placement.topology.home(), at_home)?;
+        (self.group.mesh.transport).confirm(self.group.topology.home(), at_home)?;
         Ok(updated)
     }
 
     fn deal<T>(&self, tasks: Vec<T>) -> Vec<Share<T>> {
-        let mut shares = Vec::from_iter(self.placement.topology.rank_of.iter().map(|_| Vec::new()));
+        let mut shares = Vec::from_iter(self.group.topology.rank_of.iter().map(|_| Vec::new()));
         for (at, task) in tasks.into_iter().enumerate() {
             shares[self.parts[at].replica].push((at, task));
         }
@@ -234,10 +228,7 @@ impl Owners<'_> {
         work: impl Fn(&Endpoint, Share<T>) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
         let jobs = (shares.into_iter()).map(|share| (self.parts[share[0].0].replica, share));
-        let topology = &self.placement.topology;
-        (self.mesh).run(jobs.collect(), |replica, share| {
-            work(topology.endpoint_of(replica), share)
-        })
+        self.group.run(jobs.collect(), work)
     }
 
     /// The sum of the squares of a share's gradients.
@@ -256,7 +247,7 @@ impl Owners<'_> {
             let squares = grads
                 .iter()
                 .map(|grad| cast(scale(grad.clone()).square().sum(), widest));
-            (self.mesh.transport).read_number(Tensor::cat(squares.collect(), 0), own)
+            (self.group.mesh.transport).read_number(Tensor::cat(squares.collect(), 0), own)
         };
         match read(&|grad| grad)? {
             f64::INFINITY => Ok(read(&|grad| grad * SHRINK)? / (SHRINK * SHRINK)),
@@ -271,7 +262,7 @@ impl Owners<'_> {
         lr: &ModuleLearningRate,
         factor: f64,
     ) -> Result<Share<Stepped>, Error> {
-        let (transport, mut stepped) = (&*self.mesh.transport, Vec::new());
+        let (transport, mut stepped) = (&*self.group.mesh.transport, Vec::new());
         for (
             at,
             Task {

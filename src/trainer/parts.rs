@@ -9,6 +9,7 @@ use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Shape};
 
 use crate::collective::balance;
+use crate::engine::into_buckets;
 use crate::params::{Role, places, visited_tensors};
 use crate::store::Placement;
 
@@ -58,9 +59,12 @@ pub(super) fn by_parameter<'a, 'p>(parts: &'a [&'p Part]) -> impl Iterator<Item 
 }
 
 /// The parts of all trainable parameters, in the order of the layout and then of their elements.
+///
+/// If gradients travel in several `buckets`, each of those is shared out evenly, so that it keeps all links
+/// busy. They are taken to follow the layout; if they do not, that only costs time.
 pub(super) fn divide<M: Module>(
     module: &M,
-    placement: &Placement,
+    (placement, buckets): (&Placement, usize),
     mut can_cut: impl FnMut(&Parameter) -> bool,
 ) -> Vec<Part> {
     let (entries, topology) = (&placement.layout.entries, &placement.topology);
@@ -88,16 +92,30 @@ pub(super) fn divide<M: Module>(
         .map(|rank| (rank, topology.replicas_at(rank)))
         .collect();
     hosts.retain(|(_, replicas)| !replicas.is_empty());
+    let is_divisible = |of: &Parameter| of.shape.num_elements() < 2 * GRAIN || can_cut(of);
+    let buckets = if buckets > 1 && parameters.iter().all(is_divisible) {
+        buckets
+    } else {
+        1
+    };
     let mut deal = |pieces, bins, smallest| {
         deal(pieces, bins, |piece| {
             piece.range.len() >= smallest && can_cut(&parameters[piece.index])
         })
     };
+    let mut shares = vec![Vec::new(); hosts.len()];
+    for bucket in into_buckets(whole.collect(), Piece::bytes, buckets) {
+        // The emptiest so far gets the most.
+        shares.sort_by_cached_key(|share: &Vec<Piece>| load(share));
+        let mut dealt = deal(bucket, hosts.len(), 2 * GRAIN);
+        dealt.sort_by_cached_key(|share| std::cmp::Reverse(load(share)));
+        shares
+            .iter_mut()
+            .zip(dealt)
+            .for_each(|(share, more)| share.extend(more));
+    }
     let mut parts = Vec::new();
-    for (share, (rank, replicas)) in deal(whole.collect(), hosts.len(), 2 * GRAIN)
-        .into_iter()
-        .zip(hosts)
-    {
+    for (share, (rank, replicas)) in shares.into_iter().zip(hosts) {
         let shares = deal(share, replicas.len(), SMALLEST_CUT_IN_A_RANK);
         for (share, replica) in shares.into_iter().zip(replicas) {
             parts.extend(share.into_iter().map(|piece| Part {
@@ -127,6 +145,10 @@ impl Piece {
     }
 }
 
+fn load(share: &[Piece]) -> usize {
+    share.iter().map(Piece::bytes).sum()
+}
+
 /// Deals `pieces` into `bins` shares of about equal size, with at most `bins - 1` cuts.
 fn deal(
     pieces: Vec<Piece>,
@@ -134,7 +156,6 @@ fn deal(
     mut can_cut: impl FnMut(&Piece) -> bool,
 ) -> Vec<Vec<Piece>> {
     let sizes = |pieces: &[Piece]| Vec::from_iter(pieces.iter().map(Piece::bytes));
-    let load = |share: &[Piece]| share.iter().map(Piece::bytes).sum::<usize>();
     let deal_whole = |pieces: Vec<Piece>| {
         let mut shares = vec![Vec::new(); bins];
         for (bin, piece) in balance(&sizes(&pieces), bins).into_iter().zip(pieces) {

@@ -11,6 +11,7 @@ use burn::module::Module;
 use burn::tensor::DType;
 
 use super::owners::Owners;
+use super::parts::Part;
 use crate::compat::isolate;
 use crate::devices::Label;
 use crate::error::{Error, catch};
@@ -125,43 +126,44 @@ impl<M: Module> Precision<M> {
     }
 
     /// The masters of the owners' parts, on their devices.
-    pub(super) fn masters(&self, owners: &Owners<'_>, master: &M) -> Result<Vec<AnyTensor>, Error> {
-        let keys = owners
-            .parts
-            .iter()
-            .map(|part| [part.of.entry, part.range.start, part.rank]);
-        match keys.map(|key| self.masters.get(&key).cloned()).collect() {
-            Some(kept) => Ok(kept),
-            None => {
-                let entries = &owners.placement.layout.entries;
-                let all = read(master, false, |index| {
-                    entries[index].role == Role::Trainable
-                });
-                owners.scatter(&all, Content::Weights)
-            }
+    pub(super) fn masters(
+        &mut self,
+        owners: &Owners<'_>,
+        (master, layout): (&M, &Layout),
+    ) -> Result<Vec<AnyTensor>, Error> {
+        let keys = || owners.parts.iter().map(|part| key(part));
+        if let Some(kept) = keys().map(|key| self.masters.get(&key).cloned()).collect() {
+            return Ok(kept);
         }
+        let all = read(master, false, |index| {
+            layout.entries[index].role == Role::Trainable
+        });
+        let masters = owners.scatter(&all, Content::Weights)?;
+        self.masters = keys().zip(masters.iter().cloned()).collect();
+        Ok(masters)
     }
 
     /// Takes the weights that a step has given `module`, which is in the compute type. `masters` has
-    /// the same for the owners' parts, and `model` has taken the step.
+    /// the same for the parts that have stepped, and `model` has taken the step.
     pub(super) fn take_step(
         &mut self,
         (module, placement): (&M, &Arc<Placement>),
         updated: Vec<Updated>,
-        (owners, masters): (&Owners<'_>, Vec<AnyTensor>),
+        masters: Vec<(&Part, AnyTensor)>,
         model: &DataParallel<M>,
     ) {
         for Updated { index, copies } in &updated {
             self.weights[*index] = Some(copies[HOME].clone().into_flat());
         }
         self.replicas = self.replicas.after_step(module, placement, updated).1;
-        let keys = owners
-            .parts
-            .iter()
-            .map(|part| [part.of.entry, part.range.start, part.rank]);
-        self.masters.extend(keys.zip(masters));
+        self.masters
+            .extend(masters.into_iter().map(|(part, value)| (key(part), value)));
         self.source = Arc::downgrade(model.replicas());
     }
+}
+
+fn key(part: &Part) -> [usize; 3] {
+    [part.of.entry, part.range.start, part.rank]
 }
 
 /// The running state that `module` has reached, in the types of `master`. Elements that have not

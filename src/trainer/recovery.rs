@@ -68,7 +68,7 @@ impl<M: Module> Trainer<M> {
         let holders = Vec::from_iter(
             failed
                 .iter()
-                .filter(|&at| self.state.holders().any(|on| on == at)),
+                .filter(|&at| self.state.holders().any(|on| on.server() == at)),
         );
         if !self.config.recovery {
             // While it is among the devices, it may yet answer again.

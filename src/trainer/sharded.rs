@@ -12,7 +12,7 @@ use super::state::State;
 use crate::compat::SavedState;
 use crate::error::Error;
 use crate::params::{Role, read, take_gradients};
-use crate::runtime::{Content, Stage};
+use crate::runtime::{Content, Group, HOME, Stage};
 use crate::store::{Placement, Updated};
 use crate::wrapper::DataParallel;
 
@@ -121,7 +121,7 @@ impl ShardedOptimizer {
         let state = self.state.as_mut().ok_or(Error::OptimizerStateLost)?;
 
         let mut grads = take_gradients(module, grads);
-        let parts = state.parts(module, placement);
+        let parts = state.parts(module, (placement, 1));
         let parts = Vec::from_iter(parts.iter().filter(|part| grads[part.of.entry].is_some()));
         for grad in grads.iter_mut().flatten() {
             *grad = (mesh.transport).send(grad.clone(), topology.home(), Content::Gradients)?;
@@ -129,8 +129,7 @@ impl ShardedOptimizer {
         state.prepare(&parts, &topology.ranks, &mesh.transport)?;
         let owners = Owners {
             parts,
-            placement,
-            mesh,
+            group: Group::new(mesh, topology),
         };
         let at_home = read(module, false, |index| grads[index].is_some());
         let away = model.replicas().copies(module, placement, mesh)?;
@@ -145,11 +144,17 @@ impl ShardedOptimizer {
             Some(Task { value, grad, state })
         });
         let mut values = Vec::new();
-        for (part, (value, new)) in owners.parts.iter().zip(owners.step(lr, tasks.collect())?) {
+        for (part, (value, new)) in
+            owners
+                .parts
+                .iter()
+                .zip(owners.step(lr, tasks.collect(), 1.0)?)
+        {
             *state.slot(part) = Some(new);
             values.push(value.into());
         }
         let updated = owners.all_gather(values)?;
+        mesh.transport.hand_over(&topology.ranks[HOME + 1..])?;
         self.state = Some(state);
         Ok(updated)
     }

@@ -84,7 +84,7 @@ impl State {
     pub(super) fn parts<M: Module>(
         &mut self,
         module: &M,
-        placement: &Arc<Placement>,
+        (placement, buckets): (&Arc<Placement>, usize),
     ) -> Arc<[Part]> {
         if !self.parts.0.ptr_eq(&Arc::downgrade(placement)) {
             let can_cut = |of: &Parameter| {
@@ -92,7 +92,7 @@ impl State {
                 let test = || is_elementwise(&self.blank, name, rank, of.dtype);
                 *self.can_cut.entry(of.id).or_insert_with(test)
             };
-            let parts = divide(module, placement, can_cut);
+            let parts = divide(module, (placement, buckets), can_cut);
             self.parts = (Arc::downgrade(placement), parts.into());
         }
         self.parts.1.clone()
@@ -162,7 +162,7 @@ impl State {
 
     /// Does without what is on `lost`, and says whether that can be done. If not, nothing changes.
     pub(super) fn give_up(&mut self, lost: &Endpoint) -> bool {
-        let is_lost = |part: &PartState| part.holder() == Some(lost);
+        let is_lost = |part: &PartState| part.holder().is_some_and(|on| on.server() == lost);
         let is_left = |part: &Option<PartState>| part.as_ref().is_some_and(|part| !is_lost(part));
         let mut pairs = self
             .stepped
@@ -224,7 +224,7 @@ impl State {
                     .unwrap()
                     .into_tensors();
                 let sizes = tensors.unwrap().into_iter().map(|tensor| tensor.byte_len());
-                *bytes.entry(holder.fake_id).or_default() += sizes.sum::<usize>();
+                *bytes.entry(holder.server().fake_id).or_default() += sizes.sum::<usize>();
             }
         }
         bytes.into_values().collect()

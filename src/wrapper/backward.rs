@@ -5,7 +5,7 @@ use burn::tensor::Tensor;
 
 use super::DataParallel;
 use crate::batch::{Gather, Scatter, Tracking};
-use crate::engine::{ClosureId, Loss, Step, Total, closure_id};
+use crate::engine::{ClosureId, Loss, Pump, Step, Total, closure_id, reduce};
 use crate::error::Error;
 use crate::runtime::{Graphs, lock};
 
@@ -57,10 +57,35 @@ impl<M: Module> DataParallel<M> {
         self.attempt(|| {
             let rules = self.engine.rules(closure);
             let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
-            let learnt = call.learn(&self.module, (jobs, Vec::new()), &rules, &f)?;
+            let (engine, placement) = (&*self.engine, call.placement.clone());
+            let (entries, side) = (&placement.layout.entries, engine.side(&placement)?);
+            let mut early = vec![None; entries.len()];
+            let mut sink = |_, sums| {
+                let group = side
+                    .as_ref()
+                    .expect("a pump has a side")
+                    .group(&engine.mesh);
+                for (early, total) in early.iter_mut().zip(reduce(sums, 1.0, entries, group)?) {
+                    *early = early.take().or(total);
+                }
+                Ok(())
+            };
+            let pump = side.as_ref().zip(closure).map(|(side, closure)| Pump {
+                engine,
+                placement: &placement,
+                side,
+                closure,
+                earlier: Vec::new(),
+                loss_scale: 1.0,
+                sink: &mut sink,
+            });
+            let learnt = call.learn(&self.module, (jobs, Vec::new()), (&rules, pump), &f)?;
             let total = Total::of(&learnt.tallies)?;
             let output = call.gather(learnt.outputs, Tracking::Drop)?;
-            let grads = call.reduce(learnt.sums, total.divisor)?;
+            let grads = match learnt.is_pumped {
+                true => early,
+                false => call.reduce(learnt.sums, total.divisor)?,
+            };
             let home = &call.placement.topology.home().device;
             let loss = Tensor::from_data([total.loss], (home, total.dtype));
             lock(&self.engine.proven).extend(closure);

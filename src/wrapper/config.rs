@@ -9,7 +9,7 @@ use burn::tensor::Device;
 
 use super::{DataParallel, History, NotWrapped};
 use crate::devices::check_float_types;
-use crate::engine::{Engine, Planner};
+use crate::engine::{Engine, Overlap, Planner};
 use crate::error::Error;
 use crate::params::Layout;
 use crate::runtime::{
@@ -37,6 +37,7 @@ pub struct DataParallelConfig {
     adaptive_shares: bool,
     micro_batch: Option<usize>,
     repeatable: bool,
+    overlap: bool,
     report: bool,
     timeout: Duration,
     bucket_bytes: usize,
@@ -57,6 +58,7 @@ impl DataParallelConfig {
             adaptive_shares: false,
             micro_batch: None,
             repeatable: false,
+            overlap: true,
             report: false,
             timeout: DEFAULT_TIMEOUT,
             bucket_bytes: DEFAULT_BUCKET_BYTES,
@@ -112,6 +114,17 @@ impl DataParallelConfig {
     /// one thread. It cannot be combined with adaptive shares.
     pub fn with_repeatable(mut self, repeatable: bool) -> Self {
         self.repeatable = repeatable;
+        self
+    }
+
+    /// Sends gradients while the backward pass still runs, and in a [`Trainer`](crate::Trainer) the new
+    /// weights too. It is on by default.
+    ///
+    /// It applies to `par_backward` and the `Trainer`, from the second call of a closure on, with workers
+    /// or CUDA cards and a model of a few megabytes or more. It does not apply with adaptive shares, whose
+    /// times it would blur, with `SyncBatchNorm`, or if the home is on a worker.
+    pub fn with_overlap(mut self, overlap: bool) -> Self {
+        self.overlap = overlap;
         self
     }
 
@@ -222,6 +235,7 @@ impl DataParallelConfig {
             ),
             shared: Default::default(),
             is_repeatable: self.repeatable,
+            overlap: (self.overlap && !self.adaptive_shares).then(Overlap::new),
             proven: Default::default(),
         })
     }

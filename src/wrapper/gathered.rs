@@ -88,7 +88,7 @@ impl<M: Module> DataParallel<M> {
                 if !loss.is_tracked() {
                     return Err(unconnected());
                 }
-                let mut grads = since.backward(loss.clone())?;
+                let mut grads = since.backward(loss.clone(), None)?;
                 hand_back(&mut grads, cuts, &mut paused, transport)?;
                 let (at_home, loss) = (collect_gradients(&net, grads), loss.without_autodiff());
                 let results = at_home.iter().flatten().chain([&loss]);
@@ -152,7 +152,7 @@ impl<M: Module> Paused<M> {
             roots.extend(self.last_result.map(|shared| shared.sum() * 0.0));
         }
         if !roots.is_empty() {
-            let grads = since.backward(Tensor::cat(roots, 0).sum())?;
+            let grads = since.backward(Tensor::cat(roots, 0).sum(), None)?;
             self.sums.add(collect_gradients(&self.net, grads), 1.0);
         }
         Ok(self.sums)

@@ -131,6 +131,11 @@ impl Meter {
         }
     }
 
+    /// Counts time in which gradients and weights travelled while replicas computed.
+    pub(crate) fn hide(&self, time: Duration) {
+        self.0.iter().for_each(|report| lock(report).hidden += time);
+    }
+
     pub(crate) fn warn(&self, warning: &str) {
         let Some(report) = &self.0 else { return };
         let warnings = &mut lock(report).warnings;

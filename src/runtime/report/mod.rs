@@ -31,6 +31,9 @@ pub struct Report {
     pub reduce: Duration,
     /// Time spent in optimizer steps.
     pub update: Duration,
+    /// Time spent reducing and updating while the backward pass still ran. It is a part of
+    /// [`apply`](Self::apply), and in no other stage.
+    pub hidden: Duration,
     /// One entry per replica, in the order of the device list.
     pub replicas: Vec<ReplicaReport>,
     /// One entry per device that sent or received anything.
@@ -78,6 +81,11 @@ impl Report {
     /// The time of all stages together.
     pub fn total(&self) -> Duration {
         self.scatter + self.replicate + self.apply + self.gather + self.reduce + self.update
+    }
+
+    /// Time spent copying weights, reducing and updating that was not [`hidden`](Self::hidden).
+    pub fn exposed(&self) -> Duration {
+        self.replicate + self.reduce + self.update
     }
 
     /// The share of [`total`](Self::total), from 0 to 1, in which no replica computed its shard.

@@ -40,6 +40,13 @@ impl fmt::Display for Report {
         }
         writeln!(f, "serial share {:7.1}%", self.serial_share() * 100.0)?;
 
+        writeln!(
+            f,
+            "Of the time for gradients and weights, {:.3} ms is hidden and {:.3} ms is not",
+            ms(self.hidden),
+            ms(self.exposed())
+        )?;
+
         if self.traffic.is_empty() {
             return write!(f, "\nNo bytes moved between devices");
         }

@@ -12,8 +12,9 @@ use std::time::Duration;
 
 use burn::tensor::{Device, TensorData};
 
-use super::{Calls, Inboxes};
+use super::{Calls, Sessions};
 use crate::compat::{Kind, read_on_helper_thread};
+use crate::devices::Label;
 #[cfg(feature = "remote")]
 use crate::devices::Server;
 use crate::params::{AnyTensor, Flat};
@@ -26,6 +27,8 @@ pub(crate) struct Endpoint {
     pub(crate) kind: Kind,
     /// Tells the devices of the fake driver apart, which are all the CPU. Otherwise 0.
     pub(crate) fake_id: usize,
+    /// If it is a side session, the server's main one.
+    pub(crate) main: Option<Arc<Endpoint>>,
 }
 
 impl Endpoint {
@@ -34,14 +37,26 @@ impl Endpoint {
             device: device.clone().without_autodiff(),
             kind: Kind::of(device),
             fake_id: 0,
+            main: None,
         }
+    }
+
+    /// The device as the user knows it.
+    pub(crate) fn server(&self) -> &Self {
+        self.main.as_deref().unwrap_or(self)
+    }
+
+    /// Whether it is `other`, or was before a restart.
+    pub(super) fn has_the_label_of(&self, other: &Self) -> bool {
+        let label = |endpoint: &Self| (endpoint.fake_id, Label(&endpoint.device).to_string());
+        label(self) == label(other)
     }
 }
 
 /// A read that has begun. Given some patience, it gives the data, or `None` if that is still to come.
 pub(crate) type Pending = Box<dyn FnMut(Duration) -> Result<Option<TensorData>, String>>;
 
-/// An inbox that is being opened. Once that has ended it gives one, or `None` if the server refuses.
+/// A session that is being opened. Once that has ended it gives one, or `None` if the server refuses.
 pub(crate) type Opening = Box<dyn FnMut(Duration) -> Result<Option<Option<Endpoint>>, String>>;
 
 /// Each method may panic, as burn's do.
@@ -71,15 +86,18 @@ pub(crate) trait Driver: Debug + Send + Sync {
     /// Submits the work that the current stream has queued, and does not wait for it.
     fn flush(&self, endpoint: &Endpoint) -> Result<(), String>;
 
-    fn inboxes(&self) -> &Inboxes;
+    fn sessions(&self) -> &Sessions;
 
     /// Starts to open a second session on the device of `server`.
-    fn open_inbox(&self, _server: &Endpoint) -> Opening {
+    fn open_session(&self, _server: &Endpoint) -> Opening {
         Box::new(|_| Ok(Some(None)))
     }
 
     /// Says that an inbox will never be used again.
     fn abandon(&self, _inbox: &Endpoint) {}
+
+    /// Says that a session has closed, though its tensors may still be dropped.
+    fn retire(&self, _session: &Endpoint) {}
 
     /// Sees to it that none of these calls waits for `server` for ever.
     fn watch(&self, _server: &Endpoint, _calls: &Arc<Calls>) {}
@@ -133,13 +151,13 @@ impl Driver for BurnDriver {
         endpoint.device.flush().map_err(|error| error.to_string())
     }
 
-    fn inboxes(&self) -> &Inboxes {
-        static INBOXES: Inboxes = Inboxes::new();
-        &INBOXES
+    fn sessions(&self) -> &Sessions {
+        static SESSIONS: Sessions = Sessions::new();
+        &SESSIONS
     }
 
     #[cfg(feature = "remote")]
-    fn open_inbox(&self, server: &Endpoint) -> Opening {
+    fn open_session(&self, server: &Endpoint) -> Opening {
         let Some(host) = Server::of(&server.device) else {
             return Box::new(|_| Ok(Some(None)));
         };
@@ -153,6 +171,11 @@ impl Driver for BurnDriver {
     #[cfg(feature = "remote")]
     fn abandon(&self, inbox: &Endpoint) {
         crate::compat::sleep_for_good(inbox.device.clone());
+    }
+
+    #[cfg(feature = "remote")]
+    fn retire(&self, session: &Endpoint) {
+        crate::compat::doze(session.device.clone());
     }
 
     #[cfg(feature = "remote")]

@@ -39,7 +39,8 @@ impl Transport {
     }
 
     pub(super) fn blame(&self, endpoint: &Endpoint, message: String) -> Error {
-        let mut failed = lock(&self.failed);
+        self.suspect(endpoint);
+        let (mut failed, endpoint) = (lock(&self.failed), endpoint.server());
         failed.retain(|known| known != endpoint);
         failed.push(endpoint.clone());
         Error::on_device(&endpoint.device, message)
@@ -218,7 +219,7 @@ impl Transport {
         data.ok_or_else(|| self.silence(&read.source))
     }
 
-    pub(super) fn finish_reads(&self, reads: Vec<Read<'_>>) -> Result<(), Error> {
+    pub(crate) fn finish_reads(&self, reads: Vec<Read<'_>>) -> Result<(), Error> {
         (reads.into_iter()).try_for_each(|read| self.finish_read(read).map(drop))
     }
 

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use burn::tensor::Tensor;
 
+use super::side::SideSession;
 use super::{Endpoint, Read, Transport, distinct};
 use crate::compat::first_patience;
 use crate::devices::Label;
@@ -22,15 +23,17 @@ use crate::params::AnyTensor;
 use crate::runtime::lock;
 
 /// How long a session that has nothing to do is given to answer, before another is opened.
-const MOMENT: Duration = Duration::from_millis(100);
+pub(super) const MOMENT: Duration = Duration::from_millis(100);
 
 /// An inbox that has been found silent this often waits for something that will never come.
 const SILENCES_ALLOWED: u32 = 3;
 
-/// The inboxes that are not in use. burn never closes a session, so they serve every wrapper.
+/// The servers' further sessions. burn never closes one, so they serve every wrapper.
 #[derive(Debug, Default)]
-pub(crate) struct Inboxes {
+pub(crate) struct Sessions {
+    /// The inboxes that are not in use.
     idle: Mutex<Vec<Session>>,
+    pub(super) sides: Mutex<Vec<SideSession>>,
     /// The servers that allow no second session.
     refusing: Mutex<Vec<Endpoint>>,
 }
@@ -45,10 +48,11 @@ struct Session {
     last_wait: Duration,
 }
 
-impl Inboxes {
+impl Sessions {
     pub(crate) const fn new() -> Self {
         Self {
             idle: Mutex::new(Vec::new()),
+            sides: Mutex::new(Vec::new()),
             refusing: Mutex::new(Vec::new()),
         }
     }
@@ -57,6 +61,7 @@ impl Inboxes {
 /// An inbox in use.
 pub(super) struct Inbox<'a> {
     transport: &'a Transport,
+    /// The session that takes its tensors over.
     pub(super) server: &'a Endpoint,
     session: Session,
     /// What it has been told to fetch and has not shown yet, with the sources, and since when.
@@ -71,17 +76,18 @@ pub(super) struct Inbox<'a> {
 impl Transport {
     /// Whether `server` fetches through an inbox.
     pub(crate) fn has_inbox(&self, server: &Endpoint) -> Result<bool, Error> {
+        let server = server.server();
         let is_sound = |session: &Session| session.server == *server && session.silences.is_none();
-        let is_known = lock(&self.driver.inboxes().idle).iter().any(is_sound);
+        let is_known = lock(&self.driver.sessions().idle).iter().any(is_sound);
         Ok(is_known || self.take_inbox(server)?.is_some())
     }
 
-    /// An inbox of `server` that has nothing to do, unless the server allows none.
+    /// An inbox for `taker` that has nothing to do, unless the server allows none.
     pub(super) fn take_inbox<'a>(
         &'a self,
-        server: &'a Endpoint,
+        taker: &'a Endpoint,
     ) -> Result<Option<Inbox<'a>>, Error> {
-        let pool = self.driver.inboxes();
+        let (pool, server) = (self.driver.sessions(), taker.server());
         if lock(&pool.refusing).contains(server) {
             self.meter.warn(NO_INBOX);
             return Ok(None);
@@ -92,7 +98,7 @@ impl Transport {
         let session = match idle.or_else(|| self.recover_inbox(server)) {
             Some(session) => session,
             None => {
-                let Some(inbox) = self.open_inbox(server)? else {
+                let Some(inbox) = self.open_session(server)? else {
                     lock(&pool.refusing).push(server.clone());
                     return self.take_inbox(server);
                 };
@@ -106,7 +112,7 @@ impl Transport {
         };
         Ok(Some(Inbox {
             transport: self,
-            server,
+            server: taker,
             session,
             expected: Vec::new(),
             since: Instant::now(),
@@ -118,16 +124,10 @@ impl Transport {
     /// Looks at the inboxes that a fault has left behind, and gives one that has got over it. Those of
     /// the same device under an earlier name are looked at too, since nobody else will.
     fn recover_inbox(&self, server: &Endpoint) -> Option<Session> {
-        let (idle, name) = (
-            &self.driver.inboxes().idle,
-            Label(&server.device).to_string(),
-        );
+        let idle = &self.driver.sessions().idle;
         let is_suspect = |session: &mut Session| match session.server == *server {
             true => session.silences.is_some(),
-            false => {
-                session.server.fake_id == server.fake_id
-                    && Label(&session.server.device).to_string() == name
-            }
+            false => session.server.has_the_label_of(server),
         };
         let suspects = Vec::from_iter(lock(idle).extract_if(.., is_suspect));
         let mut found = None;
@@ -154,9 +154,9 @@ impl Transport {
         found
     }
 
-    fn open_inbox(&self, server: &Endpoint) -> Result<Option<Endpoint>, Error> {
+    pub(super) fn open_session(&self, server: &Endpoint) -> Result<Option<Endpoint>, Error> {
         self.sync([server])?;
-        let (mut opening, start) = (self.driver.open_inbox(server), Instant::now());
+        let (mut opening, start) = (self.driver.open_session(server), Instant::now());
         loop {
             let outcome = opening(MOMENT);
             if let Ok(Some(inbox)) = outcome {
@@ -282,6 +282,6 @@ fn cannot_reach(target: &Endpoint, sources: &[&Endpoint]) -> Error {
 impl Drop for Inbox<'_> {
     fn drop(&mut self) {
         self.expected.clear();
-        lock(&self.transport.driver.inboxes().idle).push(self.session.clone());
+        lock(&self.transport.driver.sessions().idle).push(self.session.clone());
     }
 }

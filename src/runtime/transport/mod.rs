@@ -20,6 +20,7 @@ mod nccl;
 mod path;
 mod round;
 mod servers;
+mod side;
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -31,7 +32,7 @@ use burn::tensor::{Device, Tensor};
 pub(crate) use calls::Calls;
 pub(crate) use driver::{BurnDriver, Driver, Endpoint};
 pub(crate) use health::Read;
-use inbox::Inboxes;
+use inbox::Sessions;
 pub(crate) use path::Path;
 pub(crate) use round::{Rounds, Transfer};
 
@@ -150,6 +151,19 @@ impl Transport {
         Ok(Rounds::single(self, content, transfer)?.into_tensor(shape))
     }
 
+    /// As `send_from`, uncounted and for a tensor of any kind. It may arrive flattened.
+    pub(crate) fn send_any(
+        &self,
+        tensor: AnyTensor,
+        source: &Endpoint,
+        target: &Endpoint,
+    ) -> Result<AnyTensor, Error> {
+        match source == target {
+            true => Ok(tensor),
+            false => Rounds::single(self, None, Transfer::new(tensor, source, target)),
+        }
+    }
+
     /// The device through which a tensor must pass if burn moves it by itself, out of this
     /// transport's sight: in a backward pass, in an optimizer, or as a constant of a module.
     ///
@@ -183,6 +197,7 @@ impl Transport {
     ) -> Result<Option<Endpoint>, Error> {
         let other = Endpoint {
             fake_id: usize::MAX,
+            main: None,
             ..target.clone()
         };
         self.detour(&other, target)

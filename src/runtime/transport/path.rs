@@ -8,7 +8,7 @@ use crate::params::AnyTensor;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Path {
-    /// burn's transfer needs no care: it starts in host memory, or stays within LibTorch.
+    /// burn's transfer needs no care: it starts in host memory, or stays within LibTorch or one device.
     Direct,
     /// The tensor is read into host memory, with a deadline, and uploaded from there.
     Host,
@@ -31,6 +31,7 @@ impl Path {
         match (source.kind, target.kind) {
             (from, to) if from.is_cpu() || (from.is_torch() && to.is_torch()) => Self::Direct,
             (Kind::Cuda, Kind::Cuda) => Self::Nccl,
+            _ if source.server() == target.server() => Self::Direct,
             (Kind::Remote, Kind::Remote) => Self::Fetch,
             _ => Self::Host,
         }

@@ -123,14 +123,19 @@ impl<'a> Rounds<'a> {
                 arrived: None,
             };
             self.count += 1;
-            let is_message = [source.kind, target.kind].contains(&Kind::Remote);
+            let is_message = [source.kind, target.kind].contains(&Kind::Remote)
+                && source.server() != target.server();
             has_server |= is_message;
             if is_message && tensor.is_quantized() {
                 return Err(super::servers::cannot_quantize(&hop));
             } else if is_message && tensor.bytes() > self.transport.message_bytes {
                 (hop.arrived, hop.path) = (Some(self.in_parts(&hop)?), Path::InParts);
             } else if let Some(content) = self.content {
-                (self.transport.meter).transfer([source, target], content, tensor.bytes());
+                (self.transport.meter).transfer(
+                    [source.server(), target.server()],
+                    content,
+                    tensor.bytes(),
+                );
             }
             hops.push(hop);
         }

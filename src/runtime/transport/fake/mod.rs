@@ -13,7 +13,7 @@ use burn::tensor::{DType, Device, StreamId, TensorData, read_sync};
 
 use self::world::{FakeDevice, Flight, Request, World};
 use super::driver::{Opening, Pending};
-use super::{Driver, Endpoint, Inboxes};
+use super::{Driver, Endpoint, Sessions};
 use crate::compat::Kind;
 use crate::params::{AnyTensor, Flat};
 use crate::runtime::{Member, lock};
@@ -44,7 +44,7 @@ pub(crate) struct Fake {
     replicas: Vec<(usize, Kind)>,
     caller: StreamId,
     pub(crate) world: Arc<Mutex<World>>,
-    inboxes: Inboxes,
+    sessions: Sessions,
 }
 
 impl Fake {
@@ -60,7 +60,7 @@ impl Fake {
             replicas,
             caller: StreamId::current(),
             world,
-            inboxes: Inboxes::new(),
+            sessions: Sessions::new(),
         })
     }
 
@@ -239,6 +239,7 @@ impl Driver for Fake {
             device: Device::flex(),
             kind,
             fake_id,
+            main: None,
         };
         self.replicas.iter().map(endpoint).collect()
     }
@@ -248,10 +249,14 @@ impl Driver for Fake {
         world.tick();
         world.check_flights();
         let others = &world.devices[source.fake_id].computing;
-        if stream == self.caller && others.iter().any(|other| *other != stream) {
+        let is_replica = std::thread::current()
+            .name()
+            .is_some_and(|name| name.starts_with("replica"));
+        let is_handed_over = source.server() == target.server();
+        if !is_replica && !is_handed_over && others.iter().any(|other| *other != stream) {
             world
                 .breaches
-                .insert("the caller reads what a replica's stream may not have written");
+                .insert("a transfer reads what a replica's stream may not have written");
         }
         for end in [source, target]
             .into_iter()
@@ -265,12 +270,14 @@ impl Driver for Fake {
     fn copy(&self, tensor: AnyTensor, source: &Endpoint, target: &Endpoint) -> AnyTensor {
         let (from, to, bytes) = (source.fake_id, target.fake_id, tensor.bytes());
         let mut world = lock(&self.world);
-        if world.host(from) == to {
-            world.hand_over(from);
+        if world.host(from) == world.host(to) && from != to {
+            if source.main.is_none() && world.host(from) != from {
+                world.hand_over(from, to);
+            }
             return tensor;
         }
         let call = Call::Copy {
-            from,
+            from: world.host(from),
             to: world.host(to),
             bytes,
         };
@@ -316,11 +323,11 @@ impl Driver for Fake {
         Ok(())
     }
 
-    fn inboxes(&self) -> &Inboxes {
-        &self.inboxes
+    fn sessions(&self) -> &Sessions {
+        &self.sessions
     }
 
-    fn open_inbox(&self, server: &Endpoint) -> Opening {
+    fn open_session(&self, server: &Endpoint) -> Opening {
         let refuses = lock(&self.world).refuses_inboxes;
         let inbox = (!refuses).then(|| self.add_session(server, Some(server.fake_id)));
         Box::new(move |_| Ok(Some(inbox.clone())))

@@ -39,10 +39,10 @@ pub(super) struct FakeDevice {
     pub(super) fetch_failed: bool,
     /// Whether it has answered since it was last given work.
     pub(super) has_answered: bool,
-    /// If it is an inbox, its server.
+    /// If it is a further session, its server.
     pub(super) server: Option<usize>,
-    /// For an inbox: whether its server has yet to answer after a hand-over.
-    pub(super) is_handing_over: bool,
+    /// For an inbox: the session that has yet to answer after a hand-over.
+    pub(super) taker: Option<usize>,
     /// For a dead server: whether a new process listens in its place.
     pub(super) is_restarted: bool,
 }
@@ -110,25 +110,27 @@ impl World {
         self.devices[id].server.unwrap_or(id)
     }
 
-    pub(super) fn hand_over(&mut self, inbox: usize) {
+    pub(super) fn hand_over(&mut self, inbox: usize, taker: usize) {
         if !self.devices[inbox].has_answered {
             (self.breaches).insert("a server takes over what may never have come to its inbox");
         }
-        self.devices[inbox].is_handing_over = true;
+        self.devices[inbox].taker = Some(taker);
     }
 
     pub(super) fn fetch(&mut self, from: usize, to: usize) {
+        let host = self.host(from);
         let was_blocked = self.devices[to]
             .fetching_from
-            .take_if(|source| *source == from)
+            .take_if(|source| *source == host)
             .is_some();
         if !self.devices[from].has_answered && self.devices[to].server.is_none() {
             (self.breaches).insert("a server is told to fetch from one that may have stopped");
         }
-        if self.devices[to].is_handing_over {
+        if self.devices[to].taker.is_some() {
             (self.breaches).insert("an inbox may close before its server has taken over");
         }
         self.devices[to].has_answered = false;
+        let from = self.host(from);
         match self.devices[from].fault {
             Some(Fault::LostWakeup) if was_blocked => self.devices[from].fault = None,
             Some(Fault::LostWakeup | Fault::Silent | Fault::Panicked) => {
@@ -166,12 +168,8 @@ impl World {
         device.has_answered = true;
         device.queued.remove(&stream);
         device.computing.remove(&stream);
-        for inbox in self
-            .devices
-            .iter_mut()
-            .filter(|inbox| inbox.server == Some(id))
-        {
-            inbox.is_handing_over = false;
+        for inbox in &mut self.devices {
+            inbox.taker.take_if(|taker| *taker == id);
         }
         self.flights
             .retain(|flight| (flight.target, flight.stream) != (id, stream));

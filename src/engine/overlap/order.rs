@@ -1,0 +1,66 @@
+//! The order in which a backward pass finishes the gradients, and the buckets that follow from it.
+
+use crate::params::{Entry, Role};
+
+/// What the backward passes of one call have shown.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Order {
+    /// For each entry, how often its gradient grew, and how many additions to any had been made by then.
+    pub(super) additions: Vec<(u32, usize)>,
+    total: usize,
+}
+
+impl Order {
+    pub(super) fn new(entries: usize) -> Self {
+        Self {
+            additions: vec![(0, 0); entries],
+            total: 0,
+        }
+    }
+
+    /// Notes that the gradient of `entry` has grown, and gives how often it now has.
+    pub(super) fn add(&mut self, entry: usize) -> u32 {
+        self.total += 1;
+        self.additions[entry] = (self.additions[entry].0 + 1, self.total);
+        self.additions[entry].0
+    }
+
+    /// Of replicas that took different branches, the one that used an entry most speaks for it.
+    pub(super) fn merge(mut self, other: Self) -> Self {
+        for (own, other) in self.additions.iter_mut().zip(other.additions) {
+            *own = other.max(*own);
+        }
+        self
+    }
+
+    /// The trainable entries in up to `count` buckets. Those that had no gradient are in the last.
+    pub(super) fn buckets(&self, entries: &[Entry], count: usize) -> Vec<Vec<usize>> {
+        let trainable = (0..entries.len()).filter(|&entry| entries[entry].role == Role::Trainable);
+        let (mut used, unused): (Vec<_>, Vec<_>) =
+            trainable.partition(|&entry| self.additions[entry].0 > 0);
+        used.sort_by_key(|&entry| self.additions[entry].1);
+        let mut buckets = into_buckets(used, |&entry| entries[entry].len, count);
+        match buckets.last_mut() {
+            Some(last) => last.extend(unused),
+            None => buckets.push(unused),
+        }
+        buckets
+    }
+}
+
+/// `items` in up to `count` runs of about equal size.
+pub(crate) fn into_buckets<T>(
+    items: Vec<T>,
+    size: impl Fn(&T) -> usize,
+    count: usize,
+) -> Vec<Vec<T>> {
+    let total = items.iter().map(&size).sum::<usize>().max(1);
+    let (mut buckets, mut before) = (Vec::from_iter((0..count).map(|_| Vec::new())), 0);
+    for item in items {
+        let (middle, end) = (before + size(&item) / 2, before + size(&item));
+        buckets[(middle * count / total).min(count - 1)].push(item);
+        before = end;
+    }
+    buckets.retain(|bucket| !bucket.is_empty());
+    buckets
+}

@@ -1,0 +1,279 @@
+//! Gradients that travel during the backward pass change no answer.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use burn::module::Lora;
+use burn::optim::ModuleOptimizer;
+
+use super::*;
+use crate::runtime::fake::Fault;
+use crate::{Trainer, TrainerConfig, Update};
+
+const WIDE: usize = 32;
+const RATE: f64 = 0.01;
+
+type Stack = Vec<Linear>;
+
+/// The layers that a shard goes through, by its first element and the number of the step.
+type Route = fn(f32, u64) -> Vec<usize>;
+
+fn stack() -> Stack {
+    let small = |layer: Linear| Linear {
+        weight: layer
+            .weight
+            .map(|weight| (weight * 0.3).detach().require_grad()),
+        bias: None,
+    };
+    (0..6).map(|seed| small(linear(WIDE, WIDE, seed))).collect()
+}
+
+/// Three buckets of two layers.
+fn config() -> DataParallelConfig {
+    DataParallelConfig::new()
+        .with_bucket_bytes(2 * 4 * WIDE * WIDE)
+        .with_report(true)
+}
+
+fn rows(step: u64) -> Tensor<2> {
+    pattern([6, WIDE], step as usize + 20)
+}
+
+#[allow(clippy::ptr_arg, reason = "it is the module")]
+fn loss(net: &Stack, x: Tensor<2>, route: Route, step: u64) -> Tensor<1> {
+    let first = x.clone().slice([0..1, 0..1]).into_scalar();
+    let y = route(first, step)
+        .into_iter()
+        .fold(x, |x, at| net[at].forward(x).tanh());
+    (y - 0.5).square().mean()
+}
+
+/// The bare module's gradients, where each of three shards takes its own route.
+fn bare_gradients(bare: &Stack, route: Route, step: u64) -> GradientsParams {
+    let shards = rows(step)
+        .chunk(3, 0)
+        .into_iter()
+        .map(|x| loss(bare, x, route, step));
+    GradientsParams::from_grads(Tensor::cat(shards.collect(), 0).mean().backward(), bare)
+}
+
+fn step(trainer: &mut Trainer<Stack>, fake: &Fake, route: Route) -> Result<Update, Error> {
+    let step = trainer.steps();
+    trainer.step(RATE, rows(step), |net, x| {
+        fake.compute();
+        Loss::mean(loss(net, x, route, step))
+    })
+}
+
+fn start(
+    wrapper: &DataParallelConfig,
+    config: &TrainerConfig,
+    net: Stack,
+    kind: Kind,
+) -> (Trainer<Stack>, Arc<Fake>) {
+    let (model, fake) = wrap(wrapper, net, devices(kind, 3));
+    (config.init(model, AdamConfig::new().init()).unwrap(), fake)
+}
+
+fn oracle(mut bare: Stack, route: Route, steps: u64) -> NamedTensors {
+    let mut adam: ModuleOptimizer = AdamConfig::new().init();
+    for step in 0..steps {
+        let grads = bare_gradients(&bare, route, step);
+        bare = adam.step(RATE, bare, grads);
+    }
+    state(&bare)
+}
+
+/// Whether gradients have been reduced early since this was last asked.
+fn has_overlapped(model: &DataParallel<Stack>) -> bool {
+    model.take_report().unwrap().hidden > Duration::ZERO
+}
+
+const STRAIGHT: Route = |_, _| (0..6).collect();
+
+const ROUTES: [(&str, Route); 6] = [
+    ("straight", STRAIGHT),
+    ("against the layout", |_, _| (0..6).rev().collect()),
+    ("unused layers", |_, _| vec![0, 1, 3, 4]),
+    ("a layer used twice", |_, _| vec![5, 1, 2, 3, 4, 5, 0]),
+    ("a second use that comes and goes", |_, step| {
+        (5 * (step as usize % 2)..6).take(1).chain(1..6).collect()
+    }),
+    ("branches", |first, _| {
+        if first > 0.0 {
+            vec![0, 1, 4, 5]
+        } else {
+            vec![5, 2, 3, 5]
+        }
+    }),
+];
+
+#[test]
+fn every_route_is_exact_in_a_trainer_and_in_par_backward() {
+    for (kind, (name, route)) in [Kind::Remote, Kind::Cuda]
+        .into_iter()
+        .flat_map(|kind| ROUTES.map(|route| (kind, route)))
+    {
+        println!("{kind:?}, {name}");
+        let (mut trainer, fake) = start(&config(), &TrainerConfig::new(), stack(), kind);
+        (0..4).for_each(|_| drop(step(&mut trainer, &fake, route).unwrap()));
+        assert_close(&state(trainer.model()), &oracle(stack(), route, 4));
+        assert!(has_overlapped(trainer.model()) || name == "branches");
+
+        let (model, bare) = (trainer.into_model(), stack());
+        let bare = bare.load_record(model.clone().into_inner().into_record());
+        for step in 0..3 {
+            let got = model.par_backward(rows(step), |net, x| {
+                fake.compute();
+                Loss::mean(loss(net, x, route, step))
+            });
+            let expected = bare.named_gradients(&bare_gradients(&bare, route, step));
+            assert_close(
+                &model.named_gradients(&got.unwrap().grads).unwrap(),
+                &expected.unwrap(),
+            );
+        }
+        assert!(has_overlapped(&model) || name == "branches");
+        fake.assert_sound();
+    }
+}
+
+#[test]
+fn gradients_leave_before_the_backward_pass_has_ended_and_only_once() {
+    let copies = |wrapper: DataParallelConfig| {
+        let (mut trainer, fake) = start(&wrapper, &TrainerConfig::new(), stack(), Kind::Remote);
+        (0..2).for_each(|_| drop(step(&mut trainer, &fake, STRAIGHT).unwrap()));
+        trainer.model().take_report();
+        step(&mut trainer, &fake, STRAIGHT).unwrap();
+        let report = trainer.model().take_report().unwrap();
+        let bytes = report
+            .traffic
+            .iter()
+            .map(|row| row.gradient_bytes + row.weight_bytes);
+        (bytes.sum::<u64>(), report.hidden > Duration::ZERO)
+    };
+    let (bytes, is_hidden) = copies(config().with_overlap(false));
+    assert_eq!((is_hidden, copies(config())), (false, (bytes, true)));
+}
+
+#[test]
+fn lora_and_gradient_checkpointing_are_exact() {
+    let checkpointing = Device::flex().autodiff().gradient_checkpointing();
+    let adapted = stack().apply_lora(Lora::new(24, 24.0));
+    for net in [adapted, stack().valid().fork(&checkpointing).train()] {
+        let (mut trainer, fake) =
+            start(&config(), &TrainerConfig::new(), net.clone(), Kind::Remote);
+        (0..3).for_each(|_| drop(step(&mut trainer, &fake, STRAIGHT).unwrap()));
+        assert_close(&state(trainer.model()), &oracle(net, STRAIGHT, 3));
+        assert!(has_overlapped(trainer.model()));
+    }
+}
+
+/// The suite compares these options with a bare loop, on devices that do not overlap.
+#[test]
+fn accumulation_clipping_and_a_skipped_update_are_as_without_it() {
+    let run = |wrapper: DataParallelConfig, terms: usize| {
+        let (mut trainer, fake) = start(
+            &wrapper,
+            &TrainerConfig::new().with_clip_norm(2.0),
+            stack(),
+            Kind::Remote,
+        );
+        let mut norms = Vec::new();
+        for (step, scale) in (0..).zip([0.1, 0.1, 0.1, 50.0, 50.0, 0.1, f32::NAN, 0.1]) {
+            let batches = [rows(step), rows(step + 9).slice(0..4 + step as usize % 3)];
+            let update = trainer.step_over(RATE, batches, |net, x| {
+                let (count, value) = (x.dims()[0].pow(2), loss(net, x, STRAIGHT, 0) * scale);
+                let more = (1..terms).map(|_| Loss::mean(value.clone()));
+                more.fold(Loss::mean_over(value.clone(), count), |all, term| {
+                    all + term
+                })
+            });
+            norms.push(update.unwrap().grad_norm);
+        }
+        fake.assert_sound();
+        assert!(
+            norms[2] < 2.0 && norms[3] > 2.0 && norms[6].is_nan() && trainer.steps() == 7,
+            "{norms:?}"
+        );
+        (state(trainer.model()), has_overlapped(trainer.model()))
+    };
+    for (wrapper, terms) in [
+        (config(), 1),
+        (config(), 2),
+        (config().with_micro_batch(1), 1),
+        (config().with_micro_batch(1), 2),
+    ] {
+        let (with, without) = (
+            run(wrapper.clone(), terms),
+            run(wrapper.with_overlap(false), terms),
+        );
+        assert_close(&with.0, &without.0);
+        assert!(with.1 && !without.1);
+    }
+}
+
+#[test]
+fn a_panic_in_one_replica_holds_no_other_up() {
+    let (mut trainer, fake) = start(&config(), &TrainerConfig::new(), stack(), Kind::Remote);
+    let calls = AtomicUsize::new(0);
+    while trainer.steps() < 3 {
+        let step = trainer.steps();
+        let outcome = trainer.step(RATE, rows(step), |net, x| {
+            assert_ne!(calls.fetch_add(1, Relaxed), 8, "my bug");
+            Loss::mean(loss(net, x, STRAIGHT, step))
+        });
+        assert!(
+            outcome
+                .err()
+                .is_none_or(|error| error.to_string().contains("my bug"))
+        );
+    }
+    assert_eq!(calls.into_inner(), 12);
+    assert_close(&state(trainer.model()), &oracle(stack(), STRAIGHT, 3));
+    fake.assert_sound();
+}
+
+#[test]
+fn a_device_may_fail_at_any_moment() {
+    let (expected, recovering) = (
+        oracle(stack(), STRAIGHT, 3),
+        TrainerConfig::new().with_recovery(true),
+    );
+    for (kind, fault, stride) in [
+        (Kind::Remote, Fault::Dead, 2),
+        (Kind::Cuda, Fault::OutOfMemory, 3),
+        (Kind::Remote, Fault::Silent, 31),
+    ] {
+        let wrapper = config().with_timeout(Duration::from_millis(if fault == Fault::Silent {
+            500
+        } else {
+            10_000
+        }));
+        for moment in (0..).step_by(stride) {
+            let (mut trainer, fake) = start(&wrapper, &recovering, stack(), kind);
+            step(&mut trainer, &fake, STRAIGHT).unwrap();
+            fake.fail_after(moment, 2, fault);
+            let outcome = step(&mut trainer, &fake, STRAIGHT);
+            fake.assert_sound();
+            if lock(&fake.world).countdown.is_some() {
+                assert!(moment > 20);
+                break;
+            }
+            if kind == Kind::Cuda {
+                assert!(
+                    outcome
+                        .err()
+                        .is_none_or(|error| error.to_string().contains("out of memory"))
+                );
+                fake.heal();
+            } else {
+                outcome.unwrap();
+            }
+            while trainer.steps() < 3 {
+                step(&mut trainer, &fake, STRAIGHT).unwrap();
+            }
+            assert_close(&state(trainer.model()), &expected);
+        }
+    }
+}
