@@ -10,6 +10,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 LAYERS, WIDTH, ROWS, COMPUTE_SECONDS, WARMUP, STEPS = 16, 256, 4, 0.6, 3, 7
@@ -34,9 +35,11 @@ class Layer(nn.Linear):
         return Wait.apply(super().forward(x).tanh())
 
 
-def step_ms(bucket_mb: float) -> int:
+def step_ms(bucket_mb: float, compress: bool) -> int:
     layers = nn.Sequential(*(Layer(WIDTH, WIDTH) for _ in range(LAYERS)))
     model = DistributedDataParallel(layers, bucket_cap_mb=bucket_mb)
+    if compress:
+        model.register_comm_hook(None, fp16_compress_hook)
     optimizer = torch.optim.Adam(model.parameters())
     x, times = torch.randn(ROWS, WIDTH), []
     for _ in range(WARMUP + STEPS):
@@ -54,8 +57,12 @@ def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method="tcp://10.77.0.1:29500", rank=rank, world_size=hosts)
     # To overlap, the buckets are scaled to the model as DDP's default is to one of 200 MB.
-    for name, bucket_mb in [("DDP, one bucket", 100), ("DDP, overlapped", 0.5)]:
-        ms = step_ms(bucket_mb)
+    for name, bucket_mb, compress in [
+        ("DDP, one bucket", 100, False),
+        ("DDP, overlapped", 0.5, False),
+        ("DDP, overlapped, f16", 0.5, True),
+    ]:
+        ms = step_ms(bucket_mb, compress)
         if rank == 0:
             print(name, hosts, ms, sep="\t")
     dist.destroy_process_group()

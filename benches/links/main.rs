@@ -1,5 +1,6 @@
 //! Training across hosts. `benches/links/run` makes the hosts, and starts this program on each.
 
+mod chart;
 #[path = "../common/mod.rs"]
 mod common;
 mod compute;
@@ -30,7 +31,13 @@ fn main() {
         ["serve", address] => serve(address),
         ["train", list] => train::measure(&devices(list)),
         ["compute", list] => compute::measure(&devices(list)),
-        ["table"] => table::print(),
+        ["table"] => {
+            let table = table::Table::read();
+            if let Some(path) = std::env::var_os("DP_BENCH_CHART") {
+                chart::draw(path.as_ref(), &table).expect("a chart");
+            }
+            table.print();
+        }
         _ => println!("this benchmark needs hosts; start it with benches/links/run"),
     }
 }

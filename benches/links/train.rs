@@ -12,6 +12,11 @@ use burn_data_parallel::{
 
 use crate::wait::{LAYERS, wait};
 
+pub(crate) const TRAINER: &str = "Trainer";
+pub(crate) const SERIAL: &str = "Trainer, no overlap";
+pub(crate) const HALF: &str = "Trainer, bf16";
+pub(crate) const PLAIN: &str = "plain optimizer";
+
 const WARM_UP: usize = 3;
 const STEPS: usize = 7;
 const RATE: f64 = 1e-3;
@@ -80,8 +85,8 @@ fn trainer(config: TrainerConfig, model: DataParallel<Stack>) -> Step {
 }
 
 /// Prints a line per contender: its name, the number of hosts and its median step time.
-/// With `DP_BENCH_REPORT` set, that step's report goes to standard error. `DP_BENCH_ONLY` leaves out
-/// the contenders whose names lack its text.
+/// With `DP_BENCH_REPORT` set, that step's report goes to standard error. `DP_BENCH_ONLY` names
+/// the contenders to run, with `|` between them.
 pub(crate) fn measure(devices: &[Device]) {
     let stack = || Stack::new(LAYERS, 256);
     // The first layer trains, so that the backward pass is as long as ever.
@@ -91,29 +96,40 @@ pub(crate) fn measure(devices: &[Device]) {
     one_tensor.layers[0].bias = None;
 
     let report = std::env::var_os("DP_BENCH_REPORT").is_some();
-    let only = std::env::var("DP_BENCH_ONLY").unwrap_or_default();
+    let only = std::env::var("DP_BENCH_ONLY").ok();
     let contenders: [(_, _, fn(_) -> Step); _] = [
-        ("plain optimizer", stack(), plain),
-        ("plain, one tensor", one_tensor, plain),
-        ("plain, 15 of 16 frozen", frozen, plain),
-        ("ShardedOptimizer", stack(), sharded),
-        ("Trainer", stack(), |model| {
+        (TRAINER, stack(), |model| {
             trainer(TrainerConfig::new(), model)
         }),
-        ("Trainer, bf16", stack(), |model| {
+        (SERIAL, stack(), |model| {
+            trainer(TrainerConfig::new(), model)
+        }),
+        ("Trainer, recovery", stack(), |model| {
+            trainer(TrainerConfig::new().with_recovery(true), model)
+        }),
+        ("Trainer, clipped", stack(), |model| {
+            trainer(TrainerConfig::new().with_clip_norm(1e-9), model)
+        }),
+        (HALF, stack(), |model| {
             trainer(
                 TrainerConfig::new().with_compute_dtype(FloatDType::BF16),
                 model,
             )
         }),
+        ("ShardedOptimizer", stack(), sharded),
+        (PLAIN, stack(), plain),
+        ("plain, one tensor", one_tensor, plain),
+        ("plain, 15 of 16 frozen", frozen, plain),
     ];
-    for (name, net, start) in contenders
-        .into_iter()
-        .filter(|(name, ..)| name.contains(&only))
-    {
+    for (name, net, start) in contenders.into_iter().filter(|(name, ..)| {
+        only.as_ref()
+            .is_none_or(|only| only.split('|').any(|one| one == *name))
+    }) {
         let shape = [4 * devices.len(), net.layers[0].weight.dims()[0]];
         let x = Tensor::random(shape, Distribution::Default, &Device::flex().autodiff());
-        let config = DataParallelConfig::new().with_report(report);
+        let config = DataParallelConfig::new()
+            .with_report(report)
+            .with_overlap(name != SERIAL);
         let mut step = start(config.init(net, devices.to_vec()).expect("a wrapper"));
         (0..WARM_UP).for_each(|_| drop(step(x.clone())));
         let mut steps = [(); STEPS].map(|()| {
