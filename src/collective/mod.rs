@@ -86,6 +86,7 @@ impl Collective<'_> {
             };
 
         let (mut rounds, mut made) = (Rounds::new(self.transport, Some(content)), Vec::new());
+        buffers.meanwhile(&[], schedule.rounds.first().map_or(&[], Vec::as_slice));
         for (index, round) in schedule.rounds.iter().enumerate() {
             for moves in transfers(round) {
                 let Move { chunk, from, .. } = moves[0];

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use burn::tensor::DType;
 
+use crate::error::Error;
 use crate::params::{AnyTensor, Flat, Values, cast, is_half, wide, widen};
+use crate::runtime::{Endpoint, Transport};
 
 /// A part of a weighted sum. It stands for `scale * tensor`, multiplied out only when it must be.
 #[derive(Clone, Debug)]
@@ -122,12 +124,19 @@ impl Sums {
         Self(selected)
     }
 
-    pub(crate) fn try_map<E>(
+    /// The same sums on another session of their device.
+    pub(crate) fn pass(
         mut self,
-        mut f: impl FnMut(Flat) -> Result<Flat, E>,
-    ) -> Result<Self, E> {
-        for sum in self.0.iter_mut().flatten() {
-            sum.tensor = f(sum.tensor.clone())?;
+        transport: &Transport,
+        [source, target]: [&Endpoint; 2],
+    ) -> Result<Self, Error> {
+        let passed = transport.pass(
+            self.tensors().map(AnyTensor::from).collect(),
+            source,
+            target,
+        )?;
+        for (sum, tensor) in self.0.iter_mut().flatten().zip(passed) {
+            sum.tensor = tensor.into_flat();
         }
         Ok(self)
     }

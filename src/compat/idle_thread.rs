@@ -1,8 +1,9 @@
-//! Quietening the thread of a remote device whose session has closed.
+//! Quietening the threads of remote devices.
 //!
-//! Each remote device has a thread that wakes every 150 µs, and burn never ends it. A run that
-//! outlives hundreds of faults would spend its cores on those. So the thread is given a task that
-//! sleeps.
+//! Each session has a thread that wakes every 150 µs while it has nothing to do, and burn never ends it.
+//! With several sessions per server, and more after each fault, a trainer would spend its cores on those.
+//! The thread is also woken when it gets work, so its timer can be allowed to be very late. Only Linux has
+//! that setting.
 
 use std::sync::Arc;
 use std::thread;
@@ -16,10 +17,13 @@ use burn::tensor::{Device, Tensor};
 /// With burn's `fusion` a device has a second such thread, upstream of the first.
 const HAS_FUSION: bool = cfg!(any(feature = "cuda", feature = "rocm", feature = "wgpu"));
 
-struct Sleeper<const UPSTREAM: bool>;
+/// A way onto the thread.
+struct Guest<const UPSTREAM: bool>;
 
-impl<const UPSTREAM: bool> DeviceService for Sleeper<UPSTREAM> {
+impl<const UPSTREAM: bool> DeviceService for Guest<UPSTREAM> {
     fn init(_: DeviceId) -> Self {
+        #[cfg(target_os = "linux")]
+        let _ = nix::sys::prctl::set_timerslack(1_000_000_000);
         Self
     }
 
@@ -35,44 +39,21 @@ impl<const UPSTREAM: bool> DeviceService for Sleeper<UPSTREAM> {
     }
 }
 
-/// For a device that nothing will touch again. Whatever did would wait for ever.
-pub(crate) fn sleep_for_good(device: Device) {
-    quieten(device, true);
+/// This waits for the threads of `device`, so its session must not be stuck.
+pub(crate) fn quieten(device: &Device) {
+    if let DispatchDevice::Remote(remote) = device.as_dispatch() {
+        DeviceHandle::<Guest<false>>::new(remote.id());
+        HAS_FUSION.then(|| DeviceHandle::<Guest<true>>::new(remote.id()));
+    }
 }
 
-/// For a device whose tensors may still be dropped. It does its work a few times a second.
-pub(crate) fn doze(device: Device) {
-    quieten(device, false);
-}
-
-fn quieten(device: Device, for_good: bool) {
-    let DispatchDevice::Remote(remote) = device.as_dispatch() else {
-        return;
-    };
-    let id = remote.id();
+/// Has burn let go of the socket of a session that has closed, which it does only when a write has failed.
+pub(crate) fn release_socket(device: Device) {
     thread::spawn(move || {
-        // burn lets go of the socket only when a write to it has failed.
         for _ in 0..3 {
             drop(Tensor::<1>::from_floats([0.0], &device));
             let _ = device.flush();
             thread::sleep(Duration::from_millis(20));
         }
-        if HAS_FUSION {
-            thread::spawn(move || occupy::<true>(id, for_good));
-        }
-        occupy::<false>(id, for_good);
     });
-}
-
-fn occupy<const UPSTREAM: bool>(id: DeviceId, for_good: bool) {
-    const NAP: Duration = Duration::from_millis(200);
-    let handle = DeviceHandle::<Sleeper<UPSTREAM>>::new(id);
-    if for_good {
-        handle.submit(|_| thread::sleep(Duration::MAX));
-        return handle.flush_queue();
-    }
-    while handle.submit_blocking(|_| thread::sleep(NAP)).is_ok() {
-        // A thread with many tensors to drop gets its turn.
-        thread::sleep(NAP / 200);
-    }
 }

@@ -37,7 +37,7 @@ pub(crate) use graph_merge::SharedGraph;
 #[cfg(feature = "remote")]
 pub(crate) use hang_up::hang_up;
 #[cfg(feature = "remote")]
-pub(crate) use idle_thread::{doze, sleep_for_good};
+pub(crate) use idle_thread::{quieten, release_socket};
 pub(crate) use int_types::{convert_ints, default_int};
 pub(crate) use isolate::isolate;
 pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};

@@ -28,7 +28,7 @@ fn stack() -> Stack {
     (0..6).map(|seed| small(linear(WIDE, WIDE, seed))).collect()
 }
 
-/// Three buckets of two layers.
+/// Three buckets.
 fn config() -> DataParallelConfig {
     DataParallelConfig::new()
         .with_bucket_bytes(2 * 4 * WIDE * WIDE)

@@ -107,11 +107,8 @@ impl<M: Module> Trainer<M> {
         let reduce = || {
             let mut handed = Vec::new();
             for (replica, sums) in sums {
-                let [main, side] = [main, group.topology].map(|ranks| ranks.endpoint_of(replica));
-                handed.push((
-                    replica,
-                    sums.try_map(|sum| mesh.transport.send_from(sum, main, side, None))?,
-                ));
+                let ends = [main, group.topology].map(|ranks| ranks.endpoint_of(replica));
+                handed.push((replica, sums.pass(&mesh.transport, ends)?));
             }
             updater.buckets.clear();
             updater.reduce(handed)
@@ -157,17 +154,10 @@ impl<M: Module> Trainer<M> {
             let at_home = read(master, false, |index| {
                 layout.entries[index].role == Role::Trainable
             });
-            let values = owners
-                .values(&at_home, &away)
-                .into_iter()
-                .zip(&owners.parts);
-            let sides = &owners.group.topology.ranks;
-            values
-                .map(|(value, part)| {
-                    mesh.transport
-                        .send_any(value, &ranks[part.rank], &sides[part.rank])
-                })
-                .collect()
+            let mut values = owners.values(&at_home, &away);
+            let owned = owners.parts.iter().map(|part| part.rank).zip(&mut values);
+            (mesh.transport).pass_each(owned.collect(), [ranks, &owners.group.topology.ranks])?;
+            Ok(values)
         })
     }
 

@@ -61,7 +61,7 @@ pub(super) fn by_parameter<'a, 'p>(parts: &'a [&'p Part]) -> impl Iterator<Item 
 /// The parts of all trainable parameters, in the order of the layout and then of their elements.
 ///
 /// If gradients travel in several `buckets`, each of those is shared out evenly, so that it keeps all links
-/// busy. They are taken to follow the layout; if they do not, that only costs time.
+/// busy. They are taken to follow the layout backwards; if they do not, that only costs time.
 pub(super) fn divide<M: Module>(
     module: &M,
     (placement, buckets): (&Placement, usize),
@@ -104,7 +104,7 @@ pub(super) fn divide<M: Module>(
         })
     };
     let mut shares = vec![Vec::new(); hosts.len()];
-    for bucket in into_buckets(whole.collect(), Piece::bytes, buckets) {
+    for bucket in into_buckets(whole.rev().collect(), Piece::bytes, buckets) {
         // The emptiest so far gets the most.
         shares.sort_by_cached_key(|share: &Vec<Piece>| load(share));
         let mut dealt = deal(bucket, hosts.len(), 2 * GRAIN);

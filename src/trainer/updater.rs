@@ -155,12 +155,11 @@ impl<'a> Updater<'a, '_> {
             Vec::from_iter(values.map(|value| dtype.into_iter().fold(value, cast).into()))
         };
         let mut everywhere = primary.all_gather(values(self.compute_dtype))?;
-        for Updated { copies, .. } in &mut everywhere {
-            let ends = group.topology.ranks.iter().zip(&self.main.ranks);
-            for (copy, (side, main)) in copies.iter_mut().zip(ends) {
-                *copy = group.mesh.transport.send_any(copy.clone(), side, main)?;
-            }
-        }
+        let copies = everywhere
+            .iter_mut()
+            .flat_map(|new| new.copies.iter_mut().enumerate());
+        (group.mesh.transport)
+            .pass_each(copies.collect(), [&group.topology.ranks, &self.main.ranks])?;
         let masters = self.compute_dtype.map(|_| primary.gather(values(None)));
         let parts = owners.parts.iter().zip(stepped);
         Ok(Prepared {

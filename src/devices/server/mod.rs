@@ -13,7 +13,7 @@ use burn::remote::{ConnectError, RemoteHost};
 use burn::tensor::{Device, Tensor};
 
 use self::pulse::Lifeline;
-use crate::compat::{Address, doze};
+use crate::compat::{Address, quieten, release_socket};
 use crate::error::{OPERATION_FAILED, catch};
 use crate::runtime::{Calls, DEFAULT_TIMEOUT, deadline, lock};
 
@@ -106,6 +106,7 @@ impl Server {
             // Otherwise each would connect at its first use, which has no deadline.
             for device in &devices {
                 answers(device).map_err(|error| format!("{error}; {cure}"))?;
+                quieten(device);
             }
             server.add(&devices);
         }
@@ -115,7 +116,7 @@ impl Server {
     fn replace(&self, devices: &[Device]) {
         if !self.is_replaced.swap(true, Relaxed) {
             let closed = devices.iter().filter(|device| answers(device).is_err());
-            closed.cloned().for_each(doze);
+            closed.cloned().for_each(release_socket);
         }
     }
 
@@ -146,7 +147,7 @@ impl Server {
             .device_index(index)
             .init_async();
         async {
-            match opened.await {
+            match opened.await.inspect(quieten) {
                 Err(ConnectError::Unauthorized) => Ok(None),
                 other => other.map(Some).map_err(|error| error.to_string()),
             }

@@ -35,10 +35,10 @@ use crate::params::Role;
 use crate::runtime::{Group, HOME, Mesh, Topology};
 use crate::store::Placement;
 
-/// A smaller bucket costs more in fixed time than it hides. The first is measured on 200 Mbit/s links, and
-/// the second is an estimate.
-const NETWORK_BUCKET: usize = 1 << 20;
-const BUS_BUCKET: usize = 8 << 20;
+/// The least that a rank owns of a bucket. A smaller transfer costs more in fixed time than it hides. The
+/// first is measured on 200 Mbit/s links, and the second is an estimate.
+const NETWORK_SHARE: usize = 256 << 10;
+const BUS_SHARE: usize = 2 << 20;
 
 /// The last bucket is never hidden, so more of them hide more. But each costs every rank a round.
 const MOST_BUCKETS: usize = 8;
@@ -90,8 +90,8 @@ impl Engine {
             // `SyncBatchNorm` has the backward passes wait for each other, which a tap must not hold up.
             () if self.overlap.is_none() || layout.synchronised => return Ok(None),
             () if topology.home().kind == Kind::Remote => return Ok(None),
-            () if has(Kind::Remote) => NETWORK_BUCKET,
-            () if has(Kind::Cuda) => BUS_BUCKET,
+            () if has(Kind::Remote) => NETWORK_SHARE,
+            () if has(Kind::Cuda) => BUS_SHARE,
             () => return Ok(None),
         };
         let trainable = layout
@@ -102,7 +102,7 @@ impl Engine {
             (count + 1, bytes + entry.len * entry.dtype.size())
         });
         let transport = &self.mesh.transport;
-        let buckets = (bytes / smallest.min(transport.bucket_bytes))
+        let buckets = (bytes / (smallest * topology.ranks.len()).min(transport.bucket_bytes))
             .min(MOST_BUCKETS)
             .min(count);
         if buckets < 2 {

@@ -48,7 +48,7 @@ impl Order {
     }
 }
 
-/// `items` in up to `count` runs of about equal size.
+/// `items` in up to `count` runs of about equal size. The first is half as large, so that the links start early.
 pub(crate) fn into_buckets<T>(
     items: Vec<T>,
     size: impl Fn(&T) -> usize,
@@ -58,7 +58,7 @@ pub(crate) fn into_buckets<T>(
     let (mut buckets, mut before) = (Vec::from_iter((0..count).map(|_| Vec::new())), 0);
     for item in items {
         let (middle, end) = (before + size(&item) / 2, before + size(&item));
-        buckets[(middle * count / total).min(count - 1)].push(item);
+        buckets[((middle * (2 * count - 1) + total) / (2 * total)).min(count - 1)].push(item);
         before = end;
     }
     buckets.retain(|bucket| !bucket.is_empty());

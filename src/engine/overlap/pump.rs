@@ -169,7 +169,7 @@ impl Pump<'_> {
             let main = self.placement.topology.endpoint_of(replica);
             let side = self.side.topology.endpoint_of(replica);
             let sums = stream.executes(|| {
-                let sums = sums.try_map(|sum| transport.send_from(sum, main, side, None))?;
+                let sums = sums.pass(transport, [main, side])?;
                 // If the main session has closed, the side would wait for ever.
                 probes.extend(
                     (main != side)

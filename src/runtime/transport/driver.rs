@@ -93,10 +93,7 @@ pub(crate) trait Driver: Debug + Send + Sync {
         Box::new(|_| Ok(Some(None)))
     }
 
-    /// Says that an inbox will never be used again.
-    fn abandon(&self, _inbox: &Endpoint) {}
-
-    /// Says that a session has closed, though its tensors may still be dropped.
+    /// Says that a session will not be used again.
     fn retire(&self, _session: &Endpoint) {}
 
     /// Sees to it that none of these calls waits for `server` for ever.
@@ -112,8 +109,13 @@ pub(crate) trait Driver: Debug + Send + Sync {
 pub(crate) struct BurnDriver;
 
 impl Driver for BurnDriver {
-    fn copy(&self, tensor: AnyTensor, _: &Endpoint, target: &Endpoint) -> AnyTensor {
-        tensor.move_to(&target.device)
+    fn copy(&self, tensor: AnyTensor, source: &Endpoint, target: &Endpoint) -> AnyTensor {
+        let moved = tensor.move_to(&target.device);
+        // The next order to either session would spin until its thread has had a core.
+        if source.kind == Kind::Remote {
+            std::thread::yield_now();
+        }
+        moved
     }
 
     fn upload(&self, data: TensorData, target: &Endpoint) -> AnyTensor {
@@ -169,13 +171,8 @@ impl Driver for BurnDriver {
     }
 
     #[cfg(feature = "remote")]
-    fn abandon(&self, inbox: &Endpoint) {
-        crate::compat::sleep_for_good(inbox.device.clone());
-    }
-
-    #[cfg(feature = "remote")]
     fn retire(&self, session: &Endpoint) {
-        crate::compat::doze(session.device.clone());
+        crate::compat::release_socket(session.device.clone());
     }
 
     #[cfg(feature = "remote")]

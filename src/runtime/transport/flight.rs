@@ -52,7 +52,7 @@ impl<'a> Rounds<'a> {
             .collect::<Result<_, _>>()?;
         for hop in hops.iter_mut().filter(|hop| hop.path == Path::Fetch) {
             if let Some(inbox) = self.inbox_of(hop.target)? {
-                hop.arrived = Some(inbox.fetch(hop.tensor.clone(), hop.source)?);
+                inbox.fetch(hop)?;
                 hop.path = Path::Inbox;
             }
         }
@@ -88,10 +88,9 @@ impl<'a> Rounds<'a> {
             }
         }
         for hop in flight.hops.iter_mut().filter(|hop| hop.path == Path::Inbox) {
-            let fetched = hop.arrived.take().zip(self.inbox_of(hop.target)?);
-            hop.arrived = fetched
-                .map(|(tensor, inbox)| inbox.hand_over(tensor))
-                .transpose()?;
+            if let Some(inbox) = self.inbox_of(hop.target)? {
+                hop.arrived = inbox.take(hop.number)?;
+            }
         }
         self.check_fetches(&mut flight)?;
         self.answered

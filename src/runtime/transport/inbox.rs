@@ -9,11 +9,14 @@
 //! An inbox that closes takes with it what has not been taken over yet, and the taker would wait for
 //! ever. So after a hand-over it fetches nothing until the server has answered.
 
+use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use burn::tensor::Tensor;
 
+use super::flight::Hop;
+use super::parcel::Parcel;
 use super::side::SideSession;
 use super::{Endpoint, Read, Transport, distinct};
 use crate::compat::first_patience;
@@ -64,11 +67,14 @@ pub(super) struct Inbox<'a> {
     /// The session that takes its tensors over.
     pub(super) server: &'a Endpoint,
     session: Session,
-    /// What it has been told to fetch and has not shown yet, with the sources, and since when.
-    expected: Vec<(AnyTensor, &'a Endpoint)>,
+    /// What it has been told to fetch and has not shown yet, by the number of its hop.
+    expected: Vec<(usize, AnyTensor)>,
+    sources: Vec<&'a Endpoint>,
     since: Instant,
-    /// The read that shows all of that.
-    proof: Option<Read<'a>>,
+    /// All of that, ready to be handed over, and the read that shows it.
+    proof: Option<(Parcel, Read<'a>)>,
+    /// What has been handed over, and not asked for yet.
+    delivered: HashMap<usize, AnyTensor>,
     /// Whether the server has yet to answer after a hand-over, and the probe for that if there is one.
     handed_over: Option<Option<Read<'a>>>,
 }
@@ -115,6 +121,8 @@ impl Transport {
             server: taker,
             session,
             expected: Vec::new(),
+            sources: Vec::new(),
+            delivered: HashMap::new(),
             since: Instant::now(),
             proof: None,
             handed_over: None,
@@ -146,7 +154,7 @@ impl Transport {
                 Err(_) => Some(SILENCES_ALLOWED),
             };
             match session.silences {
-                Some(SILENCES_ALLOWED..) => self.driver.abandon(&session.inbox),
+                Some(SILENCES_ALLOWED..) => self.driver.retire(&session.inbox),
                 None if found.is_none() && session.server == *server => found = Some(session),
                 _ => lock(idle).push(session),
             }
@@ -177,12 +185,8 @@ const NO_INBOX: &str = "a server allows no second session, so transfers to it ar
     give the token in BURN_REMOTE_TOKEN";
 
 impl<'a> Inbox<'a> {
-    /// Has it fetch `tensor`. The result is on the inbox, and only good for `hand_over`.
-    pub(super) fn fetch(
-        &mut self,
-        tensor: AnyTensor,
-        source: &'a Endpoint,
-    ) -> Result<AnyTensor, Error> {
+    /// Has it fetch the tensor of `hop`.
+    pub(super) fn fetch(&mut self, hop: &Hop<'a>) -> Result<(), Error> {
         self.await_server()?;
         if self.expected.is_empty() {
             self.since = Instant::now();
@@ -190,25 +194,32 @@ impl<'a> Inbox<'a> {
         self.proof = None;
         // Noted first, since it is unsound from here on.
         self.session.silences = Some(0);
-        let fetched = self.transport.copy(tensor, source, &self.session.inbox)?;
-        self.expected.push((fetched.clone(), source));
-        Ok(fetched)
+        let fetched = (self.transport).copy(hop.tensor.clone(), hop.source, &self.session.inbox)?;
+        self.expected.push((hop.number, fetched));
+        self.sources.push(hop.source);
+        Ok(())
     }
 
-    /// Asks for a corner of each tensor that is expected, or whether the hand-overs have been taken.
+    /// Asks for a corner of all that is expected, or whether what was handed over has been taken.
     pub(super) fn ask(&mut self) -> Result<(), Error> {
         if self.proof.is_none() && !self.expected.is_empty() {
-            let corners = self
-                .expected
-                .iter()
-                .filter_map(|(tensor, _)| tensor.clone().corner());
+            let parcel = Parcel::new(
+                self.expected
+                    .iter()
+                    .map(|(_, tensor)| tensor.clone())
+                    .collect(),
+            );
+            let corners = parcel
+                .tensors()
+                .filter_map(|tensor| tensor.clone().corner());
             let (corners, inbox) = (Vec::from_iter(corners), &self.session.inbox);
-            self.proof = Some(match corners.is_empty() {
+            let read = match corners.is_empty() {
                 true => self.transport.start_probe(inbox)?,
                 false => self
                     .transport
                     .start_read(Tensor::cat(corners, 0).into(), inbox)?,
-            });
+            };
+            self.proof = Some((parcel, read));
         }
         if let Some(probe @ None) = &mut self.handed_over {
             *probe = Some(self.transport.start_probe(self.server)?);
@@ -216,12 +227,21 @@ impl<'a> Inbox<'a> {
         Ok(())
     }
 
-    /// Waits for what it is fetching, and gives `fetched` on the server's own session.
-    pub(super) fn hand_over(&mut self, fetched: AnyTensor) -> Result<AnyTensor, Error> {
-        self.await_fetches()?;
-        self.handed_over = Some(None);
-        self.transport
-            .copy(fetched, &self.session.inbox, self.server)
+    /// Waits for the tensor of the hop with this `number`, and gives it on the taker's session.
+    pub(super) fn take(&mut self, number: usize) -> Result<Option<AnyTensor>, Error> {
+        if !self.delivered.contains_key(&number) {
+            let parcel = self.await_fetches()?;
+            self.handed_over = Some(None);
+            let tensors = parcel.pass(self.transport, [&self.session.inbox, self.server])?;
+            self.delivered.extend(
+                self.expected
+                    .drain(..)
+                    .map(|(number, _)| number)
+                    .zip(tensors),
+            );
+            self.sources.clear();
+        }
+        Ok(self.delivered.remove(&number))
     }
 
     /// Waits until the server has taken what was handed over.
@@ -235,25 +255,22 @@ impl<'a> Inbox<'a> {
         Ok(())
     }
 
-    fn await_fetches(&mut self) -> Result<(), Error> {
+    fn await_fetches(&mut self) -> Result<Parcel, Error> {
         let (transport, start) = (self.transport, Instant::now());
         let mut patience = first_patience(self.session.last_wait).max(3 * MOMENT);
-        while !self.expected.is_empty() {
+        loop {
             self.ask()?;
             let left = || transport.timeout.saturating_sub(start.elapsed());
-            let proof = self
-                .proof
-                .take()
-                .map(|mut proof| proof.wait_for(patience.min(left())));
-            if let Some(Ok(Some(_))) = proof {
+            let (parcel, mut read) = self.proof.take().expect("something is expected");
+            let proof = read.wait_for(patience.min(left()));
+            if let Ok(Some(_)) = proof {
                 self.session.last_wait = self.since.elapsed();
-                self.expected.clear();
-                break;
+                return Ok(parcel);
             }
-            let sources = distinct(self.expected.iter().map(|(_, source)| *source));
+            let sources = distinct(self.sources.iter().copied());
             let involved = sources.iter().copied().chain([self.server]);
             transport.sync_within(involved, left().max(3 * MOMENT))?;
-            if matches!(proof, Some(Err(_))) || left().is_zero() {
+            if proof.is_err() || left().is_zero() {
                 return Err(cannot_reach(self.server, &sources));
             }
             for source in sources {
@@ -261,7 +278,6 @@ impl<'a> Inbox<'a> {
             }
             patience = patience.saturating_mul(2);
         }
-        Ok(())
     }
 }
 
@@ -281,7 +297,7 @@ fn cannot_reach(target: &Endpoint, sources: &[&Endpoint]) -> Error {
 
 impl Drop for Inbox<'_> {
     fn drop(&mut self) {
-        self.expected.clear();
+        (self.expected, self.proof) = (Vec::new(), None);
         lock(&self.transport.driver.sessions().idle).push(self.session.clone());
     }
 }

@@ -17,6 +17,7 @@ mod flight;
 mod health;
 mod inbox;
 mod nccl;
+mod parcel;
 mod path;
 mod round;
 mod servers;
@@ -149,19 +150,6 @@ impl Transport {
         let shape = tensor.shape();
         let transfer = Transfer::new(AnyTensor::new(tensor), source, target);
         Ok(Rounds::single(self, content, transfer)?.into_tensor(shape))
-    }
-
-    /// As `send_from`, uncounted and for a tensor of any kind. It may arrive flattened.
-    pub(crate) fn send_any(
-        &self,
-        tensor: AnyTensor,
-        source: &Endpoint,
-        target: &Endpoint,
-    ) -> Result<AnyTensor, Error> {
-        match source == target {
-            true => Ok(tensor),
-            false => Rounds::single(self, None, Transfer::new(tensor, source, target)),
-        }
     }
 
     /// The device through which a tensor must pass if burn moves it by itself, out of this

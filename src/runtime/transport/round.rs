@@ -48,7 +48,6 @@ pub(crate) struct Rounds<'a> {
     local: Vec<Hop<'a>>,
     /// In the order in which they started.
     pub(super) flights: Vec<Flight<'a>>,
-    /// After the flights, so that they are given back when those have dropped their tensors.
     pub(super) inboxes: Vec<Inbox<'a>>,
     /// The servers that have answered since they were last given a tensor.
     pub(super) answered: Vec<Endpoint>,
@@ -123,8 +122,7 @@ impl<'a> Rounds<'a> {
                 arrived: None,
             };
             self.count += 1;
-            let is_message = [source.kind, target.kind].contains(&Kind::Remote)
-                && source.server() != target.server();
+            let is_message = [source.kind, target.kind].contains(&Kind::Remote);
             has_server |= is_message;
             if is_message && tensor.is_quantized() {
                 return Err(super::servers::cannot_quantize(&hop));
