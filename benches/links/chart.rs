@@ -34,7 +34,7 @@ pub(crate) fn draw(path: &Path, table: &Table) -> Result<(), Box<dyn Error>> {
         .build_cartesian_2d(1..most, 0.0..f64::from(most))?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .x_desc("hosts")
         .y_desc("speed-up")
         .label_style(font)

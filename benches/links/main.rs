@@ -4,6 +4,7 @@ mod chart;
 #[path = "../common/mod.rs"]
 mod common;
 mod compute;
+mod predict;
 mod table;
 mod train;
 mod wait;
@@ -31,11 +32,13 @@ fn main() {
         ["serve", address] => serve(address),
         ["train", list] => train::measure(&devices(list)),
         ["compute", list] => compute::measure(&devices(list)),
+        ["predict", list] => predict::print(&devices(list)),
         ["table"] => {
             let table = table::Table::read();
             if let Some(path) = std::env::var_os("DP_BENCH_CHART") {
                 chart::draw(path.as_ref(), &table).expect("a chart");
             }
+            predict::check(&table);
             table.print();
         }
         _ => println!("this benchmark needs hosts; start it with benches/links/run"),

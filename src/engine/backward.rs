@@ -1,25 +1,21 @@
-//! The replicas' backward passes.
+//! One replica's backward passes.
 //!
 //! A loss of one term is differentiated as it is, and its gradients are weighted afterwards, so the
 //! replicas need not wait for each other. Terms with different denominators have to be weighted
 //! before the backward pass, which mixes them. So there the replicas first add up their counts.
 
-use std::collections::BTreeMap;
-
 use burn::module::Module;
 use burn::tensor::{DType, Tensor};
 
 use super::loss::{Term, check_single};
-use super::overlap::{Pump, Tap};
+use super::overlap::Tap;
 use super::tally::{Count, Tally};
-use super::{Job, Loss, PerReplica, Transaction};
 use crate::batch::Shard;
 use crate::collective::Sums;
 use crate::compat::Watermark;
 use crate::error::Error;
 use crate::params::{Flat, cast, collect_gradients, widen};
 use crate::runtime::{Graphs, Member, Topic};
-use crate::store::Leaves;
 
 /// What the replicas of one call go by.
 pub(crate) struct Rules {
@@ -43,74 +39,7 @@ pub(crate) enum Denominators {
     Given(Vec<f64>),
 }
 
-/// What the replicas have made of one batch.
-pub(crate) struct Learnt<O> {
-    pub(crate) outputs: Vec<Shard<O>>,
-    pub(crate) sums: PerReplica<Sums>,
-    pub(crate) tallies: Vec<Tally>,
-    /// Whether a pump's sink has had all the gradients already.
-    pub(crate) is_pumped: bool,
-}
-
-impl Transaction<'_> {
-    /// Runs `f` and its backward pass on every replica of `module`, and blends their running state.
-    /// The gradients are added to the `earlier` sums.
-    pub(crate) fn learn<M: Module, I: Send, O: Send>(
-        &mut self,
-        module: &M,
-        (jobs, earlier): (PerReplica<Job<M, I>>, PerReplica<Sums>),
-        (rules, pump): (&Rules, Option<Pump<'_>>),
-        f: &(impl Fn(&M, I) -> Loss<O> + Sync),
-    ) -> Result<Learnt<O>, Error> {
-        let mut all_sums = BTreeMap::from_iter(earlier);
-        let with_sums = |(replica, job)| (replica, (job, all_sums.remove(&replica)));
-        let jobs = Vec::from_iter(jobs.into_iter().map(with_sums));
-        let replicas = Vec::from_iter(jobs.iter().map(|(replica, _)| *replica));
-        let backward = |taps: Vec<Tap>| {
-            let mut taps = taps.into_iter();
-            let jobs = jobs
-                .into_iter()
-                .map(|(replica, job)| (replica, (job, taps.next())));
-            let results = self.apply(
-                jobs.collect(),
-                |call, replica, member, ((job, sums), tap)| {
-                    let net = call.instance(&job.template, call.rank_of(replica), Leaves::Own);
-                    let mut backward = Backward::new(&net, member, rules, call.weight);
-                    backward.sums = sums.unwrap_or_default();
-                    (backward.pieces_left, backward.tap) = (job.pieces.len(), tap.as_ref());
-                    let closure = |net: &M, input, _: &Shard<()>| f(net, input);
-                    let done = call.each_piece(
-                        (replica, member),
-                        &net,
-                        job.pieces,
-                        closure,
-                        |loss, shard| backward.add(loss.terms, shard).map(|()| loss.output),
-                    )?;
-                    let (sums, tallies) = backward.finish()?;
-                    call.confirm(replica, &sums)?;
-                    Ok(((done, (replica, sums), tallies), tap))
-                },
-            )?;
-            let (results, taps): (Vec<_>, Vec<_>) = results.into_iter().unzip();
-            Ok((results, taps.into_iter().flatten().collect()))
-        };
-        // A replica that has earlier sums and no rows now has no backward pass to tap.
-        let (results, is_pumped) = match pump.filter(|_| all_sums.is_empty()) {
-            Some(pump) => pump.beside(&replicas, backward)?,
-            None => (backward(Vec::new())?.0, false),
-        };
-        let (done, sums, tallies): (_, Vec<_>, Vec<_>) = results.into_iter().collect();
-        all_sums.extend(sums);
-        Ok(Learnt {
-            outputs: self.blend(module, done)?,
-            sums: all_sums.into_iter().collect(),
-            tallies: tallies.into_iter().flatten().collect(),
-            is_pumped,
-        })
-    }
-}
-
-struct Backward<'a, M> {
+pub(super) struct Backward<'a, M> {
     net: &'a M,
     member: &'a Member,
     rules: &'a Rules,
@@ -118,17 +47,17 @@ struct Backward<'a, M> {
     batch_weight: f64,
     /// The losses of the pieces that wait for the denominators.
     held: Vec<Vec<(Flat, Count)>>,
-    sums: Sums,
+    pub(super) sums: Sums,
     tallies: Vec<Tally>,
-    pieces_left: usize,
-    tap: Option<&'a Tap>,
+    pub(super) pieces_left: usize,
+    pub(super) tap: Option<&'a Tap>,
 }
 
 const HELD: &str = "a loss of several terms with counts of its own keeps the graphs of all \
     micro-batches until the counts are known, which saves no memory";
 
 impl<'a, M: Module> Backward<'a, M> {
-    fn new(net: &'a M, member: &'a Member, rules: &'a Rules, batch_weight: f64) -> Self {
+    pub(super) fn new(net: &'a M, member: &'a Member, rules: &'a Rules, batch_weight: f64) -> Self {
         Self {
             net,
             member,
@@ -143,7 +72,7 @@ impl<'a, M: Module> Backward<'a, M> {
     }
 
     /// Takes the loss of the next piece.
-    fn add(&mut self, mut terms: Vec<Term>, shard: &Shard<()>) -> Result<(), Error> {
+    pub(super) fn add(&mut self, mut terms: Vec<Term>, shard: &Shard<()>) -> Result<(), Error> {
         for term in &terms {
             check_single("loss", &term.value)?;
         }
@@ -172,7 +101,7 @@ impl<'a, M: Module> Backward<'a, M> {
     }
 
     /// The replica's weighted gradients, and the loss of each piece.
-    fn finish(mut self) -> Result<(Sums, Vec<Tally>), Error> {
+    pub(super) fn finish(mut self) -> Result<(Sums, Vec<Tally>), Error> {
         if let Some(first) = self.held.first() {
             if self.held.len() > 1 {
                 self.member.rendezvous.transport.meter.warn(HELD);

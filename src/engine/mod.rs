@@ -4,6 +4,7 @@ mod accumulate;
 mod apply;
 mod backward;
 mod balancer;
+mod learn;
 mod loss;
 mod overlap;
 mod plan;

@@ -277,3 +277,18 @@ fn a_device_may_fail_at_any_moment() {
         }
     }
 }
+
+#[test]
+fn a_server_that_was_only_frozen_goes_on_with_its_state() {
+    let wrapper = config().with_timeout(Duration::from_millis(400));
+    for moment in [8, 16, 24] {
+        let (mut trainer, fake) = start(&wrapper, &TrainerConfig::new(), stack(), Kind::Remote);
+        step(&mut trainer, &fake, STRAIGHT).unwrap();
+        fake.fail_after(moment, 2, Fault::Silent);
+        let message = step(&mut trainer, &fake, STRAIGHT).unwrap_err().to_string();
+        assert!(message.contains("within 400ms"), "{message}");
+        fake.heal();
+        step(&mut trainer, &fake, STRAIGHT).unwrap();
+        assert_close(&state(trainer.model()), &oracle(stack(), STRAIGHT, 2));
+    }
+}

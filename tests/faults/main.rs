@@ -33,6 +33,9 @@ const BUCKETS: [usize; 2] = [16 << 20, 512];
 fn inflict(fault: Fault, workers: &mut [Worker], run: &mut Run, rng: &mut StdRng) -> Duration {
     let (all, victim) = (workers.len() + 1, rng.random_range(0..workers.len()));
     let (worker, is_back_at_once) = (&mut workers[victim], rng.random_bool(0.3));
+    if std::env::var_os("DP_FAULTS_LOG").is_some() {
+        eprintln!("{fault:?} of {}", worker.url);
+    }
     let start = Instant::now();
     match fault {
         Fault::Kill if is_back_at_once => worker.restart(),

@@ -161,6 +161,9 @@ impl Run {
 
     /// Ends it, and gives its updates and the largest gap to the oracle's weights.
     pub(crate) fn finish(mut self) -> (u64, f64) {
+        // A trainer that has just resumed is behind the oracle.
+        let furthest = self.oracle.steps();
+        self.until(|update| update.step > furthest);
         self.trainer.0.0.stdin = None;
         self.trainer.0.await_success();
         let last = self.trainer.1.iter().last().expect("a last update");

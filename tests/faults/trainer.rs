@@ -162,8 +162,12 @@ impl Oracle {
         }
     }
 
+    pub(crate) fn steps(&self) -> u64 {
+        self.samples.len() as u64
+    }
+
     pub(crate) fn check(&mut self, update: &Update) {
-        for step in self.samples.len() as u64..update.step {
+        for step in self.steps()..update.step {
             let grads =
                 GradientsParams::from_grads(loss(&self.net, batch(step)).backward(), &self.net);
             self.net = self.adam.step(RATE, self.net.clone(), grads);

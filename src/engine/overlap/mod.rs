@@ -40,8 +40,13 @@ use crate::store::Placement;
 const NETWORK_SHARE: usize = 256 << 10;
 const BUS_SHARE: usize = 2 << 20;
 
-/// The last bucket is never hidden, so more of them hide more. But each costs every rank a round.
+/// Among few ranks it is a bucket's own fixed time that counts.
+const FEWEST_SHARES: usize = 4;
+
+/// The last bucket is never hidden, so more of them hide more. But each costs two transfers for every pair of
+/// ranks, and one thread issues them all.
 const MOST_BUCKETS: usize = 8;
+const MOST_PAIRS: usize = 512;
 
 /// What an engine that overlaps keeps from call to call.
 pub(crate) struct Overlap {
@@ -102,9 +107,11 @@ impl Engine {
             (count + 1, bytes + entry.len * entry.dtype.size())
         });
         let transport = &self.mesh.transport;
-        let buckets = (bytes / (smallest * topology.ranks.len()).min(transport.bucket_bytes))
-            .min(MOST_BUCKETS)
-            .min(count);
+        let buckets = (bytes
+            / (smallest * topology.ranks.len().max(FEWEST_SHARES)).min(transport.bucket_bytes))
+        .min(MOST_BUCKETS)
+        .min(MOST_PAIRS / topology.ranks.len().pow(2))
+        .min(count);
         if buckets < 2 {
             return Ok(None);
         }

@@ -38,7 +38,8 @@ impl Transport {
         }
         // Those of the same device under an earlier name are looked at too, since nobody else will.
         let is_old = |side: &mut SideSession| side.endpoint.server().has_the_label_of(rank);
-        for mut side in Vec::from_iter(lock(sides).extract_if(.., is_old)) {
+        let old = Vec::from_iter(lock(sides).extract_if(.., is_old));
+        for mut side in old {
             side.is_suspect = false;
             match self
                 .start_probe(&side.endpoint)
