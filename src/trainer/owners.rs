@@ -34,6 +34,14 @@ pub(super) struct Task {
 /// The new value of a part, on its owner's device, and its new state.
 pub(super) type Stepped = (Flat, PartState);
 
+pub(super) struct Measured {
+    /// The sum of the squares of the gradients.
+    pub(super) square: f64,
+    /// Empty unless they were to be kept.
+    pub(super) tasks: Vec<Task>,
+    pub(super) stepped: Option<Vec<Stepped>>,
+}
+
 /// The tasks of one replica, each with the number of its part.
 type Share<T> = Vec<(usize, T)>;
 
@@ -150,14 +158,13 @@ impl Owners<'_> {
         Ok(in_order(self.run(self.deal(tasks), step)?))
     }
 
-    /// The sum of the squares of the gradients, and the tasks if they are to be kept. With `lr`, every part
-    /// also steps, unless that sum is not finite.
+    /// Measures the gradients. With `lr`, every part also steps, unless one of them is not finite.
     pub(super) fn measure(
         &self,
         lr: Option<&ModuleLearningRate>,
         tasks: Vec<Task>,
         keeps_tasks: bool,
-    ) -> Result<(f64, Vec<Task>, Option<Vec<Stepped>>), Error> {
+    ) -> Result<Measured, Error> {
         let measure = |own: &_, mut share: Share<Task>| {
             let square = self.square(own, &mut share)?;
             let kept = if keeps_tasks {
@@ -173,7 +180,11 @@ impl Owners<'_> {
             self.run(self.deal(tasks), measure)?.into_iter().collect();
         let square = squares.iter().fold(0.0, |sum, square| sum + square);
         let stepped = (lr.is_some() && square.is_finite()).then(|| in_order(stepped));
-        Ok((square, in_order(kept), stepped))
+        Ok(Measured {
+            square,
+            tasks: in_order(kept),
+            stepped,
+        })
     }
 
     /// Takes the parts' new values to every rank.

@@ -34,7 +34,8 @@ fn search(lost: &Endpoint, driver: &Arc<dyn Driver>) -> Search {
         thread::spawn(move || {
             while wanted.strong_count() > 0 {
                 if let Ok(Some(found)) = catch(|| driver.reconnect(&lost)) {
-                    return drop(wanted.upgrade().map(|search| search.set(found)));
+                    wanted.upgrade().inspect(|search| drop(search.set(found)));
+                    return;
                 }
                 thread::sleep(BETWEEN_LOOKS);
             }

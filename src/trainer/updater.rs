@@ -7,7 +7,7 @@
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::DType;
 
-use super::owners::{Owners, Stepped, Task};
+use super::owners::{Measured, Owners, Stepped, Task};
 use super::part_state::PartState;
 use super::parts::Part;
 use super::state::State;
@@ -93,8 +93,11 @@ impl<'a> Updater<'a, '_> {
     /// Takes what `reduce` has given.
     pub(super) fn add(&mut self, (owners, tasks): (Owners<'a>, Vec<Task>)) -> Result<(), Error> {
         let keeps_tasks = self.clip_norm.is_some();
-        let (square, tasks, stepped) =
-            owners.measure(self.steps_early.then_some(self.lr), tasks, keeps_tasks)?;
+        let Measured {
+            square,
+            tasks,
+            stepped,
+        } = owners.measure(self.steps_early.then_some(self.lr), tasks, keeps_tasks)?;
         let done = stepped
             .map(|stepped| self.spread(&owners, stepped))
             .transpose()?;

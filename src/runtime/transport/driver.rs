@@ -191,9 +191,9 @@ fn explain(message: String, _device: &Device) -> String {
     if !message.contains("RecvError") {
         return message;
     }
-    let reason = cfg_select! {
-        feature = "remote" => Server::why_closed(_device),
-        _ => None,
-    };
-    reason.unwrap_or_else(|| "the connection is closed".to_owned())
+    #[cfg(feature = "remote")]
+    if let Some(reason) = Server::why_closed(_device) {
+        return reason;
+    }
+    "the connection is closed".to_owned()
 }

@@ -207,7 +207,7 @@ fn a_step_that_fails_changes_nothing_and_the_next_goes_on() {
         );
     }
     assert_error(
-        trainer.step_over(RATE, [data(); 0], Mlp::mean_loss),
+        trainer.step_over(RATE, std::iter::repeat_with(data).take(0), Mlp::mean_loss),
         &["empty"],
     );
     step_both(&mut trainer, &mut bare, 1);
