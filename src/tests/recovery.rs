@@ -126,14 +126,18 @@ fn servers_go_one_after_another_and_come_back_with_their_shares() {
 #[test]
 fn in_bf16_a_loss_changes_the_run_by_rounding_alone() {
     let config = recovering().with_compute_dtype(FloatDType::BF16);
-    let losses = |victim: Option<usize>| {
+    let weights = |victim: Option<usize>| {
         let (mut trainer, fake) = running(&ring(), &config, 3);
         step(&mut trainer, &fake).unwrap();
         victim.inspect(|&victim| fake.fail(victim, Fault::Dead));
-        [(); 3].map(|()| step(&mut trainer, &fake).unwrap().loss)
+        step(&mut trainer, &fake).unwrap();
+        trainer.model().1.weight.val().without_autodiff()
     };
-    let mut pairs = losses(Some(3)).into_iter().zip(losses(None));
-    assert!(pairs.all(|(loss, calm)| (loss - calm).abs() < 0.02 * calm));
+    let gap: f64 = (weights(Some(3)) - weights(None))
+        .abs()
+        .mean()
+        .into_scalar();
+    assert!(gap < RATE / 100.0, "{gap}");
 }
 
 #[test]
