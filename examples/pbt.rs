@@ -6,7 +6,7 @@ mod common;
 
 use burn::optim::{ModuleOptimizer, SgdConfig, momentum::MomentumConfig};
 use burn::prelude::*;
-use burn_data_parallel::{DataParallel, Error, Exchange, Expose, Loss};
+use burn_data_parallel::{DataParallel, Error, Exchange, Expose, Loss, Watch};
 use clap::Parser;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
@@ -26,17 +26,27 @@ struct Args {
     #[arg(long, default_value_t = 8)]
     generations: usize,
 
-    /// Set a field of every member, such as epochs_per_generation=25
-    #[arg(long, value_name = "NAME=VALUE")]
+    /// Set a field of every member, such as epochs_per_generation=25 or sgd.learning_rate=0.01
+    #[arg(long, value_name = "PATH=VALUE")]
     set: Vec<String>,
+
+    /// While the members train, set their fields from lines of PATH=VALUE on standard input
+    #[arg(long)]
+    live: bool,
 }
 
 #[derive(Module, Debug, Expose)]
 struct Net {
     mlp: Mlp,
     pub dropout: f64,
-    pub learning_rate: f64,
+    #[expose(nested)]
+    sgd: Sgd,
     pub epochs_per_generation: usize,
+}
+
+#[derive(Module, Debug, Expose)]
+struct Sgd {
+    pub learning_rate: f64,
 }
 
 #[derive(Clone)]
@@ -59,7 +69,9 @@ impl Member {
         let net = Net {
             mlp: Mlp::new(&devices[0].clone().autodiff()),
             dropout: rng.random_range(0.05..0.7),
-            learning_rate: 10_f64.powf(rng.random_range(-4.0..-2.0)),
+            sgd: Sgd {
+                learning_rate: 10_f64.powf(rng.random_range(-4.0..-2.0)),
+            },
             epochs_per_generation: 3,
         };
         Ok(Self {
@@ -71,7 +83,7 @@ impl Member {
     }
 
     fn train(&mut self, digits: &[Digit], rng: &mut StdRng) -> Result<(), Error> {
-        let (rate, device) = (self.model.learning_rate, self.model.devices().remove(0));
+        let device = self.model.devices().remove(0);
         for _ in 0..self.model.epochs_per_generation {
             for digits in shuffled(digits, rng).chunks(64) {
                 let step = self
@@ -80,10 +92,11 @@ impl Member {
                         let logits = net.mlp.forward_with_dropout(batch.images, net.dropout);
                         Loss::mean(cross_entropy(logits, batch.labels))
                     })?;
+                let rate = self.model.sgd.learning_rate;
                 self.model = self.optim.step(rate, self.model.clone(), step.grads);
             }
         }
-        let dropout = self.model.dropout;
+        let (rate, dropout) = (self.model.sgd.learning_rate, self.model.dropout);
         self.schedule
             .push(format!("learning rate {rate:.5}, dropout {dropout:.2}"));
         Ok(())
@@ -102,7 +115,7 @@ impl Member {
     fn follow(&mut self, strong: &Self, rng: &mut StdRng) -> Result<(), Error> {
         self.model
             .set_parameters(&strong.model.named_parameters()?)?;
-        for (name, limit) in [("learning_rate", f64::MAX), ("dropout", MAX_DROPOUT)] {
+        for (name, limit) in [("sgd.learning_rate", 1.0), ("dropout", MAX_DROPOUT)] {
             let factor = if rng.random() { 2.0 } else { 0.5 };
             let value = strong.model.field::<f64>(name)? * factor;
             self.model.set_field(name, value.min(limit))?;
@@ -113,19 +126,34 @@ impl Member {
     }
 }
 
-/// Applies `name=value` to any model, wrapped or not, whose exposed fields are numbers.
-fn set(model: &mut impl Expose, assignment: &str) -> Outcome {
-    let (name, text) = (assignment.split_once('='))
-        .ok_or_else(|| format!("write `--set {assignment}` as NAME=VALUE"))?;
-    let unfit = |kind| format!("`{name}` needs {kind}, not `{text}`");
-    if model.field::<usize>(name).is_ok() {
-        let value: usize = text.parse().map_err(|_| unfit("a whole number"))?;
-        return Ok(model.set_field(name, value)?);
+/// Applies `path=value`, unless the model could not train with it.
+fn set(net: &mut Net, assignment: &str) -> Result<(), String> {
+    let (path, text) = (assignment.split_once('='))
+        .ok_or_else(|| format!("write `{assignment}` as PATH=VALUE"))?;
+    let mut changed = net.clone();
+    changed
+        .parse_field(path.trim(), text)
+        .map_err(|error| error.to_string())?;
+    if !((0.0..1.0).contains(&changed.dropout) && (0.0..=1.0).contains(&changed.sgd.learning_rate))
+    {
+        return Err(format!(
+            "`{path}` needs a number from 0 to under 1, not `{text}`"
+        ));
     }
-    model.field::<f64>(name)?;
-    let value = text.parse().ok().filter(|value| (0.0..1.0).contains(value));
-    let value: f64 = value.ok_or_else(|| unfit("a number from 0 to under 1"))?;
-    Ok(model.set_field(name, value)?)
+    *net = changed;
+    Ok(())
+}
+
+/// Applies `assignment` to each member after its next step.
+fn set_live(watches: &[Watch<Net>], assignment: &str) {
+    let Some(first) = watches.first() else { return };
+    if let Err(error) = set(&mut first.snapshot().model, assignment) {
+        return eprintln!("error: {error}");
+    }
+    for watch in watches {
+        let assignment = assignment.to_owned();
+        watch.edit(move |net| set(net, &assignment));
+    }
 }
 
 /// Trains the population, with selection or without, and returns its best member.
@@ -170,13 +198,22 @@ fn run(args: &Args) -> Outcome {
             .try_for_each(|text| set(&mut member.model, text))?;
         members.push(member);
     }
-    let seen = members[0]
-        .model
-        .par_each(|net, _, _| net.epochs_per_generation)?;
-    println!("epochs per generation, as the replicas see it: {seen:?}");
+    println!("the first member's fields:");
+    for field in members[0].model.describe_fields() {
+        let value = field.value.unwrap_or_default();
+        println!("  {}: {} = {value}", field.path, field.type_name);
+    }
+    let controls = members.clone();
+    if args.live {
+        let watches = Vec::from_iter(controls.iter().chain(&members).map(|it| it.model.watch()));
+        std::thread::spawn(move || {
+            let lines = std::io::stdin().lines().map_while(Result::ok);
+            lines.for_each(|line| set_live(&watches, &line));
+        });
+    }
 
     let (train, test) = load_digits();
-    let untuned = evolve(members.clone(), &train, args.generations, false)?;
+    let untuned = evolve(controls, &train, args.generations, false)?;
     let tuned = evolve(members, &train, args.generations, true)?;
     println!("generation  {:38}best untuned", "best schedule");
     for (generation, (ours, theirs)) in tuned.schedule.iter().zip(&untuned.schedule).enumerate() {
@@ -201,7 +238,8 @@ fn a_weak_member_takes_the_weights_and_varies_the_settings() -> Outcome {
         .model
         .par_each(|net, _, _| net.named_parameters().unwrap())?;
     assert_eq!(weights, vec![strong.model.named_parameters()?; 2]);
-    assert!([0.5, 2.0].contains(&(weak.model.learning_rate / strong.model.learning_rate)));
+    let factor = weak.model.sgd.learning_rate / strong.model.sgd.learning_rate;
+    assert!([0.5, 2.0].contains(&factor));
     assert_eq!((weak.schedule.len(), &weak.schedule), (1, &strong.schedule));
     Ok(())
 }
@@ -217,14 +255,19 @@ fn the_command_line_overrides_the_default_on_every_replica() -> Outcome {
     for (text, cure) in [
         ("epochs=1", "dropout, "),
         ("dropout=2", "under 1"),
-        ("x", "NAME="),
+        ("x", "PATH="),
     ] {
-        assert!(
-            set(&mut model, text)
-                .unwrap_err()
-                .to_string()
-                .contains(cure)
-        );
+        assert!(set(&mut model, text).unwrap_err().contains(cure));
     }
+    Ok(())
+}
+
+#[test]
+fn a_live_setting_reaches_a_member_that_trains() -> Outcome {
+    let mut rng = StdRng::seed_from_u64(0);
+    let mut member = Member::new(&[Device::flex()], &mut rng)?;
+    set_live(&[member.model.watch()], "sgd.learning_rate = 0.25");
+    member.train(&load_digits().0[..8], &mut rng)?;
+    assert_eq!(member.model.sgd.learning_rate, 0.25);
     Ok(())
 }

@@ -138,12 +138,14 @@ pub enum Error {
     },
 
     /// No exposed field has this name.
-    #[error("no exposed field is named `{name}`; the names are: {}", known.join(", "))]
+    #[error("no exposed field is named `{name}`; {}", field_cure(nearest.as_deref(), known))]
     #[non_exhaustive]
     UnknownField {
         /// The name asked for.
         name: String,
-        /// The names that exist.
+        /// The path that is most like it.
+        nearest: Option<String>,
+        /// The names that exist at the level where the path went astray.
         known: &'static [&'static str],
     },
 
@@ -157,6 +159,20 @@ pub enum Error {
         actual: &'static str,
         /// The type asked for.
         requested: &'static str,
+    },
+
+    /// An exposed field cannot be set from this text.
+    #[error("cannot set field `{name}` of type `{type_name}` to `{text}`: {reason}")]
+    #[non_exhaustive]
+    FieldText {
+        /// The field's path.
+        name: String,
+        /// The text given.
+        text: String,
+        /// The field's type.
+        type_name: &'static str,
+        /// What is wrong, and how to mend it.
+        reason: String,
     },
 
     /// Named tensors do not fit the module, or each other.
@@ -243,11 +259,27 @@ impl Error {
         }
     }
 
+    /// A mismatch, unless there are no `problems`.
+    pub(crate) fn unless_empty(problems: Vec<String>) -> Result<(), Self> {
+        match problems.is_empty() {
+            true => Ok(()),
+            false => Err(Self::Mismatch { problems }),
+        }
+    }
+
     pub(crate) fn on_device(device: &Device, message: impl Into<String>) -> Self {
         Self::Device {
             device: Box::new(device.clone().without_autodiff()),
             message: message.into(),
         }
+    }
+}
+
+fn field_cure(nearest: Option<&str>, known: &[&str]) -> String {
+    match (nearest, known.join(", ")) {
+        (None, _) => "nothing is exposed there".to_owned(),
+        (Some(path), names) if names.is_empty() => format!("the nearest is `{path}`"),
+        (Some(path), names) => format!("the nearest is `{path}`, and the names are: {names}"),
     }
 }
 

@@ -52,6 +52,7 @@ mod devices;
 mod engine;
 mod error;
 mod exchange;
+mod expose;
 mod file;
 mod nn;
 mod params;
@@ -66,20 +67,21 @@ mod wrapper;
 pub use batch::derive_support;
 pub use batch::derives::{Expose, Gather, Scatter};
 pub use batch::{
-    Along, Apart, Gather, Join, Mean, Measure, Rows, Samples, Scatter, Shard, Shared, Split, Sum,
-    gather, scatter,
+    Along, Apart, Gather, Join, Kept, Mean, Measure, Rows, Samples, Scatter, Shard, Shared, Split,
+    Sum, gather, scatter,
 };
 pub use devices::{available_devices, parse_devices};
 pub use engine::{Loss, Step, parallel_apply};
 pub use error::Error;
-pub use exchange::{Exchange, NamedTensors};
+pub use exchange::{Exchange, Imported, NamedTensors};
+pub use expose::{Expose, FieldInfo};
 #[cfg(feature = "flex")]
 pub use nn::SyncBatchNorm;
 pub use nn::{Reduce, all_reduce};
 pub use runtime::{ReplicaReport, Report, Traffic, Workers};
 pub use store::replicate;
 pub use trainer::{ShardedOptimizer, Trainer, TrainerConfig, Update};
-pub use wrapper::{DataParallel, DataParallelConfig, Expose, Forward, NotWrapped, Snapshot, Watch};
+pub use wrapper::{DataParallel, DataParallelConfig, Forward, NotWrapped, Snapshot, Watch};
 
 /// The code in the manual is tested with the rest.
 #[cfg(all(doctest, feature = "flex", feature = "train"))]

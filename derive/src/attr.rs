@@ -63,8 +63,8 @@ pub(crate) const GATHER_FIELD: Grammar = Grammar {
 
 pub(crate) const EXPOSE_FIELD: Grammar = Grammar {
     attribute: "expose",
-    words: &["skip", "rename"],
-    usage: "write `#[expose]`, `#[expose(skip)]` or `#[expose(rename = \"name\")]`",
+    words: &["skip", "rename", "nested"],
+    usage: "write `#[expose]`, `#[expose(nested)]`, `#[expose(skip)]` or `#[expose(rename = \"name\")]`",
 };
 
 impl Grammar {

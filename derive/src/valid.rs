@@ -67,13 +67,23 @@ pub(crate) fn scatter_weight(attrs: &[Attribute]) -> Result<Option<ExprPath>> {
     }))
 }
 
-/// The name under which a field is exposed, if it is.
-pub(crate) fn exposed_name(field: &syn::Field) -> Result<Option<Ident>> {
+/// The name under which a field is exposed, if it is, and whether its own fields are too.
+pub(crate) fn exposure(field: &syn::Field) -> Result<Option<(Ident, bool)>> {
     let words = EXPOSE_FIELD.read(&field.attrs)?;
-    check_pairs(&words, &[["expose", "rename"]])?;
-    for (word, _) in &words {
+    let pairs = [
+        ["expose", "rename"],
+        ["expose", "nested"],
+        ["nested", "rename"],
+    ];
+    check_pairs(&words, &pairs)?;
+    let is_nested = words.iter().any(|(word, _)| word.name() == "nested");
+    Ok(exposed_name(field, &words)?.map(|name| (name, is_nested)))
+}
+
+fn exposed_name(field: &syn::Field, words: &[(Word, Span)]) -> Result<Option<Ident>> {
+    for (word, _) in words {
         match word {
-            Word::Flag(_) => return Ok(None),
+            Word::Flag("skip") => return Ok(None),
             Word::Rename(name) => {
                 let usage = "the name becomes a method, so write it as one: `\"learning_rate\"`";
                 let parsed = name.parse().map_err(|_| Error::new(name.span(), usage));

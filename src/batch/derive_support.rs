@@ -1,11 +1,10 @@
 //! What the derives' code calls. None of it is public API.
 
-use std::any::{Any, type_name};
-
 use burn::module::Module;
 
 pub use super::gather::{Fill, PadValue};
 pub use super::scatter::ShardWeight;
+pub use crate::expose::support::*;
 use crate::{Error, Gather, Join, Measure, Scatter, Shared, Split};
 
 /// A field that every shard gets a clone of.
@@ -155,35 +154,4 @@ pub fn measure_along(
     value: &impl Scatter,
 ) -> Result<(), Error> {
     batch.along(dim, |batch| batch.field(name, value))
-}
-
-/// The error for a name that `Expose` does not know.
-pub fn unknown_field(name: &str, known: &'static [&'static str]) -> Error {
-    let name = name.to_owned();
-    Error::UnknownField { name, known }
-}
-
-fn wrong_type<Field, T>(name: &str) -> Error {
-    Error::FieldType {
-        name: name.to_owned(),
-        actual: type_name::<Field>(),
-        requested: type_name::<T>(),
-    }
-}
-
-/// `field` as a `T`.
-pub fn read_field<'a, Field: Any, T: Any>(name: &str, field: &'a Field) -> Result<&'a T, Error> {
-    let field: &dyn Any = field;
-    (field.downcast_ref()).ok_or_else(|| wrong_type::<Field, T>(name))
-}
-
-/// Sets `field`, if it is a `T`.
-pub fn write_field<Field: Any, T: Any>(
-    name: &str,
-    field: &mut Field,
-    value: T,
-) -> Result<(), Error> {
-    let field: &mut dyn Any = field;
-    *(field.downcast_mut()).ok_or_else(|| wrong_type::<Field, T>(name))? = value;
-    Ok(())
 }

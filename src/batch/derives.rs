@@ -74,8 +74,12 @@ pub use burn_data_parallel_derive::Gather;
 /// | Attribute on a field | Meaning |
 /// |---|---|
 /// | `#[expose]` | expose it, although it is not `pub` |
+/// | `#[expose(nested)]` | expose it, and its own exposed fields as `field.inner` |
 /// | `#[expose(skip)]` | do not expose it |
 /// | `#[expose(rename = "name")]` | expose it under this name; a tuple's field needs one |
+///
+/// A nested field has `Expose` itself: a struct of your own; one of burn's dropout, norm, attention or
+/// transformer layers; or a `Vec`, an array or an `Option` of those.
 ///
 /// ```
 /// use burn::prelude::*;

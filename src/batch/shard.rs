@@ -3,7 +3,7 @@
 use burn::tensor::Device;
 
 use crate::compat::SharedGraph;
-use crate::runtime::Endpoint;
+use crate::runtime::{Endpoint, ReplicaId};
 
 /// A part of a batch, or what a replica computed from it.
 ///
@@ -20,6 +20,8 @@ pub struct Shard<T> {
     /// The device that it was sent to.
     pub device: Device,
     pub(crate) endpoint: Endpoint,
+    /// The replica that it is for, in a call of a wrapper.
+    pub(crate) replica: Option<ReplicaId>,
     /// The autodiff graph of the batch, if the batch is tracked.
     pub(crate) graph: SharedGraph,
 }
@@ -33,6 +35,7 @@ impl<T> Shard<T> {
             weight: self.weight,
             device: self.device,
             endpoint: self.endpoint,
+            replica: self.replica,
             graph: self.graph,
         }
     }
@@ -45,6 +48,7 @@ impl<T> Shard<T> {
             weight,
             device,
             endpoint,
+            replica,
             graph,
         } = self;
         let empty = Shard {
@@ -53,6 +57,7 @@ impl<T> Shard<T> {
             weight,
             device,
             endpoint,
+            replica,
             graph,
         };
         (value, empty)

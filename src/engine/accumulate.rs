@@ -8,7 +8,8 @@ use burn::tensor::DType;
 
 use super::tally::{Count, Tally};
 use super::{
-    ClosureId, Denominators, Engine, Loss, PerReplica, Pump, Rules, Side, Sink, Total, Transaction,
+    ClosureId, Denominators, Engine, Loss, PerReplica, Pump, Rules, Side, Sink, Spread, Total,
+    Transaction,
 };
 use crate::batch::{Gather, Scatter, Tracking};
 use crate::collective::Sums;
@@ -89,6 +90,7 @@ impl<M: Module> Training<'_, M> {
                 ..self.engine.rules(Some(self.closure))
             };
             let model = (&module, self.replicas);
+            let batch = (batch, Spread::Split);
             let (mut call, jobs) =
                 Transaction::begin(self.engine, model, batch, Graphs::Separate, self.float)?;
             let placement = call.placement.clone();

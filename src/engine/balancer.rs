@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::batch::plan_shards;
+use crate::batch::{by_share, plan_shards};
 
 /// Calls per decision. The median of so many is not moved by warm-up or by a stray stall.
 const WINDOW: usize = 7;
@@ -27,6 +27,11 @@ impl Balancer {
 
     pub(super) fn plan(&self, rows: usize, min: usize) -> Vec<usize> {
         plan_shards(rows, &self.shares, min)
+    }
+
+    /// The replicas that have a share, the largest first.
+    pub(super) fn by_share(&self) -> Vec<usize> {
+        by_share(&self.shares)
     }
 
     /// Takes note of a call in which each replica needed `times` for its `rows`.

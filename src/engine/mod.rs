@@ -23,7 +23,7 @@ pub(crate) use backward::{Denominators, Rules};
 pub use loss::{Loss, Step};
 pub(crate) use loss::{Weighting, check_single, unconnected};
 pub(crate) use overlap::{Overlap, Pump, Side, Sink, into_buckets};
-pub(crate) use plan::Planner;
+pub(crate) use plan::{Planner, Spread};
 pub(crate) use reduce::reduce;
 pub(crate) use tally::Total;
 pub(crate) use transaction::{Job, PerReplica, Transaction};

@@ -4,9 +4,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::balancer::Balancer;
-use crate::batch::{Measure, Piece, plan_pieces};
+use crate::batch::{KeptShard, Measure, Piece, plan_pieces};
 use crate::error::Error;
-use crate::runtime::lock;
+use crate::runtime::{Booking, Mesh, Request, lock};
 use crate::store::Placement;
 
 /// The options that decide how batches are split, and the shares as they stand.
@@ -17,10 +17,21 @@ pub(crate) struct Planner {
     balancer: Mutex<Balancer>,
 }
 
+/// How many replicas a batch goes to, unless a `Kept` in it decides that.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Spread {
+    /// As many as it has rows for.
+    Split,
+    /// One, which may still be at work on the batch before.
+    Whole,
+}
+
 pub(super) struct Plan {
     /// Whether layers will be in training mode.
     pub(super) is_training: bool,
     min_rows: usize,
+    /// Whether the shares have decided it, so that its times say something about them.
+    follows_shares: bool,
     /// The rows of each replica.
     pub(super) rows: Vec<usize>,
     /// The pieces of each replica in turn, and how many each replica has.
@@ -46,12 +57,18 @@ impl Planner {
 
     /// Learns from how long each replica took over its part of `plan`.
     pub(super) fn observe(&self, plan: &Plan, times: &[Duration]) {
-        if self.is_adaptive {
+        if self.is_adaptive && plan.follows_shares {
             lock(&self.balancer).observe(&plan.rows, times, plan.min_rows);
         }
     }
 
-    pub(super) fn plan(&self, batch: &Measure, placement: &Placement) -> Result<Plan, Error> {
+    /// Chooses and books the replicas, which may mean waiting for some to come free.
+    pub(super) fn plan<'a>(
+        &self,
+        (batch, spread): (&Measure, Spread),
+        placement: &Placement,
+        mesh: &'a Mesh,
+    ) -> Result<(Plan, Booking<'a>), Error> {
         let (layout, topology) = (&placement.layout, &placement.topology);
         let is_training = layout.autodiff || (layout.flag_on && batch.autodiff);
         // BatchNorm turns one row alone into zeros, without a word.
@@ -68,24 +85,89 @@ impl Planner {
 
         let floor = batch.rows_to_give_each_part(floor);
         let min_rows = self.min_shard.max(floor);
-        let rows = lock(&self.balancer).plan(batch.total(), min_rows);
-        let mut pieces = Vec::new();
-        let mut piece_counts = Vec::new();
-        for (&rows, &rank) in rows.iter().zip(&topology.rank_of) {
-            let before = pieces.len();
-            pieces.extend(plan_pieces(rows, limit, floor).map(|rows| Piece {
-                rows,
-                device: topology.ranks[rank].device.clone(),
-                endpoint: topology.ranks[rank].clone(),
-            }));
-            piece_counts.push(pieces.len() - before);
-        }
-        Ok(Plan {
+        let (shards, booking) = match batch.kept() {
+            Some(shards) => (shards.to_vec(), book_kept(batch, floor, mesh)?),
+            None => {
+                let (sizes, booking) = self.book(batch.total(), spread, min_rows, mesh);
+                let pieces = |(replica, rows)| {
+                    plan_pieces(rows, limit, floor).map(move |rows| (mesh.replica(replica), rows))
+                };
+                (sizes.into_iter().flat_map(pieces).collect(), booking)
+            }
+        };
+        let mut plan = Plan {
             is_training,
             min_rows,
-            rows,
-            pieces,
-            piece_counts,
-        })
+            follows_shares: spread == Spread::Split && batch.kept().is_none(),
+            rows: vec![0; topology.rank_of.len()],
+            pieces: Vec::new(),
+            piece_counts: vec![0; topology.rank_of.len()],
+        };
+        for (replica, rows) in shards {
+            let endpoint = topology.endpoint_of(replica.index);
+            plan.rows[replica.index] += rows;
+            plan.piece_counts[replica.index] += 1;
+            plan.pieces.push(Piece {
+                rows,
+                device: endpoint.device.clone(),
+                endpoint: endpoint.clone(),
+                replica: Some(replica),
+            });
+        }
+        Ok((plan, booking))
     }
+
+    /// The rows of each replica that gets any, in the order of the replicas.
+    fn book<'a>(
+        &self,
+        rows: usize,
+        spread: Spread,
+        min_rows: usize,
+        mesh: &'a Mesh,
+    ) -> (Vec<(usize, usize)>, Booking<'a>) {
+        let balancer = lock(&self.balancer);
+        let (among, is_whole) = (balancer.by_share(), spread == Spread::Whole);
+        let planned = balancer.plan(rows, if is_whole { rows } else { min_rows });
+        drop(balancer);
+        let sizes = among.iter().map(|&replica| planned[replica]);
+        let sizes = Vec::from_iter(sizes.filter(|&rows| rows > 0));
+        let booking = mesh.bookings.book(Request {
+            count: sizes.len(),
+            among,
+            ahead: is_whole.into(),
+        });
+        let mut sizes = Vec::from_iter(booking.replicas.iter().copied().zip(sizes));
+        sizes.sort_unstable();
+        (sizes, booking)
+    }
+
+    /// How many replicas have a share.
+    pub(crate) fn replicas_at_work(&self) -> usize {
+        lock(&self.balancer).by_share().len()
+    }
+}
+
+/// Books the replicas of the batch's `Kept`, if it fits this mesh and shards of `floor` rows.
+fn book_kept<'a>(batch: &Measure, floor: usize, mesh: &'a Mesh) -> Result<Booking<'a>, Error> {
+    let shards = batch.kept().unwrap_or_default();
+    let is_foreign = |(replica, _): &KeptShard| *replica != mesh.replica(replica.index);
+    if shards.iter().any(is_foreign) {
+        return Err(batch.kept_error(
+            "it was kept by another model, or this model's devices have changed since; drop it, \
+             and compute it again with this model",
+        ));
+    }
+    if shards.len() > 1 && shards.iter().any(|&(_, rows)| rows < floor) {
+        return Err(batch.kept_error(format!(
+            "it was kept in shards that are too small for this call, in which `BatchNorm` or an \
+             `Apart` needs {floor} rows in each; set `with_min_shard({floor})`"
+        )));
+    }
+    let mut among = Vec::from_iter(shards.iter().map(|(replica, _)| replica.index));
+    among.dedup();
+    Ok(mesh.bookings.book(Request {
+        count: among.len(),
+        among,
+        ahead: 0,
+    }))
 }

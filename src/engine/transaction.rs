@@ -4,7 +4,7 @@
 //! model must then be as it was. So everything is prepared on the side, in this order, and only the
 //! last step, which cannot fail, touches the model:
 //!
-//! 1. `begin` splits the input, and brings each rank's copy of the module up to date.
+//! 1. `begin` books replicas, splits the input, and brings their ranks' copies of the module up to date.
 //! 2. `apply` runs the user's closure on every replica.
 //! 3. `blend` combines their running state, `gather` their outputs, and `reduce` their gradients.
 //! 4. `commit` writes the running state to the model.
@@ -18,15 +18,15 @@ use burn::module::Module;
 use burn::tensor::DType;
 
 use super::Engine;
-use super::plan::Plan;
+use super::plan::{Plan, Spread};
 use super::reduce::reduce;
 use super::running_state::{Blend, Packed};
 use crate::batch::{Gather, Measure, Scatter, Shard, Split, Tracking, join};
 use crate::collective::Sums;
 use crate::compat::isolate;
-use crate::error::Error;
+use crate::error::{Error, catch};
 use crate::params::{Replacement, Role, Values, read_state, replace_tensors};
-use crate::runtime::{Graphs, Group, HOME, Member, Rendezvous, Stage};
+use crate::runtime::{Booking, Endpoint, Graphs, Group, HOME, Member, Rendezvous, Stage};
 use crate::store::{Leaves, Placement, Replicas};
 
 /// One replica's work: the module on its device, and its shard in one or more pieces.
@@ -53,6 +53,9 @@ pub(crate) struct Transaction<'a> {
     /// The running state that the call leaves, if that may differ.
     new_state: Option<Vec<Option<Replacement>>>,
     plan: Plan,
+    booking: Booking<'a>,
+    /// The devices that it has work for.
+    ranks: Vec<Endpoint>,
     graphs: Graphs,
     /// The weight of all shards together.
     pub(crate) weight: f64,
@@ -65,7 +68,7 @@ impl<'a> Transaction<'a> {
     pub(crate) fn begin<M: Module, I: Scatter>(
         engine: &'a Engine,
         (module, replicas): (&M, &Replicas<M>),
-        input: I,
+        (input, spread): (I, Spread),
         graphs: Graphs,
         float: Option<DType>,
     ) -> Result<(Self, PerReplica<Job<M, I>>), Error> {
@@ -86,18 +89,26 @@ impl<'a> Transaction<'a> {
         layout.check_untied(module)?;
 
         shared.count_call();
-        let (plan, shards) = mesh.stage(Stage::Scatter, &topology.ranks, || {
-            let plan = planner.plan(&Measure::of(&input, is_joined)?, &placement)?;
+        let stage = Stage::Scatter.name();
+        let batch = catch(|| Measure::of(&input, is_joined));
+        let batch = batch.unwrap_or_else(|message| Err(Error::Panic { stage, message }))?;
+        let (plan, booking) = planner.plan((&batch, spread), &placement, mesh)?;
+        // Inference leaves the other devices alone. Training involves them all.
+        let used = match layout.is_tracked() {
+            true => topology.all(),
+            false => topology.ranks_of(&booking.replicas),
+        };
+        let ranks = topology.endpoints(&used);
+        let shards = mesh.stage(Stage::Scatter, &ranks, || {
             let mut split = Split::new(&plan.pieces, is_joined, transport);
             (split.stores, split.converts_ints) = (Some(shared), placement.converts_ints);
             split.float = float;
-            let shards = split.run(input)?;
-            Ok((plan, shards))
+            split.run(input)
         })?;
-        let templates = mesh.stage(Stage::Replicate, &topology.ranks, || {
+        let templates = mesh.stage(Stage::Replicate, &ranks, || {
             match is_joined && layout.is_tracked() {
                 true => placement.link(module, &replicas.store, transport, shards[0].graph.clone()),
-                false => replicas.templates(module, &placement, mesh),
+                false => replicas.templates(module, &placement, &used, mesh),
             }
         })?;
 
@@ -106,7 +117,7 @@ impl<'a> Transaction<'a> {
         let counts = plan.piece_counts.iter().enumerate();
         let jobs: Vec<_> = (counts.filter(|(_, count)| **count > 0))
             .map(|(replica, &count)| {
-                let template = templates.modules[topology.rank_of[replica]].clone();
+                let template = templates.modules[&topology.rank_of[replica]].clone();
                 let pieces = shards.by_ref().take(count).collect();
                 (replica, Job { template, pieces })
             })
@@ -117,6 +128,8 @@ impl<'a> Transaction<'a> {
             statistics: templates.statistics,
             compute: vec![Duration::ZERO; plan.rows.len()],
             plan,
+            booking,
+            ranks,
             new_state: None,
             graphs,
             weight,
@@ -142,6 +155,7 @@ impl<'a> Transaction<'a> {
             let (start, member) = (Instant::now(), Member::new(&rendezvous, index, endpoint));
             let result = member.enter(|| work(self, replica, &member, job))?;
             mesh.transport.finish(endpoint, is_timed)?;
+            self.booking.finish(replica);
             Ok((replica, start.elapsed() - member.waited(), result))
         };
         let results = self.stage(Stage::Apply, || mesh.run(numbered.collect(), run))?;
@@ -283,7 +297,7 @@ impl<'a> Transaction<'a> {
         stage: Stage,
         work: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        (self.engine.mesh).stage(stage, &self.placement.topology.ranks, work)
+        (self.engine.mesh).stage(stage, &self.ranks, work)
     }
 
     pub(crate) fn gather<O: Gather>(

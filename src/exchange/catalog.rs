@@ -6,7 +6,9 @@ use burn::tensor::{DType, Shape, Tensor, TensorData};
 
 use super::NamedTensors;
 use crate::error::Error;
-use crate::params::{Flat, Layout, Place, Role, Values, flatten, places};
+use crate::params::{
+    AnyTensor, Flat, Layout, Place, Role, Values, flatten, places, visited_tensors,
+};
 use crate::runtime::Transport;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,9 +26,11 @@ pub(super) struct Item {
     pub(super) form: Box<dyn Form>,
 }
 
-/// One item per entry of the module's layout.
 pub(super) struct Catalog {
+    /// One per entry of the module's layout.
     pub(super) items: Vec<Item>,
+    /// Its int and bool parameters.
+    pub(super) others: Vec<(Place, AnyTensor)>,
 }
 
 impl Catalog {
@@ -34,7 +38,10 @@ impl Catalog {
         let layout = Layout::of(module);
         let mut forms = Forms(Vec::new());
         module.visit(&mut forms);
-        let found = layout.entries.iter().zip(places(module)).zip(forms.0);
+        let mut places = places(module);
+        let others = places.split_off(layout.entries.len()).into_iter();
+        let tensors = visited_tensors(module).into_iter().skip(places.len());
+        let found = layout.entries.iter().zip(places).zip(forms.0);
         let items = found.map(|((entry, place), form)| Item {
             kind: match entry.role {
                 Role::Statistic => Kind::Buffer,
@@ -49,7 +56,15 @@ impl Catalog {
         });
         Self {
             items: items.collect(),
+            others: others.zip(tensors.map(|found| found.tensor)).collect(),
         }
+    }
+
+    /// The path of every tensor, by position.
+    pub(super) fn paths(&self) -> impl Iterator<Item = &str> {
+        let items = self.items.iter().map(|item| &item.place);
+        let others = self.others.iter().map(|(place, _)| place);
+        items.chain(others).map(|place| place.path.as_str())
     }
 
     pub(super) fn export(&self, values: Values) -> Result<NamedTensors, Error> {

@@ -2,30 +2,42 @@
 
 use std::collections::HashMap;
 
-use burn::tensor::TensorData;
+use burn::tensor::{Shape, TensorData};
 
 use super::NamedTensors;
 use super::catalog::{Catalog, Item, Kind};
-use crate::error::{Error, PROBLEMS_SHOWN};
-use crate::params::Values;
+use crate::error::{Error, PROBLEMS_SHOWN, catch};
+use crate::params::{AnyTensor, Replacement, Values};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Needs {
     AllParameters,
     SomeParameters,
     Gradients,
+    /// Any of the tensors, frozen ones too.
+    Anything,
+}
+
+/// Values on the module's device.
+pub(super) struct Accepted {
+    /// By entry.
+    pub(super) floats: Values,
+    /// In the order of the catalog's `others`.
+    pub(super) others: Vec<Option<Replacement>>,
 }
 
 impl Catalog {
-    /// `values` on the module's device, by entry.
-    pub(super) fn import(&self, values: &NamedTensors, needs: Needs) -> Result<Values, Error> {
-        let by_name = self.items.iter().enumerate();
-        let by_name: HashMap<_, _> = by_name.map(|(at, i)| (&*i.place.path, at)).collect();
+    pub(super) fn import(&self, values: &NamedTensors, needs: Needs) -> Result<Accepted, Error> {
+        let by_name: HashMap<_, _> = self.paths().zip(0..).collect();
         let mut problems = Vec::new();
-        let mut accepted = vec![None; self.items.len()];
+        let mut accepted = vec![None; self.items.len() + self.others.len()];
         for (name, data) in values {
             let checked = match by_name.get(name.as_str()) {
-                Some(&at) => fit(&self.items[at], data, needs).map(|d| accepted[at] = Some(d)),
+                Some(&at) => match self.items.get(at) {
+                    Some(item) => fit(item, data, needs),
+                    None => fit_whole_numbers(&self.others[at - self.items.len()].1, data, needs),
+                }
+                .map(|data| accepted[at] = Some(data)),
                 // The search for a near name takes time, so it is made only where it will be read.
                 None if problems.len() >= PROBLEMS_SHOWN => Err("is unknown".to_owned()),
                 None => Err(self.unknown(name, &by_name)),
@@ -42,14 +54,22 @@ impl Catalog {
                 let name = &item.place.path;
                 format!("`{name}` is missing; give it, or use `set_some_parameters`")
             }));
-        } else if needs == Needs::SomeParameters {
+        } else if needs != Needs::Gradients {
             problems.extend(self.left_behind(values));
         }
-        if !problems.is_empty() {
-            return Err(Error::Mismatch { problems });
-        }
+        Error::unless_empty(problems)?;
+        let others = self.others.iter().zip(accepted.split_off(self.items.len()));
+        let upload = |((_, old), data): (&(_, AnyTensor), Option<_>)| {
+            Some(Replacement {
+                tensor: AnyTensor::from_data(data?, &old.device().without_autodiff()),
+                shape: old.shape(),
+            })
+        };
         let load = |(item, data): (&Item, Option<_>)| Some(item.form.load(data?));
-        Ok(self.items.iter().zip(accepted).map(load).collect())
+        Ok(Accepted {
+            floats: self.items.iter().zip(accepted).map(load).collect(),
+            others: others.map(upload).collect(),
+        })
     }
 
     /// The clones of a parameter in `values` that are not in it, and would come untied.
@@ -74,14 +94,14 @@ impl Catalog {
     fn unknown(&self, name: &str, by_name: &HashMap<&str, usize>) -> String {
         // No real name is longer, and the search would take time in proportion.
         let name = &name[..name.floor_char_boundary(256)];
-        let known = || self.items.iter().map(|item| item.place.path.as_str());
         let mut splits = name
             .match_indices('.')
             .map(|(dot, _)| name.split_at(dot + 1));
         let (nearest, prefix) = match splits.find(|(_, rest)| by_name.contains_key(rest)) {
             Some((prefix, rest)) => (Some(rest), format!(", without the prefix `{prefix}`")),
             None => (
-                known().min_by_key(|known| strsim::levenshtein(name, known)),
+                self.paths()
+                    .min_by_key(|known| strsim::levenshtein(name, known)),
                 String::new(),
             ),
         };
@@ -99,21 +119,16 @@ impl Catalog {
 /// `data` in the type of `item`, or what is wrong with it.
 fn fit(item: &Item, data: &TensorData, needs: Needs) -> Result<TensorData, String> {
     match item.kind {
-        Kind::Frozen => return Err("is frozen; remove it, or unfreeze it first".to_owned()),
+        _ if !item.dtype.is_float() => return Err("is quantized; dequantize it first".to_owned()),
+        Kind::Frozen if needs != Needs::Anything => {
+            return Err("is frozen; remove it, or unfreeze it first".to_owned());
+        }
         Kind::Buffer if needs == Needs::Gradients => {
             return Err("is a running statistic, which has no gradient; remove it".to_owned());
         }
         _ => {}
     }
-    let expected = item.form.saved_shape();
-    if *data.shape() != expected {
-        let (given, expected) = (data.shape().as_slice(), expected.as_slice());
-        let hint = match given.iter().rev().eq(expected) {
-            true => "; if it comes from PyTorch, convert it with `from_pytorch`",
-            false => "",
-        };
-        return Err(format!("has shape {given:?}, not {expected:?}{hint}"));
-    }
+    let data = &shaped(data, item.form.saved_shape())?;
     if !data.dtype().is_float() {
         return Err(format!("has type {:?}; give floats", data.dtype()));
     }
@@ -126,4 +141,43 @@ fn fit(item: &Item, data: &TensorData, needs: Needs) -> Result<TensorData, Strin
         return Err(format!("holds values too large for {:?}", item.dtype));
     }
     Ok(converted)
+}
+
+/// As `fit`, for an int or a bool parameter.
+fn fit_whole_numbers(
+    old: &AnyTensor,
+    data: &TensorData,
+    needs: Needs,
+) -> Result<TensorData, String> {
+    if needs == Needs::Gradients {
+        return Err("holds no floats, so it has no gradient; remove it".to_owned());
+    }
+    let (data, dtype) = (shaped(data, old.shape())?, old.dtype());
+    if !(data.dtype().is_int() || data.dtype().is_uint() || data.dtype().is_bool()) {
+        return Err(format!("has type {:?}; give {dtype:?}", data.dtype()));
+    }
+    let converted = catch(|| data.clone().convert_dtype(dtype)).ok();
+    let is_same = |converted: &TensorData| converted.iter::<f64>().eq(data.iter::<f64>());
+    (converted.filter(is_same)).ok_or_else(|| format!("holds values that do not fit {dtype:?}"))
+}
+
+/// `data`, if it has the `expected` shape. burn has no tensor without dimensions, so a scalar counts as
+/// one element.
+fn shaped(data: &TensorData, expected: Shape) -> Result<TensorData, String> {
+    let (given, wanted) = (data.shape().as_slice(), expected.as_slice());
+    if given == wanted {
+        return Ok(data.clone());
+    }
+    if given.is_empty() && expected.num_elements() == 1 {
+        return Ok(TensorData::from_bytes_vec(
+            data.as_bytes().to_vec(),
+            expected,
+            data.dtype(),
+        ));
+    }
+    let hint = match given.iter().rev().eq(wanted) {
+        true => "; if it comes from PyTorch, convert it with `from_pytorch`",
+        false => "",
+    };
+    Err(format!("has shape {given:?}, not {wanted:?}{hint}"))
 }

@@ -48,7 +48,7 @@ impl NamedTensors {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let file = SafeTensors::deserialize(bytes).map_err(|error| {
             let cure = match bytes.starts_with(b"PK") {
-                true => "this looks like `torch.save`; use `safetensors.torch.save_file` instead",
+                true => "this looks like `torch.save`, whose files `NamedTensors::load` reads",
                 false => "it may be cut off or corrupt, so fetch or save it again",
             };
             Error::format(format!(
@@ -68,17 +68,6 @@ impl NamedTensors {
     /// As [`to_bytes`](Self::to_bytes), or if the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         file::replace(path.as_ref(), &[&self.to_bytes()?])
-    }
-
-    /// Reads a safetensors file.
-    ///
-    /// # Errors
-    ///
-    /// As [`from_bytes`](Self::from_bytes), or if the file cannot be read.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
-        Self::from_bytes(&file::read(path)?)
-            .map_err(|error| Error::format(format!("cannot read {}: {error}", path.display())))
     }
 }
 

@@ -3,6 +3,7 @@
 mod catalog;
 mod check;
 mod format;
+mod load;
 mod mean;
 mod named;
 mod pytorch;
@@ -11,12 +12,13 @@ use burn::module::Module;
 use burn::optim::GradientsParams;
 
 pub use named::NamedTensors;
+pub use pytorch::Imported;
 
 use self::catalog::{Catalog, Kind};
-use self::check::Needs;
+use self::check::{Accepted, Needs};
 use crate::compat::isolate;
 use crate::error::Error;
-use crate::params::{overwrite, read, register_gradients};
+use crate::params::{overwrite, read, register_gradients, replace_tensors};
 
 /// Reads and sets the weights and gradients of any module, wrapped or not, by name.
 ///
@@ -41,10 +43,19 @@ pub trait Exchange: Module {
     /// The trainable parameters.
     fn named_parameters(&self) -> Result<NamedTensors, Error>;
 
+    /// The names of the trainable parameters in the order of their declaration, for a party that
+    /// sends plain lists. [`NamedTensors`] itself is ordered by name.
+    fn parameter_names(&self) -> Vec<String> {
+        let items = Catalog::of(self).items.into_iter();
+        let parameters = items.filter(|item| item.kind == Kind::Parameter);
+        parameters.map(|item| item.place.path).collect()
+    }
+
     /// The running statistics.
     fn named_buffers(&self) -> Result<NamedTensors, Error>;
 
-    /// Sets every trainable parameter, and those running statistics that `values` has.
+    /// Sets every trainable parameter, and those running statistics and int or bool parameters that
+    /// `values` has.
     ///
     /// Ids, devices, types and trainability stay, so an optimizer's state stays valid. Values of
     /// another float type are converted. Clones of the module are not touched.
@@ -73,6 +84,37 @@ pub trait Exchange: Module {
     ///
     /// As [`set_some_parameters`](Self::set_some_parameters).
     fn gradients_from(&self, values: &NamedTensors) -> Result<GradientsParams, Error>;
+
+    /// The `state_dict` of the module's PyTorch twin: every tensor, whether it trains or not, converted
+    /// as by [`NamedTensors::to_pytorch`].
+    ///
+    /// # Errors
+    ///
+    /// As `to_pytorch`.
+    fn export_pytorch(&self) -> Result<NamedTensors, Error> {
+        pytorch::export(self)
+    }
+
+    /// Loads a PyTorch `state_dict` as far as it fits, into frozen parameters too, and says how far
+    /// that was. Names are converted as by [`NamedTensors::from_pytorch`].
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # use burn_data_parallel::Exchange;
+    /// let mut state = LinearConfig::new(3, 2).init(&Device::flex()).export_pytorch()?;
+    /// state.remove("bias");
+    /// let imported = LinearConfig::new(3, 2).init(&Device::flex()).import_pytorch(&state)?;
+    /// assert_eq!((imported.loaded, imported.missing), (vec!["weight".into()], vec!["bias".into()]));
+    /// # Ok::<(), burn_data_parallel::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If no name fits, a name is ambiguous, or a value has another shape or is not finite. Nothing
+    /// changes then.
+    fn import_pytorch(&mut self, state: &NamedTensors) -> Result<Imported, Error> {
+        pytorch::import(self, state)
+    }
 }
 
 impl<M: Module> Exchange for M {
@@ -100,7 +142,7 @@ impl<M: Module> Exchange for M {
 
     fn gradients_from(&self, values: &NamedTensors) -> Result<GradientsParams, Error> {
         let values = Catalog::of(self).import(values, Needs::Gradients)?;
-        Ok(register_gradients(self, values))
+        Ok(register_gradients(self, values.floats))
     }
 }
 
@@ -111,8 +153,8 @@ fn export<M: Module>(module: &M, kind: Kind) -> Result<NamedTensors, Error> {
 
 fn set<M: Module>(module: &mut M, values: &NamedTensors, needs: Needs) -> Result<(), Error> {
     let catalog = Catalog::of(module);
-    let values = catalog.import(values, needs)?;
-    let mut given = catalog.items.iter().zip(&values);
+    let Accepted { floats, mut others } = catalog.import(values, needs)?;
+    let mut given = catalog.items.iter().zip(&floats);
     let sets_buffers = given.any(|(item, value)| item.kind == Kind::Buffer && value.is_some());
     // Running statistics are shared with clones, and written in place.
     let own = if sets_buffers {
@@ -120,6 +162,10 @@ fn set<M: Module>(module: &mut M, values: &NamedTensors, needs: Needs) -> Result
     } else {
         module.clone()
     };
-    *module = overwrite(own, values);
+    let (count, mut own) = (floats.len(), overwrite(own, floats));
+    if others.iter().any(Option::is_some) {
+        own = replace_tensors(own, count, |at| others[at.checked_sub(count)?].take());
+    }
+    *module = own;
     Ok(())
 }

@@ -6,10 +6,12 @@ use std::ops::Index;
 use burn::tensor::TensorData;
 use derive_more::IntoIterator;
 
+use crate::error::Error;
+
 /// Tensors by name, in host memory, ordered by name.
 ///
-/// The order does not depend on where the tensors came from, so two parties that pass plain lists
-/// of arrays agree on it.
+/// The order does not depend on where the tensors came from. For a party that passes plain lists in
+/// the order of declaration, look them up by [`parameter_names`](crate::Exchange::parameter_names).
 ///
 /// ```
 /// use burn::tensor::TensorData;
@@ -43,6 +45,36 @@ impl NamedTensors {
     /// Keeps the tensors for which `keep` is true.
     pub fn retain(&mut self, mut keep: impl FnMut(&str, &TensorData) -> bool) {
         self.0.retain(|name, data| keep(name, data));
+    }
+
+    /// These tensors under the names that `new_name` gives them.
+    ///
+    /// ```
+    /// # use burn::tensor::TensorData;
+    /// # use burn_data_parallel::NamedTensors;
+    /// let values = NamedTensors::from([("fc.bias", TensorData::from([1.0_f32]))]);
+    /// assert!(values.rename(|name| name.replace("fc.", "head."))?.contains("head.bias"));
+    /// # Ok::<(), burn_data_parallel::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If two names become one.
+    pub fn rename(self, mut new_name: impl FnMut(&str) -> String) -> Result<Self, Error> {
+        let (mut renamed, mut problems) = (BTreeMap::new(), Vec::new());
+        for (old, data) in self {
+            let new = new_name(&old);
+            if let Some((other, _)) = renamed.insert(new.clone(), (old.clone(), data)) {
+                problems.push(format!(
+                    "`{other}` and `{old}` both become `{new}`; remove one, or rename it otherwise"
+                ));
+            }
+        }
+        Error::unless_empty(problems)?;
+        Ok(renamed
+            .into_iter()
+            .map(|(name, (_, data))| (name, data))
+            .collect())
     }
 
     /// The tensor called `name`.

@@ -1,21 +1,24 @@
-//! The record path of each float tensor.
+//! The record path of each tensor.
 
 use burn::module::{Module, ModuleVisitor, Param};
-use burn::tensor::Tensor;
+use burn::tensor::{Bool, Int, Tensor};
 
 /// Where a tensor stands in its module.
 #[derive(Debug)]
 pub(crate) struct Place {
     /// Its key in a record, such as `encoder.layers.0.weight`.
     pub(crate) path: String,
+    /// The levels of that key.
+    pub(crate) names: Vec<String>,
     /// The types that hold it, outermost first, such as `Struct:Linear`.
     pub(crate) containers: Vec<String>,
 }
 
-/// One place per entry of the module's layout.
+/// One place per position: the entries of the module's layout, and then its ints and bools.
 pub(crate) fn places<M: Module>(module: &M) -> Vec<Place> {
     let mut walker = Walker::default();
     module.visit(&mut walker);
+    walker.places.append(&mut walker.others);
     walker.places
 }
 
@@ -24,6 +27,17 @@ struct Walker {
     names: Vec<String>,
     containers: Vec<String>,
     places: Vec<Place>,
+    others: Vec<Place>,
+}
+
+impl Walker {
+    fn here(&self) -> Place {
+        Place {
+            path: self.names.join("."),
+            names: self.names.clone(),
+            containers: self.containers.clone(),
+        }
+    }
 }
 
 impl ModuleVisitor for Walker {
@@ -38,9 +52,14 @@ impl ModuleVisitor for Walker {
     }
 
     fn visit_float<const D: usize>(&mut self, _param: &Param<Tensor<D>>) {
-        self.places.push(Place {
-            path: self.names.join("."),
-            containers: self.containers.clone(),
-        });
+        self.places.push(self.here());
+    }
+
+    fn visit_int<const D: usize>(&mut self, _param: &Param<Tensor<D, Int>>) {
+        self.others.push(self.here());
+    }
+
+    fn visit_bool<const D: usize>(&mut self, _param: &Param<Tensor<D, Bool>>) {
+        self.others.push(self.here());
     }
 }

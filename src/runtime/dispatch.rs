@@ -10,14 +10,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
 
 use burn::tensor::StreamId;
-use rayon::ThreadPool;
 
+use super::Transport;
 use super::member::Abort;
 use super::workers::{STACK_BYTES, Workers, refuse_nested_call};
-use super::{Transport, lock};
 use crate::error::{Error, panic_message};
 
-type Task<'a> = (&'a ThreadPool, Box<dyn FnOnce() + Send + 'a>);
+/// A job, with the index of its worker.
+type Task<'a> = (usize, Box<dyn FnOnce() + Send + 'a>);
 
 /// Each job adds a few frames to the stack of the thread that waits.
 const JOBS_ON_CALLERS_STACK: usize = 32;
@@ -57,7 +57,7 @@ impl Workers {
                 let _span = tracing::debug_span!("replica", index).entered();
                 *outcome = Some(catch_unwind(AssertUnwindSafe(|| work(index, job))));
             };
-            (&self.pools[index], Box::new(task))
+            (index, Box::new(task))
         });
         self.run_tasks(tasks.collect())?;
 
@@ -82,14 +82,11 @@ impl Workers {
         stranded.map_or(Ok(results), Err)
     }
 
-    /// Runs `work` on the first worker, and passes its panic on.
-    pub(super) fn run_on_first<T: Send>(
-        &self,
-        work: impl FnOnce() -> T + Send,
-    ) -> Result<T, Error> {
+    /// Runs `work` on the worker that has no replica, and passes its panic on.
+    pub(super) fn run_aside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T, Error> {
         let mut outcome = None;
         let task = || outcome = Some(catch_unwind(AssertUnwindSafe(work)));
-        self.run_tasks(vec![(&self.pools[0], Box::new(task))])?;
+        self.run_tasks(vec![(self.endpoints.len(), Box::new(task))])?;
         Ok(outcome
             .expect("the task has run")
             .unwrap_or_else(|panic| resume_unwind(panic)))
@@ -101,8 +98,8 @@ impl Workers {
         let wait_here =
             rayon::current_thread_index().is_none() && tasks.len() <= JOBS_ON_CALLERS_STACK;
         let run = || {
-            let _turn = lock(&self.turn);
-            spawn_all(&mut tasks.into_iter());
+            self.queue.take(tasks.iter().map(|task| task.0).collect());
+            self.spawn_all(&mut tasks.into_iter());
         };
         if wait_here {
             run();
@@ -114,14 +111,17 @@ impl Workers {
         })
         .map_err(|error| Error::config(format!("cannot start a thread to wait on: {error}")))
     }
-}
 
-/// A scope belongs to one pool, so the scopes nest: every job has started before the first wait.
-fn spawn_all(tasks: &mut std::vec::IntoIter<Task<'_>>) {
-    if let Some((pool, task)) = tasks.next() {
-        pool.in_place_scope(|scope| {
-            scope.spawn(|_| task());
-            spawn_all(tasks);
-        });
+    /// A scope belongs to one pool, so the scopes nest: every job has started before the first wait.
+    fn spawn_all(&self, tasks: &mut std::vec::IntoIter<Task<'_>>) {
+        if let Some((index, task)) = tasks.next() {
+            self.pools[index].in_place_scope(|scope| {
+                scope.spawn(move |_| {
+                    task();
+                    self.queue.give_back(index);
+                });
+                self.spawn_all(tasks);
+            });
+        }
     }
 }

@@ -1,10 +1,11 @@
 //! The replicas' devices, with their workers and the transport between them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use burn::tensor::StreamId;
 
-use super::{Endpoint, Stage, Transport, Workers};
+use super::{Bookings, Endpoint, Stage, Transport, Workers};
 use crate::error::{Error, catch};
 
 /// Everything that a call needs to reach the devices. It knows nothing of any model.
@@ -12,9 +13,33 @@ use crate::error::{Error, catch};
 pub(crate) struct Mesh {
     pub(crate) workers: Workers,
     pub(crate) transport: Arc<Transport>,
+    pub(crate) bookings: Bookings,
+    id: u64,
+}
+
+/// One replica among those of all meshes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ReplicaId {
+    mesh: u64,
+    pub(crate) index: usize,
 }
 
 impl Mesh {
+    pub(crate) fn new(workers: Workers, transport: Transport) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self {
+            bookings: Bookings::new(workers.endpoints.len()),
+            workers,
+            transport: Arc::new(transport),
+            id: NEXT_ID.fetch_add(1, Relaxed),
+        }
+    }
+
+    pub(crate) fn replica(&self, index: usize) -> ReplicaId {
+        let mesh = self.id;
+        ReplicaId { mesh, index }
+    }
+
     /// The device of each replica.
     pub(crate) fn endpoints(&self) -> &[Endpoint] {
         &self.workers.endpoints
@@ -30,13 +55,13 @@ impl Mesh {
         self.workers.run(&self.transport, jobs, work)
     }
 
-    /// Runs `work` in the caller's stream, while no other call is using the workers.
+    /// Runs `work` in the caller's stream, while no other thread does so. No replica is held up.
     ///
     /// A lock would not do. Tensor operations may wait on rayon's global pool, whose threads may
     /// all be waiting for that lock in calls of their own. A worker has a pool to itself.
     pub(crate) fn exclusively<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T, Error> {
         let stream = StreamId::current();
-        self.workers.run_on_first(|| stream.executes(work))
+        self.workers.run_aside(|| stream.executes(work))
     }
 
     /// Runs and times one stage of a call, which queues work on `ranks`. A panic becomes an error.

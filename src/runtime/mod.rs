@@ -1,5 +1,6 @@
 //! The devices at run time: their worker threads, transfers between them, and measurements.
 
+mod bookings;
 pub(crate) mod deadline;
 mod dispatch;
 mod group;
@@ -7,6 +8,7 @@ mod heap;
 mod lock;
 mod member;
 mod mesh;
+mod queue;
 mod rendezvous;
 mod report;
 mod topology;
@@ -14,10 +16,11 @@ mod transport;
 mod turns;
 mod workers;
 
+pub(crate) use bookings::{Booking, Bookings, Request};
 pub(crate) use group::Group;
 pub(crate) use lock::lock;
 pub(crate) use member::{Member, or_abort};
-pub(crate) use mesh::Mesh;
+pub(crate) use mesh::{Mesh, ReplicaId};
 pub(crate) use rendezvous::{Graphs, Rendezvous, Topic};
 pub(crate) use report::{Content, Meter, Stage};
 pub use report::{ReplicaReport, Report, Traffic};
@@ -33,4 +36,4 @@ pub(crate) use transport::{
     Transfer, Transport, distinct,
 };
 pub use workers::Workers;
-pub(crate) use workers::refuse_nested_call;
+pub(crate) use workers::{STACK_BYTES, refuse_nested_call};

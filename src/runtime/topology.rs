@@ -1,5 +1,7 @@
 //! The distinct devices of a call.
 
+use std::collections::BTreeSet;
+
 use super::Endpoint;
 
 /// The rank of the module's own device.
@@ -34,6 +36,21 @@ impl Topology {
 
     pub(crate) fn endpoint_of(&self, replica: usize) -> &Endpoint {
         &self.ranks[self.rank_of[replica]]
+    }
+
+    /// Every rank.
+    pub(crate) fn all(&self) -> Vec<usize> {
+        (0..self.ranks.len()).collect()
+    }
+
+    /// The home and the ranks of `replicas`, in order.
+    pub(crate) fn ranks_of(&self, replicas: &[usize]) -> Vec<usize> {
+        let ranks = replicas.iter().map(|&replica| self.rank_of[replica]);
+        Vec::from_iter(BTreeSet::from_iter(ranks.chain([HOME])))
+    }
+
+    pub(crate) fn endpoints(&self, ranks: &[usize]) -> Vec<Endpoint> {
+        ranks.iter().map(|&rank| self.ranks[rank].clone()).collect()
     }
 
     pub(crate) fn replicas_at(&self, rank: usize) -> Vec<usize> {

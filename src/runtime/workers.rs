@@ -2,19 +2,19 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::sync::Mutex;
 use std::thread::{self, JoinHandle};
 
 use burn::tensor::Device;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::Endpoint;
+use super::queue::Queue;
 use crate::compat::Kind;
 use crate::devices;
 use crate::error::Error;
 
 /// What a main thread has on Linux and macOS, so that a model which runs bare runs here too.
-pub(super) const STACK_BYTES: usize = 8 << 20;
+pub(crate) const STACK_BYTES: usize = 8 << 20;
 
 thread_local! {
     static IS_WORKER: Cell<bool> = const { Cell::new(false) };
@@ -40,10 +40,10 @@ pub(crate) fn refuse_nested_call() -> Result<(), Error> {
 pub struct Workers {
     devices: Vec<Device>,
     pub(crate) endpoints: Vec<Endpoint>,
+    /// One for each replica, and then one that sends weights.
     pub(super) pools: Vec<ThreadPool>,
     threads: Vec<JoinHandle<()>>,
-    /// Replicas of one call may wait for each other, so calls must not interleave.
-    pub(super) turn: Mutex<()>,
+    pub(super) queue: Queue,
 }
 
 impl Workers {
@@ -68,20 +68,23 @@ impl Workers {
         }
 
         let mut workers = Self {
+            queue: Queue::new(devices.len() + 1),
             devices,
             endpoints,
             pools: Vec::new(),
             threads: Vec::new(),
-            turn: Mutex::new(()),
         };
         for (index, kind) in kinds.into_iter().enumerate() {
-            let pool = workers.start(index, if kind == Kind::Cpu { share } else { 1 })?;
+            let threads = if kind == Kind::Cpu { share } else { 1 };
+            let pool = workers.start(&format!("replica-{index}"), threads)?;
             #[cfg(feature = "tch")]
             if kind == Kind::TorchCpu {
                 crate::compat::limit_torch_threads(&pool, share);
             }
             workers.pools.push(pool);
         }
+        let pool = workers.start("weights", 1)?;
+        workers.pools.push(pool);
         Ok(workers)
     }
 
@@ -90,9 +93,9 @@ impl Workers {
         &self.devices
     }
 
-    fn start(&mut self, index: usize, threads: usize) -> Result<ThreadPool, Error> {
+    fn start(&mut self, name: &str, threads: usize) -> Result<ThreadPool, Error> {
         let spawn = |worker: rayon::ThreadBuilder| {
-            let builder = thread::Builder::new().name(format!("replica-{index}"));
+            let builder = thread::Builder::new().name(name.to_owned());
             self.threads.push(builder.stack_size(STACK_BYTES).spawn(|| {
                 IS_WORKER.set(true);
                 worker.run();
@@ -102,7 +105,7 @@ impl Workers {
         let pool = ThreadPoolBuilder::new().num_threads(threads);
         pool.spawn_handler(spawn).build().map_err(|error| {
             Error::config(format!(
-                "cannot start a thread for replica {index}: {error}; use fewer replicas"
+                "cannot start the thread {name}: {error}; use fewer replicas"
             ))
         })
     }

@@ -1,5 +1,6 @@
 //! What a wrapper keeps from call to call.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use burn::module::Module;
@@ -17,9 +18,9 @@ use crate::runtime::{HOME, Mesh, Stage, lock};
 pub(crate) struct Replicas<M> {
     placement: Mutex<Option<Arc<Placement>>>,
     copies: Mutex<Option<Arc<Copies>>>,
-    /// The module on each rank after the home, if it has plain `Tensor` fields, and the fingerprint
+    /// The module on some ranks after the home, if it has plain `Tensor` fields, and the fingerprint
     /// that it had. Any other module is put together for each call, since a `Cell` in it can change.
-    templates: Mutex<Option<(u64, Vec<M>)>>,
+    templates: Mutex<Option<(u64, BTreeMap<usize, M>)>>,
     pub(crate) store: Arc<ParamStore>,
 }
 
@@ -126,32 +127,41 @@ impl<M: Module> Replicas<M> {
         })?
     }
 
-    /// The module on every rank.
+    /// The module on the `used` ranks, of which the home is the first.
     pub(crate) fn templates(
         &self,
         module: &M,
         placement: &Placement,
+        used: &[usize],
         mesh: &Mesh,
     ) -> Result<Templates<M>, Error> {
-        let (ranks, transport) = (&placement.topology.ranks, &mesh.transport);
-        let statistics = placement.statistics(module, transport)?;
-        let mut modules = vec![module.clone()];
+        let transport = &mesh.transport;
+        let statistics = placement.statistics(module, used, transport)?;
+        let mut modules = BTreeMap::from([(HOME, module.clone())]);
         // Running state can change its size, and a template's would then not fit.
         let sizes = || Vec::from_iter(statistics[HOME].iter().flatten().map(Tensor::dims));
         let current = || fingerprint(&(module, sizes()));
-        let kept = lock(&self.templates).clone();
-        match kept.filter(|(known, _)| *known == current()) {
-            Some((_, kept)) => modules.extend(kept),
-            None if ranks.len() == 1 => {}
-            None => {
-                let copies = self.copies(module, placement, mesh)?;
-                let made = placement.assemble(module, &statistics, &[], &copies, transport)?;
-                if made.has_constants {
-                    transport.hand_over(&ranks[HOME + 1..])?;
-                    *lock(&self.templates) = Some((current(), made.modules.clone()));
-                }
-                modules.extend(made.modules);
+        let kept = lock(&self.templates).as_ref().map(|(known, kept)| {
+            let copy = |rank: &usize| Some((*rank, kept.get(rank)?.clone()));
+            (*known, Vec::from_iter(used.iter().filter_map(copy)))
+        });
+        if let Some((_, kept)) = kept.filter(|(known, _)| *known == current()) {
+            modules.extend(kept);
+        }
+        let lacking = used.iter().filter(|rank| !modules.contains_key(rank));
+        let lacking = Vec::from_iter(lacking.copied());
+        if !lacking.is_empty() {
+            let copies = self.copies(module, placement, mesh)?;
+            let made =
+                placement.assemble((module, &lacking), &statistics, &[], &copies, transport)?;
+            if made.has_constants {
+                transport.hand_over(&placement.topology.endpoints(&lacking))?;
+                let (current, mut kept) = (current(), lock(&self.templates));
+                kept.take_if(|(known, _)| *known != current);
+                let (_, kept) = kept.get_or_insert((current, BTreeMap::new()));
+                kept.extend(made.modules.clone());
             }
+            modules.extend(made.modules);
         }
         Ok(Templates {
             modules,

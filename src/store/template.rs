@@ -1,11 +1,13 @@
 //! A module on each rank, and the replicas that are made from it without a transfer.
 
+use std::collections::BTreeMap;
+
 use burn::module::Module;
 use burn::tensor::{Shape, TensorData};
 
 use super::param_store::Wanted;
 use super::{Copies, ParamStore, Placement};
-use crate::collective::Owned;
+use crate::collective::{Collective, Owned};
 use crate::compat::{SharedGraph, convert_ints, isolate};
 use crate::error::Error;
 use crate::params::{
@@ -27,24 +29,25 @@ pub(crate) enum Leaves {
 
 /// What one call makes its replicas from, by rank.
 pub(crate) struct Templates<M> {
-    pub(crate) modules: Vec<M>,
+    pub(crate) modules: BTreeMap<usize, M>,
     /// The running statistics as they were when the call began. Empty if there are none.
     pub(crate) statistics: Vec<Values>,
 }
 
-/// A module on each rank after the home.
+/// A module on some ranks after the home.
 pub(crate) struct Assembled<M> {
-    pub(crate) modules: Vec<M>,
+    pub(crate) modules: BTreeMap<usize, M>,
     /// Whether it has plain `Tensor` fields, which had to be sent.
     pub(super) has_constants: bool,
 }
 
 impl Placement {
-    /// The running statistics on every rank. They are read on every call, since the module's clones
-    /// share them and can change them at any time.
+    /// The running statistics on the `used` ranks. They are read on every call, since the module's
+    /// clones share them and can change them at any time.
     pub(crate) fn statistics<M: Module>(
         &self,
         module: &M,
+        used: &[usize],
         transport: &Transport,
     ) -> Result<Vec<Values>, Error> {
         let (entries, ranks) = (&self.layout.entries, self.topology.ranks.len());
@@ -65,13 +68,15 @@ impl Placement {
             ));
             indices.push(index);
         }
-        let copies = self
-            .collective(transport)
-            .all_gather(owned, Content::Statistics)?;
+        let collective = Collective {
+            ranks: &self.topology.endpoints(used),
+            transport,
+        };
+        let copies = collective.all_gather(owned, Content::Statistics)?;
         let mut statistics = vec![vec![None; entries.len()]; ranks];
         for (index, copies) in indices.into_iter().zip(copies) {
-            for (values, copy) in statistics.iter_mut().zip(copies) {
-                values[index] = Some(copy.into_flat());
+            for (&rank, copy) in used.iter().zip(copies) {
+                statistics[rank][index] = Some(copy.into_flat());
             }
         }
         Ok(statistics)
@@ -118,7 +123,8 @@ impl Placement {
         transport: &Transport,
         mut graph: SharedGraph,
     ) -> Result<Templates<M>, Error> {
-        let (entries, statistics) = (&self.layout.entries, self.statistics(module, transport)?);
+        let (entries, all) = (&self.layout.entries, self.topology.all());
+        let statistics = self.statistics(module, &all, transport)?;
         let tracked = read(module, true, |index| entries[index].is_tracked());
         let tracked: Values = tracked
             .into_iter()
@@ -152,11 +158,9 @@ impl Placement {
             },
         );
         let stored = self.copies(module, Entry::is_tracked, store, transport)?;
-        let mut modules = vec![home];
-        modules.extend(
-            self.assemble(module, &statistics, &links, &stored, transport)?
-                .modules,
-        );
+        let away = self.assemble((module, &all), &statistics, &links, &stored, transport)?;
+        let mut modules = away.modules;
+        modules.insert(HOME, home);
         Ok(Templates {
             modules,
             statistics,
@@ -188,7 +192,7 @@ impl Placement {
     pub(crate) fn instances<M: Module>(&self, templates: &Templates<M>, leaves: Leaves) -> Vec<M> {
         let make = |&rank: &usize| {
             self.instance(
-                &templates.modules[rank],
+                &templates.modules[&rank],
                 &templates.statistics[rank],
                 leaves,
             )
@@ -196,11 +200,11 @@ impl Placement {
         self.topology.rank_of.iter().map(make).collect()
     }
 
-    /// The module on each rank after the home. `links` has some tensors by position and rank, and
-    /// `stored` has the other parameters.
+    /// The module on each `used` rank but the home. `links` has some tensors by position and rank,
+    /// and `stored` has the other parameters.
     pub(crate) fn assemble<M: Module>(
         &self,
-        module: &M,
+        (module, used): (&M, &[usize]),
         statistics: &[Values],
         links: &[Option<Vec<AnyTensor>>],
         stored: &Copies,
@@ -208,10 +212,11 @@ impl Placement {
     ) -> Result<Assembled<M>, Error> {
         let (ranks, shapes) = (&self.topology.ranks, shapes(module));
         let mut assembled = Assembled {
-            modules: Vec::new(),
+            modules: BTreeMap::new(),
             has_constants: false,
         };
-        for (rank, target) in ranks.iter().enumerate().skip(HOME + 1) {
+        for &rank in used.iter().filter(|&&rank| rank != HOME) {
+            let target = &ranks[rank];
             let tensor = |position: usize| {
                 let stored = stored[position].as_ref().map(|all| all[rank - 1].clone());
                 let linked = || Some(links.get(position)?.as_ref()?[rank].clone());
@@ -226,7 +231,7 @@ impl Placement {
                 filled = self.move_constants(filled, fill, target, transport)?;
                 assembled.has_constants = true;
             }
-            assembled.modules.push(filled);
+            assembled.modules.insert(rank, filled);
         }
         Ok(assembled)
     }

@@ -100,6 +100,7 @@ impl<M: Module> Trainer<M> {
             return Err(Error::EmptyBatch);
         }
         self.model.enter()?;
+        self.model.apply_edits();
         let (mut update, lost) = self.surviving(|trainer| {
             trainer
                 .attempt(lr, batches, closure, f)
@@ -109,6 +110,7 @@ impl<M: Module> Trainer<M> {
                 })
         })?;
         update.lost = lost;
+        self.model.apply_edits();
         Ok(update)
     }
 }

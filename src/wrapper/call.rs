@@ -8,7 +8,7 @@ use burn::optim::GradientsParams;
 use super::DataParallel;
 use super::history::News;
 use crate::batch::Scatter;
-use crate::engine::{Engine, Job, PerReplica, Transaction};
+use crate::engine::{Engine, Job, PerReplica, Spread, Transaction};
 use crate::error::Error;
 use crate::params::{Role, Values, register_gradients};
 use crate::runtime::{Graphs, Mesh, refuse_nested_call};
@@ -61,7 +61,7 @@ impl<M: Module> DataParallel<M> {
         graphs: Graphs,
     ) -> Result<(Transaction<'_>, PerReplica<Job<M, I>>), Error> {
         let module = (&self.module, &*self.replicas);
-        Transaction::begin(&self.engine, module, input, graphs, None)
+        Transaction::begin(&self.engine, module, (input, Spread::Split), graphs, None)
     }
 
     /// Commits `transaction`, and lists `grads`, which may be empty, for an optimizer.

@@ -223,10 +223,7 @@ impl DataParallelConfig {
             transport.meter = Meter::on(workers.devices());
         }
         Ok(Engine {
-            mesh: Mesh {
-                workers,
-                transport: Arc::new(transport),
-            },
+            mesh: Mesh::new(workers, transport),
             planner: Planner::new(
                 shares,
                 self.adaptive_shares,

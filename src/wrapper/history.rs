@@ -5,11 +5,15 @@
 //! as a moving average. The two differ only in whether the original is then dropped. So a watch has
 //! one *owner*. A clone that changes while the owner has not is an *heir*, and takes over if the owner
 //! is dropped before it changes.
+//!
+//! An edit runs once, so it cannot wait to see who takes over. It goes to the owner, or to a clone that
+//! makes a step from the owner's gradients.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::Snapshot;
+use super::edit::Edit;
 use crate::runtime::lock;
 
 /// What a wrapper has to tell.
@@ -29,7 +33,11 @@ pub(super) struct Followed<M> {
     /// Counts the owner's changes.
     version: u64,
     heirs: Vec<Heir<M>>,
+    pub(super) edits: Weak<Edits<M>>,
 }
+
+/// The wrappers hold these, so that they are dropped once nobody is left to apply them.
+type Edits<M> = Mutex<Vec<Edit<M>>>;
 
 struct Heir<M> {
     id: u64,
@@ -41,6 +49,7 @@ struct Heir<M> {
 /// A watch that a wrapper owns, or may inherit.
 struct Link<M> {
     followed: Weak<Mutex<Followed<M>>>,
+    _edits: Arc<Edits<M>>,
     /// The version of the owner that the wrapper descends from.
     version: u64,
 }
@@ -51,6 +60,8 @@ pub(super) struct History<M> {
     /// Whether gradients were computed since the last update. An optimizer reaches the wrapper as
     /// a mapper like any other, so this is what tells it from a load or a freeze.
     trained: AtomicBool,
+    /// The wrapper that computed them.
+    trained_by: AtomicU64,
     /// Whether a write through `DerefMut` has not been published.
     behind: AtomicBool,
     links: Mutex<Vec<Link<M>>>,
@@ -63,6 +74,7 @@ impl<M> History<M> {
             id: NEXT_ID.fetch_add(1, Relaxed),
             step: 0,
             trained: AtomicBool::new(false),
+            trained_by: AtomicU64::new(u64::MAX),
             behind: AtomicBool::new(false),
             links: Mutex::default(),
         }
@@ -77,6 +89,23 @@ impl<M> History<M> {
 
     pub(super) fn note_training(&self) {
         self.trained.store(true, Relaxed);
+        self.trained_by.store(self.id, Relaxed);
+    }
+
+    /// The edits that are for this wrapper, which may be in an optimizer step.
+    pub(super) fn take_edits(&self, is_step: bool) -> Vec<Edit<M>> {
+        let source = is_step.then(|| self.trained_by.load(Relaxed));
+        let take = |(watch, _): (Arc<Mutex<Followed<M>>>, u64)| {
+            let watch = lock(&watch);
+            let is_ours = [None, Some(self.id), source].contains(&watch.owner);
+            let edits = watch.edits.upgrade().filter(|_| is_ours)?;
+            Some(std::mem::take(&mut *lock(&edits)))
+        };
+        self.watches()
+            .into_iter()
+            .filter_map(take)
+            .flatten()
+            .collect()
     }
 
     /// Counts the coming update as a step if gradients were computed for it, and says what it is.
@@ -111,15 +140,18 @@ impl<M> History<M> {
             lock(&owned).snapshot = snapshot;
             return owned;
         }
+        let edits = Arc::default();
         let watch = Arc::new(Mutex::new(Followed {
             snapshot,
             owner: Some(self.id),
             version: 0,
             heirs: Vec::new(),
+            edits: Arc::downgrade(&edits),
         }));
         let followed = Arc::downgrade(&watch);
         lock(&self.links).push(Link {
             followed,
+            _edits: edits,
             version: 0,
         });
         watch
@@ -182,11 +214,15 @@ impl<M> Clone for History<M> {
         copy.step = self.step;
         copy.trained = self.trained.load(Relaxed).into();
         copy.behind = self.behind.load(Relaxed).into();
-        let link = |(watch, version)| Link {
-            followed: Arc::downgrade(&watch),
-            version,
+        copy.trained_by = self.trained_by.load(Relaxed).into();
+        let link = |(watch, version): (Arc<Mutex<Followed<M>>>, u64)| {
+            Some(Link {
+                _edits: lock(&watch).edits.upgrade()?,
+                followed: Arc::downgrade(&watch),
+                version,
+            })
         };
-        copy.links = Mutex::new(self.watches().into_iter().map(link).collect());
+        copy.links = Mutex::new(self.watches().into_iter().filter_map(link).collect());
         copy
     }
 }

@@ -3,7 +3,7 @@
 mod backward;
 mod call;
 mod config;
-mod expose;
+mod edit;
 mod gathered;
 mod guard;
 mod history;
@@ -12,6 +12,7 @@ mod learner;
 mod module;
 mod regroup;
 mod run;
+mod stream;
 mod verify;
 mod watch;
 
@@ -23,7 +24,6 @@ use burn::module::Module;
 use burn::tensor::Device;
 
 pub use config::DataParallelConfig;
-pub use expose::Expose;
 pub use guard::NotWrapped;
 pub(crate) use regroup::Seat;
 pub use run::Forward;
@@ -100,7 +100,8 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// Takes the wrapper off.
-    pub fn into_inner(self) -> M {
+    pub fn into_inner(mut self) -> M {
+        self.apply_edits();
         self.publish_write();
         self.module
     }
@@ -153,10 +154,10 @@ impl<M: Module> DataParallel<M> {
             let home = module.devices().first().map(|home| transport.locate(home));
             engine.mesh.settle(home.as_slice());
         };
+        let edits = self.history.take_edits(true);
         self.change(News::Step, |module| {
-            transport
-                .meter
-                .time(Stage::Update, || update(module), settle)
+            let updated = (transport.meter).time(Stage::Update, || update(module), settle);
+            edit::edited(updated, edits)
         })
     }
 

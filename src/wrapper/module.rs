@@ -6,11 +6,14 @@ use burn::module::{
     Content, Devices, DisplaySettings, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper,
     ModuleVisitor,
 };
+use burn::store::{ModuleRecord, RecordError};
 use burn::tensor::Device;
 
 use super::DataParallel;
 use super::history::News;
+use crate::compat::isolate;
 use crate::devices::Label;
+use crate::params::{Layout, Role};
 use crate::store::Replicas;
 
 /// `devices`, `fork` and `to_device` concern the home alone; the replicas stay where they are.
@@ -46,6 +49,16 @@ impl<M: Module> Module for DataParallel<M> {
 
     fn materialize(self) -> Self {
         self.change(News::Change, M::materialize)
+    }
+
+    /// A load into a clone must not reach the running statistics of a model that is being served.
+    fn try_load_record(self, record: ModuleRecord) -> Result<Self, RecordError> {
+        let own = match Layout::of(&self.module).has(Role::Statistic) {
+            true => isolate(&self.module),
+            false => self.module.clone(),
+        };
+        let loaded = own.try_load_record(record)?;
+        Ok(self.update(|_| loaded))
     }
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {

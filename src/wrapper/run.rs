@@ -5,6 +5,7 @@ use burn::tensor::Device;
 
 use super::DataParallel;
 use crate::batch::{Gather, Scatter, Tracking};
+use crate::engine::{Spread, Transaction};
 use crate::error::Error;
 use crate::runtime::{Graphs, Member, Rendezvous, Stage};
 use crate::store::{Leaves, Templates};
@@ -85,6 +86,9 @@ impl<M: Module> DataParallel<M> {
     /// backward pass runs on one thread, though: [`par_backward`](Self::par_backward) and
     /// [`par_backward_gathered`](Self::par_backward_gathered) are the fast ways to train.
     ///
+    /// Many threads can run inference at once. A call takes only the replicas that it has rows for,
+    /// the free ones first.
+    ///
     /// As with a bare module, only one thread at a time may train a model this way, since burn's
     /// autodiff can deadlock otherwise. `f` must not call `backward`, and tracked tensors must
     /// reach it through `input` and not by capture.
@@ -109,8 +113,18 @@ impl<M: Module> DataParallel<M> {
         input: I,
         f: impl Fn(&M, I) -> O + Sync,
     ) -> Result<O, Error> {
+        self.run_spread((input, Spread::Split), f)
+    }
+
+    pub(super) fn run_spread<I: Scatter, O: Gather>(
+        &self,
+        input: (I, Spread),
+        f: impl Fn(&M, I) -> O + Sync,
+    ) -> Result<O, Error> {
         self.attempt(|| {
-            let (mut call, jobs) = self.begin(input, Graphs::Joined)?;
+            let module = (&self.module, &*self.replicas);
+            let (mut call, jobs) =
+                Transaction::begin(&self.engine, module, input, Graphs::Joined, None)?;
             let done = call.apply(jobs, |call, replica, member, job| {
                 let closure = |net: &M, x, _: &_| f(net, x);
                 call.each_piece(
@@ -157,12 +171,12 @@ impl<M: Module> DataParallel<M> {
                 modules,
                 statistics,
             } = mesh.stage(Stage::Replicate, &topology.ranks, || {
-                (self.replicas).templates(&self.module, &placement, self.mesh())
+                (self.replicas).templates(&self.module, &placement, &topology.all(), mesh)
             })?;
             let jobs = topology
                 .rank_of
                 .iter()
-                .map(|&rank| (rank, modules[rank].clone()));
+                .map(|&rank| (rank, modules[&rank].clone()));
             let takes_turns = self.engine.is_repeatable;
             let rendezvous =
                 Rendezvous::new(devices.len(), Graphs::NoBatch, takes_turns, &mesh.transport);

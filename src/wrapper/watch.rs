@@ -22,7 +22,7 @@ pub struct Snapshot<M> {
 }
 
 /// A handle on the latest state of a wrapped model, from [`DataParallel::watch`].
-pub struct Watch<M>(Arc<Mutex<Followed<M>>>);
+pub struct Watch<M>(pub(super) Arc<Mutex<Followed<M>>>);
 
 impl<M: Module> Watch<M> {
     /// The model after its latest update, or its last state if it is gone.
@@ -48,7 +48,7 @@ impl<M> fmt::Debug for Watch<M> {
 }
 
 impl<M: Module> DataParallel<M> {
-    /// A handle that any thread can ask for the latest model, while a trainer owns this one.
+    /// A handle through which any thread can see and edit the model, while a trainer owns this one.
     ///
     /// It follows this wrapper, and not its clones, such as a moving average of its weights. Only
     /// when the wrapper is dropped in favour of a changed clone does that take its place, as in
@@ -75,7 +75,7 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// Shows a write through `DerefMut` to the watchers now.
-    pub(super) fn publish_write(&self) {
+    pub(crate) fn publish_write(&self) {
         if self.history.is_behind() {
             self.publish(News::Same);
         }

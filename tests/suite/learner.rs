@@ -325,3 +325,30 @@ fn an_lstm_with_state_ends_at_the_bare_weights() {
     let model = fit(wrap(net.clone(), 3), make, None, |t| t);
     assert_same_state(&model, &fit(net, make, None, |t| t));
 }
+
+#[test]
+fn edits_reach_the_model_that_a_learner_passes_along() {
+    let model = wrap(Mlp::new(&home()), 2);
+    let watch = model.watch();
+    // The second edit is made after the first step, and so follows the second.
+    let later = watch.clone();
+    let first = watch.edit(move |net| {
+        net.head = net.head.clone().freeze();
+        later.edit(|net| state(&net.hidden))
+    });
+    let model = fit(model, batch, None, |training| training);
+    let second = first.try_recv().unwrap().unwrap();
+    let mut bare = Mlp::new(&home());
+    let mut optim = AdamConfig::new().init();
+    for first_row in [0, 7] {
+        let grads = gradients(&bare, bare.loss(batch(7, first_row, &home())));
+        bare = optim.step(0.01, bare, grads);
+        bare.head = bare.head.freeze();
+    }
+    assert_named_within(
+        &second.try_recv().unwrap().unwrap(),
+        &state(&bare.hidden),
+        TOLERANCE,
+    );
+    assert_close(&model.head.weight.val(), &bare.head.weight.val());
+}

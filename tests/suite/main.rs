@@ -29,6 +29,8 @@ mod remote_recovery;
 mod repeatable;
 mod report;
 mod running_state;
+mod serving;
+mod settings;
 mod sharded_optimizer;
 mod shares;
 mod soak;

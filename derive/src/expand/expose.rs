@@ -1,8 +1,9 @@
 //! `#[derive(Expose)]`.
 
 use proc_macro2::TokenStream;
-use quote::{format_ident, quote};
+use quote::{format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
+use syn::spanned::Spanned;
 use syn::{DeriveInput, Ident, Member, Result, Type};
 
 use super::{impl_header, self_type};
@@ -13,14 +14,17 @@ struct Exposed<'a> {
     name: Ident,
     member: Member,
     ty: &'a Type,
+    is_nested: bool,
 }
 
 pub(crate) fn expose(input: &DeriveInput) -> Result<TokenStream> {
     EXPOSE_FIELD.refuse_on("a struct", &input.attrs)?;
-    let fields = ast::fields(input, "Expose", valid::exposed_name)?.into_iter();
+    let fields = ast::fields(input, "Expose", valid::exposure)?.into_iter();
     let fields = fields.filter_map(|field| {
+        let (name, is_nested) = field.attrs?;
         Some(Exposed {
-            name: field.attrs?,
+            name,
+            is_nested,
             member: field.member,
             ty: &field.syntax.ty,
         })
@@ -90,14 +94,44 @@ fn by_name(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
     let implemented = quote!(::burn_data_parallel::Expose);
     let is_generic = !input.generics.params.is_empty();
     let types = fields.iter().map(|field| field.ty).filter(|_| is_generic);
-    let bounds: Vec<_> = types.map(|ty| quote!(#ty: 'static)).collect();
+    let mut bounds: Vec<_> = types.map(|ty| quote!(#ty: 'static)).collect();
+    let nested = || fields.iter().filter(|field| field.is_nested);
+    bounds.extend(
+        nested().map(
+            |Exposed { ty, .. }| quote_spanned!(ty.span()=> #ty: ::burn_data_parallel::Expose),
+        ),
+    );
     let header = impl_header(input, &implemented, &self_type(input), &bounds);
 
-    let names: Vec<_> = fields.iter().map(|f| f.name.unraw().to_string()).collect();
+    let text = |field: &Exposed<'_>| field.name.unraw().to_string();
+    let names: Vec<_> = fields.iter().map(text).collect();
     let members: Vec<_> = fields.iter().map(|field| &field.member).collect();
-    let unknown = quote! {
-        ::core::result::Result::Err(#support::unknown_field(__name, #implemented::field_names(self)))
+    // Passes a path that leads into a nested field on to `method` of that field.
+    let descend = |method: TokenStream, borrow: TokenStream, arguments: TokenStream| {
+        let each = nested().map(|field| {
+            let (name, member) = (text(field), &field.member);
+            quote! {
+                if let ::core::option::Option::Some(__rest) = #support::inside(__name, #name) {
+                    let __found = #implemented::#method(#borrow self.#member, __rest, #arguments);
+                    return #support::from_inside(#name, __found);
+                }
+            }
+        });
+        quote!(#(#each)*)
     };
+    let read = descend(quote!(field), quote!(&), quote!());
+    let write = descend(quote!(set_field), quote!(&mut), quote!(__value));
+    let parse = descend(quote!(parse_field), quote!(&mut), quote!(__text));
+    let descriptions = fields.iter().map(|field| {
+        let (name, member) = (text(field), &field.member);
+        match field.is_nested {
+            true => quote!(#support::describe_nested(#name, &self.#member)),
+            false => quote! {
+                [#support::describe(#name, &self.#member, (&&&#support::Text::of(&self.#member)).show(&self.#member))]
+            },
+        }
+    });
+    let unknown = quote!(::core::result::Result::Err(#support::unknown_field(__name, self)));
     quote! {
         #header {
             fn field_names(&self) -> &'static [&'static ::core::primitive::str] {
@@ -108,6 +142,7 @@ fn by_name(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
                 &self,
                 __name: &::core::primitive::str,
             ) -> ::core::result::Result<&__T, ::burn_data_parallel::Error> {
+                #read
                 match __name {
                     #(#names => #support::read_field(__name, &self.#members),)*
                     _ => #unknown,
@@ -119,10 +154,34 @@ fn by_name(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
                 __name: &::core::primitive::str,
                 __value: __T,
             ) -> ::core::result::Result<(), ::burn_data_parallel::Error> {
+                #write
                 match __name {
                     #(#names => #support::write_field(__name, &mut self.#members, __value),)*
                     _ => #unknown,
                 }
+            }
+
+            fn parse_field(
+                &mut self,
+                __name: &::core::primitive::str,
+                __text: &::core::primitive::str,
+            ) -> ::core::result::Result<(), ::burn_data_parallel::Error> {
+                use #support::{NotParsed as _, Parsed as _, ParsedOption as _, ParsedWithReason as _};
+                #parse
+                match __name {
+                    #(#names => {
+                        let __parser = (&&&&#support::Text::of(&self.#members)).parser();
+                        #support::parse(__name, __text, __parser).map(|__value| self.#members = __value)
+                    })*
+                    _ => #unknown,
+                }
+            }
+
+            fn describe_fields(&self) -> ::std::vec::Vec<::burn_data_parallel::FieldInfo> {
+                use #support::{NotShown as _, Shown as _, ShownOption as _};
+                let __all = ::core::iter::empty();
+                #(let __all = ::core::iter::Iterator::chain(__all, #descriptions);)*
+                ::core::iter::Iterator::collect(__all)
             }
         }
     }

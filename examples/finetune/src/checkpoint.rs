@@ -9,8 +9,8 @@ use burn::store::{ModuleSnapshot, PyTorchToBurnAdapter, SafetensorsStore};
 use tokenizers::Tokenizer;
 
 use crate::batch::Masker;
+use crate::hub::Source;
 use crate::model::{MaskedLm, RobertaConfig};
-use crate::source::Source;
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";

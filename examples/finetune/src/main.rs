@@ -4,11 +4,14 @@
 
 mod batch;
 mod checkpoint;
+#[path = "../../common/hub.rs"]
+mod hub;
 mod model;
-mod source;
 #[cfg(test)]
 mod tests;
 mod text;
+#[path = "../../common/text_file.rs"]
+mod text_file;
 mod train;
 
 use std::num::NonZero;

@@ -141,6 +141,16 @@ impl Join<'_> {
         moved
     }
 
+    /// Whether the output is only being looked at.
+    pub(crate) fn is_listing(&self) -> bool {
+        matches!(self.tracking, Tracking::List(_))
+    }
+
+    /// Whether the value is that of one row.
+    pub(crate) fn is_sample(&self) -> bool {
+        self.whole.is_some()
+    }
+
     /// Lists a part of the output, if parts are listed.
     pub(super) fn list(&mut self, meaning: Meaning, data: impl FnOnce() -> TensorData) {
         if let Tracking::List(leaves) = &mut self.tracking {
@@ -159,7 +169,7 @@ impl Join<'_> {
         meaning: Meaning,
         tensor: Tensor<D, K>,
     ) -> Result<Tensor<D, K>, Error> {
-        if matches!(self.tracking, Tracking::List(_)) {
+        if self.is_listing() {
             let data = self.transport.read(tensor.clone())?;
             self.list(meaning, || data);
         } else if self.endpoint.kind.has_streams() {

@@ -2,8 +2,10 @@
 
 use std::fmt::Display;
 
+use burn::tensor::Device;
+
 use super::Scatter;
-use crate::batch::FieldPath;
+use crate::batch::{FieldPath, KeptShard};
 use crate::error::Error;
 
 /// Collects the row counts of an input's parts, in [`Scatter::measure`].
@@ -23,6 +25,12 @@ pub struct Measure {
     pub(crate) autodiff: bool,
     /// Whether a shared model would normalise each shard by its own statistics.
     pub(crate) shard_statistics: bool,
+    /// Whether any tensor is tracked by autodiff.
+    pub(crate) is_tracked: bool,
+    /// The devices that its tensors are on.
+    pub(crate) devices: Vec<Device>,
+    /// The shards of the first `Kept`, and where that was found.
+    kept: Option<(Vec<KeptShard>, FieldPath)>,
 }
 
 impl Measure {
@@ -36,12 +44,27 @@ impl Measure {
             differentiable,
             autodiff: false,
             shard_statistics: false,
+            is_tracked: false,
+            devices: Vec::new(),
+            kept: None,
         }
     }
 
     pub(crate) fn of<I: Scatter>(input: &I, differentiable: bool) -> Result<Self, Error> {
         let mut batch = Self::new(differentiable);
         input.measure(&mut batch)?;
+        if let Some((shards, path)) = &batch.kept {
+            let kept = shards.iter().map(|(_, rows)| rows).sum();
+            let (rows, other) = batch.first.get_or_insert((kept, path.clone()));
+            if *rows != kept {
+                let reason = format!(
+                    "it was kept for {kept} rows but `{}` has {rows}; pass the same rows in every \
+                     call, and mask those that have ended",
+                    other.text()
+                );
+                return Err(batch.kept_error(reason));
+            }
+        }
         match batch.first {
             None => Err(batch.error(
                 "nothing in it has rows; pass at least one tensor or `Rows` outside `Shared` and \
@@ -134,8 +157,45 @@ impl Measure {
         }
     }
 
+    /// Declares that the batch must be split into these shards.
+    pub(crate) fn keep_to(&mut self, shards: &[KeptShard]) -> Result<(), Error> {
+        match &self.kept {
+            None => self.kept = Some((shards.to_vec(), self.path.clone())),
+            Some((first, path)) if first != shards => {
+                return Err(self.error(format!(
+                    "it was kept for other rows or replicas than `{}`; make both in one call, or \
+                     the second in a call that takes the first",
+                    path.text()
+                )));
+            }
+            Some(_) => {}
+        }
+        Ok(())
+    }
+
+    /// The shards that a `Kept` in the batch demands.
+    pub(crate) fn kept(&self) -> Option<&[KeptShard]> {
+        self.kept.as_ref().map(|(shards, _)| shards.as_slice())
+    }
+
+    /// An error that names the first `Kept`.
+    pub(crate) fn kept_error(&self, reason: impl Into<String>) -> Error {
+        let path = self.kept.as_ref().map_or(&self.path, |(_, path)| path);
+        Error::Scatter {
+            path: path.text(),
+            reason: reason.into(),
+        }
+    }
+
+    pub(super) fn note_device(&mut self, device: Device) {
+        if !self.devices.contains(&device) {
+            self.devices.push(device);
+        }
+    }
+
     /// Refuses a tracked tensor where its gradient would be lost.
-    pub(crate) fn allow_tracked(&self) -> Result<(), Error> {
+    pub(crate) fn allow_tracked(&mut self) -> Result<(), Error> {
+        self.is_tracked = true;
         if self.differentiable {
             return Ok(());
         }

@@ -11,7 +11,7 @@ mod weight;
 use burn::tensor::Device;
 
 pub use measure::Measure;
-pub(crate) use plan::{plan_pieces, plan_shards};
+pub(crate) use plan::{by_share, plan_pieces, plan_shards};
 pub(crate) use split::Piece;
 pub use split::Split;
 pub(super) use tensor::measure_samples;
@@ -111,6 +111,7 @@ pub fn scatter<I: Scatter>(input: I, devices: &[Device]) -> Result<Vec<Shard<I>>
             rows,
             endpoint: Endpoint::new(&device),
             device,
+            replica: None,
         })
         .collect();
     Split::new(&pieces, true, &Transport::default()).run(input)

@@ -3,8 +3,7 @@
 /// Rows per replica, as near to `shares` as whole rows allow. A replica that would get fewer than
 /// `min` rows gets none, unless it is the only one left. Some share is positive.
 pub(crate) fn plan_shards(rows: usize, shares: &[f64], min: usize) -> Vec<usize> {
-    let mut active: Vec<_> = (0..shares.len()).filter(|&r| shares[r] > 0.0).collect();
-    active.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
+    let mut active = by_share(shares);
     active.truncate((rows / min).max(1));
     loop {
         let sizes = apportion(rows, shares, &active);
@@ -13,6 +12,13 @@ pub(crate) fn plan_shards(rows: usize, shares: &[f64], min: usize) -> Vec<usize>
         }
         active.pop();
     }
+}
+
+/// The replicas that have a share, the largest first.
+pub(crate) fn by_share(shares: &[f64]) -> Vec<usize> {
+    let mut active: Vec<_> = (0..shares.len()).filter(|&r| shares[r] > 0.0).collect();
+    active.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
+    active
 }
 
 /// The method of largest remainders. Ties go to the replica that is first in `active`.

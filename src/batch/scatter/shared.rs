@@ -10,13 +10,14 @@ use crate::batch::Shared;
 use crate::compat::isolate;
 use crate::error::Error;
 use crate::params::{Layout, cast, cast_values, overwrite, tracked};
-use crate::runtime::Content;
+use crate::runtime::{Content, HOME};
 use crate::store::{Leaves, Placement, Templates};
 
 impl<T: Module + 'static> Scatter for Shared<T> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
         let layout = Layout::of(&self.0);
         batch.shard_statistics |= layout.shard_statistics && layout.flag_on;
+        (self.0.devices().into_iter()).for_each(|device| batch.note_device(device));
         match as_tensors(&self.0) {
             Some(tensors) if tensors.is_tracked() => batch.allow_tracked(),
             _ => Ok(()),
@@ -59,14 +60,15 @@ fn constant_replicas<T: Module + 'static>(
         .collect();
     let mut placement = Placement::new(&module, &endpoints, transport)?;
     placement.converts_ints &= split.converts_ints;
-    let mut statistics = placement.statistics(&module, transport)?;
+    let all = placement.topology.all();
+    let mut statistics = placement.statistics(&module, &all, transport)?;
     let copies = placement.copies(&module, |_| false, &store, transport)?;
     let mut modules = placement
-        .assemble(&module, &statistics, &[], &copies, transport)?
+        .assemble((&module, &all), &statistics, &[], &copies, transport)?
         .modules;
-    modules.insert(0, module);
+    modules.insert(HOME, module);
     if let Some(dtype) = split.float {
-        for module in &mut modules {
+        for module in modules.values_mut() {
             let values = cast_values(module, &placement.layout, dtype, |_| true);
             *module = overwrite(isolate(module), values);
         }

@@ -10,7 +10,7 @@ use super::{Measure, Scatter};
 use crate::batch::Shard;
 use crate::compat::SharedGraph;
 use crate::error::Error;
-use crate::runtime::{Endpoint, Transport};
+use crate::runtime::{Endpoint, ReplicaId, Transport};
 use crate::store::{ParamStore, SharedKey, SharedStores};
 
 /// The next so many rows, and where they go.
@@ -20,12 +20,13 @@ pub(crate) struct Piece {
     /// The device as the caller named it.
     pub(crate) device: Device,
     pub(crate) endpoint: Endpoint,
+    pub(crate) replica: Option<ReplicaId>,
 }
 
 /// The shards that [`Scatter::scatter`] is to make.
 #[derive(Debug)]
 pub struct Split<'a> {
-    pub(super) pieces: &'a [Piece],
+    pub(crate) pieces: &'a [Piece],
     /// The rows that each piece gets of the value that is being split.
     rows: Arc<[usize]>,
     /// Whether that value is moved whole, to the only piece.
@@ -166,6 +167,7 @@ impl<'a> Split<'a> {
                 weight,
                 device: piece.device.clone(),
                 endpoint: piece.endpoint.clone(),
+                replica: piece.replica,
                 graph: self.graph.clone(),
             })
         };

@@ -23,6 +23,7 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
             batch.allow_tracked()?;
         }
         batch.autodiff |= self.device().is_autodiff();
+        batch.note_device(self.device());
         batch.rows(rows)
     }
 

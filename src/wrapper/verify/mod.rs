@@ -163,6 +163,7 @@ impl<M: Module> DataParallel<M> {
                 rows: Measure::of(&input, true)?.total(),
                 device: home.device.clone(),
                 endpoint: home.clone(),
+                replica: None,
             }];
             work(
                 Split::new(&whole, true, &mesh.transport)

@@ -1,5 +1,9 @@
 //! PyTorch's names and layout, and a real PyTorch party.
 
+mod checkpoints;
+mod layers;
+
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use burn::nn::conv::{Conv2d, Conv2dConfig};
@@ -10,6 +14,13 @@ use burn::tensor::DType;
 use burn_data_parallel::{Exchange, Loss, NamedTensors, SyncBatchNorm};
 
 use crate::common::*;
+
+/// A file that `make.py` in its folder has written with PyTorch.
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures/pytorch")
+        .join(name)
+}
 
 fn prefixed(named: &NamedTensors, prefix: &str) -> NamedTensors {
     let rename = |(name, data): (_, &TensorData)| (format!("{prefix}{name}"), data.clone());

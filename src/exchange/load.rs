@@ -1,0 +1,128 @@
+//! Reading named tensors from the files that checkpoints come in.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::NamedTensors;
+use crate::error::Error;
+use crate::file;
+
+impl NamedTensors {
+    /// Reads a safetensors file, a file of `torch.save` (`.pt`, `.pth`, `.bin`, `.ckpt`), or the
+    /// `index.json` of a checkpoint in several of either.
+    ///
+    /// Nothing in a file of `torch.save` is run. Its nested dictionaries become levels of the names,
+    /// and what is no tensor is left out. It needs the default feature `pytorch`.
+    ///
+    /// # Errors
+    ///
+    /// If a file cannot be read, is cut off or corrupt, or holds a type that burn lacks.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        match path
+            .extension()
+            .is_some_and(|it| it.eq_ignore_ascii_case("json"))
+        {
+            true => load_shards(path),
+            false => load_file(path),
+        }
+    }
+}
+
+fn unreadable(path: &Path, reason: impl std::fmt::Display) -> Error {
+    Error::format(format!("cannot read {}: {reason}", path.display()))
+}
+
+fn load_file(path: &Path) -> Result<NamedTensors, Error> {
+    let bytes = file::read(path)?;
+    // `torch.save` writes a zip archive, and once wrote a bare pickle. The JSON of a safetensors file
+    // follows a length that can begin like either.
+    let is_torch =
+        matches!(bytes[..], [b'P', b'K', ..] | [0x80, ..]) && bytes.get(8) != Some(&b'{');
+    if !is_torch {
+        return NamedTensors::from_bytes(&bytes).map_err(|error| unreadable(path, error));
+    }
+    drop(bytes);
+    load_torch(path).map_err(|reason| {
+        let cure = "if it is whole, convert it in Python with `safetensors.torch.save_file`";
+        unreadable(
+            path,
+            format_args!("it looks like `torch.save`, but {reason}; {cure}"),
+        )
+    })
+}
+
+fn load_shards(index: &Path) -> Result<NamedTensors, Error> {
+    let bytes = file::read(index)?;
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let map = serde_json::from_slice::<serde_json::Value>(text).and_then(|json| {
+        serde_json::from_value::<BTreeMap<String, String>>(json["weight_map"].clone())
+    });
+    let map = map.map_err(|error| {
+        let cure = "give a checkpoint's `index.json`, in UTF-8";
+        unreadable(
+            index,
+            format_args!("it has no `weight_map` ({error}); {cure}"),
+        )
+    })?;
+    let mut shards = BTreeMap::<_, Vec<_>>::new();
+    for (name, shard) in map {
+        shards.entry(shard).or_default().push(name);
+    }
+
+    let mut all = NamedTensors::new();
+    for (shard, names) in shards {
+        if Path::new(&shard).file_name() != Some(shard.as_ref()) {
+            let reason =
+                format_args!("its shard `{shard}` is in another folder; put them side by side");
+            return Err(unreadable(index, reason));
+        }
+        let mut tensors = load_file(&index.with_file_name(&shard))?;
+        for name in names {
+            let data = tensors.remove(&name).ok_or_else(|| {
+                let cure = "fetch the index and its shards again, from one version";
+                unreadable(index, format_args!("`{shard}` lacks `{name}`; {cure}"))
+            })?;
+            all.insert(name, data);
+        }
+    }
+    Ok(all)
+}
+
+#[cfg(feature = "pytorch")]
+fn load_torch(path: &Path) -> Result<NamedTensors, String> {
+    use burn::tensor::{BoolStore, DType, TensorData};
+    use pytorch_reader::{DType as Torch, PytorchReader, Tensor};
+
+    let read = |(name, tensor): (String, Tensor)| {
+        let dtype = match tensor.dtype() {
+            Torch::F64 => DType::F64,
+            Torch::F32 => DType::F32,
+            Torch::F16 => DType::F16,
+            Torch::BF16 => DType::BF16,
+            Torch::I64 => DType::I64,
+            Torch::I32 => DType::I32,
+            Torch::I16 => DType::I16,
+            Torch::I8 => DType::I8,
+            Torch::U64 => DType::U64,
+            Torch::U32 => DType::U32,
+            Torch::U16 => DType::U16,
+            Torch::U8 => DType::U8,
+            Torch::Bool => DType::Bool(BoolStore::Native),
+        };
+        let broken = |error: &dyn std::fmt::Display| format!("`{name}` is broken ({error})");
+        let bytes = tensor.read().map_err(|error| broken(&error))?;
+        let data = TensorData::try_from_bytes_vec(bytes, tensor.shape().to_vec(), dtype);
+        Ok((name.clone(), data.map_err(|error| broken(&error))?))
+    };
+    let reader = PytorchReader::new(path).map_err(|error| format!("it does not open ({error})"))?;
+    if reader.is_empty() {
+        return Err("it shows no tensors".to_owned());
+    }
+    reader.into_tensors().into_iter().map(read).collect()
+}
+
+#[cfg(not(feature = "pytorch"))]
+fn load_torch(_: &Path) -> Result<NamedTensors, String> {
+    Err("the `pytorch` feature of burn-data-parallel is off".to_owned())
+}

@@ -1,0 +1,176 @@
+//! What PyTorch calls each tensor of burn's layers.
+//!
+//! Most keep their path, with another last level. Some are *stacked*: PyTorch has one tensor for the
+//! query, key and value of an attention layer, and one for all gates of a recurrent layer.
+
+use burn::store::{ModuleAdapter, PyTorchToBurnAdapter};
+
+use crate::params::Place;
+
+/// A name in PyTorch, and the part of that tensor which is meant.
+pub(super) struct Key {
+    pub(super) name: String,
+    pub(super) part: usize,
+    pub(super) parts: usize,
+}
+
+/// What a tensor's place does not tell about its layer.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Settings {
+    /// That of the transformer layer around it.
+    pub(super) norm_first: bool,
+    /// Whether its attention layer takes keys of another width than queries.
+    pub(super) has_other_context: bool,
+}
+
+/// A field's name, after the type that has the field.
+type Level<'a> = (&'a str, &'a str);
+
+fn levels(place: &Place) -> Vec<Level<'_>> {
+    let containers = place
+        .containers
+        .iter()
+        .map(|it| it.strip_prefix("Struct:").unwrap_or(it));
+    containers
+        .zip(place.names.iter().map(String::as_str))
+        .collect()
+}
+
+/// The levels down to the transformer layer that holds `place`, if one does.
+pub(super) fn transformer_layer(place: &Place) -> Option<&[String]> {
+    let is_layer = |(container, _): &Level<'_>| {
+        matches!(
+            *container,
+            "TransformerEncoderLayer" | "TransformerDecoderLayer"
+        )
+    };
+    Some(&place.names[..levels(place).iter().position(is_layer)?])
+}
+
+/// Its name in a twin that has burn's fields, each as a layer of PyTorch.
+fn by_field(place: &Place) -> String {
+    let mut names = place.names.clone();
+    if let (Some(field), Some(layer)) = (names.last_mut(), place.containers.last()) {
+        *field = match (layer.as_str(), field.as_str()) {
+            // burn-store's adapter does not know these.
+            ("Struct:InstanceNorm", "gamma") | ("Struct:PRelu", "alpha") => {
+                Some("weight".to_owned())
+            }
+            ("Struct:InstanceNorm", "beta") => Some("bias".to_owned()),
+            _ => PyTorchToBurnAdapter.get_alternative_param_name(field, layer),
+        }
+        .unwrap_or_else(|| field.clone());
+    }
+    names.join(".")
+}
+
+/// Its name in PyTorch's own layer, then other names that files may have for it, and last
+/// the name by its field.
+pub(super) fn keys(place: &Place, settings: Settings) -> Vec<Key> {
+    let levels = levels(place);
+    let whole = |name| Key {
+        name,
+        part: 0,
+        parts: 1,
+    };
+    let key = |outer: &[Level<'_>], last: String, (part, parts)| {
+        let mut names = outer_names(outer, settings);
+        names.push(last);
+        Key {
+            name: names.join("."),
+            part,
+            parts,
+        }
+    };
+    let mut keys = match levels[..] {
+        [
+            ref outer @ ..,
+            ("MultiHeadAttention" | "CrossAttention", projection),
+            ("Linear", tensor),
+        ] if let Some(part) = ["query", "key", "value"]
+            .iter()
+            .position(|it| *it == projection) =>
+        {
+            vec![match settings.has_other_context && tensor == "weight" {
+                true => key(outer, format!("{}_proj_weight", &projection[..1]), (0, 1)),
+                false => key(outer, format!("in_proj_{tensor}"), (part, 3)),
+            }]
+        }
+        [
+            ref outer @ ..,
+            (layer, gate),
+            ("GateController", transform),
+            ("Linear", tensor),
+        ] if let Some(part) = gate_part(layer, gate) => {
+            let (outer, direction) = match outer {
+                [outer @ .., ("BiLstm" | "BiGru" | "BiRnn", "reverse")] => (outer, "_reverse"),
+                [outer @ .., ("BiLstm" | "BiGru" | "BiRnn", _)] => (outer, ""),
+                outer => (outer, ""),
+            };
+            let cell = format!("{tensor}_{}h", &transform[..1]);
+            let mut keys = vec![key(outer, format!("{cell}_l0{direction}"), part)];
+            // A list of layers can stand for one with `num_layers`, and a layer for a cell.
+            if let [outer @ .., ("Vec" | "Array", index)] = outer {
+                keys.push(key(outer, format!("{cell}_l{index}{direction}"), part));
+            }
+            keys.extend(direction.is_empty().then(|| key(outer, cell, part)));
+            keys
+        }
+        [ref outer @ .., (container, _)] if !container.starts_with("Enum:") => {
+            let name = by_field(place);
+            let last = name.rsplit('.').next().unwrap_or_default();
+            vec![key(outer, last.to_owned(), (0, 1))]
+        }
+        _ => vec![whole(outer_names(&levels, settings).join("."))],
+    };
+    keys.push(whole(by_field(place)));
+    keys
+}
+
+/// The place of a gate in PyTorch's stack, and the number of gates.
+fn gate_part(layer: &str, gate: &str) -> Option<(usize, usize)> {
+    let gates: &[&str] = match layer {
+        "Lstm" => &["input_gate", "forget_gate", "cell_gate", "output_gate"],
+        "Gru" => &["reset_gate", "update_gate", "new_gate"],
+        "Rnn" => &["gate"],
+        _ => return None,
+    };
+    Some((gates.iter().position(|known| *known == gate)?, gates.len()))
+}
+
+/// PyTorch's names for the levels above a tensor.
+fn outer_names(levels: &[Level<'_>], settings: Settings) -> Vec<String> {
+    let rename = |(at, &(container, name)): (usize, &Level<'_>)| {
+        let norms = match container {
+            "TransformerEncoderLayer" => 2,
+            "TransformerDecoderLayer" => 3,
+            _ => 0,
+        };
+        let in_layer = at > 0
+            && matches!(
+                levels[at - 1],
+                ("TransformerEncoderLayer" | "TransformerDecoderLayer", _)
+            );
+        Some(match (container, name) {
+            // PyTorch has the layer itself where burn has an enum around it.
+            _ if container.starts_with("Enum:") => return None,
+            ("MultiHeadAttention" | "CrossAttention", "output") => "out_proj".to_owned(),
+            ("TransformerEncoderLayer", "mha") => "self_attn".to_owned(),
+            ("TransformerDecoderLayer", "cross_attn") => "multihead_attn".to_owned(),
+            (_, "pwff") if norms > 0 => return None,
+            (_, "linear_inner") if in_layer => "linear1".to_owned(),
+            (_, "linear_outer") if in_layer => "linear2".to_owned(),
+            _ => match name
+                .strip_prefix("norm_")
+                .and_then(|number| number.parse::<usize>().ok())
+            {
+                Some(number) if norms > 0 && settings.norm_first => {
+                    format!("norm{}", number % norms + 1)
+                }
+                Some(number) if norms > 0 => format!("norm{number}"),
+                _ => name.to_owned(),
+            },
+        })
+    };
+    levels.iter().enumerate().filter_map(rename).collect()
+}

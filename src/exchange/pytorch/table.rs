@@ -1,0 +1,255 @@
+//! PyTorch's tensors for one module, and the module's own that each is made of.
+
+use std::collections::{BTreeMap, HashMap};
+
+use burn::module::Module;
+use burn::store::{BurnToPyTorchAdapter, ModuleAdapter, ModuleContext, bridge};
+use burn::tensor::TensorData;
+
+use super::names::{Key, Settings, keys, transformer_layer};
+use crate::compat::norms_come_first;
+use crate::error::Error;
+use crate::exchange::catalog::Catalog;
+use crate::params::Place;
+
+/// One tensor of the module.
+#[derive(Clone)]
+pub(super) struct Part<'a> {
+    pub(super) place: &'a Place,
+    /// Its shape in PyTorch's layout.
+    shape: Vec<usize>,
+    is_transposed: bool,
+}
+
+/// A tensor of PyTorch, as parts along its first dimension. `None` is one that the module lacks.
+pub(super) type Stack<'a> = Vec<Option<Part<'a>>>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Naming {
+    /// The names of PyTorch's own layers.
+    Layers,
+    /// The names of burn's fields.
+    Fields,
+    /// Every name that a file may have.
+    Any,
+}
+
+pub(super) struct Table<'a>(pub(super) BTreeMap<String, Stack<'a>>);
+
+impl<'a> Table<'a> {
+    pub(super) fn new(
+        module: &impl Module,
+        catalog: &'a Catalog,
+        naming: Naming,
+    ) -> Result<Self, Error> {
+        let parts = parts(catalog);
+        let settings = match naming {
+            Naming::Fields => vec![Settings::default(); parts.len()],
+            _ => settings(module, &parts)?,
+        };
+        let (mut first, mut others) = (Vec::new(), Vec::new());
+        for (part, settings) in parts.iter().zip(settings) {
+            let mut keys = keys(part.place, settings)
+                .into_iter()
+                .map(|key| (key, part));
+            first.extend(match naming {
+                Naming::Fields => keys.next_back(),
+                _ => keys.next(),
+            });
+            others.extend(keys.filter(|_| naming == Naming::Any));
+        }
+        let (mut table, mut problems) = (stacks(others, &mut Vec::new()), Vec::new());
+        table.extend(stacks(first, &mut problems));
+        Error::unless_empty(problems).map(|()| Self(table))
+    }
+}
+
+/// Groups parts by their names. A name that two of them claim is a problem, and is left out.
+fn stacks<'a>(
+    keys: Vec<(Key, &Part<'a>)>,
+    problems: &mut Vec<String>,
+) -> BTreeMap<String, Stack<'a>> {
+    let (mut stacks, mut ambiguous) = (BTreeMap::<_, Stack<'a>>::new(), Vec::new());
+    for (key, part) in keys {
+        let stack = stacks
+            .entry(key.name.clone())
+            .or_insert(vec![None; key.parts]);
+        if stack.len() == key.parts && stack[key.part].is_none() {
+            stack[key.part] = Some(part.clone());
+            continue;
+        }
+        let other = stack
+            .iter()
+            .flatten()
+            .next()
+            .map_or("", |other| &other.place.path);
+        let (name, path) = (key.name, &part.place.path);
+        problems.push(format!(
+            "`{other}` and `{path}` are both `{name}` in PyTorch; rename a field"
+        ));
+        ambiguous.push(name);
+    }
+    ambiguous.iter().for_each(|name| drop(stacks.remove(name)));
+    stacks
+}
+
+fn parts(catalog: &Catalog) -> Vec<Part<'_>> {
+    let floats = catalog.items.iter().map(|item| {
+        let mut shape = item.form.saved_shape().to_vec();
+        let is_linear = item
+            .place
+            .containers
+            .last()
+            .is_some_and(|c| c == "Struct:Linear");
+        // A column-major `Linear` is saved as PyTorch has it already.
+        let is_transposed = is_linear && shape.len() == 2 && !item.form.saves_transposed();
+        if is_transposed {
+            shape.reverse();
+        }
+        Part {
+            place: &item.place,
+            shape,
+            is_transposed,
+        }
+    });
+    let others = catalog.others.iter().map(|(place, tensor)| Part {
+        place,
+        shape: tensor.shape().to_vec(),
+        is_transposed: false,
+    });
+    floats.chain(others).collect()
+}
+
+fn settings(module: &impl Module, parts: &[Part<'_>]) -> Result<Vec<Settings>, Error> {
+    let mut layers = HashMap::new();
+    for layer in parts
+        .iter()
+        .filter_map(|part| transformer_layer(part.place))
+    {
+        let count = layers.len();
+        layers.entry(layer).or_insert(count);
+    }
+    let norm_first = if layers.is_empty() {
+        Vec::new()
+    } else {
+        norms_come_first(module)
+    };
+    if !layers.is_empty() && norm_first.len() != layers.len() {
+        return Err(Error::config(
+            "the module's `Debug` text does not show each of its transformer layers once, so their \
+             `norm_first` is unknown; derive `Debug`, or convert those layers by themselves",
+        ));
+    }
+    let widths: HashMap<_, _> = parts
+        .iter()
+        .map(|part| (&*part.place.path, part.shape.last()))
+        .collect();
+    let of = |part: &Part<'_>| {
+        let names = &part.place.names;
+        let width = |projection: &str| {
+            let layer = names[..names.len().saturating_sub(2)]
+                .iter()
+                .map(String::as_str);
+            widths.get(&*Vec::from_iter(layer.chain([projection, "weight"])).join("."))
+        };
+        Settings {
+            norm_first: transformer_layer(part.place)
+                .is_some_and(|layer| norm_first[layers[layer]]),
+            has_other_context: width("query") != width("key"),
+        }
+    };
+    Ok(parts.iter().map(of).collect())
+}
+
+impl Part<'_> {
+    /// `data` in the other framework's layout. The change is its own inverse.
+    fn other_layout(&self, data: TensorData) -> Result<TensorData, String> {
+        if !self.is_transposed || data.rank() != 2 {
+            return Ok(data);
+        }
+        let Place {
+            path, containers, ..
+        } = self.place;
+        let tensor = bridge::from_data(data, path.clone(), None);
+        let tensor = BurnToPyTorchAdapter.adapt(tensor, ModuleContext::new(containers));
+        bridge::into_data(tensor).map_err(|error| format!("cannot be transposed: {error}"))
+    }
+}
+
+fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Part<'a>>, String> {
+    let parts = stack.iter().map(Option::as_ref).collect::<Option<_>>();
+    parts.ok_or_else(|| {
+        "has a part that the module lacks, such as the forget gate of an LSTM with `input_forget`; \
+         PyTorch has no such layer"
+            .to_owned()
+    })
+}
+
+/// PyTorch's tensor, from the parts that `take` gives.
+pub(super) fn join(
+    stack: &Stack<'_>,
+    take: impl Fn(&str) -> Option<TensorData>,
+) -> Result<TensorData, String> {
+    let convert = |part: &Part<'_>| {
+        let path = &part.place.path;
+        let data = take(path).ok_or_else(|| {
+            format!(
+                "also needs `{path}`; give it, or use `export_pytorch` or `to_pytorch_by_field`"
+            )
+        })?;
+        part.other_layout(data)
+    };
+    let parts = complete(stack)?;
+    let mut values: Vec<_> = parts
+        .iter()
+        .map(|part| convert(part))
+        .collect::<Result<_, _>>()?;
+    if values.len() == 1 {
+        return Ok(values.remove(0));
+    }
+    let dtype = values[0].dtype();
+    let fits = |(data, part): (&TensorData, &&Part<'_>)| {
+        data.shape().as_slice() == part.shape && data.dtype() == dtype
+    };
+    if !values.iter().zip(&parts).all(fits) {
+        return Err("needs parts of one type, with the shapes that the module has".to_owned());
+    }
+    let bytes = Vec::from_iter(values.iter().map(TensorData::as_bytes)).concat();
+    Ok(TensorData::from_bytes_vec(
+        bytes,
+        stacked_shape(&parts),
+        dtype,
+    ))
+}
+
+/// The module's tensors in `data`, each with its path.
+pub(super) fn split<'a>(
+    stack: &Stack<'a>,
+    data: &TensorData,
+) -> Result<Vec<(&'a str, TensorData)>, String> {
+    let parts = complete(stack)?;
+    if let [part] = parts[..] {
+        return Ok(vec![(&part.place.path, part.other_layout(data.clone())?)]);
+    }
+    let (given, expected) = (data.shape().as_slice(), stacked_shape(&parts));
+    if given != expected {
+        return Err(format!("has shape {given:?}, not {expected:?}"));
+    }
+    if !data.dtype().is_float() {
+        return Err(format!("has type {:?}; give floats", data.dtype()));
+    }
+    let mut rest = data.as_bytes();
+    let cut = |part: &Part<'a>| {
+        let bytes;
+        (bytes, rest) = rest.split_at(part.shape.iter().product::<usize>() * data.dtype().size());
+        let data = TensorData::from_bytes_vec(bytes.to_vec(), part.shape.clone(), data.dtype());
+        Ok((part.place.path.as_str(), part.other_layout(data)?))
+    };
+    parts.into_iter().map(cut).collect()
+}
+
+fn stacked_shape(parts: &[&Part<'_>]) -> Vec<usize> {
+    let mut shape = parts[0].shape.clone();
+    shape[0] = parts.iter().map(|part| part.shape[0]).sum();
+    shape
+}

@@ -1,0 +1,124 @@
+//! `Expose` for burn's layers. It has their settings, and not the sizes that their weights depend on.
+
+use burn::nn::activation::{Elu, LeakyRelu};
+use burn::nn::attention::MultiHeadAttention;
+use burn::nn::transformer::{
+    PositionWiseFeedForward, TransformerDecoder, TransformerDecoderLayer, TransformerEncoder,
+    TransformerEncoderLayer,
+};
+use burn::nn::{BatchNorm, Dropout, GaussianNoise, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
+
+use super::support::{
+    describe, describe_nested, from_inside, inside, parse, read_field, unknown_field, write_field,
+};
+use super::{Expose, FieldInfo};
+use crate::compat::{layer_norm_epsilon, set_layer_norm_epsilon};
+use crate::error::Error;
+
+fn parse_number(path: &str, text: &str) -> Result<f64, Error> {
+    let parser = |text: &str| text.parse::<f64>().map_err(|error| error.to_string());
+    parse(path, text, Some(parser))
+}
+
+/// Each layer with its numbers, and then its nested fields.
+macro_rules! layers {
+    ($($Layer:ty { $($number:ident),* ; $($nested:ident),* })*) => {$(
+        impl Expose for $Layer {
+            fn field_names(&self) -> &'static [&'static str] {
+                &[$(stringify!($number),)* $(stringify!($nested),)*]
+            }
+
+            fn field<T: 'static>(&self, name: &str) -> Result<&T, Error> {
+                $(if let Some(rest) = inside(name, stringify!($nested)) {
+                    return from_inside(stringify!($nested), self.$nested.field(rest));
+                })*
+                match name {
+                    $(stringify!($number) => read_field(name, &self.$number),)*
+                    $(stringify!($nested) => read_field(name, &self.$nested),)*
+                    _ => Err(unknown_field(name, self)),
+                }
+            }
+
+            fn set_field<T: 'static>(&mut self, name: &str, value: T) -> Result<(), Error> {
+                $(if let Some(rest) = inside(name, stringify!($nested)) {
+                    return from_inside(stringify!($nested), self.$nested.set_field(rest, value));
+                })*
+                match name {
+                    $(stringify!($number) => write_field(name, &mut self.$number, value),)*
+                    $(stringify!($nested) => write_field(name, &mut self.$nested, value),)*
+                    _ => Err(unknown_field(name, self)),
+                }
+            }
+
+            fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {
+                $(if let Some(rest) = inside(path, stringify!($nested)) {
+                    return from_inside(stringify!($nested), self.$nested.parse_field(rest, text));
+                })*
+                match path {
+                    $(stringify!($number) => parse_number(path, text).map(|new| self.$number = new),)*
+                    _ => Err(unknown_field(path, self)),
+                }
+            }
+
+            fn describe_fields(&self) -> Vec<FieldInfo> {
+                [
+                    $(vec![describe(stringify!($number), &self.$number, Some(self.$number.to_string()))],)*
+                    $(describe_nested(stringify!($nested), &self.$nested),)*
+                ]
+                .concat()
+            }
+        }
+    )*};
+}
+
+layers! {
+    Dropout { prob; }
+    GaussianNoise { std; }
+    LeakyRelu { negative_slope; }
+    Elu { alpha; }
+    BatchNorm { momentum, epsilon; }
+    GroupNorm { epsilon; }
+    InstanceNorm { epsilon; }
+    RmsNorm { epsilon; }
+    MultiHeadAttention { ; dropout }
+    PositionWiseFeedForward { ; dropout }
+    TransformerEncoderLayer { ; mha, pwff, norm_1, norm_2, dropout }
+    TransformerDecoderLayer { ; cross_attn, self_attn, pwff, norm_1, norm_2, norm_3, dropout }
+    TransformerEncoder { ; layers }
+    TransformerDecoder { ; layers }
+}
+
+#[cfg(feature = "flex")]
+layers! { crate::SyncBatchNorm { momentum, epsilon; } }
+
+/// Its `epsilon` is private, so it can be set and described as text, but not borrowed.
+impl Expose for LayerNorm {
+    fn field_names(&self) -> &'static [&'static str] {
+        &["epsilon"]
+    }
+
+    fn field<T: 'static>(&self, name: &str) -> Result<&T, Error> {
+        Err(match name {
+            "epsilon" => Error::config(
+                "burn keeps a `LayerNorm`'s `epsilon` private; use `parse_field` and `describe_fields`",
+            ),
+            _ => unknown_field(name, self),
+        })
+    }
+
+    fn set_field<T: 'static>(&mut self, name: &str, _value: T) -> Result<(), Error> {
+        self.field::<T>(name).map(drop)
+    }
+
+    fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {
+        match path {
+            "epsilon" => parse_number(path, text).map(|new| set_layer_norm_epsilon(self, new)),
+            _ => Err(unknown_field(path, self)),
+        }
+    }
+
+    fn describe_fields(&self) -> Vec<FieldInfo> {
+        let value = layer_norm_epsilon(self).map(|epsilon| epsilon.to_string());
+        vec![describe("epsilon", &0.0_f64, value)]
+    }
+}

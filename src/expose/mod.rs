@@ -1,0 +1,152 @@
+//! A model's fields by name.
+
+mod containers;
+mod layers;
+pub(crate) mod support;
+
+use std::any::type_name;
+
+use burn::module::Module;
+
+use self::support::{parse, unknown_field, unparsable};
+use crate::error::Error;
+use crate::wrapper::DataParallel;
+
+/// An exposed field, from [`Expose::describe_fields`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FieldInfo {
+    /// Its name, after those of the nested fields that hold it: `block.rate`.
+    pub path: String,
+    /// Its Rust type.
+    pub type_name: &'static str,
+    /// Its value, as [`Expose::parse_field`] takes it. `None` unless the type has both `FromStr` and
+    /// `Display`.
+    pub value: Option<String>,
+}
+
+/// Runs `$body` for each type that a hand-written `Expose` can be asked for.
+macro_rules! for_plain_types {
+    ($T:ident => $body:block) => {
+        for_plain_types!($T => $body for bool char String f32 f64 u8 u16 u32 u64 usize i8 i16 i32 i64 isize)
+    };
+    ($T:ident => $body:block for $($plain:ident)*) => {$({
+        type $T = $plain;
+        $body
+    })*};
+}
+
+/// A model's exposed fields by name, for run scripts and tuners. [Derive](derive@crate::Expose) it.
+///
+/// A wrapper has it whenever its module does. A write reaches every replica, and a read refreshes
+/// nothing. A field inside an `#[expose(nested)]` one has a path such as `blocks.0.rate`.
+///
+/// ```
+/// # use burn::prelude::*;
+/// use burn_data_parallel::{DataParallel, Expose};
+///
+/// #[derive(Module, Debug, Expose)]
+/// struct Net { pub gain: f32 }
+///
+/// let mut model = DataParallel::new(Net { gain: 1.0 }, vec![Device::flex(); 2])?;
+/// model.set_field("gain", 0.5_f32)?;
+/// assert_eq!(model.field::<f32>("gain")?, &0.5);
+/// model.parse_field("gain", "0.25")?;
+/// assert_eq!(model.describe_fields()[0].value.as_deref(), Some("0.25"));
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+pub trait Expose {
+    /// The names of its own exposed fields, in the order of their declaration.
+    fn field_names(&self) -> &'static [&'static str];
+
+    /// The field called `name`.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such field, or its type is not `T`.
+    fn field<T: 'static>(&self, name: &str) -> Result<&T, Error>;
+
+    /// Sets the field called `name`.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such field, or its type is not `T`. Nothing changes then.
+    fn set_field<T: 'static>(&mut self, name: &str, value: T) -> Result<(), Error>;
+
+    /// Sets the field at `path` from text, such as a command line's.
+    ///
+    /// The field's type needs `FromStr`, or is an `Option` of such a type, for which `none` means
+    /// `None`. Where `Expose` is written by hand, this serves numbers, `bool`, `char` and `String`.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such field, or `text` is no value of its type. Nothing changes then.
+    fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {
+        for_plain_types!(T => {
+            if self.field::<T>(path).is_ok() {
+                let parser = |text: &str| text.parse::<T>().map_err(|error| error.to_string());
+                return self.set_field(path, parse(path, text, Some(parser))?);
+            }
+        });
+        let found = self
+            .describe_fields()
+            .into_iter()
+            .find(|field| field.path == path);
+        Err(match found {
+            Some(field) => unparsable(path, text, field.type_name),
+            None => unknown_field(path, self),
+        })
+    }
+
+    /// Every exposed field, with those inside nested ones, in the order of their declaration.
+    fn describe_fields(&self) -> Vec<FieldInfo> {
+        let describe = |name: &&str| {
+            let field = |type_name, value| FieldInfo {
+                path: (*name).to_owned(),
+                type_name,
+                value,
+            };
+            for_plain_types!(T => {
+                if let Ok(value) = self.field::<T>(name) {
+                    return field(type_name::<T>(), Some(value.to_string()));
+                }
+            });
+            match self.field::<FieldInfo>(name) {
+                Err(Error::FieldType { actual, .. }) => field(actual, None),
+                _ => field("_", None),
+            }
+        };
+        self.field_names().iter().map(describe).collect()
+    }
+}
+
+impl<M: Module + Expose> Expose for DataParallel<M> {
+    fn field_names(&self) -> &'static [&'static str] {
+        M::field_names(self)
+    }
+
+    fn field<T: 'static>(&self, name: &str) -> Result<&T, Error> {
+        M::field(self, name)
+    }
+
+    fn set_field<T: 'static>(&mut self, name: &str, value: T) -> Result<(), Error> {
+        // Checked first, so that a mistake does not cost a copy of the weights.
+        M::field::<T>(self, name)?;
+        M::set_field(self, name, value)?;
+        self.publish_write();
+        Ok(())
+    }
+
+    fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {
+        // On a clone, likewise.
+        let mut module = M::clone(self);
+        module.parse_field(path, text)?;
+        **self = module;
+        self.publish_write();
+        Ok(())
+    }
+
+    fn describe_fields(&self) -> Vec<FieldInfo> {
+        M::describe_fields(self)
+    }
+}

@@ -1,0 +1,81 @@
+//! Changing a model that a trainer owns.
+
+use std::any::Any;
+use std::sync::mpsc::{Receiver, sync_channel};
+
+use burn::module::Module;
+
+use super::{DataParallel, Watch};
+use crate::error::{Error, catch};
+use crate::runtime::lock;
+
+/// A change that waits for the model's owner.
+pub(super) struct Edit<M> {
+    apply: Box<dyn FnOnce(&mut M) + Send>,
+    /// The watch says who the owner is, so it must outlast its handles.
+    _watch: Box<dyn Any + Send>,
+}
+
+impl<M: Module + 'static> Watch<M> {
+    /// Has the model's owner run `change` on the live model, between two steps. It does not wait.
+    ///
+    /// Edits are applied in order, right after the next optimizer step. A
+    /// [`Trainer`](crate::Trainer) also applies them before it begins a step, and
+    /// [`into_inner`](DataParallel::into_inner) before it gives the module back.
+    ///
+    /// ```
+    /// # use burn::{nn::{Dropout, DropoutConfig, LinearConfig}, optim::SgdConfig, prelude::*};
+    /// # use burn_data_parallel::{DataParallel, Loss};
+    /// # let device = Device::flex().autodiff();
+    /// # let net = (LinearConfig::new(3, 1).init(&device), DropoutConfig::new(0.5).init());
+    /// # let mut model = DataParallel::new(net, vec![Device::flex(); 2])?;
+    /// model.watch().edit(|(_, dropout)| dropout.prob = 0.1);
+    ///
+    /// let x = Tensor::<2>::ones([4, 3], &device);
+    /// let step = model.par_backward(x, |(layer, _), x| Loss::mean(layer.forward(x).mean()))?;
+    /// model = SgdConfig::new().init().step(0.1, model, step.grads);
+    /// assert_eq!(model.1.prob, 0.1);
+    /// # Ok::<(), burn_data_parallel::Error>(())
+    /// ```
+    ///
+    /// The receiver, which you may drop, gets what `change` returns. If `change` panics, it gets that
+    /// error, and training goes on with the model as it was. If the model is dropped first, the
+    /// receiver is disconnected.
+    pub fn edit<R: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut M) -> R + Send + 'static,
+    ) -> Receiver<Result<R, Error>> {
+        let (editor, outcome) = sync_channel(1);
+        let apply = move |module: &mut M| {
+            let (mut edited, stage) = (module.clone(), "edit");
+            let result = catch(|| change(&mut edited)).inspect(|_| *module = edited);
+            // The editor need not listen.
+            let _ = editor.send(result.map_err(|message| Error::Panic { stage, message }));
+        };
+        let edits = lock(&self.0).edits.upgrade();
+        if let Some(edits) = edits {
+            lock(&edits).push(Edit {
+                apply: Box::new(apply),
+                _watch: Box::new(self.clone()),
+            });
+        }
+        outcome
+    }
+}
+
+pub(super) fn edited<M>(mut module: M, edits: Vec<Edit<M>>) -> M {
+    for edit in edits {
+        (edit.apply)(&mut module);
+    }
+    module
+}
+
+impl<M: Module> DataParallel<M> {
+    /// Applies the edits that wait for this wrapper.
+    pub(crate) fn apply_edits(&mut self) {
+        let edits = self.history.take_edits(false);
+        if !edits.is_empty() {
+            self.replace(edited(self.module.clone(), edits));
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Running a series of batches, each whole on one replica.
+//!
+//! The source stays on the caller's thread, so it can be any iterator. Its batches go to *lanes*:
+//! threads that each make one ordinary call at a time. There are two for each replica, so that one
+//! moves its input or output while the other computes.
+
+use std::collections::VecDeque;
+use std::iter::Fuse;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use burn::module::Module;
+
+use super::DataParallel;
+use crate::batch::{Gather, Measure, Scatter};
+use crate::engine::{Engine, Spread};
+use crate::error::{Error, catch};
+use crate::runtime::{STACK_BYTES, lock};
+
+const LANES_PER_REPLICA: usize = 2;
+
+/// Outputs leave in order, so a fast replica can only run this far ahead of a slow one.
+const BATCHES_PER_REPLICA: usize = 8;
+
+impl<M: Module + 'static> DataParallel<M> {
+    /// Runs `f` on each of `batches`, and yields the outputs in order, at home.
+    ///
+    /// Each batch goes whole to a replica that has room, so a faster device takes more of them, and
+    /// its next input travels while it computes. The stream reads at most 8 batches per replica
+    /// ahead, on the thread that asks for the outputs. Dropping it stops the work, and waits for the
+    /// batches that have begun.
+    ///
+    /// ```
+    /// # use burn::{nn::{Linear, LinearConfig}, prelude::*};
+    /// # use burn_data_parallel::DataParallel;
+    /// # let device = Device::flex();
+    /// let model = DataParallel::new(LinearConfig::new(3, 2).init(&device), vec![Device::flex(); 2])?;
+    /// let endless = (1..).map(|rows| Tensor::<2>::ones([rows, 3], &device));
+    /// for (rows, y) in (1..=5).zip(model.par_stream(endless, Linear::forward)) {
+    ///     assert_eq!(y?.dims(), [rows, 2]);
+    /// }
+    /// # Ok::<(), burn_data_parallel::Error>(())
+    /// ```
+    ///
+    /// The work goes on between your calls of `next`, so `f` must own what it captures: write `move`.
+    /// It keeps the weights that the model has now. Stream a model from `valid()`: while gradients are
+    /// tracked, or with [`with_repeatable`](crate::DataParallelConfig::with_repeatable), only one batch
+    /// runs at a time.
+    ///
+    /// # Errors
+    ///
+    /// A batch that fails as in [`par_run`](Self::par_run) gives an `Err` in its place, and the stream
+    /// goes on. A stream that cannot start gives one `Err`, and ends.
+    pub fn par_stream<B, I, O, F>(
+        &self,
+        batches: B,
+        f: F,
+    ) -> impl Iterator<Item = Result<O, Error>> + use<M, B, I, O, F>
+    where
+        B: IntoIterator<Item = I>,
+        I: Scatter + 'static,
+        O: Gather + 'static,
+        F: Fn(&M, I) -> O + Send + Sync + 'static,
+    {
+        let (stream, error) = match Stream::start(self, batches.into_iter(), f) {
+            Ok(stream) => (Some(stream), None),
+            Err(error) => (None, Some(Err(error))),
+        };
+        error.into_iter().chain(stream.into_iter().flatten())
+    }
+
+    /// Runs one batch on a lane, and makes its output visible to the stream's owner.
+    fn run_in_lane<I: Scatter, O: Gather>(
+        &self,
+        batch: I,
+        f: &(impl Fn(&M, I) -> O + Sync),
+    ) -> Result<O, Error> {
+        let run = || {
+            let output = self.run_spread((batch, Spread::Whole), f)?;
+            let home = self.placement()?.topology.home().clone();
+            self.mesh().transport.hand_over([&home]).map(|()| output)
+        };
+        let stage = "stream";
+        catch(run).unwrap_or_else(|message| Err(Error::Panic { stage, message }))
+    }
+}
+
+/// A batch, and where its output goes.
+type Order<I, O> = (I, SyncSender<Result<O, Error>>);
+
+struct Stream<B: Iterator, O> {
+    batches: Fuse<B>,
+    engine: Arc<Engine>,
+    /// The outputs of the batches that have been read, of which there may be `limit`.
+    pending: VecDeque<Receiver<Result<O, Error>>>,
+    limit: usize,
+    orders: Option<Sender<Order<B::Item, O>>>,
+    is_dropped: Arc<AtomicBool>,
+    lanes: Vec<JoinHandle<()>>,
+}
+
+impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
+    fn start<M: Module + 'static>(
+        model: &DataParallel<M>,
+        batches: B,
+        f: impl Fn(&M, B::Item) -> O + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
+        let placement = model.attempt(|| model.placement())?;
+        (model.mesh().transport).hand_over([placement.topology.home()])?;
+        let replicas = model.engine.planner.replicas_at_work();
+        // burn's autodiff can deadlock if one thread extends a graph while another runs it backward.
+        let (lanes, limit) = match placement.layout.is_tracked() || model.engine.is_repeatable {
+            true => (1, 1),
+            false => (replicas * LANES_PER_REPLICA, replicas * BATCHES_PER_REPLICA),
+        };
+        let (orders, inbox) = mpsc::channel::<Order<B::Item, O>>();
+        let mut stream = Self {
+            batches: batches.fuse(),
+            engine: model.engine.clone(),
+            pending: VecDeque::new(),
+            limit,
+            orders: Some(orders),
+            is_dropped: Arc::default(),
+            lanes: Vec::new(),
+        };
+        let shared = Arc::new((Mutex::new(inbox), f));
+        for index in 0..lanes {
+            let (model, shared) = (model.clone(), shared.clone());
+            let is_dropped = stream.is_dropped.clone();
+            let lane = move || {
+                let (inbox, f) = &*shared;
+                let next = || lock(inbox).recv().ok();
+                while let Some((batch, output)) = next().filter(|_| !is_dropped.load(Relaxed)) {
+                    // Nobody is left to tell if the stream has gone.
+                    let _ = output.send(model.run_in_lane(batch, f));
+                }
+            };
+            let builder = thread::Builder::new().name(format!("lane-{index}"));
+            let lane = builder.stack_size(STACK_BYTES).spawn(lane);
+            stream.lanes.push(lane.map_err(|error| {
+                Error::config(format!(
+                    "cannot start a thread for the stream: {error}; use fewer replicas or streams"
+                ))
+            })?);
+        }
+        Ok(stream)
+    }
+
+    /// Hands the next batch to the lanes, if there is one and there is room.
+    fn read_ahead(&mut self) -> bool {
+        let has_room = self.pending.len() < self.limit;
+        let Some(batch) = has_room.then(|| self.batches.next()).flatten() else {
+            return false;
+        };
+        let (output, pending) = mpsc::sync_channel(1);
+        self.pending.push_back(pending);
+        // A batch that cannot be measured will say so in its lane.
+        if let Ok(Ok(measure)) = catch(|| Measure::of(&batch, true)) {
+            if measure.is_tracked {
+                self.limit = 1;
+            }
+            let transport = &self.engine.mesh.transport;
+            let devices = Vec::from_iter(measure.devices.iter().map(|on| transport.locate(on)));
+            if let Err(error) = transport.hand_over(&devices) {
+                return output.send(Err(error)).is_ok();
+            }
+        }
+        let orders = self.orders.as_ref().expect("only `drop` takes it");
+        orders.send((batch, output)).is_ok()
+    }
+}
+
+impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Iterator for Stream<B, O> {
+    type Item = Result<O, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        // One batch at least replaces the one that leaves. More are read only while no output is ready.
+        while self.read_ahead() {
+            if let Ok(output) = self.pending[0].try_recv() {
+                self.pending.pop_front();
+                return Some(output);
+            }
+        }
+        let first = self.pending.pop_front()?;
+        loop {
+            match first.recv_timeout(Duration::from_millis(100)) {
+                Ok(output) => return Some(output),
+                // The lanes' tensor operations may need the rayon pool that this thread belongs to.
+                Err(RecvTimeoutError::Timeout) => _ = rayon::yield_now(),
+                Err(RecvTimeoutError::Disconnected) => unreachable!("a lane answers every order"),
+            }
+        }
+    }
+}
+
+impl<B: Iterator, O> Drop for Stream<B, O> {
+    fn drop(&mut self) {
+        self.is_dropped.store(true, Relaxed);
+        self.orders = None;
+        for lane in self.lanes.drain(..) {
+            // Panics in batches are caught, so there is nothing to learn here.
+            let _ = lane.join();
+        }
+    }
+}

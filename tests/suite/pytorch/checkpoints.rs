@@ -1,0 +1,192 @@
+//! Whole checkpoints, in the files and under the names that PyTorch's tools give them.
+
+use burn::module::{Param, ParamId};
+use burn::nn::norm::Normalization;
+
+use super::*;
+
+/// The twin of `Net` in `make.py`.
+#[derive(Module, Debug)]
+struct Net {
+    encoder: Linear,
+    norm: Normalization,
+    gain: Param<Tensor<1>>,
+    order: Param<Tensor<1, Int>>,
+}
+
+impl Net {
+    fn new() -> Self {
+        Self {
+            encoder: linear(3, 3, 0, &flex()),
+            norm: BatchNormConfig::new(3).init(&flex()).into(),
+            gain: Param::from_data([1.0], &flex()),
+            order: Param::initialized(ParamId::new(), Tensor::arange(0..3, &flex())),
+        }
+    }
+
+    fn forward(&self, x: Tensor<2>) -> Tensor<2> {
+        let y = self.norm.forward(self.encoder.forward(x));
+        y.select(1, self.order.val()) * self.gain.val().unsqueeze()
+    }
+}
+
+const INDEX: &str = "net.safetensors.index.json";
+
+fn load(name: &str) -> NamedTensors {
+    NamedTensors::load(fixture(name)).unwrap()
+}
+
+#[test]
+fn every_kind_of_file_gives_pytorchs_output_on_every_replica() {
+    let io = load("net_io.safetensors");
+    let [x, y] = ["x", "y"].map(|name| Tensor::<2>::from_data(io[name].clone(), &flex()));
+    let torch_files = ["net.pt", "net_legacy.pt", "net.ckpt"];
+    for file in [INDEX]
+        .iter()
+        .chain(torch_files.iter().filter(|_| cfg!(feature = "pytorch")))
+    {
+        let mut model = wrap(Net::new(), 2);
+        model.par_run(x.clone(), Net::forward).unwrap();
+        model
+            .set_parameters(&load(file).from_pytorch(&model).unwrap())
+            .unwrap();
+        assert_close(&model.par_run(x.clone(), Net::forward).unwrap(), &y);
+
+        let theirs = load(INDEX);
+        let theirs = theirs.names().filter(|name| !name.ends_with("tracked"));
+        assert!(model.export_pytorch().unwrap().names().eq(theirs));
+    }
+}
+
+#[test]
+fn an_import_reaches_frozen_parameters_and_says_what_it_left() {
+    let mut net = Net::new().train().freeze();
+    let theirs = load(INDEX)
+        .rename(|name| format!("model.{}", name.replace("gain", "scale")))
+        .unwrap();
+    let imported = net.import_pytorch(&theirs).unwrap();
+    assert_eq!(imported.missing, ["gain"]);
+    assert_eq!(
+        imported.skipped,
+        ["model.norm.num_batches_tracked", "model.scale"]
+    );
+    assert_eq!(imported.loaded.len(), 7);
+    assert_eq!(
+        net.export_pytorch().unwrap()["encoder.weight"],
+        theirs["model.encoder.weight"]
+    );
+    assert!(!net.encoder.weight.is_require_grad());
+}
+
+#[test]
+fn an_import_that_fails_changes_nothing() {
+    let mut net = Net::new();
+    let before = net.export_pytorch().unwrap();
+    for (name, data, problem) in [
+        (
+            "gain",
+            TensorData::from([1.0_f32, 2.0]),
+            "`gain` has shape [2], not [1]",
+        ),
+        (
+            "order",
+            TensorData::from([0.5_f32; 3]),
+            "`order` has type F32",
+        ),
+        ("order", TensorData::from([0, 1, u64::MAX]), "do not fit"),
+        (
+            "encoder.module.bias",
+            TensorData::from([0.0_f32; 3]),
+            "both its names",
+        ),
+    ] {
+        let mut theirs = load(INDEX);
+        theirs.insert(name, data);
+        assert_error(net.import_pytorch(&theirs), &[problem]);
+    }
+    assert_error(
+        net.import_pytorch(&prefixed(&before, "student.")),
+        &["`student.`"],
+    );
+    assert_error(
+        net.import_pytorch(&NamedTensors::new()),
+        &["nothing to load"],
+    );
+    assert_error(
+        before.clone().rename(|_| "one".into()),
+        &["both become `one`"],
+    );
+    assert_eq!(net.export_pytorch().unwrap(), before);
+}
+
+#[derive(Module, Debug)]
+struct TwoWays {
+    module: Scale,
+    w: Param<Tensor<1>>,
+}
+
+#[test]
+fn an_ambiguous_name_is_an_error() {
+    let (module, w) = (Scale::new(1.0, &flex()), Scale::new(2.0, &flex()).w);
+    let net = TwoWays { module, w };
+    let theirs = NamedTensors::from([
+        ("module._orig_mod.w", TensorData::from([3.0_f32])),
+        ("other", TensorData::from([3.0_f32])),
+    ]);
+    assert_error(theirs.from_pytorch(&net), &["could be `w` or `module.w`"]);
+}
+
+#[test]
+fn broken_files_are_named_with_their_fault() {
+    let folder = tempfile::tempdir().unwrap();
+    let load = |name: &str, bytes: &[u8]| {
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+        NamedTensors::load(folder.path().join(name))
+    };
+    let whole = std::fs::read(fixture("net.pt")).unwrap();
+    assert_error(
+        load("cut.pt", &whole[..whole.len() / 2]),
+        &["cut.pt", "`torch.save`", "save_file"],
+    );
+    assert_error(
+        load("config.json", b"[1]"),
+        &["config.json", "`weight_map`"],
+    );
+
+    let index =
+        |shard: &str| format!("\u{feff}{{\"weight_map\":\r\n{{\"x\": \"{shard}\"}}}}").into_bytes();
+    let shard = |name| NamedTensors::from([(name, TensorData::from([1.0_f32]))]);
+    assert_error(load("index.json", &index("absent")), &["absent"]);
+    assert_error(load("index.json", &index("../a")), &["another folder"]);
+    shard("y").save(folder.path().join("a")).unwrap();
+    assert_error(load("index.json", &index("a")), &["`a` lacks `x`"]);
+    shard("x").save(folder.path().join("a")).unwrap();
+    assert_eq!(load("index.json", &index("a")).unwrap(), shard("x"));
+}
+
+#[derive(Module, Debug)]
+struct Projections {
+    q: Scale,
+    k: Scale,
+    frozen: Scale,
+    v: Scale,
+}
+
+#[test]
+fn a_plain_list_is_in_the_order_of_declaration() {
+    let [q, k, v, frozen] = [1., 2., 3., 4.].map(|w| Scale::new(w, &home()));
+    let model = wrap(
+        Projections {
+            q,
+            k,
+            frozen: frozen.freeze(),
+            v,
+        },
+        2,
+    );
+    let (names, named) = (model.parameter_names(), model.named_parameters().unwrap());
+    let list = names
+        .iter()
+        .flat_map(|name| named[name.as_str()].iter::<f32>());
+    assert_eq!(Vec::from_iter(list), [1., 2., 3.]);
+}
