@@ -22,12 +22,13 @@
 //! |---|---|
 //! | wrap a model, run it and train it | [`DataParallel`], [`DataParallelConfig`], [`Loss`] |
 //! | train with mixed precision, clipping, accumulation and checkpoints | [`Trainer`], [`TrainerConfig`] |
+//! | serve requests, data sets and decoders | [`DataParallel::par_run`], [`DataParallel::par_stream`], [`Kept`] |
 //! | check the answer on your own model | [`DataParallel::par_verify`], [`DataParallel::par_verify_backward`] |
 //! | keep running state exact | [`all_reduce`], `SyncBatchNorm` |
 //! | choose devices | [`available_devices`], [`parse_devices`] |
 //! | pass batches in and get outputs back | [`Scatter`](trait@Scatter), [`Gather`](trait@Gather) and their derives |
 //! | reach a model's fields and state | [`Expose`](trait@Expose), [`DataParallel::watch`] |
-//! | read and set weights by name | [`Exchange`], [`NamedTensors`] |
+//! | read and set weights by name, also PyTorch's | [`Exchange`], [`NamedTensors`] |
 //! | go faster | [`ShardedOptimizer`], [`Report`] |
 //! | build something else from the parts | [`scatter`], [`replicate`], [`parallel_apply`], [`gather`] |
 //!
@@ -37,6 +38,7 @@
 //! |---|---|
 //! | `flex` (default) | the CPU back end with SIMD and threads, and `SyncBatchNorm` on every back end |
 //! | `train` (default) | `TrainStep` and `InferenceStep`, for burn's `Learner` |
+//! | `pytorch` (default) | reading the files of `torch.save` |
 //! | `cuda`, `rocm` | NVIDIA's and AMD's GPUs, with fusion and autotune |
 //! | `wgpu` | any vendor's GPUs, likewise |
 //! | `metal`, `vulkan` | `wgpu`, with kernels compiled for that API |
@@ -94,6 +96,10 @@ mod manual {
     struct Options;
     #[doc = include_str!("../docs/trainer.md")]
     struct Trainer;
+    #[doc = include_str!("../docs/serving.md")]
+    struct Serving;
+    #[doc = include_str!("../docs/exchange.md")]
+    struct Exchange;
     #[cfg(feature = "remote")]
     #[doc = include_str!("../docs/machines.md")]
     struct Machines;

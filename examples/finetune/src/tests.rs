@@ -134,6 +134,23 @@ fn a_resumed_run_with_every_option_ends_where_the_whole_one_did() {
 }
 
 #[test]
+fn bf16_learns_as_f32_does() {
+    let start = tiny_model();
+    let flags =
+        "--steps 16 --batch-size 8 --max-tokens 16 --freeze 0 --learning-rate 0.05 --precision";
+    let [full, half] = ["f32", "bf16"].map(|precision| {
+        let mut flags = Vec::from_iter(flags.split(' '));
+        flags.extend([precision, "--model", name(&start)]);
+        let curve = curve(&flags);
+        curve[..4].iter().sum::<f32>() - curve[12..].iter().sum::<f32>()
+    });
+    assert!(
+        full > 0.0 && half > 0.8 * full,
+        "the loss fell by {half} and not {full}"
+    );
+}
+
+#[test]
 fn text_reads_alike_however_it_was_saved() {
     let file = NamedTempFile::new().unwrap();
     let read = |bytes: &[u8]| {
