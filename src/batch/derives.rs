@@ -78,8 +78,9 @@ pub use burn_data_parallel_derive::Gather;
 /// | `#[expose(skip)]` | do not expose it |
 /// | `#[expose(rename = "name")]` | expose it under this name; a tuple's field needs one |
 ///
-/// A nested field has `Expose` itself: a struct of your own; one of burn's dropout, norm, attention or
-/// transformer layers; or a `Vec`, an array or an `Option` of those.
+/// A nested field has `Expose` itself: a struct of your own; burn's `Dropout`, `GaussianNoise`,
+/// `LeakyRelu`, `Elu` or `MultiHeadAttention`, one of its norms with weights, or a transformer or its layers;
+/// or a `Vec`, an array or an `Option` of those.
 ///
 /// ```
 /// use burn::prelude::*;

@@ -20,6 +20,7 @@ mod layer_settings;
 mod lazy_read;
 mod lost_wakeup;
 mod opengl;
+mod optimizer_mapper;
 mod optimizer_record;
 mod optimizer_split;
 mod outside_gradients;
@@ -45,6 +46,7 @@ pub(crate) use layer_settings::{layer_norm_epsilon, norms_come_first, set_layer_
 pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};
 pub(crate) use lost_wakeup::{Fetch, await_fetch, first_patience};
 pub(crate) use opengl::refuse_opengl;
+pub(crate) use optimizer_mapper::is_optimizer;
 pub(crate) use optimizer_record::{SavedState, loaded_type};
 pub(crate) use optimizer_split::{split_off, step_parameter};
 pub(crate) use outside_gradients::Watermark;

@@ -17,6 +17,8 @@ use std::collections::HashSet;
 use std::panic::Location;
 use std::sync::Mutex;
 
+use burn::tensor::StreamId;
+
 pub(crate) use accumulate::{Accumulated, Training};
 pub use apply::parallel_apply;
 pub(crate) use backward::{Denominators, Rules};
@@ -49,6 +51,8 @@ pub(crate) struct Engine {
     pub(crate) is_repeatable: bool,
     /// `None` if gradients wait for the end of the backward pass.
     pub(crate) overlap: Option<Overlap>,
+    /// The device streams that earlier `par_stream`s have left. A GPU keeps memory for each.
+    pub(crate) spare_streams: Mutex<Vec<StreamId>>,
     /// The training closures that have succeeded.
     pub(crate) proven: Mutex<HashSet<ClosureId>>,
 }

@@ -126,11 +126,15 @@ impl Planner {
         mesh: &'a Mesh,
     ) -> (Vec<(usize, usize)>, Booking<'a>) {
         let balancer = lock(&self.balancer);
-        let (among, is_whole) = (balancer.by_share(), spread == Spread::Whole);
+        let (mut among, is_whole) = (balancer.by_share(), spread == Spread::Whole);
         let planned = balancer.plan(rows, if is_whole { rows } else { min_rows });
         drop(balancer);
         let sizes = among.iter().map(|&replica| planned[replica]);
         let sizes = Vec::from_iter(sizes.filter(|&rows| rows > 0));
+        if !is_whole && sizes[0] / 2 >= min_rows {
+            // The others are idle for their small shares, and are not meant for shards like these.
+            among.truncate(sizes.len());
+        }
         let booking = mesh.bookings.book(Request {
             count: sizes.len(),
             among,

@@ -1,5 +1,7 @@
 //! `Expose` for burn's layers. It has their settings, and not the sizes that their weights depend on.
 
+use std::any::type_name_of_val;
+
 use burn::nn::activation::{Elu, LeakyRelu};
 use burn::nn::attention::MultiHeadAttention;
 use burn::nn::transformer::{
@@ -9,7 +11,8 @@ use burn::nn::transformer::{
 use burn::nn::{BatchNorm, Dropout, GaussianNoise, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
 
 use super::support::{
-    describe, describe_nested, from_inside, inside, parse, read_field, unknown_field, write_field,
+    describe, describe_nested, from_inside, inside, parse, read_field, unknown_field, unparsable,
+    write_field,
 };
 use super::{Expose, FieldInfo};
 use crate::compat::{layer_norm_epsilon, set_layer_norm_epsilon};
@@ -56,6 +59,7 @@ macro_rules! layers {
                 })*
                 match path {
                     $(stringify!($number) => parse_number(path, text).map(|new| self.$number = new),)*
+                    $(stringify!($nested) => Err(unparsable(path, text, type_name_of_val(&self.$nested))),)*
                     _ => Err(unknown_field(path, self)),
                 }
             }
@@ -91,7 +95,7 @@ layers! {
 #[cfg(feature = "flex")]
 layers! { crate::SyncBatchNorm { momentum, epsilon; } }
 
-/// Its `epsilon` is private, so it can be set and described as text, but not borrowed.
+/// Its `epsilon` is private, so it can be set and described, but not borrowed.
 impl Expose for LayerNorm {
     fn field_names(&self) -> &'static [&'static str] {
         &["epsilon"]
@@ -100,14 +104,20 @@ impl Expose for LayerNorm {
     fn field<T: 'static>(&self, name: &str) -> Result<&T, Error> {
         Err(match name {
             "epsilon" => Error::config(
-                "burn keeps a `LayerNorm`'s `epsilon` private; use `parse_field` and `describe_fields`",
+                "burn keeps a `LayerNorm`'s `epsilon` private; read it through `describe_fields`",
             ),
             _ => unknown_field(name, self),
         })
     }
 
-    fn set_field<T: 'static>(&mut self, name: &str, _value: T) -> Result<(), Error> {
-        self.field::<T>(name).map(drop)
+    fn set_field<T: 'static>(&mut self, name: &str, value: T) -> Result<(), Error> {
+        let mut new = 0.0_f64;
+        match name {
+            "epsilon" => {
+                write_field(name, &mut new, value).map(|()| set_layer_norm_epsilon(self, new))
+            }
+            _ => Err(unknown_field(name, self)),
+        }
     }
 
     fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {

@@ -130,23 +130,26 @@ impl<M: Module + Expose> Expose for DataParallel<M> {
     }
 
     fn set_field<T: 'static>(&mut self, name: &str, value: T) -> Result<(), Error> {
-        // Checked first, so that a mistake does not cost a copy of the weights.
-        M::field::<T>(self, name)?;
-        M::set_field(self, name, value)?;
-        self.publish_write();
-        Ok(())
+        try_on_clone(self, |module| module.set_field(name, value))
     }
 
     fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {
-        // On a clone, likewise.
-        let mut module = M::clone(self);
-        module.parse_field(path, text)?;
-        **self = module;
-        self.publish_write();
-        Ok(())
+        try_on_clone(self, |module| module.parse_field(path, text))
     }
 
     fn describe_fields(&self) -> Vec<FieldInfo> {
         M::describe_fields(self)
     }
+}
+
+/// Writes to a clone first, so that a mistake does not count as a change of the model.
+fn try_on_clone<M: Module>(
+    model: &mut DataParallel<M>,
+    write: impl FnOnce(&mut M) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut module = M::clone(model);
+    write(&mut module)?;
+    **model = module;
+    model.publish_write();
+    Ok(())
 }

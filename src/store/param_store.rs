@@ -57,17 +57,20 @@ impl Slot {
         self.copies.iter().map(|(_, copy)| copy.clone()).collect()
     }
 
-    /// Its copies on these ranks alone, if it has them all.
-    fn on(&self, away: &[Endpoint]) -> Option<Self> {
-        let copy = |rank| self.copies.iter().find(|(at, _)| at == rank).cloned();
-        let copies = match self.copies.iter().map(|(at, _)| at).eq(away) {
-            true => self.copies.clone(),
-            false => away.iter().map(copy).collect::<Option<_>>()?,
-        };
-        Some(Self {
-            copies,
-            ..self.clone()
-        })
+    fn on(&self, rank: &Endpoint) -> Option<&AnyTensor> {
+        let found = self.copies.iter().find(|(at, _)| at == rank);
+        found.map(|(_, copy)| copy)
+    }
+
+    fn retain(&mut self, keep: impl Fn(&Endpoint) -> bool) {
+        if !self.copies.iter().all(|(at, _)| keep(at)) {
+            self.copies = self
+                .copies
+                .iter()
+                .filter(|(at, _)| keep(at))
+                .cloned()
+                .collect();
+        }
     }
 }
 
@@ -97,8 +100,7 @@ impl ParamStore {
     /// Stops trusting what is on a device that has failed.
     pub(crate) fn forget(&self, device: &Device) {
         for slot in lock(&self.0).iter_mut().flatten() {
-            let sound = slot.copies.iter().filter(|(at, _)| at.device != *device);
-            slot.copies = sound.cloned().collect();
+            slot.retain(|at| at.device != *device);
         }
     }
 
@@ -120,47 +122,57 @@ impl ParamStore {
         slots[position].as_ref().map(Slot::tensors)
     }
 
-    /// Sends what has changed, and gives the copies of the wanted tensors.
+    /// Sends what the ranks of `collective` lack, and gives their copies of the wanted tensors. Current
+    /// copies on the transport's other devices stay.
     pub(crate) fn refresh(
         &self,
         wanted: Vec<Option<Wanted>>,
         collective: Collective<'_>,
     ) -> Result<Copies, Error> {
+        let (transport, away) = (collective.transport, &collective.ranks[HOME + 1..]);
         let mut slots = self.current_slots(&wanted, collective)?;
         // Stale copies go before their successors come.
         lock(&self.0).clone_from(&slots);
 
-        let stale = wanted
-            .into_iter()
-            .zip(&mut slots)
-            .filter(|(_, slot)| slot.is_none());
-        let stale: Vec<_> = stale
-            .filter_map(|(wanted, slot)| Some((wanted?, slot)))
-            .collect();
+        let lacks =
+            |slot: &Option<Slot>, rank| slot.as_ref().is_none_or(|slot| slot.on(rank).is_none());
+        let stale = wanted.into_iter().zip(&mut slots);
+        let stale = stale.filter(|(_, slot)| away.iter().any(|rank| lacks(slot, rank)));
+        let stale = Vec::from_iter(stale.filter_map(|(wanted, slot)| Some((wanted?, slot))));
         if !stale.is_empty() {
+            let targets = away
+                .iter()
+                .filter(|rank| stale.iter().any(|(_, slot)| lacks(slot, rank)));
+            let ranks = &Vec::from_iter(
+                [&collective.ranks[HOME]]
+                    .into_iter()
+                    .chain(targets)
+                    .cloned(),
+            );
             let owned = stale.iter().map(|(wanted, _)| Owned {
                 tensor: wanted.tensor.clone(),
                 owner: HOME,
                 outlasts: wanted.is_frozen,
             });
-            let copies = collective.all_gather(owned.collect(), Content::Weights)?;
+            let copies =
+                Collective { ranks, transport }.all_gather(owned.collect(), Content::Weights)?;
             for ((wanted, slot), copies) in stale.into_iter().zip(copies) {
-                *slot = Some(Slot::new(
-                    wanted.id,
-                    wanted.tensor,
-                    collective.ranks,
-                    copies,
-                ));
+                let mut new = Slot::new(wanted.id, wanted.tensor, ranks, copies);
+                if let Some(mut old) = slot.take() {
+                    old.retain(|at| !ranks.contains(at));
+                    new.copies = [old.copies, new.copies].concat().into();
+                }
+                *slot = Some(new);
             }
             // Calls from other threads will use these copies.
-            (collective.transport).hand_over(&collective.ranks[HOME + 1..])?;
+            transport.hand_over(&ranks[HOME + 1..])?;
             lock(&self.0).clone_from(&slots);
         }
-        let copies = |slot: &Option<Slot>| slot.as_ref().map(Slot::tensors);
-        Ok(slots.iter().map(copies).collect())
+        let copies = |slot: &Slot| away.iter().map(|rank| slot.on(rank).cloned()).collect();
+        Ok(slots.iter().map(|slot| copies(slot.as_ref()?)).collect())
     }
 
-    /// For each wanted tensor, the slot that holds its value on every rank, if there is one.
+    /// For each wanted tensor, the slot that holds its value, if there is one.
     fn current_slots(
         &self,
         wanted: &[Option<Wanted>],
@@ -181,9 +193,13 @@ impl ParamStore {
                 .copied()
                 .or_else(|| old.get(position)?.as_ref());
             let candidate = candidate.filter(|slot| is_comparable(&slot.source, tensor));
-            let Some(slot) = candidate.and_then(|slot| slot.on(&ranks[HOME + 1..])) else {
+            let Some(mut slot) = candidate.cloned() else {
                 continue;
             };
+            slot.retain(|at| ranks.contains(at) || transport.serves(at));
+            if slot.copies.is_empty() {
+                continue;
+            }
             if tensor.len() > 0 && !share_memory(&slot.source, tensor) {
                 compared.push(position);
                 verdicts.push(slot.source.clone().equals(tensor.clone()));

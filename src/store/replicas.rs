@@ -18,6 +18,8 @@ use crate::runtime::{HOME, Mesh, Stage, lock};
 pub(crate) struct Replicas<M> {
     placement: Mutex<Option<Arc<Placement>>>,
     copies: Mutex<Option<Arc<Copies>>>,
+    /// The copies of single ranks, for calls that have not needed them all.
+    by_rank: Mutex<BTreeMap<usize, Arc<Copies>>>,
     /// The module on some ranks after the home, if it has plain `Tensor` fields, and the fingerprint
     /// that it had. Any other module is put together for each call, since a `Cell` in it can change.
     templates: Mutex<Option<(u64, BTreeMap<usize, M>)>>,
@@ -37,6 +39,7 @@ impl<M> Replicas<M> {
         Arc::new(Self {
             placement: Mutex::default(),
             copies: Mutex::default(),
+            by_rank: Mutex::default(),
             templates: Mutex::default(),
             store,
         })
@@ -51,6 +54,7 @@ impl<M> Replicas<M> {
     pub(crate) fn forget(&self, device: &Device) {
         self.forget_constants();
         *lock(&self.copies) = None;
+        lock(&self.by_rank).clear();
         self.store.forget(device);
     }
 
@@ -122,8 +126,56 @@ impl<M: Module> Replicas<M> {
             if let Some(made_meanwhile) = kept() {
                 return Ok(made_meanwhile);
             }
-            let made = placement.copies(&module, |_| false, &self.store, &mesh.transport)?;
+            let all = placement.topology.all();
+            let made =
+                placement.copies((&module, &all), |_| false, &self.store, &mesh.transport)?;
             Ok(lock(&self.copies).insert(Arc::new(made)).clone())
+        })?
+    }
+
+    /// As `copies`, for the `used` ranks alone. The others may be busy, or dead.
+    fn copies_on(
+        &self,
+        (module, used): (&M, &[usize]),
+        placement: &Placement,
+        mesh: &Mesh,
+    ) -> Result<Arc<Copies>, Error> {
+        if used.len() == placement.topology.ranks.len() {
+            return self.copies(module, placement, mesh);
+        }
+        let away = &used[HOME + 1..];
+        let known = || {
+            if let Some(all) = lock(&self.copies).clone() {
+                return Some(select(
+                    &all,
+                    &Vec::from_iter(away.iter().map(|rank| rank - 1)),
+                ));
+            }
+            let by_rank = lock(&self.by_rank);
+            let each: Vec<_> = away
+                .iter()
+                .map(|rank| by_rank.get(rank))
+                .collect::<Option<_>>()?;
+            let on_each = |position: usize| {
+                each.iter()
+                    .map(|one| Some(one[position].as_ref()?[0].clone()))
+                    .collect()
+            };
+            Some(Arc::new((0..each[0].len()).map(on_each).collect()))
+        };
+        if let Some(copies) = known() {
+            return Ok(copies);
+        }
+        let module = module.clone();
+        mesh.exclusively(move || {
+            let made =
+                placement.copies((&module, used), |_| false, &self.store, &mesh.transport)?;
+            let each = away
+                .iter()
+                .enumerate()
+                .map(|(at, &rank)| (rank, select(&made, &[at])));
+            lock(&self.by_rank).extend(each);
+            Ok(Arc::new(made))
         })?
     }
 
@@ -151,9 +203,10 @@ impl<M: Module> Replicas<M> {
         let lacking = used.iter().filter(|rank| !modules.contains_key(rank));
         let lacking = Vec::from_iter(lacking.copied());
         if !lacking.is_empty() {
-            let copies = self.copies(module, placement, mesh)?;
+            let ranks = [&[HOME], &lacking[..]].concat();
+            let copies = self.copies_on((module, &ranks), placement, mesh)?;
             let made =
-                placement.assemble((module, &lacking), &statistics, &[], &copies, transport)?;
+                placement.assemble((module, &ranks), &statistics, &[], &copies, transport)?;
             if made.has_constants {
                 transport.hand_over(&placement.topology.endpoints(&lacking))?;
                 let (current, mut kept) = (current(), lock(&self.templates));
@@ -168,4 +221,10 @@ impl<M: Module> Replicas<M> {
             statistics,
         })
     }
+}
+
+/// Of each tensor's copies, those at these indices.
+fn select(copies: &Copies, indices: &[usize]) -> Arc<Copies> {
+    let some = |all: &Vec<AnyTensor>| indices.iter().map(|&at| all[at].clone()).collect();
+    Arc::new(copies.iter().map(|all| all.as_ref().map(some)).collect())
 }

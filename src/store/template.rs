@@ -82,16 +82,16 @@ impl Placement {
         Ok(statistics)
     }
 
-    /// The parameters of `module` on the ranks after the home, apart from those that `is_linked`.
-    /// The copies track nothing, so they can be kept from call to call.
+    /// The parameters of `module` on the `used` ranks after the home, apart from those that
+    /// `is_linked`. The copies track nothing, so they can be kept from call to call.
     pub(crate) fn copies<M: Module>(
         &self,
-        module: &M,
+        (module, used): (&M, &[usize]),
         is_linked: impl Fn(&Entry) -> bool,
         store: &ParamStore,
         transport: &Transport,
     ) -> Result<Copies, Error> {
-        let ranks = &self.topology.ranks;
+        let ranks = &self.topology.endpoints(used);
         if ranks.len() == 1 {
             return Ok(Copies::new());
         }
@@ -105,7 +105,7 @@ impl Placement {
             })
         };
         let wanted = visited_tensors(module).into_iter().enumerate().map(wanted);
-        let mut copies = store.refresh(wanted.collect(), self.collective(transport))?;
+        let mut copies = store.refresh(wanted.collect(), Collective { ranks, transport })?;
         for on_ranks in copies.iter_mut().flatten().filter(|_| self.converts_ints) {
             for (copy, rank) in on_ranks.iter_mut().zip(&ranks[HOME + 1..]) {
                 *copy = convert_ints(copy.clone(), [&ranks[HOME].device, &rank.device], transport)?;
@@ -157,7 +157,7 @@ impl Placement {
                 })
             },
         );
-        let stored = self.copies(module, Entry::is_tracked, store, transport)?;
+        let stored = self.copies((module, &all), Entry::is_tracked, store, transport)?;
         let away = self.assemble((module, &all), &statistics, &links, &stored, transport)?;
         let mut modules = away.modules;
         modules.insert(HOME, home);
@@ -201,7 +201,7 @@ impl Placement {
     }
 
     /// The module on each `used` rank but the home. `links` has some tensors by position and rank,
-    /// and `stored` has the other parameters.
+    /// and `stored` has the other parameters on the ranks of `used`.
     pub(crate) fn assemble<M: Module>(
         &self,
         (module, used): (&M, &[usize]),
@@ -215,10 +215,10 @@ impl Placement {
             modules: BTreeMap::new(),
             has_constants: false,
         };
-        for &rank in used.iter().filter(|&&rank| rank != HOME) {
+        for (at, &rank) in used[HOME + 1..].iter().enumerate() {
             let target = &ranks[rank];
             let tensor = |position: usize| {
-                let stored = stored[position].as_ref().map(|all| all[rank - 1].clone());
+                let stored = stored[position].as_ref().map(|all| all[at].clone());
                 let linked = || Some(links.get(position)?.as_ref()?[rank].clone());
                 let statistic = || statistics[rank].get(position)?.clone().map(AnyTensor::from);
                 let tensor = stored.or_else(linked).or_else(statistic)?;

@@ -5,6 +5,7 @@ mod cuda;
 mod faults;
 mod overlap;
 mod recovery;
+mod serving;
 mod traffic;
 mod trainer;
 

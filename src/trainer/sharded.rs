@@ -82,7 +82,7 @@ impl ShardedOptimizer {
             Ok((placement, updated))
         })?;
         model.take_step(&placement, updated);
-        model.apply_edits();
+        model.par_apply_edits();
         Ok(())
     }
 

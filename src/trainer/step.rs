@@ -100,7 +100,7 @@ impl<M: Module> Trainer<M> {
             return Err(Error::EmptyBatch);
         }
         self.model.enter()?;
-        self.model.apply_edits();
+        self.model.par_apply_edits();
         let (mut update, lost) = self.surviving(|trainer| {
             trainer
                 .attempt(lr, batches, closure, f)
@@ -110,7 +110,7 @@ impl<M: Module> Trainer<M> {
                 })
         })?;
         update.lost = lost;
-        self.model.apply_edits();
+        self.model.par_apply_edits();
         Ok(update)
     }
 }

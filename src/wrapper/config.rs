@@ -148,7 +148,8 @@ impl DataParallelConfig {
     /// The most bytes of weights or gradients in one transfer between devices. The default is 16 MiB.
     ///
     /// Smaller chunks are chosen where they pipeline better. Below 32 KiB this only limits how many
-    /// tensors are packed together, and a larger tensor travels by itself.
+    /// tensors are packed together, and a larger tensor travels by itself. It does not set the groups
+    /// in which [overlap](Self::with_overlap) sends gradients.
     pub fn with_bucket_bytes(mut self, bytes: usize) -> Self {
         self.bucket_bytes = bytes;
         self
@@ -233,6 +234,7 @@ impl DataParallelConfig {
             shared: Default::default(),
             is_repeatable: self.repeatable,
             overlap: (self.overlap && !self.adaptive_shares).then(Overlap::new),
+            spare_streams: Default::default(),
             proven: Default::default(),
         })
     }

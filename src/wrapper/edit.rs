@@ -19,7 +19,7 @@ pub(super) struct Edit<M> {
 impl<M: Module + 'static> Watch<M> {
     /// Has the model's owner run `change` on the live model, between two steps. It does not wait.
     ///
-    /// Edits are applied in order, right after the next optimizer step. A
+    /// Edits are applied in order, right after the next step of a `ModuleOptimizer`. A
     /// [`Trainer`](crate::Trainer) also applies them before it begins a step, and
     /// [`into_inner`](DataParallel::into_inner) before it gives the module back.
     ///
@@ -39,8 +39,8 @@ impl<M: Module + 'static> Watch<M> {
     /// ```
     ///
     /// The receiver, which you may drop, gets what `change` returns. If `change` panics, it gets that
-    /// error, and training goes on with the model as it was. If the model is dropped first, the
-    /// receiver is disconnected.
+    /// error, and training goes on with the model as it was. It is disconnected once nothing is left of
+    /// the model but copies from `valid()`, such as the one that `Learner` returns.
     pub fn edit<R: Send + 'static>(
         &self,
         change: impl FnOnce(&mut M) -> R + Send + 'static,
@@ -71,8 +71,9 @@ pub(super) fn edited<M>(mut module: M, edits: Vec<Edit<M>>) -> M {
 }
 
 impl<M: Module> DataParallel<M> {
-    /// Applies the edits that wait for this wrapper.
-    pub(crate) fn apply_edits(&mut self) {
+    /// Applies the [edits](Watch::edit) that wait for this model. Optimizers do so by themselves, so
+    /// this is for a loop that updates the weights in a way of its own, or never.
+    pub fn par_apply_edits(&mut self) {
         let edits = self.history.take_edits(false);
         if !edits.is_empty() {
             self.replace(edited(self.module.clone(), edits));

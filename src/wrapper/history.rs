@@ -49,7 +49,8 @@ struct Heir<M> {
 /// A watch that a wrapper owns, or may inherit.
 struct Link<M> {
     followed: Weak<Mutex<Followed<M>>>,
-    _edits: Arc<Edits<M>>,
+    /// `None` in a copy for validation, until that trains.
+    edits: Option<Arc<Edits<M>>>,
     /// The version of the owner that the wrapper descends from.
     version: u64,
 }
@@ -84,12 +85,26 @@ impl<M> History<M> {
     pub(super) fn untrained(&self) -> Self {
         let copy = self.clone();
         copy.trained.store(false, Relaxed);
+        lock(&copy.links)
+            .iter_mut()
+            .for_each(|link| link.edits = None);
         copy
     }
 
     pub(super) fn note_training(&self) {
         self.trained.store(true, Relaxed);
         self.trained_by.store(self.id, Relaxed);
+        for link in lock(&self.links)
+            .iter_mut()
+            .filter(|link| link.edits.is_none())
+        {
+            link.edits = link.followed.upgrade().map(|watch| {
+                let watch = &mut *lock(&watch);
+                let edits = watch.edits.upgrade().unwrap_or_default();
+                watch.edits = Arc::downgrade(&edits);
+                edits
+            });
+        }
     }
 
     /// The edits that are for this wrapper, which may be in an optimizer step.
@@ -151,7 +166,7 @@ impl<M> History<M> {
         let followed = Arc::downgrade(&watch);
         lock(&self.links).push(Link {
             followed,
-            _edits: edits,
+            edits: Some(edits),
             version: 0,
         });
         watch
@@ -215,14 +230,17 @@ impl<M> Clone for History<M> {
         copy.trained = self.trained.load(Relaxed).into();
         copy.behind = self.behind.load(Relaxed).into();
         copy.trained_by = self.trained_by.load(Relaxed).into();
-        let link = |(watch, version): (Arc<Mutex<Followed<M>>>, u64)| {
-            Some(Link {
-                _edits: lock(&watch).edits.upgrade()?,
-                followed: Arc::downgrade(&watch),
+        let link = |(watch, version)| {
+            let followed = Arc::downgrade(&watch);
+            let links = lock(&self.links);
+            let own = links.iter().find(|link| link.followed.ptr_eq(&followed));
+            Link {
+                edits: own.and_then(|link| link.edits.clone()),
+                followed,
                 version,
-            })
+            }
         };
-        copy.links = Mutex::new(self.watches().into_iter().filter_map(link).collect());
+        copy.links = Mutex::new(self.watches().into_iter().map(link).collect());
         copy
     }
 }

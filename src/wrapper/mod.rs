@@ -42,7 +42,7 @@ use crate::store::{Placement, Replicas, Updated};
 /// arrive. Every write, through `DerefMut`, an optimizer or a record, reaches every replica.
 ///
 /// The wrapper is a [`Module`] with the same record keys, parameter paths and `Display` as the
-/// module inside. Its clones share the workers, and otherwise behave as that module's clones do.
+/// module inside. Its clones share the replicas' threads, and otherwise behave as that module's clones do.
 ///
 /// Two things differ from one device: `BatchNorm` normalises each shard by itself, unless it is a
 /// `SyncBatchNorm`, and random layers such as dropout draw other numbers.
@@ -101,7 +101,7 @@ impl<M: Module> DataParallel<M> {
 
     /// Takes the wrapper off.
     pub fn into_inner(mut self) -> M {
-        self.apply_edits();
+        self.par_apply_edits();
         self.publish_write();
         self.module
     }
@@ -154,11 +154,17 @@ impl<M: Module> DataParallel<M> {
             let home = module.devices().first().map(|home| transport.locate(home));
             engine.mesh.settle(home.as_slice());
         };
-        let edits = self.history.take_edits(true);
         self.change(News::Step, |module| {
-            let updated = (transport.meter).time(Stage::Update, || update(module), settle);
-            edit::edited(updated, edits)
+            transport
+                .meter
+                .time(Stage::Update, || update(module), settle)
         })
+    }
+
+    /// As `update`, for one that is known to be an optimizer's. Edits follow it.
+    fn optimizer_step(self, step: impl FnOnce(M) -> M) -> Self {
+        let edits = self.history.take_edits(true);
+        self.update(|module| edit::edited(step(module), edits))
     }
 
     /// Puts in the values that an optimizer has made from a borrowed wrapper.

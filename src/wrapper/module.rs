@@ -11,7 +11,7 @@ use burn::tensor::Device;
 
 use super::DataParallel;
 use super::history::News;
-use crate::compat::isolate;
+use crate::compat::{is_optimizer, isolate};
 use crate::devices::Label;
 use crate::params::{Layout, Role};
 use crate::store::Replicas;
@@ -66,7 +66,10 @@ impl<M: Module> Module for DataParallel<M> {
     }
 
     fn map<Mapper: ModuleMapper>(self, mapper: &mut Mapper) -> Self {
-        self.update(|module| module.map(mapper))
+        match is_optimizer::<Mapper>() {
+            true => self.optimizer_step(|module| module.map(mapper)),
+            false => self.update(|module| module.map(mapper)),
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use burn::module::Module;
+use burn::tensor::StreamId;
 
 use super::DataParallel;
 use crate::batch::{Gather, Measure, Scatter};
@@ -110,6 +111,9 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
     ) -> Result<Self, Error> {
         let placement = model.attempt(|| model.placement())?;
         (model.mesh().transport).hand_over([placement.topology.home()])?;
+        if placement.layout.is_tracked() {
+            model.note_training();
+        }
         let replicas = model.engine.planner.replicas_at_work();
         // burn's autodiff can deadlock if one thread extends a graph while another runs it backward.
         let (lanes, limit) = match placement.layout.is_tracked() || model.engine.is_repeatable {
@@ -133,10 +137,13 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
             let lane = move || {
                 let (inbox, f) = &*shared;
                 let next = || lock(inbox).recv().ok();
+                let spares = &model.engine.spare_streams;
+                let stream = lock(spares).pop().unwrap_or_else(StreamId::current);
                 while let Some((batch, output)) = next().filter(|_| !is_dropped.load(Relaxed)) {
                     // Nobody is left to tell if the stream has gone.
-                    let _ = output.send(model.run_in_lane(batch, f));
+                    let _ = output.send(stream.executes(|| model.run_in_lane(batch, f)));
                 }
+                lock(spares).push(stream);
             };
             let builder = thread::Builder::new().name(format!("lane-{index}"));
             let lane = builder.stack_size(STACK_BYTES).spawn(lane);
@@ -201,6 +208,10 @@ impl<B: Iterator, O> Drop for Stream<B, O> {
         self.is_dropped.store(true, Relaxed);
         self.orders = None;
         for lane in self.lanes.drain(..) {
+            // As in `next`.
+            while !lane.is_finished() && rayon::yield_now().is_some() {
+                thread::sleep(Duration::from_micros(100));
+            }
             // Panics in batches are caught, so there is nothing to learn here.
             let _ = lane.join();
         }

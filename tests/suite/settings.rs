@@ -86,13 +86,15 @@ fn text_sets_fields_at_any_depth_on_every_replica() {
         "title= a=b ",
         "mode=fast",
         "norm.epsilon=1e-3",
-        "last.epsilon=3",
+        "last.epsilon=7",
         "blocks.0.limit=None",
     ] {
         let (path, text) = assignment.split_once('=').unwrap();
         model.parse_field(path, text).unwrap();
     }
     model.set_field("blocks.0.rate", 0.25).unwrap();
+    assert_eq!(lines(&model)[6], "last.epsilon=7");
+    model.set_field("last.epsilon", 3.0).unwrap();
     assert_eq!(model.field::<f64>("norm.epsilon").unwrap(), &1e-3);
     let expected = [
         "temperature=0.5",
@@ -283,8 +285,10 @@ fn an_edit_reports_its_result_and_a_panic_in_it_changes_nothing() {
     assert_values(&trainer.model().scale.w.val(), &[-3.]);
 
     let late = trainer.model().watch().edit(|_| ());
+    let result = trainer.model().valid();
     drop(trainer);
     assert_eq!(late.try_recv().unwrap_err(), TryRecvError::Disconnected);
+    assert_eq!(result.gain, 3.0);
 }
 
 #[test]
@@ -299,4 +303,18 @@ fn a_clone_that_trains_by_itself_takes_no_edit() {
         .grads;
     assert_eq!(SgdConfig::new().init().step(1.0, other, grads).gain, 1.0);
     assert_eq!(model.into_inner().gain, 5.0);
+}
+
+#[test]
+fn a_load_in_the_middle_of_a_step_applies_no_edit() {
+    let mut model = Tuned::wrapped();
+    let grads = model
+        .par_backward(column(&[1.]), Tuned::loss)
+        .unwrap()
+        .grads;
+    model.watch().edit(|net| net.gain = 5.0);
+    let record = model.clone().into_record();
+    model = model.load_record(record);
+    assert_eq!(model.gain, 1.0);
+    assert_eq!(SgdConfig::new().init().step(1.0, model, grads).gain, 5.0);
 }

@@ -62,7 +62,7 @@ fn constant_replicas<T: Module + 'static>(
     placement.converts_ints &= split.converts_ints;
     let all = placement.topology.all();
     let mut statistics = placement.statistics(&module, &all, transport)?;
-    let copies = placement.copies(&module, |_| false, &store, transport)?;
+    let copies = placement.copies((&module, &all), |_| false, &store, transport)?;
     let mut modules = placement
         .assemble((&module, &all), &statistics, &[], &copies, transport)?
         .modules;

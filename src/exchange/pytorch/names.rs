@@ -3,6 +3,8 @@
 //! Most keep their path, with another last level. Some are *stacked*: PyTorch has one tensor for the
 //! query, key and value of an attention layer, and one for all gates of a recurrent layer.
 
+use std::collections::HashSet;
+
 use burn::store::{ModuleAdapter, PyTorchToBurnAdapter};
 
 use crate::params::Place;
@@ -24,50 +26,90 @@ pub(super) struct Settings {
 }
 
 /// A field's name, after the type that has the field.
-type Level<'a> = (&'a str, &'a str);
+pub(super) type Level<'a> = (&'a str, &'a str);
 
-fn levels(place: &Place) -> Vec<Level<'_>> {
-    let containers = place
+/// For burn's composite layers, tensors that tell them from a user's type of the same name.
+const SIGNS: [(&str, &[&str]); 4] = [
+    ("MultiHeadAttention", PROJECTIONS),
+    ("CrossAttention", PROJECTIONS),
+    (
+        "TransformerEncoderLayer",
+        &["mha.key.bias", "pwff.linear_inner.weight", "norm_2.gamma"],
+    ),
+    (
+        "TransformerDecoderLayer",
+        &[
+            "cross_attn.key.bias",
+            "pwff.linear_inner.weight",
+            "norm_3.gamma",
+        ],
+    ),
+];
+const PROJECTIONS: &[&str] = &["query.bias", "key.bias", "value.bias", "output.bias"];
+
+/// The levels of `place`, in a module with these `paths`.
+pub(super) fn levels<'a>(place: &'a Place, paths: &HashSet<&str>) -> Vec<Level<'a>> {
+    let level = |(depth, (container, name)): (usize, (&'a String, &'a String))| {
+        let container = container.strip_prefix("Struct:").unwrap_or(container);
+        let has = |sign: &&str| {
+            let outer = place.names[..depth].iter().map(String::as_str);
+            paths.contains(&*Vec::from_iter(outer.chain([*sign])).join("."))
+        };
+        let is_namesake = SIGNS
+            .iter()
+            .any(|(layer, signs)| *layer == container && !signs.iter().all(has));
+        (if is_namesake { "" } else { container }, name.as_str())
+    };
+    place
         .containers
         .iter()
-        .map(|it| it.strip_prefix("Struct:").unwrap_or(it));
-    containers
-        .zip(place.names.iter().map(String::as_str))
+        .zip(&place.names)
+        .enumerate()
+        .map(level)
         .collect()
 }
 
-/// The levels down to the transformer layer that holds `place`, if one does.
-pub(super) fn transformer_layer(place: &Place) -> Option<&[String]> {
+/// The levels down to the transformer layer, if there is one among `levels`.
+pub(super) fn transformer_layer<'l, 'a>(levels: &'l [Level<'a>]) -> Option<&'l [Level<'a>]> {
     let is_layer = |(container, _): &Level<'_>| {
         matches!(
             *container,
             "TransformerEncoderLayer" | "TransformerDecoderLayer"
         )
     };
-    Some(&place.names[..levels(place).iter().position(is_layer)?])
+    Some(&levels[..levels.iter().position(is_layer)?])
+}
+
+/// PyTorch's name for a tensor in its layer.
+fn tensor_name((layer, field): Level<'_>) -> String {
+    match (layer, field) {
+        // burn-store's adapter does not know these.
+        ("InstanceNorm", "gamma") | ("PRelu", "alpha") => Some("weight".to_owned()),
+        ("InstanceNorm", "beta") => Some("bias".to_owned()),
+        _ => PyTorchToBurnAdapter.get_alternative_param_name(field, &format!("Struct:{layer}")),
+    }
+    .unwrap_or_else(|| field.to_owned())
 }
 
 /// Its name in a twin that has burn's fields, each as a layer of PyTorch.
-fn by_field(place: &Place) -> String {
-    let mut names = place.names.clone();
-    if let (Some(field), Some(layer)) = (names.last_mut(), place.containers.last()) {
-        *field = match (layer.as_str(), field.as_str()) {
-            // burn-store's adapter does not know these.
-            ("Struct:InstanceNorm", "gamma") | ("Struct:PRelu", "alpha") => {
-                Some("weight".to_owned())
-            }
-            ("Struct:InstanceNorm", "beta") => Some("bias".to_owned()),
-            _ => PyTorchToBurnAdapter.get_alternative_param_name(field, layer),
-        }
-        .unwrap_or_else(|| field.clone());
-    }
-    names.join(".")
+fn by_field(levels: &[Level<'_>], has_variants: bool) -> String {
+    let levels = levels
+        .iter()
+        .filter(|(container, _)| has_variants || !container.starts_with("Enum:"));
+    let mut levels = Vec::from_iter(levels.copied());
+    let last = levels.pop().map(tensor_name);
+    Vec::from_iter(
+        levels
+            .into_iter()
+            .map(|(_, name)| name)
+            .chain(last.as_deref()),
+    )
+    .join(".")
 }
 
 /// Its name in PyTorch's own layer, then other names that files may have for it, and last
 /// the name by its field.
-pub(super) fn keys(place: &Place, settings: Settings) -> Vec<Key> {
-    let levels = levels(place);
+pub(super) fn keys(levels: &[Level<'_>], settings: Settings) -> Vec<Key> {
     let whole = |name| Key {
         name,
         part: 0,
@@ -116,14 +158,14 @@ pub(super) fn keys(place: &Place, settings: Settings) -> Vec<Key> {
             keys.extend(direction.is_empty().then(|| key(outer, cell, part)));
             keys
         }
-        [ref outer @ .., (container, _)] if !container.starts_with("Enum:") => {
-            let name = by_field(place);
-            let last = name.rsplit('.').next().unwrap_or_default();
-            vec![key(outer, last.to_owned(), (0, 1))]
+        [ref outer @ .., last] if !last.0.starts_with("Enum:") => {
+            vec![key(outer, tensor_name(last), (0, 1))]
         }
-        _ => vec![whole(outer_names(&levels, settings).join("."))],
+        _ => vec![whole(outer_names(levels, settings).join("."))],
     };
-    keys.push(whole(by_field(place)));
+    let mut names = Vec::from([true, false].map(|has_variants| by_field(levels, has_variants)));
+    names.dedup();
+    keys.extend(names.into_iter().map(whole));
     keys
 }
 

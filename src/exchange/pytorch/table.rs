@@ -1,12 +1,12 @@
 //! PyTorch's tensors for one module, and the module's own that each is made of.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use burn::module::Module;
 use burn::store::{BurnToPyTorchAdapter, ModuleAdapter, ModuleContext, bridge};
 use burn::tensor::TensorData;
 
-use super::names::{Key, Settings, keys, transformer_layer};
+use super::names::{Key, Level, Settings, keys, levels, transformer_layer};
 use crate::compat::norms_come_first;
 use crate::error::Error;
 use crate::exchange::catalog::Catalog;
@@ -43,15 +43,15 @@ impl<'a> Table<'a> {
         naming: Naming,
     ) -> Result<Self, Error> {
         let parts = parts(catalog);
+        let paths = HashSet::from_iter(catalog.paths());
+        let levels = Vec::from_iter(parts.iter().map(|part| levels(part.place, &paths)));
         let settings = match naming {
             Naming::Fields => vec![Settings::default(); parts.len()],
-            _ => settings(module, &parts)?,
+            _ => settings(module, &parts, &levels)?,
         };
         let (mut first, mut others) = (Vec::new(), Vec::new());
-        for (part, settings) in parts.iter().zip(settings) {
-            let mut keys = keys(part.place, settings)
-                .into_iter()
-                .map(|key| (key, part));
+        for ((part, levels), settings) in parts.iter().zip(&levels).zip(settings) {
+            let mut keys = keys(levels, settings).into_iter().map(|key| (key, part));
             first.extend(match naming {
                 Naming::Fields => keys.next_back(),
                 _ => keys.next(),
@@ -120,12 +120,13 @@ fn parts(catalog: &Catalog) -> Vec<Part<'_>> {
     floats.chain(others).collect()
 }
 
-fn settings(module: &impl Module, parts: &[Part<'_>]) -> Result<Vec<Settings>, Error> {
+fn settings(
+    module: &impl Module,
+    parts: &[Part<'_>],
+    levels: &[Vec<Level<'_>>],
+) -> Result<Vec<Settings>, Error> {
     let mut layers = HashMap::new();
-    for layer in parts
-        .iter()
-        .filter_map(|part| transformer_layer(part.place))
-    {
+    for layer in levels.iter().filter_map(|levels| transformer_layer(levels)) {
         let count = layers.len();
         layers.entry(layer).or_insert(count);
     }
@@ -144,7 +145,7 @@ fn settings(module: &impl Module, parts: &[Part<'_>]) -> Result<Vec<Settings>, E
         .iter()
         .map(|part| (&*part.place.path, part.shape.last()))
         .collect();
-    let of = |part: &Part<'_>| {
+    let of = |(part, levels): (&Part<'_>, &Vec<Level<'_>>)| {
         let names = &part.place.names;
         let width = |projection: &str| {
             let layer = names[..names.len().saturating_sub(2)]
@@ -153,17 +154,24 @@ fn settings(module: &impl Module, parts: &[Part<'_>]) -> Result<Vec<Settings>, E
             widths.get(&*Vec::from_iter(layer.chain([projection, "weight"])).join("."))
         };
         Settings {
-            norm_first: transformer_layer(part.place)
-                .is_some_and(|layer| norm_first[layers[layer]]),
+            norm_first: transformer_layer(levels).is_some_and(|layer| norm_first[layers[layer]]),
             has_other_context: width("query") != width("key"),
         }
     };
-    Ok(parts.iter().map(of).collect())
+    Ok(parts.iter().zip(levels).map(of).collect())
 }
 
 impl Part<'_> {
     /// `data` in the other framework's layout. The change is its own inverse.
     fn other_layout(&self, data: TensorData) -> Result<TensorData, String> {
+        if data.rank() == 0 && self.shape.iter().product::<usize>() == 1 {
+            let bytes = data.as_bytes().to_vec();
+            return Ok(TensorData::from_bytes_vec(
+                bytes,
+                self.shape.clone(),
+                data.dtype(),
+            ));
+        }
         if !self.is_transposed || data.rank() != 2 {
             return Ok(data);
         }
@@ -177,7 +185,18 @@ impl Part<'_> {
 }
 
 fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Part<'a>>, String> {
-    let parts = stack.iter().map(Option::as_ref).collect::<Option<_>>();
+    let parts = stack.iter().map(Option::as_ref).collect::<Option<Vec<_>>>();
+    if parts
+        .iter()
+        .flat_map(|all| all.windows(2))
+        .any(|pair| pair[0].shape != pair[1].shape)
+    {
+        return Err(
+            "has parts of unequal shapes, which PyTorch's layer cannot hold; use the names of \
+                    `to_pytorch_by_field`"
+                .to_owned(),
+        );
+    }
     parts.ok_or_else(|| {
         "has a part that the module lacks, such as the forget gate of an LSTM with `input_forget`; \
          PyTorch has no such layer"

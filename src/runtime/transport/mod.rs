@@ -102,6 +102,11 @@ impl Transport {
         self.calls.as_deref().map(Calls::begin)
     }
 
+    /// Whether a replica is on `endpoint`.
+    pub(crate) fn serves(&self, endpoint: &Endpoint) -> bool {
+        self.known.contains(endpoint)
+    }
+
     pub(crate) fn locate(&self, device: &Device) -> Endpoint {
         let known = self.known.iter().find(|known| known.device == *device);
         known.cloned().unwrap_or_else(|| Endpoint::new(device))

@@ -80,7 +80,7 @@ where
         lr: ModuleLearningRate,
         grads: GradientsParams,
     ) -> Self {
-        self.update(|module| module.optimize(optim, lr, grads))
+        self.optimizer_step(|module| module.optimize(optim, lr, grads))
     }
 
     fn optimize_multi(
@@ -89,7 +89,7 @@ where
         lr: ModuleLearningRate,
         grads: MultiGradientsParams,
     ) -> Self {
-        self.update(|module| module.optimize_multi(optim, lr, grads))
+        self.optimizer_step(|module| module.optimize_multi(optim, lr, grads))
     }
 }
 

@@ -53,6 +53,10 @@ fn every_kind_of_file_gives_pytorchs_output_on_every_replica() {
         assert_close(&model.par_run(x.clone(), Net::forward).unwrap(), &y);
 
         let theirs = load(INDEX);
+        assert_eq!(
+            theirs.from_pytorch(&model).unwrap()["gain"],
+            state(&model)["gain"]
+        );
         let theirs = theirs.names().filter(|name| !name.ends_with("tracked"));
         assert!(model.export_pytorch().unwrap().names().eq(theirs));
     }
@@ -162,6 +166,48 @@ fn broken_files_are_named_with_their_fault() {
     assert_error(load("index.json", &index("a")), &["`a` lacks `x`"]);
     shard("x").save(folder.path().join("a")).unwrap();
     assert_eq!(load("index.json", &index("a")).unwrap(), shard("x"));
+}
+
+/// Types of a user's own, with the names of burn's.
+#[derive(Module, Debug)]
+struct MultiHeadAttention {
+    query: Linear,
+    output: Linear,
+}
+
+#[derive(Module, Debug)]
+enum Mixer {
+    Attention(MultiHeadAttention),
+}
+
+#[derive(Module, Debug)]
+struct TransformerEncoderLayer {
+    mha: Mixer,
+    mask: Param<Tensor<1, Bool>>,
+}
+
+#[test]
+fn a_users_own_layers_keep_their_fields() {
+    let layer = |seed, mask: [bool; 2]| {
+        let [query, output] = [seed, seed + 1].map(|seed| linear(2, 2, seed, &flex()));
+        TransformerEncoderLayer {
+            mha: Mixer::Attention(MultiHeadAttention { query, output }),
+            mask: Param::initialized(ParamId::new(), Tensor::from_data(mask, &flex())),
+        }
+    };
+    let (theirs, mut other) = (
+        layer(0, [true, false]).export_pytorch().unwrap(),
+        layer(5, [false; 2]),
+    );
+    assert!(theirs.names().eq([
+        "mask",
+        "mha.output.bias",
+        "mha.output.weight",
+        "mha.query.bias",
+        "mha.query.weight"
+    ]));
+    assert!(other.import_pytorch(&theirs).unwrap().missing.is_empty());
+    assert_eq!(other.export_pytorch().unwrap(), theirs);
 }
 
 #[derive(Module, Debug)]

@@ -258,6 +258,9 @@ fn a_stack_that_does_not_fit_is_an_error() {
         &["`weight_ih_l0` has shape [12, 3], not [9, 3]"],
     );
 
+    let grouped = CrossAttentionConfig::new(4, 4, 2, 1, 2).init(&flex());
+    assert_error(grouped.export_pytorch(), &["unequal shapes"]);
+
     let lstm = config.init(&flex());
     let mut some = state(&lstm);
     some.remove("cell_gate.input_transform.bias");

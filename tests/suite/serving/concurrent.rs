@@ -134,6 +134,26 @@ fn a_small_training_call_is_exact_on_whichever_replica_is_free() {
 }
 
 #[test]
+fn a_replica_with_a_tiny_share_is_not_given_a_whole_batch() {
+    with_deadline(|| {
+        let config = DataParallelConfig::new()
+            .with_shares(vec![20.0, 1.0])
+            .with_min_shard(8);
+        let model = config.init(Scale::new(2.0, &flex()), mixed(2)).unwrap();
+        let call = || {
+            model
+                .par_run(Rows(vec![(); 64]), |_, _| Rows(vec![replica(); 64]))
+                .unwrap()
+        };
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| (0..100).for_each(|_| assert_eq!(call()[0], "replica-0")));
+            }
+        });
+    });
+}
+
+#[test]
 fn a_load_into_a_clone_leaves_the_served_model_whole() {
     let [old, new] = [1, 2].map(|seed| {
         let net = Normed::<BatchNorm>::new(&home());

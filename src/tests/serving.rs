@@ -1,0 +1,119 @@
+//! Serving on cards and servers.
+
+use std::sync::Barrier;
+use std::thread;
+
+use super::*;
+use crate::runtime::fake::Fault;
+use crate::{Kept, Rows};
+
+fn row(seed: usize) -> Tensor<2> {
+    pattern([1, WIDTH], seed).without_autodiff()
+}
+
+#[track_caller]
+fn assert_same(actual: Tensor<2>, oracle: Tensor<2>) {
+    let [actual, oracle] = [actual, oracle].map(|y| NamedTensors::from([("y", y.into_data())]));
+    assert_close(&actual, &oracle);
+}
+
+/// A handle on each replica, by its index, from threads that have ended.
+fn one_on_each<M: Module + Sync>(model: &DataParallel<M>) -> Vec<Kept<()>> {
+    let count = model.replica_devices().len();
+    let everyone = Barrier::new(count);
+    let call = || {
+        let place = |_: &M, _| {
+            everyone.wait();
+            (
+                Rows(vec![thread::current().name().map(str::to_owned)]),
+                Kept::new(()),
+            )
+        };
+        model.par_run(Rows(vec![()]), place).unwrap()
+    };
+    let mut all: Vec<_> = thread::scope(|scope| {
+        let threads = Vec::from_iter((0..count).map(|_| scope.spawn(call)));
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    });
+    all.sort_by_key(|(name, _)| name.0.clone());
+    all.into_iter().map(|(_, kept)| kept).collect()
+}
+
+#[test]
+fn requests_streams_and_kept_values_keep_the_rules_of_cards() {
+    for kind in [Kind::Cuda, Kind::Wgpu, Kind::Remote] {
+        let bare = Net::new().valid();
+        let (model, fake) = wrap(&ring(), bare.clone(), devices(kind, 3));
+        let card = fake.clone();
+        let forward = move |net: &Net, x| {
+            card.compute();
+            net.forward(x)
+        };
+        for (seed, y) in model
+            .par_stream((0..12).map(row), forward.clone())
+            .enumerate()
+        {
+            assert_same(y.unwrap(), bare.forward(row(seed)));
+        }
+        let first = |seed| {
+            model
+                .par_run(row(seed), |net, x| Kept::new(forward(net, x)))
+                .unwrap()
+        };
+        let kept = thread::scope(|scope| {
+            let threads = [0, 1, 2, 3].map(|seed| scope.spawn(move || first(seed)));
+            threads.map(|thread| thread.join().unwrap())
+        });
+        for (seed, kept) in kept.into_iter().enumerate() {
+            let y = model.par_run(kept, |net, kept| forward(net, kept.into_inner()));
+            assert_same(y.unwrap(), bare.forward(bare.forward(row(seed))));
+        }
+        fake.assert_sound();
+    }
+}
+
+#[test]
+fn a_dead_server_fails_only_the_requests_that_it_gets() {
+    let mut bare = linear(WIDTH, WIDTH, 0).valid();
+    let (mut model, fake) = wrap(&ring(), bare.clone(), devices(Kind::Remote, 3));
+    let places = one_on_each(&model);
+    fake.fail(3, Fault::Dead);
+    for seed in 1..3 {
+        let call =
+            |at: usize| model.par_run((row(0), places[at].clone()), |net, (x, _)| net.forward(x));
+        assert!(matches!(call(2), Err(Error::Device { .. })));
+        assert_same(call(1).unwrap(), bare.forward(row(0)));
+        bare = linear(WIDTH, WIDTH, seed).valid();
+        *model = bare.clone();
+    }
+}
+
+#[test]
+fn weights_and_a_shared_model_reach_each_device_once() {
+    let (model, _fake) = wrap(
+        &ring().with_report(true),
+        linear(WIDTH, WIDTH, 0).valid(),
+        devices(Kind::Cuda, 3),
+    );
+    let (places, teacher) = (one_on_each(&model), teacher());
+    let weight_bytes = || {
+        for place in &places {
+            let input = (row(0), Shared(teacher.clone()), place.clone());
+            let y = model.par_run(input, |_, (x, teacher, _)| teacher.forward(x));
+            assert_same(y.unwrap(), teacher.forward(row(0)));
+        }
+        let traffic = model.take_report().unwrap().traffic;
+        traffic
+            .iter()
+            .map(|device| device.weight_bytes)
+            .sum::<u64>()
+    };
+    // Two layers to two cards, counted at both ends.
+    assert_eq!(
+        [weight_bytes(), weight_bytes()],
+        [8 * 4 * (WIDTH * WIDTH) as u64, 0]
+    );
+}
