@@ -155,7 +155,9 @@ impl<'a> Transaction<'a> {
             let (start, member) = (Instant::now(), Member::new(&rendezvous, index, endpoint));
             let result = member.enter(|| work(self, replica, &member, job))?;
             mesh.transport.finish(endpoint, is_timed)?;
-            self.booking.finish(replica);
+            if self.booking.finish(replica) {
+                mesh.workers.expect_job(replica);
+            }
             Ok((replica, start.elapsed() - member.waited(), result))
         };
         let results = self.stage(Stage::Apply, || mesh.run(numbered.collect(), run))?;

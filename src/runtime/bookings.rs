@@ -104,13 +104,15 @@ pub(crate) struct Booking<'a> {
 }
 
 impl Booking<'_> {
-    /// Lets the next call have `replica`.
-    pub(crate) fn finish(&self, replica: usize) {
-        if lock(&self.unfinished).remove(&replica) {
-            let mut state = lock(&self.bookings.0);
-            state.booked[replica] -= 1;
-            state.serve(true);
+    /// Lets the next call have `replica`, and says whether one was waiting for it.
+    pub(crate) fn finish(&self, replica: usize) -> bool {
+        if !lock(&self.unfinished).remove(&replica) {
+            return false;
         }
+        let mut state = lock(&self.bookings.0);
+        state.booked[replica] -= 1;
+        state.serve(true);
+        state.booked[replica] > 0
     }
 }
 

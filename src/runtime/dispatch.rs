@@ -8,8 +8,10 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use burn::tensor::StreamId;
+use rayon::Yield;
 
 use super::Transport;
 use super::member::Abort;
@@ -21,6 +23,8 @@ type Task<'a> = (usize, Box<dyn FnOnce() + Send + 'a>);
 
 /// Each job adds a few frames to the stack of the thread that waits.
 const JOBS_ON_CALLERS_STACK: usize = 32;
+
+const STAY_AWAKE: Duration = Duration::from_millis(1);
 
 impl Workers {
     /// Runs each job on the worker whose index it carries, and waits for them all.
@@ -92,6 +96,17 @@ impl Workers {
             .unwrap_or_else(|panic| resume_unwind(panic)))
     }
 
+    /// Keeps a worker awake for a job that is about to come. A worker that sleeps between short jobs
+    /// is often woken on another's core, while its own stays idle.
+    pub(crate) fn expect_job(&self, index: usize) {
+        self.pools[index].spawn(|| {
+            let start = Instant::now();
+            while rayon::yield_now() == Some(Yield::Idle) && start.elapsed() < STAY_AWAKE {
+                thread::yield_now();
+            }
+        });
+    }
+
     fn run_tasks(&self, tasks: Vec<Task<'_>>) -> Result<(), Error> {
         // A rayon thread that waits in a scope takes on other jobs of its pool, which may call
         // here again until its stack overflows. A plain thread just waits.
@@ -118,7 +133,9 @@ impl Workers {
             self.pools[index].in_place_scope(|scope| {
                 scope.spawn(move |_| {
                     task();
-                    self.queue.give_back(index);
+                    if self.queue.give_back(index) {
+                        self.expect_job(index);
+                    }
                 });
                 self.spawn_all(tasks);
             });

@@ -55,9 +55,11 @@ impl Queue {
         turn.recv().expect("every call gets its turn");
     }
 
-    pub(super) fn give_back(&self, worker: usize) {
+    /// Says whether the next call has got the worker.
+    pub(super) fn give_back(&self, worker: usize) -> bool {
         let mut state = lock(&self.0);
         state.jobs[worker] -= 1;
         state.serve();
+        state.jobs[worker] > 0
     }
 }

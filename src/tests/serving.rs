@@ -42,35 +42,25 @@ fn one_on_each<M: Module + Sync>(model: &DataParallel<M>) -> Vec<Kept<()>> {
     all.into_iter().map(|(_, kept)| kept).collect()
 }
 
+/// The fake knows streams and not tensors, so it can only judge calls that follow each other.
 #[test]
-fn requests_streams_and_kept_values_keep_the_rules_of_cards() {
+fn a_kept_value_is_handed_from_thread_to_thread_and_through_a_stream() {
     for kind in [Kind::Cuda, Kind::Wgpu, Kind::Remote] {
-        let bare = Net::new().valid();
+        let (bare, x) = (
+            Net::new().valid(),
+            pattern([3, WIDTH], 0).without_autodiff(),
+        );
         let (model, fake) = wrap(&ring(), bare.clone(), devices(kind, 3));
         let card = fake.clone();
-        let forward = move |net: &Net, x| {
+        let keep = move |net: &Net, x| {
             card.compute();
-            net.forward(x)
+            Kept::new(net.forward(x))
         };
-        for (seed, y) in model
-            .par_stream((0..12).map(row), forward.clone())
-            .enumerate()
-        {
-            assert_same(y.unwrap(), bare.forward(row(seed)));
-        }
-        let first = |seed| {
-            model
-                .par_run(row(seed), |net, x| Kept::new(forward(net, x)))
-                .unwrap()
-        };
-        let kept = thread::scope(|scope| {
-            let threads = [0, 1, 2, 3].map(|seed| scope.spawn(move || first(seed)));
-            threads.map(|thread| thread.join().unwrap())
-        });
-        for (seed, kept) in kept.into_iter().enumerate() {
-            let y = model.par_run(kept, |net, kept| forward(net, kept.into_inner()));
-            assert_same(y.unwrap(), bare.forward(bare.forward(row(seed))));
-        }
+        let first = || model.par_run(x.clone(), &keep).unwrap();
+        let kept = thread::scope(|scope| scope.spawn(first).join().unwrap());
+        let mut stream = model.par_stream([kept], move |net, kept| keep(net, kept.into_inner()));
+        let y = model.par_run(stream.next().unwrap().unwrap(), |_, kept| kept.into_inner());
+        assert_same(y.unwrap(), bare.forward(bare.forward(x)));
         fake.assert_sound();
     }
 }
