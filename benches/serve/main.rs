@@ -169,6 +169,7 @@ fn unequal<W: Workload>() {
     let devices = [Device::flex(), ndarray()];
     let (net, x) = (W::new(&devices[0]), W::data(SMALL_BATCH, &devices[0]).0);
     let count = 2 * calls_per_round(&net, &x);
+    let copies = devices.iter().map(|device| by_hand(&net, &x, device));
     // Each device alone has the threads that it has in the wrapper, and a quarter of the batches.
     let alone = |device| {
         let mut request = by_hand(&net, &x, device);
@@ -182,6 +183,15 @@ fn unequal<W: Workload>() {
             "ours",
             timed(stream(wrap(&net, devices.to_vec()), &x, count)),
         ),
+        (
+            "by hand",
+            timed(clients(
+                copies.collect(),
+                true,
+                count,
+                &Latencies::default(),
+            )),
+        ),
         ("flex", alone(&devices[0])),
         ("ndarray", alone(&devices[1])),
     ];
@@ -192,9 +202,9 @@ fn unequal<W: Workload>() {
         speed("flex", count / 4),
         speed("ndarray", count / 4),
     ];
-    let ratio = ours / (flex + other);
+    let (ratio, at_once) = (ours / (flex + other), times.speed("ours", "by hand"));
     println!(
-        "{:12} {ratio:.2}: {ours:.0} batches per second, against {flex:.0} and {other:.0}",
+        "{:12} {ratio:.2}: {ours:.0} batches per second, against {flex:.0} and {other:.0}; {at_once} of a hand-made thread for each, both at once",
         W::NAME
     );
 }
@@ -230,7 +240,8 @@ fn kept() {
 }
 
 fn main() {
-    let parts: [(_, _, &[fn()]); 4] = [
+    type Runs<'a> = &'a [fn()];
+    let parts: [(_, _, Runs<'_>); 4] = [
         (
             "requests",
             "one-row requests from 8 threads, as a share of hand-made threads' speed",
