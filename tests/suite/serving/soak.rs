@@ -24,7 +24,7 @@ struct Net {
 
 impl Net {
     fn new(version: f32) -> Self {
-        let mut norm = BatchNormConfig::new(1).with_epsilon(0.0).init(&flex());
+        let mut norm = BatchNormConfig::new(1).with_epsilon(1e-12).init(&flex());
         norm.running_mean = RunningState::new(Tensor::from_floats([-version], &flex()));
         let scale = Scale::new(version, &flex());
         Self { scale, norm }
