@@ -20,8 +20,9 @@ fn doubler(replicas: usize) -> DataParallel<Scale> {
     wrap(Scale::new(2.0, &home()).valid(), replicas)
 }
 
+/// Made without autodiff, where burn would keep a node for the reshape until a backward pass.
 fn rows(values: &[f32]) -> Tensor<2> {
-    column(values).without_autodiff()
+    Tensor::<1>::from_floats(values, &flex()).unsqueeze_dim(1)
 }
 
 /// The name of the replica that runs on this thread.
