@@ -1,5 +1,6 @@
 //! Devices, data and comparisons for all tests.
 
+mod bare;
 mod models;
 pub(crate) mod process;
 
@@ -11,6 +12,7 @@ use burn::tensor::kind::Basic;
 use burn_data_parallel::{DataParallel, Error, Exchange, NamedTensors, NotWrapped};
 use proptest::test_runner::{Config, RngSeed};
 
+pub(crate) use bare::{Bare, RATE};
 pub(crate) use models::{Mlp, Normed, Scale, batch, cross_entropy, linear, squared_error};
 
 pub(crate) fn flex() -> Device {

@@ -158,12 +158,12 @@ fn a_trainer_clips_resumes_and_ends_at_the_bare_weights() {
         });
         let config = burn_data_parallel::TrainerConfig::new().with_clip_norm(0.5);
         let mut trainer = config.init(setup.wrap(net), adam.clone()).unwrap();
-        let mut bare = crate::trainer::Bare::new(net(&home()), adam);
+        let mut bare = Bare::new(net(&home()), adam);
         bare.clip = 0.5;
         for seed in 0..3 {
             let data = |on: &Device| batch(setup.rows(), seed, on);
             let update = trainer
-                .step(0.01, data(&setup.home), Mlp::mean_loss)
+                .step(RATE, data(&setup.home), Mlp::mean_loss)
                 .unwrap();
             let expected = bare.step(|net| net.loss(data(&home())));
             assert_within(&[update.loss, update.grad_norm], &expected, 1e-3);
