@@ -47,7 +47,7 @@ pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};
 pub(crate) use lost_wakeup::{Fetch, await_fetch, first_patience};
 pub(crate) use opengl::refuse_opengl;
 pub(crate) use optimizer_mapper::is_optimizer;
-pub(crate) use optimizer_record::{SavedState, loaded_type};
+pub(crate) use optimizer_record::{SavedState, check_loading, loaded_type};
 pub(crate) use optimizer_split::{split_off, step_parameter};
 pub(crate) use outside_gradients::Watermark;
 pub(crate) use plain_fields::{fingerprint, has_plain_int_tensor};

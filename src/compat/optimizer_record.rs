@@ -11,7 +11,9 @@ use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burn::store::burn_pack::{Reader, Scalar, Tensor, Writer};
 use burn::tensor::{Bytes, DType, Device, Shape};
 
+use crate::devices::Label;
 use crate::error::{Error, catch};
+use crate::params::Flat;
 
 /// The number that says which rank a parameter has.
 const RANK: &str = "__rank";
@@ -19,6 +21,19 @@ const RANK: &str = "__rank";
 /// The type that `load_record` gives all state, whatever it was saved in.
 pub(crate) fn loaded_type() -> DType {
     Device::default().settings().float_dtype.into()
+}
+
+/// Whether `load_record` can work. The default device may be a card that this machine lacks.
+pub(crate) fn check_loading() -> Result<(), Error> {
+    let device = Device::default();
+    let tried = catch(|| Flat::from_floats([0.0], &device).into_data());
+    tried.map(drop).map_err(|message| {
+        Error::config(format!(
+            "burn loads an optimizer's state onto its default device, {}, and that failed: \
+             {message}; set BURN_DEVICE to a back end that works here, such as `flex`",
+            Label(&device)
+        ))
+    })
 }
 
 /// Optimizer state in host memory, by parameter.

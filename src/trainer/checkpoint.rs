@@ -13,7 +13,7 @@ use burn::store::burn_pack::{Reader, Scalar, Tensor, Writer};
 use burn::tensor::{Bytes, DType, TensorData};
 
 use super::{LossScale, State, Trainer};
-use crate::compat::{SavedState, isolate};
+use crate::compat::{SavedState, check_loading, isolate};
 use crate::error::{Error, catch};
 use crate::file;
 use crate::params::{Recorded, load_recorded, recorded};
@@ -87,6 +87,9 @@ impl<M: Module> Trainer<M> {
         let saved_id = |own: &Recorded| Some((checkpoint.weights[&own.path].0?, own.id));
         let ids: HashMap<u64, ParamId> = own.iter().filter_map(saved_id).collect();
         let state = checkpoint.optimizer.rename(|id| ids.get(&id).copied());
+        if state.has_tensors() {
+            check_loading()?;
+        }
         let foreign = state.foreign_to(&self.state.blank)?;
         if let Some(first) = own.iter().find(|own| foreign.contains(&own.id)) {
             return Err(Error::format(format!(

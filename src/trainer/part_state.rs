@@ -50,6 +50,11 @@ impl PartState {
         }
     }
 
+    /// Whether its next step loads tensors.
+    pub(super) fn is_to_load(&self) -> bool {
+        matches!(&self.location, Location::Saved(saved) if saved.has_tensors())
+    }
+
     pub(super) fn save(&self) -> Result<SavedState, Error> {
         let mut saved = SavedState::default();
         match &self.location {

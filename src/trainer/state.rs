@@ -12,7 +12,7 @@ use burn::tensor::Shape;
 
 use super::part_state::{Location, PartState};
 use super::parts::{Parameter, Part, by_parameter, divide};
-use crate::compat::{Kind, SavedState, is_elementwise, split_off};
+use crate::compat::{Kind, SavedState, check_loading, is_elementwise, split_off};
 use crate::error::{Error, catch};
 use crate::runtime::{Endpoint, Transport, distinct};
 use crate::store::Placement;
@@ -135,6 +135,10 @@ impl State {
                 let new = reading(old.holders(), transport, || old.cut(parts, &self.blank))?;
                 self.stepped.insert(of.id, new);
             }
+        }
+        let states = parameters().flat_map(|of| &self.stepped[&of.id].parts);
+        if states.flatten().any(PartState::is_to_load) {
+            check_loading()?;
         }
         Ok(())
     }

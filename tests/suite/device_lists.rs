@@ -41,6 +41,40 @@ fn opengl_is_refused_with_the_name_of_the_missing_driver() {
     });
 }
 
+#[cfg(all(feature = "wgpu", target_os = "linux"))]
+#[test]
+fn resuming_without_the_default_device_names_the_cure_and_loses_nothing() {
+    use burn_data_parallel::{ShardedOptimizer, TrainerConfig};
+
+    let no_driver = [
+        ("BURN_DEVICE", "wgpu"),
+        ("VK_ICD_FILENAMES", "/dev/null"),
+        ("__EGL_VENDOR_LIBRARY_FILENAMES", "/dev/null"),
+    ];
+    alone(&no_driver, || {
+        let words = ["default device", "set BURN_DEVICE"];
+        let (adam, data) = (burn::optim::AdamConfig::new().init(), batch(7, 0, &home()));
+        let mut model = wrap(Mlp::new(&home()), 2);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let trainer = TrainerConfig::new().init(model.clone(), adam.clone());
+        let mut trainer = trainer.unwrap();
+        trainer.step(RATE, data.clone(), Mlp::mean_loss).unwrap();
+        trainer.save(&file).unwrap();
+        assert_error(trainer.load(&file), &words);
+
+        let mut step = |optimizer: &mut ShardedOptimizer| {
+            let step = model.par_backward(data.clone(), Mlp::mean_loss).unwrap();
+            optimizer.step(RATE, &mut model, step.grads)
+        };
+        let mut optimizer = ShardedOptimizer::new(adam);
+        step(&mut optimizer).unwrap();
+        let record = optimizer.to_record().unwrap();
+        let (len, mut optimizer) = (record.len(), optimizer.load_record(record));
+        assert_error(step(&mut optimizer), &words);
+        assert_eq!(optimizer.to_record().unwrap().len(), len);
+    });
+}
+
 #[test]
 fn burn_device_picks_the_back_end() {
     alone(&[("BURN_DEVICE", "ndarray")], || {
