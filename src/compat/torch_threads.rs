@@ -2,9 +2,9 @@
 //!
 //! Left alone, LibTorch starts a thread per core in every worker, and burn has no setting for it.
 
-use std::sync::Mutex;
 use std::thread;
 
+use parking_lot::Mutex;
 use rayon::ThreadPool;
 
 pub(crate) fn limit_torch_threads(pool: &ThreadPool, share: usize) {
@@ -12,7 +12,7 @@ pub(crate) fn limit_torch_threads(pool: &ThreadPool, share: usize) {
     // first call. So each thread makes a call first, and the default is put back afterwards.
     static DEFAULT: Mutex<()> = Mutex::new(());
     let limit = || {
-        let _changing = crate::runtime::lock(&DEFAULT);
+        let _changing = DEFAULT.lock();
         let default = tch::get_num_threads();
         pool.install(|| {
             tch::get_num_threads();

@@ -14,7 +14,7 @@ use super::{
 use crate::batch::{Gather, Scatter, Tracking};
 use crate::collective::Sums;
 use crate::error::Error;
-use crate::runtime::{Graphs, lock};
+use crate::runtime::Graphs;
 use crate::store::Replicas;
 
 /// What the batches of one update go by.
@@ -70,7 +70,7 @@ impl<M: Module> Training<'_, M> {
             sums.divide(total.divisor * self.loss_scale);
         }
         all.loss = total.loss;
-        lock(&self.engine.proven).insert(self.closure);
+        self.engine.proven.lock().insert(self.closure);
         Ok(all)
     }
 

@@ -15,9 +15,9 @@ mod transaction;
 
 use std::collections::HashSet;
 use std::panic::Location;
-use std::sync::Mutex;
 
 use burn::tensor::StreamId;
+use parking_lot::Mutex;
 
 pub(crate) use accumulate::{Accumulated, Training};
 pub use apply::parallel_apply;
@@ -31,7 +31,7 @@ pub(crate) use tally::Total;
 pub(crate) use transaction::{Job, PerReplica, Transaction};
 
 use crate::compat::Watermark;
-use crate::runtime::{Mesh, lock};
+use crate::runtime::Mesh;
 use crate::store::SharedStores;
 
 /// Tells training closures apart: by their type, and by where they are passed in.
@@ -62,7 +62,7 @@ impl Engine {
     pub(crate) fn rules(&self, closure: Option<ClosureId>) -> Rules {
         Rules {
             since: Watermark::now(),
-            is_careful: closure.is_none_or(|id| !lock(&self.proven).contains(&id)),
+            is_careful: closure.is_none_or(|id| !self.proven.lock().contains(&id)),
             loss_scale: 1.0,
             denominators: Denominators::OfBatch,
         }

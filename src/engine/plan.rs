@@ -1,12 +1,13 @@
 //! Which rows of a batch go where.
 
-use std::sync::Mutex;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use super::balancer::Balancer;
 use crate::batch::{KeptShard, Measure, Piece, plan_pieces};
 use crate::error::Error;
-use crate::runtime::{Booking, Mesh, Request, lock};
+use crate::runtime::{Booking, Mesh, Request};
 use crate::store::Placement;
 
 /// The options that decide how batches are split, and the shares as they stand.
@@ -58,7 +59,9 @@ impl Planner {
     /// Learns from how long each replica took over its part of `plan`.
     pub(super) fn observe(&self, plan: &Plan, times: &[Duration]) {
         if self.is_adaptive && plan.follows_shares {
-            lock(&self.balancer).observe(&plan.rows, times, plan.min_rows);
+            self.balancer
+                .lock()
+                .observe(&plan.rows, times, plan.min_rows);
         }
     }
 
@@ -125,7 +128,7 @@ impl Planner {
         min_rows: usize,
         mesh: &'a Mesh,
     ) -> (Vec<(usize, usize)>, Booking<'a>) {
-        let balancer = lock(&self.balancer);
+        let balancer = self.balancer.lock();
         let (mut among, is_whole) = (balancer.by_share(), spread == Spread::Whole);
         let planned = balancer.plan(rows, if is_whole { rows } else { min_rows });
         drop(balancer);
@@ -147,7 +150,7 @@ impl Planner {
 
     /// How many replicas have a share.
     pub(crate) fn replicas_at_work(&self) -> usize {
-        lock(&self.balancer).by_share().len()
+        self.balancer.lock().by_share().len()
     }
 }
 

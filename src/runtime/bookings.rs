@@ -5,15 +5,14 @@
 //! waits here for a free one, and *books* it. A call that has no choice, such as a large batch, books
 //! its replicas without waiting for them. Calls book in the order of their arrival, so none starves.
 //!
-//! A booking only steers other calls away. It is the [queue](super::queue) that keeps two jobs off one
-//! worker, and nothing that holds a worker ever waits for a booking.
+//! A booking only steers other calls away. It is a lock that keeps two jobs off one replica's
+//! threads, and nothing that holds such a lock ever waits for a booking.
 
 use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::Mutex;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
-use super::lock;
+use parking_lot::Mutex;
 
 thread_local! {
     static BOOKINGS_HELD: Cell<usize> = const { Cell::new(0) };
@@ -81,7 +80,7 @@ impl Bookings {
         // call, or their tensor operations need its rayon pool.
         let may_wait = BOOKINGS_HELD.get() == 0 && rayon::current_thread_index().is_none();
         let (caller, answer) = sync_channel(1);
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         state.waiting.push_back((request, caller));
         state.serve(may_wait);
         drop(state);
@@ -106,10 +105,10 @@ pub(crate) struct Booking<'a> {
 impl Booking<'_> {
     /// Lets the next call have `replica`, and says whether one was waiting for it.
     pub(crate) fn finish(&self, replica: usize) -> bool {
-        if !lock(&self.unfinished).remove(&replica) {
+        if !self.unfinished.lock().remove(&replica) {
             return false;
         }
-        let mut state = lock(&self.bookings.0);
+        let mut state = self.bookings.0.lock();
         state.booked[replica] -= 1;
         state.serve(true);
         state.booked[replica] > 0
@@ -120,7 +119,7 @@ impl Drop for Booking<'_> {
     fn drop(&mut self) {
         BOOKINGS_HELD.set(BOOKINGS_HELD.get() - 1);
         for &replica in &self.replicas {
-            lock(&self.bookings.0).open[replica] -= 1;
+            self.bookings.0.lock().open[replica] -= 1;
             self.finish(replica);
         }
     }

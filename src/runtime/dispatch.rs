@@ -10,6 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use async_lock::MutexGuard;
 use burn::tensor::StreamId;
 use rayon::Yield;
 
@@ -107,14 +108,17 @@ impl Workers {
         });
     }
 
-    fn run_tasks(&self, tasks: Vec<Task<'_>>) -> Result<(), Error> {
+    fn run_tasks(&self, mut tasks: Vec<Task<'_>>) -> Result<(), Error> {
         // A rayon thread that waits in a scope takes on other jobs of its pool, which may call
         // here again until its stack overflows. A plain thread just waits.
         let wait_here =
             rayon::current_thread_index().is_none() && tasks.len() <= JOBS_ON_CALLERS_STACK;
+        // The jobs of a call may wait for each other, as in a `SyncBatchNorm`, so none starts until
+        // the call has all its threads. Every call locks them in the order of their indices.
+        tasks.sort_by_key(|task| task.0);
         let run = || {
-            self.queue.take(tasks.iter().map(|task| task.0).collect());
-            self.spawn_all(&mut tasks.into_iter());
+            let locks = Vec::from_iter(tasks.iter().map(|task| self.locks[task.0].lock_blocking()));
+            self.spawn_all(&mut tasks.into_iter().zip(locks));
         };
         if wait_here {
             run();
@@ -128,14 +132,12 @@ impl Workers {
     }
 
     /// A scope belongs to one pool, so the scopes nest: every job has started before the first wait.
-    fn spawn_all(&self, tasks: &mut std::vec::IntoIter<Task<'_>>) {
-        if let Some((index, task)) = tasks.next() {
+    fn spawn_all<'a>(&self, tasks: &mut dyn Iterator<Item = (Task<'a>, MutexGuard<'a, ()>)>) {
+        if let Some(((index, task), lock)) = tasks.next() {
             self.pools[index].in_place_scope(|scope| {
                 scope.spawn(move |_| {
                     task();
-                    if self.queue.give_back(index) {
-                        self.expect_job(index);
-                    }
+                    drop(lock);
                 });
                 self.spawn_all(tasks);
             });

@@ -2,13 +2,14 @@
 
 use std::cell::RefCell;
 use std::panic::resume_unwind;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use burn::tensor::Tensor;
+use parking_lot::Mutex;
 
 use super::workers::is_worker;
-use super::{Endpoint, Rendezvous, Topic, lock};
+use super::{Endpoint, Rendezvous, Topic};
 use crate::error::Error;
 
 /// What a replica unwinds with when this crate stops it in the middle of the user's code.
@@ -98,13 +99,13 @@ impl Member {
     fn start_turn(&self) {
         if let Some(turns) = &self.rendezvous.turns {
             self.waiting(|| turns.wait(self.index));
-            lock(&self.notes).has_turn = true;
+            self.notes.lock().has_turn = true;
         }
     }
 
     /// Says whether it had the turn.
     fn end_turn(&self, is_last: bool) -> bool {
-        let had_turn = std::mem::take(&mut lock(&self.notes).has_turn);
+        let had_turn = std::mem::take(&mut self.notes.lock().has_turn);
         if let Some(turns) = self.rendezvous.turns.as_ref().filter(|_| had_turn) {
             // A GPU or a server draws its numbers only when it gets to the operation.
             or_abort(self.rendezvous.transport.sync([&self.endpoint]));
@@ -119,7 +120,7 @@ impl Member {
     fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
         let start = Instant::now();
         let result = wait();
-        lock(&self.notes).waited += start.elapsed();
+        self.notes.lock().waited += start.elapsed();
         result
     }
 
@@ -151,28 +152,28 @@ impl Member {
 
     /// The result of the last exchange that has a backward pass of its own.
     pub(crate) fn last_result(&self) -> Option<Tensor<2>> {
-        lock(&self.notes).last_result.clone()
+        self.notes.lock().last_result.clone()
     }
 
     pub(crate) fn set_loss_weight(&self, weight: f64) {
-        lock(&self.notes).loss_weight = weight;
+        self.notes.lock().loss_weight = weight;
     }
 
     /// The time spent waiting for other members.
     pub(crate) fn waited(&self) -> Duration {
-        lock(&self.notes).waited
+        self.notes.lock().waited
     }
 }
 
 #[cfg(feature = "flex")]
 impl Member {
     pub(crate) fn set_last_result(&self, result: Tensor<2>) {
-        lock(&self.notes).last_result = Some(result);
+        self.notes.lock().last_result = Some(result);
     }
 
     /// What this replica's gradients will be multiplied by, relative to the others'.
     pub(crate) fn loss_weight(&self) -> f64 {
-        lock(&self.notes).loss_weight
+        self.notes.lock().loss_weight
     }
 }
 

@@ -5,10 +5,8 @@ pub(crate) mod deadline;
 mod dispatch;
 mod group;
 mod heap;
-mod lock;
 mod member;
 mod mesh;
-mod queue;
 mod rendezvous;
 mod report;
 mod topology;
@@ -18,7 +16,6 @@ mod workers;
 
 pub(crate) use bookings::{Booking, Bookings, Request};
 pub(crate) use group::Group;
-pub(crate) use lock::lock;
 pub(crate) use member::{Member, or_abort};
 pub(crate) use mesh::{Mesh, ReplicaId};
 pub(crate) use rendezvous::{Graphs, Rendezvous, Topic};

@@ -5,13 +5,14 @@
 //! rendezvous, and those that wait get an error instead of waiting for ever.
 
 use std::any::Any;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 
 use burn::module::ParamId;
 use burn::tensor::Shape;
+use parking_lot::{Condvar, Mutex};
 
+use super::Transport;
 use super::turns::Turns;
-use super::{Transport, lock};
 
 /// How the replicas' work relates.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -115,7 +116,7 @@ impl Rendezvous {
     }
 
     fn close(&self, reason: &str) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.closed.is_none() {
             state.closed = Some(reason.to_owned());
             self.changed.notify_all();
@@ -135,7 +136,7 @@ impl Rendezvous {
             self.close(&reason);
             Err(reason)
         };
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let first = state.topic.get_or_insert_with(|| topic.clone());
         if first != topic {
             let reason = match [&*first, topic].contains(&&Topic::EndOfForward) {
@@ -159,9 +160,7 @@ impl Rendezvous {
 
         let timeout = self.transport.timeout;
         let is_pending = |state: &mut State| state.exchanges == exchange && state.closed.is_none();
-        let (state, _) = (self.changed)
-            .wait_timeout_while(state, timeout, is_pending)
-            .unwrap_or_else(PoisonError::into_inner);
+        self.changed.wait_while_for(&mut state, is_pending, timeout);
         if let Some(result) = state.result.as_ref().filter(|_| state.exchanges > exchange) {
             return Ok(result.downcast_ref::<R>().expect(SAME_TYPES).clone());
         }

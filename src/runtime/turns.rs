@@ -6,9 +6,8 @@
 //! then goes to the back.
 
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex};
 
-use super::lock;
+use parking_lot::{Condvar, Mutex};
 
 #[derive(Debug)]
 pub(super) struct Turns {
@@ -27,23 +26,23 @@ impl Turns {
 
     pub(super) fn wait(&self, index: usize) {
         let is_waiting = |queue: &mut VecDeque<usize>| queue.front() != Some(&index);
-        drop(self.bells[index].wait_while(lock(&self.queue), is_waiting));
+        self.bells[index].wait_while(&mut self.queue.lock(), is_waiting);
     }
 
     /// Ends the turn of the first member, which will want another.
     pub(super) fn pass(&self) {
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock();
         queue.rotate_left(1);
         self.bells[queue[0]].notify_one();
     }
 
     pub(super) fn retire(&self, index: usize) {
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock();
         if let Some(at) = queue.iter().position(|&member| member == index) {
             queue.remove(at);
         }
-        queue
-            .front()
-            .inspect(|&&next| self.bells[next].notify_one());
+        if let Some(&next) = queue.front() {
+            self.bells[next].notify_one();
+        }
     }
 }

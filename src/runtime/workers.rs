@@ -8,7 +8,6 @@ use burn::tensor::Device;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::Endpoint;
-use super::queue::Queue;
 use crate::compat::Kind;
 use crate::devices;
 use crate::error::Error;
@@ -43,7 +42,8 @@ pub struct Workers {
     /// One for each replica, and then one that sends weights.
     pub(super) pools: Vec<ThreadPool>,
     threads: Vec<JoinHandle<()>>,
-    pub(super) queue: Queue,
+    /// One for each pool, held while that has a job.
+    pub(super) locks: Vec<async_lock::Mutex<()>>,
 }
 
 impl Workers {
@@ -68,7 +68,7 @@ impl Workers {
         }
 
         let mut workers = Self {
-            queue: Queue::new(devices.len() + 1),
+            locks: (0..=devices.len()).map(|_| Default::default()).collect(),
             devices,
             endpoints,
             pools: Vec::new(),

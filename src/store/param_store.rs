@@ -8,16 +8,17 @@
 //! those that differ are sent. However a change was made, it is found.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::module::ParamId;
 use burn::tensor::{Device, Tensor};
+use parking_lot::Mutex;
 
 use crate::collective::{Collective, Owned};
 use crate::compat::share_memory;
 use crate::error::Error;
 use crate::params::{AnyTensor, Flat, Visited};
-use crate::runtime::{Content, Endpoint, HOME, lock};
+use crate::runtime::{Content, Endpoint, HOME};
 
 /// For some positions of a module's tensors, the copies on the ranks after the home.
 pub(crate) type Copies = Vec<Option<Vec<AnyTensor>>>;
@@ -86,11 +87,11 @@ impl ParamStore {
     pub(crate) fn fork(&self, is_step: bool) -> Self {
         let keep =
             |slot: &Option<Slot>| slot.clone().filter(|slot| !(is_step && slot.has_gradient));
-        Self(Mutex::new(lock(&self.0).iter().map(keep).collect()))
+        Self(Mutex::new(self.0.lock().iter().map(keep).collect()))
     }
 
     pub(crate) fn note_gradients(&self, grads: &[Option<Flat>]) {
-        for (slot, grad) in lock(&self.0).iter_mut().zip(grads) {
+        for (slot, grad) in self.0.lock().iter_mut().zip(grads) {
             if let Some(slot) = slot {
                 slot.has_gradient |= grad.is_some();
             }
@@ -99,7 +100,7 @@ impl ParamStore {
 
     /// Stops trusting what is on a device that has failed.
     pub(crate) fn forget(&self, device: &Device) {
-        for slot in lock(&self.0).iter_mut().flatten() {
+        for slot in self.0.lock().iter_mut().flatten() {
             slot.retain(|at| at.device != *device);
         }
     }
@@ -113,7 +114,7 @@ impl ParamStore {
         ranks: &[Endpoint],
         copies: Vec<AnyTensor>,
     ) -> Option<Vec<AnyTensor>> {
-        let mut slots = lock(&self.0);
+        let mut slots = self.0.lock();
         let len = slots.len().max(position + 1);
         slots.resize(len, None);
         let (id, tensor) = (source.id, source.tensor.clone().without_autodiff());
@@ -132,7 +133,7 @@ impl ParamStore {
         let (transport, away) = (collective.transport, &collective.ranks[HOME + 1..]);
         let mut slots = self.current_slots(&wanted, collective)?;
         // Stale copies go before their successors come.
-        lock(&self.0).clone_from(&slots);
+        self.0.lock().clone_from(&slots);
 
         let lacks =
             |slot: &Option<Slot>, rank| slot.as_ref().is_none_or(|slot| slot.on(rank).is_none());
@@ -166,7 +167,7 @@ impl ParamStore {
             }
             // Calls from other threads will use these copies.
             transport.hand_over(&ranks[HOME + 1..])?;
-            lock(&self.0).clone_from(&slots);
+            self.0.lock().clone_from(&slots);
         }
         let copies = |slot: &Slot| away.iter().map(|rank| slot.on(rank).cloned()).collect();
         Ok(slots.iter().map(|slot| copies(slot.as_ref()?)).collect())
@@ -179,7 +180,7 @@ impl ParamStore {
         collective: Collective<'_>,
     ) -> Result<Vec<Option<Slot>>, Error> {
         let Collective { ranks, transport } = collective;
-        let old = lock(&self.0).clone();
+        let old = self.0.lock().clone();
         // A tensor keeps its id when layers are added before it, and its position when it is loaded.
         let by_id: HashMap<_, _> = old.iter().flatten().map(|slot| (slot.id, slot)).collect();
         let mut slots = vec![None; wanted.len()];

@@ -1,16 +1,17 @@
 //! What a wrapper keeps from call to call.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
+use parking_lot::Mutex;
 
 use super::{Copies, ParamStore, Placement, Templates};
 use crate::compat::fingerprint;
 use crate::error::Error;
 use crate::params::{AnyTensor, overwrite, visited_tensors};
-use crate::runtime::{HOME, Mesh, Stage, lock};
+use crate::runtime::{HOME, Mesh, Stage};
 
 /// What is known of one state of a module. It is replaced whenever the module can have changed, and
 /// only the store is passed on. A version number would not do: two clones that diverge would count
@@ -53,25 +54,25 @@ impl<M> Replicas<M> {
     /// Stops trusting what is on a device that has failed.
     pub(crate) fn forget(&self, device: &Device) {
         self.forget_constants();
-        *lock(&self.copies) = None;
-        lock(&self.by_rank).clear();
+        *self.copies.lock() = None;
+        self.by_rank.lock().clear();
         self.store.forget(device);
     }
 
     /// Has the plain `Tensor` fields sent again. A tracked one's copy lasts for one backward pass.
     pub(crate) fn forget_constants(&self) {
-        *lock(&self.templates) = None;
+        *self.templates.lock() = None;
     }
 }
 
 impl<M: Module> Replicas<M> {
     pub(crate) fn placement(&self, module: &M, mesh: &Mesh) -> Result<Arc<Placement>, Error> {
-        if let Some(known) = lock(&self.placement).clone() {
+        if let Some(known) = self.placement.lock().clone() {
             return Ok(known);
         }
         let survey = || Placement::new(module, mesh.endpoints(), &mesh.transport);
         let placement = Arc::new(mesh.stage(Stage::Replicate, &[], survey)?);
-        *lock(&self.placement) = Some(placement.clone());
+        *self.placement.lock() = Some(placement.clone());
         Ok(placement)
     }
 
@@ -88,10 +89,10 @@ impl<M: Module> Replicas<M> {
             values[*index] = Some(copies[HOME].clone().into_flat());
         }
         let (module, next) = (overwrite(module.clone(), values), self.successor(false));
-        *lock(&next.placement) = Some(placement.clone());
+        *next.placement.lock() = Some(placement.clone());
         let ranks = &placement.topology.ranks;
         if ranks.len() > 1 {
-            let (visited, mut all) = (visited_tensors(&module), lock(&self.copies).clone());
+            let (visited, mut all) = (visited_tensors(&module), self.copies.lock().clone());
             for Updated { index, copies } in updated {
                 match (
                     next.store.insert(index, &visited[index], ranks, copies),
@@ -101,7 +102,7 @@ impl<M: Module> Replicas<M> {
                     _ => all = None,
                 }
             }
-            *lock(&next.copies) = all;
+            *next.copies.lock() = all;
         }
         (module, next)
     }
@@ -117,7 +118,7 @@ impl<M: Module> Replicas<M> {
         if placement.topology.ranks.len() == 1 {
             return Ok(Arc::default());
         }
-        let kept = || lock(&self.copies).clone();
+        let kept = || self.copies.lock().clone();
         if let Some(copies) = kept() {
             return Ok(copies);
         }
@@ -129,7 +130,7 @@ impl<M: Module> Replicas<M> {
             let all = placement.topology.all();
             let made =
                 placement.copies((&module, &all), |_| false, &self.store, &mesh.transport)?;
-            Ok(lock(&self.copies).insert(Arc::new(made)).clone())
+            Ok(self.copies.lock().insert(Arc::new(made)).clone())
         })?
     }
 
@@ -145,13 +146,13 @@ impl<M: Module> Replicas<M> {
         }
         let away = &used[HOME + 1..];
         let known = || {
-            if let Some(all) = lock(&self.copies).clone() {
+            if let Some(all) = self.copies.lock().clone() {
                 return Some(select(
                     &all,
                     &Vec::from_iter(away.iter().map(|rank| rank - 1)),
                 ));
             }
-            let by_rank = lock(&self.by_rank);
+            let by_rank = self.by_rank.lock();
             let each: Vec<_> = away
                 .iter()
                 .map(|rank| by_rank.get(rank))
@@ -174,7 +175,7 @@ impl<M: Module> Replicas<M> {
                 .iter()
                 .enumerate()
                 .map(|(at, &rank)| (rank, select(&made, &[at])));
-            lock(&self.by_rank).extend(each);
+            self.by_rank.lock().extend(each);
             Ok(Arc::new(made))
         })?
     }
@@ -193,7 +194,7 @@ impl<M: Module> Replicas<M> {
         // Running state can change its size, and a template's would then not fit.
         let sizes = || Vec::from_iter(statistics[HOME].iter().flatten().map(Tensor::dims));
         let current = || fingerprint(&(module, sizes()));
-        let kept = lock(&self.templates).as_ref().map(|(known, kept)| {
+        let kept = self.templates.lock().as_ref().map(|(known, kept)| {
             let copy = |rank: &usize| Some((*rank, kept.get(rank)?.clone()));
             (*known, Vec::from_iter(used.iter().filter_map(copy)))
         });
@@ -209,7 +210,7 @@ impl<M: Module> Replicas<M> {
                 placement.assemble((module, &ranks), &statistics, &[], &copies, transport)?;
             if made.has_constants {
                 transport.hand_over(&placement.topology.endpoints(&lacking))?;
-                let (current, mut kept) = (current(), lock(&self.templates));
+                let (current, mut kept) = (current(), self.templates.lock());
                 kept.take_if(|(known, _)| *known != current);
                 let (_, kept) = kept.get_or_insert((current, BTreeMap::new()));
                 kept.extend(made.modules.clone());

@@ -2,12 +2,12 @@
 
 use std::any::TypeId;
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::tensor::Device;
+use parking_lot::Mutex;
 
 use super::ParamStore;
-use crate::runtime::lock;
 
 /// The copies of an input that has been absent for this many calls are dropped.
 const CALLS_KEPT: u32 = 16;
@@ -32,21 +32,22 @@ pub(crate) struct SharedStores(Mutex<HashMap<SharedKey, Kept>>);
 
 impl SharedStores {
     pub(crate) fn get(&self, key: SharedKey) -> Arc<ParamStore> {
-        let mut stores = lock(&self.0);
+        let mut stores = self.0.lock();
         let kept = stores.entry(key).or_default();
         kept.calls_since_use = 0;
         kept.store.clone()
     }
 
     pub(crate) fn count_call(&self) {
-        lock(&self.0).retain(|_, kept| {
+        self.0.lock().retain(|_, kept| {
             kept.calls_since_use += 1;
             kept.calls_since_use <= CALLS_KEPT
         });
     }
 
     pub(crate) fn forget(&self, device: &Device) {
-        lock(&self.0)
+        self.0
+            .lock()
             .values()
             .for_each(|kept| kept.store.forget(device));
     }

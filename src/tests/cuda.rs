@@ -8,7 +8,7 @@ fn every_path_keeps_the_rules_on_two_to_eight_cards() {
         check_training(&DataParallelConfig::new(), devices(Kind::Cuda, cards));
         let fake = check_training(&ring(), devices(Kind::Cuda, cards));
         // The links of one ring, and those from the home.
-        let pairs = &lock(&fake.world).pairs;
+        let pairs = &fake.world.lock().pairs;
         assert!(
             pairs.iter().all(|&[a, b]| a == 1 || b == a + 1),
             "{pairs:?}"
@@ -26,7 +26,7 @@ fn replicas_that_share_a_card_hand_their_work_over() {
 #[test]
 fn cards_in_different_pairs_transfer_at_the_same_time() {
     let fake = check_training(&ring(), devices(Kind::Cuda, 8));
-    assert!(lock(&fake.world).most_in_flight >= 3);
+    assert!(fake.world.lock().most_in_flight >= 3);
 }
 
 #[test]

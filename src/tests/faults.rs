@@ -23,7 +23,7 @@ fn at_every_moment(
     let mut moments = (0..).step_by(stride);
     while let Some(moment) = moments.next() {
         let (model, fake) = wrap(&config, Net::new(), devices(kind, 4));
-        lock(&fake.world).refuses_inboxes = refuses_inboxes;
+        fake.world.lock().refuses_inboxes = refuses_inboxes;
         let before = state(&model);
         fake.fail_after(moment, victim, fault);
         let outcome = gradients(&model, &fake, path);

@@ -18,7 +18,6 @@ use burn::prelude::*;
 
 use crate::compat::Kind;
 use crate::runtime::fake::{Call, Fake};
-use crate::runtime::lock;
 use crate::{
     DataParallel, DataParallelConfig, Error, Exchange, Loss, NamedTensors, ShardedOptimizer,
     Shared, SyncBatchNorm,
@@ -94,7 +93,7 @@ fn wrap<M: Module>(
 }
 
 fn take_calls(fake: &Fake) -> Vec<Call> {
-    std::mem::take(&mut lock(&fake.world).calls)
+    std::mem::take(&mut fake.world.lock().calls)
 }
 
 fn state(module: &impl Module) -> NamedTensors {

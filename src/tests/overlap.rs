@@ -256,7 +256,7 @@ fn a_device_may_fail_at_any_moment() {
             fake.fail_after(moment, 2, fault);
             let outcome = step(&mut trainer, &fake, STRAIGHT);
             fake.assert_sound();
-            if lock(&fake.world).countdown.is_some() {
+            if fake.world.lock().countdown.is_some() {
                 assert!(moment > 20);
                 break;
             }

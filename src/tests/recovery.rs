@@ -64,7 +64,7 @@ fn a_server_may_die_or_stop_at_any_moment_of_a_step() {
             let (mut trainer, fake) = running(wrapper, &recovering(), 3);
             fake.fail_after(moment, victim, fault);
             let first = step(&mut trainer, &fake).unwrap();
-            if lock(&fake.world).countdown.is_some() {
+            if fake.world.lock().countdown.is_some() {
                 assert!(moment > 20);
                 break;
             }

@@ -7,7 +7,7 @@ use super::DataParallel;
 use crate::batch::{Gather, Scatter, Tracking};
 use crate::engine::{ClosureId, Loss, Pump, Step, Total, closure_id, reduce};
 use crate::error::Error;
-use crate::runtime::{Graphs, lock};
+use crate::runtime::Graphs;
 
 impl<M: Module> DataParallel<M> {
     /// Splits `batch`, runs `f` and its backward pass on each replica, and combines the losses and
@@ -88,7 +88,7 @@ impl<M: Module> DataParallel<M> {
             };
             let home = &call.placement.topology.home().device;
             let loss = Tensor::from_data([total.loss], (home, total.dtype));
-            lock(&self.engine.proven).extend(closure);
+            self.engine.proven.lock().extend(closure);
             Ok(Step {
                 loss,
                 grads: self.commit(call, grads),

@@ -7,7 +7,6 @@ use burn::module::Module;
 
 use super::{DataParallel, Watch};
 use crate::error::{Error, catch};
-use crate::runtime::lock;
 
 /// A change that waits for the model's owner.
 pub(super) struct Edit<M> {
@@ -52,9 +51,9 @@ impl<M: Module + 'static> Watch<M> {
             // The editor need not listen.
             let _ = editor.send(result.map_err(|message| Error::Panic { stage, message }));
         };
-        let edits = lock(&self.0).edits.upgrade();
+        let edits = self.0.lock().edits.upgrade();
         if let Some(edits) = edits {
-            lock(&edits).push(Edit {
+            edits.lock().push(Edit {
                 apply: Box::new(apply),
                 _watch: Box::new(self.clone()),
             });

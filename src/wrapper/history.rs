@@ -10,11 +10,12 @@
 //! makes a step from the owner's gradients.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 use super::Snapshot;
 use super::edit::Edit;
-use crate::runtime::lock;
 
 /// What a wrapper has to tell.
 #[derive(Clone, Copy, PartialEq)]
@@ -85,7 +86,8 @@ impl<M> History<M> {
     pub(super) fn untrained(&self) -> Self {
         let copy = self.clone();
         copy.trained.store(false, Relaxed);
-        lock(&copy.links)
+        copy.links
+            .lock()
             .iter_mut()
             .for_each(|link| link.edits = None);
         copy
@@ -94,12 +96,14 @@ impl<M> History<M> {
     pub(super) fn note_training(&self) {
         self.trained.store(true, Relaxed);
         self.trained_by.store(self.id, Relaxed);
-        for link in lock(&self.links)
+        for link in self
+            .links
+            .lock()
             .iter_mut()
             .filter(|link| link.edits.is_none())
         {
             link.edits = link.followed.upgrade().map(|watch| {
-                let watch = &mut *lock(&watch);
+                let watch = &mut *watch.lock();
                 let edits = watch.edits.upgrade().unwrap_or_default();
                 watch.edits = Arc::downgrade(&edits);
                 edits
@@ -111,10 +115,10 @@ impl<M> History<M> {
     pub(super) fn take_edits(&self, is_step: bool) -> Vec<Edit<M>> {
         let source = is_step.then(|| self.trained_by.load(Relaxed));
         let take = |(watch, _): (Arc<Mutex<Followed<M>>>, u64)| {
-            let watch = lock(&watch);
+            let watch = watch.lock();
             let is_ours = [None, Some(self.id), source].contains(&watch.owner);
             let edits = watch.edits.upgrade().filter(|_| is_ours)?;
-            Some(std::mem::take(&mut *lock(&edits)))
+            Some(std::mem::take(&mut *edits.lock()))
         };
         self.watches()
             .into_iter()
@@ -151,8 +155,8 @@ impl<M> History<M> {
     /// The watch that this wrapper owns, which is made if there is none.
     pub(super) fn watch(&self, snapshot: Snapshot<M>) -> Arc<Mutex<Followed<M>>> {
         let mut watches = self.watches().into_iter();
-        if let Some((owned, _)) = watches.find(|(watch, _)| lock(watch).owner == Some(self.id)) {
-            lock(&owned).snapshot = snapshot;
+        if let Some((owned, _)) = watches.find(|(watch, _)| watch.lock().owner == Some(self.id)) {
+            owned.lock().snapshot = snapshot;
             return owned;
         }
         let edits = Arc::default();
@@ -164,7 +168,7 @@ impl<M> History<M> {
             edits: Arc::downgrade(&edits),
         }));
         let followed = Arc::downgrade(&watch);
-        lock(&self.links).push(Link {
+        self.links.lock().push(Link {
             followed,
             edits: Some(edits),
             version: 0,
@@ -176,11 +180,11 @@ impl<M> History<M> {
     /// the others.
     fn watches(&self) -> Vec<(Arc<Mutex<Followed<M>>>, u64)> {
         let mut watches = Vec::new();
-        lock(&self.links).retain(|link| {
+        self.links.lock().retain(|link| {
             let Some(watch) = link.followed.upgrade() else {
                 return false;
             };
-            let Followed { owner, version, .. } = *lock(&watch);
+            let Followed { owner, version, .. } = *watch.lock();
             let is_current = owner == Some(self.id) || version == link.version;
             watches.extend(is_current.then_some((watch, version)));
             is_current
@@ -191,7 +195,7 @@ impl<M> History<M> {
     fn tell(&self, news: News, snapshot: impl Fn() -> Option<Snapshot<M>>) {
         for (watch, version) in self.watches() {
             let snapshot = snapshot();
-            let watch = &mut *lock(&watch);
+            let watch = &mut *watch.lock();
             // The owner may be dropped before its clone starts to train.
             if watch.owner.is_none() && news == News::Step && watch.version == version {
                 watch.owner = Some(self.id);
@@ -232,7 +236,7 @@ impl<M> Clone for History<M> {
         copy.trained_by = self.trained_by.load(Relaxed).into();
         let link = |(watch, version)| {
             let followed = Arc::downgrade(&watch);
-            let links = lock(&self.links);
+            let links = self.links.lock();
             let own = links.iter().find(|link| link.followed.ptr_eq(&followed));
             Link {
                 edits: own.and_then(|link| link.edits.clone()),
@@ -248,7 +252,7 @@ impl<M> Clone for History<M> {
 impl<M> Drop for History<M> {
     fn drop(&mut self) {
         for (watch, _) in self.watches() {
-            let watch = &mut *lock(&watch);
+            let watch = &mut *watch.lock();
             watch.disown(self.id);
             if watch.owner == Some(self.id) {
                 // One that has made a step comes first, and then the one that changed last.

@@ -6,20 +6,21 @@
 
 use std::collections::VecDeque;
 use std::iter::Fuse;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
-use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use burn::module::Module;
 use burn::tensor::StreamId;
+use parking_lot::Mutex;
 
 use super::DataParallel;
 use crate::batch::{Gather, Measure, Scatter};
 use crate::engine::{Engine, Spread};
 use crate::error::{Error, catch};
-use crate::runtime::{STACK_BYTES, lock};
+use crate::runtime::STACK_BYTES;
 
 const LANES_PER_REPLICA: usize = 2;
 
@@ -136,14 +137,14 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
             let is_dropped = stream.is_dropped.clone();
             let lane = move || {
                 let (inbox, f) = &*shared;
-                let next = || lock(inbox).recv().ok();
+                let next = || inbox.lock().recv().ok();
                 let spares = &model.engine.spare_streams;
-                let stream = lock(spares).pop().unwrap_or_else(StreamId::current);
+                let stream = spares.lock().pop().unwrap_or_else(StreamId::current);
                 while let Some((batch, output)) = next().filter(|_| !is_dropped.load(Relaxed)) {
                     // Nobody is left to tell if the stream has gone.
                     let _ = output.send(stream.executes(|| model.run_in_lane(batch, f)));
                 }
-                lock(spares).push(stream);
+                spares.lock().push(stream);
             };
             let builder = thread::Builder::new().name(format!("lane-{index}"));
             let lane = builder.stack_size(STACK_BYTES).spawn(lane);

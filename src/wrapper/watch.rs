@@ -1,13 +1,14 @@
 //! Looking at a model that a trainer owns.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
 
 use burn::module::Module;
+use parking_lot::Mutex;
 
 use super::DataParallel;
 use super::history::{Followed, News};
-use crate::runtime::lock;
 
 /// A model as it was between two optimizer steps.
 #[derive(Clone, Debug)]
@@ -27,12 +28,16 @@ pub struct Watch<M>(pub(super) Arc<Mutex<Followed<M>>>);
 impl<M: Module> Watch<M> {
     /// The model after its latest update, or its last state if it is gone.
     pub fn snapshot(&self) -> Snapshot<M> {
-        let Snapshot { model, step } = lock(&self.0).snapshot.clone();
+        let Snapshot { model, step } = self.0.lock().snapshot.clone();
         // Clones share running statistics; `valid` makes new ones.
         let model = model.valid();
         Snapshot { model, step }
     }
 }
+
+// A snapshot is replaced whole, so a panic cannot leave half of one.
+impl<M> UnwindSafe for Watch<M> {}
+impl<M> RefUnwindSafe for Watch<M> {}
 
 impl<M> Clone for Watch<M> {
     fn clone(&self) -> Self {
@@ -42,7 +47,7 @@ impl<M> Clone for Watch<M> {
 
 impl<M> fmt::Debug for Watch<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let step = lock(&self.0).snapshot.step;
+        let step = self.0.lock().snapshot.step;
         f.debug_struct("Watch").field("step", &step).finish()
     }
 }

@@ -6,16 +6,17 @@ mod pulse;
 mod watchdog;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use burn::remote::{ConnectError, RemoteHost};
 use burn::tensor::{Device, Tensor};
+use parking_lot::Mutex;
 
 use self::pulse::Lifeline;
 use crate::compat::{Address, quieten, release_socket};
 use crate::error::{OPERATION_FAILED, catch};
-use crate::runtime::{Calls, DEFAULT_TIMEOUT, deadline, lock};
+use crate::runtime::{Calls, DEFAULT_TIMEOUT, deadline};
 
 const TOKEN: &str = "BURN_REMOTE_TOKEN";
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
@@ -57,7 +58,7 @@ impl Server {
 
     /// The entry that `is_it` picks, which `new` makes if there is none.
     fn find(is_it: impl Fn(&Self) -> bool, new: impl FnOnce() -> Arc<Self>) -> Arc<Self> {
-        let mut servers = lock(&SERVERS);
+        let mut servers = SERVERS.lock();
         let known = servers.iter().find(|server| is_it(server)).cloned();
         known.unwrap_or_else(|| servers.push_mut(new()).clone())
     }
@@ -72,7 +73,7 @@ impl Server {
     }
 
     fn add(self: &Arc<Self>, new: &[Device]) {
-        let mut devices = lock(&self.devices);
+        let mut devices = self.devices.lock();
         if devices.is_empty() {
             watchdog::start(self.clone());
         }
@@ -90,7 +91,7 @@ impl Server {
                 && !server.is_replaced.load(Relaxed)
         };
         let server = Self::find(is_current, || Self::new(address.renamed(), true));
-        let known = lock(&server.devices).clone();
+        let known = server.devices.lock().clone();
         if known.iter().any(|device| answers(device).is_err()) {
             server.replace(&known);
             return Self::connect(address);
@@ -163,7 +164,7 @@ impl Server {
 
     /// Sees to it that none of these calls, and no drop of a tensor, waits here for ever.
     pub(crate) fn watch(&self, calls: &Arc<Calls>) {
-        let (all, timeout) = &mut *lock(&self.users);
+        let (all, timeout) = &mut *self.users.lock();
         all.retain(|calls| calls.strong_count() > 0);
         all.push(Arc::downgrade(calls));
         *timeout = calls.timeout;
@@ -171,10 +172,10 @@ impl Server {
 
     /// Why the session of `device` has closed, if it is a user's.
     pub(crate) fn why_closed(device: &Device) -> Option<String> {
-        let has_it = |server: &&Arc<Self>| lock(&server.devices).contains(device);
-        let server = lock(&SERVERS).iter().find(has_it)?.clone();
+        let has_it = |server: &&Arc<Self>| server.devices.lock().contains(device);
+        let server = SERVERS.lock().iter().find(has_it)?.clone();
         if server.was_hung_up.load(Relaxed) {
-            let timeout = lock(&server.users).1;
+            let timeout = server.users.lock().1;
             return Some(format!(
                 "it did not answer within {timeout:?}, so it was disconnected"
             ));

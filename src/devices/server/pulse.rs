@@ -5,11 +5,11 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::sync::Mutex;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use crate::compat::Address;
-use crate::runtime::lock;
 
 const REQUEST: &[u8] = b"HEAD / HTTP/1.1\r\nHost: worker\r\n\r\n";
 
@@ -64,17 +64,17 @@ pub(super) struct Lifeline(Mutex<Option<TcpStream>>);
 
 impl Lifeline {
     pub(super) fn attach(&self, peers: &[SocketAddr], patience: Duration) {
-        *lock(&self.0) = ask(peers, patience).ok();
+        *self.0.lock() = ask(peers, patience).ok();
     }
 
     pub(super) fn cut(&self) {
-        *lock(&self.0) = None;
+        *self.0.lock() = None;
     }
 
     /// Whether that process still runs. One that is ending may answer first, so this waits a little.
     pub(super) fn holds(&self) -> bool {
         const PATIENCE: Duration = Duration::from_millis(200);
-        let mut line = lock(&self.0);
+        let mut line = self.0.lock();
         let Some(stream) = &mut *line else {
             return false;
         };

@@ -6,15 +6,16 @@
 //! for the whole timeout, it closes the connection.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::Server;
 use super::pulse::{Pulse, ping, resolve};
 use crate::compat::hang_up;
 use crate::error::catch;
-use crate::runtime::lock;
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -32,10 +33,10 @@ pub(super) fn start(server: Arc<Server>) {
 fn write_now_and_then(server: &Server, since: &Mutex<Option<Instant>>) {
     while !server.is_replaced.load(Relaxed) {
         thread::sleep(TICK);
-        let devices = lock(&server.devices).clone();
-        *lock(since) = Some(Instant::now());
+        let devices = server.devices.lock().clone();
+        *since.lock() = Some(Instant::now());
         let _ = catch(|| devices.iter().try_for_each(|device| device.flush()));
-        *lock(since) = None;
+        *since.lock() = None;
     }
 }
 
@@ -45,11 +46,11 @@ fn watch(server: &Server, writing: &Mutex<Option<Instant>>) {
     let mut silent_since = None;
     while !server.is_replaced.load(Relaxed) {
         thread::sleep(TICK);
-        let (users, timeout) = lock(&server.users).clone();
+        let (users, timeout) = server.users.lock().clone();
         // Each wait, with how long it has lasted and how long it may.
         let calls = users.iter().filter_map(Weak::upgrade);
         let calls = calls.filter_map(|calls| Some((calls.longest()?, calls.timeout)));
-        let write = lock(writing).map(|since| since.elapsed());
+        let write = writing.lock().map(|since| since.elapsed());
         let waits = Vec::from_iter(calls);
         let mut lengths = waits.iter().map(|(length, _)| *length).chain(write);
         if silent_since.is_none() && !lengths.any(|length| length > TICK) {

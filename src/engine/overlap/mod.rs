@@ -19,9 +19,10 @@ mod pump;
 mod tap;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::tensor::StreamId;
+use parking_lot::Mutex;
 
 pub(crate) use order::into_buckets;
 pub(crate) use pump::{Pump, Sink};

@@ -16,7 +16,7 @@ use crate::collective::Sums;
 use crate::engine::tally::{Count, Total};
 use crate::engine::{ClosureId, Engine, PerReplica};
 use crate::error::{Error, catch};
-use crate::runtime::{Stage, lock};
+use crate::runtime::Stage;
 use crate::store::Placement;
 
 /// What takes the buckets, in order. It is told the number of each, and gets sums on the side's ranks that
@@ -50,7 +50,7 @@ impl Pump<'_> {
         } = self;
         let Overlap { orders, stream } = engine.overlap.as_ref().expect("there is a side");
         let (entries, mesh) = (&placement.layout.entries, &engine.mesh);
-        let known = lock(orders).get(&closure).cloned();
+        let known = orders.lock().get(&closure).cloned();
         let plan = known
             .filter(|order| order.additions.len() == entries.len())
             .map(|expected| {
@@ -103,7 +103,9 @@ impl Pump<'_> {
         let order = seen.into_iter().reduce(Order::merge);
         // A pass that only counted has shown nothing.
         let order = order.filter(|order| order.additions.iter().any(|(count, _)| *count > 0));
-        lock(orders).extend(order.map(|order| (closure, Arc::new(order))));
+        orders
+            .lock()
+            .extend(order.map(|order| (closure, Arc::new(order))));
         Ok((done, has_all && !are_final.contains(&false)))
     }
 

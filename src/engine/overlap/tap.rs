@@ -1,11 +1,12 @@
 //! One replica's part: handing each bucket in as soon as its backward pass has filled it.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex};
 
 use burn::module::Module;
 use burn::tensor::StreamId;
+use parking_lot::Mutex;
 
 use super::order::Order;
 use crate::collective::Sums;
@@ -13,7 +14,7 @@ use crate::compat::{Kind, Listener};
 use crate::engine::tally::Count;
 use crate::error::Error;
 use crate::params::{Flat, Values};
-use crate::runtime::{Endpoint, Transport, lock};
+use crate::runtime::{Endpoint, Transport};
 
 /// What the taps of one call go by.
 pub(super) struct Plan {
@@ -90,17 +91,17 @@ impl Tap {
         (earlier, weight): (&Sums, f64),
         counts: Vec<Vec<Count>>,
     ) -> Listener {
-        let (mut state, shared) = (lock(&self.0), self.0.clone());
+        let (mut state, shared) = (self.0.lock(), self.0.clone());
         (state.earlier, state.weight, state.counts) = (earlier.clone(), weight, counts);
         Listener::new(
             net,
-            Box::new(move |entry, grad| lock(&shared).note(entry, grad)),
+            Box::new(move |entry, grad| shared.lock().note(entry, grad)),
         )
     }
 
     /// Hands in the buckets that are left, from the replica's final `sums`.
     pub(crate) fn drain(&self, sums: &Sums, counts: Vec<Vec<Count>>) -> Result<(), Error> {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         (state.earlier, state.counts) = (Sums::default(), counts);
         let Some((plan, _)) = state.outlet.clone() else {
             return Ok(());
@@ -117,14 +118,14 @@ impl Tap {
 
     /// The order that it has seen, and whether what it has handed in was final.
     pub(super) fn finish(self) -> (Order, bool) {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         (std::mem::take(&mut state.order), !state.has_grown_since)
     }
 }
 
 impl Drop for Tap {
     fn drop(&mut self) {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         if let Some((plan, outlet)) = state.outlet.take()
             && state.next.0 < plan.buckets.len()
         {

@@ -1,12 +1,12 @@
 //! Collecting a report.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use burn::tensor::Device;
+use parking_lot::Mutex;
 
 use super::{ReplicaReport, Report, Traffic};
-use crate::runtime::{Endpoint, lock};
+use crate::runtime::Endpoint;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Stage {
@@ -78,7 +78,7 @@ impl Meter {
         let start = Instant::now();
         let result = work();
         finish(&result);
-        let mut report = lock(report);
+        let mut report = report.lock();
         *match stage {
             Stage::Scatter => &mut report.scatter,
             Stage::Replicate => &mut report.replicate,
@@ -94,7 +94,7 @@ impl Meter {
     /// Counts a call in which each replica took so many rows and so much time.
     pub(crate) fn call(&self, rows: &[usize], compute: &[Duration]) {
         let Some(report) = &self.0 else { return };
-        let mut report = lock(report);
+        let mut report = report.lock();
         report.calls += 1;
         for ((replica, &rows), &compute) in report.replicas.iter_mut().zip(rows).zip(compute) {
             replica.rows += rows as u64;
@@ -104,7 +104,7 @@ impl Meter {
 
     pub(crate) fn transfer(&self, ends: [&Endpoint; 2], content: Content, bytes: usize) {
         let Some(report) = &self.0 else { return };
-        let Tally { report, endpoints } = &mut *lock(report);
+        let Tally { report, endpoints } = &mut *report.lock();
         let all = &mut report.traffic;
         for end in ends {
             let known = endpoints.iter().position(|known| known == end);
@@ -133,12 +133,14 @@ impl Meter {
 
     /// Counts time in which gradients and weights travelled while replicas computed.
     pub(crate) fn hide(&self, time: Duration) {
-        self.0.iter().for_each(|report| lock(report).hidden += time);
+        self.0
+            .iter()
+            .for_each(|report| report.lock().hidden += time);
     }
 
     pub(crate) fn warn(&self, warning: &str) {
         let Some(report) = &self.0 else { return };
-        let warnings = &mut lock(report).warnings;
+        let warnings = &mut report.lock().warnings;
         if !warnings.iter().any(|known| known == warning) {
             warnings.push(warning.to_owned());
         }
@@ -146,7 +148,7 @@ impl Meter {
 
     /// Gives the report so far, and starts a new one.
     pub(crate) fn take(&self) -> Option<Report> {
-        let mut current = lock(self.0.as_ref()?);
+        let mut current = self.0.as_ref()?.lock();
         let next = blank(current.replicas.iter().map(|r| r.device.clone()));
         let mut report = std::mem::replace(&mut *current, next).report;
         for replica in &mut report.replicas {

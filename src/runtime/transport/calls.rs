@@ -1,9 +1,9 @@
 //! The work that a wrapper has under way, for the watchdogs of its servers.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use crate::runtime::lock;
+use parking_lot::Mutex;
 
 #[derive(Debug)]
 #[cfg_attr(
@@ -24,7 +24,7 @@ impl Calls {
 
     /// The work counts as under way until the result is dropped.
     pub(super) fn begin(&self) -> Arc<Instant> {
-        let (mut starts, start) = (lock(&self.starts), Arc::new(Instant::now()));
+        let (mut starts, start) = (self.starts.lock(), Arc::new(Instant::now()));
         starts.retain(|start| start.strong_count() > 0);
         starts.push(Arc::downgrade(&start));
         start
@@ -32,7 +32,8 @@ impl Calls {
 
     #[cfg(feature = "remote")]
     pub(crate) fn longest(&self) -> Option<Duration> {
-        lock(&self.starts)
+        self.starts
+            .lock()
             .iter()
             .find_map(Weak::upgrade)
             .map(|start| start.elapsed())

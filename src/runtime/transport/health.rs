@@ -10,7 +10,6 @@ use super::{Endpoint, Transport, distinct};
 use crate::compat::Kind;
 use crate::error::{Error, catch, is_out_of_memory};
 use crate::params::{AnyTensor, Flat};
-use crate::runtime::lock;
 
 const SILENT: &str = "it did not answer within";
 
@@ -40,7 +39,7 @@ impl Transport {
 
     pub(super) fn blame(&self, endpoint: &Endpoint, message: String) -> Error {
         self.suspect(endpoint);
-        let (mut failed, endpoint) = (lock(&self.failed), endpoint.server());
+        let (mut failed, endpoint) = (self.failed.lock(), endpoint.server());
         failed.retain(|known| known != endpoint);
         failed.push(endpoint.clone());
         Error::on_device(&endpoint.device, message)
@@ -55,7 +54,7 @@ impl Transport {
 
     /// The devices that have failed since this was last asked.
     pub(crate) fn take_failed(&self) -> Vec<Endpoint> {
-        std::mem::take(&mut lock(&self.failed))
+        std::mem::take(&mut self.failed.lock())
     }
 
     /// Reads `tensor` to the host, within the timeout.

@@ -10,10 +10,10 @@
 //! ever. So after a hand-over it fetches nothing until the server has answered.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use burn::tensor::Tensor;
+use parking_lot::Mutex;
 
 use super::flight::Hop;
 use super::parcel::Parcel;
@@ -23,7 +23,6 @@ use crate::compat::first_patience;
 use crate::devices::Label;
 use crate::error::Error;
 use crate::params::AnyTensor;
-use crate::runtime::lock;
 
 /// How long a session that has nothing to do is given to answer, before another is opened.
 pub(super) const MOMENT: Duration = Duration::from_millis(100);
@@ -84,7 +83,7 @@ impl Transport {
     pub(crate) fn has_inbox(&self, server: &Endpoint) -> Result<bool, Error> {
         let server = server.server();
         let is_sound = |session: &Session| session.server == *server && session.silences.is_none();
-        let is_known = lock(&self.driver.sessions().idle).iter().any(is_sound);
+        let is_known = self.driver.sessions().idle.lock().iter().any(is_sound);
         Ok(is_known || self.take_inbox(server)?.is_some())
     }
 
@@ -94,18 +93,18 @@ impl Transport {
         taker: &'a Endpoint,
     ) -> Result<Option<Inbox<'a>>, Error> {
         let (pool, server) = (self.driver.sessions(), taker.server());
-        if lock(&pool.refusing).contains(server) {
+        if pool.refusing.lock().contains(server) {
             self.meter.warn(NO_INBOX);
             return Ok(None);
         }
         let is_sound =
             |session: &mut Session| session.server == *server && session.silences.is_none();
-        let idle = lock(&pool.idle).extract_if(.., is_sound).next();
+        let idle = pool.idle.lock().extract_if(.., is_sound).next();
         let session = match idle.or_else(|| self.recover_inbox(server)) {
             Some(session) => session,
             None => {
                 let Some(inbox) = self.open_session(server)? else {
-                    lock(&pool.refusing).push(server.clone());
+                    pool.refusing.lock().push(server.clone());
                     return self.take_inbox(server);
                 };
                 Session {
@@ -137,7 +136,7 @@ impl Transport {
             true => session.silences.is_some(),
             false => session.server.has_the_label_of(server),
         };
-        let suspects = Vec::from_iter(lock(idle).extract_if(.., is_suspect));
+        let suspects = Vec::from_iter(idle.lock().extract_if(.., is_suspect));
         let mut found = None;
         for mut session in suspects {
             // It may have handed something over that its server has not taken yet.
@@ -156,7 +155,7 @@ impl Transport {
             match session.silences {
                 Some(SILENCES_ALLOWED..) => self.driver.retire(&session.inbox),
                 None if found.is_none() && session.server == *server => found = Some(session),
-                _ => lock(idle).push(session),
+                _ => idle.lock().push(session),
             }
         }
         found
@@ -298,6 +297,11 @@ fn cannot_reach(target: &Endpoint, sources: &[&Endpoint]) -> Error {
 impl Drop for Inbox<'_> {
     fn drop(&mut self) {
         (self.expected, self.proof) = (Vec::new(), None);
-        lock(&self.transport.driver.sessions().idle).push(self.session.clone());
+        self.transport
+            .driver
+            .sessions()
+            .idle
+            .lock()
+            .push(self.session.clone());
     }
 }

@@ -23,12 +23,13 @@ mod round;
 mod servers;
 mod side;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use burn::module::Module;
 use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Tensor};
+use parking_lot::Mutex;
 
 pub(crate) use calls::Calls;
 pub(crate) use driver::{BurnDriver, Driver, Endpoint};

@@ -15,12 +15,13 @@
 //! A card has one transfer stream, on which a send waits for its receive. Transfers therefore run in
 //! *waves* in which no card is twice: every other link of a ring, and then the rest.
 
-use std::sync::{Mutex, Once};
+use std::sync::Once;
+
+use parking_lot::Mutex;
 
 use super::flight::Hop;
 use super::{Endpoint, Path, Transport};
 use crate::error::{Error, is_out_of_memory};
-use crate::runtime::lock;
 
 static ISSUE_ORDER: Mutex<()> = Mutex::new(());
 
@@ -51,7 +52,7 @@ pub(super) fn exchange(transport: &Transport, hops: &mut [Hop<'_>]) -> Result<()
         };
         let mut wave: Vec<_> = waiting.extract_if(.., is_free).collect();
 
-        let order = lock(&ISSUE_ORDER);
+        let order = ISSUE_ORDER.lock();
         for hop in &mut wave {
             // The hop keeps its own handle on the source until the round ends.
             hop.arrived = Some(transport.copy(hop.tensor.clone(), hop.source, hop.target)?);

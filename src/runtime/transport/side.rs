@@ -10,7 +10,6 @@ use super::inbox::MOMENT;
 use super::{Endpoint, Transport};
 use crate::compat::Kind;
 use crate::error::Error;
-use crate::runtime::lock;
 
 #[derive(Clone, Debug)]
 pub(super) struct SideSession {
@@ -28,7 +27,8 @@ impl Transport {
         let sides = &self.driver.sessions().sides;
         let find = || {
             let is_it = |side: &&SideSession| side.endpoint.server() == rank && !side.is_suspect;
-            lock(sides)
+            sides
+                .lock()
                 .iter()
                 .find(is_it)
                 .map(|side| side.endpoint.clone())
@@ -38,14 +38,14 @@ impl Transport {
         }
         // Those of the same device under an earlier name are looked at too, since nobody else will.
         let is_old = |side: &mut SideSession| side.endpoint.server().has_the_label_of(rank);
-        let old = Vec::from_iter(lock(sides).extract_if(.., is_old));
+        let old = Vec::from_iter(sides.lock().extract_if(.., is_old));
         for mut side in old {
             side.is_suspect = false;
             match self
                 .start_probe(&side.endpoint)
                 .and_then(|mut probe| probe.wait_for(MOMENT))
             {
-                Ok(_) => lock(sides).push(side),
+                Ok(_) => sides.lock().push(side),
                 Err(_) => self.driver.retire(&side.endpoint),
             }
         }
@@ -57,13 +57,13 @@ impl Transport {
                 },
                 is_suspect: false,
             });
-            lock(sides).extend(opened);
+            sides.lock().extend(opened);
         }
         Ok(find())
     }
 
     pub(super) fn suspect(&self, session: &Endpoint) {
-        for side in lock(&self.driver.sessions().sides).iter_mut() {
+        for side in self.driver.sessions().sides.lock().iter_mut() {
             side.is_suspect |= side.endpoint == *session;
         }
     }

@@ -5,18 +5,19 @@
 
 mod world;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use burn::backend::Flex;
 use burn::tensor::{DType, Device, StreamId, TensorData, read_sync};
+use parking_lot::Mutex;
 
 use self::world::{FakeDevice, Flight, Request, World};
 use super::driver::{Opening, Pending};
 use super::{Driver, Endpoint, Sessions};
 use crate::compat::Kind;
 use crate::params::{AnyTensor, Flat};
-use crate::runtime::{Member, lock};
+use crate::runtime::Member;
 
 pub(crate) use world::Fault;
 
@@ -66,12 +67,12 @@ impl Fake {
 
     /// Gives `device` a fault after so many moments. A transfer and a closure are one moment each.
     pub(crate) fn fail_after(&self, moments: usize, device: usize, fault: Fault) {
-        lock(&self.world).countdown = Some((moments, device, fault));
+        self.world.lock().countdown = Some((moments, device, fault));
     }
 
     /// Takes all faults away, and says whether the one that was set had come.
     pub(crate) fn heal(&self) -> bool {
-        let mut world = lock(&self.world);
+        let mut world = self.world.lock();
         world.flights.clear();
         for device in &mut world.devices {
             *device = FakeDevice {
@@ -85,12 +86,12 @@ impl Fake {
 
     /// Gives `device` a fault now.
     pub(crate) fn fail(&self, device: usize, fault: Fault) {
-        lock(&self.world).devices[device].fault = Some(fault);
+        self.world.lock().devices[device].fault = Some(fault);
     }
 
     /// Starts a new process in the place of each server that has a fault, and says whether there was one.
     pub(crate) fn restart(&self) -> bool {
-        let mut world = lock(&self.world);
+        let mut world = self.world.lock();
         world.countdown = None;
         let failed = world
             .devices
@@ -100,7 +101,7 @@ impl Fake {
     }
 
     fn add_session(&self, like: &Endpoint, server: Option<usize>) -> Endpoint {
-        let devices = &mut lock(&self.world).devices;
+        let devices = &mut self.world.lock().devices;
         devices.push(FakeDevice {
             server,
             ..FakeDevice::default()
@@ -117,7 +118,7 @@ impl Fake {
             return;
         };
         let (id, kind) = (member.endpoint.fake_id, member.endpoint.kind);
-        let (mut world, stream) = (lock(&self.world), StreamId::current());
+        let (mut world, stream) = (self.world.lock(), StreamId::current());
         world.tick();
         if !kind.has_streams() {
             return;
@@ -135,7 +136,7 @@ impl Fake {
 
     #[track_caller]
     pub(crate) fn assert_sound(&self) {
-        let mut world = lock(&self.world);
+        let mut world = self.world.lock();
         world.check_flights();
         let devices = &mut world.devices;
         // A transfer runs when it is first on both its cards.
@@ -171,16 +172,16 @@ impl Fake {
             stream: StreamId::current(),
             start: Instant::now(),
             is_probe,
-            is_behind_fetch: lock(&self.world).devices[from].fetching_from.is_some(),
+            is_behind_fetch: self.world.lock().devices[from].fetching_from.is_some(),
         };
-        lock(&self.world).calls.push(Call::Read {
+        self.world.lock().calls.push(Call::Read {
             from,
             bytes: tensor.bytes(),
         });
         let world = self.world.clone();
         Box::new(move |patience| {
             let since = Instant::now();
-            while !lock(&world).answers(&request)? {
+            while !world.lock().answers(&request)? {
                 if since.elapsed() >= patience {
                     return Ok(None);
                 }
@@ -191,7 +192,7 @@ impl Fake {
     }
 
     fn send_by_nccl(&self, tensor: &AnyTensor, from: usize, to: usize, id: usize) {
-        let (mut world, stream) = (lock(&self.world), StreamId::current());
+        let (mut world, stream) = (self.world.lock(), StreamId::current());
         let refused = matches!(tensor.dtype(), DType::I16 | DType::U16 | DType::Flex32);
         let (source, target) = (&world.devices[from], &world.devices[to]);
         let rules = [
@@ -229,7 +230,7 @@ impl Fake {
         world.devices[from].transfer_stream.push_back(id);
         drop(world);
         std::thread::sleep(Duration::from_micros(50));
-        lock(&self.world).devices[to].transfer_stream.push_back(id);
+        self.world.lock().devices[to].transfer_stream.push_back(id);
     }
 }
 
@@ -245,7 +246,7 @@ impl Driver for Fake {
     }
 
     fn expect_transfer(&self, source: &Endpoint, target: &Endpoint) {
-        let (mut world, stream) = (lock(&self.world), StreamId::current());
+        let (mut world, stream) = (self.world.lock(), StreamId::current());
         world.tick();
         world.check_flights();
         let others = &world.devices[source.fake_id].computing;
@@ -269,7 +270,7 @@ impl Driver for Fake {
 
     fn copy(&self, tensor: AnyTensor, source: &Endpoint, target: &Endpoint) -> AnyTensor {
         let (from, to, bytes) = (source.fake_id, target.fake_id, tensor.bytes());
-        let mut world = lock(&self.world);
+        let mut world = self.world.lock();
         if world.host(from) == world.host(to) && from != to {
             if source.main.is_none() && world.host(from) != from {
                 world.hand_over(from, to);
@@ -301,7 +302,7 @@ impl Driver for Fake {
 
     fn upload(&self, data: TensorData, target: &Endpoint) -> AnyTensor {
         let (to, bytes) = (target.fake_id, data.as_bytes().len());
-        lock(&self.world).calls.push(Call::Upload { to, bytes });
+        self.world.lock().calls.push(Call::Upload { to, bytes });
         AnyTensor::from_data(data, &target.device)
     }
 
@@ -316,7 +317,7 @@ impl Driver for Fake {
     /// On CUDA it orders nothing.
     fn flush(&self, endpoint: &Endpoint) -> Result<(), String> {
         if endpoint.kind == Kind::Wgpu {
-            let device = &mut lock(&self.world).devices[endpoint.fake_id];
+            let device = &mut self.world.lock().devices[endpoint.fake_id];
             device.queued.remove(&StreamId::current());
             device.computing.remove(&StreamId::current());
         }
@@ -328,13 +329,13 @@ impl Driver for Fake {
     }
 
     fn open_session(&self, server: &Endpoint) -> Opening {
-        let refuses = lock(&self.world).refuses_inboxes;
+        let refuses = self.world.lock().refuses_inboxes;
         let inbox = (!refuses).then(|| self.add_session(server, Some(server.fake_id)));
         Box::new(move |_| Ok(Some(inbox.clone())))
     }
 
     fn reconnect(&self, lost: &Endpoint) -> Option<Endpoint> {
-        let is_back = lock(&self.world).devices[lost.fake_id].is_restarted;
+        let is_back = self.world.lock().devices[lost.fake_id].is_restarted;
         is_back.then(|| self.add_session(lost, None))
     }
 }
