@@ -6,11 +6,11 @@ use std::path::PathBuf;
 
 use burn::tensor::Device;
 
-use crate::devices::{Label, MAX_REPLICAS};
+pub(crate) const MAX_REPLICAS: usize = 1024;
 
 /// Why a call failed. The message names the cause and the cure.
 ///
-/// A failed call leaves the model, its running statistics and its workers as they were.
+/// A failed call leaves the model, its running statistics and its optimizer as they were.
 ///
 /// `Debug` gives the message too, so that `unwrap` and a `main` that returns the error show the cure.
 #[derive(thiserror::Error)]
@@ -59,33 +59,41 @@ pub enum Error {
     },
 
     /// A replica panicked. If several did, this is the one with the lowest index.
-    #[error("replica {index} on {} panicked: {message}", Label(device))]
+    #[error("replica {index} on {name} panicked: {message}")]
     #[non_exhaustive]
     Replica {
         /// The replica's place in the device list.
         index: usize,
         /// The replica's device.
         device: Box<Device>,
+        /// That device as messages print it, such as `cuda:1`.
+        name: String,
         /// The panic's message.
         message: String,
     },
 
-    /// A device ran out of memory, lost its connection or did not answer in time.
-    #[error("{} failed: {message}; {}", Label(device), device_cure(message))]
+    /// A device has failed. `kind` says whether it can still be used.
+    #[error("{name} failed: {message}; {}", kind.cure())]
     #[non_exhaustive]
     Device {
         /// The device at fault.
         device: Box<Device>,
+        /// That device as messages print it, such as `cuda:1`.
+        name: String,
+        /// What has happened to it.
+        kind: FaultKind,
         /// What the back end reported.
         message: String,
     },
 
     /// A device has taken with it something that a [`Trainer`](crate::Trainer) cannot do without.
-    #[error("{} failed: {message}; {}", Label(device), cure)]
+    #[error("{name} failed: {message}; {cure}")]
     #[non_exhaustive]
     Unrecoverable {
         /// The device that failed.
         device: Box<Device>,
+        /// That device as messages print it, such as `cuda:1`.
+        name: String,
         /// What the back end reported.
         message: String,
         /// What is lost, and how to go on from a checkpoint.
@@ -214,12 +222,39 @@ pub enum Error {
         cause: String,
     },
 
-    /// An earlier step of a sharded optimizer failed part of the way through.
+    /// The record that a sharded optimizer was given could not be read.
     #[error(
-        "the optimizer's state was lost when an earlier step failed; restore it with \
+        "the optimizer has no state, since its record could not be read; give it another through \
          `load_record`, or make a new optimizer"
     )]
     OptimizerStateLost,
+}
+
+/// What has happened to the device of an [`Error::Device`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FaultKind {
+    /// It has died, or has not answered within the timeout. Go on without it.
+    Lost,
+    /// It is sound, but was given more than it can hold.
+    OutOfMemory,
+    /// It is sound, but an operation has failed on it, and would fail again.
+    Panicked,
+}
+
+impl FaultKind {
+    fn cure(self) -> &'static str {
+        match self {
+            Self::Lost => "if it is gone, go on without it through `set_devices`",
+            Self::OutOfMemory => {
+                "it is out of memory, so use `with_micro_batch`, or give it less through `with_shares`"
+            }
+            Self::Panicked => {
+                "mend the operation; if it ran on a worker, the worker's log has the panic, and you \
+                 connect anew through `parse_devices` and `set_devices`"
+            }
+        }
+    }
 }
 
 impl fmt::Debug for Error {
@@ -231,7 +266,7 @@ impl fmt::Debug for Error {
 impl Error {
     /// The device that failed, or on which a replica panicked.
     ///
-    /// A panic may be a bug in the closure. Only [`Error::Device`] is a reason to give a device up.
+    /// A panic may be a bug in the closure. Only [`FaultKind::Lost`] is a reason to give a device up.
     pub fn device(&self) -> Option<&Device> {
         match self {
             Self::Replica { device, .. }
@@ -266,13 +301,6 @@ impl Error {
             false => Err(Self::Mismatch { problems }),
         }
     }
-
-    pub(crate) fn on_device(device: &Device, message: impl Into<String>) -> Self {
-        Self::Device {
-            device: Box::new(device.clone().without_autodiff()),
-            message: message.into(),
-        }
-    }
 }
 
 fn field_cure(nearest: Option<&str>, known: &[&str]) -> String {
@@ -292,32 +320,6 @@ fn first_lines(problems: &[String]) -> String {
     Vec::from_iter(shown.iter().cloned().chain(more)).join("\n  ")
 }
 
-/// Back ends report a lack of memory only in words: CubeCL's, CUDA's, wgpu's and LibTorch's.
-pub(crate) fn is_out_of_memory(message: &str) -> bool {
-    let letters = message.to_ascii_lowercase().replace([' ', '_'], "");
-    let signs = [
-        "outofmemory",
-        "outofdevicememory",
-        "can'tallocate",
-        "buffertoobig",
-    ];
-    signs.iter().any(|sign| letters.contains(sign))
-}
-
-/// The message for a server that still runs, though its session has closed.
-pub(crate) const OPERATION_FAILED: &str = "an operation panicked there, which closed its session";
-
-fn device_cure(message: &str) -> &'static str {
-    if is_out_of_memory(message) {
-        "it is out of memory, so use `with_micro_batch`, or give it less through `with_shares`"
-    } else if message == OPERATION_FAILED {
-        "the worker's log has the panic; mend that, and connect anew through `parse_devices` and \
-         `set_devices`"
-    } else {
-        "if it is gone, go on without it through `set_devices`"
-    }
-}
-
 /// Runs `work`, and returns the message of its panic if it has one.
 pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
@@ -328,4 +330,12 @@ pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
     let text = payload.downcast_ref::<&str>().copied();
     let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
     text.unwrap_or("(the panic carries no text)").to_owned()
+}
+
+/// Runs a `stage` of a call on this thread, and makes an error of its panic.
+pub(crate) fn catch_stage<T>(
+    stage: &'static str,
+    work: impl FnOnce() -> Result<T, Error>,
+) -> Result<T, Error> {
+    catch(work).unwrap_or_else(|message| Err(Error::Panic { stage, message }))
 }

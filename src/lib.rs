@@ -50,6 +50,8 @@
 mod batch;
 mod collective;
 mod compat;
+mod derives;
+mod device_list;
 mod devices;
 mod engine;
 mod error;
@@ -57,33 +59,46 @@ mod exchange;
 mod expose;
 mod file;
 mod nn;
+mod optim;
 mod params;
+mod recovery;
+// The tests run its protocol on fake workers.
+#[cfg(any(feature = "remote", all(test, feature = "flex")))]
+mod remote;
+mod report;
 mod runtime;
-mod store;
+mod step;
+mod tensor;
 #[cfg(all(test, feature = "flex"))]
 mod tests;
 mod trainer;
+mod transport;
+mod weights;
 mod wrapper;
 
-#[doc(hidden)]
-pub use batch::derive_support;
-pub use batch::derives::{Expose, Gather, Scatter};
 pub use batch::{
     Along, Apart, Gather, Join, Kept, Mean, Measure, Rows, Samples, Scatter, Shard, Shared, Split,
     Sum, gather, scatter,
 };
-pub use devices::{available_devices, parse_devices};
-pub use engine::{Loss, Step, parallel_apply};
-pub use error::Error;
+#[doc(hidden)]
+pub use derives::derive_support;
+pub use derives::{Expose, Gather, Scatter};
+pub use device_list::parse_devices;
+pub use devices::available_devices;
+pub use engine::{Loss, Step, Workers, parallel_apply};
+pub use error::{Error, FaultKind};
 pub use exchange::{Exchange, Imported, NamedTensors};
 pub use expose::{Expose, FieldInfo};
 #[cfg(feature = "flex")]
 pub use nn::SyncBatchNorm;
 pub use nn::{Reduce, all_reduce};
-pub use runtime::{ReplicaReport, Report, Traffic, Workers};
-pub use store::replicate;
-pub use trainer::{ShardedOptimizer, Trainer, TrainerConfig, Update};
-pub use wrapper::{DataParallel, DataParallelConfig, Forward, NotWrapped, Snapshot, Watch};
+pub use report::{ReplicaReport, Report, Traffic};
+pub use step::Update;
+pub use trainer::{Trainer, TrainerConfig};
+pub use weights::replicate;
+pub use wrapper::{
+    DataParallel, DataParallelConfig, Forward, NotWrapped, ShardedOptimizer, Snapshot, Watch,
+};
 
 /// The code in the manual is tested with the rest.
 #[cfg(all(doctest, feature = "flex", feature = "train"))]

@@ -119,10 +119,8 @@ impl<T: Send> Scatter for Kept<T> {
                  `scatter` and `Samples` do not do; make it inside the closure instead",
             ));
         }
-        if stream != StreamId::current() {
-            let devices = split.pieces.iter().map(|piece| &piece.endpoint);
-            stream.executes(|| split.transport.hand_over(devices))?;
-        }
-        Ok(self.values.into_iter().map(Self::new).collect())
+        let devices = split.pieces.iter().map(|piece| &piece.endpoint);
+        let values = || Ok(self.values.into_iter().map(Self::new).collect());
+        split.transport.queue_after(stream, devices, values).wait()
     }
 }

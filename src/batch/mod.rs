@@ -4,8 +4,8 @@
 mod tuples;
 
 mod burn_types;
-pub mod derive_support;
-pub(crate) mod derives;
+pub(crate) mod support;
+
 mod field_path;
 mod gather;
 mod kept;
@@ -13,7 +13,6 @@ mod markers;
 mod scatter;
 mod shard;
 
-use field_path::FieldPath;
 pub(crate) use gather::{Cut, Leaf, Meaning, Tracking, join, leaves};
 pub use gather::{Gather, Join, gather};
 pub use kept::Kept;
@@ -22,3 +21,5 @@ pub use markers::{Along, Apart, Mean, Rows, Samples, Shared, Sum};
 pub use scatter::{Measure, Scatter, Split, scatter};
 pub(crate) use scatter::{Piece, by_share, plan_pieces, plan_shards};
 pub use shard::Shard;
+
+use self::field_path::FieldPath;

@@ -2,8 +2,8 @@
 
 use burn::tensor::Device;
 
-use crate::compat::SharedGraph;
-use crate::runtime::{Endpoint, ReplicaId};
+use crate::devices::Endpoint;
+use crate::runtime::{ReplicaId, SharedGraph};
 
 /// A part of a batch, or what a replica computed from it.
 ///
@@ -42,24 +42,8 @@ impl<T> Shard<T> {
 
     /// Parts the value from what describes it.
     pub(crate) fn open(self) -> (T, Shard<()>) {
-        let Self {
-            value,
-            rows,
-            weight,
-            device,
-            endpoint,
-            replica,
-            graph,
-        } = self;
-        let empty = Shard {
-            value: (),
-            rows,
-            weight,
-            device,
-            endpoint,
-            replica,
-            graph,
-        };
-        (value, empty)
+        let mut value = None;
+        let empty = self.map(|taken| value = Some(taken));
+        (value.expect("`map` has been given it"), empty)
     }
 }

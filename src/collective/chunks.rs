@@ -124,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn a_tiny_bucket_packs_less_and_cuts_no_finer() {
+    fn a_tiny_limit_packs_less_and_cuts_no_finer() {
         let expected: [&[usize]; 3] = [&[1, 1], &[100], &[50]];
         assert_eq!(lens(&plan(&[1, 150, 1], 8, 400, false)), expected);
     }

@@ -7,8 +7,9 @@ use super::schedule::{Move, Route, Schedule};
 use super::unpack::{Unpacker, pack};
 use super::{Buffers, Collective, tuning};
 use crate::error::Error;
-use crate::params::AnyTensor;
-use crate::runtime::{Content, HOME};
+use crate::report::Content;
+use crate::runtime::HOME;
+use crate::tensor::AnyTensor;
 
 /// A tensor, and the rank that owns it.
 pub(crate) struct Owned {
@@ -61,7 +62,7 @@ impl Collective<'_> {
         }
         let chunks = plan_chunks(&items, sizes);
         let schedule = Schedule::all_gather(&owners(&chunks), self.ranks.len(), route);
-        let mut copies = Copies::new(&tensors, &items, &chunks, self.ranks.len());
+        let mut copies = Copier::new(&tensors, &items, &chunks, self.ranks.len());
         self.run(&schedule, content, &mut copies)?;
         let all_ranks = |item| {
             (0..self.ranks.len())
@@ -108,9 +109,9 @@ impl Collective<'_> {
         target: impl Fn(usize) -> usize,
     ) -> Result<Vec<AnyTensor>, Error> {
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
-        let sizes = tuning::sizes(usize::MAX, self.ranks, self.transport.bucket_bytes);
+        let sizes = tuning::sizes(usize::MAX, self.ranks, self.transport.chunk_bytes);
         let chunks = plan_chunks(&items, sizes);
-        let mut copies = Copies::new(&tensors, &items, &chunks, self.ranks.len());
+        let mut copies = Copier::new(&tensors, &items, &chunks, self.ranks.len());
         let schedule = schedule(&owners(&chunks), self.ranks.len());
         self.run(&schedule, content, &mut copies)?;
         let arrived = |(index, item): (usize, &Item)| copies.take(index, target(item.owner));
@@ -122,25 +123,23 @@ pub(super) fn owners(chunks: &[Chunk]) -> Vec<usize> {
     chunks.iter().map(|chunk| chunk.owner).collect()
 }
 
-struct Copies<'a> {
+struct Copier<'a> {
     originals: &'a [Owned],
     items: &'a [Item],
     chunks: &'a [Chunk],
     /// The chunks that a rank has yet to pass on, by chunk and rank.
     in_transit: HashMap<(usize, usize), AnyTensor>,
-    /// The chunks that have arrived and are still to be unpacked, each with its rank.
-    packed: Vec<(usize, usize, AnyTensor)>,
     arrived: Vec<Unpacker<'a>>,
 }
 
-impl<'a> Copies<'a> {
+impl<'a> Copier<'a> {
     fn new(originals: &'a [Owned], items: &'a [Item], chunks: &'a [Chunk], ranks: usize) -> Self {
         Self {
             originals,
             items,
             chunks,
             in_transit: HashMap::new(),
-            packed: Vec::new(),
+
             arrived: (0..ranks).map(|_| Unpacker::new(items)).collect(),
         }
     }
@@ -152,7 +151,7 @@ impl<'a> Copies<'a> {
     }
 }
 
-impl Buffers for Copies<'_> {
+impl Buffers for Copier<'_> {
     fn send(&mut self, chunk: usize, from: usize, is_last: bool) -> Option<AnyTensor> {
         let data = self.in_transit.remove(&(chunk, from)).unwrap_or_else(|| {
             let parts = self.chunks[chunk].segments.iter().map(|segment| {
@@ -174,13 +173,7 @@ impl Buffers for Copies<'_> {
         if is_sent_on {
             self.in_transit.insert((chunk, to), data.clone());
         }
-        self.packed.push((chunk, to, data));
-    }
-
-    fn meanwhile(&mut self, _: &[Move], _: &[Move]) {
         let outlasts = |item: usize| self.originals[item].outlasts;
-        for (chunk, rank, data) in self.packed.drain(..) {
-            self.arrived[rank].add(&self.chunks[chunk], data, outlasts);
-        }
+        self.arrived[to].add(&self.chunks[chunk], data, outlasts);
     }
 }

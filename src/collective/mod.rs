@@ -8,29 +8,33 @@
 //! | `chunks`, `unpack` | tensors to chunks, and back |
 //! | `tuning` | which route, and how large the chunks are |
 //! | `schedule` | the moves of each round, as plain data |
-//! | `copy`, `reduce` | what a rank does with a chunk: keep it, or add to it |
-//! | `partial`, `local_sum` | weighted sums, and those of replicas that share a rank |
+//! | `copy`, `reduce_scatter` | what a rank does with a chunk: keep it, or add to it |
+//! | `partial`, `reduce` | weighted sums, and the sum of all replicas' gradients |
 
 mod chunks;
 mod copy;
-mod local_sum;
+
 mod partial;
 mod reduce;
+mod reduce_scatter;
 mod schedule;
 mod tuning;
 mod unpack;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 pub(crate) use copy::Owned;
-pub(crate) use local_sum::{add_within_ranks, balance};
 pub(crate) use partial::{Addends, Sums};
-pub(crate) use reduce::Summand;
+pub(crate) use reduce::{RankedSums, balance, reduce, reduce_to_home};
+pub(crate) use reduce_scatter::Summand;
 
 use self::schedule::{Move, Schedule};
+use crate::devices::Endpoint;
 use crate::error::Error;
-use crate::params::AnyTensor;
-use crate::runtime::{Content, Endpoint, Group, Rounds, Transfer, Transport};
+use crate::report::Content;
+use crate::runtime::Executor;
+use crate::tensor::AnyTensor;
+use crate::transport::{Transfer, Transport};
 
 /// The ranks that take part in a collective, the home first, and how they are reached.
 #[derive(Clone, Copy)]
@@ -39,11 +43,11 @@ pub(crate) struct Collective<'a> {
     pub(crate) transport: &'a Transport,
 }
 
-impl<'a> From<Group<'a>> for Collective<'a> {
-    fn from(group: Group<'a>) -> Self {
+impl<'a> From<Executor<'a>> for Collective<'a> {
+    fn from(executor: Executor<'a>) -> Self {
         Self {
-            ranks: &group.topology.ranks,
-            transport: &group.mesh.transport,
+            ranks: &executor.topology.ranks,
+            transport: &executor.mesh.transport,
         }
     }
 }
@@ -55,9 +59,6 @@ trait Buffers {
 
     /// Takes what has arrived. With `is_sent_on`, `send` will be asked for it later.
     fn receive(&mut self, step: Move, data: AnyTensor, is_sent_on: bool);
-
-    /// Does what can be done while `round` is under way, so that it does not hold up the `next`.
-    fn meanwhile(&mut self, round: &[Move], next: &[Move]);
 }
 
 impl Collective<'_> {
@@ -76,42 +77,26 @@ impl Collective<'_> {
                 .entry((moves[0].chunk, moves[0].from))
                 .or_default() += 1;
         }
-        let senders: HashSet<_> = sends_left.keys().copied().collect();
-        let receive =
-            |buffers: &mut dyn Buffers, made: &[Move], arrivals: Vec<(usize, AnyTensor)>| {
-                for (number, data) in arrivals {
-                    let step = made[number];
-                    buffers.receive(step, data, senders.contains(&(step.chunk, step.to)));
-                }
-            };
-
-        let (mut rounds, mut made) = (Rounds::new(self.transport, Some(content)), Vec::new());
-        buffers.meanwhile(&[], schedule.rounds.first().map_or(&[], Vec::as_slice));
-        for (index, round) in schedule.rounds.iter().enumerate() {
+        for round in &schedule.rounds {
+            let (mut sent, mut made) = (Vec::new(), Vec::new());
             for moves in transfers(round) {
                 let Move { chunk, from, .. } = moves[0];
-                let source = &self.ranks[from];
-                let targets: Vec<_> = moves.iter().map(|step| &self.ranks[step.to]).collect();
-                receive(buffers, &made, rounds.make_way(source, &targets)?);
                 let left = sends_left.entry((chunk, from)).or_default();
                 *left -= 1;
                 if let Some(tensor) = buffers.send(chunk, from, *left == 0) {
                     made.extend_from_slice(moves);
-                    rounds.add(Transfer {
+                    sent.push(Transfer {
                         tensor,
-                        source,
-                        targets,
-                    })?;
+                        source: &self.ranks[from],
+                        targets: moves.iter().map(|step| &self.ranks[step.to]).collect(),
+                    });
                 }
             }
-            buffers.meanwhile(
-                round,
-                schedule.rounds.get(index + 1).map_or(&[], Vec::as_slice),
-            );
-            receive(buffers, &made, rounds.end_round()?);
+            let arrived = self.transport.round(sent, Some(content)).wait()?;
+            for (step, data) in made.into_iter().zip(arrived) {
+                buffers.receive(step, data, sends_left.contains_key(&(step.chunk, step.to)));
+            }
         }
-        receive(buffers, &made, rounds.finish()?);
-        buffers.meanwhile(&[], &[]);
         Ok(())
     }
 }

@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use burn::tensor::DType;
 
+use crate::devices::Endpoint;
 use crate::error::Error;
-use crate::params::{AnyTensor, Flat, Values, cast, is_half, wide, widen};
-use crate::runtime::{Endpoint, Transport};
+use crate::params::Values;
+use crate::tensor::{AnyTensor, Flat, Tensors, cast, is_half, wide, widen};
+use crate::transport::Transport;
 
 /// A part of a weighted sum. It stands for `scale * tensor`, multiplied out only when it must be.
 #[derive(Clone, Debug)]
@@ -87,7 +89,7 @@ pub(super) fn accumulate(sum: &mut Option<Partial>, term: Partial) {
 
 /// One replica's weighted sum for each entry of a layout.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Sums(pub(super) Vec<Option<Partial>>);
+pub(crate) struct Sums(Vec<Option<Partial>>);
 
 impl Sums {
     /// Adds `weight * values`, where `weight` is positive.
@@ -124,57 +126,36 @@ impl Sums {
         Self(selected)
     }
 
-    /// The same sums on another session of their device.
+    /// Takes the sums from a rank to its background.
     pub(crate) fn pass(
-        mut self,
+        &mut self,
         transport: &Transport,
-        [source, target]: [&Endpoint; 2],
-    ) -> Result<Self, Error> {
-        let passed = transport.pass(
-            self.tensors().map(AnyTensor::from).collect(),
-            source,
-            target,
-        )?;
-        for (sum, tensor) in self.0.iter_mut().flatten().zip(passed) {
+        ends: [&Endpoint; 2],
+    ) -> Result<(), Error> {
+        let mut tensors = self.tensors();
+        transport.pass(tensors.iter_mut(), ends)?;
+        for (sum, tensor) in self.0.iter_mut().flatten().zip(tensors) {
             sum.tensor = tensor.into_flat();
         }
-        Ok(self)
+        Ok(())
     }
 
-    /// The sums of these elements of these entries.
-    pub(crate) fn cut(self, parts: impl Iterator<Item = (usize, Range<usize>)>) -> Self {
-        let cut = |(entry, range): (usize, _)| {
-            let sum = self.0.get(entry)?.clone()?;
-            Some(sum.map(|all| AnyTensor::from(all).slice(range).into_flat()))
-        };
-        Self(parts.map(cut).collect())
+    /// These elements of the sum for `entry`.
+    pub(super) fn slice(&self, entry: usize, range: Range<usize>) -> Option<Partial> {
+        let sum = self.0.get(entry)?.clone()?;
+        Some(sum.map(|all| AnyTensor::from(all).slice(range).into_flat()))
     }
 
-    pub(crate) fn tensors(&self) -> impl Iterator<Item = Flat> {
-        self.0
-            .iter()
-            .flatten()
-            .map(|partial| partial.tensor.clone())
-    }
-
-    /// Sums that have been multiplied out.
-    pub(crate) fn into_values(self) -> Values {
-        self.0.into_iter().map(|sum| Some(sum?.tensor)).collect()
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.iter().all(Option::is_none)
     }
 }
 
 /// The terms of one sum, on one device. Whoever needs the total adds them, on its own thread.
-#[derive(Clone)]
-pub(crate) struct Addends(Vec<Partial>);
+#[derive(Clone, Default)]
+pub(crate) struct Addends(pub(super) Vec<Partial>);
 
 impl Addends {
-    /// Takes the terms of one entry out of `all`.
-    pub(crate) fn take(all: &mut [Sums], entry: usize) -> Self {
-        Self(Vec::from_iter(
-            all.iter_mut().filter_map(|sums| sums.0[entry].take()),
-        ))
-    }
-
     /// The total, in a type that can hold sums. It takes the place of the terms.
     pub(crate) fn total(&mut self) -> Option<Flat> {
         let sum = self.0.drain(..).reduce(Partial::add)?;
@@ -183,14 +164,22 @@ impl Addends {
         self.0.push(Partial::new(total.clone(), 1.0));
         Some(total)
     }
-
-    pub(crate) fn into_total(mut self) -> Option<Flat> {
-        self.total()
-    }
 }
 
 impl From<Option<Flat>> for Addends {
     fn from(total: Option<Flat>) -> Self {
         Self(Vec::from_iter(total.map(|total| Partial::new(total, 1.0))))
+    }
+}
+
+impl Tensors for Partial {
+    fn tensors(&self) -> Vec<AnyTensor> {
+        self.tensor.tensors()
+    }
+}
+
+impl Tensors for Sums {
+    fn tensors(&self) -> Vec<AnyTensor> {
+        self.0.tensors()
     }
 }

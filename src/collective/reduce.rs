@@ -1,187 +1,109 @@
-//! The collectives that add: reduce-scatter and reduce.
-//!
-//! Each rank adds its own part to a chunk as that passes through, so the order of the terms is that
-//! of the schedule, and the same in every run. A rank's tensors are dropped as they are packed, so it
-//! holds one copy of its gradients and a few chunks.
+//! The gradient sum: first among the replicas that share a rank, and then among the ranks.
 
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 
 use burn::tensor::DType;
 
-use super::chunks::{Chunk, Item, plan_chunks};
-use super::copy::owners;
-use super::partial::{Partial, Sums, accumulate};
-use super::schedule::{Move, Schedule};
-use super::unpack::{Unpacker, pack};
-use super::{Buffers, Collective};
+use super::Collective;
+use super::partial::{Addends, Partial, Sums};
+use super::reduce_scatter::Summand;
 use crate::error::Error;
-use crate::params::{AnyTensor, Flat, Values};
-use crate::runtime::{Content, Endpoint};
+use crate::params::{Entry, Values};
+use crate::runtime::{Executor, HOME};
+use crate::tensor::Tensors;
 
-/// A tensor that the ranks add up.
-pub(crate) struct Summand {
-    pub(crate) len: usize,
-    /// The type that it travels in.
-    pub(crate) dtype: DType,
-    /// The rank that gets its total.
-    pub(crate) owner: usize,
-}
+/// Fewer elements than this are added faster than threads wake.
+const WORTH_A_DISPATCH: usize = 1 << 17;
 
-impl Collective<'_> {
-    /// Adds up each summand, taking it out of each rank's `sums`, and leaves the total with its
-    /// owner, in the type that `total_type` gives. If the home owns them all, this is a reduce.
-    ///
-    /// A summand that no rank has a part of has no total, as a parameter that no replica used has no
-    /// gradient.
-    pub(crate) fn reduce_scatter(
-        &self,
-        sums: &mut [Sums],
-        summands: &[Summand],
-        total_type: fn(DType) -> DType,
-    ) -> Result<Values, Error> {
-        let is_used = |&index: &usize| sums.iter().any(|sums| sums.0[index].is_some());
-        let item = |index: usize| {
-            let Summand { len, dtype, owner } = summands[index];
-            let item = Item {
-                len,
-                dtype,
-                owner,
-                is_packable: true,
-            };
-            (len > 0).then_some((index, item))
-        };
-        let (indices, items): (Vec<_>, Vec<_>) =
-            (0..summands.len()).filter(is_used).filter_map(item).unzip();
-        let (route, sizes) = self.choose(&items)?;
-        let chunks = plan_chunks(&items, sizes);
+/// The sums of some replicas, in their order, each with the rank that it is on.
+pub(crate) type RankedSums = Vec<(usize, Sums)>;
 
-        let own = |(sums, endpoint): (&mut Sums, _)| Terms {
-            endpoint,
-            total_type,
-            parts: indices.iter().map(|&index| sums.0[index].take()).collect(),
-            unpacked: items.iter().map(|item| item.len).collect(),
-            added: vec![false; chunks.len()],
-            sums: HashMap::new(),
-        };
-        let mut adder = Adder {
-            items: &items,
-            chunks: &chunks,
-            ranks: sums.iter_mut().zip(self.ranks).map(own).collect(),
-            in_flight: HashMap::new(),
-        };
-        let schedule = Schedule::reduce_scatter(&owners(&chunks), self.ranks.len(), route);
-        self.run(&schedule, Content::Gradients, &mut adder)?;
-
-        let mut unpacker = Unpacker::new(&items);
-        for (index, chunk) in chunks.iter().enumerate() {
-            if let Some(total) = adder.sum_at(index, chunk.owner) {
-                let total = total.divide(1.0, total_type(items[chunk.segments[0].item].dtype));
-                unpacker.add(chunk, total.into(), |_| false);
-            }
-        }
-        let mut totals = vec![None; summands.len()];
-        for (index, total) in indices.into_iter().zip(unpacker.tensors) {
-            totals[index] = total.map(AnyTensor::into_flat);
-        }
-        Ok(totals)
-    }
-}
-
-/// One rank's part in the sums.
-struct Terms<'a> {
-    endpoint: &'a Endpoint,
+/// Brings the terms of each summand to its owner. Totals that have travelled have the type that
+/// `total_type` gives. A summand of a parameter that no replica used has no terms.
+pub(crate) fn reduce(
+    executor: Executor<'_>,
+    sums: RankedSums,
+    summands: &[Summand],
     total_type: fn(DType) -> DType,
-    /// Its own term of each item, until all of that has been packed.
-    parts: Vec<Option<Partial>>,
-    /// The elements of each item that are still to be packed.
-    unpacked: Vec<usize>,
-    /// Whether its own terms of each chunk have been packed.
-    added: Vec<bool>,
-    /// The sum so far of each chunk that it holds.
-    sums: HashMap<usize, Partial>,
-}
-
-impl Terms<'_> {
-    /// The rank's own terms of `chunk`, with zeros for those that it lacks.
-    fn pack(&mut self, chunk: &Chunk, items: &[Item]) -> Option<Partial> {
-        let present = chunk.segments.iter().flat_map(|s| &self.parts[s.item]);
-        let weight = present.map(|part| part.weight).reduce(f64::max)?;
-        let parts = chunk.segments.iter().map(|segment| {
-            let (item, range) = (segment.item, segment.range.clone());
-            let dtype = (self.total_type)(items[item].dtype);
-            self.unpacked[item] -= range.len();
-            let part = match self.unpacked[item] {
-                0 => self.parts[item].take(),
-                _ => self.parts[item].clone(),
-            };
-            AnyTensor::Float(match part {
-                Some(part) => part
-                    .map(|all| AnyTensor::from(all).slice(range).into_flat())
-                    .divide(weight, dtype),
-                None => Flat::zeros([range.len()], (&self.endpoint.device, dtype)),
-            })
-        });
-        Some(Partial::new(pack(parts.collect()).into_flat(), weight))
-    }
-}
-
-/// The factors of a sum whose tensor is in a transfer. They stay with the caller.
-struct Factors {
-    scale: f64,
-    weight: f64,
-}
-
-struct Adder<'a> {
-    items: &'a [Item],
-    chunks: &'a [Chunk],
-    ranks: Vec<Terms<'a>>,
-    /// By chunk and sending rank.
-    in_flight: HashMap<(usize, usize), Factors>,
-}
-
-impl Adder<'_> {
-    /// Takes all that `rank` has of the chunk: its own terms, and those that have arrived.
-    fn sum_at(&mut self, chunk: usize, rank: usize) -> Option<Partial> {
-        let terms = &mut self.ranks[rank];
-        match std::mem::replace(&mut terms.added[chunk], true) {
-            true => terms.sums.remove(&chunk),
-            false => terms.pack(&self.chunks[chunk], self.items),
+) -> Result<Vec<Addends>, Error> {
+    let mut involved = BTreeSet::from_iter(summands.iter().map(|summand| summand.owner));
+    let mut by_rank = vec![vec![Addends::default(); summands.len()]; executor.topology.ranks.len()];
+    for (rank, sums) in sums {
+        involved.insert(rank);
+        for (addends, summand) in by_rank[rank].iter_mut().zip(summands) {
+            addends
+                .0
+                .extend(sums.slice(summand.entry, summand.range.clone()));
         }
     }
+    if involved.len() <= 1 {
+        return Ok(by_rank.swap_remove(involved.pop_first().unwrap_or(HOME)));
+    }
+    let add = |(rank, own)| add_up(executor, rank, own, |_, sum| sum);
+    let terms = by_rank
+        .into_iter()
+        .enumerate()
+        .map(add)
+        .collect::<Result<_, _>>()?;
+    let totals = Collective::from(executor).reduce_scatter(terms, summands, total_type)?;
+    Ok(totals.into_iter().map(Addends::from).collect())
 }
 
-impl Buffers for Adder<'_> {
-    fn send(&mut self, chunk: usize, from: usize, _: bool) -> Option<AnyTensor> {
-        let dtype = self.items[self.chunks[chunk].segments[0].item].dtype;
-        let Partial {
-            tensor,
-            scale,
-            weight,
-        } = self.sum_at(chunk, from)?.narrow(dtype);
-        self.in_flight
-            .insert((chunk, from), Factors { scale, weight });
-        Some(tensor.into())
-    }
+/// The total for each of `entries`, at home and in the entry's type.
+pub(crate) fn reduce_to_home(
+    executor: Executor<'_>,
+    sums: RankedSums,
+    entries: &[Entry],
+) -> Result<Values, Error> {
+    let whole = |(entry, of): (usize, &Entry)| Summand {
+        entry,
+        range: 0..of.len,
+        dtype: of.dtype,
+        owner: HOME,
+    };
+    let summands = Vec::from_iter(entries.iter().enumerate().map(whole));
+    let terms = reduce(executor, sums, &summands, std::convert::identity)?;
+    add_up(executor, HOME, terms, |entry, sum| {
+        sum.divide(1.0, entries[entry].dtype)
+    })
+}
 
-    fn receive(&mut self, Move { chunk, from, to }: Move, data: AnyTensor, _: bool) {
-        let factors = self.in_flight.remove(&(chunk, from));
-        let Factors { scale, weight } = factors.expect("what arrives was sent");
-        let mut sum = Some(Partial {
-            tensor: data.into_flat(),
-            scale,
-            weight,
-        });
-        if let Some(own) = self.sum_at(chunk, to) {
-            accumulate(&mut sum, own);
-        }
-        self.ranks[to].sums.extend(sum.map(|sum| (chunk, sum)));
+/// Adds up each of `all`, which are on `rank`, and gives what `finish` makes of its index and its sum.
+/// On a CPU the replicas' threads share the work.
+fn add_up<T: Tensors + Send>(
+    executor: Executor<'_>,
+    rank: usize,
+    all: Vec<Addends>,
+    finish: impl Fn(usize, Partial) -> T + Sync,
+) -> Result<Vec<Option<T>>, Error> {
+    let size = |terms: &Addends| terms.0.get(1).map_or(0, |second| second.tensor.dims()[0]);
+    let sizes = Vec::from_iter(all.iter().map(size));
+    let add =
+        |(at, terms): (usize, Addends)| Some(finish(at, terms.0.into_iter().reduce(Partial::add)?));
+    let all = all.into_iter().enumerate();
+    if !executor.topology.ranks[rank].kind.is_cpu()
+        || sizes.iter().sum::<usize>() < WORTH_A_DISPATCH
+    {
+        return Ok(all.map(add).collect());
     }
+    let replicas = executor.topology.replicas_at(rank);
+    let adders = balance(&sizes, replicas.len())
+        .into_iter()
+        .map(|at| replicas[at]);
+    executor.map(adders.zip(all), |_, own| {
+        Ok(own.into_iter().map(add).collect())
+    })
+}
 
-    fn meanwhile(&mut self, round: &[Move], next: &[Move]) {
-        let receivers = round.iter().map(|step| (step.chunk, step.to));
-        for (chunk, rank) in receivers.chain(next.iter().map(|step| (step.chunk, step.from))) {
-            let sum = self.sum_at(chunk, rank);
-            self.ranks[rank].sums.extend(sum.map(|sum| (chunk, sum)));
-        }
+/// Gives each item to one of `bins`, largest first and each to the emptiest.
+pub(crate) fn balance(sizes: &[usize], bins: usize) -> Vec<usize> {
+    let mut order: Vec<_> = (0..sizes.len()).collect();
+    order.sort_by_key(|&item| std::cmp::Reverse(sizes[item]));
+    let mut loads = vec![0; bins];
+    let mut assigned = vec![0; sizes.len()];
+    for item in order {
+        assigned[item] = (0..bins).min_by_key(|&bin| loads[bin]).unwrap_or(0);
+        loads[assigned[item]] += sizes[item];
     }
+    assigned
 }

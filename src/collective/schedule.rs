@@ -47,9 +47,7 @@ pub(crate) struct Move {
     pub(crate) to: usize,
 }
 
-/// The moves of one round may all run at once. On every route but the direct one, they are listed so
-/// that a rank other than the home sends before it receives, and the moves of one chunk from one rank
-/// are next to each other.
+/// The moves of one round may all run at once. Neighbours with the same chunk and sender make one transfer.
 #[derive(Debug, Default)]
 pub(crate) struct Schedule {
     pub(crate) rounds: Vec<Vec<Move>>,
@@ -63,16 +61,13 @@ impl Schedule {
             Route::Ring => Self::around_ring(owners, ranks),
             Route::Star => Self::through_home(owners, ranks),
             Route::Swarm => Self::in_swarm(owners, ranks),
-            Route::Direct => Self::all_to_all(owners, ranks).home_last(),
+            Route::Direct => Self::all_to_all(owners, ranks),
         }
     }
 
     /// Adds up each chunk over all ranks, and leaves the sum with its owner.
     pub(crate) fn reduce_scatter(owners: &[usize], ranks: usize, route: Route) -> Self {
-        match route {
-            Route::Direct => Self::all_to_all(owners, ranks).reversed().home_last(),
-            _ => Self::all_gather(owners, ranks, route).reversed(),
-        }
+        Self::all_gather(owners, ranks, route).reversed()
     }
 
     /// Takes each chunk from its owner to the home.
@@ -88,15 +83,6 @@ impl Schedule {
             schedule.round(turn).push(Move { chunk, from, to });
         }
         schedule
-    }
-
-    /// What the home sends to a server shares a connection with the orders to that server, and would
-    /// hold them up.
-    fn home_last(mut self) -> Self {
-        for round in &mut self.rounds {
-            round.sort_by_key(|step| step.from == HOME);
-        }
-        self
     }
 
     /// Each rank begins with its next neighbour, so that no two send to the same one at a time.
@@ -207,8 +193,7 @@ impl Schedule {
     }
 }
 
-/// The next round of a swarm, where `held` says for each chunk which ranks have it. The moves form no
-/// cycle, in which one rank would have to receive before it could send.
+/// The next round of a swarm, where `held` says for each chunk which ranks have it.
 fn swarm_round(held: &[Vec<bool>], ranks: usize) -> Vec<Move> {
     let holders = |chunk: usize| held[chunk].iter().filter(|&&holds| holds).count();
     let mut chunks: Vec<_> = (0..held.len())
@@ -218,24 +203,18 @@ fn swarm_round(held: &[Vec<bool>], ranks: usize) -> Vec<Move> {
     let mut neediest: Vec<_> = (0..ranks).collect();
     neediest.sort_by_cached_key(|&rank| held.iter().filter(|holds| holds[rank]).count());
 
-    let (mut sends, mut receives) = (vec![false; ranks], vec![None::<Move>; ranks]);
-    let feeders = |receives: &[Option<Move>], last: usize| {
-        Vec::from_iter(std::iter::successors(receives[last], |step| {
-            receives[step.from]
-        }))
-    };
+    let (mut sends, mut moves) = (vec![false; ranks], Vec::new());
     for chunk in chunks {
         for from in (0..ranks).filter(|&from| held[chunk][from]) {
-            let first = feeders(&receives, from).last().map(|step| step.from);
-            let is_free =
-                |&&to: &&usize| !held[chunk][to] && receives[to].is_none() && Some(to) != first;
-            if let Some(&to) = neediest.iter().find(is_free).filter(|_| !sends[from]) {
-                (sends[from], receives[to]) = (true, Some(Move { chunk, from, to }));
+            let lacking = neediest.iter().position(|&to| !held[chunk][to]);
+            if let Some(at) = lacking.filter(|_| !sends[from]) {
+                let to = neediest.remove(at);
+                sends[from] = true;
+                moves.push(Move { chunk, from, to });
             }
         }
     }
-    let ends = (0..ranks).filter(|&rank| !sends[rank]);
-    ends.flat_map(|end| feeders(&receives, end)).collect()
+    moves
 }
 
 /// Each chunk with its owner, and with how many chunks of that owner come before it.

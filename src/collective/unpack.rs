@@ -1,7 +1,7 @@
 //! Making tensors again from the chunks that arrive.
 
 use super::chunks::{Chunk, Item};
-use crate::params::{AnyTensor, Flat};
+use crate::tensor::{AnyTensor, Flat};
 
 /// The tensors of one rank, as far as they have arrived.
 pub(super) struct Unpacker<'a> {

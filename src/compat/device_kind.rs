@@ -22,7 +22,7 @@ pub(crate) enum Kind {
     CudaWithoutNccl,
     /// Any other CubeCL device, such as a ROCm card. It has real streams, and no transfers of its own.
     OtherGpu,
-    /// Queues work on a server, which can vanish.
+    /// Queues work on a worker, which can vanish.
     Remote,
 }
 
@@ -70,6 +70,14 @@ impl Kind {
     /// Whether work is queued on the caller's stream, and a failure shows only when a result is read.
     pub(crate) fn has_streams(self) -> bool {
         self.is_cube() || self == Self::Remote
+    }
+}
+
+/// The CPU back end, if there is one: what tensors pass through on their way between two devices.
+pub(crate) fn host() -> Option<Device> {
+    cfg_select! {
+        feature = "flex" => Some(Device::flex()),
+        _ => None,
     }
 }
 

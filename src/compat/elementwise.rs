@@ -12,7 +12,7 @@ use burn::tensor::{DType, Shape, Tensor};
 
 use super::{SavedState, loaded_type, step_parameter};
 use crate::error::catch;
-use crate::params::Flat;
+use crate::tensor::Flat;
 
 const SGD: &[&str] = &["momentum.velocity"];
 
@@ -78,7 +78,7 @@ fn has_known_state(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) 
 }
 
 fn steps_alike_in_halves(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> bool {
-    let device = crate::devices::flex().unwrap_or_default();
+    let device = crate::compat::host().unwrap_or_default();
     let start = Flat::from_floats([0.3, -0.7, 1.1, 0.2, -0.4, 0.9, 0.5, -1.3], &device);
     // The second half is large enough to set off any clipping.
     let sizes = Flat::from_floats([1.0, 2.0, 0.5, 3.0, 1e15, 2e15, 3e15, 1e14], &device);

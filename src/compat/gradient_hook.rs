@@ -12,7 +12,7 @@ use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::Tensor;
 use burn::tensor::container::TensorContainer;
 
-use crate::params::Flat;
+use crate::tensor::Flat;
 
 type Container = TensorContainer<GradID>;
 type Peek = fn(&Container, &NodeId) -> Option<Flat>;
@@ -64,7 +64,7 @@ fn node_of<const D: usize>(leaf: Tensor<D>) -> Option<(NodeId, Peek)> {
             if let Ok(leaf) = leaf.clone().try_into_primitive::<Autodiff<$B>>() {
                 let peek: Peek = |container, node| {
                     let grad = container.get::<TensorPrimitive<$B>>(&node.value)?.tensor();
-                    Some(crate::params::flatten(Tensor::<D>::from_primitive::<$B>(
+                    Some(crate::tensor::flatten(Tensor::<D>::from_primitive::<$B>(
                         grad,
                     )))
                 };

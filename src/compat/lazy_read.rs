@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver};
 use burn::tensor::{StreamId, Tensor, TensorData, read_sync};
 
 use crate::error::catch;
-use crate::params::AnyTensor;
+use crate::tensor::AnyTensor;
 
 /// Starts to read `tensor`. If its device never answers, the helper thread is left behind.
 pub(crate) fn read_on_helper_thread(tensor: AnyTensor) -> Receiver<Result<TensorData, String>> {

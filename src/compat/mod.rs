@@ -9,16 +9,10 @@ mod device_kind;
 mod elementwise;
 mod flex_identity;
 mod gradient_hook;
-mod graph_merge;
-#[cfg(feature = "remote")]
-mod hang_up;
-#[cfg(feature = "remote")]
-mod idle_thread;
-mod int_types;
 mod isolate;
+mod label;
 mod layer_settings;
 mod lazy_read;
-mod lost_wakeup;
 mod opengl;
 mod optimizer_mapper;
 mod optimizer_record;
@@ -31,20 +25,14 @@ mod statistic_probe;
 mod torch_threads;
 
 pub(crate) use bool_storage::needs_bool_conversion;
-pub(crate) use device_kind::Kind;
+pub(crate) use device_kind::{Kind, host};
 pub(crate) use elementwise::is_elementwise;
 pub(crate) use flex_identity::share_memory;
 pub(crate) use gradient_hook::Listener;
-pub(crate) use graph_merge::SharedGraph;
-#[cfg(feature = "remote")]
-pub(crate) use hang_up::hang_up;
-#[cfg(feature = "remote")]
-pub(crate) use idle_thread::{quieten, release_socket};
-pub(crate) use int_types::{convert_ints, default_int};
 pub(crate) use isolate::isolate;
+pub(crate) use label::Label;
 pub(crate) use layer_settings::{layer_norm_epsilon, norms_come_first, set_layer_norm_epsilon};
 pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};
-pub(crate) use lost_wakeup::{Fetch, await_fetch, first_patience};
 pub(crate) use opengl::refuse_opengl;
 pub(crate) use optimizer_mapper::is_optimizer;
 pub(crate) use optimizer_record::{SavedState, check_loading, loaded_type};
@@ -64,7 +52,7 @@ mod tests {
         assert!(
             lock.unwrap()
                 .contains("name = \"burn\"\nversion = \"0.22.1\""),
-            "check each file here that has no test, and the fences in runtime/transport/nccl.rs, \
+            "check each file here that has no test, transport/, remote/ and runtime/shared_graph.rs \
              against the new burn; remove what it has fixed"
         );
     }

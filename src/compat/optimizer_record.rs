@@ -11,9 +11,9 @@ use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burn::store::burn_pack::{Reader, Scalar, Tensor, Writer};
 use burn::tensor::{Bytes, DType, Device, Shape};
 
-use crate::devices::Label;
+use super::label::Label;
 use crate::error::{Error, catch};
-use crate::params::Flat;
+use crate::tensor::Flat;
 
 /// The number that says which rank a parameter has.
 const RANK: &str = "__rank";

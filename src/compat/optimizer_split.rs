@@ -11,7 +11,7 @@ use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamGro
 use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::tensor::{Device, Shape, Tensor};
 
-use crate::params::{Flat, flatten, with_rank};
+use crate::tensor::{Flat, flatten, with_ndim};
 
 /// `optimizer` without the state of `group`. It must not step on those parameters again.
 fn without(optimizer: ModuleOptimizer, group: ParamGroup) -> ModuleOptimizer {
@@ -54,7 +54,7 @@ pub(crate) fn step_parameter(
     shape: &Shape,
     operands: [Flat; 2],
 ) -> Flat {
-    with_rank!(shape.num_dims(), |D| {
+    with_ndim!(shape.num_dims(), |D| {
         let [value, grad] = operands.map(|flat| flat.reshape::<D, _>(shape.clone()));
         let mut grads = GradientsParams::new();
         grads.register(id, grad);

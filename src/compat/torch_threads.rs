@@ -1,13 +1,13 @@
-//! Holding LibTorch to a worker's share of the cores.
+//! Holding LibTorch to a replica's cores.
 //!
-//! Left alone, LibTorch starts a thread per core in every worker, and burn has no setting for it.
+//! Left alone, LibTorch starts a thread per core in every replica, and burn has no setting for it.
 
 use std::thread;
 
 use parking_lot::Mutex;
 use rayon::ThreadPool;
 
-pub(crate) fn limit_torch_threads(pool: &ThreadPool, share: usize) {
+pub(crate) fn limit_torch_threads(pool: &ThreadPool, cores: usize) {
     // The limit is per thread, but setting it also sets the default, which a thread adopts on its
     // first call. So each thread makes a call first, and the default is put back afterwards.
     static DEFAULT: Mutex<()> = Mutex::new(());
@@ -16,7 +16,7 @@ pub(crate) fn limit_torch_threads(pool: &ThreadPool, share: usize) {
         let default = tch::get_num_threads();
         pool.install(|| {
             tch::get_num_threads();
-            tch::set_num_threads(share.try_into().unwrap_or(default));
+            tch::set_num_threads(cores.try_into().unwrap_or(default));
         });
         tch::set_num_threads(default);
     };

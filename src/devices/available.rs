@@ -2,8 +2,10 @@
 
 use burn::tensor::Device;
 
+use super::cores;
 use super::gpus::{GPU_BACKENDS, GpuBackend};
-use super::{MAX_REPLICAS, cores};
+use crate::compat::host;
+use crate::error::MAX_REPLICAS;
 
 /// Every GPU of the best enabled back end, or else one CPU replica per core.
 ///
@@ -50,7 +52,7 @@ pub fn available_devices() -> Vec<Device> {
         .filter_map(|backend| Some(backend.cards?()))
         .find(|cards| !cards.is_empty())
         .unwrap_or_else(|| {
-            let cpu = torch_cpu().or_else(flex);
+            let cpu = torch_cpu().or_else(host);
             per_core(cpu.unwrap_or(default))
         })
 }
@@ -86,15 +88,8 @@ fn per_core(device: Device) -> Vec<Device> {
     vec![device; if is_cpu { cores().min(MAX_REPLICAS) } else { 1 }]
 }
 
-pub(crate) fn flex() -> Option<Device> {
-    cfg_select! {
-        feature = "flex" => Some(Device::flex()),
-        _ => None,
-    }
-}
-
 #[allow(deprecated, reason = "burn deprecates its whole LibTorch back end")]
-pub(super) fn torch_cpu() -> Option<Device> {
+pub(crate) fn torch_cpu() -> Option<Device> {
     cfg_select! {
         feature = "tch" => Some(Device::libtorch()),
         _ => None,

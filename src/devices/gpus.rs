@@ -4,16 +4,16 @@ use burn::tensor::Device;
 #[cfg(any(feature = "cuda", feature = "rocm", feature = "wgpu"))]
 use burn::tensor::DeviceType;
 
-pub(super) struct GpuBackend {
+pub(crate) struct GpuBackend {
     /// Its entry in a list of devices.
-    pub(super) name: &'static str,
-    pub(super) feature: &'static str,
+    pub(crate) name: &'static str,
+    pub(crate) feature: &'static str,
     /// What the printed names of its devices contain.
-    pub(super) marker: &'static str,
+    pub(crate) marker: &'static str,
     /// The variables by which users hide some of its cards.
-    pub(super) visibility: &'static [&'static str],
+    pub(crate) visibility: &'static [&'static str],
     /// `None` if the feature is off.
-    pub(super) cards: Option<fn() -> Vec<Device>>,
+    pub(crate) cards: Option<fn() -> Vec<Device>>,
 }
 
 macro_rules! if_enabled {
@@ -26,7 +26,7 @@ macro_rules! if_enabled {
 }
 
 /// In the order of preference.
-pub(super) const GPU_BACKENDS: [GpuBackend; 6] = [
+pub(crate) const GPU_BACKENDS: [GpuBackend; 6] = [
     GpuBackend {
         name: "cuda",
         feature: "cuda",

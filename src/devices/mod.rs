@@ -1,25 +1,18 @@
-//! Finding, naming and checking devices.
+//! Finding and checking devices.
 
 mod available;
+mod endpoint;
 mod gpus;
-mod label;
-mod parse;
-#[cfg(feature = "remote")]
-mod server;
 
 use burn::tensor::Device;
 
 pub use available::available_devices;
-pub(crate) use available::flex;
-pub(crate) use label::Label;
-pub use parse::parse_devices;
-#[cfg(feature = "remote")]
-pub(crate) use server::Server;
+pub(crate) use available::torch_cpu;
+pub(crate) use endpoint::{Endpoint, distinct};
+pub(crate) use gpus::GPU_BACKENDS;
 
-use crate::compat::refuse_opengl;
-use crate::error::{Error, catch};
-
-pub(crate) const MAX_REPLICAS: usize = 1024;
+use crate::compat::{Label, refuse_opengl};
+use crate::error::{Error, FaultKind, MAX_REPLICAS, catch};
 
 /// The cores that this process may use.
 pub(crate) fn cores() -> usize {
@@ -43,7 +36,8 @@ pub(crate) fn collect(devices: impl IntoIterator<Item = Device>) -> Result<Vec<D
 /// Refuses devices on which `Tensor::zeros` and its like would give different types.
 pub(crate) fn check_float_types(devices: &[Device]) -> Result<(), Error> {
     let float_type = |device: &Device| {
-        catch(|| device.settings().float_dtype).map_err(|text| Error::on_device(device, text))
+        catch(|| device.settings().float_dtype)
+            .map_err(|text| Endpoint::new(device).fault(FaultKind::Lost, text))
     };
     for pair in devices.windows(2) {
         let (first, second) = (float_type(&pair[0])?, float_type(&pair[1])?);

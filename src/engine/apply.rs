@@ -3,14 +3,40 @@
 use std::sync::Arc;
 
 use burn::module::Module;
+use burn::tensor::Device;
 
 use crate::batch::Shard;
-use crate::compat::SharedGraph;
+use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::params::{Layout, read};
-use crate::runtime::{Graphs, Member, Rendezvous, Transport, Workers};
+use crate::runtime::{Graphs, Member, Rendezvous, ReplicaThreads, SharedGraph};
+use crate::transport::Transport;
 
-/// Runs `f` on each replica and its shard, the first pair on the first worker and so on.
+/// The threads on which [`parallel_apply`] runs its replicas. Dropping this ends them.
+///
+/// A GPU replica has one thread. CPU replicas divide the cores among them.
+#[derive(Debug)]
+pub struct Workers(ReplicaThreads);
+
+impl Workers {
+    /// Starts the threads of one replica per device. A device may be listed several times.
+    ///
+    /// # Errors
+    ///
+    /// If there are no devices or more than 1,024, or the system refuses a thread.
+    pub fn new(devices: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
+        let devices = crate::devices::collect(devices)?;
+        let endpoints = devices.iter().map(Endpoint::new).collect();
+        ReplicaThreads::new(devices, endpoints).map(Self)
+    }
+
+    /// The device of each replica.
+    pub fn devices(&self) -> &[Device] {
+        &self.0.devices
+    }
+}
+
+/// Runs `f` on each replica and its shard, the first pair on the first device of `workers` and so on.
 ///
 /// Replicas past the last shard sit idle. `f` may borrow from the caller.
 ///
@@ -33,7 +59,7 @@ use crate::runtime::{Graphs, Member, Rendezvous, Transport, Workers};
 /// # Errors
 ///
 /// If there are more shards than replicas or workers, `f` panics, or the call is made from inside
-/// a replica. It waits for every worker first.
+/// a replica. It waits for every replica first.
 pub fn parallel_apply<M: Module, I: Send, O: Send>(
     workers: &Workers,
     replicas: Vec<M>,
@@ -64,11 +90,11 @@ pub fn parallel_apply<M: Module, I: Send, O: Send>(
 
     let rendezvous = Rendezvous::new(shards.len(), Graphs::Joined, false, &transport);
     let jobs = replicas.into_iter().zip(shards).enumerate().collect();
-    workers.run(
+    workers.0.run(
         &transport,
         jobs,
         |index, (replica, shard): (M, Shard<I>)| {
-            let member = Member::new(&rendezvous, index, &workers.endpoints[index]);
+            let member = Member::new(&rendezvous, index, &workers.0.endpoints[index]);
             let output = member.enter(|| shard.map(|x| f(&replica, x)));
             transport.finish(&member.endpoint, false)?;
             Ok(output)

@@ -7,31 +7,34 @@
 use burn::module::Module;
 use burn::tensor::{DType, Tensor};
 
-use super::loss::{Term, check_single};
-use super::overlap::Tap;
-use super::tally::{Count, Tally};
-use crate::batch::Shard;
-use crate::collective::Sums;
+use super::denominators::{Count, Tally};
+use super::loss::{Loss, Term, check_single};
+use super::overlap::{Contribution, GradientHook};
+use crate::batch::{Gather, Shard};
 use crate::compat::Watermark;
 use crate::error::Error;
-use crate::params::{Flat, cast, collect_gradients, widen};
+use crate::params::collect_gradients;
 use crate::runtime::{Graphs, Member, Topic};
+use crate::tensor::{Flat, cast, widen};
 
 /// What the replicas of one call go by.
-pub(crate) struct Rules {
-    pub(crate) since: Watermark,
+#[derive(Clone)]
+pub(super) struct Rules {
     /// Whether to let every forward pass end before a backward pass starts. If a closure uses a
     /// tracked tensor from outside, burn merges the replicas' graphs, and a merge during a backward
     /// pass deadlocks. So a closure is run this way until it has succeeded once.
-    pub(crate) is_careful: bool,
+    pub(super) is_careful: bool,
     /// What the gradients are multiplied by, so that small ones survive in f16.
-    pub(crate) loss_scale: f64,
-    pub(crate) denominators: Denominators,
+    pub(super) loss_scale: f64,
+    pub(super) denominators: Denominators,
+    /// When the current batch began, and the weight of all its shards together.
+    pub(super) since: Watermark,
+    pub(super) batch_weight: f64,
 }
 
 /// What the terms of a loss are divided by, if it has several.
 #[derive(Clone)]
-pub(crate) enum Denominators {
+pub(super) enum Denominators {
     /// Their counts in this batch.
     OfBatch,
     /// Later batches will add to the counts, so the terms are counted and not differentiated.
@@ -39,44 +42,91 @@ pub(crate) enum Denominators {
     Given(Vec<f64>),
 }
 
-pub(super) struct Backward<'a, M> {
+/// What a closure returns for one piece, from which its gradients are made.
+pub(crate) trait Objective {
+    type Output: Gather;
+
+    /// Runs before the closure.
+    fn begin(_member: &Member, _shard: &Shard<()>) {}
+
+    fn differentiate<M: Module>(
+        self,
+        backward: &mut Backward<'_, M>,
+        shard: &Shard<()>,
+    ) -> Result<Self::Output, Error>;
+}
+
+impl<O: Gather> Objective for Loss<O> {
+    type Output = O;
+
+    fn differentiate<M: Module>(
+        self,
+        backward: &mut Backward<'_, M>,
+        shard: &Shard<()>,
+    ) -> Result<O, Error> {
+        backward.add_loss(self.terms, shard).map(|()| self.output)
+    }
+}
+
+pub(crate) struct Backward<'a, M> {
     net: &'a M,
     member: &'a Member,
     rules: &'a Rules,
-    /// The weight of all shards of the batch together.
-    batch_weight: f64,
+    pieces_left: usize,
     /// The losses of the pieces that wait for the denominators.
     held: Vec<Vec<(Flat, Count)>>,
-    pub(super) sums: Sums,
-    tallies: Vec<Tally>,
-    pub(super) pieces_left: usize,
-    pub(super) tap: Option<&'a Tap>,
+    own: &'a mut Contribution,
 }
 
 const HELD: &str = "a loss of several terms with counts of its own keeps the graphs of all \
     micro-batches until the counts are known, which saves no memory";
 
 impl<'a, M: Module> Backward<'a, M> {
-    pub(super) fn new(net: &'a M, member: &'a Member, rules: &'a Rules, batch_weight: f64) -> Self {
+    pub(super) fn new(
+        (net, pieces): (&'a M, usize),
+        member: &'a Member,
+        rules: &'a Rules,
+        own: &'a mut Contribution,
+    ) -> Self {
         Self {
             net,
             member,
             rules,
-            batch_weight,
+            pieces_left: pieces,
             held: Vec::new(),
-            sums: Sums::default(),
-            tallies: Vec::new(),
-            pieces_left: 0,
-            tap: None,
+            own,
         }
     }
 
+    /// Takes the gradients that the model's own code has made of the next piece, for a mean over its shard.
+    #[cfg(feature = "train")]
+    pub(crate) fn add_gradients(&mut self, grads: burn::optim::GradientsParams, shard: &Shard<()>) {
+        // A shard of weight 0 is left out, unless the others' losses reach its rows through shared statistics.
+        let is_reached = shard.weight == 0.0 && self.member.last_result().is_some();
+        let weight = if is_reached { 1.0 } else { shard.weight };
+        if weight > 0.0 {
+            self.own
+                .sums
+                .add(crate::params::take_gradients(self.net, grads), weight);
+        }
+        self.own.tallies.push(Tally {
+            losses: Vec::new(),
+            counts: vec![Count {
+                weight: shard.weight,
+                is_sum: false,
+            }],
+            divided_by: Vec::new(),
+            has_gradients: true,
+            dtype: DType::F32,
+        });
+    }
+
     /// Takes the loss of the next piece.
-    pub(super) fn add(&mut self, mut terms: Vec<Term>, shard: &Shard<()>) -> Result<(), Error> {
+    fn add_loss(&mut self, mut terms: Vec<Term>, shard: &Shard<()>) -> Result<(), Error> {
         for term in &terms {
             check_single("loss", &term.value)?;
         }
-        if self.rules.is_careful && self.tallies.is_empty() && self.held.is_empty() {
+        if self.rules.is_careful && self.own.tallies.is_empty() && self.held.is_empty() {
             self.member.await_forward_passes();
         }
         self.pieces_left -= 1;
@@ -90,7 +140,7 @@ impl<'a, M: Module> Backward<'a, M> {
         let counted = terms.iter().map(count).collect::<Result<_, Error>>()?;
         let known = match &self.rules.denominators {
             Denominators::OfBatch => (terms.iter())
-                .map(|term| term.denominator(self.batch_weight))
+                .map(|term| term.denominator(self.rules.batch_weight))
                 .collect(),
             Denominators::Unknown => return self.tally(counted, &[], false),
             Denominators::Given(given) => Some(given.clone()),
@@ -100,8 +150,8 @@ impl<'a, M: Module> Backward<'a, M> {
         known.map_or(Ok(()), |denominators| self.release(&denominators, false))
     }
 
-    /// The replica's weighted gradients, and the loss of each piece.
-    pub(super) fn finish(mut self) -> Result<(Sums, Vec<Tally>), Error> {
+    /// Differentiates the losses that have waited for their denominators.
+    pub(super) fn finish(mut self) -> Result<(), Error> {
         if let Some(first) = self.held.first() {
             if self.held.len() > 1 {
                 self.member.rendezvous.transport.meter.warn(HELD);
@@ -113,8 +163,7 @@ impl<'a, M: Module> Backward<'a, M> {
                 _ => self.release(&of_batch, is_uneven)?,
             }
         }
-        self.drain(&[])?;
-        Ok((self.sums, self.tallies))
+        self.drain(&[])
     }
 
     /// The denominators of the losses that all replicas hold, and whether any leaves a term out.
@@ -139,45 +188,34 @@ impl<'a, M: Module> Backward<'a, M> {
 
     /// The backward pass of a loss of one term.
     fn differentiate(&mut self, term: Term, shard: &Shard<()>) -> Result<(), Error> {
-        let (grads, count, weight) = match self.member.last_result() {
-            None if self.last_tap().is_some() => match self.count(&term, shard)? {
-                count if count.weight == 0.0 => {
-                    (self.gradients(term.value.clone(), None)?, count, 0.0)
-                }
-                count => {
-                    let tapped = Some((count.weight, &[vec![count]][..]));
-                    (
-                        self.gradients(term.value.clone(), tapped)?,
-                        count,
-                        count.weight,
-                    )
-                }
-            },
-            // Reading a weight waits for the device, so the backward pass is queued first.
-            None => {
-                let grads = self.gradients(term.value.clone(), None)?;
-                self.count(&term, shard)
-                    .map(|count| (grads, count, count.weight))?
-            }
+        let (loss, shared) = (term.value.clone(), self.member.last_result());
+        // Reading a count waits for the device. So unless the backward pass needs it, that is queued first.
+        let needs_count = shared.is_some() || self.last_hook().is_some();
+        let queued = (!needs_count)
+            .then(|| self.gradients(loss.clone(), None))
+            .transpose()?;
+        let count = self.count(&term, shard)?;
+        self.member.set_loss_weight(if count.weight > 0.0 {
+            count.weight
+        } else {
+            1.0
+        });
+        let (grads, weight) = match (queued, shared) {
+            (Some(grads), _) => (grads, count.weight),
             // Through the shared statistics, the rows of a shard that is left out still have a part
             // in the other shards' losses. It joins the backward pass with no loss of its own.
-            Some(shared) => match self.count(&term, shard)? {
-                count if count.weight == 0.0 => {
-                    (self.gradients(shared.sum() * 0.0, None)?, count, 1.0)
-                }
-                count => {
-                    self.member.set_loss_weight(count.weight);
-                    (
-                        self.gradients(term.value.clone(), None)?,
-                        count,
-                        count.weight,
-                    )
-                }
-            },
+            (None, Some(shared)) if count.weight == 0.0 => {
+                (self.gradients(shared.sum() * 0.0, None)?, 1.0)
+            }
+            (None, _) => {
+                let counts = [vec![count]];
+                let early = (count.weight > 0.0).then_some((count.weight, &counts[..]));
+                (self.gradients(loss, early)?, count.weight)
+            }
         };
         let has_gradients = grads.iter().any(Option::is_some);
         if weight > 0.0 {
-            self.sums.add(grads, weight);
+            self.own.sums.add(grads, weight);
         }
         self.drain(&[vec![count]])?;
         self.tally(vec![(term.value, count)], &[], has_gradients)
@@ -207,32 +245,36 @@ impl<'a, M: Module> Backward<'a, M> {
             None => Vec::new(),
         };
         let has_gradients = grads.iter().any(Option::is_some);
-        self.sums.add(grads, 1.0);
+        self.own.sums.add(grads, 1.0);
         self.drain(&counts)?;
         (held.into_iter()).try_for_each(|terms| self.tally(terms, denominators, has_gradients))
     }
 
-    /// The tap, once no more pieces will add to the sums.
-    fn last_tap(&self) -> Option<&Tap> {
-        self.tap
+    /// The hook, once no more pieces will add to the sums.
+    fn last_hook(&self) -> Option<&GradientHook> {
+        self.own
+            .hook
+            .as_ref()
             .filter(|_| self.pieces_left == 0 && self.held.is_empty())
     }
 
     /// The counts of the pieces that have been tallied, and `more`.
     fn counts(&self, more: &[Vec<Count>]) -> Vec<Vec<Count>> {
-        let tallied = self.tallies.iter().map(|tally| &tally.counts);
+        let tallied = self.own.tallies.iter().map(|tally| &tally.counts);
         tallied.chain(more).cloned().collect()
     }
 
     fn drain(&self, counts: &[Vec<Count>]) -> Result<(), Error> {
-        (self.last_tap()).map_or(Ok(()), |tap| tap.drain(&self.sums, self.counts(counts)))
+        (self.last_hook()).map_or(Ok(()), |hook| {
+            hook.drain(&self.own.sums, self.counts(counts))
+        })
     }
 
-    /// `tapped` has the weight of these gradients and the counts of their losses, if they may go early.
+    /// `early` has the weight of these gradients and the counts of their losses, if they may go early.
     fn gradients(
         &self,
         mut root: Flat,
-        tapped: Option<(f64, &[Vec<Count>])>,
+        early: Option<(f64, &[Vec<Count>])>,
     ) -> Result<Vec<Option<Flat>>, Error> {
         if !root.is_tracked() {
             return Ok(Vec::new());
@@ -240,8 +282,8 @@ impl<'a, M: Module> Backward<'a, M> {
         if self.rules.loss_scale != 1.0 {
             root = widen(root) * self.rules.loss_scale;
         }
-        let listener = (self.last_tap().zip(tapped)).map(|(tap, (weight, counts))| {
-            tap.listen(self.net, (&self.sums, weight), self.counts(counts))
+        let listener = (self.last_hook().zip(early)).map(|(hook, (weight, counts))| {
+            hook.listen(self.net, (&self.own.sums, weight), self.counts(counts))
         });
         Ok(collect_gradients(
             self.net,
@@ -268,17 +310,10 @@ impl<'a, M: Module> Backward<'a, M> {
             1 => values.remove(0),
             _ => Tensor::cat(values, 0),
         };
-        let Member {
-            rendezvous,
-            endpoint,
-            ..
-        } = self.member;
-        self.tallies.push(Tally {
-            losses: rendezvous
-                .transport
-                .read_from(values, endpoint)?
-                .iter()
-                .collect(),
+        let transport = &self.member.rendezvous.transport;
+        let losses = transport.read_from(values, &self.member.endpoint)?;
+        self.own.tallies.push(Tally {
+            losses: losses.iter().collect(),
             counts,
             divided_by: divided_by.to_vec(),
             has_gradients,

@@ -5,10 +5,10 @@ use std::ops::Add;
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
 
-use super::tally::Count;
+use super::denominators::Count;
 use crate::batch::Shard;
 use crate::error::Error;
-use crate::runtime::Transport;
+use crate::transport::Transport;
 
 /// One shard's loss, and how it combines with the other shards'.
 ///
@@ -149,13 +149,6 @@ pub(crate) fn check_single(name: &str, tensor: &Tensor<1>) -> Result<(), Error> 
     }
 }
 
-pub(crate) fn unconnected() -> Error {
-    Error::loss(
-        "it depends on no trainable parameter; compute it with the module that the closure \
-         receives, and do not detach it",
-    )
-}
-
 /// The result of a training call, on the home device and detached from autodiff. Only the elements
 /// of a [`Rows`](crate::Rows) arrive as the replicas left them.
 #[derive(Debug)]
@@ -167,4 +160,12 @@ pub struct Step<O = ()> {
     pub grads: GradientsParams,
     /// What the closure passed to [`Loss::with_output`], gathered.
     pub output: O,
+}
+
+/// Tells training closures apart: by their type, and by where they are passed in.
+pub(crate) type ClosureId = (&'static str, &'static std::panic::Location<'static>);
+
+#[track_caller]
+pub(crate) fn closure_id<F>(_: &F) -> ClosureId {
+    (std::any::type_name::<F>(), std::panic::Location::caller())
 }

@@ -8,7 +8,7 @@ use super::balancer::Balancer;
 use crate::batch::{KeptShard, Measure, Piece, plan_pieces};
 use crate::error::Error;
 use crate::runtime::{Booking, Mesh, Request};
-use crate::store::Placement;
+use crate::weights::Placement;
 
 /// The options that decide how batches are split, and the shares as they stand.
 pub(crate) struct Planner {
@@ -27,7 +27,7 @@ pub(crate) enum Spread {
     Whole,
 }
 
-pub(super) struct Plan {
+pub(super) struct ShardPlan {
     /// Whether layers will be in training mode.
     pub(super) is_training: bool,
     min_rows: usize,
@@ -57,7 +57,7 @@ impl Planner {
     }
 
     /// Learns from how long each replica took over its part of `plan`.
-    pub(super) fn observe(&self, plan: &Plan, times: &[Duration]) {
+    pub(super) fn observe(&self, plan: &ShardPlan, times: &[Duration]) {
         if self.is_adaptive && plan.follows_shares {
             self.balancer
                 .lock()
@@ -71,7 +71,7 @@ impl Planner {
         (batch, spread): (&Measure, Spread),
         placement: &Placement,
         mesh: &'a Mesh,
-    ) -> Result<(Plan, Booking<'a>), Error> {
+    ) -> Result<(ShardPlan, Booking<'a>), Error> {
         let (layout, topology) = (&placement.layout, &placement.topology);
         let is_training = layout.autodiff || (layout.flag_on && batch.autodiff);
         // BatchNorm turns one row alone into zeros, without a word.
@@ -98,7 +98,7 @@ impl Planner {
                 (sizes.into_iter().flat_map(pieces).collect(), booking)
             }
         };
-        let mut plan = Plan {
+        let mut plan = ShardPlan {
             is_training,
             min_rows,
             follows_shares: spread == Spread::Split && batch.kept().is_none(),

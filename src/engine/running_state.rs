@@ -4,12 +4,16 @@
 //! element, the model gets that value, bit for bit. Where they do not, it gets their mean by rows,
 //! which is right for a moving average, and a guess for any other rule.
 
+use burn::module::Module;
 use burn::tensor::{DType, Shape, Tensor};
 
 use crate::compat::share_memory;
+use crate::devices::Endpoint;
 use crate::error::Error;
-use crate::params::{AnyTensor, Flat, Replacement, Values, cast};
-use crate::runtime::{Content, Endpoint, Transport};
+use crate::params::{Layout, Replacement, Values, read_state, replace_tensors};
+use crate::report::Content;
+use crate::tensor::{AnyTensor, Flat, Tensors, cast};
+use crate::transport::Transport;
 
 /// All the running state of a module, in one tensor of a type that holds each part exactly.
 #[derive(Clone)]
@@ -33,14 +37,18 @@ impl Packed {
         Self { forms, values }
     }
 
-    /// `state`, which is on `endpoint`, unless it is known to be what it was `before`. Finding that
-    /// out can cost a read, which is worth it only if it `may_be_untouched`.
-    pub(super) fn if_touched(
-        state: Vec<(usize, AnyTensor)>,
+    /// The running state of `module`, which is on `endpoint`, unless it is known to be what it was `before`.
+    /// Finding that out can cost a read, which is worth it only if it `may_be_untouched`.
+    pub(super) fn if_touched<M: Module>(
+        (module, layout): (&M, &Layout),
         before: &Values,
         may_be_untouched: bool,
         (transport, endpoint): (&Transport, &Endpoint),
     ) -> Result<Option<Self>, Error> {
+        if before.is_empty() {
+            return Ok(None);
+        }
+        let state = read_state(module, layout);
         let mut pairs = Vec::new();
         for (index, after) in &state {
             let before = before[*index].clone().map(AnyTensor::from);
@@ -65,33 +73,69 @@ impl Packed {
         [from, to]: [&Endpoint; 2],
         transport: &Transport,
     ) -> Result<Self, Error> {
-        self.values = transport.send_from(self.values, from, to, Some(Content::Statistics))?;
+        self.values = transport
+            .send_from(self.values, from, to, Some(Content::Statistics))
+            .wait()?;
         Ok(self)
     }
 
-    pub(super) fn values(&self) -> Flat {
-        self.values.clone()
+    /// Gives the packed tensor too: if that has been computed, so have its parts.
+    pub(super) fn unpack(self, entries: usize) -> (Flat, NewState) {
+        let (all, mut end) = (AnyTensor::from(self.values.clone()), 0);
+        let parts = self.forms.into_iter().map(|(index, shape, dtype)| {
+            end += shape.num_elements();
+            let part = all
+                .clone()
+                .slice(end - shape.num_elements()..end)
+                .into_flat();
+            (index, AnyTensor::from(cast(part, dtype)).reshape(shape))
+        });
+        (self.values, NewState::new(entries, parts))
+    }
+}
+
+/// The running state that the model is to get, by the index of its entry. By default it is none.
+#[derive(Default)]
+pub(crate) struct NewState(Vec<Option<AnyTensor>>);
+
+impl NewState {
+    pub(crate) fn new(entries: usize, parts: impl Iterator<Item = (usize, AnyTensor)>) -> Self {
+        let mut all = vec![None; entries];
+        parts.for_each(|(index, part)| all[index] = Some(part));
+        Self(all)
     }
 
-    /// The parts, by the index of their entries.
-    pub(super) fn unpack(self, entries: usize) -> Vec<Option<Replacement>> {
-        let (mut parts, mut start) = (vec![None; entries], 0);
-        for (index, shape, dtype) in self.forms {
-            let range = start..start + shape.num_elements();
-            start = range.end;
-            let part = AnyTensor::from(self.values.clone())
-                .slice(range)
-                .into_flat();
-            let tensor = cast(part, dtype).into();
-            parts[index] = Some(Replacement { tensor, shape });
+    pub(super) fn values(&self) -> Values {
+        self.0
+            .iter()
+            .map(|part| Some(part.clone()?.into_flat()))
+            .collect()
+    }
+
+    /// Writes it to `module`, and so to all clones that share its running state.
+    pub(crate) fn write_to<M: Module>(&self, module: &M) {
+        let part = |at: usize| {
+            let tensor = self.0.get(at)?.clone()?;
+            Some(Replacement {
+                shape: tensor.shape(),
+                tensor,
+            })
+        };
+        if !self.0.is_empty() {
+            drop(replace_tensors(module.clone(), self.0.len(), part));
         }
-        parts
+    }
+}
+
+impl Tensors for NewState {
+    fn tensors(&self) -> Vec<AnyTensor> {
+        self.0.tensors()
     }
 }
 
 /// The state that some pieces of a batch have ended with, on one device.
 #[derive(Default)]
-pub(crate) struct Blend {
+pub(super) struct Blend {
     /// That of the pieces which changed it, and their rows.
     pub(super) touched: Option<(Packed, usize)>,
     pub(super) untouched_rows: usize,

@@ -1,12 +1,12 @@
 //! One parallel call, from its input to its commit.
 //!
-//! A call can fail at any point: a closure panics, a card runs out of memory, a server vanishes. The
+//! A call can fail at any point: a closure panics, a card runs out of memory, a worker vanishes. The
 //! model must then be as it was. So everything is prepared on the side, in this order, and only the
 //! last step, which cannot fail, touches the model:
 //!
 //! 1. `begin` books replicas, splits the input, and brings their ranks' copies of the module up to date.
 //! 2. `apply` runs the user's closure on every replica.
-//! 3. `blend` combines their running state, `gather` their outputs, and `reduce` their gradients.
+//! 3. `blend` combines their running state, and `gather` their outputs. Gradients go to the pipeline.
 //! 4. `commit` writes the running state to the model.
 //!
 //! To give up, drop the transaction.
@@ -18,16 +18,18 @@ use burn::module::Module;
 use burn::tensor::DType;
 
 use super::Engine;
-use super::plan::{Plan, Spread};
-use super::reduce::reduce;
-use super::running_state::{Blend, Packed};
+use super::plan::{ShardPlan, Spread};
+use super::replica::{Done, Replica};
+use super::running_state::{Blend, NewState, Packed};
 use crate::batch::{Gather, Measure, Scatter, Shard, Split, Tracking, join};
-use crate::collective::Sums;
-use crate::compat::isolate;
-use crate::error::{Error, catch};
-use crate::params::{Replacement, Role, Values, read_state, replace_tensors};
-use crate::runtime::{Booking, Endpoint, Graphs, Group, HOME, Member, Rendezvous, Stage};
-use crate::store::{Leaves, Placement, Replicas};
+use crate::compat::Watermark;
+use crate::devices::Endpoint;
+use crate::error::{Error, catch_stage};
+use crate::params::{Role, Values, read_state};
+use crate::report::Stage;
+use crate::runtime::{Booking, Graphs, HOME, Member, Rendezvous};
+use crate::tensor::Tensors;
+use crate::weights::{Leaves, Placement, WeightCache};
 
 /// One replica's work: the module on its device, and its shard in one or more pieces.
 pub(crate) struct Job<M, I> {
@@ -38,21 +40,15 @@ pub(crate) struct Job<M, I> {
 /// A value for each replica that got rows, with the index of that replica.
 pub(crate) type PerReplica<T> = Vec<(usize, T)>;
 
-/// What one replica has made of its pieces.
-pub(crate) struct Done<O> {
-    outputs: Vec<Shard<O>>,
-    rank: usize,
-    state: Blend,
-}
-
 pub(crate) struct Transaction<'a> {
     engine: &'a Engine,
     pub(crate) placement: Arc<Placement>,
     /// The running state on each rank as the call found it, and at home as it has become.
     statistics: Vec<Values>,
-    /// The running state that the call leaves, if that may differ.
-    new_state: Option<Vec<Option<Replacement>>>,
-    plan: Plan,
+    new_state: NewState,
+    /// When it began. Older tracked tensors are from outside.
+    pub(crate) since: Watermark,
+    plan: ShardPlan,
     booking: Booking<'a>,
     /// The devices that it has work for.
     ranks: Vec<Endpoint>,
@@ -67,31 +63,22 @@ impl<'a> Transaction<'a> {
     /// Scatters `input`, with its floats cast to `float` if that is given, and replicates `module`.
     pub(crate) fn begin<M: Module, I: Scatter>(
         engine: &'a Engine,
-        (module, replicas): (&M, &Replicas<M>),
+        (module, cache): (&M, &WeightCache<M>),
         (input, spread): (I, Spread),
         graphs: Graphs,
         float: Option<DType>,
     ) -> Result<(Self, PerReplica<Job<M, I>>), Error> {
-        let Engine {
-            mesh,
-            planner,
-            shared,
-            ..
-        } = engine;
-        let (placement, transport) = (replicas.placement(module, mesh)?, &mesh.transport);
-        let Placement {
-            layout, topology, ..
-        } = &*placement;
-        let is_joined = graphs == Graphs::Joined;
+        let (mesh, planner, shared) = (&engine.mesh, &engine.planner, &engine.shared);
+        let (placement, transport) = (cache.placement(module, mesh)?, &mesh.transport);
+        let (layout, topology) = (&placement.layout, &placement.topology);
+        let (is_joined, since) = (graphs == Graphs::Joined, Watermark::now());
         if !is_joined && !layout.has(Role::Trainable) {
             return Err(Error::NotTraining);
         }
         layout.check_untied(module)?;
 
         shared.count_call();
-        let stage = Stage::Scatter.name();
-        let batch = catch(|| Measure::of(&input, is_joined));
-        let batch = batch.unwrap_or_else(|message| Err(Error::Panic { stage, message }))?;
+        let batch = catch_stage(Stage::Scatter.name(), || Measure::of(&input, is_joined))?;
         let (plan, booking) = planner.plan((&batch, spread), &placement, mesh)?;
         // Inference leaves the other devices alone. Training involves them all.
         let used = match layout.is_tracked() {
@@ -107,8 +94,8 @@ impl<'a> Transaction<'a> {
         })?;
         let templates = mesh.stage(Stage::Replicate, &ranks, || {
             match is_joined && layout.is_tracked() {
-                true => placement.link(module, &replicas.store, transport, shards[0].graph.clone()),
-                false => replicas.templates(module, &placement, &used, mesh),
+                true => placement.link(module, &cache.store, transport, shards[0].graph.clone()),
+                false => cache.templates(module, &placement, &used, mesh),
             }
         })?;
 
@@ -130,7 +117,8 @@ impl<'a> Transaction<'a> {
             plan,
             booking,
             ranks,
-            new_state: None,
+            new_state: NewState::default(),
+            since,
             graphs,
             weight,
             placement,
@@ -138,11 +126,11 @@ impl<'a> Transaction<'a> {
         Ok((transaction, jobs))
     }
 
-    /// Runs `work` for each job on its replica's worker, and waits for them all.
+    /// Runs `work` for each job on its replica's threads, and waits for them all.
     pub(crate) fn apply<J: Send, R: Send>(
         &mut self,
         jobs: PerReplica<J>,
-        work: impl Fn(&Self, usize, &Member, J) -> Result<R, Error> + Sync,
+        work: impl Fn(&Replica<'_>, J) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
         let Engine { mesh, planner, .. } = self.engine;
         let is_timed = planner.is_adaptive || mesh.transport.meter.is_on();
@@ -153,10 +141,17 @@ impl<'a> Transaction<'a> {
         let run = |replica, (index, job)| {
             let endpoint = self.placement.topology.endpoint_of(replica);
             let (start, member) = (Instant::now(), Member::new(&rendezvous, index, endpoint));
-            let result = member.enter(|| work(self, replica, &member, job))?;
+            let own = Replica {
+                index: replica,
+                member: &member,
+                placement: &self.placement,
+                statistics: &self.statistics[self.placement.topology.rank_of[replica]],
+                is_training: self.plan.is_training,
+            };
+            let result = member.enter(|| work(&own, job))?;
             mesh.transport.finish(endpoint, is_timed)?;
             if self.booking.finish(replica) {
-                mesh.workers.expect_job(replica);
+                mesh.threads.expect_job(replica);
             }
             Ok((replica, start.elapsed() - member.waited(), result))
         };
@@ -166,70 +161,6 @@ impl<'a> Transaction<'a> {
             result
         };
         Ok(results.into_iter().map(note_time).collect())
-    }
-
-    /// A replica of `template`, which is on `rank`.
-    pub(crate) fn instance<M: Module>(&self, template: &M, rank: usize, leaves: Leaves) -> M {
-        (self.placement).instance(template, &self.statistics[rank], leaves)
-    }
-
-    pub(crate) fn rank_of(&self, replica: usize) -> usize {
-        self.placement.topology.rank_of[replica]
-    }
-
-    /// Runs the user's `closure` on each piece, and then `finish` on what it returns. The pieces share
-    /// the leaves of `net`, and each starts from the running state that the call found.
-    pub(crate) fn each_piece<M: Module, I, T, O>(
-        &self,
-        (replica, member): (usize, &Member),
-        net: &M,
-        pieces: Vec<Shard<I>>,
-        closure: impl Fn(&M, I, &Shard<()>) -> T,
-        mut finish: impl FnMut(T, &Shard<()>) -> Result<O, Error>,
-    ) -> Result<Done<O>, Error> {
-        let (rank, count) = (self.rank_of(replica), pieces.len());
-        let (mut outputs, mut state) = (Vec::new(), Blend::default());
-        for (index, piece) in pieces.into_iter().enumerate() {
-            let (input, shard) = piece.open();
-            let module = self.instance(net, rank, Leaves::AsIs);
-            let returned = member.in_turn(index + 1 == count, || closure(&module, input, &shard));
-            let output = finish(returned, &shard)?;
-            state.add(self.state_of(&module, rank)?, shard.rows)?;
-            outputs.push(shard.map(|()| output));
-        }
-        Ok(Done {
-            outputs,
-            rank,
-            state,
-        })
-    }
-
-    /// Checks that a replica has computed `sums`, before a peer can be left waiting for them.
-    pub(crate) fn confirm(&self, replica: usize, sums: &Sums) -> Result<(), Error> {
-        match &self.placement.topology.ranks[..] {
-            // They go nowhere, and the totals are checked anyway.
-            [_] => Ok(()),
-            _ => (self.engine.mesh.transport)
-                .confirm(self.placement.topology.endpoint_of(replica), sums.tensors()),
-        }
-    }
-
-    /// The running state of a replica on `rank`, unless it is untouched.
-    fn state_of<M: Module>(&self, replica: &M, rank: usize) -> Result<Option<Packed>, Error> {
-        let Placement {
-            layout, topology, ..
-        } = &*self.placement;
-        let before = &self.statistics[rank];
-        if before.is_empty() {
-            return Ok(None);
-        }
-        let on = (&*self.engine.mesh.transport, &topology.ranks[rank]);
-        Packed::if_touched(
-            read_state(replica, layout),
-            before,
-            !self.plan.is_training,
-            on,
-        )
     }
 
     /// Combines the replicas' running state at home, and gives their outputs in the order of the rows.
@@ -242,63 +173,77 @@ impl<'a> Transaction<'a> {
         for done in all {
             outputs.extend(done.outputs);
             blend.untouched_rows += done.state.untouched_rows;
-            touched.extend(done.state.touched.map(|state| (done.rank, state)));
+            touched.extend(done.state.touched.map(|state| (done.endpoint, state)));
         }
         if touched.is_empty() {
             return Ok(outputs);
         }
-        let Placement {
-            layout, topology, ..
-        } = &*self.placement;
-        let state = self.stage(Stage::Reduce, || {
-            for (rank, (state, rows)) in touched {
-                let ends = [&topology.ranks[rank], topology.home()];
-                blend.add(Some(state.send(ends, &self.engine.mesh.transport)?), rows)?;
+        self.leave_state(|call| {
+            let (layout, topology) = (&call.placement.layout, &call.placement.topology);
+            for (source, (state, rows)) in touched {
+                let state = state.send([&source, topology.home()], &call.engine.mesh.transport)?;
+                blend.add(Some(state), rows)?;
             }
             if blend.untouched_rows > 0 {
-                let found = read_state(&self.instance(module, HOME, Leaves::AsIs), layout);
-                blend.add(Some(Packed::new(found)), blend.untouched_rows)?;
+                let found = call
+                    .placement
+                    .instance(module, &call.statistics[HOME], Leaves::AsIs);
+                blend.add(
+                    Some(Packed::new(read_state(&found, layout))),
+                    blend.untouched_rows,
+                )?;
             }
             Ok(blend.touched.map(|(state, _)| state))
         })?;
-        self.leave_state(state).map(|()| outputs)
+        Ok(outputs)
     }
 
     /// A replica of `module` that goes on from the running state which the others have left.
     pub(crate) fn replica_at_home<M: Module>(&self, module: &M) -> M {
-        let Some(parts) = &self.new_state else {
-            return self.instance(module, HOME, Leaves::Own);
-        };
-        let template = replace_tensors(isolate(module), parts.len(), |at| parts.get(at)?.clone());
-        self.instance(&template, HOME, Leaves::Own)
+        let replica = self
+            .placement
+            .instance(module, &Values::new(), Leaves::AsIs);
+        self.new_state.write_to(&replica);
+        self.placement
+            .instance(&replica, &self.statistics[HOME], Leaves::Own)
     }
 
     /// Takes the running state from `replica`, which has run at home after the others.
     pub(crate) fn continue_from<M: Module>(&mut self, replica: &M) -> Result<(), Error> {
-        let state = self.stage(Stage::Reduce, || self.state_of(replica, HOME))?;
-        self.leave_state(state)
+        self.leave_state(|call| {
+            let (layout, topology) = (&call.placement.layout, &call.placement.topology);
+            let on = (&*call.engine.mesh.transport, topology.home());
+            Packed::if_touched(
+                (replica, layout),
+                &call.statistics[HOME],
+                !call.plan.is_training,
+                on,
+            )
+        })
     }
 
-    fn leave_state(&mut self, state: Option<Packed>) -> Result<(), Error> {
-        let Some(state) = state else { return Ok(()) };
-        let Placement {
-            layout, topology, ..
-        } = &*self.placement;
-        let parts = self.stage(Stage::Reduce, || {
-            (self.engine.mesh.transport).confirm(topology.home(), [state.values()])?;
-            Ok(state.unpack(layout.entries.len()))
-        })?;
-        let flat = |part: &Option<Replacement>| Some(part.as_ref()?.tensor.clone().into_flat());
-        self.statistics[HOME] = parts.iter().map(flat).collect();
-        self.new_state = Some(parts);
+    /// Has the call leave the running state that `make` gives, if it gives any.
+    fn leave_state(
+        &mut self,
+        make: impl FnOnce(&Self) -> Result<Option<Packed>, Error>,
+    ) -> Result<(), Error> {
+        let entries = self.placement.layout.entries.len();
+        let unpack = || Ok(make(self)?.map(|state| state.unpack(entries)));
+        if let Some((_, state)) = self.compute(Stage::Reduce, unpack)? {
+            (self.statistics[HOME], self.new_state) = (state.values(), state);
+        }
         Ok(())
     }
 
-    pub(crate) fn stage<T>(
+    pub(crate) fn compute<T: Tensors>(
         &self,
         stage: Stage,
         work: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
+        self.engine.mesh.compute(stage, &self.ranks, work)
+    }
+
+    fn stage<T>(&self, stage: Stage, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         (self.engine.mesh).stage(stage, &self.ranks, work)
     }
 
@@ -314,29 +259,9 @@ impl<'a> Transaction<'a> {
         })
     }
 
-    /// The gradients at home, divided by `total_weight`.
-    pub(crate) fn reduce(
-        &self,
-        sums: PerReplica<Sums>,
-        total_weight: f64,
-    ) -> Result<Values, Error> {
-        if sums.iter().all(|(_, sums)| sums.tensors().next().is_none()) {
-            return Ok(vec![None; self.placement.layout.entries.len()]);
-        }
-        self.stage(Stage::Reduce, || {
-            let group = Group::new(&self.engine.mesh, &self.placement.topology);
-            reduce(sums, total_weight, &self.placement.layout.entries, group)
-        })
-    }
-
     /// Ends the call, and writes the running state to `module`.
     pub(crate) fn commit<M: Module>(self, module: &M) {
-        if let Some(mut parts) = self.new_state {
-            // A clone shares the running state, so this writes through.
-            drop(replace_tensors(module.clone(), parts.len(), |at| {
-                parts.get_mut(at)?.take()
-            }));
-        }
+        self.new_state.write_to(module);
         (self.engine.mesh.transport.meter).call(&self.plan.rows, &self.compute);
         self.engine.planner.observe(&self.plan, &self.compute);
     }

@@ -6,29 +6,28 @@ use burn::tensor::{DType, Shape, Tensor, TensorData};
 
 use super::NamedTensors;
 use crate::error::Error;
-use crate::params::{
-    AnyTensor, Flat, Layout, Place, Role, Values, flatten, places, visited_tensors,
-};
-use crate::runtime::Transport;
+use crate::params::{Layout, Place, Role, Values, places, visited_tensors};
+use crate::tensor::{AnyTensor, Flat, flatten};
+use crate::transport::Transport;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum Category {
     Parameter,
     Frozen,
     Buffer,
 }
 
-pub(super) struct Item {
+pub(super) struct Listed {
     pub(super) id: ParamId,
     pub(super) place: Place,
-    pub(super) kind: Kind,
+    pub(super) kind: Category,
     pub(super) dtype: DType,
     pub(super) form: Box<dyn Form>,
 }
 
 pub(super) struct Catalog {
     /// One per entry of the module's layout.
-    pub(super) items: Vec<Item>,
+    pub(super) items: Vec<Listed>,
     /// Its int and bool parameters.
     pub(super) others: Vec<(Place, AnyTensor)>,
 }
@@ -42,12 +41,12 @@ impl Catalog {
         let others = places.split_off(layout.entries.len()).into_iter();
         let tensors = visited_tensors(module).into_iter().skip(places.len());
         let found = layout.entries.iter().zip(places).zip(forms.0);
-        let items = found.map(|((entry, place), form)| Item {
+        let items = found.map(|((entry, place), form)| Listed {
             kind: match entry.role {
-                Role::Statistic => Kind::Buffer,
-                Role::Trainable => Kind::Parameter,
-                _ if entry.dtype.is_float() && form.would_train() => Kind::Parameter,
-                _ => Kind::Frozen,
+                Role::Statistic => Category::Buffer,
+                Role::Trainable => Category::Parameter,
+                _ if entry.dtype.is_float() && form.would_train() => Category::Parameter,
+                _ => Category::Frozen,
             },
             id: entry.id,
             dtype: entry.dtype,

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use burn::tensor::{Shape, TensorData};
 
 use super::NamedTensors;
-use super::catalog::{Catalog, Item, Kind};
+use super::catalog::{Catalog, Category, Listed};
 use crate::error::{Error, PROBLEMS_SHOWN, catch};
-use crate::params::{AnyTensor, Replacement, Values};
+use crate::params::{Replacement, Values};
+use crate::tensor::AnyTensor;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Needs {
@@ -48,7 +49,7 @@ impl Catalog {
             let wanted = self
                 .items
                 .iter()
-                .filter(|item| item.kind == Kind::Parameter);
+                .filter(|item| item.kind == Category::Parameter);
             let missing = wanted.filter(|item| !values.contains(&item.place.path));
             problems.extend(missing.map(|item| {
                 let name = &item.place.path;
@@ -65,7 +66,7 @@ impl Catalog {
                 shape: old.shape(),
             })
         };
-        let load = |(item, data): (&Item, Option<_>)| Some(item.form.load(data?));
+        let load = |(item, data): (&Listed, Option<_>)| Some(item.form.load(data?));
         Ok(Accepted {
             floats: self.items.iter().zip(accepted).map(load).collect(),
             others: others.map(upload).collect(),
@@ -77,9 +78,9 @@ impl Catalog {
         let parameters = || {
             self.items
                 .iter()
-                .filter(|item| item.kind == Kind::Parameter)
+                .filter(|item| item.kind == Category::Parameter)
         };
-        let is_given = |item: &&Item| values.contains(&item.place.path);
+        let is_given = |item: &&Listed| values.contains(&item.place.path);
         let given: HashMap<_, _> = parameters().filter(is_given).map(|i| (i.id, i)).collect();
         parameters()
             .filter(move |item| !is_given(item))
@@ -117,13 +118,13 @@ impl Catalog {
 }
 
 /// `data` in the type of `item`, or what is wrong with it.
-fn fit(item: &Item, data: &TensorData, needs: Needs) -> Result<TensorData, String> {
+fn fit(item: &Listed, data: &TensorData, needs: Needs) -> Result<TensorData, String> {
     match item.kind {
         _ if !item.dtype.is_float() => return Err("is quantized; dequantize it first".to_owned()),
-        Kind::Frozen if needs != Needs::Anything => {
+        Category::Frozen if needs != Needs::Anything => {
             return Err("is frozen; remove it, or unfreeze it first".to_owned());
         }
-        Kind::Buffer if needs == Needs::Gradients => {
+        Category::Buffer if needs == Needs::Gradients => {
             return Err("is a running statistic, which has no gradient; remove it".to_owned());
         }
         _ => {}

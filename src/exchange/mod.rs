@@ -14,7 +14,7 @@ use burn::optim::GradientsParams;
 pub use named::NamedTensors;
 pub use pytorch::Imported;
 
-use self::catalog::{Catalog, Kind};
+use self::catalog::{Catalog, Category};
 use self::check::{Accepted, Needs};
 use crate::compat::isolate;
 use crate::error::Error;
@@ -47,7 +47,7 @@ pub trait Exchange: Module {
     /// sends plain lists. [`NamedTensors`] itself is ordered by name.
     fn parameter_names(&self) -> Vec<String> {
         let items = Catalog::of(self).items.into_iter();
-        let parameters = items.filter(|item| item.kind == Kind::Parameter);
+        let parameters = items.filter(|item| item.kind == Category::Parameter);
         parameters.map(|item| item.place.path).collect()
     }
 
@@ -119,11 +119,11 @@ pub trait Exchange: Module {
 
 impl<M: Module> Exchange for M {
     fn named_parameters(&self) -> Result<NamedTensors, Error> {
-        export(self, Kind::Parameter)
+        export(self, Category::Parameter)
     }
 
     fn named_buffers(&self) -> Result<NamedTensors, Error> {
-        export(self, Kind::Buffer)
+        export(self, Category::Buffer)
     }
 
     fn set_parameters(&mut self, values: &NamedTensors) -> Result<(), Error> {
@@ -146,7 +146,7 @@ impl<M: Module> Exchange for M {
     }
 }
 
-fn export<M: Module>(module: &M, kind: Kind) -> Result<NamedTensors, Error> {
+fn export<M: Module>(module: &M, kind: Category) -> Result<NamedTensors, Error> {
     let catalog = Catalog::of(module);
     catalog.export(read(module, false, |at| catalog.items[at].kind == kind))
 }
@@ -155,7 +155,7 @@ fn set<M: Module>(module: &mut M, values: &NamedTensors, needs: Needs) -> Result
     let catalog = Catalog::of(module);
     let Accepted { floats, mut others } = catalog.import(values, needs)?;
     let mut given = catalog.items.iter().zip(&floats);
-    let sets_buffers = given.any(|(item, value)| item.kind == Kind::Buffer && value.is_some());
+    let sets_buffers = given.any(|(item, value)| item.kind == Category::Buffer && value.is_some());
     // Running statistics are shared with clones, and written in place.
     let own = if sets_buffers {
         isolate(module)

@@ -93,7 +93,7 @@ layers! {
 }
 
 #[cfg(feature = "flex")]
-layers! { crate::SyncBatchNorm { momentum, epsilon; } }
+layers! { crate::nn::SyncBatchNorm { momentum, epsilon; } }
 
 /// Its `epsilon` is private, so it can be set and described, but not borrowed.
 impl Expose for LayerNorm {

@@ -6,11 +6,8 @@ pub(crate) mod support;
 
 use std::any::type_name;
 
-use burn::module::Module;
-
 use self::support::{parse, unknown_field, unparsable};
 use crate::error::Error;
-use crate::wrapper::DataParallel;
 
 /// An exposed field, from [`Expose::describe_fields`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -118,38 +115,4 @@ pub trait Expose {
         };
         self.field_names().iter().map(describe).collect()
     }
-}
-
-impl<M: Module + Expose> Expose for DataParallel<M> {
-    fn field_names(&self) -> &'static [&'static str] {
-        M::field_names(self)
-    }
-
-    fn field<T: 'static>(&self, name: &str) -> Result<&T, Error> {
-        M::field(self, name)
-    }
-
-    fn set_field<T: 'static>(&mut self, name: &str, value: T) -> Result<(), Error> {
-        try_on_clone(self, |module| module.set_field(name, value))
-    }
-
-    fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {
-        try_on_clone(self, |module| module.parse_field(path, text))
-    }
-
-    fn describe_fields(&self) -> Vec<FieldInfo> {
-        M::describe_fields(self)
-    }
-}
-
-/// Writes to a clone first, so that a mistake does not count as a change of the model.
-fn try_on_clone<M: Module>(
-    model: &mut DataParallel<M>,
-    write: impl FnOnce(&mut M) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let mut module = M::clone(model);
-    write(&mut module)?;
-    **model = module;
-    model.publish_write();
-    Ok(())
 }

@@ -1,9 +1,11 @@
 //! Combining a tensor over the replicas, from inside each.
 
+use std::hash::Hash;
+
 use burn::tensor::{Tensor, TensorData};
 
-use crate::params::with_context;
 use crate::runtime::{Graphs, Member, Topic, or_abort};
+use crate::tensor::with_context;
 
 /// How [`all_reduce`] combines the replicas' tensors, element by element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

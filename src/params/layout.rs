@@ -1,13 +1,13 @@
 //! What a module is made of.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 
 use burn::module::{Flag, Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
 
-use super::places;
-use crate::compat::find_statistics;
-use crate::devices::Label;
+use super::path::places;
+use crate::compat::{Label, find_statistics};
 use crate::error::Error;
 
 /// The container type of the empty submodule that a synchronised layer visits before its fields.

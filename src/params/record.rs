@@ -5,7 +5,7 @@
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 
-use super::AnyTensor;
+use crate::tensor::AnyTensor;
 
 /// A tensor of any kind, in the layout that it is saved in.
 pub(crate) struct Recorded {

@@ -5,7 +5,8 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::kind::Autodiff;
 use burn::tensor::{Bool, Int, Shape, Tensor};
 
-use super::{AnyTensor, Layout, Role, with_context};
+use super::layout::{Layout, Role};
+use crate::tensor::{AnyTensor, with_context};
 
 /// A parameter or a running statistic, as it is in its module.
 #[derive(Clone)]

@@ -4,7 +4,8 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Gradients, Tensor};
 
-use super::{Entry, Flat, Layout, flatten, with_context};
+use super::layout::{Entry, Layout};
+use crate::tensor::{Flat, flatten, with_context};
 
 /// At most one tensor per entry of a layout.
 pub(crate) type Values = Vec<Option<Flat>>;

@@ -28,10 +28,10 @@ pub(crate) struct Request {
 }
 
 #[derive(Debug)]
-pub(crate) struct Bookings(Mutex<State>);
+pub(crate) struct Bookings(Mutex<Queue>);
 
 #[derive(Debug)]
-struct State {
+struct Queue {
     /// For each replica, the calls whose closure has yet to end there.
     booked: Vec<usize>,
     /// For each replica, the calls that have not returned. A GPU is still at work after the closure.
@@ -39,7 +39,7 @@ struct State {
     waiting: VecDeque<(Request, SyncSender<Vec<usize>>)>,
 }
 
-impl State {
+impl Queue {
     /// The least busy replicas for `request`, unless it had better wait.
     fn choose(&self, request: &Request, may_wait: bool) -> Option<Vec<usize>> {
         let mut chosen = request.among.clone();
@@ -68,7 +68,7 @@ impl State {
 
 impl Bookings {
     pub(crate) fn new(replicas: usize) -> Self {
-        Self(Mutex::new(State {
+        Self(Mutex::new(Queue {
             booked: vec![0; replicas],
             open: vec![0; replicas],
             waiting: VecDeque::new(),

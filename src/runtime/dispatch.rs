@@ -1,10 +1,8 @@
-//! Handing jobs to workers and waiting for them.
+//! Handing jobs to the replicas' threads and waiting for them.
 //!
-//! On a GPU each thread queues its work in a *stream* of its own, and one stream does not wait for
-//! another. A worker could therefore read an input that the caller's stream has not written yet.
-//! So a worker that has its device to itself takes on the caller's stream for the job: the whole
-//! call is then in order on that device, with no waiting. Workers that share a device keep their
-//! own streams, and the work is handed over before and after each job.
+//! A replica that has its GPU to itself queues its work in the caller's stream, so the whole call is in
+//! order on that device with no waiting. Replicas that share a GPU keep their own streams, or they
+//! would run one after another. Their work is put after the caller's, and published when it ends.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
@@ -14,21 +12,21 @@ use async_lock::MutexGuard;
 use burn::tensor::StreamId;
 use rayon::Yield;
 
-use super::Transport;
 use super::member::Abort;
-use super::workers::{STACK_BYTES, Workers, refuse_nested_call};
+use super::threads::{ReplicaThreads, STACK_BYTES, refuse_nested_call};
 use crate::error::{Error, panic_message};
+use crate::transport::Transport;
 
-/// A job, with the index of its worker.
-type Task<'a> = (usize, Box<dyn FnOnce() + Send + 'a>);
+/// A job, with the index of its pool.
+type Closure<'a> = (usize, Box<dyn FnOnce() + Send + 'a>);
 
 /// Each job adds a few frames to the stack of the thread that waits.
 const JOBS_ON_CALLERS_STACK: usize = 32;
 
 const STAY_AWAKE: Duration = Duration::from_millis(1);
 
-impl Workers {
-    /// Runs each job on the worker whose index it carries, and waits for them all.
+impl ReplicaThreads {
+    /// Runs each job on the threads of the replica that it names, and waits for them all.
     /// The failure reported is that of the first job.
     pub(crate) fn run<J: Send, R: Send>(
         &self,
@@ -43,20 +41,18 @@ impl Workers {
             .filter(|e| e.kind.has_streams())
             .filter(is_shared)
             .collect();
-        transport.hand_over(shared.iter().copied())?;
         let stream = StreamId::current();
         let work = |index: usize, job| match &self.endpoints[index] {
-            endpoint if shared.contains(&endpoint) => {
-                let done = work(index, job)?;
-                transport.hand_over([endpoint]).map(|()| done)
-            }
+            endpoint if shared.contains(&endpoint) => transport
+                .queue_after(stream, [endpoint], || work(index, job))
+                .publish(),
             endpoint if endpoint.kind.has_streams() => stream.executes(|| work(index, job)),
             _ => work(index, job),
         };
         let mut outcomes: Vec<_> = jobs.iter().map(|(index, _)| (*index, None)).collect();
         let work = &work;
         let tasks = jobs.into_iter().zip(&mut outcomes);
-        let tasks = tasks.map(|((index, job), (_, outcome))| -> Task<'_> {
+        let tasks = tasks.map(|((index, job), (_, outcome))| -> Closure<'_> {
             let task = move || {
                 #[cfg(feature = "tracing")]
                 let _span = tracing::debug_span!("replica", index).entered();
@@ -69,11 +65,7 @@ impl Workers {
         let mut results = Vec::new();
         let mut stranded = None;
         for (index, outcome) in outcomes {
-            let panicked = |message| Error::Replica {
-                index,
-                device: Box::new(self.devices()[index].clone()),
-                message,
-            };
+            let panicked = |message| self.panic_in(index, message);
             match outcome.expect("every task has run") {
                 Ok(result) => results.push(result?),
                 Err(payload) => match payload.downcast::<Abort>().map(|abort| *abort) {
@@ -87,7 +79,7 @@ impl Workers {
         stranded.map_or(Ok(results), Err)
     }
 
-    /// Runs `work` on the worker that has no replica, and passes its panic on.
+    /// Runs `work` on the thread that has no replica, and passes its panic on.
     pub(super) fn run_aside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T, Error> {
         let mut outcome = None;
         let task = || outcome = Some(catch_unwind(AssertUnwindSafe(work)));
@@ -97,7 +89,7 @@ impl Workers {
             .unwrap_or_else(|panic| resume_unwind(panic)))
     }
 
-    /// Keeps a worker awake for a job that is about to come. A worker that sleeps between short jobs
+    /// Keeps a replica's thread awake for a job that is about to come. One that sleeps between short jobs
     /// is often woken on another's core, while its own stays idle.
     pub(crate) fn expect_job(&self, index: usize) {
         self.pools[index].spawn(|| {
@@ -108,7 +100,7 @@ impl Workers {
         });
     }
 
-    fn run_tasks(&self, mut tasks: Vec<Task<'_>>) -> Result<(), Error> {
+    fn run_tasks(&self, mut tasks: Vec<Closure<'_>>) -> Result<(), Error> {
         // A rayon thread that waits in a scope takes on other jobs of its pool, which may call
         // here again until its stack overflows. A plain thread just waits.
         let wait_here =
@@ -132,7 +124,7 @@ impl Workers {
     }
 
     /// A scope belongs to one pool, so the scopes nest: every job has started before the first wait.
-    fn spawn_all<'a>(&self, tasks: &mut dyn Iterator<Item = (Task<'a>, MutexGuard<'a, ()>)>) {
+    fn spawn_all<'a>(&self, tasks: &mut dyn Iterator<Item = (Closure<'a>, MutexGuard<'a, ()>)>) {
         if let Some(((index, task), lock)) = tasks.next() {
             self.pools[index].in_place_scope(|scope| {
                 scope.spawn(move |_| {

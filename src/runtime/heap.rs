@@ -1,6 +1,6 @@
-//! Keeping the workers' memory from step to step.
+//! Keeping the replicas' memory from step to step.
 
-/// Stops glibc from handing a worker's heap back to the system after every step.
+/// Stops glibc from handing a thread's heap back to the system after every step.
 ///
 /// A replica frees all its activations at once, and would then take a page fault for each page of
 /// them in the next step. glibc keeps free memory up to twice the largest block that has been

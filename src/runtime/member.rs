@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use burn::tensor::Tensor;
 use parking_lot::Mutex;
 
-use super::workers::is_worker;
-use super::{Endpoint, Rendezvous, Topic};
+use super::rendezvous::{Rendezvous, Topic};
+use super::threads::is_replica_thread;
+use crate::devices::Endpoint;
 use crate::error::Error;
 
 /// What a replica unwinds with when this crate stops it in the middle of the user's code.
@@ -81,7 +82,7 @@ impl Member {
     pub(crate) fn current(caller: &str) -> Option<Arc<Self>> {
         let member = MEMBER.with_borrow(Clone::clone);
         assert!(
-            member.is_some() || !is_worker(),
+            member.is_some() || !is_replica_thread(),
             "{caller} was called from a thread that its replica started; call it from the \
              replica's own thread"
         );
@@ -107,7 +108,7 @@ impl Member {
     fn end_turn(&self, is_last: bool) -> bool {
         let had_turn = std::mem::take(&mut self.notes.lock().has_turn);
         if let Some(turns) = self.rendezvous.turns.as_ref().filter(|_| had_turn) {
-            // A GPU or a server draws its numbers only when it gets to the operation.
+            // A GPU or a worker draws its numbers only when it gets to the operation.
             or_abort(self.rendezvous.transport.sync([&self.endpoint]));
             match is_last {
                 true => turns.retire(self.index),

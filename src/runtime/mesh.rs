@@ -1,17 +1,24 @@
-//! The replicas' devices, with their workers and the transport between them.
+//! The replicas' devices, with their threads and the transport between them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use burn::tensor::StreamId;
 
-use super::{Bookings, Endpoint, Stage, Transport, Workers};
-use crate::error::{Error, catch};
+use super::bookings::Bookings;
+use super::threads::ReplicaThreads;
+use super::topology::HOME;
+use crate::devices::Endpoint;
+use crate::error::{Error, catch_stage};
+use crate::report::Stage;
+use crate::tensor::Tensors;
+use crate::transport::Transport;
 
 /// Everything that a call needs to reach the devices. It knows nothing of any model.
 #[derive(Debug)]
 pub(crate) struct Mesh {
-    pub(crate) workers: Workers,
+    pub(crate) threads: ReplicaThreads,
     pub(crate) transport: Arc<Transport>,
     pub(crate) bookings: Bookings,
     id: u64,
@@ -25,11 +32,11 @@ pub(crate) struct ReplicaId {
 }
 
 impl Mesh {
-    pub(crate) fn new(workers: Workers, transport: Transport) -> Self {
+    pub(crate) fn new(threads: ReplicaThreads, transport: Transport) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
-            bookings: Bookings::new(workers.endpoints.len()),
-            workers,
+            bookings: Bookings::new(threads.endpoints.len()),
+            threads,
             transport: Arc::new(transport),
             id: NEXT_ID.fetch_add(1, Relaxed),
         }
@@ -42,26 +49,26 @@ impl Mesh {
 
     /// The device of each replica.
     pub(crate) fn endpoints(&self) -> &[Endpoint] {
-        &self.workers.endpoints
+        &self.threads.endpoints
     }
 
-    /// Runs each job on the worker of its replica, and waits for them all.
+    /// Runs each job on the threads of its replica, and waits for them all.
     pub(crate) fn run<J: Send, R: Send>(
         &self,
         jobs: Vec<(usize, J)>,
         work: impl Fn(usize, J) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
-        let _work = self.transport.begin_work();
-        self.workers.run(&self.transport, jobs, work)
+        let _call = self.transport.begin_call();
+        self.threads.run(&self.transport, jobs, work)
     }
 
     /// Runs `work` in the caller's stream, while no other thread does so. No replica is held up.
     ///
     /// A lock would not do. Tensor operations may wait on rayon's global pool, whose threads may
-    /// all be waiting for that lock in calls of their own. A worker has a pool to itself.
+    /// all be waiting for that lock in calls of their own. The thread used here has a pool to itself.
     pub(crate) fn exclusively<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T, Error> {
         let stream = StreamId::current();
-        self.workers.run_aside(|| stream.executes(work))
+        self.threads.run_aside(|| stream.executes(work))
     }
 
     /// Runs and times one stage of a call, which queues work on `ranks`. A panic becomes an error.
@@ -71,17 +78,27 @@ impl Mesh {
         ranks: &[Endpoint],
         work: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let _work = self.transport.begin_work();
-        let finish = |result: &Result<Result<T, Error>, String>| {
-            if matches!(result, Ok(Ok(_))) {
+        let _call = self.transport.begin_call();
+        let finish = |result: &Result<T, Error>| {
+            if result.is_ok() {
                 self.settle(ranks);
             }
         };
-        let result = self.transport.meter.time(stage, || catch(work), finish);
-        let stage = stage.name();
-        result
-            .unwrap_or_else(|message| Err(Error::Panic { stage, message }))
+        (self.transport.meter)
+            .time(stage, || catch_stage(stage.name(), work), finish)
             .map_err(|error| self.transport.diagnose(error, ranks))
+    }
+
+    /// As `stage`, for one whose result is tensors at home. They come back computed.
+    pub(crate) fn compute<T: Tensors>(
+        &self,
+        stage: Stage,
+        ranks: &[Endpoint],
+        work: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.stage(stage, ranks, || {
+            self.transport.compute(&ranks[HOME], work).wait()
+        })
     }
 
     /// Waits for the work that this thread has queued, for the sake of a clock.

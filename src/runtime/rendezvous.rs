@@ -11,8 +11,8 @@ use burn::module::ParamId;
 use burn::tensor::Shape;
 use parking_lot::{Condvar, Mutex};
 
-use super::Transport;
 use super::turns::Turns;
+use crate::transport::Transport;
 
 /// How the replicas' work relates.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,12 +77,12 @@ pub(crate) struct Rendezvous {
     pub(crate) transport: Arc<Transport>,
     /// With these, one replica at a time runs the user's closure.
     pub(super) turns: Option<Turns>,
-    state: Mutex<State>,
+    state: Mutex<Exchanges>,
     changed: Condvar,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct Exchanges {
     topic: Option<Topic>,
     arrived: Vec<(usize, Box<dyn Any + Send>)>,
     exchanges: u64,
@@ -159,7 +159,8 @@ impl Rendezvous {
         }
 
         let timeout = self.transport.timeout;
-        let is_pending = |state: &mut State| state.exchanges == exchange && state.closed.is_none();
+        let is_pending =
+            |state: &mut Exchanges| state.exchanges == exchange && state.closed.is_none();
         self.changed.wait_while_for(&mut state, is_pending, timeout);
         if let Some(result) = state.result.as_ref().filter(|_| state.exchanges > exchange) {
             return Ok(result.downcast_ref::<R>().expect(SAME_TYPES).clone());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Endpoint;
+use crate::devices::Endpoint;
 
 /// The rank of the module's own device.
 pub(crate) const HOME: usize = 0;

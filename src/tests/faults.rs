@@ -3,25 +3,26 @@
 use std::time::Duration;
 
 use super::*;
-use crate::runtime::fake::Fault;
+use crate::FaultKind;
+use crate::tests::fake::Fault;
 
-/// Runs `check` with the outcome of a step in which `victim` gets `fault`, at every `stride`th moment.
-/// Servers are tried with inboxes, and then without.
+/// Makes a step in which `victim` gets `fault`, at every `stride`th moment, and gives the errors. Each must
+/// name the victim and leave the model as it was. Workers are tried with inboxes, and then without.
 fn at_every_moment(
     kind: Kind,
     (victim, fault): (usize, Fault),
     path: Path,
     stride: usize,
-    check: impl Fn(Result<NamedTensors, Error>),
-) {
+) -> Vec<Error> {
     let config = ring().with_timeout(Duration::from_millis(if fault == Fault::Silent {
         40
     } else {
         10_000
     }));
-    let mut refuses_inboxes = false;
+    let (mut refuses_inboxes, mut errors) = (false, Vec::new());
     let mut moments = (0..).step_by(stride);
-    while let Some(moment) = moments.next() {
+    loop {
+        let moment = moments.next().unwrap();
         let (model, fake) = wrap(&config, Net::new(), devices(kind, 4));
         fake.world.lock().refuses_inboxes = refuses_inboxes;
         let before = state(&model);
@@ -31,7 +32,7 @@ fn at_every_moment(
         if !fake.heal() {
             assert!(moment > 10);
             if kind != Kind::Remote || std::mem::replace(&mut refuses_inboxes, true) {
-                return;
+                return errors;
             }
             moments = (0..).step_by(stride);
             continue;
@@ -41,23 +42,29 @@ fn at_every_moment(
             .named_gradients(&bare_gradients(&oracle, batch(&model)))
             .unwrap();
         let outcome = outcome.map(|grads| model.named_gradients(&grads).unwrap());
-        match &outcome {
+        match outcome {
             // The fault came when the device had done its part.
-            Ok(grads) => assert_close(grads, &oracle),
-            Err(_) => {
+            Ok(grads) => assert_close(&grads, &oracle),
+            Err(error) => {
+                let is_named = matches!(&error, Error::Device { name, .. } if name.ends_with(&format!("fake:{victim}")));
+                assert!(is_named, "{error}");
+                errors.push(error);
                 assert_eq!(state(&model), before);
                 let retried = gradients(&model, &fake, path).unwrap();
                 assert_close(&model.named_gradients(&retried).unwrap(), &oracle);
             }
         }
-        check(outcome);
     }
 }
 
-fn fails_with(words: &'static [&str]) -> impl Fn(Result<NamedTensors, Error>) {
-    move |outcome| {
-        let Err(error) = outcome else { return };
-        assert!(matches!(error, Error::Device { .. }), "{error}");
+#[track_caller]
+fn assert_all(errors: &[Error], expected: FaultKind, words: &[&str]) {
+    assert!(!errors.is_empty());
+    for error in errors {
+        assert!(
+            matches!(error, Error::Device { kind, .. } if *kind == expected),
+            "{error}"
+        );
         assert!(
             words.iter().all(|word| error.to_string().contains(word)),
             "{error}"
@@ -73,67 +80,72 @@ fn a_full_card_is_an_error_with_its_cure_and_leaves_nobody_waiting() {
         .zip(PATHS)
         .chain([(3, Path::Separate)])
     {
-        at_every_moment(
-            Kind::Cuda,
-            (victim, Fault::OutOfMemory),
-            path,
-            1,
-            fails_with(words),
-        );
+        let errors = at_every_moment(Kind::Cuda, (victim, Fault::OutOfMemory), path, 1);
+        assert_all(&errors, FaultKind::OutOfMemory, words);
     }
 }
 
 #[test]
-fn a_card_that_never_answers_is_an_error_within_the_timeout() {
-    at_every_moment(
-        Kind::Cuda,
-        (3, Fault::Silent),
-        Path::Separate,
-        4,
-        fails_with(&["within 40ms"]),
-    );
+fn a_card_or_a_worker_that_never_answers_is_lost_within_the_timeout() {
+    for kind in [Kind::Cuda, Kind::Remote] {
+        let errors = at_every_moment(kind, (3, Fault::Silent), Path::Separate, 4);
+        assert_all(&errors, FaultKind::Lost, &["within 40ms"]);
+    }
 }
 
-/// Only the dead server's own reads say that its connection is closed.
 #[test]
-fn a_dead_server_is_named_and_takes_no_other_with_it() {
+fn a_dead_worker_is_named_and_takes_no_other_with_it() {
     for victim in 2..=4 {
-        let words = &["the connection is closed"];
-        at_every_moment(
-            Kind::Remote,
-            (victim, Fault::Dead),
-            Path::Separate,
-            1,
-            fails_with(words),
-        );
+        let errors = at_every_moment(Kind::Remote, (victim, Fault::Dead), Path::Separate, 1);
+        assert_all(&errors, FaultKind::Lost, &["the connection is closed"]);
     }
 }
 
 #[test]
-fn a_stopped_server_is_an_error_within_the_timeout() {
-    at_every_moment(
-        Kind::Remote,
-        (3, Fault::Silent),
-        Path::Separate,
-        4,
-        fails_with(&["within 40ms"]),
-    );
+fn a_worker_whose_operation_panics_is_not_lost() {
+    let errors = at_every_moment(Kind::Remote, (3, Fault::Panicked), Path::Separate, 8);
+    assert_all(&errors, FaultKind::Panicked, &["the worker's log"]);
 }
 
 #[test]
 fn a_missed_request_is_made_up_for() {
-    let succeeds = |outcome: Result<_, _>| drop(outcome.unwrap());
-    at_every_moment(
-        Kind::Remote,
-        (3, Fault::LostWakeup),
-        Path::Separate,
-        6,
-        succeeds,
-    );
+    let errors = at_every_moment(Kind::Remote, (3, Fault::LostWakeup), Path::Separate, 6);
+    assert!(errors.is_empty(), "{errors:?}");
 }
 
 #[test]
-fn a_slow_server_changes_no_bit() {
+fn a_sharded_optimizer_loses_no_state_at_any_moment() {
+    let run = |moment: Option<usize>| {
+        let (mut model, fake) = wrap(&ring(), Net::new(), devices(Kind::Cuda, 3));
+        let (mut sharded, mut has_failed) =
+            (ShardedOptimizer::new(AdamConfig::new().init()), false);
+        for step in 0..3 {
+            let named = model
+                .named_gradients(&gradients(&model, &fake, Path::Separate).unwrap())
+                .unwrap();
+            let [first, again] = [(); 2].map(|()| model.gradients_from(&named).unwrap());
+            moment
+                .filter(|_| step == 1)
+                .inspect(|&at| fake.fail_after(at, 2, Fault::OutOfMemory));
+            let outcome = sharded.step(0.01, &mut model, first);
+            fake.heal();
+            if outcome.is_err() {
+                has_failed = true;
+                sharded.step(0.01, &mut model, again).unwrap();
+            }
+        }
+        (state(&model), has_failed)
+    };
+    let (calm, mut failures) = (run(None).0, 0);
+    for (weights, has_failed) in (0..24).map(Some).map(run) {
+        assert_close(&weights, &calm);
+        failures += usize::from(has_failed);
+    }
+    assert!((4..24).contains(&failures), "{failures}");
+}
+
+#[test]
+fn a_slow_worker_changes_no_bit() {
     let run = |slow: usize| {
         let (model, fake) = wrap(&ring(), Net::new(), devices(Kind::Remote, 4));
         fake.fail_after(0, slow, Fault::Slow(Duration::from_millis(2)));

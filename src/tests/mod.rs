@@ -1,9 +1,12 @@
-//! The whole engine on the fake driver, where any number of cards or servers, and their faults, take
+//! The whole engine on the fake driver, where any number of cards or workers, and their faults, take
 //! milliseconds. The oracle is the bare module.
 
 mod cuda;
+mod fake;
 mod faults;
+mod layout;
 mod overlap;
+mod pause;
 mod recovery;
 mod serving;
 mod traffic;
@@ -17,7 +20,7 @@ use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
 
 use crate::compat::Kind;
-use crate::runtime::fake::{Call, Fake};
+use crate::tests::fake::{Call, Fake, number};
 use crate::{
     DataParallel, DataParallelConfig, Error, Exchange, Loss, NamedTensors, ShardedOptimizer,
     Shared, SyncBatchNorm,
@@ -88,7 +91,7 @@ fn wrap<M: Module>(
     replicas: Vec<(usize, Kind)>,
 ) -> (DataParallel<M>, Arc<Fake>) {
     let (devices, fake) = (vec![Device::flex(); replicas.len()], Fake::new(replicas));
-    let engine = config.start_with(&module, devices, fake.clone()).unwrap();
+    let engine = config.start_with(&module, devices, fake.drivers()).unwrap();
     (config.wrap(module, engine), fake)
 }
 

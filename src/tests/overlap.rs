@@ -6,8 +6,9 @@ use std::time::Duration;
 use burn::module::Lora;
 use burn::optim::ModuleOptimizer;
 
+use super::pause::{Pause, pause_in_backward};
 use super::*;
-use crate::runtime::fake::Fault;
+use crate::tests::fake::Fault;
 use crate::{Trainer, TrainerConfig, Update};
 
 const WIDE: usize = 32;
@@ -139,21 +140,50 @@ fn every_route_is_exact_in_a_trainer_and_in_par_backward() {
 }
 
 #[test]
-fn gradients_leave_before_the_backward_pass_has_ended_and_only_once() {
-    let copies = |wrapper: DataParallelConfig| {
+fn gradients_leave_before_the_backward_pass_has_ended() {
+    // How many of three replicas see a gradient travel while their first layer still waits for its own.
+    let early = |kind, overlap: bool| {
+        let wrapper = config().with_report(false).with_overlap(overlap);
+        let (mut trainer, fake) = start(&wrapper, &TrainerConfig::new(), stack(), kind);
+        let seen = Arc::new(AtomicUsize::new(0));
+        for patience in [0, if overlap { 10_000 } else { 50 }] {
+            let (watched, seen) = (fake.clone(), seen.clone());
+            let look: Pause = Arc::new(move || {
+                let is_large = |call: &Call| matches!(call, Call::Copy { bytes: WIDE.., .. });
+                let has_left = |_| {
+                    std::thread::sleep(Duration::from_millis(1));
+                    watched.world.lock().calls.iter().any(is_large)
+                };
+                seen.fetch_add((0..patience).any(has_left).into(), Relaxed);
+            });
+            let update = trainer.step(RATE, rows(0), |net, x| {
+                // The batch and the weights have arrived, and no bucket can be full yet.
+                take_calls(&fake);
+                let x = pause_in_backward(net[0].forward(x), look.clone());
+                Loss::mean(loss(net, x, |_, _| (1..6).collect(), 0))
+            });
+            update.unwrap();
+        }
+        seen.load(Relaxed)
+    };
+    for kind in [Kind::Remote, Kind::Cuda] {
+        assert_eq!([early(kind, true), early(kind, false)], [3, 0], "{kind:?}");
+    }
+}
+
+#[test]
+fn gradients_that_leave_early_travel_only_once() {
+    let bytes = |wrapper: DataParallelConfig| {
         let (mut trainer, fake) = start(&wrapper, &TrainerConfig::new(), stack(), Kind::Remote);
         (0..2).for_each(|_| drop(step(&mut trainer, &fake, STRAIGHT).unwrap()));
         trainer.model().take_report();
         step(&mut trainer, &fake, STRAIGHT).unwrap();
-        let report = trainer.model().take_report().unwrap();
-        let bytes = report
-            .traffic
-            .iter()
-            .map(|row| row.gradient_bytes + row.weight_bytes);
-        (bytes.sum::<u64>(), report.hidden > Duration::ZERO)
+        let traffic = trainer.model().take_report().unwrap().traffic.into_iter();
+        traffic
+            .map(|row| row.gradient_bytes + row.weight_bytes)
+            .sum::<u64>()
     };
-    let (bytes, is_hidden) = copies(config().with_overlap(false));
-    assert_eq!((is_hidden, copies(config())), (false, (bytes, true)));
+    assert_eq!(bytes(config()), bytes(config().with_overlap(false)));
 }
 
 #[test]
@@ -216,19 +246,16 @@ fn accumulation_clipping_and_a_skipped_update_are_as_without_it() {
 #[test]
 fn a_panic_in_one_replica_holds_no_other_up() {
     let (mut trainer, fake) = start(&config(), &TrainerConfig::new(), stack(), Kind::Remote);
-    let calls = AtomicUsize::new(0);
+    let (calls, mut errors) = (AtomicUsize::new(0), Vec::new());
     while trainer.steps() < 3 {
         let step = trainer.steps();
         let outcome = trainer.step(RATE, rows(step), |net, x| {
             assert_ne!(calls.fetch_add(1, Relaxed), 8, "my bug");
             Loss::mean(loss(net, x, STRAIGHT, step))
         });
-        assert!(
-            outcome
-                .err()
-                .is_none_or(|error| error.to_string().contains("my bug"))
-        );
+        errors.extend(outcome.err());
     }
+    assert!(matches!(&errors[..], [only] if only.to_string().contains("my bug")));
     assert_eq!(calls.into_inner(), 12);
     assert_close(&state(trainer.model()), &oracle(stack(), STRAIGHT, 3));
     fake.assert_sound();
@@ -279,7 +306,7 @@ fn a_device_may_fail_at_any_moment() {
 }
 
 #[test]
-fn a_server_that_was_only_frozen_goes_on_with_its_state() {
+fn a_worker_that_was_only_frozen_goes_on_with_its_state() {
     let wrapper = config().with_timeout(Duration::from_millis(400));
     for moment in [8, 16, 24] {
         let (mut trainer, fake) = start(&wrapper, &TrainerConfig::new(), stack(), Kind::Remote);

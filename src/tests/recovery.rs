@@ -1,4 +1,4 @@
-//! Training through the loss and return of servers.
+//! Training through the loss and return of workers.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -7,7 +7,7 @@ use burn::tensor::FloatDType;
 
 use super::trainer::{Lopsided, RATE, oracle, start, step};
 use super::*;
-use crate::runtime::fake::Fault;
+use crate::tests::fake::Fault;
 use crate::{Trainer, TrainerConfig};
 
 const COLUMNS: usize = 400;
@@ -16,16 +16,16 @@ fn recovering() -> TrainerConfig {
     TrainerConfig::new().with_recovery(true)
 }
 
-/// A trainer on the home and so many servers, after its first update.
+/// A trainer on the home and so many workers, after its first update.
 fn running(
     wrapper: &DataParallelConfig,
     config: &TrainerConfig,
-    servers: usize,
+    workers: usize,
 ) -> (Trainer<Lopsided>, Arc<Fake>) {
     let (mut trainer, fake) = start(
         (wrapper, config),
         COLUMNS,
-        devices(Kind::Remote, servers + 1),
+        devices(Kind::Remote, workers + 1),
     );
     step(&mut trainer, &fake).unwrap();
     (trainer, fake)
@@ -33,7 +33,7 @@ fn running(
 
 fn ids(trainer: &Trainer<Lopsided>) -> Vec<usize> {
     let endpoints = trainer.model().mesh().endpoints().iter();
-    endpoints.map(|endpoint| endpoint.fake_id).collect()
+    endpoints.map(number).collect()
 }
 
 #[track_caller]
@@ -50,7 +50,7 @@ fn train_until_back(trainer: &mut Trainer<Lopsided>, fake: &Fake, replicas: usiz
 }
 
 #[test]
-fn a_server_may_die_or_stop_at_any_moment_of_a_step() {
+fn a_worker_may_die_or_stop_at_any_moment_of_a_step() {
     let expected = oracle(COLUMNS, 3);
     let patient = DataParallelConfig::new().with_timeout(Duration::from_secs(10));
     let direct = patient.clone().with_bucket_bytes(2048);
@@ -85,7 +85,7 @@ fn a_server_may_die_or_stop_at_any_moment_of_a_step() {
 }
 
 #[test]
-fn a_second_server_may_die_at_any_moment_of_the_recovery_once_the_spares_are_safe() {
+fn a_second_worker_may_die_at_any_moment_of_the_recovery_once_the_backups_are_safe() {
     let expected = oracle(COLUMNS, 3);
     for moment in (0..60).step_by(2) {
         let (mut trainer, fake) = running(&DataParallelConfig::new(), &recovering(), 4);
@@ -97,7 +97,7 @@ fn a_second_server_may_die_at_any_moment_of_the_recovery_once_the_spares_are_saf
 }
 
 #[test]
-fn servers_go_one_after_another_and_come_back_with_their_shares() {
+fn workers_go_one_after_another_and_come_back_with_their_shares() {
     let shares = vec![1.0, 5.0, 4.0, 7.0];
     let wrapper = DataParallelConfig::new()
         .with_shares(shares)
@@ -141,13 +141,26 @@ fn in_bf16_a_loss_changes_the_run_by_rounding_alone() {
 }
 
 #[test]
-fn a_checkpoint_is_whole_though_a_server_has_died_since_the_last_step() {
+fn a_checkpoint_is_whole_though_a_worker_has_died_since_the_last_step() {
     let folder = tempfile::tempdir().unwrap();
     let (trainer, fake) = running(&ring(), &recovering(), 3);
     fake.fail(3, Fault::Dead);
     trainer.save(folder.path().join("run")).unwrap();
     let (mut trainer, fake) = running(&ring(), &recovering(), 1);
     trainer.load(folder.path().join("run")).unwrap();
+    step(&mut trainer, &fake).unwrap();
+    assert_exact(&trainer);
+}
+
+#[test]
+fn a_loaded_checkpoint_replaces_the_backups_too() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut trainer, fake) = running(&ring(), &recovering(), 3);
+    trainer.save(folder.path().join("run")).unwrap();
+    (0..2).for_each(|_| drop(step(&mut trainer, &fake).unwrap()));
+    trainer.load(folder.path().join("run")).unwrap();
+    step(&mut trainer, &fake).unwrap();
+    fake.fail(3, Fault::Dead);
     step(&mut trainer, &fake).unwrap();
     assert_exact(&trainer);
 }

@@ -1,10 +1,10 @@
-//! Serving on cards and servers.
+//! Serving on cards and workers.
 
 use std::sync::Barrier;
 use std::thread;
 
 use super::*;
-use crate::runtime::fake::Fault;
+use crate::tests::fake::Fault;
 use crate::{Kept, Rows};
 
 fn row(seed: usize) -> Tensor<2> {
@@ -66,7 +66,7 @@ fn a_kept_value_is_handed_from_thread_to_thread_and_through_a_stream() {
 }
 
 #[test]
-fn a_dead_server_fails_only_the_requests_that_it_gets() {
+fn a_dead_worker_fails_only_the_requests_that_it_gets() {
     let mut bare = linear(WIDTH, WIDTH, 0).valid();
     let (mut model, fake) = wrap(&ring(), bare.clone(), devices(Kind::Remote, 3));
     let places = one_on_each(&model);

@@ -1,7 +1,6 @@
 //! Which transfers are made.
 
 use super::*;
-use crate::engine::Engine;
 
 fn weight_calls(kind: Kind, config: &DataParallelConfig, inputs: usize) -> Vec<Call> {
     let (model, fake) = wrap(config, linear(inputs, 128, 0).valid(), devices(kind, 4));
@@ -21,8 +20,8 @@ fn a_small_payload_goes_straight_to_each_rank_and_a_large_one_from_rank_to_rank(
         })
     };
     assert!(copies(Kind::Remote, 1).eq([(1, 2), (1, 3), (1, 4)]));
-    // Among servers, the holders of a chunk double in each round.
-    assert!(copies(Kind::Remote, 256).eq([(1, 2), (1, 3), (2, 4)]));
+    // Among workers, the holders of a chunk double in each round.
+    assert!(copies(Kind::Remote, 256).eq([(1, 2), (2, 4), (1, 3)]));
     // Cards keep to their ring.
     assert!(copies(Kind::Cuda, 8192).all(|(from, to)| to == from + 1));
 }
@@ -49,17 +48,11 @@ fn between_libtorch_cards_nothing_is_waited_for() {
 }
 
 #[test]
-fn no_message_to_or_from_a_server_is_over_the_limit() {
+fn no_message_to_or_from_a_worker_is_over_the_limit() {
     let (config, bare) = (DataParallelConfig::new(), linear(WIDTH, 50, 0));
-    let fake = Fake::new(devices(Kind::Remote, 2));
-    let mut engine: Engine = config
-        .start_with(&bare, vec![Device::flex(); 2], fake.clone())
-        .unwrap();
-    Arc::get_mut(&mut engine.mesh.transport)
-        .unwrap()
-        .message_bytes = 100;
-    let (model, x) = (config.wrap(bare.clone(), engine), pattern([20, WIDTH], 0));
-
+    let (model, fake) = wrap(&config, bare.clone(), devices(Kind::Remote, 2));
+    fake.world.lock().message_bytes = Some(100);
+    let x = pattern([20, WIDTH], 0);
     let loss = |y: Tensor<2>| y.square().mean();
     let joined = loss(model.par_run(x.clone(), Linear::forward).unwrap()).backward();
     let separate = model.par_backward(x.clone(), |net, x| Loss::mean(loss(net.forward(x))));
@@ -94,4 +87,27 @@ fn optimizer_state_passes_through_the_host_and_not_through_a_card() {
     model.layers[0] = model.layers[0].clone().freeze();
     assert!(steps_on_host(&mut model) && !steps_on_host(&mut model));
     fake.assert_sound();
+}
+
+#[test]
+fn workers_that_allow_no_second_session_are_reached_through_the_host_and_the_report_says_so() {
+    let (model, fake) = wrap(
+        &ring().with_report(true),
+        Net::new(),
+        devices(Kind::Remote, 4),
+    );
+    fake.world.lock().refuses_inboxes = true;
+    gradients(&model, &fake, Path::Separate).unwrap();
+    let is_between_workers = |call: &Call| {
+        matches!(
+            call,
+            Call::Copy {
+                from: 2..,
+                to: 2..,
+                ..
+            }
+        )
+    };
+    assert!(!take_calls(&fake).iter().any(is_between_workers));
+    assert!(model.take_report().unwrap().warnings[0].contains("no second session"));
 }

@@ -1,11 +1,11 @@
-//! The trainer on cards and servers.
+//! The trainer on cards and workers.
 
 use std::time::Duration;
 
 use burn::tensor::{DType, FloatDType};
 
 use super::*;
-use crate::runtime::fake::Fault;
+use crate::tests::fake::Fault;
 use crate::{Trainer, TrainerConfig};
 
 pub(super) const RATE: f64 = 0.01;
@@ -111,6 +111,22 @@ fn bf16_moves_under_six_tenths_of_the_bytes_on_eight_devices() {
     assert!((0.5..0.6).contains(&ratio), "{ratio}");
 }
 
+/// The bytes of optimizer state on each device that has any.
+fn state_bytes<M>(trainer: &mut Trainer<M>) -> Vec<usize> {
+    let mut bytes = std::collections::HashMap::<_, usize>::new();
+    for (_, part) in trainer.state.optimizer.parts_mut() {
+        let record = part.save().unwrap().into_bytes().unwrap();
+        let tensors = burn::store::burn_pack::Reader::from_bytes(record)
+            .unwrap()
+            .into_tensors();
+        let sizes = tensors.unwrap().into_iter().map(|tensor| tensor.byte_len());
+        *bytes
+            .entry(number(part.holder().unwrap().main()))
+            .or_default() += sizes.sum::<usize>();
+    }
+    bytes.into_values().collect()
+}
+
 #[test]
 fn no_device_has_over_eleven_tenths_of_an_even_share_of_adams_state() {
     let net = (
@@ -131,7 +147,7 @@ fn no_device_has_over_eleven_tenths_of_an_even_share_of_adams_state() {
             Loss::mean(net.1.forward(x).mean())
         });
         assert!(update.unwrap().applied);
-        let bytes = trainer.state_bytes();
+        let bytes = state_bytes(&mut trainer);
         let (whole, fullest) = (bytes.iter().sum::<usize>(), bytes.iter().max().unwrap());
         assert!(whole >= 2 * 4 * net.num_params());
         let share = (fullest * count) as f64 / whole as f64;

@@ -12,11 +12,13 @@ use burn::module::{Module, ParamId};
 use burn::store::burn_pack::{Reader, Scalar, Tensor, Writer};
 use burn::tensor::{Bytes, DType, TensorData};
 
-use super::{LossScale, State, Trainer};
+use super::Trainer;
 use crate::compat::{SavedState, check_loading, isolate};
-use crate::error::{Error, catch};
+use crate::error::{Error, catch_stage};
 use crate::file;
-use crate::params::{Recorded, load_recorded, recorded};
+use crate::optim::OptimizerState;
+use crate::params::{Recorded, load_recorded, recorded, visited_tensors};
+use crate::step::LossScale;
 
 /// The newest format, which is the one that is written.
 const FORMAT: u64 = 1;
@@ -46,22 +48,25 @@ impl<M: Module> Trainer<M> {
     ///
     /// If a device does not answer, or the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let transport = &self.model.mesh().transport;
+        let transport = &self.state.model.mesh().transport;
         let pack = |Recorded { path, id, tensor }| {
             let (bytes, shape, dtype) = transport.read_any(tensor)?.into_parts();
             Ok(Tensor::new(path, dtype, shape, Some(id.val()), bytes))
         };
-        let tensors = self.model.attempt(|| {
+        let tensors = self.state.model.attempt(|| {
             let tensors = self.tensors("save")?.into_iter().map(pack);
             tensors.collect::<Result<_, Error>>()
         })?;
-        let optimizer = self.surviving_state()?.into_bytes()?;
+        let optimizer = self
+            .recovery
+            .save(&self.state.optimizer, transport)?
+            .into_bytes()?;
 
         let mut writer = Writer::new(tensors)
             .with_scalar(FORMAT_KEY, FORMAT.into())
-            .with_scalar(STEPS, self.steps.into())
+            .with_scalar(STEPS, self.state.steps.into())
             .with_scalar(OPTIMIZER_BYTES, optimizer.len().into());
-        if let Some(LossScale { value, good_steps }) = self.loss_scale {
+        if let Some(LossScale { value, good_steps }) = self.state.precision.loss_scale {
             writer = writer.with_scalar(LOSS_SCALE, value.into());
             writer = writer.with_scalar(GOOD_STEPS, good_steps.into());
         }
@@ -90,7 +95,7 @@ impl<M: Module> Trainer<M> {
         if state.has_tensors() {
             check_loading()?;
         }
-        let foreign = state.foreign_to(&self.state.blank)?;
+        let foreign = state.foreign_to(&self.state.optimizer.blank)?;
         if let Some(first) = own.iter().find(|own| foreign.contains(&own.id)) {
             return Err(Error::format(format!(
                 "cannot load {}: its state for `{}` is of another kind of optimizer; resume with \
@@ -104,19 +109,26 @@ impl<M: Module> Trainer<M> {
             .iter()
             .filter_map(|own| checkpoint.weights.remove(&own.path));
         let values = values.map(|(_, data)| data).collect();
-        let module = self.model.attempt(|| {
-            let load = || load_recorded(isolate::<M>(&self.model), values);
-            let module = catch(load).map_err(|message| panicked("load", message))?;
-            let tensors = crate::params::visited_tensors(&module).into_iter();
-            let placement = self.model.placement()?;
-            let transport = &self.model.mesh().transport;
-            transport.confirm(placement.topology.home(), tensors.map(|found| found.tensor))?;
-            Ok(module)
+        let model = &self.state.model;
+        let (_, module) = model.attempt(|| {
+            let load = || {
+                let module = load_recorded(isolate::<M>(model), values);
+                let tensors = visited_tensors(&module)
+                    .into_iter()
+                    .map(|found| found.tensor);
+                Ok((Vec::from_iter(tensors), module))
+            };
+            let (placement, transport) = (model.placement()?, &model.mesh().transport);
+            transport
+                .compute(placement.topology.home(), || catch_stage("load", load))
+                .wait()
         })?;
-        self.model.replace(module);
-        self.state = State::loaded(self.state.blank.clone(), state);
-        self.steps = checkpoint.steps;
-        if let Some(scale) = &mut self.loss_scale {
+
+        self.recovery.forget_backups();
+        self.state.model.replace(module);
+        self.state.optimizer = OptimizerState::loaded(self.state.optimizer.blank.clone(), state);
+        self.state.steps = checkpoint.steps;
+        if let Some(scale) = &mut self.state.precision.loss_scale {
             *scale = checkpoint.loss_scale.unwrap_or_default();
         }
         Ok(())
@@ -124,12 +136,8 @@ impl<M: Module> Trainer<M> {
 
     fn tensors(&self, stage: &'static str) -> Result<Vec<Recorded>, Error> {
         // `valid` applies the updates that wait in running statistics.
-        catch(|| recorded(&M::valid(&self.model))).map_err(|message| panicked(stage, message))
+        catch_stage(stage, || Ok(recorded(&M::valid(&self.state.model))))
     }
-}
-
-fn panicked(stage: &'static str, message: String) -> Error {
-    Error::Panic { stage, message }
 }
 
 fn damaged(detail: impl Display) -> String {

@@ -4,15 +4,18 @@ use burn::module::Module;
 use burn::optim::ModuleOptimizer;
 use burn::tensor::FloatDType;
 
-use super::{LossScale, Precision, State, Trainer};
+use super::Trainer;
 use crate::error::Error;
+use crate::optim::{Clip, OptimizerState};
+use crate::recovery::Recovery;
+use crate::step::{Precision, TrainState};
 use crate::wrapper::DataParallel;
 
 /// The options of a [`Trainer`]. By default it does what the plain optimizer does, and no more.
 #[derive(Clone, Debug, Default)]
 #[must_use = "call `init` to make the trainer"]
 pub struct TrainerConfig {
-    pub(super) clip_norm: Option<f64>,
+    clip_norm: Option<f64>,
     compute_dtype: Option<FloatDType>,
     pub(super) recovery: bool,
 }
@@ -48,7 +51,7 @@ impl TrainerConfig {
     /// others, from the whole batch, and [`Update::lost`](crate::Update::lost) says who went. A worker
     /// that is back on its address is taken in between two updates.
     ///
-    /// Each device's share of the optimizer's state is also kept by the next device that is in another
+    /// Each device's part of the optimizer's state is also kept by the next device that is in another
     /// process. So any number of losses is survived one after another, and several at once unless two of
     /// them are such neighbours. Keep the model on a local device: the home must not die.
     ///
@@ -74,18 +77,17 @@ impl TrainerConfig {
                 "`with_clip_norm({max})` would erase every gradient; give a norm above 0, such as 1.0"
             )));
         }
-        let precision = self
-            .compute_dtype
-            .map(|to| Precision::new(to.into(), &model));
-        Ok(Trainer {
-            precision: precision.transpose()?,
-            loss_scale: (self.compute_dtype == Some(FloatDType::F16)).then(LossScale::default),
-            state: State::new(optimizer),
-            config: self.clone(),
+        let state = TrainState {
+            precision: Precision::new(self.compute_dtype, &model)?,
+            optimizer: OptimizerState::new(optimizer),
+            clip: Clip::new(self.clip_norm),
             steps: 0,
-            was_clipped: true,
-            roster: Default::default(),
             model,
+        };
+        Ok(Trainer {
+            state,
+            config: self.clone(),
+            recovery: Recovery::default(),
         })
     }
 }

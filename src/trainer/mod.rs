@@ -1,50 +1,22 @@
-//! Updating weights where the replicas are.
-//!
-//! | File | Job |
-//! |---|---|
-//! | `config`, `step` | the [`Trainer`]'s options and its steps |
-//! | `attempt`, `updater` | one update: from batches to gradients, and from those to new weights |
-//! | `sharded` | the [`ShardedOptimizer`], which starts from gradients at home |
-//! | `parts` | which replica owns which elements of which parameter |
-//! | `state`, `part_state` | the optimizer's state, part by part |
-//! | `owners` | gradients to their owners, the step there, and new weights to every rank |
-//! | `precision`, `loss_scale` | computing in another type than the weights have |
-//! | `recovery`, `roster`, `spares` | going on without a device, taking it back, and a second copy of the state |
-//! | `checkpoint` | the file that a run resumes from |
+//! The `Trainer` as users see it: its options, its calls and its checkpoints.
 
-mod attempt;
 mod checkpoint;
 mod config;
-mod loss_scale;
-mod owners;
-mod part_state;
-mod parts;
-mod precision;
-mod recovery;
-mod roster;
-mod sharded;
-mod spares;
-mod state;
 mod step;
-mod updater;
 
 use std::fmt;
 
 use burn::module::Module;
 
 pub use config::TrainerConfig;
-pub use sharded::ShardedOptimizer;
-pub use step::Update;
 
-use self::loss_scale::LossScale;
-use self::precision::Precision;
-use self::roster::Roster;
-use self::state::State;
+use crate::recovery::Recovery;
+use crate::step::TrainState;
 use crate::wrapper::DataParallel;
 
 /// A wrapped model and its optimizer, with each step made on the replicas' devices.
 ///
-/// Each replica adds up a share of the gradients, keeps the optimizer's state for that share, and
+/// Each replica adds up a part of the gradients, keeps the optimizer's state for that part, and
 /// updates it. The weights are those that the plain optimizer would give on one device.
 /// [`TrainerConfig`] makes one, and has the options.
 ///
@@ -65,54 +37,41 @@ use crate::wrapper::DataParallel;
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
 pub struct Trainer<M> {
-    model: DataParallel<M>,
+    pub(crate) state: TrainState<M>,
     config: TrainerConfig,
-    state: State,
-    precision: Option<Precision<M>>,
-    loss_scale: Option<LossScale>,
-    steps: u64,
-    /// Whether the latest update was clipped, as the next one then probably will be.
-    was_clipped: bool,
-    roster: Roster,
+    /// It stays empty unless the option is on.
+    recovery: Recovery,
 }
 
 impl<M: Module> Trainer<M> {
     /// The model, with the weights of the latest update.
     pub fn model(&self) -> &DataParallel<M> {
-        &self.model
+        &self.state.model
     }
 
     /// The model, for a change between two steps: to freeze a layer, set a field or move to other
     /// devices. The optimizer's state follows.
     pub fn model_mut(&mut self) -> &mut DataParallel<M> {
-        &mut self.model
+        &mut self.state.model
     }
 
     /// Ends training, and drops the optimizer's state.
     pub fn into_model(self) -> DataParallel<M> {
-        self.model
+        self.state.model
     }
 
     /// The updates that have been applied, with those before a checkpoint that was loaded.
     pub fn steps(&self) -> u64 {
-        self.steps
-    }
-}
-
-#[cfg(all(test, feature = "flex"))]
-impl<M> Trainer<M> {
-    /// The bytes of optimizer state on each device that has any.
-    pub(crate) fn state_bytes(&self) -> Vec<usize> {
-        self.state.bytes()
+        self.state.steps
     }
 }
 
 impl<M: fmt::Debug> fmt::Debug for Trainer<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Trainer")
-            .field("model", &self.model)
+            .field("model", &self.state.model)
             .field("config", &self.config)
-            .field("steps", &self.steps)
+            .field("steps", &self.state.steps)
             .finish_non_exhaustive()
     }
 }

@@ -2,31 +2,13 @@
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
-use burn::tensor::Device;
 
 use super::Trainer;
-use super::precision::explain;
 use crate::batch::{Gather, Scatter};
 use crate::engine::{ClosureId, Loss, closure_id};
 use crate::error::Error;
-
-/// What a [`Trainer`] has made of one update's batches.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Update<O = ()> {
-    /// The loss of all rows together, before the update.
-    pub loss: f64,
-    /// The L2 norm of all gradients together, before clipping. NaN if the loss is not finite.
-    pub grad_norm: f64,
-    /// False if the loss or a gradient was not finite. The weights, the optimizer's state, the
-    /// running statistics and the step count are then as they were.
-    pub applied: bool,
-    /// The devices that were given up during this update, with
-    /// [`with_recovery`](crate::TrainerConfig::with_recovery).
-    pub lost: Vec<Device>,
-    /// What the closure passed to [`Loss::with_output`], gathered at home.
-    pub output: O,
-}
+use crate::recovery::without_recovery;
+use crate::step::{StepInput, Update};
 
 impl<M: Module> Trainer<M> {
     /// Trains on one batch. `f` is as for [`par_backward`](crate::DataParallel::par_backward).
@@ -99,18 +81,25 @@ impl<M: Module> Trainer<M> {
         if batches.is_empty() {
             return Err(Error::EmptyBatch);
         }
-        self.model.enter()?;
-        self.model.par_apply_edits();
-        let (mut update, lost) = self.surviving(|trainer| {
-            trainer
-                .attempt(lr, batches, closure, f)
-                .map_err(|error| match &trainer.precision {
-                    Some(precision) => explain(error, precision.dtype),
-                    None => error,
-                })
-        })?;
-        update.lost = lost;
-        self.model.par_apply_edits();
+        self.state.model.enter()?;
+        self.state.model.par_apply_edits();
+        let (state, input) = (
+            &mut self.state,
+            &StepInput {
+                lr,
+                batches,
+                f,
+                closure,
+            },
+        );
+        let update = match self.config.recovery {
+            true => self.recovery.step(state, input)?,
+            false => state.step(input).map_err(|error| {
+                let error = state.after_failure(error);
+                without_recovery(state, error)
+            })?,
+        };
+        self.state.model.par_apply_edits();
         Ok(update)
     }
 }

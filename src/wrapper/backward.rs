@@ -4,8 +4,10 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 
 use super::DataParallel;
-use crate::batch::{Gather, Scatter, Tracking};
-use crate::engine::{ClosureId, Loss, Pump, Step, Total, closure_id, reduce};
+use crate::batch::{Gather, Scatter};
+use crate::engine::{
+    Accumulator, AtHome, ClosureId, Job, Loss, PerReplica, Pipeline, Step, Transaction, closure_id,
+};
 use crate::error::Error;
 use crate::runtime::Graphs;
 
@@ -54,44 +56,36 @@ impl<M: Module> DataParallel<M> {
         closure: Option<ClosureId>,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Step<O>, Error> {
+        self.train_on(batch, closure, |gradients, call, jobs| {
+            gradients.add_batch((call, &self.module), jobs, true, &f)
+        })
+    }
+
+    /// A call whose gradients end at home. `add` has the replicas make them, and gives the output.
+    pub(super) fn train_on<I: Scatter, O>(
+        &self,
+        batch: I,
+        closure: Option<ClosureId>,
+        add: impl FnOnce(
+            &mut Accumulator<'_>,
+            &mut Transaction<'_>,
+            PerReplica<Job<M, I>>,
+        ) -> Result<O, Error>,
+    ) -> Result<Step<O>, Error> {
         self.attempt(|| {
-            let rules = self.engine.rules(closure);
             let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
-            let (engine, placement) = (&*self.engine, call.placement.clone());
-            let (entries, side) = (&placement.layout.entries, engine.side(&placement)?);
-            let mut early = vec![None; entries.len()];
-            let mut sink = |_, sums| {
-                let group = side
-                    .as_ref()
-                    .expect("a pump has a side")
-                    .group(&engine.mesh);
-                for (early, total) in early.iter_mut().zip(reduce(sums, 1.0, entries, group)?) {
-                    *early = early.take().or(total);
-                }
-                Ok(())
-            };
-            let pump = side.as_ref().zip(closure).map(|(side, closure)| Pump {
-                engine,
-                placement: &placement,
-                side,
-                closure,
-                earlier: Vec::new(),
-                loss_scale: 1.0,
-                sink: &mut sink,
-            });
-            let learnt = call.learn(&self.module, (jobs, Vec::new()), (&rules, pump), &f)?;
-            let total = Total::of(&learnt.tallies)?;
-            let output = call.gather(learnt.outputs, Tracking::Drop)?;
-            let grads = match learnt.is_pumped {
-                true => early,
-                false => call.reduce(learnt.sums, total.divisor)?,
-            };
-            let home = &call.placement.topology.home().device;
-            let loss = Tensor::from_data([total.loss], (home, total.dtype));
-            self.engine.proven.lock().extend(closure);
+            let pipeline = Pipeline::new(&self.engine, call.placement.clone(), closure)?;
+            let (layout, topology) = (&pipeline.placement.layout, &pipeline.placement.topology);
+            let mut at_home = AtHome::new(pipeline.executor(), &layout.entries);
+            let mut gradients = pipeline.accumulator(&mut at_home, 1.0);
+            let output = add(&mut gradients, &mut call, jobs)?;
+            let total = gradients.total()?;
+            gradients.reduce(&total)?;
+            let loss = Tensor::from_data([total.loss], (&topology.home().device, total.dtype));
+            let grads = self.commit(call, at_home.finish()?);
             Ok(Step {
                 loss,
-                grads: self.commit(call, grads),
+                grads,
                 output,
             })
         })

@@ -12,7 +12,7 @@ use crate::engine::{Engine, Job, PerReplica, Spread, Transaction};
 use crate::error::Error;
 use crate::params::{Role, Values, register_gradients};
 use crate::runtime::{Graphs, Mesh, refuse_nested_call};
-use crate::store::{Placement, Replicas};
+use crate::weights::{Placement, WeightCache};
 
 impl<M: Module> DataParallel<M> {
     pub(crate) fn mesh(&self) -> &Mesh {
@@ -23,8 +23,8 @@ impl<M: Module> DataParallel<M> {
         &self.engine
     }
 
-    pub(crate) fn replicas(&self) -> &Arc<Replicas<M>> {
-        &self.replicas
+    pub(crate) fn cache(&self) -> &Arc<WeightCache<M>> {
+        &self.cache
     }
 
     /// Makes the next update count as a step.
@@ -33,7 +33,7 @@ impl<M: Module> DataParallel<M> {
     }
 
     pub(crate) fn placement(&self) -> Result<Arc<Placement>, Error> {
-        self.replicas.placement(&self.module, self.mesh())
+        self.cache.placement(&self.module, self.mesh())
     }
 
     /// Runs a call.
@@ -50,7 +50,7 @@ impl<M: Module> DataParallel<M> {
     /// If `error` is the failure of a device, what that holds is sent anew for the next call.
     pub(crate) fn distrust(&self, error: &Error) {
         if let Error::Device { device, .. } = error {
-            self.replicas.forget(device);
+            self.cache.forget(device);
             self.engine.shared.forget(device);
         }
     }
@@ -60,7 +60,7 @@ impl<M: Module> DataParallel<M> {
         input: I,
         graphs: Graphs,
     ) -> Result<(Transaction<'_>, PerReplica<Job<M, I>>), Error> {
-        let module = (&self.module, &*self.replicas);
+        let module = (&self.module, &*self.cache);
         Transaction::begin(&self.engine, module, (input, Spread::Split), graphs, None)
     }
 
@@ -78,7 +78,7 @@ impl<M: Module> DataParallel<M> {
         if grads.is_empty() {
             return GradientsParams::new();
         }
-        self.replicas.store.note_gradients(&grads);
+        self.cache.store.note_gradients(&grads);
         register_gradients(&self.module, grads)
     }
 }

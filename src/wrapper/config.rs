@@ -7,16 +7,17 @@ use std::time::Duration;
 use burn::module::Module;
 use burn::tensor::Device;
 
-use super::{DataParallel, History, NotWrapped};
-use crate::devices::check_float_types;
+use super::DataParallel;
+use super::guard::NotWrapped;
+use super::history::History;
+use crate::devices::{Endpoint, check_float_types};
 use crate::engine::{Engine, Overlap, Planner};
 use crate::error::Error;
 use crate::params::Layout;
-use crate::runtime::{
-    BurnDriver, DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT, Driver, Endpoint, Mesh, Meter, Transport,
-    Workers,
-};
-use crate::store::Replicas;
+use crate::report::Meter;
+use crate::runtime::{Mesh, ReplicaThreads};
+use crate::transport::{DEFAULT_CHUNK_BYTES, DEFAULT_TIMEOUT, Drivers, Transport};
+use crate::weights::WeightCache;
 
 /// The options of a [`DataParallel`]. They are checked by [`init`](Self::init).
 ///
@@ -61,7 +62,7 @@ impl DataParallelConfig {
             overlap: true,
             report: false,
             timeout: DEFAULT_TIMEOUT,
-            bucket_bytes: DEFAULT_BUCKET_BYTES,
+            bucket_bytes: DEFAULT_CHUNK_BYTES,
         }
     }
 
@@ -139,7 +140,7 @@ impl DataParallelConfig {
     /// a `SyncBatchNorm` or an `all_reduce`, before a call fails. The default is 10 minutes.
     ///
     /// A wait that burn gives no deadline, such as a read in your closure, is ended about a second
-    /// later, by closing the connection to the silent server. That needs a Unix system.
+    /// later, by closing the connection to the silent worker. That needs a Unix system.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -174,7 +175,7 @@ impl DataParallelConfig {
             module,
             engine: Arc::new(engine),
             config: Arc::new(self.clone()),
-            replicas: Replicas::new(Arc::default()),
+            cache: WeightCache::new(Arc::default()),
             history: History::new(),
             _guard: PhantomPinned,
         }
@@ -185,30 +186,30 @@ impl DataParallelConfig {
         module: &M,
         devices: Vec<Device>,
     ) -> Result<Engine, Error> {
-        self.start_with(module, devices, Arc::new(BurnDriver))
+        self.start_with(module, devices, Drivers::default())
     }
 
-    /// Checks these options against `module` and `devices`, and starts the workers.
+    /// Checks these options against `module` and `devices`, and starts the replicas' threads.
     pub(crate) fn start_with<M: Module>(
         &self,
         module: &M,
         devices: Vec<Device>,
-        driver: Arc<dyn Driver>,
+        drivers: Drivers,
     ) -> Result<Engine, Error> {
-        let endpoints = driver.open(&devices);
-        self.start_on(module, (devices, endpoints), driver)
+        let endpoints = drivers.devices.open(&devices);
+        self.start_on(module, (devices, endpoints), drivers)
     }
 
     pub(super) fn start_on<M: Module>(
         &self,
         module: &M,
         (devices, endpoints): (Vec<Device>, Vec<Endpoint>),
-        driver: Arc<dyn Driver>,
+        drivers: Drivers,
     ) -> Result<Engine, Error> {
         self.check(devices.len())?;
         let home = Layout::home(module)?;
         check_float_types(&[home.as_slice(), &devices].concat())?;
-        // The survey also draws the lazy parameters now, in order, and not on racing workers.
+        // The survey also draws the lazy parameters now, in order, and not on racing replicas.
         if Layout::of(module).synchronised && self.micro_batch.is_some() {
             return Err(Error::config(
                 "`with_micro_batch` cannot be used with SyncBatchNorm, which needs the whole \
@@ -216,15 +217,15 @@ impl DataParallelConfig {
             ));
         }
         let shares = self.shares.clone().unwrap_or(vec![1.0; devices.len()]);
-        let workers = Workers::on(devices, endpoints)?;
-        let mut transport = Transport::new(driver, &workers.endpoints);
-        (transport.timeout, transport.bucket_bytes) = (self.timeout, self.bucket_bytes);
-        transport.watch_servers(home.as_ref());
+        let threads = ReplicaThreads::new(devices, endpoints)?;
+        let mut transport =
+            Transport::new(drivers, (&threads.endpoints, home.as_ref()), self.timeout);
+        transport.chunk_bytes = self.bucket_bytes;
         if self.report {
-            transport.meter = Meter::on(workers.devices());
+            transport.meter = Meter::on(&threads.devices);
         }
         Ok(Engine {
-            mesh: Mesh::new(workers, transport),
+            mesh: Mesh::new(threads, transport),
             planner: Planner::new(
                 shares,
                 self.adaptive_shares,
@@ -234,7 +235,7 @@ impl DataParallelConfig {
             shared: Default::default(),
             is_repeatable: self.repeatable,
             overlap: (self.overlap && !self.adaptive_shares).then(Overlap::new),
-            spare_streams: Default::default(),
+            idle_streams: Default::default(),
             proven: Default::default(),
         })
     }

@@ -1,19 +1,13 @@
 //! Changing a model that a trainer owns.
 
-use std::any::Any;
 use std::sync::mpsc::{Receiver, sync_channel};
 
 use burn::module::Module;
 
-use super::{DataParallel, Watch};
+use super::DataParallel;
+use super::history::{PendingEdit, edited};
+use super::watch::Watch;
 use crate::error::{Error, catch};
-
-/// A change that waits for the model's owner.
-pub(super) struct Edit<M> {
-    apply: Box<dyn FnOnce(&mut M) + Send>,
-    /// The watch says who the owner is, so it must outlast its handles.
-    _watch: Box<dyn Any + Send>,
-}
 
 impl<M: Module + 'static> Watch<M> {
     /// Has the model's owner run `change` on the live model, between two steps. It does not wait.
@@ -53,20 +47,13 @@ impl<M: Module + 'static> Watch<M> {
         };
         let edits = self.0.lock().edits.upgrade();
         if let Some(edits) = edits {
-            edits.lock().push(Edit {
+            edits.lock().push(PendingEdit {
                 apply: Box::new(apply),
                 _watch: Box::new(self.clone()),
             });
         }
         outcome
     }
-}
-
-pub(super) fn edited<M>(mut module: M, edits: Vec<Edit<M>>) -> M {
-    for edit in edits {
-        (edit.apply)(&mut module);
-    }
-    module
 }
 
 impl<M: Module> DataParallel<M> {

@@ -10,9 +10,11 @@ use crate::collective::Sums;
 use crate::compat::Watermark;
 use crate::engine::{PerReplica, Step, check_single, unconnected};
 use crate::error::Error;
-use crate::params::{Flat, cast, collect_gradients, take_gradients};
-use crate::runtime::{Content, Graphs, Stage, Transport};
-use crate::store::Leaves;
+use crate::params::{Values, collect_gradients, take_gradients};
+use crate::report::{Content, Stage};
+use crate::tensor::{Flat, cast};
+use crate::transport::Transport;
+use crate::weights::Leaves;
 
 /// A replica between its forward and its backward pass.
 struct Paused<M> {
@@ -20,7 +22,8 @@ struct Paused<M> {
     pieces: usize,
     /// Each tracked output, and the loss's gradient for it.
     seeds: Vec<(Flat, Flat)>,
-    sums: Sums,
+    /// The gradients that the loss's own backward pass has left.
+    direct: Values,
     last_result: Option<Tensor<2>>,
 }
 
@@ -60,28 +63,26 @@ impl<M: Module> DataParallel<M> {
         forward: impl Fn(&M, I) -> O + Sync,
         loss: impl FnOnce(&M, O) -> Tensor<1>,
     ) -> Result<Step, Error> {
-        self.attempt(|| {
-            let (transport, since) = (&self.mesh().transport, Watermark::now());
-            let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
-            let results = call.apply(jobs, |call, replica, member, job| {
-                let net = call.instance(&job.template, call.rank_of(replica), Leaves::Own);
+        let step = self.train_on(batch, None, |gradients, call, jobs| {
+            let results = call.apply(jobs, |replica, job| {
+                let net = replica.instance(&job.template, Leaves::Own);
                 let (pieces, closure) = (job.pieces.len(), |net: &M, x, _: &_| forward(net, x));
-                let done =
-                    call.each_piece((replica, member), &net, job.pieces, closure, |y, _| Ok(y))?;
+                let done = replica.each_piece(&net, job.pieces, closure, |y, _| Ok(y))?;
                 let paused = Paused {
                     net,
                     pieces,
                     seeds: Vec::new(),
-                    sums: Sums::default(),
-                    last_result: member.last_result(),
+                    direct: Vec::new(),
+                    last_result: replica.member.last_result(),
                 };
-                Ok((done, (replica, paused)))
+                Ok((done, (replica.index, paused)))
             })?;
             let (done, mut paused): (_, Vec<_>) = results.into_iter().unzip();
-
             let (shards, mut cuts) = (call.blend(&self.module, done)?, Vec::new());
             let output = call.gather(shards, Tracking::Cut(&mut cuts))?;
-            let (net, loss, at_home) = call.stage(Stage::Gather, || {
+
+            let since = call.since;
+            let (loss, (net, at_home)) = call.compute(Stage::Gather, || {
                 let net = call.replica_at_home(&self.module);
                 let loss = loss(&net, output);
                 check_single("loss", &loss)?;
@@ -89,31 +90,25 @@ impl<M: Module> DataParallel<M> {
                     return Err(unconnected());
                 }
                 let mut grads = since.backward(loss.clone(), None)?;
-                hand_back(&mut grads, cuts, &mut paused, transport)?;
-                let (at_home, loss) = (collect_gradients(&net, grads), loss.without_autodiff());
-                let results = at_home.iter().flatten().chain([&loss]);
-                transport.confirm(call.placement.topology.home(), results.cloned())?;
-                Ok((net, loss, at_home))
+                hand_back(&mut grads, cuts, &mut paused, &self.mesh().transport)?;
+                let at_home = collect_gradients(&net, grads);
+                Ok((loss.without_autodiff(), (net, at_home)))
             })?;
             call.continue_from(&net)?;
 
-            let sums = call.apply(paused, |call, replica, _, paused| {
-                let sums = paused.resume(since)?;
-                call.confirm(replica, &sums)?;
-                Ok((replica, sums))
+            gradients.add_at_home(at_home);
+            gradients.backward(call, paused, true, |_, paused, own| {
+                paused.resume(since, &mut own.sums)
             })?;
-            let totals = call.reduce(sums, 1.0)?.into_iter().zip(at_home);
-            let add =
-                |(total, extra): (Option<_>, _)| total.into_iter().chain(extra).reduce(Flat::add);
-            let totals: Vec<_> = totals.map(add).collect();
-            if totals.iter().all(Option::is_none) {
-                return Err(unconnected());
+            match gradients.is_empty() {
+                true => Err(unconnected()),
+                false => Ok(loss),
             }
-            Ok(Step {
-                loss,
-                grads: self.commit(call, totals),
-                output: (),
-            })
+        })?;
+        Ok(Step {
+            loss: step.output,
+            grads: step.grads,
+            output: (),
         })
     }
 }
@@ -129,12 +124,14 @@ fn hand_back<M: Module>(
     for (at, (_, replica)) in paused.iter_mut().enumerate() {
         // Tensors inside `Rows` are not cut, so the loss's pass went on through them.
         let direct = GradientsParams::from_module(grads, &replica.net);
-        replica.sums.add(take_gradients(&replica.net, direct), 1.0);
+        replica.direct = take_gradients(&replica.net, direct);
         owners.extend(std::iter::repeat_n(at, replica.pieces));
     }
     for cut in cuts {
         if let Some(seed) = cut.leaf.grad_remove(grads) {
-            let seed = transport.send(seed, &cut.endpoint, Content::Batch)?;
+            let seed = transport
+                .send(seed, &cut.endpoint, Some(Content::Batch))
+                .wait()?;
             paused[owners[cut.shard]].1.seeds.push((cut.output, seed));
         }
     }
@@ -143,7 +140,8 @@ fn hand_back<M: Module>(
 
 impl<M: Module> Paused<M> {
     /// One backward pass serves all pieces. burn looks through every live graph after each pass.
-    fn resume(mut self, since: Watermark) -> Result<Sums, Error> {
+    fn resume(self, since: Watermark, sums: &mut Sums) -> Result<(), Error> {
+        sums.add(self.direct, 1.0);
         // The gradient of `sum(output * seed)` for `output` is `seed`.
         let root = |(output, seed): (Flat, Flat)| cast((output * seed).sum(), DType::F32);
         let mut roots: Vec<_> = self.seeds.into_iter().map(root).collect();
@@ -153,8 +151,8 @@ impl<M: Module> Paused<M> {
         }
         if !roots.is_empty() {
             let grads = since.backward(Tensor::cat(roots, 0).sum(), None)?;
-            self.sums.add(collect_gradients(&self.net, grads), 1.0);
+            sums.add(collect_gradients(&self.net, grads), 1.0);
         }
-        Ok(self.sums)
+        Ok(())
     }
 }

@@ -3,19 +3,44 @@
 //! burn changes a module in place by cloning it, changing the clone and assigning that over the
 //! original. A watch has to follow such a clone, but not one that lives on beside the original, such
 //! as a moving average. The two differ only in whether the original is then dropped. So a watch has
-//! one *owner*. A clone that changes while the owner has not is an *heir*, and takes over if the owner
+//! one *owner*. A clone that changes while the owner has not is a *successor*, and takes over if the owner
 //! is dropped before it changes.
 //!
 //! An edit runs once, so it cannot wait to see who takes over. It goes to the owner, or to a clone that
 //! makes a step from the owner's gradients.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::any::Any;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::Snapshot;
-use super::edit::Edit;
+/// A model as it was between two optimizer steps.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Snapshot<M> {
+    /// The bare module in validation mode, on the home device. Nothing done to it reaches the
+    /// trainer, apart from state behind an `Arc`.
+    pub model: M,
+    /// The optimizer steps made since the model was wrapped. A plain optimizer's step counts if a
+    /// training call on the wrapper came before it, and so does a load in its place.
+    pub step: u64,
+}
+
+/// A change that waits for the model's owner.
+pub(super) struct PendingEdit<M> {
+    pub(super) apply: Box<dyn FnOnce(&mut M) + Send>,
+    /// The watch says who the owner is, so it must outlast its handles.
+    pub(super) _watch: Box<dyn Any + Send>,
+}
+
+pub(super) fn edited<M>(mut module: M, edits: Vec<PendingEdit<M>>) -> M {
+    for edit in edits {
+        (edit.apply)(&mut module);
+    }
+    module
+}
 
 /// What a wrapper has to tell.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,18 +54,18 @@ pub(crate) enum News {
 /// What the handles of one watch share.
 pub(super) struct Followed<M> {
     pub(super) snapshot: Snapshot<M>,
-    /// `None` once it is gone without an heir.
+    /// `None` once it is gone without a successor.
     owner: Option<u64>,
     /// Counts the owner's changes.
     version: u64,
-    heirs: Vec<Heir<M>>,
+    successors: Vec<Successor<M>>,
     pub(super) edits: Weak<Edits<M>>,
 }
 
 /// The wrappers hold these, so that they are dropped once nobody is left to apply them.
-type Edits<M> = Mutex<Vec<Edit<M>>>;
+type Edits<M> = Mutex<Vec<PendingEdit<M>>>;
 
-struct Heir<M> {
+struct Successor<M> {
     id: u64,
     step: u64,
     /// `None` while a write through `DerefMut` is all that it has had.
@@ -112,7 +137,7 @@ impl<M> History<M> {
     }
 
     /// The edits that are for this wrapper, which may be in an optimizer step.
-    pub(super) fn take_edits(&self, is_step: bool) -> Vec<Edit<M>> {
+    pub(super) fn take_edits(&self, is_step: bool) -> Vec<PendingEdit<M>> {
         let source = is_step.then(|| self.trained_by.load(Relaxed));
         let take = |(watch, _): (Arc<Mutex<Followed<M>>>, u64)| {
             let watch = watch.lock();
@@ -164,7 +189,7 @@ impl<M> History<M> {
             snapshot,
             owner: Some(self.id),
             version: 0,
-            heirs: Vec::new(),
+            successors: Vec::new(),
             edits: Arc::downgrade(&edits),
         }));
         let followed = Arc::downgrade(&watch);
@@ -204,7 +229,7 @@ impl<M> History<M> {
                 watch.update(snapshot, news != News::Same);
             } else if watch.version == version && (watch.disown(self.id) || news != News::Same) {
                 let (id, step) = (self.id, self.step);
-                watch.heirs.push(Heir { id, step, snapshot });
+                watch.successors.push(Successor { id, step, snapshot });
             }
         }
     }
@@ -217,13 +242,16 @@ impl<M> Followed<M> {
         }
         if is_new_version {
             self.version += 1;
-            self.heirs.clear();
+            self.successors.clear();
         }
     }
 
-    /// Says whether `id` was an heir.
+    /// Says whether `id` was a successor.
     fn disown(&mut self, id: u64) -> bool {
-        self.heirs.extract_if(.., |heir| heir.id == id).count() > 0
+        self.successors
+            .extract_if(.., |successor| successor.id == id)
+            .count()
+            > 0
     }
 }
 
@@ -256,10 +284,13 @@ impl<M> Drop for History<M> {
             watch.disown(self.id);
             if watch.owner == Some(self.id) {
                 // One that has made a step comes first, and then the one that changed last.
-                let heir = watch.heirs.drain(..).max_by_key(|heir| heir.step);
-                watch.owner = heir.as_ref().map(|heir| heir.id);
-                if let Some(heir) = heir {
-                    watch.update(heir.snapshot, true);
+                let successor = watch
+                    .successors
+                    .drain(..)
+                    .max_by_key(|successor| successor.step);
+                watch.owner = successor.as_ref().map(|successor| successor.id);
+                if let Some(successor) = successor {
+                    watch.update(successor.snapshot, true);
                 }
             }
         }

@@ -4,6 +4,7 @@ mod backward;
 mod call;
 mod config;
 mod edit;
+mod expose;
 mod gathered;
 mod guard;
 mod history;
@@ -12,6 +13,7 @@ mod learner;
 mod module;
 mod regroup;
 mod run;
+mod sharded_optimizer;
 mod stream;
 mod verify;
 mod watch;
@@ -25,15 +27,17 @@ use burn::tensor::Device;
 
 pub use config::DataParallelConfig;
 pub use guard::NotWrapped;
-pub(crate) use regroup::Seat;
+pub use history::Snapshot;
+pub(crate) use regroup::ReplicaSpec;
 pub use run::Forward;
-pub use watch::{Snapshot, Watch};
+pub use sharded_optimizer::ShardedOptimizer;
+pub use watch::Watch;
 
-use self::history::{History, News};
+use self::history::{History, News, edited};
 use crate::engine::Engine;
 use crate::error::Error;
-use crate::runtime::{Report, Stage};
-use crate::store::{Placement, Replicas, Updated};
+use crate::report::{Report, Stage};
+use crate::weights::{Placement, Updated, WeightCache};
 
 /// A model that runs on several devices, with the answer that one would give.
 ///
@@ -76,7 +80,7 @@ pub struct DataParallel<M> {
     engine: Arc<Engine>,
     config: Arc<DataParallelConfig>,
     /// Replaced whenever `module` can have changed.
-    replicas: Arc<Replicas<M>>,
+    cache: Arc<WeightCache<M>>,
     history: History<M>,
     /// Makes the wrapper `!Unpin`, which is how [`NotWrapped`] finds it inside other types.
     _guard: PhantomPinned,
@@ -108,7 +112,7 @@ impl<M: Module> DataParallel<M> {
 
     /// The device of each replica.
     pub fn replica_devices(&self) -> &[Device] {
-        self.engine.mesh.workers.devices()
+        &self.engine.mesh.threads.devices
     }
 
     /// Moves the replicas to other devices, for instance to go on without one that failed. To take a
@@ -125,7 +129,7 @@ impl<M: Module> DataParallel<M> {
         let config = self.config.moved(self.replica_devices(), &devices)?;
         self.engine = Arc::new(config.start(&self.module, devices)?);
         self.config = Arc::new(config);
-        self.replicas = self.replicas.successor(false);
+        self.cache = self.cache.fork(false);
         Ok(())
     }
 
@@ -137,7 +141,7 @@ impl<M: Module> DataParallel<M> {
 
     /// Replaces the module by what `change` makes of it.
     fn change(mut self, news: News, change: impl FnOnce(M) -> M) -> Self {
-        self.replicas = self.replicas.successor(news == News::Step);
+        self.cache = self.cache.fork(news == News::Step);
         self.module = change(self.module);
         self.publish(news);
         self
@@ -164,19 +168,19 @@ impl<M: Module> DataParallel<M> {
     /// As `update`, for one that is known to be an optimizer's. Edits follow it.
     fn optimizer_step(self, step: impl FnOnce(M) -> M) -> Self {
         let edits = self.history.take_edits(true);
-        self.update(|module| edit::edited(step(module), edits))
+        self.update(|module| edited(step(module), edits))
     }
 
     /// Puts in the values that an optimizer has made from a borrowed wrapper.
     pub(crate) fn take_step(&mut self, placement: &Arc<Placement>, updated: Vec<Updated>) {
-        (self.module, self.replicas) = self.replicas.after_step(&self.module, placement, updated);
+        (self.module, self.cache) = self.cache.after_step(&self.module, placement, updated);
         let news = self.history.count_update();
         self.publish(news);
     }
 
     /// Puts in another state of the module, which no optimizer has made.
     pub(crate) fn replace(&mut self, module: M) {
-        (self.module, self.replicas) = (module, self.replicas.successor(false));
+        (self.module, self.cache) = (module, self.cache.fork(false));
         self.publish(News::Change);
     }
 }
@@ -191,7 +195,7 @@ impl<M> Deref for DataParallel<M> {
 
 impl<M> DerefMut for DataParallel<M> {
     fn deref_mut(&mut self) -> &mut M {
-        self.replicas = self.replicas.successor(false);
+        self.cache = self.cache.fork(false);
         self.history.fall_behind();
         &mut self.module
     }
@@ -199,12 +203,23 @@ impl<M> DerefMut for DataParallel<M> {
 
 impl<M: Clone> Clone for DataParallel<M> {
     fn clone(&self) -> Self {
+        self.sibling(
+            self.module.clone(),
+            self.cache.clone(),
+            self.history.clone(),
+        )
+    }
+}
+
+impl<M> DataParallel<M> {
+    /// A wrapper on the same replicas.
+    fn sibling(&self, module: M, cache: Arc<WeightCache<M>>, history: History<M>) -> Self {
         Self {
-            module: self.module.clone(),
+            module,
             engine: self.engine.clone(),
             config: self.config.clone(),
-            replicas: self.replicas.clone(),
-            history: self.history.clone(),
+            cache,
+            history,
             _guard: PhantomPinned,
         }
     }

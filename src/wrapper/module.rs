@@ -11,10 +11,9 @@ use burn::tensor::Device;
 
 use super::DataParallel;
 use super::history::News;
-use crate::compat::{is_optimizer, isolate};
-use crate::devices::Label;
+use crate::compat::{Label, is_optimizer, isolate};
 use crate::params::{Layout, Role};
-use crate::store::Replicas;
+use crate::weights::WeightCache;
 
 /// `devices`, `fork` and `to_device` concern the home alone; the replicas stay where they are.
 impl<M: Module> Module for DataParallel<M> {
@@ -36,15 +35,9 @@ impl<M: Module> Module for DataParallel<M> {
 
     fn valid(&self) -> Self {
         self.publish_write();
-        Self {
-            module: self.module.valid(),
-            engine: self.engine.clone(),
-            config: self.config.clone(),
-            // The tensors are the same, so what is sent for either serves both.
-            replicas: Replicas::new(self.replicas.store.clone()),
-            history: self.history.untrained(),
-            _guard: self._guard,
-        }
+        // The tensors are the same, so what is sent for either serves both.
+        let cache = WeightCache::new(self.cache.store.clone());
+        self.sibling(self.module.valid(), cache, self.history.untrained())
     }
 
     fn materialize(self) -> Self {
@@ -105,7 +98,7 @@ impl<M: fmt::Display> fmt::Display for DataParallel<M> {
 
 impl<M: fmt::Debug> fmt::Debug for DataParallel<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let devices = self.engine.mesh.workers.devices().iter().map(Label);
+        let devices = self.engine.mesh.threads.devices.iter().map(Label);
         f.debug_struct("DataParallel")
             .field("module", &self.module)
             .field("replica_devices", &Vec::from_iter(devices))

@@ -5,46 +5,47 @@ use std::sync::Arc;
 use burn::module::Module;
 use burn::tensor::Device;
 
-use super::{DataParallel, DataParallelConfig};
+use super::DataParallel;
+use super::config::DataParallelConfig;
+use crate::devices::Endpoint;
 use crate::error::Error;
-use crate::runtime::Endpoint;
 
-/// The place of one replica.
+/// What it takes to start one replica again.
 #[derive(Clone, Debug)]
-pub(crate) struct Seat {
+pub(crate) struct ReplicaSpec {
     pub(crate) device: Device,
     pub(crate) endpoint: Endpoint,
     share: Option<f64>,
 }
 
-impl Seat {
+impl ReplicaSpec {
     pub(crate) fn takes_rows(&self) -> bool {
         self.share != Some(0.0)
     }
 }
 
 impl<M: Module> DataParallel<M> {
-    pub(crate) fn seats(&self) -> Vec<Seat> {
+    pub(crate) fn specs(&self) -> Vec<ReplicaSpec> {
         let replicas = self.replica_devices().iter().zip(self.mesh().endpoints());
-        let seat = |(index, (device, endpoint)): (usize, (&Device, &Endpoint))| Seat {
+        let spec = |(index, (device, endpoint)): (usize, (&Device, &Endpoint))| ReplicaSpec {
             device: device.clone(),
             endpoint: endpoint.clone(),
             share: self.config.shares.as_ref().map(|shares| shares[index]),
         };
-        replicas.enumerate().map(seat).collect()
+        replicas.enumerate().map(spec).collect()
     }
 
-    /// As `set_devices`. At least one of `seats` takes rows.
-    pub(crate) fn regroup(&mut self, seats: &[Seat]) -> Result<(), Error> {
+    /// As `set_devices`. At least one of `specs` takes rows.
+    pub(crate) fn regroup(&mut self, specs: &[ReplicaSpec]) -> Result<(), Error> {
         let mut config = DataParallelConfig::clone(&self.config);
-        config.shares = seats.iter().map(|seat| seat.share).collect();
-        let replicas = seats
+        config.shares = specs.iter().map(|spec| spec.share).collect();
+        let replicas = specs
             .iter()
-            .map(|seat| (seat.device.clone(), seat.endpoint.clone()));
-        let driver = self.mesh().transport.driver.clone();
-        self.engine = Arc::new(config.start_on(&self.module, replicas.unzip(), driver)?);
+            .map(|spec| (spec.device.clone(), spec.endpoint.clone()));
+        let drivers = self.mesh().transport.drivers.clone();
+        self.engine = Arc::new(config.start_on(&self.module, replicas.unzip(), drivers)?);
         self.config = Arc::new(config);
-        self.replicas = self.replicas.successor(false);
+        self.cache = self.cache.fork(false);
         Ok(())
     }
 }

@@ -7,8 +7,9 @@ use super::DataParallel;
 use crate::batch::{Gather, Scatter, Tracking};
 use crate::engine::{Spread, Transaction};
 use crate::error::Error;
-use crate::runtime::{Graphs, Member, Rendezvous, Stage};
-use crate::store::{Leaves, Templates};
+use crate::report::Stage;
+use crate::runtime::{Graphs, Member, Rendezvous};
+use crate::weights::{Leaves, Templates};
 
 /// The method that [`DataParallel::forward`] runs on each replica.
 ///
@@ -122,23 +123,21 @@ impl<M: Module> DataParallel<M> {
         f: impl Fn(&M, I) -> O + Sync,
     ) -> Result<O, Error> {
         self.attempt(|| {
-            let module = (&self.module, &*self.replicas);
+            let module = (&self.module, &*self.cache);
             let (mut call, jobs) =
                 Transaction::begin(&self.engine, module, input, Graphs::Joined, None)?;
-            let done = call.apply(jobs, |call, replica, member, job| {
-                let closure = |net: &M, x, _: &_| f(net, x);
-                call.each_piece(
-                    (replica, member),
+            let done = call.apply(jobs, |replica, job| {
+                replica.each_piece(
                     &job.template,
                     job.pieces,
-                    closure,
+                    |net, x, _| f(net, x),
                     |y, _| Ok(y),
                 )
             })?;
             let (shards, mut is_tracked) = (call.blend(&self.module, done)?, false);
             let output = call.gather(shards, Tracking::Keep(&mut is_tracked))?;
             if is_tracked {
-                self.replicas.forget_constants();
+                self.cache.forget_constants();
             }
             self.commit(call, Vec::new());
             Ok(output)
@@ -171,7 +170,7 @@ impl<M: Module> DataParallel<M> {
                 modules,
                 statistics,
             } = mesh.stage(Stage::Replicate, &topology.ranks, || {
-                (self.replicas).templates(&self.module, &placement, &topology.all(), mesh)
+                (self.cache).templates(&self.module, &placement, &topology.all(), mesh)
             })?;
             let jobs = topology
                 .rank_of

@@ -7,7 +7,8 @@
 use std::collections::VecDeque;
 use std::iter::Fuse;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -18,8 +19,9 @@ use parking_lot::Mutex;
 
 use super::DataParallel;
 use crate::batch::{Gather, Measure, Scatter};
+use crate::devices::Endpoint;
 use crate::engine::{Engine, Spread};
-use crate::error::{Error, catch};
+use crate::error::{Error, catch, catch_stage};
 use crate::runtime::STACK_BYTES;
 
 const LANES_PER_REPLICA: usize = 2;
@@ -74,24 +76,26 @@ impl<M: Module + 'static> DataParallel<M> {
         error.into_iter().chain(stream.into_iter().flatten())
     }
 
-    /// Runs one batch on a lane, and makes its output visible to the stream's owner.
+    /// Runs one batch on a lane, after the work that has made it, and publishes its output.
     fn run_in_lane<I: Scatter, O: Gather>(
         &self,
-        batch: I,
+        submission: (I, StreamId, Vec<Endpoint>),
         f: &(impl Fn(&M, I) -> O + Sync),
     ) -> Result<O, Error> {
-        let run = || {
-            let output = self.run_spread((batch, Spread::Whole), f)?;
-            let home = self.placement()?.topology.home().clone();
-            self.mesh().transport.hand_over([&home]).map(|()| output)
-        };
-        let stage = "stream";
-        catch(run).unwrap_or_else(|message| Err(Error::Panic { stage, message }))
+        let (batch, made_in, mut devices) = submission;
+        catch_stage("stream", || {
+            devices.push(self.placement()?.topology.home().clone());
+            let run = || self.run_spread((batch, Spread::Whole), f);
+            self.mesh()
+                .transport
+                .queue_after(made_in, &devices, run)
+                .publish()
+        })
     }
 }
 
-/// A batch, and where its output goes.
-type Order<I, O> = (I, SyncSender<Result<O, Error>>);
+/// A batch with the stream and the devices that it was made on, and where its output goes.
+type Submission<I, O> = ((I, StreamId, Vec<Endpoint>), SyncSender<Result<O, Error>>);
 
 struct Stream<B: Iterator, O> {
     batches: Fuse<B>,
@@ -99,7 +103,7 @@ struct Stream<B: Iterator, O> {
     /// The outputs of the batches that have been read, of which there may be `limit`.
     pending: VecDeque<Receiver<Result<O, Error>>>,
     limit: usize,
-    orders: Option<Sender<Order<B::Item, O>>>,
+    submissions: Option<Sender<Submission<B::Item, O>>>,
     is_dropped: Arc<AtomicBool>,
     lanes: Vec<JoinHandle<()>>,
 }
@@ -111,7 +115,7 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
         f: impl Fn(&M, B::Item) -> O + Send + Sync + 'static,
     ) -> Result<Self, Error> {
         let placement = model.attempt(|| model.placement())?;
-        (model.mesh().transport).hand_over([placement.topology.home()])?;
+
         if placement.layout.is_tracked() {
             model.note_training();
         }
@@ -121,30 +125,30 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
             true => (1, 1),
             false => (replicas * LANES_PER_REPLICA, replicas * BATCHES_PER_REPLICA),
         };
-        let (orders, inbox) = mpsc::channel::<Order<B::Item, O>>();
+        let (submissions, queue) = mpsc::channel::<Submission<B::Item, O>>();
         let mut stream = Self {
             batches: batches.fuse(),
             engine: model.engine.clone(),
             pending: VecDeque::new(),
             limit,
-            orders: Some(orders),
+            submissions: Some(submissions),
             is_dropped: Arc::default(),
             lanes: Vec::new(),
         };
-        let shared = Arc::new((Mutex::new(inbox), f));
+        let shared = Arc::new((Mutex::new(queue), f));
         for index in 0..lanes {
             let (model, shared) = (model.clone(), shared.clone());
             let is_dropped = stream.is_dropped.clone();
             let lane = move || {
-                let (inbox, f) = &*shared;
-                let next = || inbox.lock().recv().ok();
-                let spares = &model.engine.spare_streams;
-                let stream = spares.lock().pop().unwrap_or_else(StreamId::current);
+                let (queue, f) = &*shared;
+                let next = || queue.lock().recv().ok();
+                let idle = &model.engine.idle_streams;
+                let stream = idle.lock().pop().unwrap_or_else(StreamId::current);
                 while let Some((batch, output)) = next().filter(|_| !is_dropped.load(Relaxed)) {
                     // Nobody is left to tell if the stream has gone.
                     let _ = output.send(stream.executes(|| model.run_in_lane(batch, f)));
                 }
-                spares.lock().push(stream);
+                idle.lock().push(stream);
             };
             let builder = thread::Builder::new().name(format!("lane-{index}"));
             let lane = builder.stack_size(STACK_BYTES).spawn(lane);
@@ -165,19 +169,18 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
         };
         let (output, pending) = mpsc::sync_channel(1);
         self.pending.push_back(pending);
+        let mut devices = Vec::new();
         // A batch that cannot be measured will say so in its lane.
         if let Ok(Ok(measure)) = catch(|| Measure::of(&batch, true)) {
             if measure.is_tracked {
                 self.limit = 1;
             }
             let transport = &self.engine.mesh.transport;
-            let devices = Vec::from_iter(measure.devices.iter().map(|on| transport.locate(on)));
-            if let Err(error) = transport.hand_over(&devices) {
-                return output.send(Err(error)).is_ok();
-            }
+            devices.extend(measure.devices.iter().map(|on| transport.locate(on)));
         }
-        let orders = self.orders.as_ref().expect("only `drop` takes it");
-        orders.send((batch, output)).is_ok()
+        let batch = (batch, StreamId::current(), devices);
+        let submissions = self.submissions.as_ref().expect("only `drop` takes it");
+        submissions.send((batch, output)).is_ok()
     }
 }
 
@@ -198,7 +201,9 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Iterator for Str
                 Ok(output) => return Some(output),
                 // The lanes' tensor operations may need the rayon pool that this thread belongs to.
                 Err(RecvTimeoutError::Timeout) => _ = rayon::yield_now(),
-                Err(RecvTimeoutError::Disconnected) => unreachable!("a lane answers every order"),
+                Err(RecvTimeoutError::Disconnected) => {
+                    unreachable!("a lane answers every submission")
+                }
             }
         }
     }
@@ -207,7 +212,7 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Iterator for Str
 impl<B: Iterator, O> Drop for Stream<B, O> {
     fn drop(&mut self) {
         self.is_dropped.store(true, Relaxed);
-        self.orders = None;
+        self.submissions = None;
         for lane in self.lanes.drain(..) {
             // As in `next`.
             while !lane.is_finished() && rayon::yield_now().is_some() {

@@ -8,19 +8,7 @@ use burn::module::Module;
 use parking_lot::Mutex;
 
 use super::DataParallel;
-use super::history::{Followed, News};
-
-/// A model as it was between two optimizer steps.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Snapshot<M> {
-    /// The bare module in validation mode, on the home device. Nothing done to it reaches the
-    /// trainer, apart from state behind an `Arc`.
-    pub model: M,
-    /// The optimizer steps made since the model was wrapped. A plain optimizer's step counts if a
-    /// training call on the wrapper came before it, and so does a load in its place.
-    pub step: u64,
-}
+use super::history::{Followed, News, Snapshot};
 
 /// A handle on the latest state of a wrapped model, from [`DataParallel::watch`].
 pub struct Watch<M>(pub(super) Arc<Mutex<Followed<M>>>);
@@ -80,7 +68,7 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// Shows a write through `DerefMut` to the watchers now.
-    pub(crate) fn publish_write(&self) {
+    pub(super) fn publish_write(&self) {
         if self.history.is_behind() {
             self.publish(News::Same);
         }
@@ -98,7 +86,7 @@ impl<M: Module> DataParallel<M> {
             .map(|d| transport.locate(d))
             .collect();
         // A device that has failed will say so where the snapshot is read.
-        let _ = transport.hand_over(&home);
+        let _ = transport.queue(&home, || Ok(())).publish();
         let step = self.history.step;
         Snapshot { model, step }
     }

@@ -3,7 +3,7 @@
 use burn::module::ParamGroup;
 use burn::optim::{AdamConfig, ModuleOptimizer, Optimizer, OptimizerRecord};
 use burn::prelude::*;
-use burn_data_parallel::{DataParallel, DataParallelConfig, Error, ShardedOptimizer};
+use burn_data_parallel::{DataParallel, DataParallelConfig, ShardedOptimizer};
 
 use crate::common::*;
 
@@ -140,13 +140,8 @@ fn the_work_is_split_and_a_failed_step_leaves_the_model_as_it_was() {
     seen.dedup();
     assert!(seen.into_iter().map(|(_, device)| device).eq(devices));
 
-    let record = sharded.to_record().unwrap();
     assert_error(step(&mut sharded, 2.0), &["replica 1", "too bold"]);
-    assert!(matches!(
-        step(&mut sharded, 0.1),
-        Err(Error::OptimizerStateLost)
-    ));
-    step(&mut sharded.load_record(record), 0.1).unwrap();
+    step(&mut sharded, 0.1).unwrap();
 }
 
 #[test]

@@ -7,10 +7,11 @@ use burn::tensor::{Device, Tensor, TensorData};
 
 use super::{Fill, Gather};
 use crate::batch::{FieldPath, Shard};
-use crate::compat::{convert_ints, default_int};
+use crate::devices::Endpoint;
 use crate::error::Error;
-use crate::params::{AnyTensor, Flat, flatten, rename_kind, tracked, with_context};
-use crate::runtime::{Content, Endpoint, Transport};
+use crate::report::Content;
+use crate::tensor::{AnyTensor, Flat, flatten, rename_kind, tracked, with_context};
+use crate::transport::{Transport, convert_ints, default_int};
 
 /// What becomes of the graphs behind the outputs.
 #[derive(Debug)]
@@ -210,17 +211,14 @@ impl Join<'_> {
         let (transport, home) = (self.transport, &self.endpoint);
         let content = Some(Content::Batch);
         match (&mut self.tracking, tracked(&tensor)) {
-            (Tracking::Drop | Tracking::List(_), _) => {
-                transport.send_from(tensor.without_autodiff(), &source, home, content)
-            }
+            (Tracking::Drop | Tracking::List(_), _) => transport
+                .send_from(tensor.without_autodiff(), &source, home, content)
+                .wait(),
             (Tracking::Cut(cuts), Some(output)) => {
                 let (shape, output) = (output.shape(), flatten(output));
-                let value = transport.send_from(
-                    output.clone().without_autodiff(),
-                    &source,
-                    home,
-                    content,
-                )?;
+                let value = transport
+                    .send_from(output.clone().without_autodiff(), &source, home, content)
+                    .wait()?;
                 let leaf = with_context(value, &output.device()).require_grad();
                 let joined = leaf.clone().reshape::<D, _>(shape);
                 cuts.push(Cut {
@@ -235,7 +233,7 @@ impl Join<'_> {
                 if let Tracking::Keep(is_tracked) = tracking {
                     **is_tracked |= tracked.is_some();
                 }
-                transport.send_from(tensor, &source, home, content)
+                transport.send_from(tensor, &source, home, content).wait()
             }
         }
     }
@@ -266,9 +264,9 @@ pub(crate) fn join<'a, O: Gather>(
         dim: None,
         pad: None,
     };
-    let output = O::gather(parts, &mut join)?;
-    transport.confirm(&join.endpoint, join.joined)?;
-    Ok(output)
+    let home = join.endpoint.clone();
+    let gather = || O::gather(parts, &mut join).map(|output| (join.joined, output));
+    Ok(transport.compute(&home, gather).wait()?.1)
 }
 
 /// The tensors and numbers in `output`, which is that of a whole batch.

@@ -14,7 +14,7 @@ pub use pad::{Fill, PadValue};
 
 use crate::batch::Shard;
 use crate::error::Error;
-use crate::runtime::Transport;
+use crate::transport::Transport;
 
 /// An output whose shards can be joined into one.
 ///

@@ -9,7 +9,7 @@ use super::tensor::bring_all;
 use super::{Gather, Join, Meaning};
 use crate::batch::{Mean, Sum};
 use crate::error::Error;
-use crate::params::{cast, widen};
+use crate::tensor::{cast, widen};
 
 /// Each shard's index and part of the total weight. Shards of weight 0 are left out, since their
 /// own mean is often NaN.

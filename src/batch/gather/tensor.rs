@@ -6,9 +6,9 @@ use burn::tensor::{DType, Int, Tensor, TensorData};
 use super::pad::pad;
 use super::{Gather, Join, Meaning};
 use crate::batch::{Along, Rows, Samples};
-use crate::compat::default_int;
 use crate::error::Error;
-use crate::params::rename_kind;
+use crate::tensor::rename_kind;
+use crate::transport::default_int;
 
 impl<const D: usize, K: Autodiff> Gather for Tensor<D, K> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {

@@ -18,8 +18,9 @@ pub(super) use tensor::measure_samples;
 pub use weight::ShardWeight;
 
 use crate::batch::Shard;
+use crate::devices::Endpoint;
 use crate::error::Error;
-use crate::runtime::{Endpoint, Transport};
+use crate::transport::Transport;
 
 /// An input that can be split into shards of rows.
 ///

@@ -9,9 +9,11 @@ use super::{Measure, Scatter, Split};
 use crate::batch::Shared;
 use crate::compat::isolate;
 use crate::error::Error;
-use crate::params::{Layout, cast, cast_values, overwrite, tracked};
-use crate::runtime::{Content, HOME};
-use crate::store::{Leaves, Placement, Templates};
+use crate::params::{Layout, cast_values, overwrite};
+use crate::report::Content;
+use crate::runtime::HOME;
+use crate::tensor::{cast, tracked};
+use crate::weights::{Leaves, Placement, Templates};
 
 impl<T: Module + 'static> Scatter for Shared<T> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
@@ -87,7 +89,7 @@ fn constant_replicas<T: Module + 'static>(
 
 /// A shared tensor, or an `Option` or a `Vec` of them. As a `Module` it would show nothing of itself,
 /// and could be neither checked for tracking, nor counted, nor kept.
-trait Tensors {
+trait SharedTensors {
     fn is_tracked(&self) -> bool;
 
     /// One value of the original type per shard.
@@ -100,10 +102,10 @@ struct List<T> {
     rebuild: fn(Vec<T>) -> Box<dyn Any>,
 }
 
-fn as_tensors(value: &dyn Any) -> Option<Box<dyn Tensors>> {
-    fn of_type<T: Clone + 'static>(value: &dyn Any) -> Option<Box<dyn Tensors>>
+fn as_tensors(value: &dyn Any) -> Option<Box<dyn SharedTensors>> {
+    fn of_type<T: Clone + 'static>(value: &dyn Any) -> Option<Box<dyn SharedTensors>>
     where
-        List<T>: Tensors,
+        List<T>: SharedTensors,
     {
         let list = if let Some(one) = value.downcast_ref::<T>() {
             List {
@@ -123,25 +125,25 @@ fn as_tensors(value: &dyn Any) -> Option<Box<dyn Tensors>> {
         };
         Some(Box::new(list))
     }
-    fn of_rank<const D: usize>(value: &dyn Any) -> Option<Box<dyn Tensors>> {
+    fn of_ndim<const D: usize>(value: &dyn Any) -> Option<Box<dyn SharedTensors>> {
         (of_type::<Tensor<D>>(value))
             .or_else(|| of_type::<Tensor<D, Int>>(value))
             .or_else(|| of_type::<Tensor<D, Bool>>(value))
     }
-    let ranks = [
-        of_rank::<1>,
-        of_rank::<2>,
-        of_rank::<3>,
-        of_rank::<4>,
-        of_rank::<5>,
-        of_rank::<6>,
+    let ndims = [
+        of_ndim::<1>,
+        of_ndim::<2>,
+        of_ndim::<3>,
+        of_ndim::<4>,
+        of_ndim::<5>,
+        of_ndim::<6>,
     ];
-    ranks.iter().find_map(|of_rank| of_rank(value))
+    ndims.iter().find_map(|of_ndim| of_ndim(value))
 }
 
 macro_rules! tensors {
     ($($Kind:ty),*) => {$(
-        impl<const D: usize> Tensors for List<Tensor<D, $Kind>> {
+        impl<const D: usize> SharedTensors for List<Tensor<D, $Kind>> {
             fn is_tracked(&self) -> bool {
                 self.tensors.iter().any(|tensor| tracked(tensor).is_some())
             }
@@ -151,7 +153,7 @@ macro_rules! tensors {
                 for tensor in self.tensors {
                     let copies = match tracked(&tensor) {
                         Some(found) => {
-                            let link = crate::params::rename_kind(split.graph.link(found));
+                            let link = crate::tensor::rename_kind(split.graph.link(found));
                             send_to_each(link, split)?
                         }
                         // As a parameter, the store can see it.
@@ -179,7 +181,8 @@ fn send_to_each<const D: usize, K: burn::tensor::kind::Basic>(
     for pieces in split.pieces.chunk_by(|a, b| a.endpoint == b.endpoint) {
         let copy = split
             .transport
-            .send(tensor.clone(), &pieces[0].endpoint, Content::Batch)?;
+            .send(tensor.clone(), &pieces[0].endpoint, Some(Content::Batch))
+            .wait()?;
         copies.extend(std::iter::repeat_n(copy, pieces.len()));
     }
     Ok(copies)

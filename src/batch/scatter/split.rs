@@ -8,10 +8,11 @@ use burn::tensor::{DType, Device};
 
 use super::{Measure, Scatter};
 use crate::batch::Shard;
-use crate::compat::SharedGraph;
+use crate::devices::Endpoint;
 use crate::error::Error;
-use crate::runtime::{Endpoint, ReplicaId, Transport};
-use crate::store::{ParamStore, SharedKey, SharedStores};
+use crate::runtime::{ReplicaId, SharedGraph};
+use crate::transport::Transport;
+use crate::weights::{ParamStore, SharedKey, SharedStores};
 
 /// The next so many rows, and where they go.
 #[derive(Debug)]

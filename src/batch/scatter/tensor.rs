@@ -5,10 +5,10 @@ use burn::tensor::kind::Basic;
 
 use super::{Measure, Scatter, Split};
 use crate::batch::{Along, Apart, Rows, Samples};
-use crate::compat::convert_ints;
 use crate::error::Error;
-use crate::params::{AnyTensor, cast, rename_kind, tracked, with_context};
-use crate::runtime::Content;
+use crate::report::Content;
+use crate::tensor::{AnyTensor, cast, rename_kind, tracked, with_context};
+use crate::transport::convert_ints;
 
 impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
@@ -42,7 +42,8 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
             let (shape, device) = (shard.shape(), shard.device());
             let shard = split
                 .transport
-                .send(shard, &piece.endpoint, Content::Batch)?;
+                .send(shard, &piece.endpoint, Some(Content::Batch))
+                .wait()?;
             let shard = match AnyTensor::new(shard) {
                 // A new node, so that a closure which makes it a leaf has not reached outside.
                 AnyTensor::Float(mut plain) if !split.differentiable => {

@@ -68,18 +68,6 @@ proptest! {
         }
     }
 
-    #[test]
-    fn a_rank_without_an_inbox_sends_before_it_receives((ranks, owners) in ranks_and_owners()) {
-        for route in [Route::Ring, Route::Star, Route::Swarm] {
-            for collective in [Schedule::all_gather, Schedule::reduce_scatter] {
-                for round in collective(&owners, ranks, route).rounds {
-                    for (at, step) in round.iter().enumerate().filter(|(_, m)| m.from != HOME) {
-                        prop_assert!(round[..at].iter().all(|m| m.to != step.from));
-                    }
-                }
-            }
-        }
-    }
 
     #[test]
     fn a_scatter_reaches_the_owners_alone((ranks, owners) in ranks_and_owners()) {

@@ -4,13 +4,13 @@ use crate::params::{Entry, Role};
 
 /// What the backward passes of one call have shown.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Order {
+pub(crate) struct GradientOrder {
     /// For each entry, how often its gradient grew, and how many additions to any had been made by then.
     pub(super) additions: Vec<(u32, usize)>,
     total: usize,
 }
 
-impl Order {
+impl GradientOrder {
     pub(super) fn new(entries: usize) -> Self {
         Self {
             additions: vec![(0, 0); entries],

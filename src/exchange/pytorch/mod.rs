@@ -9,13 +9,13 @@ use std::collections::HashSet;
 use burn::module::Module;
 
 use self::table::{Naming, Table, join, split};
-use self::wrappers::{Meaning, resolve};
+use self::wrappers::{Reading, resolve};
 use super::catalog::Catalog;
 use super::check::Needs;
 use super::{NamedTensors, set};
 use crate::error::Error;
 use crate::params::read;
-use crate::runtime::Transport;
+use crate::transport::Transport;
 
 /// What [`import_pytorch`](crate::Exchange::import_pytorch) has done.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -114,15 +114,15 @@ fn from_twin<M: Module>(
     let (mut ours, mut skipped, mut problems) = (NamedTensors::new(), Vec::new(), Vec::new());
     for ((name, data), meaning) in theirs.iter().zip(meanings) {
         let tensors = match meaning {
-            Meaning::Known(found) => match &found[..] {
+            Reading::Known(found) => match &found[..] {
                 [only] => split(&table.0[only], data),
                 _ => Err(format!("could be `{}`; rename it", found.join("` or `"))),
             },
-            Meaning::Unknown(short) => {
+            Reading::Unknown(short) => {
                 skipped.extend((!own.contains(short)).then(|| name.clone()));
                 Ok(vec![(short, data.clone())])
             }
-            Meaning::Dropped => {
+            Reading::Dropped => {
                 skipped.push(name.clone());
                 continue;
             }

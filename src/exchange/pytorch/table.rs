@@ -14,7 +14,7 @@ use crate::params::Place;
 
 /// One tensor of the module.
 #[derive(Clone)]
-pub(super) struct Part<'a> {
+pub(super) struct Constituent<'a> {
     pub(super) place: &'a Place,
     /// Its shape in PyTorch's layout.
     shape: Vec<usize>,
@@ -22,7 +22,7 @@ pub(super) struct Part<'a> {
 }
 
 /// A tensor of PyTorch, as parts along its first dimension. `None` is one that the module lacks.
-pub(super) type Stack<'a> = Vec<Option<Part<'a>>>;
+pub(super) type Stack<'a> = Vec<Option<Constituent<'a>>>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Naming {
@@ -66,7 +66,7 @@ impl<'a> Table<'a> {
 
 /// Groups parts by their names. A name that two of them claim is a problem, and is left out.
 fn stacks<'a>(
-    keys: Vec<(Key, &Part<'a>)>,
+    keys: Vec<(Key, &Constituent<'a>)>,
     problems: &mut Vec<String>,
 ) -> BTreeMap<String, Stack<'a>> {
     let (mut stacks, mut ambiguous) = (BTreeMap::<_, Stack<'a>>::new(), Vec::new());
@@ -93,7 +93,7 @@ fn stacks<'a>(
     stacks
 }
 
-fn parts(catalog: &Catalog) -> Vec<Part<'_>> {
+fn parts(catalog: &Catalog) -> Vec<Constituent<'_>> {
     let floats = catalog.items.iter().map(|item| {
         let mut shape = item.form.saved_shape().to_vec();
         let is_linear = item
@@ -106,13 +106,13 @@ fn parts(catalog: &Catalog) -> Vec<Part<'_>> {
         if is_transposed {
             shape.reverse();
         }
-        Part {
+        Constituent {
             place: &item.place,
             shape,
             is_transposed,
         }
     });
-    let others = catalog.others.iter().map(|(place, tensor)| Part {
+    let others = catalog.others.iter().map(|(place, tensor)| Constituent {
         place,
         shape: tensor.shape().to_vec(),
         is_transposed: false,
@@ -122,7 +122,7 @@ fn parts(catalog: &Catalog) -> Vec<Part<'_>> {
 
 fn settings(
     module: &impl Module,
-    parts: &[Part<'_>],
+    parts: &[Constituent<'_>],
     levels: &[Vec<Level<'_>>],
 ) -> Result<Vec<Settings>, Error> {
     let mut layers = HashMap::new();
@@ -145,7 +145,7 @@ fn settings(
         .iter()
         .map(|part| (&*part.place.path, part.shape.last()))
         .collect();
-    let of = |(part, levels): (&Part<'_>, &Vec<Level<'_>>)| {
+    let of = |(part, levels): (&Constituent<'_>, &Vec<Level<'_>>)| {
         let names = &part.place.names;
         let width = |projection: &str| {
             let layer = names[..names.len().saturating_sub(2)]
@@ -161,7 +161,7 @@ fn settings(
     Ok(parts.iter().zip(levels).map(of).collect())
 }
 
-impl Part<'_> {
+impl Constituent<'_> {
     /// `data` in the other framework's layout. The change is its own inverse.
     fn other_layout(&self, data: TensorData) -> Result<TensorData, String> {
         if data.rank() == 0 && self.shape.iter().product::<usize>() == 1 {
@@ -184,7 +184,7 @@ impl Part<'_> {
     }
 }
 
-fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Part<'a>>, String> {
+fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Constituent<'a>>, String> {
     let parts = stack.iter().map(Option::as_ref).collect::<Option<Vec<_>>>();
     if parts
         .iter()
@@ -209,7 +209,7 @@ pub(super) fn join(
     stack: &Stack<'_>,
     take: impl Fn(&str) -> Option<TensorData>,
 ) -> Result<TensorData, String> {
-    let convert = |part: &Part<'_>| {
+    let convert = |part: &Constituent<'_>| {
         let path = &part.place.path;
         let data = take(path).ok_or_else(|| {
             format!(
@@ -227,7 +227,7 @@ pub(super) fn join(
         return Ok(values.remove(0));
     }
     let dtype = values[0].dtype();
-    let fits = |(data, part): (&TensorData, &&Part<'_>)| {
+    let fits = |(data, part): (&TensorData, &&Constituent<'_>)| {
         data.shape().as_slice() == part.shape && data.dtype() == dtype
     };
     if !values.iter().zip(&parts).all(fits) {
@@ -258,7 +258,7 @@ pub(super) fn split<'a>(
         return Err(format!("has type {:?}; give floats", data.dtype()));
     }
     let mut rest = data.as_bytes();
-    let cut = |part: &Part<'a>| {
+    let cut = |part: &Constituent<'a>| {
         let bytes;
         (bytes, rest) = rest.split_at(part.shape.iter().product::<usize>() * data.dtype().size());
         let data = TensorData::from_bytes_vec(bytes.to_vec(), part.shape.clone(), data.dtype());
@@ -267,7 +267,7 @@ pub(super) fn split<'a>(
     parts.into_iter().map(cut).collect()
 }
 
-fn stacked_shape(parts: &[&Part<'_>]) -> Vec<usize> {
+fn stacked_shape(parts: &[&Constituent<'_>]) -> Vec<usize> {
     let mut shape = parts[0].shape.clone();
     shape[0] = parts.iter().map(|part| part.shape[0]).sum();
     shape

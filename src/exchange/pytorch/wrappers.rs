@@ -23,7 +23,7 @@ fn is_removable(level: &str, is_leading: bool) -> bool {
 }
 
 /// What a name in a file stands for.
-pub(super) enum Meaning<'n> {
+pub(super) enum Reading<'n> {
     /// These names of the table, of which more than one is an ambiguity.
     Known(Vec<String>),
     /// The name without the levels that all names share.
@@ -32,7 +32,7 @@ pub(super) enum Meaning<'n> {
     Dropped,
 }
 
-pub(super) fn resolve<'n>(names: &[&'n str], table: &Table<'_>) -> Vec<Meaning<'n>> {
+pub(super) fn resolve<'n>(names: &[&'n str], table: &Table<'_>) -> Vec<Reading<'n>> {
     let is_known = |name: &str| table.0.contains_key(name);
     // A field may really be called `module`. An outer wrapper adds its level to every name, though,
     // so take off as many as make the most names known.
@@ -59,9 +59,9 @@ pub(super) fn resolve<'n>(names: &[&'n str], table: &Table<'_>) -> Vec<Meaning<'
         };
         let is_counter = name.rsplit('.').next() == Some("num_batches_tracked");
         match found.is_empty() {
-            false => Meaning::Known(found),
-            true if is_counter || (has_section && !in_section(name)) => Meaning::Dropped,
-            true => Meaning::Unknown(name),
+            false => Reading::Known(found),
+            true if is_counter || (has_section && !in_section(name)) => Reading::Dropped,
+            true => Reading::Unknown(name),
         }
     };
     names.into_iter().map(meaning).collect()

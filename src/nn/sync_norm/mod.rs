@@ -12,8 +12,9 @@ use burn::nn::BatchNorm;
 use burn::tensor::{Device, Tensor};
 use derive_more::{Deref, DerefMut, From};
 
-use crate::params::{SYNC_MARKER, cast, widen};
+use crate::params::SYNC_MARKER;
 use crate::runtime::{Graphs, Member};
+use crate::tensor::{cast, widen};
 
 /// A [`BatchNorm`] whose statistics are those of the whole batch, and not of one shard.
 ///

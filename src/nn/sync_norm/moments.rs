@@ -11,8 +11,9 @@ use burn::backend::{Autodiff, Flex};
 use burn::module::ParamId;
 use burn::tensor::{Device, Tensor, TensorData};
 
-use crate::params::{cast, widen, with_context};
-use crate::runtime::{Graphs, Member, Topic, cpu_hop};
+use crate::runtime::{Graphs, Member, Topic};
+use crate::tensor::{cast, widen, with_context};
+use crate::transport::cpu_hop;
 
 /// The mean and variance of the whole batch, from those of this replica's `count` values.
 pub(super) fn whole_batch(

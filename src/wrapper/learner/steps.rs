@@ -5,52 +5,27 @@ use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer, MultiGradientsParams};
 use burn::train::{InferenceStep, TrainOutput, TrainStep};
 
-use crate::batch::{Gather, Scatter, Shard, Tracking};
-use crate::collective::Sums;
+use crate::batch::{Gather, Scatter, Shard};
+use crate::engine::{Backward, Objective, Step};
 use crate::error::Error;
-use crate::params::take_gradients;
-use crate::runtime::Graphs;
-use crate::store::Leaves;
+use crate::runtime::Member;
 use crate::wrapper::DataParallel;
 
-impl<M> DataParallel<M>
-where
-    M: Module + TrainStep<Input: Scatter, Output: Gather>,
-{
-    fn try_step(&self, batch: M::Input) -> Result<TrainOutput<M::Output>, Error> {
-        let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
-        let results = call.apply(jobs, |call, replica, member, job| {
-            let net = call.instance(&job.template, call.rank_of(replica), Leaves::Own);
-            let mut sums = Sums::default();
-            let step = |net: &M, input, shard: &Shard<()>| {
-                member.set_loss_weight(shard.weight);
-                net.step(input)
-            };
-            let done = call.each_piece(
-                (replica, member),
-                &net,
-                job.pieces,
-                step,
-                |output, shard| {
-                    // A shard of weight 0 is left out, unless the others' losses reach its rows through
-                    // shared statistics.
-                    let is_reached = shard.weight == 0.0 && member.last_result().is_some();
-                    let weight = if is_reached { 1.0 } else { shard.weight };
-                    if weight > 0.0 {
-                        sums.add(take_gradients(&net, output.grads), weight);
-                    }
-                    Ok(output.item)
-                },
-            )?;
-            call.confirm(replica, &sums)?;
-            Ok((done, (replica, sums)))
-        })?;
-        let (done, sums) = results.into_iter().unzip();
-        let shards = call.blend(&self.module, done)?;
-        let item = call.gather(shards, Tracking::Drop)?;
-        let grads = call.reduce(sums, call.weight)?;
-        let grads = self.commit(call, grads);
-        Ok(TrainOutput { grads, item })
+/// The model's `step` has made the backward pass itself.
+impl<O: Gather> Objective for TrainOutput<O> {
+    type Output = O;
+
+    fn begin(member: &Member, shard: &Shard<()>) {
+        member.set_loss_weight(shard.weight);
+    }
+
+    fn differentiate<M: Module>(
+        self,
+        backward: &mut Backward<'_, M>,
+        shard: &Shard<()>,
+    ) -> Result<O, Error> {
+        backward.add_gradients(self.grads, shard);
+        Ok(self.item)
     }
 }
 
@@ -70,8 +45,14 @@ where
     type Output = M::Output;
 
     fn step(&self, batch: M::Input) -> TrainOutput<M::Output> {
-        self.attempt(|| self.try_step(batch))
-            .unwrap_or_else(|error| panic!("{error}"))
+        let step = self.train_on(batch, None, |gradients, call, jobs| {
+            gradients.add_batch((call, &self.module), jobs, true, &M::step)
+        });
+        let Step { grads, output, .. } = step.unwrap_or_else(|error| panic!("{error}"));
+        TrainOutput {
+            grads,
+            item: output,
+        }
     }
 
     fn optimize(

@@ -9,10 +9,10 @@ use burn::tensor::{DType, Tensor, TensorData};
 use crate::batch::{Gather, Leaf, Meaning, Shard, leaves};
 use crate::error::Error;
 use crate::params::{Layout, Role, places, read_state, take_gradients};
-use crate::runtime::Transport;
+use crate::transport::Transport;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Part {
+pub(super) enum Quantity {
     Output(Meaning),
     Loss,
     Gradient,
@@ -21,7 +21,7 @@ pub(super) enum Part {
 
 struct Value {
     name: String,
-    part: Part,
+    quantity: Quantity,
     data: TensorData,
     /// How far rounding has been seen to move it.
     noise: f64,
@@ -36,7 +36,7 @@ pub(super) struct Answer {
 
 pub(super) struct Difference {
     pub(super) name: String,
-    pub(super) part: Part,
+    pub(super) quantity: Quantity,
     pub(super) is_in_shape: bool,
     pub(super) text: String,
 }
@@ -75,10 +75,10 @@ fn gap(a: &TensorData, b: &TensorData) -> f64 {
 }
 
 impl Value {
-    fn new(name: String, part: Part, data: TensorData) -> Self {
+    fn new(name: String, quantity: Quantity, data: TensorData) -> Self {
         Self {
             name,
-            part,
+            quantity,
             data,
             noise: 0.0,
         }
@@ -98,7 +98,7 @@ impl Answer {
         transport: &Transport,
     ) -> Result<Self, Error> {
         let output_value =
-            |leaf: Leaf| Value::new(leaf.path, Part::Output(leaf.meaning), leaf.data);
+            |leaf: Leaf| Value::new(leaf.path, Quantity::Output(leaf.meaning), leaf.data);
         let mut values: Vec<_> = leaves(output, transport)?
             .into_iter()
             .map(output_value)
@@ -108,7 +108,7 @@ impl Answer {
             let data = transport.read(state.into_flat())?;
             values.push(Value::new(
                 format!("state of {}", places[index].path),
-                Part::State,
+                Quantity::State,
                 data,
             ));
         }
@@ -127,7 +127,7 @@ impl Answer {
     ) -> Result<Self, Error> {
         let mut values = vec![Value::new(
             "loss".to_owned(),
-            Part::Loss,
+            Quantity::Loss,
             transport.read(loss)?,
         )];
         let found = take_gradients(net, grads).into_iter().zip(places(net));
@@ -139,13 +139,13 @@ impl Answer {
             };
             values.push(Value::new(
                 format!("gradient of {}", place.path),
-                Part::Gradient,
+                Quantity::Gradient,
                 data,
             ));
         }
         let outputs = self
             .values
-            .partition_point(|value| value.part != Part::State);
+            .partition_point(|value| value.quantity != Quantity::State);
         self.values.splice(outputs..outputs, values);
         Ok(self)
     }
@@ -183,7 +183,7 @@ impl Answer {
         for value in oracle
             .values
             .iter()
-            .filter(|value| value.part == Part::Gradient)
+            .filter(|value| value.quantity == Quantity::Gradient)
         {
             let norm: &mut f64 = layers.entry(value.layer()).or_default();
             *norm = norm.hypot(size(&value.data));
@@ -211,7 +211,7 @@ impl Answer {
             let (gap, size) = (gap(&actual.data, &expected.data), size(&expected.data));
             let layer = layers
                 .get(expected.layer())
-                .filter(|_| expected.part == Part::Gradient);
+                .filter(|_| expected.quantity == Quantity::Gradient);
             let is_noise = layer.is_some_and(|layer| size.max(gap) <= floor * layer);
             let relative = if expected.data.dtype().is_float() {
                 tolerance * size
@@ -230,7 +230,7 @@ impl Answer {
             .chain(extra)
             .map(|(value, is_in_shape, text)| Difference {
                 name: value.name.clone(),
-                part: value.part,
+                quantity: value.quantity,
                 is_in_shape,
                 text,
             })

@@ -2,7 +2,7 @@
 
 use burn::module::Module;
 
-use super::answer::{Difference, Part};
+use super::answer::{Difference, Quantity};
 use crate::batch::Meaning;
 use crate::error::Error;
 use crate::params::{Layout, places};
@@ -33,14 +33,14 @@ impl Cause {
                     .to_owned(),
             );
         }
-        match first.part {
-            Part::State => Self::State,
-            Part::Output(Meaning::Mean) => Self::SumAsMean,
-            Part::Output(Meaning::Sum) => Self::MeanAsSum,
-            Part::Output(Meaning::Rows) => {
+        match first.quantity {
+            Quantity::State => Self::State,
+            Quantity::Output(Meaning::Mean) => Self::SumAsMean,
+            Quantity::Output(Meaning::Sum) => Self::MeanAsSum,
+            Quantity::Output(Meaning::Rows) => {
                 Self::CoupledRows("the batch is on another axis, which `Along` declares")
             }
-            Part::Loss | Part::Gradient => Self::CoupledRows(
+            Quantity::Loss | Quantity::Gradient => Self::CoupledRows(
                 "the loss is a mean over something other than rows, whose count `Loss::mean_over` \
                  takes, for each term by itself",
             ),
@@ -68,7 +68,7 @@ impl Cause {
                                 rows, declared as a sum; use `Loss::mean` or `Mean` for it"
                 .to_owned(),
             Self::CoupledRows(other) => format!(
-                "the likely cause is that rows depend on each other, so compute that part on the \
+                "the likely cause is that rows depend on each other, so compute that quantity on the \
                  gathered output, as `par_backward_gathered` does; or else {other}"
             ),
             Self::State => "the likely cause is running state that is not a mean over rows; compute \

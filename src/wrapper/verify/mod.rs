@@ -4,21 +4,22 @@ mod answer;
 mod cause;
 
 use std::cell::Cell;
-use std::marker::PhantomPinned;
 
 use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
 
-use self::answer::{Answer, Part, resolution};
+use self::answer::{Answer, Quantity, resolution};
 use self::cause::Cause;
-use super::{DataParallel, History};
+use super::DataParallel;
+use super::history::History;
 use crate::batch::{Gather, Measure, Piece, Scatter, Shard, Split};
 use crate::compat::isolate;
 use crate::engine::{Loss, Weighting};
 use crate::error::Error;
-use crate::params::{Edit, Role, cast, edit, read, widen};
-use crate::runtime::Stage;
+use crate::params::{Edit, Role, edit, read};
+use crate::report::Stage;
+use crate::tensor::{cast, widen};
 
 impl<M: Module> DataParallel<M> {
     /// Checks that [`par_run`](Self::par_run) gives the answer of one device, for this model, this
@@ -124,7 +125,11 @@ impl<M: Module> DataParallel<M> {
                     };
                     loss
                 });
-                flipped.is_ok_and(|answer| answer.differences(oracle).all(|d| d.part != Part::Loss))
+                flipped.is_ok_and(|answer| {
+                    answer
+                        .differences(oracle)
+                        .all(|d| d.quantity != Quantity::Loss)
+                })
             };
             let (_, is_sum) = are_sums.into_iter().enumerate().find(is_mended)?;
             Some(if is_sum {
@@ -136,17 +141,14 @@ impl<M: Module> DataParallel<M> {
         self.judge(in_parallel(&f)?, bare, misdeclared)
     }
 
-    /// A wrapper on the same workers, whose running state is its own and which nobody watches.
+    /// A wrapper on the same threads, whose running state is its own and which nobody watches.
     fn twin(&self) -> Result<Self, Error> {
         self.attempt(|| {
-            Ok(Self {
-                module: isolate(&self.module),
-                engine: self.engine.clone(),
-                config: self.config.clone(),
-                replicas: self.replicas.successor(false),
-                history: History::new(),
-                _guard: PhantomPinned,
-            })
+            Ok(self.sibling(
+                isolate(&self.module),
+                self.cache.fork(false),
+                History::new(),
+            ))
         })
     }
 
@@ -229,7 +231,7 @@ impl<M: Module> DataParallel<M> {
         let Some(first) = parallel.differences(&oracle).next() else {
             return Ok(());
         };
-        let declared = (first.part == Part::Loss).then(|| misdeclared(&oracle));
+        let declared = (first.quantity == Quantity::Loss).then(|| misdeclared(&oracle));
         let layout = &self.placement()?.layout;
         let cause = declared
             .flatten()

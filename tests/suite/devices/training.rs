@@ -3,9 +3,11 @@
 use burn::nn::{BatchNorm, BatchNormConfig, Embedding};
 use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
-use burn_data_parallel::{DataParallel, Loss, Mean, Rows, Shared, Sum};
+use burn_data_parallel::{
+    DataParallel, DataParallelConfig, Loss, Mean, Rows, Shared, Sum, TrainerConfig,
+};
 
-use super::{assert_placed, setups};
+use super::{Setup, assert_placed, setups};
 use crate::common::*;
 
 #[test]
@@ -149,30 +151,47 @@ fn a_panic_names_its_device_and_the_next_call_works() {
     }
 }
 
+/// Trains beside the bare model, with gradients clipped to `clip`, and resumes from a checkpoint midway.
+fn check_trainer(setup: &Setup, wrapper: DataParallelConfig, clip: f64) {
+    let folder = tempfile::tempdir().unwrap();
+    let (adam, net) = (AdamConfig::new().init(), |on: &Device| Mlp::wide(150, on));
+    let config = TrainerConfig::new().with_clip_norm(clip);
+    let mut trainer = config
+        .init(setup.wrap_with(wrapper, net), adam.clone())
+        .unwrap();
+    let mut bare = Bare::new(net(&home()), adam);
+    bare.clip = clip;
+    for seed in 0..3 {
+        let data = |on: &Device| batch(setup.rows(), seed, on);
+        let update = trainer
+            .step(RATE, data(&setup.home), Mlp::mean_loss)
+            .unwrap();
+        let expected = bare.step(|net| net.loss(data(&home())));
+        assert_within(&[update.loss, update.grad_norm], &expected, 1e-3);
+        if seed == 1 {
+            trainer.save(folder.path().join("run")).unwrap();
+            trainer.load(folder.path().join("run")).unwrap();
+        }
+    }
+    setup.assert_home(&trainer.model().devices());
+    assert_named_within(&state(trainer.model()), &state(&bare.net), 1e-3);
+}
+
 #[test]
 fn a_trainer_clips_resumes_and_ends_at_the_bare_weights() {
-    let folder = tempfile::tempdir().unwrap();
     for setup in setups() {
-        let (adam, net) = (burn::optim::AdamConfig::new().init(), |on: &Device| {
-            Mlp::wide(150, on)
-        });
-        let config = burn_data_parallel::TrainerConfig::new().with_clip_norm(0.5);
-        let mut trainer = config.init(setup.wrap(net), adam.clone()).unwrap();
-        let mut bare = Bare::new(net(&home()), adam);
-        bare.clip = 0.5;
-        for seed in 0..3 {
-            let data = |on: &Device| batch(setup.rows(), seed, on);
-            let update = trainer
-                .step(RATE, data(&setup.home), Mlp::mean_loss)
-                .unwrap();
-            let expected = bare.step(|net| net.loss(data(&home())));
-            assert_within(&[update.loss, update.grad_norm], &expected, 1e-3);
-            if seed == 1 {
-                trainer.save(folder.path().join("run")).unwrap();
-                trainer.load(folder.path().join("run")).unwrap();
-            }
-        }
-        setup.assert_home(&trainer.model().devices());
-        assert_named_within(&state(trainer.model()), &state(&bare.net), 1e-3);
+        check_trainer(&setup, DataParallelConfig::new(), 0.5);
+    }
+}
+
+/// With CUDA cards or workers beside the home, these buckets are stepped on during the backward pass.
+#[test]
+fn a_trainer_with_small_buckets_ends_at_the_bare_weights() {
+    for setup in setups() {
+        check_trainer(
+            &setup,
+            DataParallelConfig::new().with_bucket_bytes(1024),
+            1e6,
+        );
     }
 }

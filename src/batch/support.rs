@@ -1,0 +1,158 @@
+//! What the derives' code calls. None of it is public API.
+
+use burn::module::Module;
+
+pub use super::gather::{Fill, PadValue};
+pub use super::scatter::ShardWeight;
+
+use super::{Gather, Join, Measure, Scatter, Shared, Split};
+use crate::error::Error;
+
+/// A field that every shard gets a clone of.
+#[derive(Debug)]
+pub struct Cloned<T>(pub T);
+
+impl<T: Clone + Send> Scatter for Cloned<T> {
+    fn measure(&self, _: &mut Measure) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        Ok(split.shards().map(|_| Self(self.0.clone())).collect())
+    }
+}
+
+/// A field whose tensors are padded to one shape before they are joined.
+#[derive(Debug)]
+pub struct Padded<T>(pub T, pub Fill);
+
+impl<T: Gather> Gather for Padded<T> {
+    fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
+        let fill = parts[0].1;
+        let parts = parts.into_iter().map(|part| part.0).collect();
+        join.padded(fill, |join| Ok(Self(T::gather(parts, join)?, fill)))
+    }
+}
+
+/// The type of a field marked `rows` or `samples`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be marked `rows` or `samples`",
+    note = "make the field a `Vec` with one element per row"
+)]
+pub trait RowList: Sized {
+    /// The element of one row.
+    type Row: Send;
+
+    /// The list.
+    fn as_list(&self) -> &[Self::Row];
+
+    /// The list, owned.
+    fn into_list(self) -> Vec<Self::Row>;
+
+    /// Undoes `into_list`.
+    fn from_list(list: Vec<Self::Row>) -> Self;
+}
+
+impl<T: Send> RowList for Vec<T> {
+    type Row = T;
+
+    fn as_list(&self) -> &[T] {
+        self
+    }
+
+    fn into_list(self) -> Self {
+        self
+    }
+
+    fn from_list(list: Self) -> Self {
+        list
+    }
+}
+
+/// The type of a field marked `shared`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be marked `shared`, which is for tensors, numbers and modules",
+    note = "for a value that has no device, write `#[scatter(clone)]`"
+)]
+// Not a subtrait of `Module`, or the compiler would give that trait's message in place of this one.
+pub trait Shareable: Clone + Send {
+    /// As `Shared` measures it.
+    fn measure_whole(self, batch: &mut Measure) -> Result<(), Error>;
+
+    /// As `Shared` scatters it.
+    fn scatter_whole(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Module + 'static> Shareable for T {
+    fn measure_whole(self, batch: &mut Measure) -> Result<(), Error> {
+        Shared(self).measure(batch)
+    }
+
+    fn scatter_whole(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        let parts = Shared(self).scatter(split)?;
+        Ok(parts.into_iter().map(|part| part.0).collect())
+    }
+}
+
+/// A field marked `shared`.
+#[derive(Debug)]
+pub struct Whole<T>(pub T);
+
+impl<T: Shareable> Scatter for Whole<T> {
+    fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
+        self.0.clone().measure_whole(batch)
+    }
+
+    fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        Ok(self.0.scatter_whole(split)?.into_iter().map(Self).collect())
+    }
+}
+
+/// Measures a field marked `shared`.
+pub fn measure_shared(
+    batch: &mut Measure,
+    name: &str,
+    value: &impl Shareable,
+) -> Result<(), Error> {
+    batch.within(name, |batch| value.clone().measure_whole(batch))
+}
+
+/// Measures a field marked `rows`.
+pub fn measure_rows(batch: &mut Measure, name: &str, rows: &impl RowList) -> Result<(), Error> {
+    batch.within(name, |batch| batch.rows(rows.as_list().len()))
+}
+
+/// Measures a field marked `samples`.
+pub fn measure_samples(
+    batch: &mut Measure,
+    name: &str,
+    samples: &impl RowList<Row: Scatter>,
+) -> Result<(), Error> {
+    batch.within(name, |batch| {
+        super::scatter::measure_samples(samples.as_list(), batch)
+    })
+}
+
+/// Measures a field marked `apart`.
+pub fn measure_apart(batch: &mut Measure, name: &str, value: &impl Scatter) -> Result<(), Error> {
+    batch.within(name, |batch| batch.apart(value))
+}
+
+/// The error for shards that return different variants of an enum.
+pub fn other_variant(join: &Join<'_>, first: &str, shard: usize) -> Error {
+    join.error(format!(
+        "shard 0 returned `{first}` and shard {shard} another variant; return the same variant from \
+         every shard"
+    ))
+}
+
+/// Measures a field marked `dim`.
+pub fn measure_along(
+    batch: &mut Measure,
+    name: &str,
+    dim: usize,
+    value: &impl Scatter,
+) -> Result<(), Error> {
+    batch.along(dim, |batch| batch.field(name, value))
+}

@@ -1,0 +1,181 @@
+//! The collective that adds.
+//!
+//! Each rank adds its own part to a chunk as that passes through, so the order of the terms is that
+//! of the schedule, and the same in every run. A rank's tensors are dropped as they are packed, so it
+//! holds one copy of its gradients and a few chunks.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use burn::tensor::DType;
+
+use super::chunks::{Chunk, Item, plan_chunks};
+use super::copy::owners;
+use super::partial::{Partial, accumulate};
+use super::schedule::{Move, Schedule};
+use super::unpack::{Unpacker, pack};
+use super::{Buffers, Collective};
+use crate::devices::Endpoint;
+use crate::error::Error;
+use crate::params::Values;
+use crate::report::Content;
+use crate::tensor::{AnyTensor, Flat};
+
+/// Some elements of one entry, which the ranks add up.
+pub(crate) struct Summand {
+    pub(crate) entry: usize,
+    pub(crate) range: Range<usize>,
+    /// The type that it travels in.
+    pub(crate) dtype: DType,
+    /// The rank that gets its total.
+    pub(crate) owner: usize,
+}
+
+impl Collective<'_> {
+    /// Adds up each summand, of which each rank has at most one of `terms`, and leaves the total with its
+    /// owner, in the type that `total_type` gives.
+    pub(super) fn reduce_scatter(
+        &self,
+        terms: Vec<Vec<Option<Partial>>>,
+        summands: &[Summand],
+        total_type: fn(DType) -> DType,
+    ) -> Result<Values, Error> {
+        let is_used = |&index: &usize| terms.iter().any(|own| own[index].is_some());
+        let item = |index: usize| {
+            let Summand { dtype, owner, .. } = summands[index];
+            let len = summands[index].range.len();
+            let item = Item {
+                len,
+                dtype,
+                owner,
+                is_packable: true,
+            };
+            (len > 0).then_some((index, item))
+        };
+        let (indices, items): (Vec<_>, Vec<_>) =
+            (0..summands.len()).filter(is_used).filter_map(item).unzip();
+        let (route, sizes) = self.choose(&items)?;
+        let chunks = plan_chunks(&items, sizes);
+
+        let own = |(mut own, endpoint): (Vec<Option<Partial>>, _)| Terms {
+            endpoint,
+            total_type,
+            parts: indices.iter().map(|&index| own[index].take()).collect(),
+            unpacked: items.iter().map(|item| item.len).collect(),
+            added: vec![false; chunks.len()],
+            sums: HashMap::new(),
+        };
+        let mut adder = Adder {
+            items: &items,
+            chunks: &chunks,
+            ranks: terms.into_iter().zip(self.ranks).map(own).collect(),
+            in_flight: HashMap::new(),
+        };
+        let schedule = Schedule::reduce_scatter(&owners(&chunks), self.ranks.len(), route);
+        self.run(&schedule, Content::Gradients, &mut adder)?;
+
+        let mut unpacker = Unpacker::new(&items);
+        for (index, chunk) in chunks.iter().enumerate() {
+            if let Some(total) = adder.sum_at(index, chunk.owner) {
+                let total = total.divide(1.0, total_type(items[chunk.segments[0].item].dtype));
+                unpacker.add(chunk, total.into(), |_| false);
+            }
+        }
+        let mut totals = vec![None; summands.len()];
+        for (index, total) in indices.into_iter().zip(unpacker.tensors) {
+            totals[index] = total.map(AnyTensor::into_flat);
+        }
+        Ok(totals)
+    }
+}
+
+/// One rank's part in the sums.
+struct Terms<'a> {
+    endpoint: &'a Endpoint,
+    total_type: fn(DType) -> DType,
+    /// Its own term of each item, until all of that has been packed.
+    parts: Vec<Option<Partial>>,
+    /// The elements of each item that are still to be packed.
+    unpacked: Vec<usize>,
+    /// Whether its own terms of each chunk have been packed.
+    added: Vec<bool>,
+    /// The sum so far of each chunk that it holds.
+    sums: HashMap<usize, Partial>,
+}
+
+impl Terms<'_> {
+    /// The rank's own terms of `chunk`, with zeros for those that it lacks.
+    fn pack(&mut self, chunk: &Chunk, items: &[Item]) -> Option<Partial> {
+        let present = chunk.segments.iter().flat_map(|s| &self.parts[s.item]);
+        let weight = present.map(|part| part.weight).reduce(f64::max)?;
+        let parts = chunk.segments.iter().map(|segment| {
+            let (item, range) = (segment.item, segment.range.clone());
+            let dtype = (self.total_type)(items[item].dtype);
+            self.unpacked[item] -= range.len();
+            let part = match self.unpacked[item] {
+                0 => self.parts[item].take(),
+                _ => self.parts[item].clone(),
+            };
+            AnyTensor::Float(match part {
+                Some(part) => part
+                    .map(|all| AnyTensor::from(all).slice(range).into_flat())
+                    .divide(weight, dtype),
+                None => Flat::zeros([range.len()], (&self.endpoint.device, dtype)),
+            })
+        });
+        Some(Partial::new(pack(parts.collect()).into_flat(), weight))
+    }
+}
+
+/// The factors of a sum whose tensor is in a transfer. They stay with the caller.
+struct Factors {
+    scale: f64,
+    weight: f64,
+}
+
+struct Adder<'a> {
+    items: &'a [Item],
+    chunks: &'a [Chunk],
+    ranks: Vec<Terms<'a>>,
+    /// By chunk and sending rank.
+    in_flight: HashMap<(usize, usize), Factors>,
+}
+
+impl Adder<'_> {
+    /// Takes all that `rank` has of the chunk: its own terms, and those that have arrived.
+    fn sum_at(&mut self, chunk: usize, rank: usize) -> Option<Partial> {
+        let terms = &mut self.ranks[rank];
+        match std::mem::replace(&mut terms.added[chunk], true) {
+            true => terms.sums.remove(&chunk),
+            false => terms.pack(&self.chunks[chunk], self.items),
+        }
+    }
+}
+
+impl Buffers for Adder<'_> {
+    fn send(&mut self, chunk: usize, from: usize, _: bool) -> Option<AnyTensor> {
+        let dtype = self.items[self.chunks[chunk].segments[0].item].dtype;
+        let Partial {
+            tensor,
+            scale,
+            weight,
+        } = self.sum_at(chunk, from)?.narrow(dtype);
+        self.in_flight
+            .insert((chunk, from), Factors { scale, weight });
+        Some(tensor.into())
+    }
+
+    fn receive(&mut self, Move { chunk, from, to }: Move, data: AnyTensor, _: bool) {
+        let factors = self.in_flight.remove(&(chunk, from));
+        let Factors { scale, weight } = factors.expect("what arrives was sent");
+        let mut sum = Some(Partial {
+            tensor: data.into_flat(),
+            scale,
+            weight,
+        });
+        if let Some(own) = self.sum_at(chunk, to) {
+            accumulate(&mut sum, own);
+        }
+        self.ranks[to].sums.extend(sum.map(|sum| (chunk, sum)));
+    }
+}

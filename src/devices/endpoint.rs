@@ -1,0 +1,65 @@
+//! A device as the transport sees it.
+
+use std::sync::Arc;
+
+use burn::tensor::Device;
+
+use crate::compat::{Kind, Label};
+use crate::error::{Error, FaultKind};
+
+/// A device without autodiff, with its kind and its name.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Endpoint {
+    pub(crate) device: Device,
+    pub(crate) kind: Kind,
+    /// What errors call it. A worker has the same name after a restart, though it is another `Device`.
+    pub(crate) name: Arc<str>,
+    /// For a worker's background session, the session that runs its replica.
+    pub(crate) main: Option<Arc<Endpoint>>,
+}
+
+impl Endpoint {
+    pub(crate) fn new(device: &Device) -> Self {
+        Self {
+            device: device.clone().without_autodiff(),
+            kind: Kind::of(device),
+            name: Label(device).to_string().into(),
+            main: None,
+        }
+    }
+
+    /// The device as the user knows it.
+    pub(crate) fn main(&self) -> &Self {
+        self.main.as_deref().unwrap_or(self)
+    }
+
+    /// The host and the port of its worker, if it is on one.
+    pub(crate) fn worker(&self) -> Option<&str> {
+        self.name.strip_prefix("ws://")?.split(' ').next()
+    }
+
+    pub(crate) fn fault(&self, kind: FaultKind, message: impl Into<String>) -> Error {
+        Error::Device {
+            device: Box::new(self.main().device.clone()),
+            name: self.main().name.to_string(),
+            kind,
+            message: message.into(),
+        }
+    }
+
+    /// Whether `error` is a fault of this device.
+    pub(crate) fn is_blamed_by(&self, error: &Error) -> bool {
+        matches!(error, Error::Device { device, name, .. } if **device == self.device && **name == *self.name)
+    }
+}
+
+/// Each endpoint once, in the order of first appearance.
+pub(crate) fn distinct<'a>(endpoints: impl IntoIterator<Item = &'a Endpoint>) -> Vec<&'a Endpoint> {
+    let mut seen = Vec::new();
+    for endpoint in endpoints {
+        if !seen.contains(&endpoint) {
+            seen.push(endpoint);
+        }
+    }
+    seen
+}

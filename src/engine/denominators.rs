@@ -1,0 +1,115 @@
+//! What the loss and its gradients are divided by, so that shards of any sizes give one device's answer.
+//!
+//! Each piece of each shard reports a *count* for each term of its loss. A term's *denominator* is the
+//! sum of its counts over the whole update.
+
+use burn::tensor::DType;
+
+use crate::error::Error;
+
+/// What one term of one shard's loss counts for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Count {
+    pub(crate) weight: f64,
+    pub(super) is_sum: bool,
+}
+
+impl Count {
+    /// What each term is divided by, from its counts in every piece.
+    pub(crate) fn denominators<'a>(
+        mut pieces: impl Iterator<Item = &'a [Self]>,
+    ) -> Result<Vec<f64>, String> {
+        let mut totals = pieces.next().unwrap_or_default().to_vec();
+        for counts in pieces {
+            if counts.len() != totals.len() {
+                return Err(format!(
+                    "one shard returned {} terms and another {}; return the same terms from all, \
+                     with a count of 0 where there is nothing to count",
+                    totals.len(),
+                    counts.len()
+                ));
+            }
+            for (total, count) in totals.iter_mut().zip(counts) {
+                if total.is_sum != count.is_sum {
+                    return Err(
+                        "one shard returned `Loss::sum` and another a mean; return the \
+                                same kind from all"
+                            .to_owned(),
+                    );
+                }
+                total.weight += count.weight;
+            }
+        }
+        let denominator = |total: &Self| if total.is_sum { 1.0 } else { total.weight };
+        Ok(totals.iter().map(denominator).collect())
+    }
+}
+
+/// The loss of one piece, term by term.
+pub(crate) struct Tally {
+    pub(super) losses: Vec<f64>,
+    pub(super) counts: Vec<Count>,
+    /// The denominators that its backward pass went by, if it had several terms.
+    pub(super) divided_by: Vec<f64>,
+    pub(super) has_gradients: bool,
+    pub(super) dtype: DType,
+}
+
+/// The loss of the whole batch.
+pub(crate) struct Total {
+    pub(crate) loss: f64,
+    /// What the sums of the gradients are still to be divided by.
+    pub(super) divisor: f64,
+    pub(crate) dtype: DType,
+}
+
+impl Total {
+    /// The terms of a loss that has several have been divided before the backward pass.
+    pub(super) fn divisor(denominators: &[f64]) -> f64 {
+        if let [only] = denominators {
+            *only
+        } else {
+            1.0
+        }
+    }
+
+    /// Without `tallies` there is nothing to divide by.
+    pub(super) fn of(tallies: &[Tally]) -> Result<Self, Error> {
+        let counts = tallies.iter().map(|tally| tally.counts.as_slice());
+        let denominators = Count::denominators(counts).map_err(Error::loss)?;
+        let mut used = tallies
+            .iter()
+            .flat_map(|tally| tally.divided_by.iter().zip(&denominators));
+        if used.any(|(used, total)| (used - total).abs() > 1e-9 * total) {
+            return Err(Error::loss(
+                "a term is a `Loss::mean` in one micro-batch and has a count in another; return the \
+                 same kind from all",
+            ));
+        }
+        let is_counted = |tally: &&Tally| tally.counts.iter().any(|count| count.weight > 0.0);
+        let mut counted = tallies.iter().filter(is_counted).peekable();
+        if counted.peek().is_some() && !counted.any(|tally| tally.has_gradients) {
+            return Err(unconnected());
+        }
+
+        let mut loss = 0.0;
+        for Tally { losses, counts, .. } in tallies {
+            let terms = losses.iter().zip(counts).zip(&denominators);
+            for ((value, count), total) in terms.filter(|((_, count), _)| count.weight > 0.0) {
+                loss += value * (count.weight / total);
+            }
+        }
+        Ok(Self {
+            loss,
+            divisor: Self::divisor(&denominators),
+            dtype: tallies.first().map_or(DType::F32, |tally| tally.dtype),
+        })
+    }
+}
+
+pub(crate) fn unconnected() -> Error {
+    Error::loss(
+        "it depends on no trainable parameter; compute it with the module that the closure \
+         receives, and do not detach it",
+    )
+}

@@ -1,0 +1,218 @@
+//! One replica's part: handing each bucket in as soon as its backward pass has filled it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+
+use burn::module::Module;
+use burn::tensor::StreamId;
+use parking_lot::Mutex;
+
+use super::order::GradientOrder;
+use crate::collective::Sums;
+use crate::compat::Listener;
+use crate::devices::Endpoint;
+use crate::engine::denominators::{Count, Tally};
+use crate::error::Error;
+use crate::params::Values;
+use crate::tensor::Flat;
+use crate::transport::Transport;
+
+/// What the hooks of one call go by.
+pub(super) struct BucketPlan {
+    /// The entries of each bucket.
+    pub(super) buckets: Vec<Vec<usize>>,
+    /// How often each gradient grew in the call before.
+    pub(super) expected: Arc<GradientOrder>,
+    /// Whether the reducer has.
+    pub(super) has_failed: AtomicBool,
+}
+
+/// One replica's sums for one bucket.
+pub(super) struct Deposit {
+    pub(super) replica: usize,
+    pub(super) bucket: usize,
+    pub(super) sums: Sums,
+    /// Those of the loss of each of its pieces.
+    pub(super) counts: Vec<Vec<Count>>,
+    pub(super) stream: StreamId,
+    /// The replica goes on when this is dropped.
+    pub(super) hold: Sender<()>,
+}
+
+/// `None` says that a replica will hand in no more.
+pub(super) type Outlet = Sender<Option<Deposit>>;
+
+pub(crate) struct GradientHook(Arc<Mutex<Progress>>);
+
+struct Progress {
+    replica: usize,
+    endpoint: Endpoint,
+    /// Whether the reducer works in another session of its device.
+    has_own_session: bool,
+    transport: Arc<Transport>,
+    /// `None` in a call that only learns the order.
+    outlet: Option<(Arc<BucketPlan>, Outlet)>,
+    order: GradientOrder,
+    /// The gradients that have grown as often as expected, until their bucket goes.
+    finished: Values,
+    /// The next bucket to go, and how many of its entries are known to be finished.
+    next: (usize, usize),
+    is_sent: Vec<bool>,
+    has_grown_since: bool,
+    /// The sums from before this backward pass, and what its gradients count for.
+    earlier: Sums,
+    weight: f64,
+    counts: Vec<Vec<Count>>,
+}
+
+impl GradientHook {
+    pub(super) fn new(
+        (replica, [endpoint, background]): (usize, [&Endpoint; 2]),
+        entries: usize,
+        transport: &Arc<Transport>,
+        outlet: Option<(Arc<BucketPlan>, Outlet)>,
+    ) -> Self {
+        Self(Arc::new(Mutex::new(Progress {
+            replica,
+            endpoint: endpoint.clone(),
+            has_own_session: endpoint != background,
+            transport: transport.clone(),
+            outlet,
+            order: GradientOrder::new(entries),
+            finished: vec![None; entries],
+            next: (0, 0),
+            is_sent: vec![false; entries],
+            has_grown_since: false,
+            earlier: Sums::default(),
+            weight: 1.0,
+            counts: Vec::new(),
+        })))
+    }
+
+    /// The listener for the replica's last backward pass, whose gradients add `weight` times to `earlier`.
+    pub(crate) fn listen<M: Module>(
+        &self,
+        net: &M,
+        (earlier, weight): (&Sums, f64),
+        counts: Vec<Vec<Count>>,
+    ) -> Listener {
+        let (mut state, shared) = (self.0.lock(), self.0.clone());
+        (state.earlier, state.weight, state.counts) = (earlier.clone(), weight, counts);
+        Listener::new(
+            net,
+            Box::new(move |entry, grad| shared.lock().note(entry, grad)),
+        )
+    }
+
+    /// Hands in the buckets that are left, from the replica's final `sums`.
+    pub(crate) fn drain(&self, sums: &Sums, counts: Vec<Vec<Count>>) -> Result<(), Error> {
+        let mut state = self.0.lock();
+        (state.earlier, state.counts) = (Sums::default(), counts);
+        let Some((plan, _)) = state.outlet.clone() else {
+            return Ok(());
+        };
+        for entries in &plan.buckets[state.next.0..] {
+            state.deposit(sums.select(entries));
+        }
+        // This ends the replica at once. The caller gets the reducer's error in place of this one.
+        match plan.has_failed.load(SeqCst) {
+            true => Err(Error::loss("its gradients could not be sent")),
+            false => Ok(()),
+        }
+    }
+
+    /// The order that it has seen, and whether what it has handed in was final.
+    pub(super) fn finish(self) -> (GradientOrder, bool) {
+        let mut state = self.0.lock();
+        (std::mem::take(&mut state.order), !state.has_grown_since)
+    }
+}
+
+impl Drop for GradientHook {
+    fn drop(&mut self) {
+        let mut state = self.0.lock();
+        if let Some((plan, outlet)) = state.outlet.take()
+            && state.next.0 < plan.buckets.len()
+        {
+            let _ = outlet.send(None);
+        }
+    }
+}
+
+impl Progress {
+    fn note(&mut self, entry: usize, grad: &dyn Fn() -> Option<Flat>) {
+        let additions = self.order.add(entry);
+        self.has_grown_since |= self.is_sent[entry];
+        let Some((plan, _)) = self.outlet.clone() else {
+            return;
+        };
+        if additions >= plan.expected.additions[entry].0 && !self.is_sent[entry] {
+            self.finished[entry] = grad();
+        }
+        // The last bucket waits for the end of the pass, so that nothing can grow after it.
+        while self.next.0 + 1 < plan.buckets.len() {
+            let entries = &plan.buckets[self.next.0];
+            let is_finished = |entry: &&usize| self.finished[**entry].is_some();
+            self.next.1 += entries[self.next.1..]
+                .iter()
+                .take_while(is_finished)
+                .count();
+            if self.next.1 < entries.len() {
+                return;
+            }
+            let (mut sums, mut grads) = (
+                self.earlier.select(entries),
+                vec![None; self.finished.len()],
+            );
+            for &entry in entries {
+                (grads[entry], self.is_sent[entry]) = (self.finished[entry].take(), true);
+            }
+            sums.add(grads, self.weight);
+            self.deposit(sums);
+        }
+    }
+
+    fn deposit(&mut self, sums: Sums) {
+        let (bucket, (hold, released)) = (self.next.0, mpsc::channel());
+        self.next = (bucket + 1, 0);
+        let Some((_, outlet)) = &self.outlet else {
+            return;
+        };
+        // On a card the reducer has a stream of its own, which does not wait for this one.
+        let sums = match self.has_own_session {
+            true => Ok(sums),
+            false => self.transport.compute(&self.endpoint, || Ok(sums)).wait(),
+        };
+        // A card that has failed will say so again when the replica ends.
+        let Ok(sums) = sums else {
+            return drop(outlet.send(None));
+        };
+        let _ = outlet.send(Some(Deposit {
+            replica: self.replica,
+            bucket,
+            sums,
+            counts: self.counts.clone(),
+            stream: StreamId::current(),
+            hold,
+        }));
+        // A session passes a tensor on only after all that was queued before the request. So this
+        // queues no more of the backward pass until the reducer has asked.
+        if self.has_own_session
+            && released.recv_timeout(self.transport.timeout) == Err(RecvTimeoutError::Timeout)
+        {
+            let _ = outlet.send(None);
+        }
+    }
+}
+
+/// What one replica adds to the pipeline.
+#[derive(Default)]
+pub(crate) struct Contribution {
+    /// Its weighted gradients, with those of earlier batches.
+    pub(crate) sums: Sums,
+    /// The loss of each piece.
+    pub(crate) tallies: Vec<Tally>,
+    pub(crate) hook: Option<GradientHook>,
+}

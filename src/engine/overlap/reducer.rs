@@ -1,0 +1,218 @@
+//! Collecting each bucket from all replicas, on a thread beside theirs.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::Instant;
+
+use burn::tensor::StreamId;
+
+use super::background::Background;
+use super::hook::{BucketPlan, Contribution, Deposit, GradientHook};
+use super::order::GradientOrder;
+use crate::collective::RankedSums;
+use crate::engine::denominators::{Count, Tally, Total};
+use crate::engine::destination::Destination;
+use crate::error::{Error, catch_stage};
+use crate::report::Stage;
+use crate::runtime::Mesh;
+use crate::weights::Placement;
+
+pub(crate) struct Reducer<'a> {
+    pub(crate) mesh: &'a Mesh,
+    pub(crate) placement: &'a Placement,
+    pub(crate) background: &'a Background,
+    /// The losses of earlier batches, whose gradients are in the sums too.
+    pub(crate) earlier: &'a [Tally],
+    pub(crate) loss_scale: f64,
+    pub(crate) destination: &'a mut dyn Destination,
+}
+
+impl Reducer<'_> {
+    /// Gives each of `replicas` a hook in its contribution, and runs `backward`. The second result says
+    /// whether the destination has had all their gradients. The first call only learns their order.
+    pub(crate) fn beside<T>(
+        mut self,
+        (replicas, mut all): (&[usize], Vec<Contribution>),
+        backward: impl FnOnce(Vec<Contribution>) -> Result<(T, Vec<Contribution>), Error>,
+    ) -> Result<((T, Vec<Contribution>), bool), Error> {
+        let (layout, topology) = (&self.placement.layout, &self.placement.topology);
+        let background = self.background;
+        let known = background
+            .order
+            .lock()
+            .clone()
+            .filter(|order| order.additions.len() == layout.entries.len());
+        let plan = known.map(|expected| {
+            Arc::new(BucketPlan {
+                buckets: expected.buckets(&layout.entries, background.buckets),
+                expected,
+                has_failed: AtomicBool::new(false),
+            })
+        });
+        let (outlet, deposits) = mpsc::channel();
+        for (&replica, own) in replicas.iter().zip(&mut all) {
+            let outlet = plan.clone().map(|plan| (plan, outlet.clone()));
+            let ends = [topology, &background.topology].map(|ranks| ranks.endpoint_of(replica));
+            let (entries, transport) = (layout.entries.len(), &self.mesh.transport);
+            own.hook = Some(GradientHook::new(
+                (replica, ends),
+                entries,
+                transport,
+                outlet,
+            ));
+        }
+        drop(outlet);
+        let ((done, mut all), has_all) = match plan {
+            Some(plan) => self.run_beside(&plan, (replicas.len(), deposits), || backward(all))?,
+            None => (backward(all)?, false),
+        };
+
+        let finish = |own: &mut Contribution| own.hook.take().map(GradientHook::finish);
+        let (seen, are_final): (Vec<_>, Vec<_>) = all.iter_mut().filter_map(finish).unzip();
+        // A pass that only counted its loss has shown no order.
+        let has_gradients =
+            |order: &GradientOrder| order.additions.iter().any(|(count, _)| *count > 0);
+        if let Some(order) = seen
+            .into_iter()
+            .reduce(GradientOrder::merge)
+            .filter(has_gradients)
+        {
+            *background.order.lock() = Some(Arc::new(order));
+        }
+        Ok(((done, all), has_all && !are_final.contains(&false)))
+    }
+
+    /// Runs `backward` here and the reducer on another thread, and says whether that got every bucket.
+    fn run_beside<T>(
+        &mut self,
+        plan: &BucketPlan,
+        (replicas, deposits): (usize, Receiver<Option<Deposit>>),
+        backward: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<(T, bool), Error> {
+        let (transport, main) = (&self.mesh.transport, &self.placement.topology);
+        let (
+            Background {
+                topology, stream, ..
+            },
+            caller,
+        ) = (self.background, StreamId::current());
+        let reduce = move || {
+            let _call = transport.begin_call();
+            let run = || {
+                transport
+                    .queue_after(caller, &topology.ranks, || {
+                        self.run(plan, replicas, &deposits)
+                    })
+                    .wait()
+            };
+            let outcome = stream.executes(|| catch_stage(Stage::Reduce.name(), run));
+            plan.has_failed.store(outcome.is_err(), SeqCst);
+            outcome
+        };
+        let (done, end, reduced) = thread::scope(|scope| {
+            let reducer = scope.spawn(reduce);
+            let (done, end) = (backward(), Instant::now());
+            let join = || match reducer.join().expect("panics are caught")? {
+                Some(spans) => transport
+                    .queue_after(*stream, &topology.ranks, || Ok(Some(spans)))
+                    .wait(),
+                None => Ok(None),
+            };
+            (done, end, transport.meter.time(Stage::Reduce, join, |_| ()))
+        });
+        match (done, reduced) {
+            // A replica knows why its device failed, where the reducer only sees that it has gone quiet.
+            (Err(error), Ok(_)) | (Err(error @ Error::Device { .. }), _) | (_, Err(error)) => {
+                Err(transport.diagnose(error, &main.ranks))
+            }
+            (Ok(done), Ok(spans)) => {
+                let hidden =
+                    |span: &Range<Instant>| end.min(span.end).saturating_duration_since(span.start);
+                transport
+                    .meter
+                    .hide(spans.iter().flatten().map(hidden).sum());
+                Ok((done, spans.is_some()))
+            }
+        }
+    }
+
+    /// Gives the buckets to the destination, and says when it worked on each, unless a replica has left.
+    fn run(
+        &mut self,
+        plan: &BucketPlan,
+        replicas: usize,
+        deposits: &Receiver<Option<Deposit>>,
+    ) -> Result<Option<Vec<Range<Instant>>>, Error> {
+        let (mut spans, mut later) = (Vec::new(), Vec::new());
+        self.destination.reset();
+        for bucket in 0..plan.buckets.len() {
+            let Some(sums) = self.collect(bucket, replicas, deposits, &mut later)? else {
+                return Ok(None);
+            };
+            let start = Instant::now();
+            self.destination.reduce(sums)?;
+            self.destination.work_ahead()?;
+            spans.push(start..Instant::now());
+        }
+        Ok(Some(spans))
+    }
+
+    /// Every replica's sums for `bucket`, in the background and divided. Other buckets that come
+    /// meanwhile wait in `later`.
+    fn collect(
+        &self,
+        bucket: usize,
+        replicas: usize,
+        deposits: &Receiver<Option<Deposit>>,
+        later: &mut Vec<Deposit>,
+    ) -> Result<Option<RankedSums>, Error> {
+        let (transport, main) = (&self.mesh.transport, &self.placement.topology);
+        let (mut all, mut probes) = (BTreeMap::new(), Vec::new());
+        while all.len() < replicas {
+            let waiting = later
+                .extract_if(.., |deposit| deposit.bucket == bucket)
+                .next();
+            let Some(mut deposit) = waiting.or_else(|| deposits.recv().ok().flatten()) else {
+                return Ok(None);
+            };
+            if deposit.bucket != bucket {
+                later.push(deposit);
+                continue;
+            }
+            let [from, to] =
+                [main, &self.background.topology].map(|ranks| ranks.endpoint_of(deposit.replica));
+            deposit.stream.executes(|| {
+                deposit.sums.pass(transport, [from, to])?;
+                // If the replica's session has closed, the background would wait for ever.
+                probes.extend(
+                    (from != to)
+                        .then(|| transport.start_probe(from))
+                        .transpose()?,
+                );
+                Ok::<_, Error>(())
+            })?;
+            drop(deposit.hold);
+            all.insert(deposit.replica, (deposit.sums, deposit.counts));
+        }
+        probes
+            .into_iter()
+            .try_for_each(|probe| probe.wait().map(drop))?;
+
+        let earlier = self.earlier.iter().map(|tally| &tally.counts);
+        let counts = earlier.chain(all.values().flat_map(|(_, counts)| counts));
+        // The calling thread finds the same mistake in the loss, and reports it.
+        let Ok(denominators) = Count::denominators(counts.map(Vec::as_slice)) else {
+            return Ok(None);
+        };
+        let divided = all.into_iter().map(|(replica, (mut sums, _))| {
+            sums.divide(Total::divisor(&denominators) * self.loss_scale);
+            (main.rank_of[replica], sums)
+        });
+        Ok(Some(divided.collect()))
+    }
+}

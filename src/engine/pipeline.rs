@@ -1,0 +1,243 @@
+//! The one way from the replicas' gradients to their total.
+//!
+//! ```text
+//! each replica                          all together
+//! backward passes ─> weighted sums ─┬─> divided by the denominator ─> reduced ─> a `Destination`
+//!                    counts ────────┘
+//! ```
+//!
+//! Callers differ at the two ends alone. A replica makes its gradients from an [`Objective`], or in a way
+//! of the caller's own through [`Accumulator::backward`]. They end at home, or in a sharded update.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use burn::module::Module;
+
+use super::Engine;
+use super::backward::{Backward, Denominators, Objective, Rules};
+use super::denominators::{Tally, Total};
+use super::destination::Destination;
+use super::loss::ClosureId;
+use super::overlap::{Background, Contribution, Overlap, Reducer};
+use super::replica::Replica;
+use super::transaction::{Job, PerReplica, Transaction};
+use crate::batch::{Shard, Tracking};
+use crate::collective::Sums;
+use crate::compat::Watermark;
+use crate::error::Error;
+use crate::params::Values;
+use crate::report::Stage;
+use crate::runtime::{Executor, HOME};
+use crate::weights::{Leaves, Placement};
+
+/// How the gradients of one update travel.
+pub(crate) struct Pipeline {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) placement: Arc<Placement>,
+    /// `None` for a closure that cannot be told from others, of which nothing is remembered.
+    closure: Option<ClosureId>,
+    /// `None` without overlap.
+    background: Option<Background>,
+}
+
+impl Pipeline {
+    pub(crate) fn new(
+        engine: &Arc<Engine>,
+        placement: Arc<Placement>,
+        closure: Option<ClosureId>,
+    ) -> Result<Self, Error> {
+        let plan = |(overlap, closure): (&Overlap, _)| {
+            overlap.background(closure, &placement, &engine.mesh.transport)
+        };
+        let background = engine
+            .overlap
+            .as_ref()
+            .zip(closure)
+            .map_or(Ok(None), plan)?;
+        Ok(Self {
+            engine: engine.clone(),
+            placement,
+            closure,
+            background,
+        })
+    }
+
+    /// Where its destination is to work.
+    pub(crate) fn executor(&self) -> Executor<'_> {
+        let mut executor = Executor::new(&self.engine.mesh, &self.placement.topology);
+        if let Some(background) = &self.background {
+            (executor.topology, executor.is_background) = (&background.topology, true);
+        }
+        executor
+    }
+
+    pub(crate) fn buckets(&self) -> usize {
+        self.background.as_ref().map_or(1, |it| it.buckets)
+    }
+
+    pub(crate) fn accumulator<'a>(
+        &'a self,
+        destination: &'a mut dyn Destination,
+        loss_scale: f64,
+    ) -> Accumulator<'a> {
+        let is_proven = |closure| self.engine.proven.lock().contains(&closure);
+        Accumulator {
+            pipeline: self,
+            destination,
+            rules: Rules {
+                is_careful: !self.closure.is_some_and(is_proven),
+                loss_scale,
+                denominators: Denominators::OfBatch,
+                since: Watermark::now(),
+                batch_weight: 0.0,
+            },
+            sums: BTreeMap::new(),
+            at_home: None,
+            tallies: Vec::new(),
+            is_reduced: false,
+        }
+    }
+}
+
+/// The gradients of one update, while they are on the replicas.
+pub(crate) struct Accumulator<'a> {
+    pub(super) pipeline: &'a Pipeline,
+    destination: &'a mut dyn Destination,
+    pub(super) rules: Rules,
+    /// By replica.
+    sums: BTreeMap<usize, Sums>,
+    at_home: Option<Sums>,
+    pub(super) tallies: Vec<Tally>,
+    /// Whether overlap has given them all to the destination already.
+    is_reduced: bool,
+}
+
+impl Accumulator<'_> {
+    /// Runs `f` and its backward pass on every replica of `module`, and gives the gathered output.
+    /// Only the gradients of the update's last batch can leave early.
+    pub(crate) fn add_batch<M: Module, I: Send, T: Objective>(
+        &mut self,
+        (call, module): (&mut Transaction<'_>, &M),
+        jobs: PerReplica<Job<M, I>>,
+        is_last: bool,
+        f: &(impl Fn(&M, I) -> T + Sync),
+    ) -> Result<T::Output, Error> {
+        (self.rules.since, self.rules.batch_weight) = (call.since, call.weight);
+        let rules = &self.rules.clone();
+        let done = self.backward(call, jobs, is_last, |replica, job, own| {
+            let (net, member) = (replica.instance(&job.template, Leaves::Own), replica.member);
+            let mut backward = Backward::new((&net, job.pieces.len()), member, rules, own);
+            let forward = |net: &M, input, shard: &Shard<()>| {
+                T::begin(member, shard);
+                f(net, input)
+            };
+            let differentiate =
+                |objective: T, shard: &Shard<()>| objective.differentiate(&mut backward, shard);
+            let done = replica.each_piece(&net, job.pieces, forward, differentiate)?;
+            backward.finish().map(|()| done)
+        })?;
+        let outputs = call.blend(module, done)?;
+        call.gather(outputs, Tracking::Drop)
+    }
+
+    /// Runs `work` for each job on its replica, where it adds to that replica's gradients.
+    pub(crate) fn backward<J: Send, R: Send>(
+        &mut self,
+        call: &mut Transaction<'_>,
+        jobs: PerReplica<J>,
+        is_last: bool,
+        work: impl Fn(&Replica<'_>, J, &mut Contribution) -> Result<R, Error> + Sync,
+    ) -> Result<Vec<R>, Error> {
+        let (mesh, placement) = (&self.pipeline.engine.mesh, &*self.pipeline.placement);
+        let replicas = Vec::from_iter(jobs.iter().map(|(replica, _)| *replica));
+        let mut all = Vec::from_iter(replicas.iter().map(|replica| Contribution {
+            sums: self.sums.remove(replica).unwrap_or_default(),
+            ..Contribution::default()
+        }));
+        let on_replica = |replica: &Replica<'_>, (job, mut own): (J, Contribution)| {
+            let result = work(replica, job, &mut own)?;
+            // A peer would wait for ever for sums whose computation has failed.
+            if placement.topology.ranks.len() > 1 {
+                let sums = mesh
+                    .transport
+                    .compute(&replica.member.endpoint, || Ok(own.sums));
+                own.sums = sums.wait()?;
+            }
+            Ok((result, own))
+        };
+        let on_replicas = |all: Vec<Contribution>| {
+            let jobs = jobs
+                .into_iter()
+                .zip(all)
+                .map(|((at, job), own)| (at, (job, own)));
+            Ok(call.apply(jobs.collect(), on_replica)?.into_iter().unzip())
+        };
+        // A replica that has earlier sums and no rows now has no backward pass to send them from.
+        let may_overlap = is_last && self.sums.is_empty();
+        let results;
+        ((results, all), self.is_reduced) = match &self.pipeline.background {
+            Some(background) if may_overlap => Reducer {
+                mesh,
+                placement,
+                background,
+                earlier: &self.tallies,
+                loss_scale: self.rules.loss_scale,
+                destination: self.destination,
+            }
+            .beside((&replicas, all), on_replicas)?,
+            _ => (on_replicas(all)?, false),
+        };
+        for (replica, own) in replicas.into_iter().zip(all) {
+            self.sums.insert(replica, own.sums);
+            self.tallies.extend(own.tallies);
+        }
+        Ok(results)
+    }
+
+    /// Adds gradients that the calling thread has made.
+    pub(crate) fn add_at_home(&mut self, grads: Values) {
+        self.at_home.get_or_insert_default().add(grads, 1.0);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.sums.values().chain(&self.at_home).all(Sums::is_empty)
+    }
+
+    /// Drops all that has been added.
+    pub(super) fn clear(&mut self) {
+        (self.sums, self.tallies) = Default::default();
+    }
+
+    /// The loss of all rows together.
+    pub(crate) fn total(&self) -> Result<Total, Error> {
+        let (
+            Pipeline {
+                engine, closure, ..
+            },
+            total,
+        ) = (self.pipeline, Total::of(&self.tallies)?);
+        engine.proven.lock().extend(*closure);
+        Ok(total)
+    }
+
+    /// Gives the gradients to the destination.
+    pub(crate) fn reduce(self, total: &Total) -> Result<(), Error> {
+        if self.is_reduced {
+            return Ok(());
+        }
+        let (main, executor) = (&self.pipeline.placement.topology, self.pipeline.executor());
+        executor.mesh.stage(Stage::Reduce, &main.ranks, || {
+            let by_rank = |(replica, sums): (usize, _)| (main.rank_of[replica], sums);
+            let mut all = Vec::from_iter(self.sums.into_iter().map(by_rank));
+            all.extend(self.at_home.map(|sums| (HOME, sums)));
+            for (rank, sums) in &mut all {
+                sums.divide(total.divisor * self.rules.loss_scale);
+                let ends = [&main.ranks[*rank], &executor.topology.ranks[*rank]];
+                sums.pass(&executor.mesh.transport, ends)?;
+            }
+            self.destination.reset();
+            self.destination.reduce(all)
+        })
+    }
+}

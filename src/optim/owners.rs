@@ -1,0 +1,134 @@
+//! Taking tensors to the owners of their parts, and back.
+
+use burn::module::Module;
+use burn::tensor::DType;
+
+use super::parts::{Part, by_parameter};
+use crate::collective::{Addends, Collective, Owned, RankedSums, Summand};
+use crate::error::Error;
+use crate::params::{Role, read};
+use crate::report::Content;
+use crate::runtime::{Executor, HOME};
+use crate::tensor::wide;
+use crate::tensor::{AnyTensor, Flat};
+use crate::weights::{Placement, Updated, WeightCache};
+
+/// Some parts, and where their owners work. Every list here has one element for each part, in order.
+pub(crate) struct Owners<'a> {
+    pub(crate) parts: Vec<&'a Part>,
+    pub(crate) executor: Executor<'a>,
+}
+
+impl<'a> Owners<'a> {
+    pub(crate) fn new(parts: &'a [Part], executor: Executor<'a>) -> Self {
+        Self {
+            parts: parts.iter().collect(),
+            executor,
+        }
+    }
+
+    fn collective(&self) -> Collective<'_> {
+        self.executor.into()
+    }
+
+    fn owned(&self, tensors: Vec<AnyTensor>) -> Vec<Owned> {
+        let owned = |(tensor, part): (_, &&Part)| Owned::new(tensor, part.rank);
+        tensors.into_iter().zip(&self.parts).map(owned).collect()
+    }
+
+    /// Each part's parameter, from the copy of `module` that its owner has for its replica.
+    pub(crate) fn values<M: Module>(
+        &self,
+        (module, cache): (&M, &WeightCache<M>),
+        placement: &Placement,
+    ) -> Result<Vec<AnyTensor>, Error> {
+        let Executor { mesh, topology, .. } = self.executor;
+        let away = cache.copies((module, &topology.all()), placement, mesh)?;
+        let at_home = read(module, false, |entry| {
+            placement.layout.entries[entry].role == Role::Trainable
+        });
+        let value = |part: &&Part| match part.rank {
+            HOME => at_home[part.of.entry].clone().map(AnyTensor::from),
+            rank => away[&rank][part.of.entry].clone(),
+        };
+        let values: Option<Vec<_>> = self.parts.iter().map(value).collect();
+        let mut values = values.expect("every rank has every parameter");
+        for (rank, (main, own)) in placement
+            .topology
+            .ranks
+            .iter()
+            .zip(&topology.ranks)
+            .enumerate()
+        {
+            let here = values
+                .iter_mut()
+                .zip(&self.parts)
+                .filter(|(_, part)| part.rank == rank);
+            mesh.transport
+                .pass(here.map(|(value, _)| value), [main, own])?;
+        }
+        Ok(values)
+    }
+
+    /// Takes each part of these tensors, which are at home and listed by entry, to its owner.
+    pub(crate) fn scatter(
+        &self,
+        all: &[Option<Flat>],
+        content: Content,
+    ) -> Result<Vec<AnyTensor>, Error> {
+        let cut = |part: &&Part| {
+            let whole = all[part.of.entry].clone().expect("each part has a tensor");
+            AnyTensor::from(whole).slice(part.range.clone())
+        };
+        let parts = self.owned(self.parts.iter().map(cut).collect());
+        self.collective().scatter(parts, content)
+    }
+
+    /// Brings the replicas' sums to the owners. They travel as `dtype`, or else in their parameters' types.
+    pub(super) fn reduce(
+        &self,
+        sums: RankedSums,
+        dtype: Option<DType>,
+    ) -> Result<Vec<Addends>, Error> {
+        let summands = Vec::from_iter(self.parts.iter().map(|part| Summand {
+            entry: part.of.entry,
+            range: part.range.clone(),
+            dtype: dtype.unwrap_or(part.of.dtype),
+            owner: part.rank,
+        }));
+        crate::collective::reduce(self.executor, sums, &summands, wide)
+    }
+
+    /// Takes the parts' new values to every rank.
+    pub(super) fn all_gather(&self, values: Vec<AnyTensor>) -> Result<Vec<Updated>, Error> {
+        let copies = self
+            .collective()
+            .all_gather(self.owned(values), Content::Weights)?;
+        Ok(self.join(copies))
+    }
+
+    /// Takes the parts' new values home.
+    pub(super) fn gather(&self, values: Vec<AnyTensor>) -> Result<Vec<Updated>, Error> {
+        let values = self
+            .collective()
+            .gather(self.owned(values), Content::Weights)?;
+        Ok(self.join(values.into_iter().map(|value| vec![value]).collect()))
+    }
+
+    /// Makes parameters from the copies of each part.
+    fn join(&self, copies: Vec<Vec<AnyTensor>>) -> Vec<Updated> {
+        let mut copies = copies.into_iter();
+        let join = |parts: &[&Part]| {
+            let mut own = Vec::from_iter(copies.by_ref().take(parts.len()));
+            let on =
+                |rank: usize| AnyTensor::cat(own.iter().map(|all| all[rank].clone()).collect());
+            let copies = match own.len() {
+                1 => own.remove(0),
+                _ => (0..own[0].len()).map(on).collect(),
+            };
+            let index = parts[0].of.entry;
+            Updated { index, copies }
+        };
+        by_parameter(&self.parts).map(join).collect()
+    }
+}

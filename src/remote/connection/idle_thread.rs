@@ -1,0 +1,59 @@
+//! Quietening the threads of remote devices.
+//!
+//! Each session has a thread that wakes every 150 µs while it has nothing to do, and burn never ends it.
+//! With several sessions per worker, and more after each fault, a trainer would spend its cores on those.
+//! The thread is also woken when it gets work, so its timer can be allowed to be very late. Only Linux has
+//! that setting.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use burn::backend::{
+    DeviceHandle, DeviceId, DeviceOps, DeviceService, DeviceServiceStage, DispatchDevice,
+};
+use burn::tensor::{Device, Tensor};
+
+/// With burn's `fusion` a device has a second such thread, upstream of the first.
+const HAS_FUSION: bool = cfg!(any(feature = "cuda", feature = "rocm", feature = "wgpu"));
+
+/// A way onto the thread.
+struct Guest<const UPSTREAM: bool>;
+
+impl<const UPSTREAM: bool> DeviceService for Guest<UPSTREAM> {
+    fn init(_: DeviceId) -> Self {
+        #[cfg(target_os = "linux")]
+        let _ = nix::sys::prctl::set_timerslack(1_000_000_000);
+        Self
+    }
+
+    fn utilities(&self) -> Arc<dyn std::any::Any + Send + Sync> {
+        Arc::new(())
+    }
+
+    fn stage() -> DeviceServiceStage {
+        match UPSTREAM {
+            true => DeviceServiceStage::Upstream,
+            false => DeviceServiceStage::Downstream,
+        }
+    }
+}
+
+/// This waits for the threads of `device`, so its session must not be stuck.
+pub(super) fn quieten(device: &Device) {
+    if let DispatchDevice::Remote(remote) = device.as_dispatch() {
+        DeviceHandle::<Guest<false>>::new(remote.id());
+        HAS_FUSION.then(|| DeviceHandle::<Guest<true>>::new(remote.id()));
+    }
+}
+
+/// Has burn let go of the socket of a session that has closed, which it does only when a write has failed.
+pub(super) fn release_socket(device: Device) {
+    thread::spawn(move || {
+        for _ in 0..3 {
+            drop(Tensor::<1>::from_floats([0.0], &device));
+            let _ = device.flush();
+            thread::sleep(Duration::from_millis(20));
+        }
+    });
+}

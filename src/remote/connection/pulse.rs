@@ -1,0 +1,92 @@
+//! Asking whether a worker's process runs.
+//!
+//! A session cannot tell: it is silent while it computes, and closes when an operation panics. But the
+//! process is also an HTTP server, which turns down any request at once.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::compat::Address;
+
+const REQUEST: &[u8] = b"HEAD / HTTP/1.1\r\nHost: worker\r\n\r\n";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Pulse {
+    Answered,
+    /// It is stopped, or cut off.
+    Silent,
+    /// Nothing listens there.
+    Refused,
+}
+
+pub(super) fn resolve(address: &Address) -> Vec<SocketAddr> {
+    let on_default_port = || format!("{}:80", address.authority).to_socket_addrs();
+    let found = address
+        .authority
+        .to_socket_addrs()
+        .or_else(|_| on_default_port());
+    found.into_iter().flatten().collect()
+}
+
+pub(super) fn ping(peers: &[SocketAddr], patience: Duration) -> Pulse {
+    match ask(peers, patience) {
+        Ok(_) => Pulse::Answered,
+        Err(ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset) => Pulse::Refused,
+        Err(_) => Pulse::Silent,
+    }
+}
+
+/// A connection on which a worker has begun to answer.
+fn ask(peers: &[SocketAddr], patience: Duration) -> Result<TcpStream, ErrorKind> {
+    let ask = |peer| {
+        let mut stream = TcpStream::connect_timeout(peer, patience)?;
+        stream.set_read_timeout(Some(patience))?;
+        stream.write_all(REQUEST)?;
+        stream.read_exact(&mut [0]).map(|()| stream)
+    };
+    let mut failure = ErrorKind::ConnectionRefused;
+    for peer in peers {
+        match ask(peer).map_err(|error: std::io::Error| error.kind()) {
+            Ok(stream) => return Ok(stream),
+            Err(ErrorKind::ConnectionRefused) => {}
+            Err(other) => failure = other,
+        }
+    }
+    Err(failure)
+}
+
+/// An idle connection, which lasts as long as the process at its other end.
+#[derive(Default)]
+pub(super) struct Lifeline(Mutex<Option<TcpStream>>);
+
+impl Lifeline {
+    pub(super) fn attach(&self, peers: &[SocketAddr], patience: Duration) {
+        *self.0.lock() = ask(peers, patience).ok();
+    }
+
+    pub(super) fn cut(&self) {
+        *self.0.lock() = None;
+    }
+
+    /// Whether that process still runs. One that is ending may answer first, so this waits a little.
+    pub(super) fn holds(&self) -> bool {
+        const PATIENCE: Duration = Duration::from_millis(200);
+        let mut line = self.0.lock();
+        let Some(stream) = &mut *line else {
+            return false;
+        };
+        let mut answers = Vec::new();
+        let end = (stream.set_read_timeout(Some(PATIENCE)))
+            .and_then(|()| stream.write_all(REQUEST))
+            .and_then(|()| stream.read_to_end(&mut answers));
+        let is_open =
+            end.is_err_and(|e| matches!(e.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut));
+        // What was left of the first answer lacks its first letter.
+        let holds = is_open && answers.windows(5).any(|start| start == b"HTTP/");
+        line.take_if(|_| !holds);
+        holds
+    }
+}

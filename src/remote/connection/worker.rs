@@ -1,0 +1,216 @@
+//! The workers that this process is connected to.
+//!
+//! burn's sessions last as long as the process, and so does what is known of them here.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use burn::remote::{ConnectError, RemoteHost};
+use burn::tensor::{Device, Tensor};
+use parking_lot::Mutex;
+
+use super::calls::Calls;
+use super::idle_thread::{quieten, release_socket};
+use super::pulse::{self, Lifeline};
+use super::watchdog;
+use crate::compat::Address;
+use crate::error::{FaultKind, catch};
+use crate::transport::{DEFAULT_TIMEOUT, deadline};
+
+const TOKEN: &str = "BURN_REMOTE_TOKEN";
+const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+
+const KNOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+/// How long a live session with nothing to do may take to answer.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+
+static WORKERS: Mutex<Vec<Arc<Worker>>> = Mutex::new(Vec::new());
+
+/// One worker process, under one name.
+pub(crate) struct Worker {
+    pub(super) address: Address,
+    token: Option<String>,
+    /// The sessions that users have. It is empty until a connection has succeeded.
+    pub(super) devices: Mutex<Vec<Device>>,
+    /// Whether `devices` is all that the worker has, so that it can answer `connect`.
+    is_listed: bool,
+    /// Set once a session has been found closed, and a new name has taken over.
+    pub(super) is_replaced: AtomicBool,
+    pub(super) lifeline: Lifeline,
+    /// The wrappers that use it, and the timeout of the latest.
+    pub(super) users: Mutex<(Vec<Weak<Calls>>, Duration)>,
+    pub(super) was_hung_up: AtomicBool,
+}
+
+impl Worker {
+    fn new(address: Address, is_listed: bool) -> Arc<Self> {
+        Arc::new(Self {
+            address,
+            token: std::env::var(TOKEN).ok(),
+            devices: Mutex::default(),
+            is_listed,
+            is_replaced: AtomicBool::new(false),
+            lifeline: Lifeline::default(),
+            users: Mutex::new((Vec::new(), DEFAULT_TIMEOUT)),
+            was_hung_up: AtomicBool::new(false),
+        })
+    }
+
+    /// The entry that `is_it` picks, which `new` makes if there is none.
+    fn find(is_it: impl Fn(&Self) -> bool, new: impl FnOnce() -> Arc<Self>) -> Arc<Self> {
+        let mut workers = WORKERS.lock();
+        let known = workers.iter().find(|worker| is_it(worker)).cloned();
+        known.unwrap_or_else(|| workers.push_mut(new()).clone())
+    }
+
+    /// The worker of a user's device, however that was connected. `None` unless it is on WebSocket.
+    pub(super) fn of(device: &Device) -> Option<Arc<Self>> {
+        let (address, _) = Address::of(device)?;
+        let new = || Self::new(address.clone(), false);
+        let worker = Self::find(|worker| worker.address == address, new);
+        worker.add(std::slice::from_ref(device));
+        Some(worker)
+    }
+
+    fn add(self: &Arc<Self>, new: &[Device]) {
+        let mut devices = self.devices.lock();
+        if devices.is_empty() {
+            watchdog::start(self.clone());
+        }
+        let new = Vec::from_iter(new.iter().filter(|new| !devices.contains(new)).cloned());
+        devices.extend(new);
+    }
+
+    /// The devices of the worker at `address`. They are the same as last time, unless one of those has
+    /// lost its session.
+    pub(crate) fn connect(address: &Address) -> Result<Vec<Device>, String> {
+        let token = std::env::var(TOKEN).ok();
+        let is_current = |worker: &Self| {
+            (&worker.address.authority, &worker.token) == (&address.authority, &token)
+                && worker.is_listed
+                && !worker.is_replaced.load(Relaxed)
+        };
+        let worker = Self::find(is_current, || Self::new(address.renamed(), true));
+        let known = worker.devices.lock().clone();
+        if known.iter().any(|device| answers(device).is_err()) {
+            worker.replace(&known);
+            return Self::connect(address);
+        }
+        let cure = format!("check that the worker runs there, and that {TOKEN} holds its token");
+        if known.is_empty() {
+            worker.knock();
+        }
+        let host = worker.host(worker.token.clone());
+        let devices = match deadline::wait(host.devices_async(), CONNECT_PATIENCE) {
+            Some(Ok(devices)) => devices.into_vec(),
+            Some(Err(error)) => return Err(format!("{error}; {cure}")),
+            None => return Err(format!("no answer within {CONNECT_PATIENCE:?}; {cure}")),
+        };
+        if known.is_empty() {
+            // Otherwise each would connect at its first use, which has no deadline.
+            for device in &devices {
+                answers(device).map_err(|error| format!("{error}; {cure}"))?;
+                quieten(device);
+            }
+            worker.add(&devices);
+        }
+        Ok(devices)
+    }
+
+    /// Lets `burn-data-parallel-worker` clear away what a killed trainer has left, which could take this one's
+    /// tensors. That may cut this connection, and another server may refuse it, so the outcome says nothing.
+    fn knock(&self) {
+        let token = self.token.as_deref().unwrap_or_default();
+        let host = self.host(Some(format!("{token}\0knock")));
+        if let Some(Ok(devices)) = deadline::wait(host.devices_async(), KNOCK_PATIENCE) {
+            // burn has opened a session on the first, which is of no further use.
+            devices.into_vec().iter().take(1).for_each(quieten);
+        }
+    }
+
+    fn replace(&self, devices: &[Device]) {
+        if !self.is_replaced.swap(true, Relaxed) {
+            let closed = devices.iter().filter(|device| answers(device).is_err());
+            closed.cloned().for_each(release_socket);
+        }
+    }
+
+    /// The device that takes the place of `lost`, if its worker answers now.
+    pub(super) fn reconnect(lost: &Device) -> Option<Device> {
+        let (address, index) = Address::of(lost)?;
+        // burn would go on trying for a quarter of a minute.
+        if pulse::ping(&pulse::resolve(&address), ANSWER_PATIENCE) != pulse::Pulse::Answered {
+            return None;
+        }
+        let device = Self::connect(&address).ok()?.into_iter().nth(index)?;
+        answers(&device).ok()?.then_some(device)
+    }
+
+    /// Opens one more session on `device`, or gives `None` if the worker does not allow that.
+    ///
+    /// burn has a session for each address and credential, and passes tensors without a copy between
+    /// two that have one address. So the token gets a number, after a zero byte.
+    pub(super) fn open_session(
+        &self,
+        device: &Device,
+    ) -> impl Future<Output = Result<Option<Device>, String>> + use<> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let token = self.token.as_deref().unwrap_or_default();
+        let host = self.host(Some(format!("{token}\0{}", COUNT.fetch_add(1, Relaxed))));
+        let index = Address::of(device).map_or(0, |(_, index)| index);
+        let opened = Device::remote_options(&host)
+            .device_index(index)
+            .init_async();
+        async {
+            match opened.await.inspect(quieten) {
+                Err(ConnectError::Unauthorized) => Ok(None),
+                other => other.map(Some).map_err(|error| error.to_string()),
+            }
+        }
+    }
+
+    fn host(&self, credential: Option<String>) -> RemoteHost {
+        let host = RemoteHost::websocket(&self.address.url());
+        credential
+            .into_iter()
+            .fold(host, RemoteHost::with_credential)
+    }
+
+    /// Sees to it that none of these calls, and no drop of a tensor, waits here for ever.
+    pub(super) fn watch(&self, calls: &Arc<Calls>) {
+        let (all, timeout) = &mut *self.users.lock();
+        all.retain(|calls| calls.strong_count() > 0);
+        all.push(Arc::downgrade(calls));
+        *timeout = calls.timeout;
+    }
+
+    /// Why the session of `device` has closed, if it is a user's and its worker has not simply died.
+    pub(super) fn why_closed(device: &Device) -> Option<(FaultKind, String)> {
+        let has_it = |worker: &&Arc<Self>| worker.devices.lock().contains(device);
+        let worker = WORKERS.lock().iter().find(has_it)?.clone();
+        if worker.was_hung_up.load(Relaxed) {
+            let timeout = worker.users.lock().1;
+            return Some((
+                FaultKind::Lost,
+                format!("it did not answer within {timeout:?}, so it was disconnected"),
+            ));
+        }
+        let message = "an operation panicked there, which closed its session";
+        worker
+            .lifeline
+            .holds()
+            .then(|| (FaultKind::Panicked, message.to_owned()))
+    }
+}
+
+/// Whether the session answers soon. It is an error if it has closed.
+fn answers(device: &Device) -> Result<bool, String> {
+    let read = || Tensor::<1>::zeros([1], device).into_data_async();
+    match catch(|| deadline::wait(read(), ANSWER_PATIENCE))? {
+        Some(Err(error)) => Err(error.to_string()),
+        answer => Ok(answer.is_some()),
+    }
+}

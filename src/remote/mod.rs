@@ -1,0 +1,97 @@
+//! All that only workers need: the transport's `Network`.
+//!
+//! burn opens a *session* with a worker's device, which does its work in order and closes for good when
+//! anything in it fails. Each device gets up to three kinds:
+//!
+//! | Session | Does | File |
+//! |---|---|---|
+//! | main | runs the replica, and is the `Device` that users have | `connection/` |
+//! | inbox | fetches tensors from other workers | `inbox` |
+//! | background | reduces and steps during the backward pass | `background` |
+//!
+//! `sessions` keeps the last two, `parcel` passes tensors between them, and `round` carries out transfers.
+//! `connector` is what they need of burn, which tests replace by a fake.
+
+mod background;
+#[cfg(feature = "remote")]
+mod connection;
+mod connector;
+
+mod inbox;
+mod parcel;
+mod round;
+mod sessions;
+
+use self::parcel::Parcel;
+use crate::tensor::AnyTensor;
+use std::time::Duration;
+
+#[cfg(feature = "remote")]
+pub(crate) use connection::Worker;
+#[cfg(test)]
+pub(crate) use connector::{Connector, MESSAGE_BYTES, Opening};
+#[cfg(test)]
+pub(crate) use sessions::Sessions;
+
+use self::round::start_round;
+use crate::devices::Endpoint;
+use crate::error::{Error, FaultKind};
+use crate::transport::{Hop, Landing, Network, Transport, Watchdog};
+
+/// burn never closes a session, so one network serves every wrapper.
+#[cfg(feature = "remote")]
+pub(crate) fn network() -> std::sync::Arc<dyn Network> {
+    use std::sync::{Arc, LazyLock};
+    static NETWORK: LazyLock<Arc<sessions::Sessions>> =
+        LazyLock::new(|| sessions::Sessions::new(Arc::new(connection::WebSocket)));
+    NETWORK.clone()
+}
+
+impl Network for sessions::Sessions {
+    fn watch(
+        &self,
+        workers: &[&Endpoint],
+        timeout: Duration,
+    ) -> Option<std::sync::Arc<dyn Watchdog>> {
+        self.connector.watch(workers, timeout)
+    }
+
+    fn start<'a>(&'a self, transport: &'a Transport, hops: Vec<Hop>) -> Result<Landing<'a>, Error> {
+        start_round(self, transport, hops)
+    }
+
+    fn can_fetch(&self, transport: &Transport, worker: &Endpoint) -> Result<bool, Error> {
+        self.has_inbox(transport, worker)
+    }
+
+    fn background(
+        &self,
+        transport: &Transport,
+        worker: &Endpoint,
+    ) -> Result<Option<Endpoint>, Error> {
+        self.background_of(transport, worker)
+    }
+
+    fn pass(
+        &self,
+        transport: &Transport,
+        tensors: Vec<AnyTensor>,
+        ends: [&Endpoint; 2],
+    ) -> Result<Vec<AnyTensor>, Error> {
+        Parcel::new(tensors).pass(transport, ends)
+    }
+
+    fn suspect(&self, session: &Endpoint) {
+        for (background, is_suspect) in self.backgrounds.lock().iter_mut() {
+            *is_suspect |= background == session;
+        }
+    }
+
+    fn why_closed(&self, worker: &Endpoint) -> Option<(FaultKind, String)> {
+        self.connector.why_closed(worker)
+    }
+
+    fn reconnect(&self, lost: &Endpoint) -> Option<Endpoint> {
+        self.connector.reconnect(lost)
+    }
+}

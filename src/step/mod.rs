@@ -1,0 +1,168 @@
+//! The trainer's plain step, from batches to new weights.
+//!
+//! All of it is prepared on copies of the running state and of the optimizer's state. Only once every device
+//! has what it needs does anything change, and that part cannot fail.
+
+mod loss_scale;
+
+mod precision;
+mod update;
+
+use std::sync::Arc;
+
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::Module;
+
+pub(crate) use loss_scale::LossScale;
+pub(crate) use precision::Precision;
+pub use update::Update;
+
+use self::precision::master_state;
+use crate::batch::{Gather, Scatter};
+use crate::engine::{ClosureId, Loss, NewState, Pipeline};
+use crate::error::Error;
+use crate::optim::{Clip, NewWeights, Observer, OptimizerState, Owners, Part, ShardedUpdate};
+use crate::report::Stage;
+use crate::weights::Placement;
+use crate::wrapper::DataParallel;
+
+/// All that a step changes.
+pub(crate) struct TrainState<M> {
+    pub(crate) model: DataParallel<M>,
+    pub(crate) optimizer: OptimizerState,
+    pub(crate) precision: Precision<M>,
+    pub(crate) clip: Clip,
+    pub(crate) steps: u64,
+}
+
+/// What the user gives a step.
+pub(crate) struct StepInput<'a, M, I, O> {
+    pub(crate) lr: &'a ModuleLearningRate,
+    /// At least one.
+    pub(crate) batches: &'a [I],
+    pub(crate) f: &'a (dyn Fn(&M, I) -> Loss<O> + Sync),
+    pub(crate) closure: ClosureId,
+}
+
+/// How a step's gradients travel, and who updates what.
+pub(crate) struct StepPlan {
+    pub(crate) pipeline: Pipeline,
+    pub(crate) parts: Arc<[Part]>,
+}
+
+/// A step that only has to be put in place.
+pub(crate) struct Prepared<'a, M, O> {
+    pub(crate) update: Update<Vec<O>>,
+    /// `None` if the step is skipped.
+    changes: Option<Changes<'a, M>>,
+}
+
+struct Changes<'a, M> {
+    weights: NewWeights<'a>,
+    running_state: NewState,
+    /// The module that the replicas have run, and its placement.
+    computed: (M, Arc<Placement>),
+}
+
+impl<M: Module> TrainState<M> {
+    pub(crate) fn step<I: Scatter + Clone, O: Gather>(
+        &mut self,
+        input: &StepInput<'_, M, I, O>,
+    ) -> Result<Update<Vec<O>>, Error> {
+        let plan = self.plan(input.closure)?;
+        let prepared = self.prepare(&plan, input, &mut |_| Ok(()))?;
+        Ok(self.commit(&plan, prepared))
+    }
+
+    pub(crate) fn plan(&mut self, closure: ClosureId) -> Result<StepPlan, Error> {
+        let pipeline = Pipeline::new(self.model.engine(), self.model.placement()?, Some(closure))?;
+        let parts = self
+            .optimizer
+            .divide::<M>(&self.model, (&pipeline.placement, pipeline.buckets()));
+        Ok(StepPlan { pipeline, parts })
+    }
+
+    pub(crate) fn prepare<'a, I: Scatter + Clone, O: Gather>(
+        &mut self,
+        StepPlan { pipeline, parts }: &'a StepPlan,
+        input: &StepInput<'a, M, I, O>,
+        observer: Observer<'_, 'a>,
+    ) -> Result<Prepared<'a, M, O>, Error> {
+        let (model, placement, mesh) = (&self.model, &*pipeline.placement, self.model.mesh());
+        let (layout, ranks) = (&placement.layout, &placement.topology.ranks);
+        let owners = Owners::new(parts, pipeline.executor());
+        let values = self.precision.values(&owners, model)?;
+        let (precision, cache) = (&self.precision, self.precision.cache(model));
+        let module = || {
+            mesh.stage(Stage::Replicate, ranks, || {
+                Ok(precision.module(model, layout))
+            })
+        };
+        let mut sharded =
+            ShardedUpdate::new((owners, values), placement, &mut self.optimizer, input.lr);
+        (sharded.compute_dtype, sharded.clip) = (precision.dtype, self.clip);
+        sharded.observer = Some(observer);
+        let scale = precision.loss_scale.map_or(1.0, |scale| scale.value);
+        let mut gradients = pipeline.accumulator(&mut sharded, scale);
+
+        let (module, output) =
+            gradients.add_batches((&module, cache), precision.dtype, input.batches, &input.f)?;
+        let total = gradients.total()?;
+        let grad_norm = match total.loss.is_finite() {
+            true => gradients.reduce(&total).and_then(|()| sharded.norm())?,
+            false => f64::NAN,
+        };
+        let update = Update {
+            loss: total.loss,
+            grad_norm,
+            applied: grad_norm.is_finite(),
+            lost: Vec::new(),
+            output,
+        };
+        let changes = update.applied.then(|| {
+            let weights = sharded.finish(self.clip.factor(grad_norm))?;
+            let running_state = mesh.compute(Stage::Update, ranks, || {
+                Ok(master_state::<M>(&module, model, layout))
+            })?;
+            let placement = cache.placement(&module, mesh)?;
+            Ok::<_, Error>(Changes {
+                weights,
+                running_state,
+                computed: (module, placement),
+            })
+        });
+        Ok(Prepared {
+            update,
+            changes: changes.transpose()?,
+        })
+    }
+
+    pub(crate) fn commit<O>(
+        &mut self,
+        plan: &StepPlan,
+        prepared: Prepared<'_, M, O>,
+    ) -> Update<Vec<O>> {
+        let Prepared { update, changes } = prepared;
+        if let Some(changes) = changes {
+            changes.running_state.write_to::<M>(&*self.model);
+            self.optimizer.commit(&changes.weights.parts);
+            self.model.note_training();
+            let model = (&mut self.model, &plan.pipeline.placement);
+            self.precision
+                .commit(changes.weights, model, &changes.computed);
+            self.clip.observe(update.grad_norm);
+            self.steps += 1;
+        }
+        if let (Some(scale), true) = (&mut self.precision.loss_scale, update.loss.is_finite()) {
+            scale.observe(update.applied);
+        }
+        update
+    }
+
+    /// Follows a step that has failed: nothing that a device at fault holds of the weights is used again.
+    pub(crate) fn after_failure(&mut self, mut error: Error) -> Error {
+        self.model.distrust(&error);
+        self.precision.after_failure(&mut error);
+        error
+    }
+}

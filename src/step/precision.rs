@@ -1,0 +1,214 @@
+//! The type that the replicas compute in, so that the step need not ask whether it is the weights' own.
+//!
+//! If it is not, the model's own weights are the *masters*. The replicas run a copy of the module in the
+//! compute type, which has a cache of its own. Each owner also keeps the masters of its parts, so a step
+//! sends masters only one way: home, where the model has to be up to date.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use burn::module::Module;
+use burn::tensor::{DType, FloatDType};
+
+use super::loss_scale::LossScale;
+use crate::devices::Endpoint;
+use crate::engine::NewState;
+use crate::error::{Error, FaultKind, catch};
+use crate::optim::{NewWeights, Owners, Part, Stepped};
+use crate::params::{
+    Entry, Layout, Role, Values, cast_values, overwrite, places, read, read_state,
+};
+use crate::report::{Content, Stage};
+use crate::runtime::HOME;
+use crate::tensor::{AnyTensor, Flat, cast, is_half};
+use crate::weights::{Placement, Updated, WeightCache, own_statistics};
+use crate::wrapper::DataParallel;
+
+pub(crate) struct Precision<M> {
+    /// `None` if it is the weights' own. Nothing below is used then.
+    pub(super) dtype: Option<DType>,
+    /// `None` unless it is f16.
+    pub(crate) loss_scale: Option<LossScale>,
+    /// The devices that are known to compute in it.
+    able: Vec<Endpoint>,
+    /// The state of the model that all below was made from.
+    source: Weak<WeightCache<M>>,
+    /// The parameters in the compute type, at home.
+    weights: Values,
+    cache: Arc<WeightCache<M>>,
+    /// On the owners' devices, by entry, first element and rank.
+    masters: HashMap<[usize; 3], AnyTensor>,
+}
+
+impl<M: Module> Precision<M> {
+    pub(crate) fn new(dtype: Option<FloatDType>, model: &DataParallel<M>) -> Result<Self, Error> {
+        let mut precision = Self {
+            dtype: dtype.map(DType::from),
+            loss_scale: (dtype == Some(FloatDType::F16)).then(LossScale::default),
+            able: Vec::new(),
+            source: Weak::new(),
+            weights: Values::new(),
+            cache: WeightCache::new(Arc::default()),
+            masters: HashMap::new(),
+        };
+        if let Some(dtype) = precision.dtype {
+            model.attempt(|| precision.check(dtype, model))?;
+        }
+        Ok(precision)
+    }
+
+    fn check(&mut self, dtype: DType, model: &DataParallel<M>) -> Result<(), Error> {
+        let (placement, transport) = (model.placement()?, &model.mesh().transport);
+        let is_coarse = |entry: &Entry| entry.role == Role::Trainable && is_half(entry.dtype);
+        if let Some(index) = placement.layout.entries.iter().position(is_coarse) {
+            return Err(Error::config(format!(
+                "`with_compute_dtype` needs f32 master weights, but `{}` is {:?}; load the model \
+                 with `cast_to_module_dtype`, or train it as it is, without that option",
+                places::<M>(model)[index].path,
+                placement.layout.entries[index].dtype
+            )));
+        }
+        for rank in &placement.topology.ranks {
+            if self.able.contains(rank) {
+                continue;
+            }
+            // A worker is asked without a deadline.
+            transport.sync([rank])?;
+            let is_able = catch(|| rank.device.supports_dtype(dtype));
+            if !is_able.map_err(|message| rank.fault(FaultKind::Lost, message))? {
+                return Err(Error::config(format!(
+                    "{} cannot compute in {dtype:?}; choose another type for `with_compute_dtype`, \
+                     or do without that device",
+                    rank.name
+                )));
+            }
+            self.able.push(rank.clone());
+        }
+        Ok(())
+    }
+
+    /// The weights that the optimizer steps on, on the owners of their parts.
+    pub(crate) fn values(
+        &mut self,
+        owners: &Owners<'_>,
+        model: &DataParallel<M>,
+    ) -> Result<Vec<AnyTensor>, Error> {
+        let placement = model.placement()?;
+        model
+            .mesh()
+            .stage(Stage::Replicate, &placement.topology.ranks, || {
+                let Some(dtype) = self.dtype else {
+                    return owners.values::<M>((model, model.cache()), &placement);
+                };
+                let (source, layout) = (Arc::downgrade(model.cache()), &placement.layout);
+                // Something other than a step has changed the model.
+                if !self.source.ptr_eq(&source) {
+                    self.check(dtype, model)?;
+                    (self.weights, self.masters) = Default::default();
+                    self.weights =
+                        cast_values::<M>(model, layout, dtype, |e| e.role != Role::Statistic);
+                    (self.source, self.cache) = (source, self.cache.fork(false));
+                }
+                let keys = || owners.parts.iter().map(|part| key(part));
+                if let Some(kept) = keys().map(|key| self.masters.get(&key).cloned()).collect() {
+                    return Ok(kept);
+                }
+                let all = read::<M>(model, false, |at| {
+                    layout.entries[at].role == Role::Trainable
+                });
+                let masters = owners.scatter(&all, Content::Weights)?;
+                self.masters.extend(keys().zip(masters.iter().cloned()));
+                Ok(masters)
+            })
+    }
+
+    /// `master` for the replicas to run, with running state of its own.
+    pub(super) fn module(&self, master: &M, layout: &Layout) -> M {
+        let module = own_statistics(master, layout);
+        let Some(dtype) = self.dtype else {
+            return module;
+        };
+        let state = cast_values(&module, layout, dtype, |e| e.role == Role::Statistic);
+        let values = state.into_iter().zip(self.weights.clone());
+        overwrite(
+            module,
+            values.map(|(state, weight)| state.or(weight)).collect(),
+        )
+    }
+
+    /// What the ranks hold of that module.
+    pub(super) fn cache<'a>(&'a self, model: &'a DataParallel<M>) -> &'a WeightCache<M> {
+        self.dtype.map_or(model.cache(), |_| &self.cache)
+    }
+
+    /// Gives `model` its new weights. `computed` is the module that the replicas have run, and its placement.
+    pub(super) fn commit(
+        &mut self,
+        new: NewWeights<'_>,
+        (model, placement): (&mut DataParallel<M>, &Arc<Placement>),
+        computed: &(M, Arc<Placement>),
+    ) {
+        if self.dtype.is_none() {
+            return model.take_step(placement, new.everywhere);
+        }
+        model.take_step(placement, new.masters);
+        for Updated { index, copies } in &new.everywhere {
+            self.weights[*index] = Some(copies[HOME].clone().into_flat());
+        }
+        self.cache = self
+            .cache
+            .after_step(&computed.0, &computed.1, new.everywhere)
+            .1;
+        self.source = Arc::downgrade(model.cache());
+        self.keep_masters(&new.parts);
+    }
+
+    pub(crate) fn keep_masters(&mut self, parts: &[Stepped<'_>]) {
+        for new in parts.iter().filter(|_| self.dtype.is_some()) {
+            self.masters.insert(key(new.part), new.value.clone().into());
+        }
+    }
+
+    /// Stops trusting the devices if one has failed, and adds the likely cure to a panic about types.
+    pub(super) fn after_failure(&mut self, error: &mut Error) {
+        match (self.dtype, error) {
+            (_, Error::Device { .. }) => {
+                (self.source, self.cache) = (Weak::new(), WeightCache::new(Arc::default()))
+            }
+            (Some(dtype), Error::Replica { message, .. })
+                if message.to_ascii_lowercase().contains("type") =>
+            {
+                *message += &format!(
+                    " (the module and the batch are in {dtype:?}; cast any other float tensor where it \
+                     is used, as in `mask.cast(x.dtype())`)"
+                );
+            }
+            _ => {}
+        }
+    }
+}
+
+fn key(part: &Part) -> [usize; 3] {
+    [part.of.entry, part.range.start, part.rank]
+}
+
+/// The running state that `module` has reached, in the types of `master`. Elements that have not
+/// changed keep the bits that the compute type has no room for.
+pub(super) fn master_state<M: Module>(module: &M, master: &M, layout: &Layout) -> NewState {
+    if !layout.has(Role::Statistic) {
+        return NewState::default();
+    }
+    let restore = |((index, new), (_, old)): ((usize, AnyTensor), (_, AnyTensor))| {
+        let (shape, is_alike) = (new.shape(), new.shape() == old.shape());
+        let (new, old): (Flat, Flat) = (new.into_flat(), old.into_flat());
+        let mut value = cast(new.clone(), old.dtype());
+        if is_alike && new.dtype() != old.dtype() {
+            value = value.mask_where(cast(old.clone(), new.dtype()).equal(new), old);
+        }
+        (index, AnyTensor::from(value).reshape(shape))
+    };
+    let pairs = read_state(module, layout)
+        .into_iter()
+        .zip(read_state(master, layout));
+    NewState::new(layout.entries.len(), pairs.map(restore))
+}

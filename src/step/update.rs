@@ -1,0 +1,21 @@
+//! What a step reports.
+
+use burn::tensor::Device;
+
+/// What a [`Trainer`](crate::Trainer) has made of one update's batches.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Update<O = ()> {
+    /// The loss of all rows together, before the update.
+    pub loss: f64,
+    /// The L2 norm of all gradients together, before clipping. NaN if the loss is not finite.
+    pub grad_norm: f64,
+    /// False if the loss or a gradient was not finite. The weights, the optimizer's state, the
+    /// running statistics and the step count are then as they were.
+    pub applied: bool,
+    /// The devices that were given up during this update, with
+    /// [`with_recovery`](crate::TrainerConfig::with_recovery).
+    pub lost: Vec<Device>,
+    /// What the closure passed to [`Loss::with_output`](crate::Loss::with_output), gathered at home.
+    pub output: O,
+}

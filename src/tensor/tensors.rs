@@ -1,0 +1,40 @@
+//! Finding the tensors in a result.
+
+use super::any_tensor::AnyTensor;
+use super::ops::Flat;
+
+/// A result that holds tensors, which a device may still be computing.
+pub(crate) trait Tensors {
+    fn tensors(&self) -> Vec<AnyTensor>;
+}
+
+impl Tensors for AnyTensor {
+    fn tensors(&self) -> Vec<AnyTensor> {
+        vec![self.clone()]
+    }
+}
+
+impl Tensors for Flat {
+    fn tensors(&self) -> Vec<AnyTensor> {
+        vec![self.clone().into()]
+    }
+}
+
+impl<T: Tensors> Tensors for Option<T> {
+    fn tensors(&self) -> Vec<AnyTensor> {
+        self.iter().flat_map(T::tensors).collect()
+    }
+}
+
+impl<T: Tensors> Tensors for Vec<T> {
+    fn tensors(&self) -> Vec<AnyTensor> {
+        self.iter().flat_map(T::tensors).collect()
+    }
+}
+
+/// The second value only comes along, and is not looked into.
+impl<T: Tensors, U> Tensors for (T, U) {
+    fn tensors(&self) -> Vec<AnyTensor> {
+        self.0.tensors()
+    }
+}

@@ -1,0 +1,178 @@
+//! The state of the fake devices, and how time, faults and reads change it.
+//!
+//! A CUDA card has a stream per thread, recycles memory as soon as a tensor is dropped, and matches
+//! untagged sends and receives in the order in which it got them. A worker works in order, is
+//! blocked while it fetches, and loses its session if it uses a tensor whose fetch has failed.
+
+use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::sync::Weak;
+use std::time::{Duration, Instant};
+
+use burn::tensor::{Bytes, StreamId};
+
+use super::Call;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fault {
+    OutOfMemory,
+    Dead,
+    Silent,
+    /// An operation has panicked on the worker, which closes the session.
+    Panicked,
+    /// Each read takes this long.
+    Slow(Duration),
+    /// The worker misses the next request for one of its tensors, until it offers another.
+    LostWakeup,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct FakeDevice {
+    pub(super) fault: Option<Fault>,
+    /// The streams with work that has not been waited for.
+    pub(super) queued: HashSet<StreamId>,
+    /// Those of them that ran a replica's closure.
+    pub(super) computing: HashSet<StreamId>,
+    /// Its sends and receives, in the order in which it got them.
+    pub(super) transfer_stream: VecDeque<usize>,
+    /// The worker that it is blocked on, and whether it holds a tensor that never came.
+    pub(super) fetching_from: Option<usize>,
+    pub(super) fetch_failed: bool,
+    /// Whether it has answered since it was last given work.
+    pub(super) has_answered: bool,
+    /// If it is a further session, its worker.
+    pub(super) worker: Option<usize>,
+    /// For an inbox: the session that has yet to answer after a hand-over.
+    pub(super) taker: Option<usize>,
+    /// For a dead worker: whether a new process listens in its place.
+    pub(super) is_restarted: bool,
+}
+
+/// A read that has begun.
+pub(super) struct Request {
+    pub(super) device: usize,
+    pub(super) stream: StreamId,
+    pub(super) start: Instant,
+    pub(super) is_behind_fetch: bool,
+    pub(super) is_probe: bool,
+}
+
+/// An NCCL transfer that has not been waited for.
+#[derive(Debug)]
+pub(super) struct Flight {
+    pub(super) target: usize,
+    pub(super) stream: StreamId,
+    pub(super) source_memory: Option<Weak<Bytes>>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct World {
+    pub(super) devices: Vec<FakeDevice>,
+    pub(super) flights: Vec<Flight>,
+    /// After so many more moments, this device gets this fault.
+    pub(crate) countdown: Option<(usize, usize, Fault)>,
+    pub(crate) calls: Vec<Call>,
+    /// The pairs of cards that have needed a communicator.
+    pub(crate) pairs: BTreeSet<[usize; 2]>,
+    pub(crate) most_in_flight: usize,
+    pub(crate) refuses_inboxes: bool,
+    pub(crate) message_bytes: Option<usize>,
+    pub(super) breaches: BTreeSet<&'static str>,
+}
+
+impl World {
+    pub(super) fn tick(&mut self) {
+        match &mut self.countdown {
+            Some((0, device, fault)) => {
+                self.devices[*device].fault = Some(*fault);
+                self.countdown = None;
+            }
+            Some((moments, ..)) => *moments -= 1,
+            None => {}
+        }
+    }
+
+    pub(super) fn use_device(&mut self, id: usize) {
+        if self.devices[id].fetch_failed {
+            self.breaches
+                .insert("a worker uses a tensor whose fetch has failed");
+        }
+    }
+
+    pub(super) fn check_flights(&mut self) {
+        let mut memories = self.flights.iter().flat_map(|flight| &flight.source_memory);
+        if memories.any(|memory| memory.strong_count() == 0) {
+            self.breaches
+                .insert("a source was freed before it had left");
+        }
+    }
+
+    /// The device that `id` is a session of.
+    pub(super) fn host(&self, id: usize) -> usize {
+        self.devices[id].worker.unwrap_or(id)
+    }
+
+    pub(super) fn hand_over(&mut self, inbox: usize, taker: usize) {
+        if !self.devices[inbox].has_answered {
+            (self.breaches).insert("a worker takes over what may never have come to its inbox");
+        }
+        self.devices[inbox].taker = Some(taker);
+    }
+
+    pub(super) fn fetch(&mut self, from: usize, to: usize) {
+        let host = self.host(from);
+        let was_blocked = self.devices[to]
+            .fetching_from
+            .take_if(|source| *source == host)
+            .is_some();
+        if self.devices[to].worker.is_none() {
+            (self.breaches).insert("a session that is no inbox fetches, so a peer can end it");
+        }
+        if self.devices[to].taker.is_some() {
+            (self.breaches).insert("an inbox may close before its worker has taken over");
+        }
+        self.devices[to].has_answered = false;
+        let from = self.host(from);
+        match self.devices[from].fault {
+            Some(Fault::LostWakeup) if was_blocked => self.devices[from].fault = None,
+            Some(Fault::LostWakeup | Fault::Silent | Fault::Panicked) => {
+                self.devices[to].fetching_from = Some(from);
+            }
+            _ => {}
+        }
+        // The source may die with the transfer under way.
+        self.tick();
+        if self.devices[from].fault == Some(Fault::Dead) {
+            self.devices[to].fetch_failed = true;
+        }
+    }
+
+    /// Whether a read has ended.
+    pub(super) fn answers(&mut self, read: &Request) -> Result<bool, String> {
+        let (id, stream, start) = (read.device, read.stream, read.start);
+        self.check_flights();
+        let fault = self.devices[self.host(id)].fault;
+        let device = &mut self.devices[id];
+        match fault {
+            _ if device.worker.is_some() && device.fetch_failed => {
+                return Err("the inbox has closed".to_owned());
+            }
+            Some(Fault::Dead | Fault::Panicked) => return Err("no answer".to_owned()),
+            Some(Fault::OutOfMemory) if !read.is_probe => {
+                return Err("can't allocate buffer of size: 512".to_owned());
+            }
+            Some(Fault::Silent) => return Ok(false),
+            Some(Fault::Slow(delay)) if start.elapsed() < delay => return Ok(false),
+            _ if read.is_behind_fetch && device.fetching_from.is_some() => return Ok(false),
+            _ => {}
+        }
+        device.has_answered = true;
+        device.queued.remove(&stream);
+        device.computing.remove(&stream);
+        for inbox in &mut self.devices {
+            inbox.taker.take_if(|taker| *taker == id);
+        }
+        self.flights
+            .retain(|flight| (flight.target, flight.stream) != (id, stream));
+        Ok(true)
+    }
+}

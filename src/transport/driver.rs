@@ -1,0 +1,95 @@
+//! The few calls that the transport makes to burn.
+//!
+//! They are behind a trait so that tests can put a fake in burn's place, and see which calls are
+//! made and in what order. All the care that a device needs is above this line, where the fake
+//! can check it.
+
+use std::fmt::Debug;
+use std::sync::mpsc::RecvTimeoutError;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use burn::tensor::{Device, TensorData};
+
+use super::deadline;
+use crate::compat::{Kind, read_on_helper_thread};
+use crate::devices::Endpoint;
+use crate::tensor::{AnyTensor, Flat};
+
+/// A read that has begun. Given some patience, it gives the data, or `None` if that is still to come.
+pub(crate) type Pending = Box<dyn FnMut(Duration) -> Result<Option<TensorData>, String>>;
+
+/// Each method may panic, as burn's do.
+pub(crate) trait Driver: Debug + Send + Sync {
+    /// The endpoint of each replica.
+    fn open(&self, devices: &[Device]) -> Vec<Endpoint> {
+        devices.iter().map(Endpoint::new).collect()
+    }
+
+    /// Says that a round with this transfer begins, and that any work may have been queued before.
+    fn expect_transfer(&self, _source: &Endpoint, _target: &Endpoint) {}
+
+    /// Issues burn's own transfer, which may still be under way afterwards.
+    fn copy(&self, tensor: AnyTensor, source: &Endpoint, target: &Endpoint) -> AnyTensor;
+
+    /// Makes a plain, flat tensor from host memory.
+    fn upload(&self, data: TensorData, target: &Endpoint) -> AnyTensor;
+
+    /// Starts a read, which ends when the current stream on `source` has done all its work so far.
+    fn read(&self, tensor: AnyTensor, source: &Endpoint) -> Pending;
+
+    /// Starts to read a new number. That waits as any read does, and shows no other tensor's failure.
+    fn probe(&self, endpoint: &Endpoint) -> Pending {
+        self.read(Flat::zeros([1], &endpoint.device).into(), endpoint)
+    }
+
+    /// Submits the work that the current stream has queued, and does not wait for it.
+    fn flush(&self, endpoint: &Endpoint) -> Result<(), String>;
+}
+
+#[derive(Debug)]
+pub(crate) struct BurnDriver;
+
+impl Driver for BurnDriver {
+    fn copy(&self, tensor: AnyTensor, source: &Endpoint, target: &Endpoint) -> AnyTensor {
+        let moved = tensor.move_to(&target.device);
+        // The next order to either session would spin until burn's thread for it has had a core.
+        if source.kind == Kind::Remote {
+            std::thread::yield_now();
+        }
+        moved
+    }
+
+    fn upload(&self, data: TensorData, target: &Endpoint) -> AnyTensor {
+        AnyTensor::from_data(data, &target.device)
+    }
+
+    fn read(&self, tensor: AnyTensor, source: &Endpoint) -> Pending {
+        if !source.kind.is_cpu() && source.kind != Kind::Remote {
+            let answer = read_on_helper_thread(tensor);
+            return Box::new(move |patience| match answer.recv_timeout(patience) {
+                Ok(data) => data.map(Some),
+                Err(RecvTimeoutError::Timeout) => Ok(None),
+                Err(error) => Err(error.to_string()),
+            });
+        }
+        // The first poll sends the request.
+        let mut future = Box::pin(tensor.into_data());
+        match future
+            .as_mut()
+            .poll(&mut Context::from_waker(Waker::noop()))
+        {
+            Poll::Ready(data) => {
+                let mut data = Some(data);
+                Box::new(move |_| data.take().transpose())
+            }
+            Poll::Pending => {
+                Box::new(move |patience| deadline::wait(&mut future, patience).transpose())
+            }
+        }
+    }
+
+    fn flush(&self, endpoint: &Endpoint) -> Result<(), String> {
+        endpoint.device.flush().map_err(|error| error.to_string())
+    }
+}

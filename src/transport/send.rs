@@ -1,0 +1,157 @@
+//! The transfers that callers ask for.
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+use burn::tensor::kind::Basic;
+
+use super::Transport;
+use super::flight::Flight;
+use super::path::{Hop, Landing, Path};
+use super::work::Work;
+use crate::devices::Endpoint;
+use crate::error::Error;
+use crate::report::Content;
+use crate::tensor::AnyTensor;
+
+/// A tensor, and the devices that are to get it. None of them is its source.
+pub(crate) struct Transfer<'a> {
+    pub(crate) tensor: AnyTensor,
+    pub(crate) source: &'a Endpoint,
+    pub(crate) targets: Vec<&'a Endpoint>,
+}
+
+impl Transport {
+    /// Starts one round of a collective. It gives a tensor for each target of each transfer. That may have
+    /// been flattened, and has the autodiff state that it left with.
+    pub(crate) fn round(
+        &self,
+        transfers: Vec<Transfer<'_>>,
+        content: Option<Content>,
+    ) -> Work<'_, Vec<AnyTensor>> {
+        self.work(Vec::new(), || self.start_round(transfers, content))
+    }
+
+    /// Takes `tensor` to `target`, with its autodiff state. Without a `content` it is left out of the report.
+    pub(crate) fn send<'a, const D: usize, K: Basic + 'a>(
+        &'a self,
+        tensor: Tensor<D, K>,
+        target: &'a Endpoint,
+        content: Option<Content>,
+    ) -> Work<'a, Tensor<D, K>> {
+        let source = self.locate(&tensor.device());
+        self.send_from(tensor, &source, target, content)
+    }
+
+    /// As `send`, for a caller that knows where the tensor is.
+    pub(crate) fn send_from<'a, const D: usize, K: Basic + 'a>(
+        &'a self,
+        tensor: Tensor<D, K>,
+        source: &Endpoint,
+        target: &'a Endpoint,
+        content: Option<Content>,
+    ) -> Work<'a, Tensor<D, K>> {
+        if source == target {
+            return self.queue([target], || Ok(tensor));
+        }
+        self.work(vec![target], || {
+            let (shape, tensor, targets) = (tensor.shape(), AnyTensor::new(tensor), vec![target]);
+            let land = self.start_round(
+                vec![Transfer {
+                    tensor,
+                    source,
+                    targets,
+                }],
+                content,
+            )?;
+            Ok(|| Ok(land()?.remove(0).into_tensor(shape)))
+        })
+    }
+
+    fn start_round(
+        &self,
+        transfers: Vec<Transfer<'_>>,
+        content: Option<Content>,
+    ) -> Result<Landing<'_>, Error> {
+        let (mut hops, mut network) = (Vec::new(), None);
+        for (
+            transfer,
+            Transfer {
+                tensor,
+                source,
+                targets,
+            },
+        ) in transfers.into_iter().enumerate()
+        {
+            for target in targets {
+                self.drivers.devices.expect_transfer(source, target);
+                if let Some(content) = content {
+                    self.meter
+                        .transfer([source.main(), target.main()], content, tensor.bytes());
+                }
+                network = network
+                    .or(self.network_of(source))
+                    .or(self.network_of(target));
+                let path = match Path::of(&tensor, source, target) {
+                    Path::Fetch if network.is_none() => Path::Host,
+                    path => path,
+                };
+                hops.push(Hop {
+                    transfer,
+                    tensor: tensor.clone(),
+                    source: source.clone(),
+                    target: target.clone(),
+                    path,
+                    arrived: None,
+                });
+            }
+        }
+        match network {
+            Some(network) => network.start(self, hops),
+            None => Flight::start(self, hops).map(|flight| Box::new(|| flight.land()) as _),
+        }
+    }
+
+    /// Has burn move the tensors of `module` that no visitor sees. Between these devices that needs no detour.
+    pub(crate) fn send_constants<'a, M: Module + 'a>(
+        &'a self,
+        module: M,
+        source: &Endpoint,
+        target: &'a Endpoint,
+    ) -> Work<'a, M> {
+        // burn's read has no deadline, and may happen later and in another stream.
+        self.queue([target], || {
+            self.sync([source])
+                .map(|()| module.to_device(&target.device))
+        })
+    }
+
+    /// Takes plain `tensors` from a rank to its background, or back. They may be flattened.
+    pub(crate) fn pass<'t>(
+        &self,
+        tensors: impl Iterator<Item = &'t mut AnyTensor>,
+        ends: [&Endpoint; 2],
+    ) -> Result<(), Error> {
+        if let Some(network) = self.network_of(ends[0]).filter(|_| ends[0] != ends[1]) {
+            let tensors = Vec::from_iter(tensors);
+            let passed =
+                network.pass(self, tensors.iter().map(|it| (*it).clone()).collect(), ends)?;
+            tensors
+                .into_iter()
+                .zip(passed)
+                .for_each(|(old, new)| *old = new);
+        }
+        Ok(())
+    }
+}
+
+/// An uncounted move to or from the CPU, inside a replica and its autodiff graph.
+#[cfg(feature = "flex")]
+pub(crate) fn cpu_hop(tensor: Tensor<2>, target: &burn::tensor::Device) -> Tensor<2> {
+    use crate::compat::read_tracked_now;
+    use burn::tensor::Device;
+    match (tensor.device() == *target, *target == Device::flex()) {
+        (true, _) => tensor,
+        (false, true) => read_tracked_now(tensor.to_device(target)),
+        (false, false) => read_tracked_now(tensor).to_device(target),
+    }
+}

@@ -1,0 +1,185 @@
+//! What a wrapper keeps from call to call.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use burn::module::Module;
+use burn::tensor::{Device, Tensor};
+use parking_lot::Mutex;
+
+use super::param_store::ParamStore;
+use super::placement::Placement;
+use super::template::{Copies, Templates};
+use crate::compat::fingerprint;
+use crate::error::Error;
+use crate::params::{overwrite, visited_tensors};
+use crate::report::Stage;
+use crate::runtime::{HOME, Mesh};
+use crate::tensor::{AnyTensor, Tensors};
+
+/// What is known of one state of a module. It is replaced whenever the module can have changed, and
+/// only the store is passed on. A version number would not do: two clones that diverge would count
+/// alike.
+pub(crate) struct WeightCache<M> {
+    placement: Mutex<Option<Arc<Placement>>>,
+    /// Those of the ranks that calls have needed so far.
+    copies: Mutex<Copies>,
+    /// The module on some ranks after the home, if it has plain `Tensor` fields, and the fingerprint
+    /// that it had. Any other module is put together for each call, since a `Cell` in it can change.
+    templates: Mutex<Option<(u64, BTreeMap<usize, M>)>>,
+    pub(crate) store: Arc<ParamStore>,
+}
+
+/// The value that an optimizer has given a parameter.
+pub(crate) struct Updated {
+    /// The index of its entry.
+    pub(crate) index: usize,
+    /// The value on each rank, or at home alone.
+    pub(crate) copies: Vec<AnyTensor>,
+}
+
+impl<M> WeightCache<M> {
+    pub(crate) fn new(store: Arc<ParamStore>) -> Arc<Self> {
+        Arc::new(Self {
+            placement: Mutex::default(),
+            copies: Mutex::default(),
+
+            templates: Mutex::default(),
+            store,
+        })
+    }
+
+    /// Those of the module's next state, which `is_step` says that an optimizer makes.
+    pub(crate) fn fork(&self, is_step: bool) -> Arc<Self> {
+        Self::new(Arc::new(self.store.fork(is_step)))
+    }
+
+    /// Stops trusting what is on a device that has failed.
+    pub(crate) fn forget(&self, device: &Device) {
+        self.forget_constants();
+        self.copies.lock().clear();
+        self.store.forget(device);
+    }
+
+    /// Has the plain `Tensor` fields sent again. A tracked one's copy lasts for one backward pass.
+    pub(crate) fn forget_constants(&self) {
+        *self.templates.lock() = None;
+    }
+}
+
+impl<M: Module> WeightCache<M> {
+    pub(crate) fn placement(&self, module: &M, mesh: &Mesh) -> Result<Arc<Placement>, Error> {
+        if let Some(known) = self.placement.lock().clone() {
+            return Ok(known);
+        }
+        let survey = || Placement::new(module, mesh.endpoints(), &mesh.transport);
+        let placement = Arc::new(mesh.stage(Stage::Replicate, &[], survey)?);
+        *self.placement.lock() = Some(placement.clone());
+        Ok(placement)
+    }
+
+    /// `module` with the values that an optimizer has given it, and what is known of it then. If every
+    /// rank has those values, the next call has nothing to survey, compare or send.
+    pub(crate) fn after_step(
+        &self,
+        module: &M,
+        placement: &Arc<Placement>,
+        updated: Vec<Updated>,
+    ) -> (M, Arc<Self>) {
+        let mut values = vec![None; placement.layout.entries.len()];
+        for Updated { index, copies } in &updated {
+            values[*index] = Some(copies[HOME].clone().into_flat());
+        }
+        let (module, next) = (overwrite(module.clone(), values), self.fork(false));
+        *next.placement.lock() = Some(placement.clone());
+        let ranks = &placement.topology.ranks;
+        if ranks.len() > 1 {
+            let (visited, mut all) = (visited_tensors(&module), self.copies.lock().clone());
+            for Updated { index, copies } in updated {
+                match next.store.insert(index, &visited[index], ranks, copies) {
+                    Some(away) => all.iter_mut().for_each(|(rank, held)| {
+                        Arc::make_mut(held)[index] = Some(away[rank - 1].clone())
+                    }),
+                    None => all.clear(),
+                }
+            }
+            *next.copies.lock() = all;
+        }
+        (module, next)
+    }
+
+    /// The parameters on the `used` ranks after the home. They are sent only if they have changed, and only
+    /// once however many threads ask. Other ranks are left alone, since they may be busy or dead.
+    pub(crate) fn copies(
+        &self,
+        (module, used): (&M, &[usize]),
+        placement: &Placement,
+        mesh: &Mesh,
+    ) -> Result<Copies, Error> {
+        let known = || {
+            let all = self.copies.lock();
+            let held = |rank: &usize| Some((*rank, all.get(rank)?.clone()));
+            used[HOME + 1..].iter().map(held).collect::<Option<_>>()
+        };
+        if let Some(copies) = known() {
+            return Ok(copies);
+        }
+        let module = module.clone();
+        mesh.exclusively(move || {
+            let send =
+                || placement.copies((&module, used), |_| false, &self.store, &mesh.transport);
+            let copies = known().map_or_else(send, Ok)?;
+            self.copies.lock().extend(copies.clone());
+            Ok(copies)
+        })?
+    }
+
+    /// The module on the `used` ranks, of which the home is the first.
+    pub(crate) fn templates(
+        &self,
+        module: &M,
+        placement: &Placement,
+        used: &[usize],
+        mesh: &Mesh,
+    ) -> Result<Templates<M>, Error> {
+        let transport = &mesh.transport;
+        let statistics = placement.statistics(module, used, transport)?;
+        let mut modules = BTreeMap::from([(HOME, module.clone())]);
+        // Running state can change its size, and a template's would then not fit.
+        let sizes = || Vec::from_iter(statistics[HOME].iter().flatten().map(Tensor::dims));
+        let current = || fingerprint(&(module, sizes()));
+        let kept = self.templates.lock().as_ref().map(|(known, kept)| {
+            let copy = |rank: &usize| Some((*rank, kept.get(rank)?.clone()));
+            (*known, Vec::from_iter(used.iter().filter_map(copy)))
+        });
+        if let Some((_, kept)) = kept.filter(|(known, _)| *known == current()) {
+            modules.extend(kept);
+        }
+        let lacking = used.iter().filter(|rank| !modules.contains_key(rank));
+        let lacking = Vec::from_iter(lacking.copied());
+        if !lacking.is_empty() {
+            let ranks = [&[HOME], &lacking[..]].concat();
+            let copies = self.copies((module, &ranks), placement, mesh)?;
+            let made =
+                placement.assemble((module, &ranks), &statistics, &[], &copies, transport)?;
+            if made.has_constants {
+                let (current, mut kept) = (current(), self.templates.lock());
+                kept.take_if(|(known, _)| *known != current);
+                let (_, kept) = kept.get_or_insert((current, BTreeMap::new()));
+                kept.extend(made.modules.clone());
+            }
+            modules.extend(made.modules);
+        }
+        Ok(Templates {
+            modules,
+            statistics,
+        })
+    }
+}
+
+impl Tensors for Updated {
+    /// The one at home.
+    fn tensors(&self) -> Vec<AnyTensor> {
+        self.copies[HOME].tensors()
+    }
+}

@@ -1,0 +1,20 @@
+//! What each device holds of a module, and the replicas that are made from it.
+//!
+//! There are three layers. The *store* has plain tensors on every rank, and outlasts changes to the
+//! module. A *template* is the module put together on one rank from those tensors and the
+//! module's other fields. A *replica* is made from a template for one call, with leaves and running
+//! statistics of its own.
+
+mod cache;
+mod param_store;
+mod placement;
+mod replicate;
+mod shared;
+mod template;
+
+pub(crate) use cache::{Updated, WeightCache};
+pub(crate) use param_store::ParamStore;
+pub(crate) use placement::Placement;
+pub use replicate::replicate;
+pub(crate) use shared::{SharedKey, SharedStores};
+pub(crate) use template::{Leaves, Templates, own_statistics};

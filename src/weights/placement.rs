@@ -1,0 +1,50 @@
+//! How one module maps onto one list of devices.
+
+use burn::module::Module;
+
+use crate::collective::Collective;
+use crate::compat::has_plain_int_tensor;
+use crate::devices::Endpoint;
+use crate::error::Error;
+use crate::params::Layout;
+use crate::runtime::Topology;
+use crate::transport::{Transport, default_int};
+
+/// Everything that replicating and reducing need to know, valid until the module changes.
+#[derive(Debug)]
+pub(crate) struct Placement {
+    pub(crate) layout: Layout,
+    pub(crate) topology: Topology,
+    /// Whether int inputs, outputs and parameters take the default int type of each device.
+    pub(crate) converts_ints: bool,
+}
+
+impl Placement {
+    /// `replicas` is not empty. A module without tensors is at home on the first of them.
+    pub(crate) fn new<M: Module>(
+        module: &M,
+        replicas: &[Endpoint],
+        transport: &Transport,
+    ) -> Result<Self, Error> {
+        let layout = Layout::of(module);
+        let home = match Layout::home(module)? {
+            Some(device) => transport.locate(&device),
+            None => replicas[0].clone(),
+        };
+        let topology = Topology::new(home, replicas);
+        let home_type = default_int(&topology.home().device);
+        let differs = |rank: &Endpoint| default_int(&rank.device) != home_type;
+        // A plain int tensor cannot be converted, and would no longer fit the inputs.
+        let converts_ints = topology.ranks.iter().any(differs) && !has_plain_int_tensor(module);
+        Ok(Self {
+            layout,
+            topology,
+            converts_ints,
+        })
+    }
+
+    pub(crate) fn collective<'a>(&'a self, transport: &'a Transport) -> Collective<'a> {
+        let ranks = &self.topology.ranks;
+        Collective { ranks, transport }
+    }
+}

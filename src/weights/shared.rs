@@ -1,0 +1,55 @@
+//! The stores of `Shared` inputs, so that a teacher which comes with every batch is sent once.
+
+use std::any::TypeId;
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use burn::tensor::Device;
+use parking_lot::Mutex;
+
+use super::param_store::ParamStore;
+
+/// The copies of an input that has been absent for this many calls are dropped.
+const CALLS_KEPT: u32 = 16;
+
+/// Which shared input of a call is meant. The store checks the values, so a wrong match only costs
+/// a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SharedKey {
+    pub(crate) kind: TypeId,
+    /// How many shared inputs of that type came before it in the call.
+    pub(crate) ordinal: usize,
+}
+
+#[derive(Debug, Default)]
+struct Stored {
+    store: Arc<ParamStore>,
+    calls_since_use: u32,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct SharedStores(Mutex<HashMap<SharedKey, Stored>>);
+
+impl SharedStores {
+    pub(crate) fn get(&self, key: SharedKey) -> Arc<ParamStore> {
+        let mut stores = self.0.lock();
+        let kept = stores.entry(key).or_default();
+        kept.calls_since_use = 0;
+        kept.store.clone()
+    }
+
+    pub(crate) fn count_call(&self) {
+        self.0.lock().retain(|_, kept| {
+            kept.calls_since_use += 1;
+            kept.calls_since_use <= CALLS_KEPT
+        });
+    }
+
+    pub(crate) fn forget(&self, device: &Device) {
+        self.0
+            .lock()
+            .values()
+            .for_each(|kept| kept.store.forget(device));
+    }
+}

@@ -1,0 +1,140 @@
+//! An optimizer whose state and work are split over the replicas.
+
+use std::fmt;
+use std::sync::Arc;
+
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::Module;
+use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
+
+use super::DataParallel;
+use crate::compat::SavedState;
+use crate::error::Error;
+use crate::optim::{OptimizerState, Owners, ShardedUpdate};
+use crate::params::{Role, take_gradients};
+use crate::report::Stage;
+use crate::runtime::Executor;
+use crate::weights::{Placement, Updated};
+
+/// Any of burn's optimizers, with its state and work split over the replicas, as in the first
+/// stage of ZeRO.
+///
+/// Each replica keeps the state of a part of the weights, and updates that part. The weights are those of
+/// the plain optimizer, with groups, clipping and per-layer rules too. Its record is the plain
+/// optimizer's, and loads with any number of replicas or none.
+///
+/// It is for loops that work on the gradients before the step. Where that is not needed, a
+/// [`Trainer`](crate::Trainer) is faster between devices, since its gradients never come home.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
+/// # use burn_data_parallel::{DataParallel, Loss, ShardedOptimizer};
+/// # let device = Device::flex().autodiff();
+/// # let mut model = DataParallel::new(LinearConfig::new(3, 1).init(&device), vec![Device::flex(); 2])?;
+/// # let x = Tensor::<2>::ones([4, 3], &device);
+/// let mut optim = ShardedOptimizer::new(AdamConfig::new().init());
+/// let step = model.par_backward(x, |net, x| Loss::mean(net.forward(x).mean()))?;
+/// optim.step(1e-3, &mut model, step.grads)?;
+///
+/// let plain = AdamConfig::new().init().load_record(optim.to_record()?);
+/// # assert_eq!(plain.to_record().len(), 4);
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct ShardedOptimizer {
+    /// The settings, without state.
+    blank: ModuleOptimizer,
+    /// `None` if a record could not be read.
+    state: Option<OptimizerState>,
+}
+
+impl ShardedOptimizer {
+    /// Shards `optimizer`, with whatever state it has.
+    pub fn new(optimizer: ModuleOptimizer) -> Self {
+        let state = OptimizerState::new(optimizer);
+        Self {
+            blank: state.blank.clone(),
+            state: Some(state),
+        }
+    }
+
+    /// Updates `model` from `grads`. The state follows if the devices or the frozen parameters
+    /// have changed since the last step.
+    ///
+    /// # Errors
+    ///
+    /// If a replica panics or a device fails. The model and the state are then unchanged.
+    ///
+    /// Also if the module has no trainable parameter or holds one twice, or the call is made from inside a
+    /// replica.
+    pub fn step<M: Module>(
+        &mut self,
+        lr: impl Into<ModuleLearningRate>,
+        model: &mut DataParallel<M>,
+        grads: GradientsParams,
+    ) -> Result<(), Error> {
+        let state = self.state.as_mut().ok_or(Error::OptimizerStateLost)?;
+        let (placement, updated) = model.attempt(|| {
+            let placement = model.placement()?;
+            let updated = update(state, &lr.into(), (model, &placement), grads)?;
+            Ok((placement, updated))
+        })?;
+        model.take_step(&placement, updated);
+        model.par_apply_edits();
+        Ok(())
+    }
+
+    /// The state of all shards, as the plain optimizer would record it.
+    ///
+    /// # Errors
+    ///
+    /// If the state is lost, or cannot be read from a device.
+    pub fn to_record(&self) -> Result<OptimizerRecord, Error> {
+        let state = self.state.as_ref().ok_or(Error::OptimizerStateLost)?;
+        state.save()?.into_record()
+    }
+
+    /// Replaces the state by that of a sharded or a plain optimizer.
+    #[must_use]
+    pub fn load_record(self, record: OptimizerRecord) -> Self {
+        let mut saved = SavedState::default();
+        let is_read = saved.add(|| record).is_ok();
+        let state = is_read.then(|| OptimizerState::loaded(self.blank.clone(), saved));
+        Self { state, ..self }
+    }
+}
+
+/// Gives the new weights, and leaves the new state in `state`.
+fn update<M: Module>(
+    state: &mut OptimizerState,
+    lr: &ModuleLearningRate,
+    (model, placement): (&DataParallel<M>, &Arc<Placement>),
+    grads: GradientsParams,
+) -> Result<Vec<Updated>, Error> {
+    let (module, mesh): (&M, _) = (model, model.mesh());
+    let (layout, topology) = (&placement.layout, &placement.topology);
+    if !layout.has(Role::Trainable) {
+        return Err(Error::NotTraining);
+    }
+    layout.check_untied(module)?;
+    let parts = mesh.stage(Stage::Update, &[], || {
+        Ok(state.divide(module, (placement, 1)))
+    })?;
+    let owners = Owners::new(&parts, Executor::new(mesh, topology));
+    let update = mesh.stage(Stage::Update, &topology.ranks, || {
+        let values = owners.values((module, model.cache()), placement)?;
+        let mut update = ShardedUpdate::new((owners, values), placement, state, lr);
+        update
+            .scatter(take_gradients(module, grads))
+            .map(|()| update)
+    })?;
+    let new = update.finish(1.0)?;
+    state.commit(&new.parts);
+    Ok(new.everywhere)
+}
+
+impl fmt::Debug for ShardedOptimizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ShardedOptimizer").finish_non_exhaustive()
+    }
+}
