@@ -5,20 +5,30 @@
 //!
 //! WebSocket is not encrypted: weights, data and the token cross the network in the clear.
 
+mod clients;
+
 use std::error::Error;
 use std::io::IsTerminal;
 use std::net::{SocketAddr, TcpListener};
 use std::process::ExitCode;
+use std::sync::mpsc::{SyncSender, sync_channel};
 
 use burn::server::{
-    AuthorizationRequest, Credential, PeerAuthorizer, RemoteServer, TokenAuthorizer,
+    AuthorizationRequest, ClientId, Credential, PeerAuthorizer, RemoteServer, TokenAuthorizer,
     WebSocketTransport,
 };
+use burn::tensor::Device;
 use burn_data_parallel::{available_devices, parse_devices};
 use clap::Parser;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tracing_subscriber::EnvFilter;
 
+use self::clients::Clients;
+
 const TOKEN: &str = "BURN_REMOTE_TOKEN";
+
+/// What a trainer puts after its token to knock, before it opens its first session.
+const KNOCK: &[u8] = b"\0knock";
 
 /// Serves this machine's devices. Clients must send the token in BURN_REMOTE_TOKEN, if it is set.
 ///
@@ -67,8 +77,66 @@ fn admit(token: Option<&TokenAuthorizer>, request: AuthorizationRequest<'_>) -> 
         })
     })?;
     let purpose = parts.next().map_or("", |_| ", for transfers");
-    tracing::info!(target: "worker", "{client} has connected to device {device_index}{purpose}");
+    if !request.credential.as_bytes().ends_with(KNOCK) {
+        tracing::info!(target: "worker", "{client} has connected to device {device_index}{purpose}");
+    }
     Ok(())
+}
+
+/// The authorizer of one server. It asks for the next server through `renew`, which drops its message when that is ready.
+fn gate(
+    token: Option<TokenAuthorizer>,
+    port: u16,
+    renew: UnboundedSender<SyncSender<()>>,
+) -> impl PeerAuthorizer {
+    let clients = Clients::default();
+    move |request: AuthorizationRequest<'_>| {
+        let (client, is_knock) = (
+            request.client,
+            request.credential.as_bytes().ends_with(KNOCK),
+        );
+        admit(token.as_ref(), request)?;
+        if is_knock && clients.have_all_left(port) {
+            let (message, dropped) = sync_channel(0);
+            drop(renew.send(message));
+            let _ = tokio::task::block_in_place(|| dropped.recv());
+        } else if let (false, ClientId::WebSocket(address)) = (is_knock, client) {
+            clients.add(address.port());
+        }
+        Ok(())
+    }
+}
+
+/// Runs one server after another on `listener`; `clients` says why.
+async fn serve(
+    devices: Vec<Device>,
+    token: Option<TokenAuthorizer>,
+    listener: TcpListener,
+) -> Result<(), Box<dyn Error>> {
+    let port = listener.local_addr()?.port();
+    loop {
+        let (renew, mut renewals) = unbounded_channel();
+        let server =
+            RemoteServer::new(devices.clone()).with_authorizer(gate(token.clone(), port, renew));
+        tokio::select! {
+            served = server.serve_async(WebSocketTransport::from_listener(listener.try_clone()?)) => return Ok(served?),
+            _message = renewals.recv() => {}
+        }
+    }
+}
+
+async fn stop_signal() -> std::io::Result<()> {
+    #[cfg(unix)]
+    {
+        use tokio::signal::unix::{SignalKind, signal};
+        let mut terminate = signal(SignalKind::terminate())?;
+        tokio::select! {
+            _ = terminate.recv() => Ok(()),
+            interrupted = tokio::signal::ctrl_c() => interrupted,
+        }
+    }
+    #[cfg(not(unix))]
+    tokio::signal::ctrl_c().await
 }
 
 pub(crate) fn run(args: &Args) -> Result<(), Box<dyn Error>> {
@@ -93,11 +161,12 @@ pub(crate) fn run(args: &Args) -> Result<(), Box<dyn Error>> {
         .with_writer(std::io::stderr);
     let _ = log.with_ansi(std::io::stderr().is_terminal()).try_init();
 
-    RemoteServer::new(devices)
-        .with_authorizer(move |request: AuthorizationRequest<'_>| {
-            admit(authorizer.as_ref(), request)
-        })
-        .serve(WebSocketTransport::from_listener(listener))?;
+    tokio::runtime::Runtime::new()?.block_on(async {
+        tokio::select! {
+        served = serve(devices, authorizer, listener) => served,
+        stopped = stop_signal() => Ok(stopped?),
+        }
+    })?;
     tracing::info!(target: "worker", "stopped");
     Ok(())
 }
@@ -126,7 +195,7 @@ fn a_session_for_transfers_needs_the_token_too() {
     let token = TokenAuthorizer::new("secret").unwrap();
     let is_let_in = |credential: &str| {
         let request = AuthorizationRequest {
-            client: burn::server::ClientId::WebSocket(([127, 0, 0, 1], 1).into()),
+            client: ClientId::WebSocket(([127, 0, 0, 1], 1).into()),
             device_index: 0,
             credential: &credential.into(),
         };
