@@ -4,7 +4,7 @@
 mod tuples;
 
 mod burn_types;
-pub(crate) mod support;
+pub(crate) mod derive_support;
 
 mod field_path;
 mod gather;
