@@ -136,13 +136,11 @@ impl Backups {
             ))
         };
         let pairs: Option<Vec<(&mut PartState, _)>> = missing.map(with_backup).collect();
-        pairs
-            .map(|pairs| {
-                pairs
-                    .into_iter()
-                    .for_each(|(part, backup)| part.clone_from(backup))
-            })
-            .is_some()
+        let Some(pairs) = pairs else { return false };
+        for (part, backup) in pairs {
+            part.clone_from(backup);
+        }
+        true
     }
 
     /// Brings each part that is on one device alone into host memory, where the next loss cannot reach it.

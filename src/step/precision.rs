@@ -25,7 +25,7 @@ use crate::weights::{Placement, Updated, WeightCache, own_statistics};
 use crate::wrapper::DataParallel;
 
 pub(crate) struct Precision<M> {
-    /// `None` if it is the weights' own. Nothing below is used then.
+    /// The type to compute in. `None` if it is the weights' own.
     pub(super) dtype: Option<DType>,
     /// `None` unless it is f16.
     pub(crate) loss_scale: Option<LossScale>,

@@ -1,4 +1,4 @@
-//! A tensor whose ndim and kind are known only at run time.
+//! A tensor whose kind and number of dimensions are known only at run time.
 
 use std::ops::Range;
 
@@ -9,9 +9,9 @@ use super::ops::{Flat, cast, with_context};
 
 /// Any tensor, so that the code which moves tensors is written and compiled once.
 ///
-/// burn keeps a tensor's shape in the tensor, and its ndim in the type alone. So each variant
-/// holds a tensor of any ndim under the name `Tensor<1>`, and only operations that do not look at
-/// the ndim are used on it.
+/// burn keeps a tensor's shape in the tensor, and its number of dimensions in the type alone. So
+/// each variant holds a tensor of any shape under the name `Tensor<1>`, and only operations that do
+/// not look at that number are used on it.
 #[derive(Clone, Debug)]
 pub(crate) enum AnyTensor {
     Float(Tensor<1>),
@@ -40,7 +40,7 @@ macro_rules! with_ndim {
                 const $D: usize = $n;
                 $body
             })*
-            ndim => panic!("burn has no parameters of ndim {ndim}"),
+            ndim => panic!("burn has no parameters of rank {ndim}"),
         }
     };
 }

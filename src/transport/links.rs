@@ -19,7 +19,7 @@ const BUS_HIDDEN: usize = 2 << 20;
 pub(crate) struct Links {
     /// The bytes that one could carry in the fixed time of a round.
     pub(crate) round_bytes: usize,
-    /// Whether any two neighbours after the home reach each other without the host.
+    /// Whether some pair of neighbours after the home reach each other without the host.
     pub(crate) join_neighbours: bool,
     /// Whether any rank can send to any other at no further cost. Each pair of cards would need a communicator.
     pub(crate) join_all: bool,

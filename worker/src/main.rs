@@ -61,6 +61,10 @@ fn authorizer(
     }
 }
 
+fn is_knock(credential: &Credential) -> bool {
+    credential.as_bytes().ends_with(KNOCK)
+}
+
 /// A client opens further sessions for transfers, with a zero byte and a number after its token.
 fn admit(token: Option<&TokenAuthorizer>, request: AuthorizationRequest<'_>) -> Result<(), String> {
     let mut parts = request.credential.as_bytes().splitn(2, |byte| *byte == 0);
@@ -77,13 +81,14 @@ fn admit(token: Option<&TokenAuthorizer>, request: AuthorizationRequest<'_>) -> 
         })
     })?;
     let purpose = parts.next().map_or("", |_| ", for transfers");
-    if !request.credential.as_bytes().ends_with(KNOCK) {
+    if !is_knock(request.credential) {
         tracing::info!(target: "worker", "{client} has connected to device {device_index}{purpose}");
     }
     Ok(())
 }
 
-/// The authorizer of one server. It asks for the next server through `renew`, which drops its message when that is ready.
+/// The authorizer of one server. It asks for the next server through `renew`, and holds the knock
+/// until `serve` has taken that message and dropped it.
 fn gate(
     token: Option<TokenAuthorizer>,
     port: u16,
@@ -91,10 +96,7 @@ fn gate(
 ) -> impl PeerAuthorizer {
     let clients = Clients::default();
     move |request: AuthorizationRequest<'_>| {
-        let (client, is_knock) = (
-            request.client,
-            request.credential.as_bytes().ends_with(KNOCK),
-        );
+        let (client, is_knock) = (request.client, is_knock(request.credential));
         admit(token.as_ref(), request)?;
         if is_knock && clients.have_all_left(port) {
             let (message, dropped) = sync_channel(0);

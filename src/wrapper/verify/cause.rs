@@ -68,7 +68,7 @@ impl Cause {
                                 rows, declared as a sum; use `Loss::mean` or `Mean` for it"
                 .to_owned(),
             Self::CoupledRows(other) => format!(
-                "the likely cause is that rows depend on each other, so compute that quantity on the \
+                "the likely cause is that rows depend on each other, so compute that part on the \
                  gathered output, as `par_backward_gathered` does; or else {other}"
             ),
             Self::State => "the likely cause is running state that is not a mean over rows; compute \
