@@ -1,7 +1,7 @@
 //! `Expose` for what holds nested fields: a list's elements go by their index.
 
-use super::support::{describe_nested, from_inside, unknown_field};
-use super::{Expose, FieldInfo};
+use super::support::{describe_nested, from_inside};
+use super::{Expose, FieldInfo, unknown_field};
 use crate::error::Error;
 
 /// The first level of `path`, its index in `list`, and the rest of the path.

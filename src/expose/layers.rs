@@ -10,18 +10,11 @@ use burn::nn::transformer::{
 };
 use burn::nn::{BatchNorm, Dropout, GaussianNoise, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
 
-use super::support::{
-    describe, describe_nested, from_inside, inside, parse, read_field, unknown_field, unparsable,
-    write_field,
-};
-use super::{Expose, FieldInfo};
+use super::support::{describe, describe_nested, from_inside, inside, read_field, write_field};
+use super::text::{parse_plain, unparsable};
+use super::{Expose, FieldInfo, unknown_field};
 use crate::compat::{layer_norm_epsilon, set_layer_norm_epsilon};
 use crate::error::Error;
-
-fn parse_number(path: &str, text: &str) -> Result<f64, Error> {
-    let parser = |text: &str| text.parse::<f64>().map_err(|error| error.to_string());
-    parse(path, text, Some(parser))
-}
 
 /// Each layer with its numbers, and then its nested fields.
 macro_rules! layers {
@@ -58,7 +51,7 @@ macro_rules! layers {
                     return from_inside(stringify!($nested), self.$nested.parse_field(rest, text));
                 })*
                 match path {
-                    $(stringify!($number) => parse_number(path, text).map(|new| self.$number = new),)*
+                    $(stringify!($number) => parse_plain(path, text).map(|new| self.$number = new),)*
                     $(stringify!($nested) => Err(unparsable(path, text, type_name_of_val(&self.$nested))),)*
                     _ => Err(unknown_field(path, self)),
                 }
@@ -122,7 +115,7 @@ impl Expose for LayerNorm {
 
     fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {
         match path {
-            "epsilon" => parse_number(path, text).map(|new| set_layer_norm_epsilon(self, new)),
+            "epsilon" => parse_plain(path, text).map(|new| set_layer_norm_epsilon(self, new)),
             _ => Err(unknown_field(path, self)),
         }
     }

@@ -3,10 +3,11 @@
 mod containers;
 mod layers;
 pub(crate) mod support;
+mod text;
 
 use std::any::type_name;
 
-use self::support::{parse, unknown_field, unparsable};
+use self::text::{parse_plain, unparsable};
 use crate::error::Error;
 
 /// An exposed field, from [`Expose::describe_fields`].
@@ -81,8 +82,7 @@ pub trait Expose {
     fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {
         for_plain_types!(T => {
             if self.field::<T>(path).is_ok() {
-                let parser = |text: &str| text.parse::<T>().map_err(|error| error.to_string());
-                return self.set_field(path, parse(path, text, Some(parser))?);
+                return self.set_field(path, parse_plain::<T>(path, text)?);
             }
         });
         let found = self
@@ -114,5 +114,24 @@ pub trait Expose {
             }
         };
         self.field_names().iter().map(describe).collect()
+    }
+}
+
+/// The error for a path that `model` does not have.
+pub fn unknown_field(name: &str, model: &(impl Expose + ?Sized)) -> Error {
+    // No real path is longer, and the search would take time in proportion.
+    let start = &name[..name.floor_char_boundary(256)];
+    let paths = model.describe_fields().into_iter().map(|field| field.path);
+    // A path that only lacks its first levels is nearer than its length suggests.
+    let distance = |path: &String| {
+        (
+            !path.ends_with(&format!(".{start}")),
+            strsim::levenshtein(start, path),
+        )
+    };
+    Error::UnknownField {
+        name: name.to_owned(),
+        nearest: paths.min_by_key(distance),
+        known: model.field_names(),
     }
 }

@@ -1,0 +1,102 @@
+//! A field's value as text, and back.
+//!
+//! A derive sees only the spelling of a field's type, so it cannot know whether that has `FromStr`.
+//! Method lookup finds out instead: `(&&&&Text::of(&field)).parser()` tries one trait after another,
+//! each with one reference less, and the last fits any type.
+
+use std::any::type_name;
+use std::fmt::Display;
+use std::marker::PhantomData;
+use std::str::FromStr;
+
+use crate::error::Error;
+
+/// The text of an `Option` that is `None`.
+const NONE: &str = "none";
+
+/// Gives a value, or the reason why not, which may be empty.
+pub type Parser<T> = fn(&str) -> Result<T, String>;
+
+/// Stands for a field of type `T` in method lookup.
+#[derive(Debug)]
+pub struct Text<T>(PhantomData<T>);
+
+impl<T> Text<T> {
+    /// That of `field`.
+    pub fn of(_field: &T) -> Self {
+        Self(PhantomData)
+    }
+}
+
+fn with_reason<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error: T::Err| error.to_string())
+}
+
+macro_rules! lookup {
+    ($Trait:ident for [$($references:tt)*] $Field:ty where [$($bounds:tt)*]
+        fn $method:ident($($argument:ident)?) -> $Output:ty $body:block) => {
+        /// One step of the lookup.
+        pub trait $Trait<T> {
+            /// What this step knows of the field.
+            fn $method(&self $(, $argument: &$Field)?) -> $Output;
+        }
+
+        impl<T> $Trait<T> for $($references)* Text<$Field> where $($bounds)* {
+            fn $method(&self $(, $argument: &$Field)?) -> $Output $body
+        }
+    };
+}
+
+lookup!(ParsedWithReason for [&&&] T where [T: FromStr<Err: Display>]
+fn parser() -> Option<Parser<T>> {
+    Some(with_reason)
+});
+lookup!(Parsed for [&&] T where [T: FromStr] fn parser() -> Option<Parser<T>> {
+    Some(|text| text.parse().map_err(|_| String::new()))
+});
+lookup!(ParsedOption for [&] Option<T> where [T: FromStr] fn parser() -> Option<Parser<Option<T>>> {
+    Some(|text| match text.eq_ignore_ascii_case(NONE) {
+        true => Ok(None),
+        false => text.parse().map(Some).map_err(|_| format!("it also takes `{NONE}`")),
+    })
+});
+lookup!(NotParsed for [] T where [] fn parser() -> Option<Parser<T>> { None });
+
+lookup!(Shown for [&&] T where [T: FromStr + Display] fn show(field) -> Option<String> {
+    Some(field.to_string())
+});
+lookup!(ShownOption for [&] Option<T> where [T: FromStr + Display] fn show(field) -> Option<String> {
+    Some(field.as_ref().map_or(NONE.to_owned(), T::to_string))
+});
+lookup!(NotShown for [] T where [] fn show(_field) -> Option<String> { None });
+
+/// `text` as the value of the field at `path`. Spaces around it count only where they parse.
+pub fn parse<T>(path: &str, text: &str, parser: Option<Parser<T>>) -> Result<T, Error> {
+    let parser = parser.ok_or_else(|| unparsable(path, text, type_name::<T>()))?;
+    let parsed = parser(text).or_else(|_| parser(text.trim()));
+    parsed.map_err(|reason| Error::FieldText {
+        name: path.to_owned(),
+        text: text.to_owned(),
+        type_name: type_name::<T>(),
+        reason: match reason.is_empty() {
+            true => "give a value of that type".to_owned(),
+            false => reason,
+        },
+    })
+}
+
+/// As `parse`, where the type is known to have `FromStr`.
+pub(super) fn parse_plain<T: FromStr<Err: Display>>(path: &str, text: &str) -> Result<T, Error> {
+    parse(path, text, Some(with_reason))
+}
+
+pub(super) fn unparsable(path: &str, text: &str, type_name: &'static str) -> Error {
+    Error::FieldText {
+        name: path.to_owned(),
+        text: text.to_owned(),
+        type_name,
+        reason: "that type has no `FromStr`, so implement that, use `set_field`, or name a field \
+                 inside an `#[expose(nested)]` one"
+            .to_owned(),
+    }
+}
