@@ -42,7 +42,7 @@ impl Connector for WebSocket {
     fn watch(&self, workers: &[&Endpoint], timeout: Duration) -> Option<Arc<dyn Watchdog>> {
         let calls = Calls::new(timeout);
         let workers = workers.iter().filter_map(|main| Worker::of(&main.device));
-        workers.for_each(|worker| worker.watch(&calls));
+        workers.for_each(|worker| worker.watched.add_calls(&calls));
         Some(calls)
     }
 

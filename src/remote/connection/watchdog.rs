@@ -5,43 +5,98 @@
 //! connection's buffers are full. So a thread looks out for both, and if the worker has been silent
 //! for the whole timeout, it closes the connection.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use burn::tensor::Device;
 use parking_lot::Mutex;
 
+use super::calls::Calls;
 use super::hang_up::hang_up;
-use super::pulse::{Pulse, ping, resolve};
-use super::worker::Worker;
-use crate::error::catch;
+use super::pulse::{Lifeline, Pulse, ping, resolve};
+use crate::compat::Address;
+use crate::error::{FaultKind, catch};
+use crate::transport::DEFAULT_TIMEOUT;
 
 const TICK: Duration = Duration::from_millis(250);
 
 /// How long after the timeout it acts, so that a wait with a deadline has ended first.
 const GRACE: Duration = Duration::from_secs(1);
 
-pub(super) fn start(worker: Arc<Worker>) {
-    let writing = Arc::new(Mutex::new(None));
-    let (writer, since) = (worker.clone(), writing.clone());
-    thread::spawn(move || write_now_and_then(&writer, &since));
-    thread::spawn(move || watch(&worker, &writing));
+/// What is watched of one worker.
+pub(super) struct Watched {
+    /// The sessions that users have. It is empty until a connection has succeeded.
+    pub(super) devices: Mutex<Vec<Device>>,
+    /// Set once a session has been found closed, and a new name has taken over.
+    pub(super) is_replaced: AtomicBool,
+    lifeline: Lifeline,
+    /// The wrappers that use it, and the timeout of the latest.
+    users: Mutex<(Vec<Weak<Calls>>, Duration)>,
+    /// When the write that is under way began.
+    writing: Mutex<Option<Instant>>,
+    was_hung_up: AtomicBool,
 }
 
-/// A write waits behind any that is stuck. `since` says when the one that is under way began.
-fn write_now_and_then(worker: &Worker, since: &Mutex<Option<Instant>>) {
-    while !worker.is_replaced.load(Relaxed) {
-        thread::sleep(TICK);
-        let devices = worker.devices.lock().clone();
-        *since.lock() = Some(Instant::now());
-        let _ = catch(|| devices.iter().try_for_each(|device| device.flush()));
-        *since.lock() = None;
+impl Watched {
+    pub(super) fn new() -> Arc<Self> {
+        Arc::new(Self {
+            devices: Mutex::default(),
+            is_replaced: AtomicBool::new(false),
+            lifeline: Lifeline::default(),
+            users: Mutex::new((Vec::new(), DEFAULT_TIMEOUT)),
+            writing: Mutex::default(),
+            was_hung_up: AtomicBool::new(false),
+        })
+    }
+
+    /// Takes in sessions of the worker at `address`. The watch begins with the first.
+    pub(super) fn add_devices(self: &Arc<Self>, address: &Address, new: &[Device]) {
+        let mut devices = self.devices.lock();
+        if devices.is_empty() {
+            let (writer, watcher, address) = (self.clone(), self.clone(), address.clone());
+            thread::spawn(move || write_now_and_then(&writer));
+            thread::spawn(move || watch(&watcher, &address));
+        }
+        let new = Vec::from_iter(new.iter().filter(|new| !devices.contains(new)).cloned());
+        devices.extend(new);
+    }
+
+    /// Sees to it that none of these calls, and no drop of a tensor, waits here for ever.
+    pub(super) fn add_calls(&self, calls: &Arc<Calls>) {
+        let (all, timeout) = &mut *self.users.lock();
+        all.retain(|calls| calls.strong_count() > 0);
+        all.push(Arc::downgrade(calls));
+        *timeout = calls.timeout;
+    }
+
+    /// Why a session has closed, if the worker has not simply died.
+    pub(super) fn why_closed(&self) -> Option<(FaultKind, String)> {
+        if self.was_hung_up.load(Relaxed) {
+            let timeout = self.users.lock().1;
+            let message = format!("it did not answer within {timeout:?}, so it was disconnected");
+            return Some((FaultKind::Lost, message));
+        }
+        let message = "an operation panicked there, which closed its session".to_owned();
+        (self.lifeline.holds()).then_some((FaultKind::Panicked, message))
     }
 }
 
-fn watch(worker: &Worker, writing: &Mutex<Option<Instant>>) {
-    let peers = resolve(&worker.address);
+/// A write waits behind any that is stuck.
+fn write_now_and_then(worker: &Watched) {
+    while !worker.is_replaced.load(Relaxed) {
+        thread::sleep(TICK);
+        let devices = worker.devices.lock().clone();
+        *worker.writing.lock() = Some(Instant::now());
+        let _ = catch(|| devices.iter().try_for_each(|device| device.flush()));
+        *worker.writing.lock() = None;
+    }
+}
+
+fn watch(worker: &Watched, address: &Address) {
+    let peers = resolve(address);
     worker.lifeline.attach(&peers, GRACE);
     let mut silent_since = None;
     while !worker.is_replaced.load(Relaxed) {
@@ -50,7 +105,7 @@ fn watch(worker: &Worker, writing: &Mutex<Option<Instant>>) {
         // Each wait, with how long it has lasted and how long it may.
         let calls = users.iter().filter_map(Weak::upgrade);
         let calls = calls.filter_map(|calls| Some((calls.longest()?, calls.timeout)));
-        let write = writing.lock().map(|since| since.elapsed());
+        let write = worker.writing.lock().map(|since| since.elapsed());
         let waits = Vec::from_iter(calls);
         let mut lengths = waits.iter().map(|(length, _)| *length).chain(write);
         if silent_since.is_none() && !lengths.any(|length| length > TICK) {

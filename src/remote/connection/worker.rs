@@ -2,22 +2,21 @@
 //!
 //! burn's sessions last as long as the process, and so does what is known of them here.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use burn::remote::{ConnectError, RemoteHost};
 use burn::tensor::{Device, Tensor};
 use parking_lot::Mutex;
 
-use super::calls::Calls;
 use super::idle_thread::{quieten, release_socket};
-use super::pulse::{self, Lifeline};
-use super::watchdog;
+use super::pulse;
+use super::watchdog::Watched;
 use crate::compat::Address;
 use crate::error::{FaultKind, catch};
-use crate::transport::{DEFAULT_TIMEOUT, deadline};
+use crate::transport::deadline;
 
 const TOKEN: &str = "BURN_REMOTE_TOKEN";
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
@@ -31,18 +30,11 @@ static WORKERS: Mutex<Vec<Arc<Worker>>> = Mutex::new(Vec::new());
 
 /// One worker process, under one name.
 pub(crate) struct Worker {
-    pub(super) address: Address,
+    address: Address,
     token: Option<String>,
-    /// The sessions that users have. It is empty until a connection has succeeded.
-    pub(super) devices: Mutex<Vec<Device>>,
-    /// Whether `devices` is all that the worker has, so that it can answer `connect`.
+    /// Whether the watched devices are all that the worker has, so that it can answer `connect`.
     is_listed: bool,
-    /// Set once a session has been found closed, and a new name has taken over.
-    pub(super) is_replaced: AtomicBool,
-    pub(super) lifeline: Lifeline,
-    /// The wrappers that use it, and the timeout of the latest.
-    pub(super) users: Mutex<(Vec<Weak<Calls>>, Duration)>,
-    pub(super) was_hung_up: AtomicBool,
+    pub(super) watched: Arc<Watched>,
 }
 
 impl Worker {
@@ -50,12 +42,8 @@ impl Worker {
         Arc::new(Self {
             address,
             token: std::env::var(TOKEN).ok(),
-            devices: Mutex::default(),
             is_listed,
-            is_replaced: AtomicBool::new(false),
-            lifeline: Lifeline::default(),
-            users: Mutex::new((Vec::new(), DEFAULT_TIMEOUT)),
-            was_hung_up: AtomicBool::new(false),
+            watched: Watched::new(),
         })
     }
 
@@ -71,17 +59,8 @@ impl Worker {
         let (address, _) = Address::of(device)?;
         let new = || Self::new(address.clone(), false);
         let worker = Self::find(|worker| worker.address == address, new);
-        worker.add(std::slice::from_ref(device));
+        (worker.watched).add_devices(&address, std::slice::from_ref(device));
         Some(worker)
-    }
-
-    fn add(self: &Arc<Self>, new: &[Device]) {
-        let mut devices = self.devices.lock();
-        if devices.is_empty() {
-            watchdog::start(self.clone());
-        }
-        let new = Vec::from_iter(new.iter().filter(|new| !devices.contains(new)).cloned());
-        devices.extend(new);
     }
 
     /// The devices of the worker at `address`. They are the same as last time, unless one of those has
@@ -91,10 +70,10 @@ impl Worker {
         let is_current = |worker: &Self| {
             (&worker.address.authority, &worker.token) == (&address.authority, &token)
                 && worker.is_listed
-                && !worker.is_replaced.load(Relaxed)
+                && !worker.watched.is_replaced.load(Relaxed)
         };
         let worker = Self::find(is_current, || Self::new(address.renamed(), true));
-        let known = worker.devices.lock().clone();
+        let known = worker.watched.devices.lock().clone();
         if known.iter().any(|device| answers(device).is_err()) {
             worker.replace(&known);
             return Self::connect(address);
@@ -115,7 +94,7 @@ impl Worker {
                 answers(device).map_err(|error| format!("{error}; {cure}"))?;
                 quieten(device);
             }
-            worker.add(&devices);
+            worker.watched.add_devices(&worker.address, &devices);
         }
         Ok(devices)
     }
@@ -132,7 +111,7 @@ impl Worker {
     }
 
     fn replace(&self, devices: &[Device]) {
-        if !self.is_replaced.swap(true, Relaxed) {
+        if !self.watched.is_replaced.swap(true, Relaxed) {
             let closed = devices.iter().filter(|device| answers(device).is_err());
             closed.cloned().for_each(release_socket);
         }
@@ -179,30 +158,11 @@ impl Worker {
             .fold(host, RemoteHost::with_credential)
     }
 
-    /// Sees to it that none of these calls, and no drop of a tensor, waits here for ever.
-    pub(super) fn watch(&self, calls: &Arc<Calls>) {
-        let (all, timeout) = &mut *self.users.lock();
-        all.retain(|calls| calls.strong_count() > 0);
-        all.push(Arc::downgrade(calls));
-        *timeout = calls.timeout;
-    }
-
     /// Why the session of `device` has closed, if it is a user's and its worker has not simply died.
     pub(super) fn why_closed(device: &Device) -> Option<(FaultKind, String)> {
-        let has_it = |worker: &&Arc<Self>| worker.devices.lock().contains(device);
+        let has_it = |worker: &&Arc<Self>| worker.watched.devices.lock().contains(device);
         let worker = WORKERS.lock().iter().find(has_it)?.clone();
-        if worker.was_hung_up.load(Relaxed) {
-            let timeout = worker.users.lock().1;
-            return Some((
-                FaultKind::Lost,
-                format!("it did not answer within {timeout:?}, so it was disconnected"),
-            ));
-        }
-        let message = "an operation panicked there, which closed its session";
-        worker
-            .lifeline
-            .holds()
-            .then(|| (FaultKind::Panicked, message.to_owned()))
+        worker.watched.why_closed()
     }
 }
 
