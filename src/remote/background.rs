@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::sessions::{MOMENT, Sessions};
+use super::sessions::{Sessions, answers};
 use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::transport::Transport;
@@ -32,26 +32,17 @@ impl Sessions {
         let is_old = |(session, _): &mut (Endpoint, bool)| session.main().name == main.name;
         let old = Vec::from_iter(self.backgrounds.lock().extract_if(.., is_old));
         for (session, _) in old {
-            match transport
-                .start_probe(&session)
-                .and_then(|mut probe| probe.wait_for(MOMENT))
-            {
+            match answers(transport, &session) {
                 Ok(_) => self.backgrounds.lock().push((session, false)),
                 Err(_) => self.connector.retire(&session),
             }
         }
-        if find().is_none() && self.has_inbox(transport, main)? {
-            let beside = |session| {
-                (
-                    Endpoint {
-                        main: Some(Arc::new(main.clone())),
-                        ..session
-                    },
-                    false,
-                )
-            };
-            let opened = self.open(transport, main)?.map(beside);
-            self.backgrounds.lock().extend(opened);
+        if find().is_none()
+            && self.has_inbox(transport, main)?
+            && let Some(mut session) = self.open(transport, main)?
+        {
+            session.main = Some(Arc::new(main.clone()));
+            self.backgrounds.lock().push((session, false));
         }
         Ok(find())
     }

@@ -15,11 +15,11 @@
 //! thousand, and looks again only at the next offer. So while step 2 gets no answer, the source is made to
 //! offer one more number now and then.
 
-use super::parcel::Parcel;
 use std::time::Instant;
 
 use burn::tensor::Tensor;
 
+use super::parcel::Parcel;
 use super::sessions::{InboxSession, MOMENT, Sessions};
 use crate::devices::{Endpoint, distinct};
 use crate::error::Error;
@@ -84,11 +84,8 @@ impl<'a> Inbox<'a> {
 
     /// Waits for the `proof` that `ask` has given, and then puts the tensors in their `hops`.
     pub(super) fn pass_on(&mut self, mut proof: Read<'a>, hops: &mut [Hop]) -> Result<(), Error> {
-        let (transport, inbox, start) = (
-            self.transport,
-            &self.session.endpoint.clone(),
-            Instant::now(),
-        );
+        let (transport, inbox) = (self.transport, &self.session.endpoint.clone());
+        let start = Instant::now();
         let left = || transport.timeout.saturating_sub(start.elapsed());
         let mut patience = self.session.last_wait.saturating_mul(4).max(3 * MOMENT);
         while let outcome @ (Ok(None) | Err(_)) = proof.wait_for(patience.min(left())) {

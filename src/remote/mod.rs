@@ -16,14 +16,12 @@ mod background;
 #[cfg(feature = "remote")]
 mod connection;
 mod connector;
-
 mod inbox;
 mod parcel;
 mod round;
 mod sessions;
 
-use self::parcel::Parcel;
-use crate::tensor::AnyTensor;
+use std::sync::Arc;
 use std::time::Duration;
 
 #[cfg(feature = "remote")]
@@ -33,26 +31,24 @@ pub(crate) use connector::{Connector, MESSAGE_BYTES, Opening};
 #[cfg(test)]
 pub(crate) use sessions::Sessions;
 
+use self::parcel::Parcel;
 use self::round::start_round;
 use crate::devices::Endpoint;
 use crate::error::{Error, FaultKind};
+use crate::tensor::AnyTensor;
 use crate::transport::{Hop, Landing, Network, Transport, Watchdog};
 
 /// burn never closes a session, so one network serves every wrapper.
 #[cfg(feature = "remote")]
-pub(crate) fn network() -> std::sync::Arc<dyn Network> {
-    use std::sync::{Arc, LazyLock};
+pub(crate) fn network() -> Arc<dyn Network> {
+    use std::sync::LazyLock;
     static NETWORK: LazyLock<Arc<sessions::Sessions>> =
         LazyLock::new(|| sessions::Sessions::new(Arc::new(connection::WebSocket)));
     NETWORK.clone()
 }
 
 impl Network for sessions::Sessions {
-    fn watch(
-        &self,
-        workers: &[&Endpoint],
-        timeout: Duration,
-    ) -> Option<std::sync::Arc<dyn Watchdog>> {
+    fn watch(&self, workers: &[&Endpoint], timeout: Duration) -> Option<Arc<dyn Watchdog>> {
         self.connector.watch(workers, timeout)
     }
 

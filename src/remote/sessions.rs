@@ -62,12 +62,8 @@ impl Sessions {
         transport: &Transport,
         worker: &Endpoint,
     ) -> Result<bool, Error> {
-        if self
-            .idle
-            .lock()
-            .iter()
-            .any(|inbox| inbox.is_ready_for(worker.main()))
-        {
+        let is_ready = |inbox: &InboxSession| inbox.is_ready_for(worker.main());
+        if self.idle.lock().iter().any(is_ready) {
             return Ok(true);
         }
         let inbox = self.take_inbox(transport, worker.main())?;
@@ -81,11 +77,8 @@ impl Sessions {
         main: &Endpoint,
     ) -> Result<Option<InboxSession>, Error> {
         if !self.refusing.lock().contains(main) {
-            let idle = self
-                .idle
-                .lock()
-                .extract_if(.., |inbox| inbox.is_ready_for(main))
-                .next();
+            let is_ready = |inbox: &mut InboxSession| inbox.is_ready_for(main);
+            let idle = self.idle.lock().extract_if(.., is_ready).next();
             if let Some(inbox) = idle.or_else(|| self.recover_inbox(transport, main)) {
                 return Ok(Some(inbox));
             }
@@ -108,20 +101,17 @@ impl Sessions {
     fn recover_inbox(&self, transport: &Transport, main: &Endpoint) -> Option<InboxSession> {
         let is_suspect =
             |inbox: &mut InboxSession| inbox.main.name == main.name && !inbox.is_ready_for(main);
-        let (suspects, mut found) = (
-            Vec::from_iter(self.idle.lock().extract_if(.., is_suspect)),
-            None,
-        );
+        let suspects = Vec::from_iter(self.idle.lock().extract_if(.., is_suspect));
+        let mut found = None;
         for mut inbox in suspects {
-            let answers =
-                |end| Ok::<_, Error>(transport.start_probe(end)?.wait_for(MOMENT)?.is_some());
             // It may have passed something on that the main session has not taken yet.
-            inbox.silences =
-                match answers(&inbox.endpoint).and_then(|yes| Ok(yes && answers(&inbox.main)?)) {
-                    Ok(true) => None,
-                    Ok(false) => Some(inbox.silences.unwrap_or(0) + 1),
-                    Err(_) => Some(SILENCES_ALLOWED),
-                };
+            let both_answer = answers(transport, &inbox.endpoint)
+                .and_then(|yes| Ok(yes && answers(transport, &inbox.main)?));
+            inbox.silences = match both_answer {
+                Ok(true) => None,
+                Ok(false) => Some(inbox.silences.unwrap_or(0) + 1),
+                Err(_) => Some(SILENCES_ALLOWED),
+            };
             match inbox.silences {
                 Some(SILENCES_ALLOWED..) => self.connector.retire(&inbox.endpoint),
                 None if found.is_none() && inbox.main == *main => found = Some(inbox),
@@ -155,4 +145,9 @@ impl Sessions {
             }
         }
     }
+}
+
+/// Whether `session` answers within a moment. It is an error if it has closed.
+pub(super) fn answers(transport: &Transport, session: &Endpoint) -> Result<bool, Error> {
+    Ok(transport.start_probe(session)?.wait_for(MOMENT)?.is_some())
 }

@@ -44,11 +44,14 @@ impl Path {
         if source == target || !matches!(Self::between(source, target), Self::Nccl | Self::Fetch) {
             return Ok(None);
         }
-        host().as_ref().map(Endpoint::new).map(Some).ok_or_else(|| Error::config(
-        "this call has burn move tensors between CUDA cards or workers by itself, which is not \
-         safe; train with `par_backward`, or turn on the `flex` feature of burn-data-parallel, \
-         so that they can go through the host",
-    ))
+        let host = host().ok_or_else(|| {
+            Error::config(
+                "this call has burn move tensors between CUDA cards or workers by itself, which is not \
+                 safe; train with `par_backward`, or turn on the `flex` feature of burn-data-parallel, \
+                 so that they can go through the host",
+            )
+        })?;
+        Ok(Some(Endpoint::new(&host)))
     }
 
     /// As `detour`, for a tensor that may be on any device of the target's kind.

@@ -30,9 +30,17 @@ impl Read<'_> {
     }
 
     /// The data, within the timeout.
-    pub(crate) fn wait(mut self) -> Result<TensorData, Error> {
-        let data = self.wait_for(self.transport.timeout)?;
-        data.ok_or_else(|| self.transport.silence(&self.source))
+    pub(crate) fn wait(self) -> Result<TensorData, Error> {
+        let timeout = self.transport.timeout;
+        self.wait_within(timeout)
+    }
+
+    /// The data, if it comes in what is left of the timeout.
+    fn wait_within(mut self, left: Duration) -> Result<TensorData, Error> {
+        self.wait_for(left)?.ok_or_else(|| {
+            let message = format!("it did not answer within {:?}", self.transport.timeout);
+            self.transport.blame(&self.source, FaultKind::Lost, message)
+        })
     }
 }
 
@@ -113,8 +121,8 @@ impl Transport {
         let probes = endpoints
             .into_iter()
             .map(|endpoint| self.start_probe(endpoint));
-        for mut probe in probes.collect::<Result<Vec<_>, _>>()? {
-            (probe.wait_for(patience)?).ok_or_else(|| self.silence(&probe.source))?;
+        for probe in probes.collect::<Result<Vec<_>, _>>()? {
+            probe.wait_within(patience)?;
         }
         Ok(())
     }
@@ -143,12 +151,11 @@ impl Transport {
         [source, target]: [&Endpoint; 2],
     ) -> Result<AnyTensor, Error> {
         let at_risk = if target.kind.is_cpu() { source } else { target };
+        let copy = || self.drivers.devices.copy(tensor, source, target);
         match at_risk.kind.is_cpu() {
             // A panic here is about the tensor, such as a type that the target lacks.
-            true => Ok(self.drivers.devices.copy(tensor, source, target)),
-            false => self.on_device(at_risk, || {
-                Ok(self.drivers.devices.copy(tensor, source, target))
-            }),
+            true => Ok(copy()),
+            false => self.on_device(at_risk, || Ok(copy())),
         }
     }
 
@@ -170,14 +177,6 @@ impl Transport {
             };
             self.blame(endpoint, kind, message)
         })
-    }
-
-    fn silence(&self, endpoint: &Endpoint) -> Error {
-        self.blame(
-            endpoint,
-            FaultKind::Lost,
-            format!("it did not answer within {:?}", self.timeout),
-        )
     }
 
     fn blame(&self, endpoint: &Endpoint, kind: FaultKind, message: String) -> Error {

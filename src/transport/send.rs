@@ -54,15 +54,13 @@ impl Transport {
             return self.queue([target], || Ok(tensor));
         }
         self.work(vec![target], || {
-            let (shape, tensor, targets) = (tensor.shape(), AnyTensor::new(tensor), vec![target]);
-            let land = self.start_round(
-                vec![Transfer {
-                    tensor,
-                    source,
-                    targets,
-                }],
-                content,
-            )?;
+            let shape = tensor.shape();
+            let transfer = Transfer {
+                tensor: AnyTensor::new(tensor),
+                source,
+                targets: vec![target],
+            };
+            let land = self.start_round(vec![transfer], content)?;
             Ok(|| Ok(land()?.remove(0).into_tensor(shape)))
         })
     }
@@ -73,16 +71,9 @@ impl Transport {
         content: Option<Content>,
     ) -> Result<Landing<'_>, Error> {
         let (mut hops, mut network) = (Vec::new(), None);
-        for (
-            transfer,
-            Transfer {
-                tensor,
-                source,
-                targets,
-            },
-        ) in transfers.into_iter().enumerate()
-        {
-            for target in targets {
+        for (index, transfer) in transfers.into_iter().enumerate() {
+            let (tensor, source) = (transfer.tensor, transfer.source);
+            for target in transfer.targets {
                 self.drivers.devices.expect_transfer(source, target);
                 if let Some(content) = content {
                     self.meter
@@ -96,7 +87,7 @@ impl Transport {
                     path => path,
                 };
                 hops.push(Hop {
-                    transfer,
+                    transfer: index,
                     tensor: tensor.clone(),
                     source: source.clone(),
                     target: target.clone(),
