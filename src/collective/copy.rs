@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::chunks::{Chunk, Item, plan_chunks};
 use super::schedule::{Move, Route, Schedule};
 use super::unpack::{Unpacker, pack};
-use super::{Buffers, Collective, tuning};
+use super::{Buffers, Collective};
 use crate::error::Error;
 use crate::report::Content;
 use crate::runtime::HOME;
@@ -109,8 +109,7 @@ impl Collective<'_> {
         target: impl Fn(usize) -> usize,
     ) -> Result<Vec<AnyTensor>, Error> {
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
-        let sizes = tuning::sizes(usize::MAX, self.ranks, self.transport.chunk_bytes);
-        let chunks = plan_chunks(&items, sizes);
+        let chunks = plan_chunks(&items, self.sizes(usize::MAX));
         let mut copies = Copier::new(&tensors, &items, &chunks, self.ranks.len());
         let schedule = schedule(&owners(&chunks), self.ranks.len());
         self.run(&schedule, content, &mut copies)?;
@@ -139,7 +138,6 @@ impl<'a> Copier<'a> {
             items,
             chunks,
             in_transit: HashMap::new(),
-
             arrived: (0..ranks).map(|_| Unpacker::new(items)).collect(),
         }
     }

@@ -11,7 +11,7 @@ use burn::tensor::DType;
 
 use super::chunks::{Chunk, Item, plan_chunks};
 use super::copy::owners;
-use super::partial::{Partial, accumulate};
+use super::partial::Partial;
 use super::schedule::{Move, Schedule};
 use super::unpack::{Unpacker, pack};
 use super::{Buffers, Collective};
@@ -62,7 +62,6 @@ impl Collective<'_> {
             total_type,
             parts: indices.iter().map(|&index| own[index].take()).collect(),
             unpacked: items.iter().map(|item| item.len).collect(),
-            added: vec![false; chunks.len()],
             sums: HashMap::new(),
         };
         let mut adder = Adder {
@@ -97,9 +96,7 @@ struct Terms<'a> {
     parts: Vec<Option<Partial>>,
     /// The elements of each item that are still to be packed.
     unpacked: Vec<usize>,
-    /// Whether its own terms of each chunk have been packed.
-    added: Vec<bool>,
-    /// The sum so far of each chunk that it holds.
+    /// The sum so far of each chunk that has reached it, with its own terms in it.
     sums: HashMap<usize, Partial>,
 }
 
@@ -127,55 +124,43 @@ impl Terms<'_> {
     }
 }
 
-/// The factors of a sum whose tensor is in a transfer. They stay with the caller.
-struct Factors {
-    scale: f64,
-    weight: f64,
-}
-
 struct Adder<'a> {
     items: &'a [Item],
     chunks: &'a [Chunk],
     ranks: Vec<Terms<'a>>,
-    /// By chunk and sending rank.
-    in_flight: HashMap<(usize, usize), Factors>,
+    /// The scale and the weight of each sum whose tensor is in a transfer, by chunk and sending rank.
+    in_flight: HashMap<(usize, usize), (f64, f64)>,
 }
 
 impl Adder<'_> {
     /// Takes all that `rank` has of the chunk: its own terms, and those that have arrived.
     fn sum_at(&mut self, chunk: usize, rank: usize) -> Option<Partial> {
         let terms = &mut self.ranks[rank];
-        match std::mem::replace(&mut terms.added[chunk], true) {
-            true => terms.sums.remove(&chunk),
-            false => terms.pack(&self.chunks[chunk], self.items),
-        }
+        // Nothing of a chunk reaches a rank after that has sent it on, so its terms are packed once.
+        let so_far = terms.sums.remove(&chunk);
+        so_far.or_else(|| terms.pack(&self.chunks[chunk], self.items))
     }
 }
 
 impl Buffers for Adder<'_> {
     fn send(&mut self, chunk: usize, from: usize, _: bool) -> Option<AnyTensor> {
         let dtype = self.items[self.chunks[chunk].segments[0].item].dtype;
-        let Partial {
-            tensor,
-            scale,
-            weight,
-        } = self.sum_at(chunk, from)?.narrow(dtype);
-        self.in_flight
-            .insert((chunk, from), Factors { scale, weight });
-        Some(tensor.into())
+        let sum = self.sum_at(chunk, from)?.narrow(dtype);
+        (self.in_flight).insert((chunk, from), (sum.scale, sum.weight));
+        Some(sum.tensor.into())
     }
 
     fn receive(&mut self, Move { chunk, from, to }: Move, data: AnyTensor, _: bool) {
         let factors = self.in_flight.remove(&(chunk, from));
-        let Factors { scale, weight } = factors.expect("what arrives was sent");
-        let mut sum = Some(Partial {
+        let (scale, weight) = factors.expect("what arrives was sent");
+        let mut sum = Partial {
             tensor: data.into_flat(),
             scale,
             weight,
-        });
+        };
         if let Some(own) = self.sum_at(chunk, to) {
-            accumulate(&mut sum, own);
+            sum = sum.add(own);
         }
-        self.ranks[to].sums.extend(sum.map(|sum| (chunk, sum)));
+        self.ranks[to].sums.insert(chunk, sum);
     }
 }

@@ -79,8 +79,7 @@ impl Schedule {
     pub(crate) fn relay(owners: &[usize], targets: &[usize]) -> Self {
         let mut schedule = Self::default();
         for (chunk, from, turn) in turns(owners, targets.len()) {
-            let to = targets[from];
-            schedule.round(turn).push(Move { chunk, from, to });
+            schedule.add(turn, chunk, [from, targets[from]]);
         }
         schedule
     }
@@ -90,8 +89,7 @@ impl Schedule {
         let mut schedule = Self::default();
         for distance in 1..ranks {
             for (chunk, from, turn) in turns(owners, ranks) {
-                let to = (from + distance) % ranks;
-                schedule.round(turn).push(Move { chunk, from, to });
+                schedule.add(turn, chunk, [from, (from + distance) % ranks]);
             }
         }
         schedule
@@ -114,11 +112,7 @@ impl Schedule {
     pub(crate) fn scatter(owners: &[usize], ranks: usize) -> Self {
         let mut schedule = Self::default();
         for (chunk, to, turn) in turns(owners, ranks).filter(|&(_, owner, _)| owner != HOME) {
-            schedule.round(turn).push(Move {
-                chunk,
-                from: HOME,
-                to,
-            });
+            schedule.add(turn, chunk, [HOME, to]);
         }
         schedule
     }
@@ -167,29 +161,20 @@ impl Schedule {
     fn through_home(owners: &[usize], ranks: usize) -> Self {
         let mut schedule = Self::default();
         for (chunk, from, turn) in turns(owners, ranks).filter(|&(_, owner, _)| owner != HOME) {
-            schedule.round(turn).push(Move {
-                chunk,
-                from,
-                to: HOME,
-            });
+            schedule.add(turn, chunk, [from, HOME]);
         }
         for (chunk, owner, turn) in turns(owners, ranks) {
             for to in (HOME + 1..ranks).filter(|&rank| rank != owner) {
-                let round = schedule.round(turn + usize::from(owner != HOME));
-                round.push(Move {
-                    chunk,
-                    from: HOME,
-                    to,
-                });
+                schedule.add(turn + usize::from(owner != HOME), chunk, [HOME, to]);
             }
         }
         schedule
     }
 
-    fn round(&mut self, index: usize) -> &mut Vec<Move> {
-        let len = self.rounds.len().max(index + 1);
+    fn add(&mut self, round: usize, chunk: usize, [from, to]: [usize; 2]) {
+        let len = self.rounds.len().max(round + 1);
         self.rounds.resize_with(len, Vec::new);
-        &mut self.rounds[index]
+        self.rounds[round].push(Move { chunk, from, to });
     }
 }
 

@@ -25,11 +25,9 @@ mod links;
 mod nccl;
 mod path;
 mod read;
-
 mod send;
 mod work;
 
-use crate::tensor::AnyTensor;
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -39,11 +37,8 @@ use burn::tensor::Device;
 #[cfg(all(test, feature = "flex"))]
 pub(crate) use driver::Pending;
 pub(crate) use driver::{BurnDriver, Driver};
-
 pub(crate) use int_types::{convert_ints, default_int};
-pub(crate) use links::Links;
 pub(crate) use path::{Hop, Landing, Path};
-
 pub(crate) use send::Transfer;
 #[cfg(feature = "flex")]
 pub(crate) use send::cpu_hop;
@@ -54,6 +49,7 @@ use crate::compat::Kind;
 use crate::devices::{Endpoint, distinct};
 use crate::error::{Error, FaultKind};
 use crate::report::Meter;
+use crate::tensor::AnyTensor;
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub(crate) const DEFAULT_CHUNK_BYTES: usize = 16 << 20;
