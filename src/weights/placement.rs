@@ -2,7 +2,6 @@
 
 use burn::module::Module;
 
-use crate::collective::Collective;
 use crate::compat::has_plain_int_tensor;
 use crate::devices::Endpoint;
 use crate::error::Error;
@@ -41,10 +40,5 @@ impl Placement {
             topology,
             converts_ints,
         })
-    }
-
-    pub(crate) fn collective<'a>(&'a self, transport: &'a Transport) -> Collective<'a> {
-        let ranks = &self.topology.ranks;
-        Collective { ranks, transport }
     }
 }

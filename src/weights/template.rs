@@ -66,28 +66,34 @@ impl Placement {
         let values = read(&module.valid(), false, |index| {
             entries[index].role == Role::Statistic
         });
-        let (mut indices, mut owned) = (Vec::new(), Vec::new());
-        for (index, value) in values.into_iter().enumerate() {
-            let Some(value) = value else { continue };
-            // A `fork` of a clone takes the shared statistics along.
-            owned.push(Owned::new(
-                transport.send(value, self.topology.home(), None).wait()?,
-                HOME,
-            ));
-            indices.push(index);
-        }
-        let collective = Collective {
-            ranks: &self.topology.endpoints(used),
-            transport,
-        };
-        let copies = collective.all_gather(owned, Content::Statistics)?;
+        // A `fork` of a clone takes the shared statistics along.
+        let bring = |value| transport.send(value, self.topology.home(), None).wait();
+        let values = values.into_iter().map(|value| value.map(bring).transpose());
+        let values: Values = values.collect::<Result<_, _>>()?;
+        let copies = self.broadcast(values, used, Content::Statistics, transport)?;
         let mut statistics = vec![vec![None; entries.len()]; ranks];
-        for (index, copies) in indices.into_iter().zip(copies) {
-            for (&rank, copy) in used.iter().zip(copies) {
+        for (index, copies) in copies.into_iter().enumerate() {
+            for (&rank, copy) in used.iter().zip(copies.into_iter().flatten()) {
                 statistics[rank][index] = Some(copy.into_flat());
             }
         }
         Ok(statistics)
+    }
+
+    /// For each of `values`, which are at home, its copies on the `used` ranks.
+    fn broadcast(
+        &self,
+        values: Values,
+        used: &[usize],
+        content: Content,
+        transport: &Transport,
+    ) -> Result<Vec<Option<Vec<AnyTensor>>>, Error> {
+        let ranks = &self.topology.endpoints(used);
+        let owned = values.iter().flatten().map(|v| Owned::new(v.clone(), HOME));
+        let copies = Collective { ranks, transport }.all_gather(owned.collect(), content)?;
+        let mut copies = copies.into_iter();
+        let copies_of = |value: Option<_>| value.and_then(|_| copies.next());
+        Ok(values.into_iter().map(copies_of).collect())
     }
 
     /// The parameters of `module` on the `used` ranks after the home, apart from those that
@@ -143,32 +149,15 @@ impl Placement {
             .map(|value| Some(graph.link(value?)))
             .collect();
         graph.merge(transport)?;
-
-        let owned = tracked
-            .iter()
-            .flatten()
-            .map(|link| Owned::new(link.clone(), HOME));
-        let mut copies = self
-            .collective(transport)
-            .all_gather(owned.collect(), Content::Weights)?
-            .into_iter();
-        let links: Vec<_> = tracked
-            .iter()
-            .map(|link| link.as_ref().and_then(|_| copies.next()))
-            .collect();
+        let links = self.broadcast(tracked, &all, Content::Weights, transport)?;
 
         let shapes = shapes(module);
-        let home = replace_tensors(
-            own_statistics(module, &self.layout),
-            entries.len(),
-            |position| {
-                let tensor = links.get(position)?.as_ref()?[HOME].clone();
-                Some(Replacement {
-                    tensor,
-                    shape: shapes[position].clone(),
-                })
-            },
-        );
+        let linked = |position: usize| {
+            let tensor = links.get(position)?.as_ref()?[HOME].clone();
+            let shape = shapes[position].clone();
+            Some(Replacement { tensor, shape })
+        };
+        let home = replace_tensors(own_statistics(module, &self.layout), entries.len(), linked);
         let stored = self.copies((module, &all), Entry::is_tracked, store, transport)?;
         let away = self.assemble((module, &all), &statistics, &links, &stored, transport)?;
         let mut modules = away.modules;
