@@ -2,7 +2,8 @@
 
 use std::any::Any;
 
-use burn::module::{Module, Param, ParamId};
+use burn::module::{Module, Param, ParamId, Parameter};
+use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, Int, Tensor};
 
 use super::{Measure, Scatter, Split};
@@ -12,7 +13,7 @@ use crate::error::Error;
 use crate::params::{Layout, cast_values, overwrite};
 use crate::report::Content;
 use crate::runtime::HOME;
-use crate::tensor::{cast, tracked};
+use crate::tensor::{cast, rename_kind, tracked};
 use crate::weights::{Leaves, Placement, Templates};
 
 impl<T: Module + 'static> Scatter for Shared<T> {
@@ -141,39 +142,36 @@ fn as_tensors(value: &dyn Any) -> Option<Box<dyn SharedTensors>> {
     ndims.iter().find_map(|of_ndim| of_ndim(value))
 }
 
-macro_rules! tensors {
-    ($($Kind:ty),*) => {$(
-        impl<const D: usize> SharedTensors for List<Tensor<D, $Kind>> {
-            fn is_tracked(&self) -> bool {
-                self.tensors.iter().any(|tensor| tracked(tensor).is_some())
-            }
+impl<const D: usize, K: Basic> SharedTensors for List<Tensor<D, K>>
+where
+    Tensor<D, K>: Parameter,
+    Param<Tensor<D, K>>: Module + 'static,
+{
+    fn is_tracked(&self) -> bool {
+        self.tensors.iter().any(|tensor| tracked(tensor).is_some())
+    }
 
-            fn scatter(self: Box<Self>, split: &mut Split<'_>) -> Result<Vec<Box<dyn Any>>, Error> {
-                let mut lists = vec![Vec::new(); split.pieces.len()];
-                for tensor in self.tensors {
-                    let copies = match tracked(&tensor) {
-                        Some(found) => {
-                            let link = crate::tensor::rename_kind(split.graph.link(found));
-                            send_to_each(link, split)?
-                        }
-                        // As a parameter, the store can see it.
-                        None => {
-                            let param = Param::initialized(ParamId::new(), tensor);
-                            constant_replicas(param, split)?.iter().map(Param::val).collect()
-                        }
-                    };
-                    lists.iter_mut().zip(copies).for_each(|(list, copy)| list.push(copy));
+    fn scatter(self: Box<Self>, split: &mut Split<'_>) -> Result<Vec<Box<dyn Any>>, Error> {
+        let mut lists = vec![Vec::new(); split.pieces.len()];
+        for tensor in self.tensors {
+            let copies = match tracked(&tensor) {
+                Some(found) => send_to_each(rename_kind(split.graph.link(found)), split)?,
+                // As a parameter, the store can see it.
+                None => {
+                    let param = Param::initialized(ParamId::new(), tensor);
+                    Vec::from_iter(constant_replicas(param, split)?.iter().map(Param::val))
                 }
-                Ok(lists.into_iter().map(self.rebuild).collect())
+            };
+            for (list, copy) in lists.iter_mut().zip(copies) {
+                list.push(copy);
             }
         }
-    )*};
+        Ok(lists.into_iter().map(self.rebuild).collect())
+    }
 }
 
-tensors!(burn::tensor::Float, Int, Bool);
-
 /// A tracked tensor for each shard, sent to each device once.
-fn send_to_each<const D: usize, K: burn::tensor::kind::Basic>(
+fn send_to_each<const D: usize, K: Basic>(
     tensor: Tensor<D, K>,
     split: &Split<'_>,
 ) -> Result<Vec<Tensor<D, K>>, Error> {
