@@ -66,6 +66,11 @@ impl Catalog {
         items.chain(others).map(|place| place.path.as_str())
     }
 
+    /// The trainable parameters.
+    pub(super) fn parameters(&self) -> impl Iterator<Item = &Listed> {
+        (self.items.iter()).filter(|item| item.kind == Category::Parameter)
+    }
+
     pub(super) fn export(&self, values: Values) -> Result<NamedTensors, Error> {
         let given = self.items.iter().zip(values);
         let given = given.filter_map(|(item, value)| Some((item, value?)));

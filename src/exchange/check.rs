@@ -45,18 +45,15 @@ impl Catalog {
             };
             problems.extend(checked.err().map(|problem| format!("`{name}` {problem}")));
         }
+        let (given, missing): (Vec<_>, Vec<_>) =
+            (self.parameters()).partition(|item| values.contains(&item.place.path));
         if needs == Needs::AllParameters {
-            let wanted = self
-                .items
-                .iter()
-                .filter(|item| item.kind == Category::Parameter);
-            let missing = wanted.filter(|item| !values.contains(&item.place.path));
-            problems.extend(missing.map(|item| {
+            problems.extend(missing.iter().map(|item| {
                 let name = &item.place.path;
                 format!("`{name}` is missing; give it, or use `set_some_parameters`")
             }));
         } else if needs != Needs::Gradients {
-            problems.extend(self.left_behind(values));
+            problems.extend(left_behind(&given, &missing));
         }
         Error::unless_empty(problems)?;
         let others = self.others.iter().zip(accepted.split_off(self.items.len()));
@@ -71,25 +68,6 @@ impl Catalog {
             floats: self.items.iter().zip(accepted).map(load).collect(),
             others: others.map(upload).collect(),
         })
-    }
-
-    /// The clones of a parameter in `values` that are not in it, and would come untied.
-    fn left_behind(&self, values: &NamedTensors) -> impl Iterator<Item = String> {
-        let parameters = || {
-            self.items
-                .iter()
-                .filter(|item| item.kind == Category::Parameter)
-        };
-        let is_given = |item: &&Listed| values.contains(&item.place.path);
-        let given: HashMap<_, _> = parameters().filter(is_given).map(|i| (i.id, i)).collect();
-        parameters()
-            .filter(move |item| !is_given(item))
-            .filter_map(move |item| {
-                let (named, twin) = (&given.get(&item.id)?.place.path, &item.place.path);
-                Some(format!(
-                    "`{named}` and `{twin}` are clones of one parameter; give both, or neither"
-                ))
-            })
     }
 
     fn unknown(&self, name: &str, by_name: &HashMap<&str, usize>) -> String {
@@ -115,6 +93,18 @@ impl Catalog {
         };
         format!("is unknown; the nearest known name is `{nearest}`{prefix}{hint}")
     }
+}
+
+/// The clones of a `given` parameter that are `missing`, and would come untied.
+fn left_behind(given: &[&Listed], missing: &[&Listed]) -> Vec<String> {
+    let given: HashMap<_, _> = given.iter().map(|item| (item.id, item)).collect();
+    let problem = |item: &&Listed| {
+        let (named, twin) = (&given.get(&item.id)?.place.path, &item.place.path);
+        Some(format!(
+            "`{named}` and `{twin}` are clones of one parameter; give both, or neither"
+        ))
+    };
+    missing.iter().filter_map(problem).collect()
 }
 
 /// `data` in the type of `item`, or what is wrong with it.
@@ -162,23 +152,25 @@ fn fit_whole_numbers(
     (converted.filter(is_same)).ok_or_else(|| format!("holds values that do not fit {dtype:?}"))
 }
 
-/// `data`, if it has the `expected` shape. burn has no tensor without dimensions, so a scalar counts as
-/// one element.
+/// `data`, if it has the `expected` shape.
 fn shaped(data: &TensorData, expected: Shape) -> Result<TensorData, String> {
     let (given, wanted) = (data.shape().as_slice(), expected.as_slice());
     if given == wanted {
         return Ok(data.clone());
     }
-    if given.is_empty() && expected.num_elements() == 1 {
-        return Ok(TensorData::from_bytes_vec(
-            data.as_bytes().to_vec(),
-            expected,
-            data.dtype(),
-        ));
+    if let Some(scalar) = reshape_scalar(data, wanted) {
+        return Ok(scalar);
     }
     let hint = match given.iter().rev().eq(wanted) {
         true => "; if it comes from PyTorch, convert it with `from_pytorch`",
         false => "",
     };
     Err(format!("has shape {given:?}, not {wanted:?}{hint}"))
+}
+
+/// `data` in `shape`, if it is a scalar that fits. burn has no tensor without dimensions, so a scalar
+/// counts as one element.
+pub(super) fn reshape_scalar(data: &TensorData, shape: &[usize]) -> Option<TensorData> {
+    let fits = data.rank() == 0 && shape.iter().product::<usize>() == 1;
+    fits.then(|| TensorData::from_bytes_vec(data.as_bytes().to_vec(), shape.to_vec(), data.dtype()))
 }

@@ -47,9 +47,7 @@ impl NamedTensors {
             let found = differences(part, first, first_index);
             problems.extend(found.iter().map(|text| format!("part {index} {text}")));
         }
-        if !problems.is_empty() {
-            return Err(Error::Mismatch { problems });
-        }
+        Error::unless_empty(problems)?;
 
         // Relative to the largest weight, so that their sum cannot overflow.
         let largest = counted.iter().map(|part| part.2).fold(0.0, f64::max);

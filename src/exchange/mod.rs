@@ -41,18 +41,21 @@ use crate::params::{overwrite, read, register_gradients, replace_tensors};
 /// The methods that read fail only if the module's device does.
 pub trait Exchange: Module {
     /// The trainable parameters.
-    fn named_parameters(&self) -> Result<NamedTensors, Error>;
+    fn named_parameters(&self) -> Result<NamedTensors, Error> {
+        export(self, Category::Parameter)
+    }
 
     /// The names of the trainable parameters in the order of their declaration, for a party that
     /// sends plain lists. [`NamedTensors`] itself is ordered by name.
     fn parameter_names(&self) -> Vec<String> {
-        let items = Catalog::of(self).items.into_iter();
-        let parameters = items.filter(|item| item.kind == Category::Parameter);
-        parameters.map(|item| item.place.path).collect()
+        let catalog = Catalog::of(self);
+        Vec::from_iter(catalog.parameters().map(|item| item.place.path.clone()))
     }
 
     /// The running statistics.
-    fn named_buffers(&self) -> Result<NamedTensors, Error>;
+    fn named_buffers(&self) -> Result<NamedTensors, Error> {
+        export(self, Category::Buffer)
+    }
 
     /// Sets every trainable parameter, and those running statistics and int or bool parameters that
     /// `values` has.
@@ -64,7 +67,9 @@ pub trait Exchange: Module {
     ///
     /// One [`Error::Mismatch`] lists every name that is missing, unknown or frozen, and every value
     /// that has another shape or is not finite. Nothing changes then.
-    fn set_parameters(&mut self, values: &NamedTensors) -> Result<(), Error>;
+    fn set_parameters(&mut self, values: &NamedTensors) -> Result<(), Error> {
+        set(self, values, Needs::AllParameters)
+    }
 
     /// As [`set_parameters`](Self::set_parameters), but what `values` lacks stays as it is.
     ///
@@ -72,18 +77,27 @@ pub trait Exchange: Module {
     ///
     /// As `set_parameters`, apart from missing names. [`NamedTensors::retain`] takes out those that
     /// are unknown or frozen. Of a parameter that is cloned into several fields, give all or none.
-    fn set_some_parameters(&mut self, values: &NamedTensors) -> Result<(), Error>;
+    fn set_some_parameters(&mut self, values: &NamedTensors) -> Result<(), Error> {
+        set(self, values, Needs::SomeParameters)
+    }
 
     /// The gradients in `grads`, under the names of their parameters. A parameter without a
     /// gradient has no entry.
-    fn named_gradients(&self, grads: &GradientsParams) -> Result<NamedTensors, Error>;
+    fn named_gradients(&self, grads: &GradientsParams) -> Result<NamedTensors, Error> {
+        let catalog = Catalog::of(self);
+        let values = catalog.items.iter().map(|item| item.form.gradient(grads));
+        catalog.export(values.collect())
+    }
 
     /// Undoes [`named_gradients`](Self::named_gradients), for an optimizer.
     ///
     /// # Errors
     ///
     /// As [`set_some_parameters`](Self::set_some_parameters).
-    fn gradients_from(&self, values: &NamedTensors) -> Result<GradientsParams, Error>;
+    fn gradients_from(&self, values: &NamedTensors) -> Result<GradientsParams, Error> {
+        let values = Catalog::of(self).import(values, Needs::Gradients)?;
+        Ok(register_gradients(self, values.floats))
+    }
 
     /// The `state_dict` of the module's PyTorch twin: every tensor, whether it trains or not, converted
     /// as by [`NamedTensors::to_pytorch`].
@@ -117,34 +131,7 @@ pub trait Exchange: Module {
     }
 }
 
-impl<M: Module> Exchange for M {
-    fn named_parameters(&self) -> Result<NamedTensors, Error> {
-        export(self, Category::Parameter)
-    }
-
-    fn named_buffers(&self) -> Result<NamedTensors, Error> {
-        export(self, Category::Buffer)
-    }
-
-    fn set_parameters(&mut self, values: &NamedTensors) -> Result<(), Error> {
-        set(self, values, Needs::AllParameters)
-    }
-
-    fn set_some_parameters(&mut self, values: &NamedTensors) -> Result<(), Error> {
-        set(self, values, Needs::SomeParameters)
-    }
-
-    fn named_gradients(&self, grads: &GradientsParams) -> Result<NamedTensors, Error> {
-        let catalog = Catalog::of(self);
-        let values = catalog.items.iter().map(|item| item.form.gradient(grads));
-        catalog.export(values.collect())
-    }
-
-    fn gradients_from(&self, values: &NamedTensors) -> Result<GradientsParams, Error> {
-        let values = Catalog::of(self).import(values, Needs::Gradients)?;
-        Ok(register_gradients(self, values.floats))
-    }
-}
+impl<M: Module> Exchange for M {}
 
 fn export<M: Module>(module: &M, kind: Category) -> Result<NamedTensors, Error> {
     let catalog = Catalog::of(module);

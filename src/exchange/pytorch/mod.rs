@@ -158,9 +158,8 @@ pub(super) fn import<M: Module>(module: &mut M, state: &NamedTensors) -> Result<
     if loaded.is_empty() {
         // The check says what each name is nearest to.
         catalog.import(&given, Needs::Anything)?;
-        Error::unless_empty(vec![
-            "there is nothing to load; give a `state_dict`".to_owned(),
-        ])?;
+        let problems = vec!["there is nothing to load; give a `state_dict`".to_owned()];
+        return Err(Error::Mismatch { problems });
     }
     let values = loaded
         .iter()

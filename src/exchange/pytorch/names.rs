@@ -47,14 +47,17 @@ const SIGNS: [(&str, &[&str]); 4] = [
 ];
 const PROJECTIONS: &[&str] = &["query.bias", "key.bias", "value.bias", "output.bias"];
 
+/// The path that follows `place` for `depth` levels, and goes on with `rest`.
+pub(super) fn path_below(place: &Place, depth: usize, rest: &str) -> String {
+    let outer = place.names[..depth].iter().map(String::as_str);
+    Vec::from_iter(outer.chain([rest])).join(".")
+}
+
 /// The levels of `place`, in a module with these `paths`.
 pub(super) fn levels<'a>(place: &'a Place, paths: &HashSet<&str>) -> Vec<Level<'a>> {
     let level = |(depth, (container, name)): (usize, (&'a String, &'a String))| {
         let container = container.strip_prefix("Struct:").unwrap_or(container);
-        let has = |sign: &&str| {
-            let outer = place.names[..depth].iter().map(String::as_str);
-            paths.contains(&*Vec::from_iter(outer.chain([*sign])).join("."))
-        };
+        let has = |sign: &&str| paths.contains(&*path_below(place, depth, sign));
         let is_namesake = SIGNS
             .iter()
             .any(|(layer, signs)| *layer == container && !signs.iter().all(has));
@@ -71,13 +74,17 @@ pub(super) fn levels<'a>(place: &'a Place, paths: &HashSet<&str>) -> Vec<Level<'
 
 /// The levels down to the transformer layer, if there is one among `levels`.
 pub(super) fn transformer_layer<'l, 'a>(levels: &'l [Level<'a>]) -> Option<&'l [Level<'a>]> {
-    let is_layer = |(container, _): &Level<'_>| {
-        matches!(
-            *container,
-            "TransformerEncoderLayer" | "TransformerDecoderLayer"
-        )
-    };
+    let is_layer = |(container, _): &Level<'_>| norm_count(container) > 0;
     Some(&levels[..levels.iter().position(is_layer)?])
+}
+
+/// The norms in a transformer layer of this type, or 0 if it is none.
+fn norm_count(container: &str) -> usize {
+    match container {
+        "TransformerEncoderLayer" => 2,
+        "TransformerDecoderLayer" => 3,
+        _ => 0,
+    }
 }
 
 /// PyTorch's name for a tensor in its layer.
@@ -96,25 +103,14 @@ fn by_field(levels: &[Level<'_>], has_variants: bool) -> String {
     let levels = levels
         .iter()
         .filter(|(container, _)| has_variants || !container.starts_with("Enum:"));
-    let mut levels = Vec::from_iter(levels.copied());
-    let last = levels.pop().map(tensor_name);
-    Vec::from_iter(
-        levels
-            .into_iter()
-            .map(|(_, name)| name)
-            .chain(last.as_deref()),
-    )
-    .join(".")
+    let mut levels = levels.copied();
+    let last = levels.next_back().map(tensor_name);
+    Vec::from_iter(levels.map(|(_, name)| name).chain(last.as_deref())).join(".")
 }
 
 /// Its name in PyTorch's own layer, then other names that files may have for it, and last
 /// the name by its field.
 pub(super) fn keys(levels: &[Level<'_>], settings: Settings) -> Vec<Key> {
-    let whole = |name| Key {
-        name,
-        part: 0,
-        parts: 1,
-    };
     let key = |outer: &[Level<'_>], last: String, (part, parts)| {
         let mut names = outer_names(outer, settings);
         names.push(last);
@@ -124,6 +120,7 @@ pub(super) fn keys(levels: &[Level<'_>], settings: Settings) -> Vec<Key> {
             parts,
         }
     };
+    let whole = |name| key(&[], name, (0, 1));
     let mut keys = match levels[..] {
         [
             ref outer @ ..,
@@ -183,16 +180,8 @@ fn gate_part(layer: &str, gate: &str) -> Option<(usize, usize)> {
 /// PyTorch's names for the levels above a tensor.
 fn outer_names(levels: &[Level<'_>], settings: Settings) -> Vec<String> {
     let rename = |(at, &(container, name)): (usize, &Level<'_>)| {
-        let norms = match container {
-            "TransformerEncoderLayer" => 2,
-            "TransformerDecoderLayer" => 3,
-            _ => 0,
-        };
-        let in_layer = at > 0
-            && matches!(
-                levels[at - 1],
-                ("TransformerEncoderLayer" | "TransformerDecoderLayer", _)
-            );
+        let norms = norm_count(container);
+        let in_layer = at > 0 && norm_count(levels[at - 1].0) > 0;
         Some(match (container, name) {
             // PyTorch has the layer itself where burn has an enum around it.
             _ if container.starts_with("Enum:") => return None,

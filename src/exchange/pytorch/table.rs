@@ -6,10 +6,11 @@ use burn::module::Module;
 use burn::store::{BurnToPyTorchAdapter, ModuleAdapter, ModuleContext, bridge};
 use burn::tensor::TensorData;
 
-use super::names::{Key, Level, Settings, keys, levels, transformer_layer};
+use super::names::{Key, Level, Settings, keys, levels, path_below, transformer_layer};
 use crate::compat::norms_come_first;
 use crate::error::Error;
 use crate::exchange::catalog::Catalog;
+use crate::exchange::check::reshape_scalar;
 use crate::params::Place;
 
 /// One tensor of the module.
@@ -130,12 +131,11 @@ fn settings(
         let count = layers.len();
         layers.entry(layer).or_insert(count);
     }
-    let norm_first = if layers.is_empty() {
-        Vec::new()
-    } else {
-        norms_come_first(module)
+    let norm_first = match layers.is_empty() {
+        true => Vec::new(),
+        false => norms_come_first(module),
     };
-    if !layers.is_empty() && norm_first.len() != layers.len() {
+    if norm_first.len() != layers.len() {
         return Err(Error::config(
             "the module's `Debug` text does not show each of its transformer layers once, so their \
              `norm_first` is unknown; derive `Debug`, or convert those layers by themselves",
@@ -146,16 +146,11 @@ fn settings(
         .map(|part| (&*part.place.path, part.shape.last()))
         .collect();
     let of = |(part, levels): (&Constituent<'_>, &Vec<Level<'_>>)| {
-        let names = &part.place.names;
-        let width = |projection: &str| {
-            let layer = names[..names.len().saturating_sub(2)]
-                .iter()
-                .map(String::as_str);
-            widths.get(&*Vec::from_iter(layer.chain([projection, "weight"])).join("."))
-        };
+        let layer = part.place.names.len().saturating_sub(2);
+        let width = |weight| widths.get(&*path_below(part.place, layer, weight));
         Settings {
             norm_first: transformer_layer(levels).is_some_and(|layer| norm_first[layers[layer]]),
-            has_other_context: width("query") != width("key"),
+            has_other_context: width("query.weight") != width("key.weight"),
         }
     };
     Ok(parts.iter().zip(levels).map(of).collect())
@@ -164,13 +159,8 @@ fn settings(
 impl Constituent<'_> {
     /// `data` in the other framework's layout. The change is its own inverse.
     fn other_layout(&self, data: TensorData) -> Result<TensorData, String> {
-        if data.rank() == 0 && self.shape.iter().product::<usize>() == 1 {
-            let bytes = data.as_bytes().to_vec();
-            return Ok(TensorData::from_bytes_vec(
-                bytes,
-                self.shape.clone(),
-                data.dtype(),
-            ));
+        if let Some(scalar) = reshape_scalar(&data, &self.shape) {
+            return Ok(scalar);
         }
         if !self.is_transposed || data.rank() != 2 {
             return Ok(data);
