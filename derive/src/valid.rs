@@ -7,7 +7,7 @@ use quote::quote;
 use syn::ext::IdentExt;
 use syn::{Attribute, Error, ExprPath, Ident, Result, Visibility};
 
-use crate::attr::{EXPOSE_FIELD, GATHER_FIELD, SCATTER_FIELD, SCATTER_STRUCT, Word};
+use crate::attr::{EXPOSE_FIELD, SCATTER_STRUCT, Word};
 
 /// How a field is split or joined.
 #[derive(Default)]
@@ -36,7 +36,7 @@ fn check_pairs(words: &[(Word, Span)], go_together: &[[&str; 2]]) -> Result<()> 
     Ok(())
 }
 
-fn treatment(words: &[(Word, Span)]) -> Result<Treatment> {
+pub(crate) fn treatment(words: &[(Word, Span)]) -> Result<Treatment> {
     check_pairs(words, &[["dim", "pad"]])?;
     let mut treatment = Treatment::default();
     for (word, _) in words {
@@ -47,14 +47,6 @@ fn treatment(words: &[(Word, Span)]) -> Result<Treatment> {
         }
     }
     Ok(treatment)
-}
-
-pub(crate) fn scatter_field(field: &syn::Field) -> Result<Treatment> {
-    treatment(&SCATTER_FIELD.read(&field.attrs)?)
-}
-
-pub(crate) fn gather_field(field: &syn::Field) -> Result<Treatment> {
-    treatment(&GATHER_FIELD.read(&field.attrs)?)
 }
 
 /// The function that weighs a shard, if the struct names one.

@@ -4,7 +4,7 @@ use proc_macro2::TokenStream;
 use quote::{format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{DeriveInput, Ident, Member, Result, Type};
+use syn::{Data, DeriveInput, Ident, Member, Result, Type};
 
 use super::{impl_header, self_type};
 use crate::attr::EXPOSE_FIELD;
@@ -19,17 +19,18 @@ struct Exposed<'a> {
 
 pub(crate) fn expose(input: &DeriveInput) -> Result<TokenStream> {
     EXPOSE_FIELD.refuse_on("a struct", &input.attrs)?;
-    let fields = ast::fields(input, "Expose", valid::exposure)?.into_iter();
-    let fields = fields.filter_map(|field| {
-        let (name, is_nested) = field.attrs?;
-        Some(Exposed {
+    let Data::Struct(data) = &input.data else {
+        return Err(ast::unsupported(input, "Expose", "structs"));
+    };
+    let mut fields = Vec::new();
+    for (field, member) in data.fields.iter().zip(data.fields.members()) {
+        fields.extend(valid::exposure(field)?.map(|(name, is_nested)| Exposed {
             name,
+            member,
+            ty: &field.ty,
             is_nested,
-            member: field.member,
-            ty: &field.syntax.ty,
-        })
-    });
-    let fields: Vec<_> = fields.collect();
+        }));
+    }
     valid::distinct_methods(fields.iter().map(|field| &field.name))?;
     let (by_method, by_name) = (by_method(input, &fields), by_name(input, &fields));
     Ok(quote!(#by_method #by_name))

@@ -1,23 +1,17 @@
 //! `#[derive(Gather)]`.
 
 use proc_macro2::TokenStream;
-use quote::{format_ident, quote};
+use quote::quote;
 use syn::{DeriveInput, Result};
 
-use super::{impl_header, self_type, send_bound};
+use super::batch_header;
 use crate::ast::{self, Variant};
 use crate::attr::GATHER_FIELD;
-use crate::valid::{self, Treatment};
 
 pub(crate) fn gather(input: &DeriveInput) -> Result<TokenStream> {
     GATHER_FIELD.refuse_on("a struct", &input.attrs)?;
-    let variants = ast::variants(input, ("Gather", &GATHER_FIELD), valid::gather_field)?;
-
-    let fields = variants.iter().flat_map(|variant| &variant.fields);
-    let bounds = fields.map(|field| field.bound("Gather"));
-    let bounds: Vec<_> = bounds.chain(send_bound(input)).collect();
-    let implemented = quote!(::burn_data_parallel::Gather);
-    let header = impl_header(input, &implemented, &self_type(input), &bounds);
+    let variants = ast::variants(input, "Gather", &GATHER_FIELD)?;
+    let header = batch_header(input, "Gather", &variants);
 
     let arms = variants.iter().map(join_variant);
     Ok(quote! {
@@ -32,17 +26,12 @@ pub(crate) fn gather(input: &DeriveInput) -> Result<TokenStream> {
     })
 }
 
-fn join_variant(variant: &Variant<'_, Treatment>) -> TokenStream {
+fn join_variant(variant: &Variant<'_>) -> TokenStream {
     let (path, name, fields) = (&variant.path, variant.name.to_string(), &variant.fields);
     let pattern = variant.pattern(&quote!());
     let members = fields.iter().map(|field| &field.member);
-    let lists: Vec<_> = (0..fields.len())
-        .map(|i| format_ident!("__list{i}"))
-        .collect();
-    let wrapped = fields
-        .iter()
-        .zip(variant.bindings())
-        .map(|(field, value)| field.wrap(value));
+    let lists = variant.numbered("list");
+    let wrapped = variant.bindings().map(|(field, value)| field.wrap(value));
     let joined = fields.iter().zip(&lists).map(|(field, list)| {
         let name = field.label();
         field.unwrap(quote!(__join.field(#name, #list)?))

@@ -7,7 +7,7 @@ use syn::spanned::Spanned;
 use crate::ast::Field;
 use crate::valid::Treatment;
 
-impl Field<'_, Treatment> {
+impl Field<'_> {
     /// What the field's type must satisfy, for the trait called `name`.
     pub(super) fn bound(&self, name: &str) -> TokenStream {
         let ty = &self.syntax.ty;

@@ -6,12 +6,14 @@ mod marked;
 mod scatter;
 
 use proc_macro2::TokenStream;
-use quote::quote;
+use quote::{format_ident, quote};
 use syn::DeriveInput;
 
 pub(crate) use expose::expose;
 pub(crate) use gather::gather;
 pub(crate) use scatter::scatter;
+
+use crate::ast::Variant;
 
 /// `impl Trait for Struct where ...`, with the struct's own generics and `bounds`.
 ///
@@ -37,7 +39,15 @@ fn self_type(input: &DeriveInput) -> TokenStream {
     quote!(#name #arguments)
 }
 
-/// The bound that `Self` is `Send`, which a marker such as a `PhantomData` need not imply.
-fn send_bound(input: &DeriveInput) -> Option<TokenStream> {
-    (!input.generics.params.is_empty()).then(|| quote!(Self: ::core::marker::Send))
+/// The header for `Scatter` or `Gather`, whichever `name` says, with what each field needs for it.
+fn batch_header(input: &DeriveInput, name: &str, variants: &[Variant<'_>]) -> TokenStream {
+    let fields = variants.iter().flat_map(|variant| &variant.fields);
+    let mut bounds: Vec<_> = fields.map(|field| field.bound(name)).collect();
+    // A marker such as a `PhantomData` need not imply that `Self` is `Send`.
+    if !input.generics.params.is_empty() {
+        bounds.push(quote!(Self: ::core::marker::Send));
+    }
+    let name = format_ident!("{name}");
+    let implemented = quote!(::burn_data_parallel::#name);
+    impl_header(input, &implemented, &self_type(input), &bounds)
 }

@@ -5,13 +5,13 @@ use quote::{format_ident, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{DeriveInput, Ident, Result};
 
-use super::{impl_header, self_type, send_bound};
+use super::batch_header;
 use crate::ast::{self, Field, Variant};
 use crate::attr::SCATTER_FIELD;
-use crate::valid::{self, Treatment};
+use crate::valid;
 
 pub(crate) fn scatter(input: &DeriveInput) -> Result<TokenStream> {
-    let variants = ast::variants(input, ("Scatter", &SCATTER_FIELD), valid::scatter_field)?;
+    let variants = ast::variants(input, "Scatter", &SCATTER_FIELD)?;
     let borrowed: Vec<_> = variants.iter().map(|v| v.pattern(&quote!(ref))).collect();
     let weight = match valid::scatter_weight(&input.attrs)? {
         Some(path) => quote_spanned! {path.span()=>
@@ -24,19 +24,10 @@ pub(crate) fn scatter(input: &DeriveInput) -> Result<TokenStream> {
             quote!(match *self { #(#borrowed => #weights,)* })
         }
     };
-
-    let fields = variants.iter().flat_map(|variant| &variant.fields);
-    let bounds = fields.map(|field| field.bound("Scatter"));
-    let bounds: Vec<_> = bounds.chain(send_bound(input)).collect();
-    let implemented = quote!(::burn_data_parallel::Scatter);
-    let header = impl_header(input, &implemented, &self_type(input), &bounds);
+    let header = batch_header(input, "Scatter", &variants);
 
     let measures = variants.iter().map(|variant| {
-        let measures = variant
-            .fields
-            .iter()
-            .zip(variant.bindings())
-            .filter_map(measure);
+        let measures = variant.bindings().filter_map(measure);
         quote!(#(#measures?;)*)
     });
     let splits = variants.iter().map(split_variant);
@@ -64,8 +55,8 @@ pub(crate) fn scatter(input: &DeriveInput) -> Result<TokenStream> {
     })
 }
 
-fn first_weight(variant: &Variant<'_, Treatment>) -> TokenStream {
-    let fields = variant.fields.iter().zip(variant.bindings());
+fn first_weight(variant: &Variant<'_>) -> TokenStream {
+    let fields = variant.bindings();
     let plain = fields.filter(|(field, _)| field.attrs.mode.is_none());
     let values = plain.map(|(_, value)| value);
     quote! {
@@ -73,17 +64,12 @@ fn first_weight(variant: &Variant<'_, Treatment>) -> TokenStream {
     }
 }
 
-fn split_variant(variant: &Variant<'_, Treatment>) -> TokenStream {
+fn split_variant(variant: &Variant<'_>) -> TokenStream {
     let (path, fields, pattern) = (&variant.path, &variant.fields, variant.pattern(&quote!()));
     let members = fields.iter().map(|field| &field.member);
-    let parts: Vec<_> = (0..fields.len())
-        .map(|i| format_ident!("__parts{i}"))
-        .collect();
-    let wrapped = fields
-        .iter()
-        .zip(variant.bindings())
-        .map(|(field, value)| field.wrap(value));
-    let next = |(field, parts): (&Field<'_, _>, _)| {
+    let parts = variant.numbered("parts");
+    let wrapped = variant.bindings().map(|(field, value)| field.wrap(value));
+    let next = |(field, parts): (&Field<'_>, _)| {
         field.unwrap(quote!(::core::iter::Iterator::next(&mut #parts)?))
     };
     let values = fields.iter().zip(&parts).map(next);
@@ -100,7 +86,7 @@ fn split_variant(variant: &Variant<'_, Treatment>) -> TokenStream {
 }
 
 /// Measuring has only a borrow of the field, so it cannot use the wrapper types.
-fn measure((field, value): (&Field<'_, Treatment>, Ident)) -> Option<TokenStream> {
+fn measure((field, value): (&Field<'_>, Ident)) -> Option<TokenStream> {
     let (name, support) = (field.label(), quote!(::burn_data_parallel::derive_support));
     Some(match (field.attrs.mode, field.attrs.dim) {
         (Some("clone"), _) => return None,
