@@ -100,6 +100,19 @@ pub enum Error {
         cure: &'static str,
     },
 
+    /// A collective call of a [`ProcessGroup`](crate::ProcessGroup) has failed. Every process gets this error, so all
+    /// take the same branch.
+    #[error("{}: {message}", rank.map_or("the processes differ".to_owned(), |rank| format!("the process of rank {rank} failed")))]
+    #[non_exhaustive]
+    Group {
+        /// The process at fault. `None` if the processes differ.
+        rank: Option<usize>,
+        /// What has happened to it or to its device, if the fault is of that kind.
+        kind: Option<FaultKind>,
+        /// The cause and the cure.
+        message: String,
+    },
+
     /// Code on the calling thread panicked, such as a hand-written `Scatter` or `Gather`.
     #[error("the {stage} stage panicked: {message}")]
     #[non_exhaustive]
@@ -231,7 +244,7 @@ pub enum Error {
 }
 
 /// What has happened to the device of an [`Error::Device`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum FaultKind {
     /// It has died, or has not answered within the timeout. Go on without it.
@@ -285,6 +298,16 @@ impl Error {
     pub(crate) fn loss(reason: impl Into<String>) -> Self {
         Self::Loss {
             reason: reason.into(),
+        }
+    }
+
+    /// The processes of a group differ in this way.
+    pub(crate) fn differing(message: String) -> Self {
+        let (rank, kind) = (None, None);
+        Self::Group {
+            rank,
+            kind,
+            message,
         }
     }
 

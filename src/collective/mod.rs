@@ -10,10 +10,15 @@
 //! | `schedule` | the moves of each round, as plain data |
 //! | `copy`, `reduce_scatter` | what a rank does with a chunk: keep it, or add to it |
 //! | `partial`, `reduce` | weighted sums, and the sum of all replicas' gradients |
+//! | `across`, `division` | the same among the processes of a group, and which has which elements |
+//! | `late` | their all-gather, where it runs on into the next call |
 
+mod across;
 mod chunks;
 mod copy;
+mod division;
 
+mod late;
 mod partial;
 mod reduce;
 mod reduce_scatter;
@@ -23,7 +28,10 @@ mod unpack;
 
 use std::collections::HashMap;
 
+pub(crate) use across::Across;
 pub(crate) use copy::Owned;
+pub(crate) use division::{Division, GRAIN};
+pub(crate) use late::LateGather;
 pub(crate) use partial::{Addends, Sums};
 pub(crate) use reduce::{RankedSums, balance, reduce, reduce_to_home};
 pub(crate) use reduce_scatter::Summand;

@@ -117,6 +117,14 @@ impl Sums {
         self.0.get(entry).is_some_and(Option::is_some)
     }
 
+    /// The weights of the terms for `entry`, added up.
+    pub(super) fn weight(&self, entry: usize) -> f64 {
+        self.0
+            .get(entry)
+            .and_then(Option::as_ref)
+            .map_or(0.0, |sum| sum.weight)
+    }
+
     /// The sums of these entries alone.
     pub(crate) fn select(&self, entries: &[usize]) -> Self {
         let mut selected = vec![None; self.0.len()];

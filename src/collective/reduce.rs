@@ -10,7 +10,7 @@ use super::reduce_scatter::Summand;
 use crate::error::Error;
 use crate::params::{Entry, Values};
 use crate::runtime::{Executor, HOME};
-use crate::tensor::Tensors;
+use crate::tensor::{Tensors, wide};
 
 /// Fewer elements than this are added faster than threads wake.
 const WORTH_A_DISPATCH: usize = 1 << 17;
@@ -55,17 +55,55 @@ pub(crate) fn reduce_to_home(
     sums: RankedSums,
     entries: &[Entry],
 ) -> Result<Values, Error> {
-    let whole = |(entry, of): (usize, &Entry)| Summand {
-        entry,
-        range: 0..of.len,
-        dtype: of.dtype,
-        owner: HOME,
-    };
-    let summands = Vec::from_iter(entries.iter().enumerate().map(whole));
-    let terms = reduce(executor, sums, &summands, std::convert::identity)?;
+    let terms = reduce(
+        executor,
+        sums,
+        &whole(entries, None),
+        std::convert::identity,
+    )?;
     add_up(executor, HOME, terms, |entry, sum| {
         sum.divide(1.0, entries[entry].dtype)
     })
+}
+
+/// The sum of each entry that has one, at home and ready for a transfer as `dtype` or in its own type.
+pub(super) fn partials_at_home(
+    executor: Executor<'_>,
+    sums: RankedSums,
+    entries: &[Entry],
+    dtype: Option<DType>,
+) -> Result<Vec<(usize, Partial)>, Error> {
+    let mut summands = whole(entries, dtype);
+    summands.retain(|summand| sums.iter().any(|(_, sums)| sums.has(summand.entry)));
+    let weight = |summand: &Summand| {
+        sums.iter()
+            .map(|(_, sums)| sums.weight(summand.entry))
+            .sum()
+    };
+    let weights: Vec<f64> = summands.iter().map(weight).collect();
+    let terms = reduce(executor, sums, &summands, wide)?;
+    let narrow = |at: usize, sum| {
+        Partial {
+            weight: weights[at],
+            ..sum
+        }
+        .narrow(summands[at].dtype)
+    };
+    let sums = summands.iter().zip(add_up(executor, HOME, terms, narrow)?);
+    Ok(sums
+        .filter_map(|(summand, sum)| Some((summand.entry, sum?)))
+        .collect())
+}
+
+/// All of each entry, for the home.
+fn whole(entries: &[Entry], dtype: Option<DType>) -> Vec<Summand> {
+    let whole = |(entry, of): (usize, &Entry)| Summand {
+        entry,
+        range: 0..of.len,
+        dtype: dtype.unwrap_or(of.dtype),
+        owner: HOME,
+    };
+    entries.iter().enumerate().map(whole).collect()
 }
 
 /// Adds up each of `all`, which are on `rank`, and gives what `finish` makes of its index and its sum.

@@ -63,6 +63,20 @@ pub(crate) fn is_elementwise(
     catch(test) == Ok(true)
 }
 
+/// Where a few steps of `blank`, which is element-wise, take a few numbers. Other settings give other results.
+pub(crate) fn trial_steps(blank: &ModuleOptimizer, name: (ParamId, &str)) -> Vec<f64> {
+    let (device, mut optimizer) = (crate::compat::host().unwrap_or_default(), blank.clone());
+    let step = |value, grad: [f32; 2]| {
+        let operands = [value, Flat::from_floats(grad, &device)];
+        step_parameter(&mut optimizer, &1.0.into(), name, &[2].into(), operands)
+    };
+    let grads = [[3.0, 1e-7], [-0.2, 4e-7], [0.5, -1e-7]];
+    let end = grads
+        .into_iter()
+        .fold(Flat::from_floats([1.0, -20.0], &device), step);
+    end.into_data().iter().collect()
+}
+
 fn has_known_state(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> bool {
     let kept = |fields: &[&str]| {
         let offered = SavedState::with_fields(name, rank, fields);

@@ -58,7 +58,7 @@ pub fn available_devices() -> Vec<Device> {
 }
 
 /// The back ends that could list a device of this name, the most particular first.
-fn backends_of(device_name: &str) -> impl Iterator<Item = &GpuBackend> {
+pub(crate) fn backends_of(device_name: &str) -> impl Iterator<Item = &GpuBackend> {
     (GPU_BACKENDS.iter()).filter(|backend| device_name.contains(backend.marker))
 }
 

@@ -7,12 +7,15 @@ mod gpus;
 use burn::tensor::Device;
 
 pub use available::available_devices;
-pub(crate) use available::torch_cpu;
+pub(crate) use available::{backends_of, torch_cpu};
 pub(crate) use endpoint::{Endpoint, distinct};
 pub(crate) use gpus::GPU_BACKENDS;
 
 use crate::compat::{Label, refuse_opengl};
 use crate::error::{Error, FaultKind, MAX_REPLICAS, catch};
+
+/// What a main thread has on Linux and macOS, so that a model which runs bare runs here too.
+pub(crate) const STACK_BYTES: usize = 8 << 20;
 
 /// The cores that this process may use.
 pub(crate) fn cores() -> usize {

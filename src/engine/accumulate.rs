@@ -1,7 +1,9 @@
 //! Several batches in one update.
 //!
 //! Each batch is a transaction of its own, on a copy of the module, so running state moves from batch
-//! to batch as in a loop on one device. Each replica adds to its own sums, and nothing is sent.
+//! to batch as in a loop on one device. Each replica adds to its own sums, and no gradient is sent.
+//!
+//! In a group, the processes' batches of one index make one batch. A process that has none of that index sits it out.
 
 use burn::module::Module;
 use burn::tensor::DType;
@@ -9,11 +11,13 @@ use burn::tensor::DType;
 use super::backward::Denominators;
 use super::denominators::Count;
 use super::loss::Loss;
-use super::pipeline::Accumulator;
+use super::pipeline::{Accumulator, Pipeline};
 use super::plan::Spread;
+use super::running_state::{NewState, Packed};
 use super::transaction::Transaction;
 use crate::batch::{Gather, Scatter};
 use crate::error::Error;
+use crate::report::Stage;
 use crate::runtime::Graphs;
 use crate::weights::WeightCache;
 
@@ -27,24 +31,32 @@ impl Accumulator<'_> {
         batches: &[I],
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
     ) -> Result<(M, Vec<O>), Error> {
-        let engine = &self.pipeline.engine;
+        let Pipeline {
+            engine, agreement, ..
+        } = self.pipeline;
+        let count = agreement.batches();
         let run_each = |all: &mut Self| {
             let (module, mut outputs) = (module()?, Vec::new());
-            for (index, batch) in batches.iter().cloned().enumerate() {
+            for index in 0..count {
+                let is_last = index + 1 == count;
+                let Some(batch) = batches.get(index).cloned() else {
+                    all.sit_out(&module, is_last)?;
+                    continue;
+                };
                 let (model, batch) = ((&module, cache), (batch, Spread::Split));
                 let (mut call, jobs) =
                     Transaction::begin(engine, model, batch, Graphs::Separate, float)?;
-                let is_last = index + 1 == batches.len();
+                call.join(agreement, index)?;
                 outputs.push(all.add_batch((&mut call, &module), jobs, is_last, f)?);
                 call.commit(&module);
             }
-            Ok((module, outputs))
+            all.end_batches().map(|()| (module, outputs))
         };
-        if batches.len() > 1 {
+        if count > 1 {
             self.rules.denominators = Denominators::Unknown;
         }
         let first = run_each(self)?;
-        if batches.len() == 1 || self.tallies.iter().all(|tally| tally.counts.len() <= 1) {
+        if count == 1 || self.tallies.iter().all(|tally| tally.counts.len() <= 1) {
             return Ok(first);
         }
         // A loss of several terms has only been counted so far.
@@ -60,6 +72,28 @@ impl Accumulator<'_> {
             ));
         }
         Ok(second)
+    }
+
+    /// Takes part in a batch of which this process has no rows, and gives `module` the running state that it leaves.
+    fn sit_out<M: Module>(&mut self, module: &M, is_last: bool) -> Result<(), Error> {
+        self.contribute::<()>(&[], is_last, |none| Ok((Vec::new(), none)))?;
+        let Pipeline {
+            engine,
+            placement,
+            agreement,
+            ..
+        } = self.pipeline;
+        let (_, state) = engine
+            .mesh
+            .compute(Stage::Reduce, &placement.topology.ranks, || {
+                let on = (&**placement, &*engine.mesh.transport);
+                let state =
+                    Packed::of_group(&agreement.call, (&NewState::default(), 0), module, on)?;
+                Ok(state.map(|state| state.unpack(placement.layout.entries.len())))
+            })?
+            .unzip();
+        state.unwrap_or_default().write_to(module);
+        Ok(())
     }
 
     fn denominators(&self) -> Result<Vec<f64>, Error> {

@@ -9,7 +9,7 @@ use crate::batch::Shard;
 use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::params::{Layout, read};
-use crate::runtime::{Graphs, Member, Rendezvous, ReplicaThreads, SharedGraph};
+use crate::runtime::{Graphs, Member, Peers, Rendezvous, ReplicaThreads, SharedGraph};
 use crate::transport::Transport;
 
 /// The threads on which [`parallel_apply`] runs its replicas. Dropping this ends them.
@@ -27,7 +27,7 @@ impl Workers {
     pub fn new(devices: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
         let devices = crate::devices::collect(devices)?;
         let endpoints = devices.iter().map(Endpoint::new).collect();
-        ReplicaThreads::new(devices, endpoints).map(Self)
+        ReplicaThreads::new(devices, endpoints, crate::devices::cores()).map(Self)
     }
 
     /// The device of each replica.
@@ -88,7 +88,12 @@ pub fn parallel_apply<M: Module, I: Send, O: Send>(
     let transport = Arc::new(Transport::default());
     graph.merge(&transport)?;
 
-    let rendezvous = Rendezvous::new(shards.len(), Graphs::Joined, false, &transport);
+    let rendezvous = Rendezvous::new(
+        (shards.len(), Peers::default()),
+        Graphs::Joined,
+        false,
+        &transport,
+    );
     let jobs = replicas.into_iter().zip(shards).enumerate().collect();
     workers.0.run(
         &transport,

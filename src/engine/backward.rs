@@ -175,7 +175,7 @@ impl<'a, M: Module> Backward<'a, M> {
             skips,
         );
         self.member
-            .exchange(Topic::Denominators(terms), own, |all| {
+            .exchange_in_group(Topic::Denominators(terms), own, |all| {
                 let pieces = all.iter().flat_map(|(pieces, _)| pieces).map(Vec::as_slice);
                 let is_uneven = all.iter().any(|(_, skips)| *skips);
                 (Count::denominators(pieces), is_uneven)
@@ -282,6 +282,8 @@ impl<'a, M: Module> Backward<'a, M> {
         if self.rules.loss_scale != 1.0 {
             root = widen(root) * self.rules.loss_scale;
         }
+        // A backward pass that waits for others must not be held up by a hook, nor exchange beside the reducer.
+        let early = early.filter(|_| self.member.last_result().is_none());
         let listener = (self.last_hook().zip(early)).map(|(hook, (weight, counts))| {
             hook.listen(self.net, (&self.own.sums, weight), self.counts(counts))
         });

@@ -4,11 +4,12 @@
 //! sum of its counts over the whole update.
 
 use burn::tensor::DType;
+use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 
 /// What one term of one shard's loss counts for.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Count {
     pub(crate) weight: f64,
     pub(super) is_sum: bool,
@@ -46,6 +47,7 @@ impl Count {
 }
 
 /// The loss of one piece, term by term.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Tally {
     pub(super) losses: Vec<f64>,
     pub(super) counts: Vec<Count>,

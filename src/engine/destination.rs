@@ -1,10 +1,14 @@
 //! Where the gradient pipeline ends.
 
-use crate::collective::{RankedSums, reduce_to_home};
+use std::sync::Arc;
+
+use crate::collective::{Across, Division, RankedSums, reduce_to_home};
 use crate::error::Error;
+use crate::group::Call;
 use crate::params::{Entry, Values};
-use crate::report::Stage;
+use crate::report::{Content, Stage};
 use crate::runtime::{Executor, HOME};
+use crate::tensor::cast;
 
 /// What takes the gradients of an update: all at once, or with overlap one bucket of parameters at a time.
 pub(crate) trait Destination: Send {
@@ -24,14 +28,23 @@ pub(crate) trait Destination: Send {
 pub(crate) struct AtHome<'a> {
     executor: Executor<'a>,
     entries: &'a [Entry],
+    /// `None` if the process is alone.
+    across: Option<Across<'a>>,
     totals: Values,
 }
 
 impl<'a> AtHome<'a> {
-    pub(crate) fn new(executor: Executor<'a>, entries: &'a [Entry]) -> Self {
+    pub(crate) fn new(executor: Executor<'a>, entries: &'a [Entry], call: &'a Call) -> Self {
+        let across = (!call.is_alone()).then(|| Across {
+            call,
+            division: Arc::new(Division::new(entries, call.size(), |_| true)),
+            executor,
+            entries,
+        });
         Self {
             executor,
             entries,
+            across,
             totals: vec![None; entries.len()],
         }
     }
@@ -44,9 +57,23 @@ impl<'a> AtHome<'a> {
 
 impl Destination for AtHome<'_> {
     fn reduce(&mut self, sums: RankedSums) -> Result<(), Error> {
-        let new = reduce_to_home(self.executor, sums, self.entries)?;
-        for (total, new) in self.totals.iter_mut().zip(new) {
-            *total = new.or(total.take());
+        let with_entries = |all: Values| {
+            all.into_iter()
+                .enumerate()
+                .filter_map(|(at, total)| Some((at, total?)))
+        };
+        let new = match &self.across {
+            None => with_entries(reduce_to_home(self.executor, sums, self.entries)?).collect(),
+            Some(across) => {
+                let spans = with_entries(across.reduce_scatter(sums, None)?);
+                let spans = spans.map(|(at, span)| (at, cast(span, self.entries[at].dtype)));
+                across
+                    .all_gather(Some(spans.collect()), Content::Gradients)?
+                    .unwrap_or_default()
+            }
+        };
+        for (entry, total) in new {
+            self.totals[entry] = Some(total);
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! Taking one call through its stages, and the gradients of its replicas to their total.
 
 mod accumulate;
+mod agreement;
 mod apply;
 mod backward;
 mod balancer;
@@ -19,6 +20,7 @@ use std::collections::HashSet;
 use burn::tensor::StreamId;
 use parking_lot::Mutex;
 
+pub(crate) use agreement::Agreement;
 pub use apply::{Workers, parallel_apply};
 #[cfg(feature = "train")]
 pub(crate) use backward::{Backward, Objective};

@@ -6,6 +6,8 @@
 //!                    counts ────────┘
 //! ```
 //!
+//! In a group, "all together" is the replicas of all processes.
+//!
 //! Callers differ at the two ends alone. A replica makes its gradients from an [`Objective`], or in a way
 //! of the caller's own through [`Accumulator::backward`]. They end at home, or in a sharded update.
 
@@ -15,11 +17,11 @@ use std::sync::Arc;
 use burn::module::Module;
 
 use super::Engine;
+use super::agreement::Agreement;
 use super::backward::{Backward, Denominators, Objective, Rules};
 use super::denominators::{Tally, Total};
 use super::destination::Destination;
-use super::loss::ClosureId;
-use super::overlap::{Background, Contribution, Overlap, Reducer};
+use super::overlap::{Background, Contribution, Reducer};
 use super::replica::Replica;
 use super::transaction::{Job, PerReplica, Transaction};
 use crate::batch::{Shard, Tracking};
@@ -32,33 +34,31 @@ use crate::runtime::{Executor, HOME};
 use crate::weights::{Leaves, Placement};
 
 /// How the gradients of one update travel.
-pub(crate) struct Pipeline {
+pub(crate) struct Pipeline<'a> {
     pub(crate) engine: Arc<Engine>,
     pub(crate) placement: Arc<Placement>,
-    /// `None` for a closure that cannot be told from others, of which nothing is remembered.
-    closure: Option<ClosureId>,
+    pub(crate) agreement: &'a Agreement,
     /// `None` without overlap.
     background: Option<Background>,
 }
 
-impl Pipeline {
+impl<'p> Pipeline<'p> {
     pub(crate) fn new(
         engine: &Arc<Engine>,
         placement: Arc<Placement>,
-        closure: Option<ClosureId>,
+        agreement: &'p Agreement,
     ) -> Result<Self, Error> {
-        let plan = |(overlap, closure): (&Overlap, _)| {
-            overlap.background(closure, &placement, &engine.mesh.transport)
+        let (transport, processes) = (&engine.mesh.transport, agreement.call.size());
+        let background = match engine.overlap.as_ref().zip(agreement.closure) {
+            Some((overlap, closure)) => {
+                overlap.background((closure, processes), &placement, transport)?
+            }
+            None => None,
         };
-        let background = engine
-            .overlap
-            .as_ref()
-            .zip(closure)
-            .map_or(Ok(None), plan)?;
         Ok(Self {
             engine: engine.clone(),
             placement,
-            closure,
+            agreement,
             background,
         })
     }
@@ -86,7 +86,7 @@ impl Pipeline {
             pipeline: self,
             destination,
             rules: Rules {
-                is_careful: !self.closure.is_some_and(is_proven),
+                is_careful: !self.agreement.closure.is_some_and(is_proven),
                 loss_scale,
                 denominators: Denominators::OfBatch,
                 since: Watermark::now(),
@@ -102,7 +102,7 @@ impl Pipeline {
 
 /// The gradients of one update, while they are on the replicas.
 pub(crate) struct Accumulator<'a> {
-    pub(super) pipeline: &'a Pipeline,
+    pub(super) pipeline: &'a Pipeline<'a>,
     destination: &'a mut dyn Destination,
     pub(super) rules: Rules,
     /// By replica.
@@ -151,10 +151,6 @@ impl Accumulator<'_> {
     ) -> Result<Vec<R>, Error> {
         let (mesh, placement) = (&self.pipeline.engine.mesh, &*self.pipeline.placement);
         let replicas = Vec::from_iter(jobs.iter().map(|(replica, _)| *replica));
-        let mut all = Vec::from_iter(replicas.iter().map(|replica| Contribution {
-            sums: self.sums.remove(replica).unwrap_or_default(),
-            ..Contribution::default()
-        }));
         let on_replica = |replica: &Replica<'_>, (job, mut own): (J, Contribution)| {
             let result = work(replica, job, &mut own)?;
             // A peer would wait for ever for sums whose computation has failed.
@@ -173,31 +169,56 @@ impl Accumulator<'_> {
                 .map(|((at, job), own)| (at, (job, own)));
             Ok(call.apply(jobs.collect(), on_replica)?.into_iter().unzip())
         };
-        // A replica that has earlier sums and no rows now has no backward pass to send them from.
-        let may_overlap = is_last && self.sums.is_empty();
+        self.contribute(&replicas, is_last, on_replicas)
+    }
+
+    /// Has `make` add to the contributions of `replicas`, beside the reducer if they can leave early.
+    pub(super) fn contribute<R>(
+        &mut self,
+        replicas: &[usize],
+        is_last: bool,
+        make: impl FnOnce(Vec<Contribution>) -> Result<(Vec<R>, Vec<Contribution>), Error>,
+    ) -> Result<Vec<R>, Error> {
+        let Pipeline {
+            engine,
+            placement,
+            agreement,
+            ..
+        } = self.pipeline;
+        let mut all = Vec::from_iter(replicas.iter().map(|replica| Contribution {
+            sums: self.sums.remove(replica).unwrap_or_default(),
+            ..Contribution::default()
+        }));
+        // A worker that has earlier sums and no rows now has no backward pass to send them from. A group has
+        // no workers, and its processes cannot decide this by themselves.
+        let may_overlap = is_last && (self.sums.is_empty() || !agreement.call.is_alone());
         let results;
         ((results, all), self.is_reduced) = match &self.pipeline.background {
             Some(background) if may_overlap => Reducer {
-                mesh,
+                mesh: &engine.mesh,
                 placement,
                 background,
+                agreement,
+                resting: &self.sums,
                 earlier: &self.tallies,
                 loss_scale: self.rules.loss_scale,
                 destination: self.destination,
             }
-            .beside((&replicas, all), on_replicas)?,
-            _ => (on_replicas(all)?, false),
+            .beside((replicas, all), make)?,
+            _ => (make(all)?, false),
         };
-        for (replica, own) in replicas.into_iter().zip(all) {
+        for (&replica, own) in replicas.iter().zip(all) {
             self.sums.insert(replica, own.sums);
             self.tallies.extend(own.tallies);
         }
         Ok(results)
     }
 
-    /// Adds gradients that the calling thread has made.
+    /// Adds gradients that the calling thread of every process has made alike.
     pub(crate) fn add_at_home(&mut self, grads: Values) {
-        self.at_home.get_or_insert_default().add(grads, 1.0);
+        self.at_home
+            .get_or_insert_default()
+            .add(grads, 1.0 / self.pipeline.agreement.call.size() as f64);
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -209,16 +230,29 @@ impl Accumulator<'_> {
         (self.sums, self.tallies) = Default::default();
     }
 
+    /// Follows the last batch: takes in the other processes' losses, and learns whether their overlap held too.
+    pub(crate) fn end_batches(&mut self) -> Result<(), Error> {
+        let own = (std::mem::take(&mut self.tallies), self.is_reduced);
+        for (tallies, is_reduced) in self
+            .pipeline
+            .agreement
+            .call
+            .all_gather("the end of its rows", own)?
+        {
+            self.tallies.extend(tallies);
+            self.is_reduced &= is_reduced;
+        }
+        Ok(())
+    }
+
     /// The loss of all rows together.
     pub(crate) fn total(&self) -> Result<Total, Error> {
-        let (
-            Pipeline {
-                engine, closure, ..
-            },
-            total,
-        ) = (self.pipeline, Total::of(&self.tallies)?);
-        engine.proven.lock().extend(*closure);
-        Ok(total)
+        let Pipeline {
+            engine, agreement, ..
+        } = self.pipeline;
+        // A process without rows has not run its closure.
+        let closure = agreement.closure.filter(|_| !self.sums.is_empty());
+        Total::of(&self.tallies).inspect(|_| engine.proven.lock().extend(closure))
     }
 
     /// Gives the gradients to the destination.

@@ -30,6 +30,7 @@ pub(crate) enum Spread {
 pub(super) struct ShardPlan {
     /// Whether layers will be in training mode.
     pub(super) is_training: bool,
+
     min_rows: usize,
     /// Whether the shares have decided it, so that its times say something about them.
     follows_shares: bool,

@@ -5,15 +5,17 @@
 //! which is right for a moving average, and a guess for any other rule.
 
 use burn::module::Module;
-use burn::tensor::{DType, Shape, Tensor};
+use burn::tensor::{DType, Shape, Tensor, TensorData};
 
-use crate::compat::share_memory;
+use crate::compat::{host, share_memory};
 use crate::devices::Endpoint;
 use crate::error::Error;
-use crate::params::{Layout, Replacement, Values, read_state, replace_tensors};
+use crate::group::Call;
+use crate::params::{Layout, Replacement, Role, Values, read_state, replace_tensors};
 use crate::report::Content;
 use crate::tensor::{AnyTensor, Flat, Tensors, cast};
 use crate::transport::Transport;
+use crate::weights::Placement;
 
 /// All the running state of a module, in one tensor of a type that holds each part exactly.
 #[derive(Clone)]
@@ -66,6 +68,60 @@ impl Packed {
         let [before, after] = [before, after].map(|state| AnyTensor::from(Self::new(state).values));
         let is_same = transport.read_number(before.equals(after), endpoint)? == 1.0;
         Ok((!is_same).then(|| Self::new(state)))
+    }
+
+    /// The state that all processes of `call` have left, if any has changed it. This one has left `own` after
+    /// so many rows, and `module` has the state that all began with.
+    pub(super) fn of_group<M: Module>(
+        call: &Call,
+        (own, rows): (&NewState, usize),
+        module: &M,
+        (placement, transport): (&Placement, &Transport),
+    ) -> Result<Option<Self>, Error> {
+        let (layout, home) = (&placement.layout, placement.topology.home());
+        if call.is_alone() || !layout.has(Role::Statistic) {
+            return Ok(None);
+        }
+        let download = |state: Vec<(usize, AnyTensor)>| match state.is_empty() {
+            true => Ok((Vec::new(), Vec::new())),
+            false => {
+                let Self { forms, values } = Self::new(state);
+                transport
+                    .read_from(values, home)
+                    .map(|data| (forms, vec![data]))
+            }
+        };
+        let parts = own
+            .0
+            .iter()
+            .enumerate()
+            .filter_map(|(at, part)| Some((at, part.clone()?)));
+        let (forms, data) = download(parts.collect())?;
+        // On the CPU, so that processes on unlike devices get the same bits.
+        let cpu = host().unwrap_or_else(|| home.device.clone());
+        let on_cpu = |forms, mut data: Vec<TensorData>| {
+            let values = AnyTensor::from_data(data.pop()?, &cpu).into_flat();
+            Some(Self { forms, values })
+        };
+        let mut blend = Blend::default();
+        for ((forms, rows), data) in
+            call.all_gather_parcels("its running state", ((forms, rows), data))?
+        {
+            blend.add(on_cpu(forms, data), rows)?;
+        }
+        if blend.touched.is_some() && blend.untouched_rows > 0 {
+            let (forms, data) = download(read_state(module, layout))?;
+            blend.add(on_cpu(forms, data), blend.untouched_rows)?;
+        }
+        let upload = |(Self { forms, values }, _)| {
+            let values = transport
+                .drivers
+                .devices
+                .upload(values.into_data(), home)
+                .into_flat();
+            Self { forms, values }
+        };
+        Ok(blend.touched.map(upload))
     }
 
     pub(super) fn send(

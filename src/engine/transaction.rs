@@ -18,16 +18,18 @@ use burn::module::Module;
 use burn::tensor::DType;
 
 use super::Engine;
+use super::agreement::Agreement;
 use super::plan::{ShardPlan, Spread};
 use super::replica::{Done, Replica};
 use super::running_state::{Blend, NewState, Packed};
-use crate::batch::{Gather, Measure, Scatter, Shard, Split, Tracking, join};
+use crate::batch::{Gather, Measure, Scatter, Shard, Split, Tracking, join, join_processes};
 use crate::compat::Watermark;
 use crate::devices::Endpoint;
 use crate::error::{Error, catch_stage};
+use crate::group::Call;
 use crate::params::{Role, Values, read_state};
 use crate::report::Stage;
-use crate::runtime::{Booking, Graphs, HOME, Member, Rendezvous};
+use crate::runtime::{Booking, Graphs, HOME, Member, Peers, Rendezvous};
 use crate::tensor::Tensors;
 use crate::weights::{Leaves, Placement, WeightCache};
 
@@ -53,7 +55,10 @@ pub(crate) struct Transaction<'a> {
     /// The devices that it has work for.
     ranks: Vec<Endpoint>,
     graphs: Graphs,
-    /// The weight of all shards together.
+    /// The call of its group, and those of its processes that have rows of this batch.
+    pub(crate) group: Call,
+    peers: Peers,
+    /// The weight of all shards together. With micro-batches, which go by it, that is in all processes.
     pub(crate) weight: f64,
     /// The time that each replica has computed for.
     compute: Vec<Duration>,
@@ -120,10 +125,40 @@ impl<'a> Transaction<'a> {
             new_state: NewState::default(),
             since,
             graphs,
+            group: Call::default(),
+            peers: Peers::default(),
             weight,
             placement,
         };
         Ok((transaction, jobs))
+    }
+
+    /// Makes its rows a part of the group's batch of this `index`.
+    pub(crate) fn join(&mut self, agreement: &Agreement, index: usize) -> Result<(), Error> {
+        if agreement.call.is_alone() {
+            return Ok(());
+        }
+        let (call, entries) = (agreement.with_batch(index), &self.placement.layout.entries);
+        let normalises = self.placement.layout.training_batch_norm.is_some();
+        if normalises && self.rows() == 1 && !call.is_alone() {
+            return Err(Error::config(
+                "its batch has one row, which BatchNorm turns into zeros; give each process two or \
+                 more, or use `SyncBatchNorm`",
+            ));
+        }
+        if self.graphs == Graphs::InPieces {
+            self.weight = call
+                .all_gather("its micro-batches", self.weight)?
+                .iter()
+                .sum();
+        }
+        let ids = entries.iter().map(|entry| entry.id).collect();
+        (self.group, self.peers) = (agreement.call.clone(), Peers { call, ids });
+        Ok(())
+    }
+
+    fn rows(&self) -> usize {
+        self.plan.rows.iter().sum()
     }
 
     /// Runs `work` for each job on its replica's threads, and waits for them all.
@@ -135,7 +170,12 @@ impl<'a> Transaction<'a> {
         let Engine { mesh, planner, .. } = self.engine;
         let is_timed = planner.is_adaptive || mesh.transport.meter.is_on();
         let takes_turns = self.engine.is_repeatable;
-        let rendezvous = Rendezvous::new(jobs.len(), self.graphs, takes_turns, &mesh.transport);
+        let rendezvous = Rendezvous::new(
+            (jobs.len(), self.peers.clone()),
+            self.graphs,
+            takes_turns,
+            &mesh.transport,
+        );
         let numbered = jobs.into_iter().enumerate();
         let numbered = numbered.map(|(index, (replica, job))| (replica, (index, job)));
         let run = |replica, (index, job)| {
@@ -176,7 +216,7 @@ impl<'a> Transaction<'a> {
             touched.extend(done.state.touched.map(|state| (done.endpoint, state)));
         }
         if touched.is_empty() {
-            return Ok(outputs);
+            return self.share_state(module).map(|()| outputs);
         }
         self.leave_state(|call| {
             let (layout, topology) = (&call.placement.layout, &call.placement.topology);
@@ -195,7 +235,18 @@ impl<'a> Transaction<'a> {
             }
             Ok(blend.touched.map(|(state, _)| state))
         })?;
-        Ok(outputs)
+        self.share_state(module).map(|()| outputs)
+    }
+
+    /// Combines the running state that it has left with that of the other processes.
+    fn share_state<M: Module>(&mut self, module: &M) -> Result<(), Error> {
+        if self.group.is_alone() {
+            return Ok(());
+        }
+        self.leave_state(|call| {
+            let on = (&*call.placement, &*call.engine.mesh.transport);
+            Packed::of_group(&call.group, (&call.new_state, call.rows()), module, on)
+        })
     }
 
     /// A replica of `module` that goes on from the running state which the others have left.
@@ -219,7 +270,8 @@ impl<'a> Transaction<'a> {
                 !call.plan.is_training,
                 on,
             )
-        })
+        })?;
+        self.share_state(replica)
     }
 
     /// Has the call leave the running state that `make` gives, if it gives any.
@@ -256,6 +308,14 @@ impl<'a> Transaction<'a> {
         let home = &placement.topology.home().device;
         self.stage(Stage::Gather, || {
             join(shards, home, tracking, placement.converts_ints, transport)
+        })
+    }
+
+    /// Joins `output`, which is gathered, with those of the other processes. Its own part stays in its graph.
+    pub(crate) fn gather_in_group<O: Gather>(&self, output: O, weight: f64) -> Result<O, Error> {
+        let (home, transport) = (self.placement.topology.home(), &self.engine.mesh.transport);
+        self.stage(Stage::Gather, || {
+            join_processes((output, self.rows(), weight), &self.group, home, transport)
         })
     }
 

@@ -1,35 +1,13 @@
 //! Combining a tensor over the replicas, from inside each.
 
-use std::hash::Hash;
+use burn::tensor::Tensor;
 
-use burn::tensor::{Tensor, TensorData};
-
+use crate::group::Reduce;
 use crate::runtime::{Graphs, Member, Topic, or_abort};
 use crate::tensor::with_context;
 
-/// How [`all_reduce`] combines the replicas' tensors, element by element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Reduce {
-    /// Their sum.
-    Sum,
-    /// The least.
-    Min,
-    /// The greatest.
-    Max,
-}
-
-impl Reduce {
-    fn combine(self, a: f64, b: f64) -> f64 {
-        match self {
-            Self::Min if !a.is_nan() && !b.is_nan() => a.min(b),
-            Self::Max if !a.is_nan() && !b.is_nan() => a.max(b),
-            _ => a + b,
-        }
-    }
-}
-
-/// In a replica, `tensor` combined over all replicas of the call, without a gradient. Anywhere else,
-/// `tensor` itself.
+/// In a replica, `tensor` combined over all replicas of the call, in every process of its group, without a
+/// gradient. Anywhere else, `tensor` itself.
 ///
 /// With it, a running state follows the whole batch as it would on one device:
 ///
@@ -62,19 +40,12 @@ pub fn all_reduce<const D: usize>(tensor: Tensor<D>, op: Reduce) -> Tensor<D> {
         "`all_reduce` needs the whole batch at once; drop `with_micro_batch`"
     );
     let (device, dtype, shape) = (tensor.device(), tensor.dtype(), tensor.shape());
-    if rendezvous.size == 1 {
+    if rendezvous.is_of_one() {
         return with_context(tensor.without_autodiff(), &device);
     }
 
     let own = or_abort(rendezvous.transport.read_from(tensor, &member.endpoint));
-    let topic = Topic::AllReduce(format!("{op:?}"), shape.clone());
-    let combined = member.exchange(topic, own, |all: Vec<TensorData>| {
-        let mut values: Vec<f64> = all[0].iter().collect();
-        for other in &all[1..] {
-            let pairs = values.iter_mut().zip(other.iter());
-            pairs.for_each(|(value, other)| *value = op.combine(*value, other));
-        }
-        TensorData::new(values, shape).convert_dtype(dtype)
-    });
+    let topic = Topic::AllReduce(format!("{op:?}"), shape);
+    let combined = member.exchange_in_group(topic, own, |all| op.combine(&all));
     Tensor::from_data(combined, (&device, dtype))
 }

@@ -4,6 +4,6 @@ mod all_reduce;
 #[cfg(feature = "flex")]
 mod sync_norm;
 
-pub use all_reduce::{Reduce, all_reduce};
+pub use all_reduce::all_reduce;
 #[cfg(feature = "flex")]
 pub use sync_norm::SyncBatchNorm;

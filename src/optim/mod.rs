@@ -8,11 +8,13 @@
 //! | `owners` | taking tensors to the owners of their parts, and back |
 //! | `task` | the step on one part |
 //! | `state`, `part_state` | the optimizer's state, part by part |
+//! | `sharing` | that state among the processes of a group |
 
 mod clip;
 mod owners;
 mod part_state;
 mod parts;
+mod sharing;
 mod state;
 mod task;
 mod update;

@@ -1,12 +1,14 @@
 //! Taking tensors to the owners of their parts, and back.
 
+use std::collections::HashSet;
+
 use burn::module::Module;
 use burn::tensor::DType;
 
 use super::parts::{Part, by_parameter};
 use crate::collective::{Addends, Collective, Owned, RankedSums, Summand};
 use crate::error::Error;
-use crate::params::{Role, read};
+use crate::params::read;
 use crate::report::Content;
 use crate::runtime::{Executor, HOME};
 use crate::tensor::wide;
@@ -44,9 +46,8 @@ impl<'a> Owners<'a> {
     ) -> Result<Vec<AnyTensor>, Error> {
         let Executor { mesh, topology, .. } = self.executor;
         let away = cache.copies((module, &topology.all()), placement, mesh)?;
-        let at_home = read(module, false, |entry| {
-            placement.layout.entries[entry].role == Role::Trainable
-        });
+        let wanted = HashSet::<_>::from_iter(self.parts.iter().map(|part| part.of.entry));
+        let at_home = read(module, false, |entry| wanted.contains(&entry));
         let value = |part: &&Part| match part.rank {
             HOME => at_home[part.of.entry].clone().map(AnyTensor::from),
             rank => away[&rank][part.of.entry].clone(),
@@ -70,15 +71,20 @@ impl<'a> Owners<'a> {
         Ok(values)
     }
 
-    /// Takes each part of these tensors, which are at home and listed by entry, to its owner.
+    /// Takes each part of these tensors, which are at home and listed by entry, to its owner. Each is a whole
+    /// parameter, or its span.
     pub(crate) fn scatter(
         &self,
         all: &[Option<Flat>],
         content: Content,
     ) -> Result<Vec<AnyTensor>, Error> {
         let cut = |part: &&Part| {
-            let whole = all[part.of.entry].clone().expect("each part has a tensor");
-            AnyTensor::from(whole).slice(part.range.clone())
+            let tensor =
+                AnyTensor::from(all[part.of.entry].clone().expect("each part has a tensor"));
+            match tensor.len() == part.of.span.len() {
+                true => tensor.slice(part.of.in_span(&part.range)),
+                false => tensor.slice(part.range.clone()),
+            }
         };
         let parts = self.owned(self.parts.iter().map(cut).collect());
         self.collective().scatter(parts, content)
@@ -115,7 +121,7 @@ impl<'a> Owners<'a> {
         Ok(self.join(values.into_iter().map(|value| vec![value]).collect()))
     }
 
-    /// Makes parameters from the copies of each part.
+    /// Makes spans from the copies of each part.
     fn join(&self, copies: Vec<Vec<AnyTensor>>) -> Vec<Updated> {
         let mut copies = copies.into_iter();
         let join = |parts: &[&Part]| {

@@ -7,7 +7,7 @@
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::ModuleOptimizer;
-use burn::tensor::{DType, Device, Shape};
+use burn::tensor::{DType, Device};
 
 use super::parts::Part;
 use crate::compat::{SavedState, loaded_type, step_parameter};
@@ -92,10 +92,7 @@ impl PartState {
         let place = host.as_ref().unwrap_or(own);
         self.location = Location::On(place.clone());
         let (of, dtype) = (&part.of, self.dtype.unwrap_or(value.dtype()));
-        let shape = match part.is_whole() {
-            true => of.shape.clone(),
-            false => Shape::new([part.range.len()]),
-        };
+        let shape = of.shape_of(&part.range);
         let step = |value| {
             let send = |tensor| {
                 transport

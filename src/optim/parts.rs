@@ -8,13 +8,11 @@ use std::ops::Range;
 use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Shape};
 
-use crate::collective::balance;
+use crate::collective::{GRAIN, balance};
 use crate::engine::into_buckets;
-use crate::params::{Role, places, visited_tensors};
-use crate::weights::Placement;
-
-/// Cuts fall on multiples of this many elements, where a GPU can slice without a copy.
-const GRAIN: usize = 256;
+use crate::error::Error;
+use crate::params::{Layout, Role, places, visited_tensors};
+use crate::runtime::Topology;
 
 /// Replicas of one rank share its memory, so a cut among them pays only if it saves time.
 const SMALLEST_CUT_IN_A_RANK: usize = 1 << 17;
@@ -26,7 +24,7 @@ const SMALL: usize = 25;
 const SLACK: usize = 50;
 
 /// A trainable parameter.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Parameter {
     /// The index of its entry.
     pub(crate) entry: usize,
@@ -34,6 +32,52 @@ pub(crate) struct Parameter {
     pub(crate) path: String,
     pub(crate) shape: Shape,
     pub(crate) dtype: DType,
+    /// The elements that this process updates.
+    pub(super) span: Range<usize>,
+}
+
+impl Parameter {
+    /// Those of `module`, each with all its elements.
+    pub(super) fn all<M: Module>(module: &M, layout: &Layout) -> Vec<Self> {
+        let found = layout
+            .entries
+            .iter()
+            .zip(places(module))
+            .zip(visited_tensors(module));
+        (found.enumerate())
+            .filter(|(_, ((entry, _), _))| entry.role == Role::Trainable)
+            .map(|(index, ((entry, place), visited))| Self {
+                entry: index,
+                id: entry.id,
+                path: place.path,
+                shape: visited.tensor.shape(),
+                dtype: entry.dtype,
+                span: 0..entry.len,
+            })
+            .collect()
+    }
+
+    /// The shape in which an optimizer sees these elements of it.
+    pub(super) fn shape_of(&self, range: &Range<usize>) -> Shape {
+        match range.len() == self.shape.num_elements() {
+            true => self.shape.clone(),
+            false => Shape::new([range.len()]),
+        }
+    }
+
+    /// These elements of it, counted from the start of its span.
+    pub(super) fn in_span(&self, range: &Range<usize>) -> Range<usize> {
+        range.start - self.span.start..range.end - self.span.start
+    }
+
+    pub(super) fn resized(&self) -> Error {
+        Error::config(format!(
+            "the optimizer has state of another shape for `{}`, which is now {:?}; give a \
+             parameter a new `ParamId` when you resize it",
+            self.path,
+            self.shape.as_slice()
+        ))
+    }
 }
 
 /// Some elements of a flattened parameter, and their owner.
@@ -52,10 +96,6 @@ impl Part {
     pub(crate) fn key(&self) -> PartKey {
         (self.of.id, self.range.clone())
     }
-
-    pub(super) fn is_whole(&self) -> bool {
-        self.range.len() == self.of.shape.num_elements()
-    }
 }
 
 /// The parts of each parameter, which are next to each other.
@@ -63,33 +103,18 @@ pub(super) fn by_parameter<'a, 'p>(parts: &'a [&'p Part]) -> impl Iterator<Item 
     parts.chunk_by(|a, b| a.of.entry == b.of.entry)
 }
 
-/// The parts of all trainable parameters, in the order of the layout and then of their elements.
+/// The parts of the spans of `parameters`, in the order of the layout and then of their elements.
 ///
 /// If gradients travel in several `buckets`, each of those is dealt out evenly, so that it keeps all links
 /// busy. They are taken to follow the layout backwards; if they do not, that only costs time.
-pub(super) fn divide<M: Module>(
-    module: &M,
-    (placement, buckets): (&Placement, usize),
+pub(super) fn divide(
+    parameters: &[Parameter],
+    (topology, buckets): (&Topology, usize),
     mut can_cut: impl FnMut(&Parameter) -> bool,
 ) -> Vec<Part> {
-    let (entries, topology) = (&placement.layout.entries, &placement.topology);
-    let found = entries
-        .iter()
-        .zip(places(module))
-        .zip(visited_tensors(module));
-    let parameters: Vec<_> = (found.enumerate())
-        .filter(|(_, ((entry, _), _))| entry.role == Role::Trainable)
-        .map(|(index, ((entry, place), visited))| Parameter {
-            entry: index,
-            id: entry.id,
-            path: place.path,
-            shape: visited.tensor.shape(),
-            dtype: entry.dtype,
-        })
-        .collect();
-    let whole = parameters.iter().enumerate().map(|(index, of)| Span {
+    let whole = parameters.iter().enumerate().map(|(index, of)| Run {
         index,
-        range: 0..of.shape.num_elements(),
+        range: of.span.clone(),
         width: of.dtype.size(),
     });
 
@@ -103,15 +128,15 @@ pub(super) fn divide<M: Module>(
     } else {
         1
     };
-    let mut deal = |spans, bins, smallest| {
-        deal(spans, bins, |span| {
-            span.range.len() >= smallest && can_cut(&parameters[span.index])
+    let mut deal = |runs, bins, smallest| {
+        deal(runs, bins, |run| {
+            run.range.len() >= smallest && can_cut(&parameters[run.index])
         })
     };
     let mut hands = vec![Vec::new(); hosts.len()];
-    for bucket in into_buckets(whole.rev().collect(), Span::bytes, buckets) {
+    for bucket in into_buckets(whole.rev().collect(), Run::bytes, buckets) {
         // The emptiest so far gets the most.
-        hands.sort_by_cached_key(|hand: &Vec<Span>| load(hand));
+        hands.sort_by_cached_key(|hand: &Vec<Run>| load(hand));
         let mut dealt = deal(bucket, hosts.len(), 2 * GRAIN);
         dealt.sort_by_cached_key(|hand| std::cmp::Reverse(load(hand)));
         hands
@@ -123,9 +148,9 @@ pub(super) fn divide<M: Module>(
     for (hand, (rank, replicas)) in hands.into_iter().zip(hosts) {
         let hands = deal(hand, replicas.len(), SMALLEST_CUT_IN_A_RANK);
         for (hand, replica) in hands.into_iter().zip(replicas) {
-            parts.extend(hand.into_iter().map(|span| Part {
-                of: parameters[span.index].clone(),
-                range: span.range,
+            parts.extend(hand.into_iter().map(|run| Part {
+                of: parameters[run.index].clone(),
+                range: run.range,
                 replica,
                 rank,
             }));
@@ -136,43 +161,43 @@ pub(super) fn divide<M: Module>(
 }
 
 #[derive(Clone, Debug)]
-struct Span {
+struct Run {
     index: usize,
     range: Range<usize>,
     /// The bytes of one element.
     width: usize,
 }
 
-impl Span {
+impl Run {
     fn bytes(&self) -> usize {
         self.range.len() * self.width
     }
 }
 
-fn load(hand: &[Span]) -> usize {
-    hand.iter().map(Span::bytes).sum()
+fn load(hand: &[Run]) -> usize {
+    hand.iter().map(Run::bytes).sum()
 }
 
-/// Deals `spans` into `bins` hands of about equal size, with at most `bins - 1` cuts.
-fn deal(spans: Vec<Span>, bins: usize, mut can_cut: impl FnMut(&Span) -> bool) -> Vec<Vec<Span>> {
-    let sizes = |spans: &[Span]| Vec::from_iter(spans.iter().map(Span::bytes));
-    let deal_whole = |spans: Vec<Span>| {
+/// Deals `runs` into `bins` hands of about equal size, with at most `bins - 1` cuts.
+fn deal(runs: Vec<Run>, bins: usize, mut can_cut: impl FnMut(&Run) -> bool) -> Vec<Vec<Run>> {
+    let sizes = |runs: &[Run]| Vec::from_iter(runs.iter().map(Run::bytes));
+    let deal_whole = |runs: Vec<Run>| {
         let mut hands = vec![Vec::new(); bins];
-        for (bin, span) in balance(&sizes(&spans), bins).into_iter().zip(spans) {
-            hands[bin].push(span);
+        for (bin, run) in balance(&sizes(&runs), bins).into_iter().zip(runs) {
+            hands[bin].push(run);
         }
         hands
     };
-    let even = load(&spans).div_ceil(bins);
-    let uncut = deal_whole(spans.clone());
+    let even = load(&runs).div_ceil(bins);
+    let uncut = deal_whole(runs.clone());
     if uncut.iter().all(|hand| load(hand) <= even + even / SLACK) {
         return uncut;
     }
 
     let (large, small): (Vec<_>, _) =
-        (spans.into_iter()).partition(|span| span.bytes() > even / SMALL && can_cut(span));
+        (runs.into_iter()).partition(|run| run.bytes() > even / SMALL && can_cut(run));
     let mut hands = deal_whole(small);
-    // The large spans are poured into the emptiest hands, until those are level.
+    // The large runs are poured into the emptiest hands, until those are level.
     hands.sort_by_cached_key(|hand| load(hand));
     let mut left = load(&large);
     let mut large = Vec::from_iter(large.into_iter().rev());
@@ -186,18 +211,18 @@ fn deal(spans: Vec<Span>, bins: usize, mut can_cut: impl FnMut(&Span) -> bool) -
         let level = (left + loads[bin..].iter().sum::<usize>()).div_ceil(loads.len() - bin);
         let mut room = level.saturating_sub(loads[bin]);
         let is_last = bin + 1 == loads.len();
-        while let Some(mut span) = large.pop_if(|_| is_last || room > level / SLACK / bins) {
-            let fits = room.div_ceil(span.width).next_multiple_of(GRAIN);
-            if !is_last && span.bytes() > room + level / SLACK && fits < span.range.len() {
-                let cut = span.range.start + fits;
-                large.push(Span {
-                    range: cut..span.range.end,
-                    ..span
+        while let Some(mut run) = large.pop_if(|_| is_last || room > level / SLACK / bins) {
+            let fits = room.div_ceil(run.width).next_multiple_of(GRAIN);
+            if !is_last && run.bytes() > room + level / SLACK && fits < run.range.len() {
+                let cut = run.range.start + fits;
+                large.push(Run {
+                    range: cut..run.range.end,
+                    ..run
                 });
-                span.range.end = cut;
+                run.range.end = cut;
             }
-            (room, left) = (room.saturating_sub(span.bytes()), left - span.bytes());
-            hand.push(span);
+            (room, left) = (room.saturating_sub(run.bytes()), left - run.bytes());
+            hand.push(run);
         }
     }
     hands
@@ -210,14 +235,14 @@ mod tests {
 
     use super::*;
 
-    fn dealt(lens: &[usize], bins: usize, can_cut: impl Fn(usize) -> bool) -> Vec<Vec<Span>> {
-        let span = |(index, &len)| Span {
+    fn dealt(lens: &[usize], bins: usize, can_cut: impl Fn(usize) -> bool) -> Vec<Vec<Run>> {
+        let run = |(index, &len)| Run {
             index,
             range: 0..len,
             width: 4,
         };
-        let spans = lens.iter().enumerate().map(span).collect();
-        deal(spans, bins, |span| can_cut(span.index))
+        let runs = lens.iter().enumerate().map(run).collect();
+        deal(runs, bins, |run| can_cut(run.index))
     }
 
     #[test]
@@ -236,11 +261,11 @@ mod tests {
         let check = |(lens, bins, cuts_all): (Vec<usize>, usize, bool)| {
             let can_cut = |index: usize| cuts_all || index.is_multiple_of(2);
             let hands = dealt(&lens, bins, can_cut);
-            let mut spans = Vec::from_iter(hands.iter().flatten());
-            prop_assert!(spans.len() < lens.len() + bins);
-            spans.sort_by_key(|span| (span.index, span.range.start));
+            let mut runs = Vec::from_iter(hands.iter().flatten());
+            prop_assert!(runs.len() < lens.len() + bins);
+            runs.sort_by_key(|run| (run.index, run.range.start));
             let mut ends = vec![0; lens.len()];
-            for Span { index, range, .. } in spans {
+            for Run { index, range, .. } in runs {
                 prop_assert!(range.start == ends[*index] && range.start.is_multiple_of(GRAIN));
                 prop_assert!(can_cut(*index) || range.len() == lens[*index]);
                 ends[*index] = range.end;
@@ -248,7 +273,7 @@ mod tests {
             prop_assert_eq!(&ends, &lens);
             let even = lens.iter().sum::<usize>() / bins;
             for hand in hands.iter().filter(|_| cuts_all) {
-                let len: usize = hand.iter().map(|span| span.range.len()).sum();
+                let len: usize = hand.iter().map(|run| run.range.len()).sum();
                 prop_assert!(len <= even + even / 10 + GRAIN, "{len} against {even}");
             }
             Ok(())

@@ -2,7 +2,7 @@
 //!
 //! When a parameter is cut in other places than before, its state is joined and cut in host memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
@@ -12,10 +12,14 @@ use burn::tensor::Shape;
 
 use super::part_state::{Location, PartState};
 use super::parts::{Parameter, Part, PartKey, by_parameter, divide};
+use super::sharing::Sharing;
 use super::task::Stepped;
-use crate::compat::{SavedState, check_loading, is_elementwise, split_off};
+use crate::collective::Division;
+use crate::compat::{SavedState, check_loading, is_elementwise, split_off, trial_steps};
 use crate::devices::{Endpoint, distinct};
 use crate::error::{Error, catch};
+use crate::group::{Call, ProcessGroup};
+use crate::params::Layout;
 use crate::transport::Transport;
 use crate::weights::Placement;
 
@@ -32,12 +36,15 @@ pub(crate) struct OptimizerState {
     /// The parts as they were last divided, and for which placement.
     parts: (Weak<Placement>, Arc<[Part]>),
     can_cut: HashMap<ParamId, bool>,
+    /// `None` while this process has all of it.
+    sharing: Option<Arc<Sharing>>,
 }
 
+/// That of this process's span of a parameter.
 #[derive(Clone)]
 struct ParameterState {
     shape: Shape,
-    /// In order. There is one part, with the parameter's shape, or there are several flat ones.
+    /// In order. There is one part, with that shape, or there are several flat ones.
     parts: Vec<(Range<usize>, PartState)>,
 }
 
@@ -51,6 +58,7 @@ impl OptimizerState {
             stepped: HashMap::new(),
             parts: Default::default(),
             can_cut: HashMap::new(),
+            sharing: None,
         }
     }
 
@@ -61,7 +69,7 @@ impl OptimizerState {
         }
     }
 
-    /// All of it, as the plain optimizer would record it.
+    /// All that this process has of it, as the plain optimizer would record it.
     pub(crate) fn save(&self) -> Result<SavedState, Error> {
         let mut all = self.saved.clone();
         if let Some(given) = &self.given {
@@ -78,22 +86,107 @@ impl OptimizerState {
         self.stepped.values().flat_map(ParameterState::holders)
     }
 
-    /// The parts of the trainable parameters of `module`.
+    /// The group that shares it.
+    pub(crate) fn group(&self) -> Option<&ProcessGroup> {
+        self.sharing.as_ref().map(|sharing| &sharing.group)
+    }
+
+    pub(super) fn division(&self) -> Option<Arc<Division>> {
+        self.sharing
+            .as_ref()
+            .map(|sharing| sharing.division.clone())
+    }
+
+    /// All of it, from what [`save`](Self::save) has given in each process, for those that `wants` it.
+    pub(crate) fn gather(
+        &self,
+        (group, call): (&ProcessGroup, &Call),
+        own: SavedState,
+        wants: impl Fn(usize) -> bool,
+    ) -> Result<SavedState, Error> {
+        match &self.sharing {
+            None => Ok(own),
+            Some(sharing) if sharing.group == *group => sharing.gather(call, own, wants),
+            Some(_) => Err(Error::config(
+                "the optimizer's state is shared by another group than the model's; carry it over \
+                 through a checkpoint, or through `to_record` and `load_record`",
+            )),
+        }
+    }
+
+    /// This process's parts of the trainable parameters of `module`.
     pub(crate) fn divide<M: Module>(
         &mut self,
         module: &M,
         (placement, buckets): (&Arc<Placement>, usize),
-    ) -> Arc<[Part]> {
+        group: (&ProcessGroup, &Call),
+    ) -> Result<Arc<[Part]>, Error> {
         if !self.parts.0.ptr_eq(&Arc::downgrade(placement)) {
-            let can_cut = |of: &Parameter| {
-                let (name, ndim) = ((of.id, &*of.path), of.shape.num_dims());
-                let test = || is_elementwise(&self.blank, name, ndim, of.dtype);
-                *self.can_cut.entry(of.id).or_insert_with(test)
-            };
-            let parts = divide(module, (placement, buckets), can_cut);
+            let mut parameters = Parameter::all(module, &placement.layout);
+            if !group.0.is_alone() || self.sharing.is_some() {
+                let division = self.share(&parameters, &placement.layout, group)?;
+                let own = |of: Parameter| {
+                    Some(Parameter {
+                        span: division.span(of.entry, group.0.rank())?,
+                        ..of
+                    })
+                };
+                parameters = parameters.into_iter().filter_map(own).collect();
+            }
+            let parts = divide(&parameters, (&placement.topology, buckets), |of| {
+                self.can_cut(of)
+            });
             self.parts = (Arc::downgrade(placement), parts.into());
         }
-        self.parts.1.clone()
+        Ok(self.parts.1.clone())
+    }
+
+    fn can_cut(&mut self, of: &Parameter) -> bool {
+        let (name, ndim) = ((of.id, &*of.path), of.shape.num_dims());
+        let test = || is_elementwise(&self.blank, name, ndim, of.dtype);
+        *self.can_cut.entry(of.id).or_insert_with(test)
+    }
+
+    /// Divides `parameters` among the processes. If that is news, the state moves, in all of them or in none.
+    fn share(
+        &mut self,
+        parameters: &[Parameter],
+        layout: &Layout,
+        (group, call): (&ProcessGroup, &Call),
+    ) -> Result<Arc<Division>, Error> {
+        let cuts = parameters.iter().filter(|of| self.can_cut(of));
+        let cuts: HashSet<_> = cuts.map(|of| of.entry).collect();
+        let new = Sharing {
+            group: group.clone(),
+            parameters: parameters.to_vec(),
+            division: Arc::new(Division::new(&layout.entries, group.size(), |entry| {
+                cuts.contains(&entry)
+            })),
+        };
+        let division = new.division.clone();
+        if self.sharing.as_deref() != Some(&new) {
+            let fact = |of: &Parameter| match cuts.contains(&of.entry) {
+                true => {
+                    let result = trial_steps(&self.blank, (of.id, &of.path));
+                    format!(
+                        "an optimizer for `{}` whose trial steps end at {result:.4?}",
+                        of.path
+                    )
+                }
+                false => format!("an optimizer for `{}` that needs it whole", of.path),
+            };
+            let facts = Vec::from_iter(parameters.iter().map(fact));
+            call.agree(
+                "a new optimizer",
+                (&facts, "give all processes the same optimizer"),
+                (),
+            )?;
+            let own = new.keep_own(self.gather((group, call), self.save()?, |_| true)?)?;
+            call.vote()?;
+            (self.saved, self.given, self.sharing) = (own, None, Some(Arc::new(new)));
+            self.stepped.clear();
+        }
+        Ok(division)
     }
 
     /// Gives each of `parts` a state of its own, for a step on `ranks`. A failure loses nothing.
@@ -114,10 +207,9 @@ impl OptimizerState {
                 (None, Some(given)) => PartState::new(&given, Location::Unknown),
                 (None, None) => PartState::new(&self.blank, Location::Nowhere),
             };
-            let all = 0..of.shape.num_elements();
             let state = ParameterState {
-                shape: of.shape.clone(),
-                parts: vec![(all, whole)],
+                shape: of.shape_of(&of.span),
+                parts: vec![(of.span.clone(), whole)],
             };
             self.stepped.insert(of.id, state);
         }
@@ -127,7 +219,7 @@ impl OptimizerState {
         transport.sync(holders.filter(|holder| !ranks.contains(holder)))?;
         for parts in by_parameter(parts) {
             let (of, old) = (&parts[0].of, &self.stepped[&parts[0].of.id]);
-            if old.shape != of.shape
+            if old.shape != of.shape_of(&of.span)
                 || !parts
                     .iter()
                     .map(|part| &part.range)
@@ -200,26 +292,25 @@ impl ParameterState {
     /// The same state in these parts.
     fn cut(&self, parts: &[&Part], blank: &ModuleOptimizer) -> Result<Self, Error> {
         let (of, whole) = (&parts[0].of, self.save()?);
-        let ranges = Vec::from_iter(parts.iter().map(|part| part.range.clone()));
+        let (shape, ranges) = (
+            of.shape_of(&of.span),
+            parts.iter().map(|part| part.range.clone()),
+        );
         let cut = match parts {
             [_] => Some(vec![whole]),
-            _ => whole.cut(&of.shape, &ranges),
+            _ => whole.cut(
+                &shape,
+                &Vec::from_iter(ranges.clone().map(|range| of.in_span(&range))),
+            ),
         };
-        let cut = cut.ok_or_else(|| {
-            Error::config(format!(
-                "the optimizer has state of another shape for `{}`, which is now {:?}; give a \
-                 parameter a new `ParamId` when you resize it",
-                of.path,
-                of.shape.as_slice()
-            ))
-        })?;
+        let cut = cut.ok_or_else(|| of.resized())?;
         let state = |saved: SavedState| match saved.is_empty() {
             true => PartState::new(blank, Location::Nowhere),
             false => PartState::new(blank, Location::Saved(saved)),
         };
         Ok(Self {
-            shape: of.shape.clone(),
-            parts: ranges.into_iter().zip(cut.into_iter().map(state)).collect(),
+            shape,
+            parts: ranges.zip(cut.into_iter().map(state)).collect(),
         })
     }
 }

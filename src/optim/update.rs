@@ -3,23 +3,27 @@
 //! It is made on copies, and nothing is put in place here. So a failure loses nothing. With overlap, a bucket
 //! is stepped on and its weights are sent while the backward pass still runs. If a later bucket shows that
 //! the update is to be clipped or skipped, that has only cost the work.
+//!
+//! In a group, the parts are those of this process's spans. Gradients come to it from the other processes
+//! before they go to their owners, and new weights go to the others from the home.
+
+use std::collections::HashMap;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::DType;
 
-use super::clip::Clip;
-use super::clip::squares;
+use super::clip::{Clip, squares};
 use super::owners::Owners;
 use super::state::OptimizerState;
 use super::task::{Stepped, Task, step_all};
-use crate::collective::{Addends, RankedSums};
+use crate::collective::{Across, Addends, LateGather, RankedSums};
 use crate::engine::Destination;
 use crate::error::Error;
+use crate::group::Call;
 use crate::params::Values;
 use crate::report::{Content, Stage};
 use crate::runtime::{Executor, HOME};
-use crate::tensor::cast;
-use crate::tensor::{AnyTensor, Tensors};
+use crate::tensor::{AnyTensor, Flat, Tensors, cast};
 use crate::weights::{Placement, Updated};
 
 /// Sees the parts of each bucket once their gradients have reached their owners. It may see a part again,
@@ -38,6 +42,8 @@ pub(crate) struct ShardedUpdate<'o, 'a> {
     pub(crate) compute_dtype: Option<DType>,
     pub(crate) clip: Clip,
     pub(crate) observer: Option<Observer<'o, 'a>>,
+    /// `None` if the process is alone.
+    across: Option<Across<'a>>,
     buckets: Vec<Bucket<'a>>,
 }
 
@@ -54,14 +60,19 @@ struct Bucket<'a> {
 #[derive(Default)]
 pub(crate) struct NewWeights<'a> {
     pub(crate) parts: Vec<Stepped<'a>>,
-    /// In the compute type, on every rank.
+    /// In the compute type, on every rank. In a group they are at home alone.
     pub(crate) everywhere: Vec<Updated>,
     /// If that is another type, in their own too, at home.
     pub(crate) masters: Vec<Updated>,
+    /// In place of both, if they are to arrive during the next call.
+    pub(crate) late: Option<LateGather>,
 }
 
 impl Destination for ShardedUpdate<'_, '_> {
     fn reduce(&mut self, sums: RankedSums) -> Result<(), Error> {
+        if let Some(across) = &self.across {
+            return self.deal(across.reduce_scatter(sums, self.compute_dtype)?);
+        }
         let (owners, values) = self.select(|entry| sums.iter().any(|(_, sums)| sums.has(entry)));
         let grads = owners.reduce(sums, self.compute_dtype)?;
         self.add_bucket(owners, values, grads)
@@ -96,7 +107,11 @@ impl Destination for ShardedUpdate<'_, '_> {
         self.buckets.push(Bucket {
             tasks: kept.into_iter().flatten().collect(),
             square: Some(squares.iter().fold(0.0, |sum, square| sum + square)),
-            unclipped: stepped.map(|stepped| self.spread(stepped)).transpose()?,
+            unclipped: if steps_early {
+                self.spread(stepped)?
+            } else {
+                None
+            },
         });
         Ok(())
     }
@@ -109,11 +124,18 @@ impl Destination for ShardedUpdate<'_, '_> {
 impl<'o, 'a> ShardedUpdate<'o, 'a> {
     pub(crate) fn new(
         (owners, values): (Owners<'a>, Vec<AnyTensor>),
-        placement: &'a Placement,
+        (placement, call): (&'a Placement, &'a Call),
         state: &'o mut OptimizerState,
         lr: &'a ModuleLearningRate,
     ) -> Self {
+        let across = state.division().map(|division| Across {
+            call,
+            division,
+            executor: owners.executor,
+            entries: &placement.layout.entries,
+        });
         Self {
+            across,
             owners,
             values,
             placement,
@@ -137,6 +159,11 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
                 .send(grad.clone(), home, Some(Content::Gradients))
                 .wait()?;
         }
+        self.deal(grads)
+    }
+
+    /// Takes totals that are at home to their owners.
+    fn deal(&mut self, grads: Values) -> Result<(), Error> {
         let (owners, values) = self.select(|entry| grads[entry].is_some());
         let grads = owners.scatter(&grads, Content::Gradients)?.into_iter();
         self.add_bucket(
@@ -151,7 +178,13 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
         let (mesh, ranks) = (self.owners.executor.mesh, &self.placement.topology.ranks);
         mesh.stage(Stage::Update, ranks, || self.work_ahead())?;
         let squares = self.buckets.iter().filter_map(|bucket| bucket.square);
-        Ok(squares.fold(0.0, |sum, square| sum + square).sqrt())
+        let add = |sum, square| sum + square;
+        let own = squares.fold(0.0, add);
+        let all = match &self.across {
+            Some(across) => across.call.all_gather("the norm of its gradients", own)?,
+            None => vec![own],
+        };
+        Ok(all.into_iter().fold(0.0, add).sqrt())
     }
 
     /// The weights after a step with the gradients times `factor`, ready for calls from any thread.
@@ -160,14 +193,32 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
         for bucket in std::mem::take(&mut self.buckets) {
             match bucket.unclipped.filter(|_| factor == 1.0) {
                 Some(done) => new.append(done),
-                None => left.extend(bucket.tasks),
+                None => left.push(bucket.tasks),
             }
         }
-        left.sort_by_key(|task| (task.part.of.entry, task.part.range.start));
         let (executor, ranks) = (self.owners.executor, &self.placement.topology.ranks);
         let step = || {
-            if !left.is_empty() {
-                new.append(self.spread(step_all(executor, left, self.lr, factor)?)?);
+            // The next forward pass needs the last bucket first.
+            let buckets = left.iter().rev().enumerate();
+            let turns = buckets
+                .flat_map(|(turn, tasks)| tasks.iter().map(move |task| (task.part.of.entry, turn)));
+            let (turn_of, count) = (HashMap::<_, _>::from_iter(turns), left.len());
+            if count == 0 {
+                return Ok(new);
+            }
+            let mut tasks = Vec::from_iter(left.into_iter().flatten());
+            tasks.sort_by_key(|task| (task.part.of.entry, task.part.range.start));
+            let stepped = step_all(executor, tasks, self.lr, factor)?;
+            match self.across.as_ref().filter(|_| count > 1) {
+                Some(across) => {
+                    let mut buckets = vec![Vec::new(); count];
+                    for span in self.spans(&stepped)? {
+                        buckets[turn_of[&span.0]].push(span);
+                    }
+                    new.late = Some(LateGather::prepare(across, buckets)?);
+                    new.parts.extend(stepped);
+                }
+                None => new.append(self.spread(Some(stepped))?.unwrap_or_default()),
             }
             Ok(new)
         };
@@ -218,29 +269,72 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
         Ok(())
     }
 
-    /// Takes the new values to every rank.
-    fn spread(&self, parts: Vec<Stepped<'a>>) -> Result<NewWeights<'a>, Error> {
-        let owners = Owners {
+    /// Takes the new values to every rank, unless a process has none since its gradients are not finite.
+    fn spread(&self, parts: Option<Vec<Stepped<'a>>>) -> Result<Option<NewWeights<'a>>, Error> {
+        let Some(across) = &self.across else {
+            return parts.map(|parts| self.spread_here(parts)).transpose();
+        };
+        let spans = parts.as_ref().map(|parts| self.spans(parts)).transpose()?;
+        let Some((all, parts)) = across.all_gather(spans, Content::Weights)?.zip(parts) else {
+            return Ok(None);
+        };
+        // The next call takes them from the home to the other ranks.
+        let updated = |dtype: Option<DType>| {
+            let updated = |(index, value): &(usize, Flat)| Updated {
+                index: *index,
+                copies: vec![dtype.into_iter().fold(value.clone(), cast).into()],
+            };
+            Vec::from_iter(all.iter().map(updated))
+        };
+        Ok(Some(NewWeights {
+            everywhere: updated(self.compute_dtype),
+            masters: self
+                .compute_dtype
+                .map(|_| updated(None))
+                .unwrap_or_default(),
+            parts,
+            late: None,
+        }))
+    }
+
+    /// The new value of each span that these parts make up, at home.
+    fn spans(&self, parts: &[Stepped<'a>]) -> Result<Vec<(usize, Flat)>, Error> {
+        let spans = self.owners_of(parts).gather(new_values(parts, None))?;
+        let at_home = |mut span: Updated| (span.index, span.copies.remove(HOME).into_flat());
+        Ok(spans.into_iter().map(at_home).collect())
+    }
+
+    fn owners_of(&self, parts: &[Stepped<'a>]) -> Owners<'a> {
+        Owners {
             parts: parts.iter().map(|stepped| stepped.part).collect(),
             ..self.owners
-        };
-        let values = |dtype: Option<DType>| {
-            let values = parts.iter().map(|stepped| stepped.value.clone());
-            Vec::from_iter(values.map(|value| dtype.into_iter().fold(value, cast).into()))
-        };
-        let mut everywhere = owners.all_gather(values(self.compute_dtype))?;
+        }
+    }
+
+    /// As `spread`, in a process that is alone.
+    fn spread_here(&self, parts: Vec<Stepped<'a>>) -> Result<NewWeights<'a>, Error> {
+        let owners = self.owners_of(&parts);
+        let mut everywhere = owners.all_gather(new_values(&parts, self.compute_dtype))?;
         let Executor { mesh, topology, .. } = owners.executor;
         for (rank, main) in self.placement.topology.ranks.iter().enumerate() {
             let here = everywhere.iter_mut().map(|new| &mut new.copies[rank]);
             mesh.transport.pass(here, [&topology.ranks[rank], main])?;
         }
-        let masters = self.compute_dtype.map(|_| owners.gather(values(None)));
+        let masters = self
+            .compute_dtype
+            .map(|_| owners.gather(new_values(&parts, None)));
         Ok(NewWeights {
             masters: masters.transpose()?.unwrap_or_default(),
             everywhere,
             parts,
+            late: None,
         })
     }
+}
+
+fn new_values(parts: &[Stepped<'_>], dtype: Option<DType>) -> Vec<AnyTensor> {
+    let values = parts.iter().map(|stepped| stepped.value.clone());
+    Vec::from_iter(values.map(|value| dtype.into_iter().fold(value, cast).into()))
 }
 
 impl NewWeights<'_> {

@@ -5,12 +5,14 @@ use burn::optim::GradientsParams;
 use burn::tensor::{DType, Gradients, Tensor};
 
 use super::layout::{Entry, Layout};
+use crate::compat::Late;
 use crate::tensor::{Flat, flatten, with_context};
 
 /// At most one tensor per entry of a layout.
 pub(crate) type Values = Vec<Option<Flat>>;
 
 /// What becomes of one tensor.
+#[derive(Clone)]
 pub(crate) enum Edit {
     Keep,
     /// The same value, as a new leaf in a graph of its own.
@@ -21,6 +23,8 @@ pub(crate) enum Edit {
     Set(Flat),
     /// As `Set`, but it requires a gradient if the old value did.
     Update(Flat),
+    /// As `Update`, for a trainable parameter, without waiting for the tensor.
+    Late(Late),
 }
 
 /// Applies `choose(index)` to each float tensor. Running statistics are written through to every
@@ -87,7 +91,9 @@ impl ModuleMapper for Editor<'_> {
         match edit {
             Edit::Keep => param,
             // `require_grad` alone would keep the node's id, which every clone has too.
-            Edit::Leaf => param.map(|old| old.set_require_grad(false).require_grad()),
+            // `init_mapper` does not wait for a value that is late.
+            Edit::Leaf => param.init_mapper(|old| old.set_require_grad(false).require_grad()),
+            Edit::Late(new) => new.replace(param),
             Edit::Detach => param.map(|old| old.set_require_grad(false)),
             Edit::Set(new) => param.map(|old| set(&old, new)),
             Edit::Update(new) => {

@@ -68,7 +68,7 @@ impl Recovery {
             self.backups
                 .offload(&mut state.optimizer, placement.topology.home(), transport)?;
         }
-        let plan = state.plan(input.closure)?;
+        let plan = state.plan(input.agreement)?;
         let topology = &plan.pipeline.placement.topology;
         let ranks = backup_ranks(topology);
         let parts = backup_parts(&plan.parts, &ranks, topology);

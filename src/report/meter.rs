@@ -102,7 +102,12 @@ impl Meter {
         }
     }
 
-    pub(crate) fn transfer(&self, ends: [&Endpoint; 2], content: Content, bytes: usize) {
+    pub(crate) fn transfer<const N: usize>(
+        &self,
+        ends: [&Endpoint; N],
+        content: Content,
+        bytes: usize,
+    ) {
         let Some(report) = &self.0 else { return };
         let Draft { report, endpoints } = &mut *report.lock();
         let all = &mut report.traffic;

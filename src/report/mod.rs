@@ -58,6 +58,8 @@ pub struct ReplicaReport {
 
 /// What one device sent and received, both counted together.
 ///
+/// In a group, the home also has the gradients and weights that it exchanged with other processes.
+///
 /// What burn moves by itself is not seen: a module's plain `Tensor` fields, an optimizer's state, and
 /// gradients in the `backward()` that follows a `par_run`.
 #[derive(Clone, Debug)]

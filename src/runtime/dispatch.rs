@@ -13,7 +13,8 @@ use burn::tensor::StreamId;
 use rayon::Yield;
 
 use super::member::Abort;
-use super::threads::{ReplicaThreads, STACK_BYTES, refuse_nested_call};
+use super::threads::{ReplicaThreads, refuse_nested_call};
+use crate::devices::STACK_BYTES;
 use crate::error::{Error, panic_message};
 use crate::transport::Transport;
 

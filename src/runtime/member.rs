@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use burn::tensor::Tensor;
 use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::rendezvous::{Rendezvous, Topic};
 use super::threads::is_replica_thread;
@@ -143,6 +145,23 @@ impl Member {
             self.start_turn();
         }
         result
+    }
+
+    /// As `exchange`, with the replicas of all processes that have rows of this batch.
+    pub(crate) fn exchange_in_group<
+        C: Serialize + DeserializeOwned + Send + 'static,
+        R: Clone + Send + 'static,
+    >(
+        &self,
+        topic: Topic,
+        contribution: C,
+        combine: impl FnOnce(Vec<C>) -> R,
+    ) -> R {
+        let peers = &self.rendezvous.peers;
+        self.exchange(topic.clone(), contribution, |own| {
+            let all = or_abort(peers.call.all_gather(&peers.name(&topic), own));
+            combine(all.into_iter().flatten().collect())
+        })
     }
 
     /// Waits until every member has ended its forward pass, or one cannot.

@@ -12,6 +12,7 @@ use burn::tensor::Shape;
 use parking_lot::{Condvar, Mutex};
 
 use super::turns::Turns;
+use crate::group::Call;
 use crate::transport::Transport;
 
 /// How the replicas' work relates.
@@ -70,9 +71,38 @@ impl Topic {
 
 const ENDED: &str = "a replica ended without reaching it";
 
+/// The processes whose replicas have the other rows of the batch. By default there are none.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Peers {
+    pub(crate) call: Call,
+    /// The id of each of the model's entries. Other processes know an entry by its index.
+    pub(crate) ids: Arc<[ParamId]>,
+}
+
+impl Peers {
+    /// `topic`, in words that all processes have for it.
+    pub(super) fn name(&self, topic: &Topic) -> String {
+        let layer = |id| match self.ids.iter().position(|known| known == id) {
+            Some(index) => format!("the SyncBatchNorm that begins with the model's tensor {index}"),
+            None => "a shared SyncBatchNorm".to_owned(),
+        };
+        match topic {
+            Topic::Moments(id) => layer(id),
+            Topic::MomentGradients(id) => format!("the backward pass of {}", layer(id)),
+            Topic::AllReduce(op, shape) => format!(
+                "a replica's `all_reduce` with {op} of shape {:?}",
+                shape.as_slice()
+            ),
+            Topic::Denominators(terms) => format!("a loss of {terms} terms"),
+            Topic::EndOfForward => "the end of its forward pass".to_owned(),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Rendezvous {
-    pub(crate) size: usize,
+    size: usize,
+    pub(super) peers: Peers,
     pub(crate) graphs: Graphs,
     pub(crate) transport: Arc<Transport>,
     /// With these, one replica at a time runs the user's closure.
@@ -94,19 +124,25 @@ struct Exchanges {
 
 impl Rendezvous {
     pub(crate) fn new(
-        size: usize,
+        (size, peers): (usize, Peers),
         graphs: Graphs,
         takes_turns: bool,
         transport: &Arc<Transport>,
     ) -> Arc<Self> {
         Arc::new(Self {
             size,
+            peers,
             graphs,
             transport: transport.clone(),
             turns: (takes_turns && size > 1).then(|| Turns::new(size)),
             state: Mutex::default(),
             changed: Condvar::new(),
         })
+    }
+
+    /// Whether one replica has the whole batch.
+    pub(crate) fn is_of_one(&self) -> bool {
+        self.size == 1 && self.peers.call.is_alone()
     }
 
     /// Says that the member `index` will not come again.

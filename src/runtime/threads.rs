@@ -8,11 +8,8 @@ use burn::tensor::Device;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::compat::{Kind, Label};
-use crate::devices::{self, Endpoint};
+use crate::devices::{Endpoint, STACK_BYTES};
 use crate::error::Error;
-
-/// What a main thread has on Linux and macOS, so that a model which runs bare runs here too.
-pub(crate) const STACK_BYTES: usize = 8 << 20;
 
 thread_local! {
     static IS_REPLICA_THREAD: Cell<bool> = const { Cell::new(false) };
@@ -46,11 +43,15 @@ pub(crate) struct ReplicaThreads {
 }
 
 impl ReplicaThreads {
-    /// `endpoints` has that of each device.
-    pub(crate) fn new(devices: Vec<Device>, endpoints: Vec<Endpoint>) -> Result<Self, Error> {
+    /// `endpoints` has that of each device. The CPU replicas have so many `cores` among them.
+    pub(crate) fn new(
+        devices: Vec<Device>,
+        endpoints: Vec<Endpoint>,
+        cores: usize,
+    ) -> Result<Self, Error> {
         let kinds: Vec<_> = endpoints.iter().map(|endpoint| endpoint.kind).collect();
         let cpu_replicas = kinds.iter().filter(|kind| kind.is_cpu()).count();
-        let cores = (devices::cores() / cpu_replicas.max(1)).max(1);
+        let cores = (cores / cpu_replicas.max(1)).max(1);
         if cpu_replicas > 0 {
             super::heap::keep_freed_memory();
         }

@@ -19,7 +19,7 @@ pub use update::Update;
 
 use self::precision::master_state;
 use crate::batch::{Gather, Scatter};
-use crate::engine::{ClosureId, Loss, NewState, Pipeline};
+use crate::engine::{Agreement, Loss, NewState, Pipeline};
 use crate::error::Error;
 use crate::optim::{Clip, NewWeights, Observer, OptimizerState, Owners, Part, ShardedUpdate};
 use crate::report::Stage;
@@ -38,15 +38,15 @@ pub(crate) struct TrainState<M> {
 /// What the user gives a step.
 pub(crate) struct StepInput<'a, M, I, O> {
     pub(crate) lr: &'a ModuleLearningRate,
-    /// At least one.
+    /// This process's. Some process has at least one.
     pub(crate) batches: &'a [I],
     pub(crate) f: &'a (dyn Fn(&M, I) -> Loss<O> + Sync),
-    pub(crate) closure: ClosureId,
+    pub(crate) agreement: &'a Agreement,
 }
 
 /// How a step's gradients travel, and who updates what.
-pub(crate) struct StepPlan {
-    pub(crate) pipeline: Pipeline,
+pub(crate) struct StepPlan<'a> {
+    pub(crate) pipeline: Pipeline<'a>,
     pub(crate) parts: Arc<[Part]>,
 }
 
@@ -69,22 +69,25 @@ impl<M: Module> TrainState<M> {
         &mut self,
         input: &StepInput<'_, M, I, O>,
     ) -> Result<Update<Vec<O>>, Error> {
-        let plan = self.plan(input.closure)?;
+        let plan = self.plan(input.agreement)?;
         let prepared = self.prepare(&plan, input, &mut |_| Ok(()))?;
+        input.agreement.call.vote()?;
         Ok(self.commit(&plan, prepared))
     }
 
-    pub(crate) fn plan(&mut self, closure: ClosureId) -> Result<StepPlan, Error> {
-        let pipeline = Pipeline::new(self.model.engine(), self.model.placement()?, Some(closure))?;
-        let parts = self
-            .optimizer
-            .divide::<M>(&self.model, (&pipeline.placement, pipeline.buckets()));
+    pub(crate) fn plan<'a>(&mut self, agreement: &'a Agreement) -> Result<StepPlan<'a>, Error> {
+        let pipeline = Pipeline::new(self.model.engine(), self.model.placement()?, agreement)?;
+        let (on, group) = (
+            (&pipeline.placement, pipeline.buckets()),
+            (self.model.group(), &agreement.call),
+        );
+        let parts = self.optimizer.divide::<M>(&self.model, on, group)?;
         Ok(StepPlan { pipeline, parts })
     }
 
     pub(crate) fn prepare<'a, I: Scatter + Clone, O: Gather>(
         &mut self,
-        StepPlan { pipeline, parts }: &'a StepPlan,
+        StepPlan { pipeline, parts }: &'a StepPlan<'_>,
         input: &StepInput<'a, M, I, O>,
         observer: Observer<'_, 'a>,
     ) -> Result<Prepared<'a, M, O>, Error> {
@@ -98,8 +101,12 @@ impl<M: Module> TrainState<M> {
                 Ok(precision.module(model, layout))
             })
         };
-        let mut sharded =
-            ShardedUpdate::new((owners, values), placement, &mut self.optimizer, input.lr);
+        let mut sharded = ShardedUpdate::new(
+            (owners, values),
+            (placement, &pipeline.agreement.call),
+            &mut self.optimizer,
+            input.lr,
+        );
         (sharded.compute_dtype, sharded.clip) = (precision.dtype, self.clip);
         sharded.observer = Some(observer);
         let scale = precision.loss_scale.map_or(1.0, |scale| scale.value);
@@ -139,7 +146,7 @@ impl<M: Module> TrainState<M> {
 
     pub(crate) fn commit<O>(
         &mut self,
-        plan: &StepPlan,
+        plan: &StepPlan<'_>,
         prepared: Prepared<'_, M, O>,
     ) -> Update<Vec<O>> {
         let Prepared { update, changes } = prepared;

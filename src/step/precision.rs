@@ -3,6 +3,9 @@
 //! If it is not, the model's own weights are the *masters*. The replicas run a copy of the module in the
 //! compute type, which has a cache of its own. Each owner also keeps the masters of its parts, so a step
 //! sends masters only one way: home, where the model has to be up to date.
+//!
+//! In a group the masters go to every process, and each casts them. There an owner keeps its parts in any case,
+//! since the model's own may still be on their way when the next step begins.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -11,13 +14,13 @@ use burn::module::Module;
 use burn::tensor::{DType, FloatDType};
 
 use super::loss_scale::LossScale;
+use crate::collective::LateGather;
+use crate::compat::Late;
 use crate::devices::Endpoint;
 use crate::engine::NewState;
 use crate::error::{Error, FaultKind, catch};
 use crate::optim::{NewWeights, Owners, Part, Stepped};
-use crate::params::{
-    Entry, Layout, Role, Values, cast_values, overwrite, places, read, read_state,
-};
+use crate::params::{Edit, Entry, Layout, Role, cast_values, edit, places, read, read_state};
 use crate::report::{Content, Stage};
 use crate::runtime::HOME;
 use crate::tensor::{AnyTensor, Flat, cast, is_half};
@@ -34,7 +37,7 @@ pub(crate) struct Precision<M> {
     /// The state of the model that all below was made from.
     source: Weak<WeightCache<M>>,
     /// The parameters in the compute type, at home.
-    weights: Values,
+    weights: Vec<Edit>,
     cache: Arc<WeightCache<M>>,
     /// On the owners' devices, by entry, first element and rank.
     masters: HashMap<[usize; 3], AnyTensor>,
@@ -47,7 +50,7 @@ impl<M: Module> Precision<M> {
             loss_scale: (dtype == Some(FloatDType::F16)).then(LossScale::default),
             able: Vec::new(),
             source: Weak::new(),
-            weights: Values::new(),
+            weights: Vec::new(),
             cache: WeightCache::new(Arc::default()),
             masters: HashMap::new(),
         };
@@ -97,17 +100,24 @@ impl<M: Module> Precision<M> {
         model
             .mesh()
             .stage(Stage::Replicate, &placement.topology.ranks, || {
-                let Some(dtype) = self.dtype else {
-                    return owners.values::<M>((model, model.cache()), &placement);
-                };
                 let (source, layout) = (Arc::downgrade(model.cache()), &placement.layout);
                 // Something other than a step has changed the model.
                 if !self.source.ptr_eq(&source) {
-                    self.check(dtype, model)?;
                     (self.weights, self.masters) = Default::default();
-                    self.weights =
-                        cast_values::<M>(model, layout, dtype, |e| e.role != Role::Statistic);
+                    if let Some(dtype) = self.dtype {
+                        self.check(dtype, model)?;
+                        let weights =
+                            cast_values::<M>(model, layout, dtype, |e| e.role != Role::Statistic);
+                        self.weights = Vec::from_iter(
+                            weights
+                                .into_iter()
+                                .map(|new| new.map_or(Edit::Keep, Edit::Update)),
+                        );
+                    }
                     (self.source, self.cache) = (source, self.cache.fork(false));
+                }
+                if self.dtype.is_none() {
+                    return self.own_values(owners, model, &placement);
                 }
                 let keys = || owners.parts.iter().map(|part| key(part));
                 if let Some(kept) = keys().map(|key| self.masters.get(&key).cloned()).collect() {
@@ -122,6 +132,31 @@ impl<M: Module> Precision<M> {
             })
     }
 
+    /// As `values`, where those are the weights that the replicas have.
+    fn own_values(
+        &self,
+        owners: &Owners<'_>,
+        model: &DataParallel<M>,
+        placement: &Placement,
+    ) -> Result<Vec<AnyTensor>, Error> {
+        let kept = |part: &Part| self.masters.get(&key(part)).cloned();
+        let parts = Vec::from_iter(
+            owners
+                .parts
+                .iter()
+                .copied()
+                .filter(|part| kept(part).is_none()),
+        );
+        let others = Owners { parts, ..*owners }.values::<M>((model, model.cache()), placement)?;
+        let mut others = others.into_iter();
+        Ok(Vec::from_iter(
+            owners
+                .parts
+                .iter()
+                .filter_map(|part| kept(part).or_else(|| others.next())),
+        ))
+    }
+
     /// `master` for the replicas to run, with running state of its own.
     pub(super) fn module(&self, master: &M, layout: &Layout) -> M {
         let module = own_statistics(master, layout);
@@ -129,11 +164,11 @@ impl<M: Module> Precision<M> {
             return module;
         };
         let state = cast_values(&module, layout, dtype, |e| e.role == Role::Statistic);
-        let values = state.into_iter().zip(self.weights.clone());
-        overwrite(
-            module,
-            values.map(|(state, weight)| state.or(weight)).collect(),
-        )
+        edit(module, |at| {
+            state[at]
+                .clone()
+                .map_or_else(|| self.weights[at].clone(), Edit::Update)
+        })
     }
 
     /// What the ranks hold of that module.
@@ -148,25 +183,33 @@ impl<M: Module> Precision<M> {
         (model, placement): (&mut DataParallel<M>, &Arc<Placement>),
         computed: &(M, Arc<Placement>),
     ) {
-        if self.dtype.is_none() {
-            return model.take_step(placement, new.everywhere);
+        let late = new.late.map(LateGather::start).unwrap_or_default();
+        if let Some(dtype) = self.dtype {
+            model.take_step(placement, (new.masters, &late));
+            for Updated { index, copies } in &new.everywhere {
+                self.weights[*index] = Edit::Update(copies[HOME].clone().into_flat());
+            }
+            for (index, master) in late.iter().cloned() {
+                self.weights[index] = Edit::Late(Late::new(move || cast(master.wait(), dtype)));
+            }
+            // Only the cache is kept, so the types of the late values do not matter.
+            self.cache = self
+                .cache
+                .after_step(&computed.0, &computed.1, (new.everywhere, &late))
+                .1;
+        } else {
+            model.take_step(placement, (new.everywhere, &late));
+            self.masters.clear();
         }
-        model.take_step(placement, new.masters);
-        for Updated { index, copies } in &new.everywhere {
-            self.weights[*index] = Some(copies[HOME].clone().into_flat());
-        }
-        self.cache = self
-            .cache
-            .after_step(&computed.0, &computed.1, new.everywhere)
-            .1;
         self.source = Arc::downgrade(model.cache());
-        self.keep_masters(&new.parts);
+        if self.dtype.is_some() || !late.is_empty() {
+            self.masters.extend(new.parts.iter().map(master));
+        }
     }
 
     pub(crate) fn keep_masters(&mut self, parts: &[Stepped<'_>]) {
-        for new in parts.iter().filter(|_| self.dtype.is_some()) {
-            self.masters.insert(key(new.part), new.value.clone().into());
-        }
+        self.masters
+            .extend(parts.iter().filter(|_| self.dtype.is_some()).map(master));
     }
 
     /// Stops trusting the devices if one has failed, and adds the likely cure to a panic about types.
@@ -186,6 +229,10 @@ impl<M: Module> Precision<M> {
             _ => {}
         }
     }
+}
+
+fn master(new: &Stepped<'_>) -> ([usize; 3], AnyTensor) {
+    (key(new.part), new.value.clone().into())
 }
 
 fn key(part: &Part) -> [usize; 3] {

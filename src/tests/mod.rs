@@ -4,6 +4,7 @@
 mod cuda;
 mod fake;
 mod faults;
+mod group;
 mod layout;
 mod overlap;
 mod pause;
@@ -91,8 +92,10 @@ fn wrap<M: Module>(
     replicas: Vec<(usize, Kind)>,
 ) -> (DataParallel<M>, Arc<Fake>) {
     let (devices, fake) = (vec![Device::flex(); replicas.len()], Fake::new(replicas));
-    let engine = config.start_with(&module, devices, fake.drivers()).unwrap();
-    (config.wrap(module, engine), fake)
+    (
+        config.init_with(module, devices, fake.drivers()).unwrap(),
+        fake,
+    )
 }
 
 fn take_calls(fake: &Fake) -> Vec<Call> {

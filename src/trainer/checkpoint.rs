@@ -16,9 +16,10 @@ use super::Trainer;
 use crate::compat::{SavedState, check_loading, isolate};
 use crate::error::{Error, catch_stage};
 use crate::file;
+use crate::group::MAIN;
 use crate::optim::OptimizerState;
 use crate::params::{Recorded, load_recorded, recorded, visited_tensors};
-use crate::step::LossScale;
+use crate::step::{LossScale, TrainState};
 
 /// The newest format, which is the one that is written.
 const FORMAT: u64 = 1;
@@ -41,6 +42,8 @@ impl<M: Module> Trainer<M> {
     /// Writes the weights, the optimizer's state, the loss scale and the step count to one file.
     /// Whatever happens meanwhile, the file is the old checkpoint or the new one.
     ///
+    /// In a group every process calls it, and the main one writes the file.
+    ///
     /// The weights also open in a bare model, with burn's `load_file`. Your place in the data, the
     /// scheduler and the random seed are not in it; derive them from [`steps`](Self::steps).
     ///
@@ -48,19 +51,30 @@ impl<M: Module> Trainer<M> {
     ///
     /// If a device does not answer, or the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let TrainState {
+            model, optimizer, ..
+        } = &self.state;
+        model.collectively(|call| {
+            model.open((call, "`save`"), || Ok(Vec::new()), ())?;
+            model.check_same(call)?;
+            let own = self.recovery.save(optimizer, &model.mesh().transport)?;
+            let state = optimizer.gather((model.group(), call), own, |process| process == MAIN)?;
+            if model.group().is_main() {
+                self.write(path.as_ref(), state)?;
+            }
+            call.vote()
+        })
+    }
+
+    fn write(&self, path: &Path, optimizer: SavedState) -> Result<(), Error> {
         let transport = &self.state.model.mesh().transport;
         let pack = |Recorded { path, id, tensor }| {
             let (bytes, shape, dtype) = transport.read_any(tensor)?.into_parts();
             Ok(Tensor::new(path, dtype, shape, Some(id.val()), bytes))
         };
-        let tensors = self.state.model.attempt(|| {
-            let tensors = self.tensors("save")?.into_iter().map(pack);
-            tensors.collect::<Result<_, Error>>()
-        })?;
-        let optimizer = self
-            .recovery
-            .save(&self.state.optimizer, transport)?
-            .into_bytes()?;
+        let tensors = self.tensors("save")?.into_iter().map(pack);
+        let tensors = tensors.collect::<Result<_, Error>>()?;
+        let optimizer = optimizer.into_bytes()?;
 
         let mut writer = Writer::new(tensors)
             .with_scalar(FORMAT_KEY, FORMAT.into())
@@ -72,18 +86,47 @@ impl<M: Module> Trainer<M> {
         }
         let weights = (writer.into_bytes())
             .map_err(|error| Error::format(format!("cannot record the model: {error}")))?;
-        file::replace(path.as_ref(), &[&weights, &optimizer])
+        file::replace(path, &[&weights, &optimizer])
     }
 
-    /// Goes on from a checkpoint of the same model and optimizer, saved with any number of devices.
+    /// Goes on from a checkpoint of the same model and optimizer, saved with any number of devices and
+    /// processes. In a group every process calls it, and the main one reads the file.
     ///
     /// # Errors
     ///
     /// If the file cannot be read, is damaged, comes from a later version of this crate, or belongs
     /// to another model or kind of optimizer. Nothing has changed then.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let path = path.as_ref();
-        let mut checkpoint = Checkpoint::parse(file::read(path)?)
+        let (path, model) = (path.as_ref(), &self.state.model);
+        let (module, checkpoint) = model.collectively(|call| {
+            model.open((call, "`load`"), || Ok(Vec::new()), ())?;
+            let read = || {
+                let bytes = file::read(path)?;
+                let len = bytes.len();
+                Ok((
+                    (),
+                    vec![TensorData::from_bytes_vec(bytes, [len], DType::U8)],
+                ))
+            };
+            let ((), mut data) = call.broadcast((MAIN, "the checkpoint"), read)?;
+            let loaded = self.unpack(path, data.remove(0).into_parts().0)?;
+            call.vote().map(|()| loaded)
+        })?;
+
+        self.recovery.forget_backups();
+        self.state.model.replace(module);
+        let blank = self.state.optimizer.blank.clone();
+        self.state.optimizer = OptimizerState::loaded(blank, checkpoint.optimizer);
+        self.state.steps = checkpoint.steps;
+        if let Some(scale) = &mut self.state.precision.loss_scale {
+            *scale = checkpoint.loss_scale.unwrap_or_default();
+        }
+        Ok(())
+    }
+
+    /// The module with the weights in `bytes`, and the rest of that checkpoint under this model's ids.
+    fn unpack(&self, path: &Path, bytes: Bytes) -> Result<(M, Checkpoint), Error> {
+        let mut checkpoint = Checkpoint::parse(bytes)
             .map_err(|reason| Error::format(format!("cannot load {}: {reason}", path.display())))?;
         let own = self.tensors("load")?;
         checkpoint.check(&own)?;
@@ -91,7 +134,8 @@ impl<M: Module> Trainer<M> {
         // Ids are random, and the optimizer's groups may name those of this model.
         let saved_id = |own: &Recorded| Some((checkpoint.weights[&own.path].0?, own.id));
         let ids: HashMap<u64, ParamId> = own.iter().filter_map(saved_id).collect();
-        let state = checkpoint.optimizer.rename(|id| ids.get(&id).copied());
+        checkpoint.optimizer = checkpoint.optimizer.rename(|id| ids.get(&id).copied());
+        let state = &checkpoint.optimizer;
         if state.has_tensors() {
             check_loading()?;
         }
@@ -110,28 +154,16 @@ impl<M: Module> Trainer<M> {
             .filter_map(|own| checkpoint.weights.remove(&own.path));
         let values = values.map(|(_, data)| data).collect();
         let model = &self.state.model;
-        let (_, module) = model.attempt(|| {
-            let load = || {
-                let module = load_recorded(isolate::<M>(model), values);
-                let tensors = visited_tensors(&module)
-                    .into_iter()
-                    .map(|found| found.tensor);
-                Ok((Vec::from_iter(tensors), module))
-            };
-            let (placement, transport) = (model.placement()?, &model.mesh().transport);
-            transport
-                .compute(placement.topology.home(), || catch_stage("load", load))
-                .wait()
-        })?;
-
-        self.recovery.forget_backups();
-        self.state.model.replace(module);
-        self.state.optimizer = OptimizerState::loaded(self.state.optimizer.blank.clone(), state);
-        self.state.steps = checkpoint.steps;
-        if let Some(scale) = &mut self.state.precision.loss_scale {
-            *scale = checkpoint.loss_scale.unwrap_or_default();
-        }
-        Ok(())
+        let load = || {
+            let module = load_recorded(isolate::<M>(model), values);
+            let tensors = visited_tensors(&module)
+                .into_iter()
+                .map(|found| found.tensor);
+            Ok((Vec::from_iter(tensors), module))
+        };
+        let (placement, transport) = (model.placement()?, &model.mesh().transport);
+        let loaded = transport.compute(placement.topology.home(), || catch_stage("load", load));
+        Ok((loaded.wait()?.1, checkpoint))
     }
 
     fn tensors(&self, stage: &'static str) -> Result<Vec<Recorded>, Error> {
@@ -147,8 +179,8 @@ fn damaged(detail: impl Display) -> String {
 }
 
 impl Checkpoint {
-    fn parse(bytes: Vec<u8>) -> Result<Self, String> {
-        let bytes = Bytes::from_bytes_vec(bytes).shared();
+    fn parse(bytes: Bytes) -> Result<Self, String> {
+        let bytes = bytes.shared();
         let reader = Reader::from_bytes(bytes.clone()).map_err(damaged)?;
         let scalars = reader.scalars().clone();
         let count = |key: &str| {

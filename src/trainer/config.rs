@@ -61,12 +61,20 @@ impl TrainerConfig {
         self
     }
 
+    /// The options that the processes of a group must share.
+    pub(super) fn facts(&self) -> Vec<String> {
+        vec![
+            format!("`with_clip_norm` as {:?}", self.clip_norm),
+            format!("`with_compute_dtype` as {:?}", self.compute_dtype),
+        ]
+    }
+
     /// Makes a trainer of `model` and any of burn's optimizers, with whatever state that has.
     ///
     /// # Errors
     ///
     /// If the clipping norm is not positive, a device cannot compute in the type asked for, or a
-    /// type is asked for and the weights are in half precision themselves.
+    /// type is asked for and the weights are in half precision themselves. Also for recovery in a group.
     pub fn init<M: Module>(
         &self,
         model: DataParallel<M>,
@@ -76,6 +84,12 @@ impl TrainerConfig {
             return Err(Error::config(format!(
                 "`with_clip_norm({max})` would erase every gradient; give a norm above 0, such as 1.0"
             )));
+        }
+        if self.recovery && !model.group().is_alone() {
+            return Err(Error::config(
+                "`with_recovery` cannot be used in a group, whose job ends when a process dies; drop the \
+                 option, `save` now and then, and `load` when the job starts again",
+            ));
         }
         let state = TrainState {
             precision: Precision::new(self.compute_dtype, &model)?,

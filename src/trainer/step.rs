@@ -5,8 +5,9 @@ use burn::module::Module;
 
 use super::Trainer;
 use crate::batch::{Gather, Scatter};
-use crate::engine::{ClosureId, Loss, closure_id};
+use crate::engine::{Agreement, ClosureId, Loss, closure_id};
 use crate::error::Error;
+use crate::group::Call;
 use crate::recovery::without_recovery;
 use crate::step::{StepInput, Update};
 
@@ -40,6 +41,8 @@ impl<M: Module> Trainer<M> {
     /// several terms needs the counts of all batches before its first backward pass, so then `f` runs
     /// twice on each batch.
     ///
+    /// In a group, processes may have different numbers of batches, or none. Those of one index make one batch.
+    ///
     /// ```
     /// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
     /// # use burn_data_parallel::{DataParallel, Loss, TrainerConfig};
@@ -54,7 +57,7 @@ impl<M: Module> Trainer<M> {
     ///
     /// # Errors
     ///
-    /// As [`step`](Self::step), and if there are no batches.
+    /// As [`step`](Self::step), and if no process has a batch.
     #[track_caller]
     pub fn step_over<I: Scatter + Clone, O: Gather>(
         &mut self,
@@ -72,34 +75,59 @@ impl<M: Module> Trainer<M> {
         closure: ClosureId,
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
     ) -> Result<Update<Vec<O>>, Error> {
+        self.state.model.enter()?;
+        let model = &self.state.model;
+        let (group, timeout) = (model.group().clone(), model.mesh().transport.timeout);
+        let update = group.call_within(timeout, |call| {
+            let agreement = &self.open(call, lr, (closure, batches.len()))?;
+            let (state, input) = (
+                &mut self.state,
+                &StepInput {
+                    lr,
+                    batches,
+                    f,
+                    agreement,
+                },
+            );
+            match self.config.recovery {
+                true => self.recovery.step(state, input),
+                false => state.step(input).map_err(|error| {
+                    let error = state.after_failure(error);
+                    without_recovery(state, error)
+                }),
+            }
+        })?;
+        self.state.model.par_apply_edits();
+        Ok(update)
+    }
+
+    /// Checks what a step has been given, here and against the other processes, and applies the edits that wait.
+    fn open(
+        &mut self,
+        call: &Call,
+        lr: &ModuleLearningRate,
+        (closure, batches): (ClosureId, usize),
+    ) -> Result<Agreement, Error> {
         if !(lr.base().is_finite() && lr.base() >= 0.0) {
             return Err(Error::config(format!(
                 "the learning rate is {}; give a finite one, 0 or more",
                 lr.base()
             )));
         }
-        if batches.is_empty() {
+        let (model, steps) = (&mut self.state.model, self.state.steps);
+        let facts = || {
+            Ok([
+                self.config.facts(),
+                vec![format!("made {steps} steps")],
+                model.rates(lr)?,
+            ]
+            .concat())
+        };
+        let agreement = model.open_training((call, "`step`"), facts, (Some(closure), batches))?;
+        if agreement.batches() == 0 {
             return Err(Error::EmptyBatch);
         }
-        self.state.model.enter()?;
-        self.state.model.par_apply_edits();
-        let (state, input) = (
-            &mut self.state,
-            &StepInput {
-                lr,
-                batches,
-                f,
-                closure,
-            },
-        );
-        let update = match self.config.recovery {
-            true => self.recovery.step(state, input)?,
-            false => state.step(input).map_err(|error| {
-                let error = state.after_failure(error);
-                without_recovery(state, error)
-            })?,
-        };
-        self.state.model.par_apply_edits();
-        Ok(update)
+        model.par_apply_edits();
+        model.check_same(call).map(|()| agreement)
     }
 }

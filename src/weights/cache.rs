@@ -6,13 +6,14 @@ use std::sync::Arc;
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::param_store::ParamStore;
 use super::placement::Placement;
 use super::template::{Copies, Templates};
-use crate::compat::fingerprint;
+use crate::compat::{Late, fingerprint};
 use crate::error::Error;
-use crate::params::{overwrite, visited_tensors};
+use crate::params::{Edit, edit, visited_tensors};
 use crate::report::Stage;
 use crate::runtime::{HOME, Mesh};
 use crate::tensor::{AnyTensor, Tensors};
@@ -28,6 +29,17 @@ pub(crate) struct WeightCache<M> {
     /// that it had. Any other module is put together for each call, since a `Cell` in it can change.
     templates: Mutex<Option<(u64, BTreeMap<usize, M>)>>,
     pub(crate) store: Arc<ParamStore>,
+    pub(crate) compared: Mutex<Compared>,
+}
+
+/// How far a module is known to be the same in all processes of its group.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Compared {
+    #[default]
+    Never,
+    /// It was, and then each process's own optimizer has stepped.
+    BeforeItsStep,
+    Fully,
 }
 
 /// The value that an optimizer has given a parameter.
@@ -46,12 +58,17 @@ impl<M> WeightCache<M> {
 
             templates: Mutex::default(),
             store,
+            compared: Mutex::default(),
         })
     }
 
     /// Those of the module's next state, which `is_step` says that an optimizer makes.
     pub(crate) fn fork(&self, is_step: bool) -> Arc<Self> {
-        Self::new(Arc::new(self.store.fork(is_step)))
+        let next = Self::new(Arc::new(self.store.fork(is_step)));
+        if is_step && *self.compared.lock() == Compared::Fully {
+            *next.compared.lock() = Compared::BeforeItsStep;
+        }
+        next
     }
 
     /// Stops trusting what is on a device that has failed.
@@ -78,22 +95,29 @@ impl<M: Module> WeightCache<M> {
         Ok(placement)
     }
 
-    /// `module` with the values that an optimizer has given it, and what is known of it then. If every
+    /// `module` with the values that an optimizer has given it, some of which may be `late`, and what is known of it then. If every
     /// rank has those values, the next call has nothing to survey, compare or send.
     pub(crate) fn after_step(
         &self,
         module: &M,
         placement: &Arc<Placement>,
-        updated: Vec<Updated>,
+        (updated, late): (Vec<Updated>, &[(usize, Late)]),
     ) -> (M, Arc<Self>) {
-        let mut values = vec![None; placement.layout.entries.len()];
+        let mut edits = vec![Edit::Keep; placement.layout.entries.len()];
         for Updated { index, copies } in &updated {
-            values[*index] = Some(copies[HOME].clone().into_flat());
+            edits[*index] = Edit::Update(copies[HOME].clone().into_flat());
         }
-        let (module, next) = (overwrite(module.clone(), values), self.fork(false));
+        for (index, value) in late {
+            edits[*index] = Edit::Late(value.clone());
+        }
+        let (module, next) = (
+            edit(module.clone(), |index| edits[index].clone()),
+            self.fork(false),
+        );
         *next.placement.lock() = Some(placement.clone());
+        *next.compared.lock() = *self.compared.lock();
         let ranks = &placement.topology.ranks;
-        if ranks.len() > 1 {
+        if ranks.len() > 1 && late.is_empty() {
             let (visited, mut all) = (visited_tensors(&module), self.copies.lock().clone());
             for Updated { index, copies } in updated {
                 match next.store.insert(index, &visited[index], ranks, copies) {

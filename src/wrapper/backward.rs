@@ -16,7 +16,8 @@ impl<M: Module> DataParallel<M> {
     /// gradients into those that one device would give. This is the fast way to train.
     ///
     /// [`Loss`] says how the shards combine. A [`Shared`](crate::Shared) model is a constant, and
-    /// the output is detached. Several threads may call this on one model at once.
+    /// the output is detached. Several threads may call this on one model at once, except in a group.
+    /// There the loss and the gradients are those of all processes' rows, and the output is that of this one's.
     ///
     /// ```
     /// # use burn::{nn::{LinearConfig, loss::CrossEntropyLossConfig}, optim::AdamConfig, prelude::*};
@@ -56,33 +57,41 @@ impl<M: Module> DataParallel<M> {
         closure: Option<ClosureId>,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Step<O>, Error> {
-        self.train_on(batch, closure, |gradients, call, jobs| {
-            gradients.add_batch((call, &self.module), jobs, true, &f)
-        })
+        self.train_on(
+            batch,
+            ("`par_backward`", closure),
+            |gradients, call, jobs| gradients.add_batch((call, &self.module), jobs, true, &f),
+        )
     }
 
-    /// A call whose gradients end at home. `add` has the replicas make them, and gives the output.
+    /// The call `name`, whose gradients end at home. `add` has the replicas make them, and gives the output.
     pub(super) fn train_on<I: Scatter, O>(
         &self,
         batch: I,
-        closure: Option<ClosureId>,
+        (name, closure): (&str, Option<ClosureId>),
         add: impl FnOnce(
             &mut Accumulator<'_>,
             &mut Transaction<'_>,
             PerReplica<Job<M, I>>,
         ) -> Result<O, Error>,
     ) -> Result<Step<O>, Error> {
-        self.attempt(|| {
+        self.collectively(|group| {
+            let agreement = self.open_training((group, name), || Ok(Vec::new()), (closure, 1))?;
+            self.check_same(group)?;
             let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
-            let pipeline = Pipeline::new(&self.engine, call.placement.clone(), closure)?;
+            call.join(&agreement, 0)?;
+            let pipeline = Pipeline::new(&self.engine, call.placement.clone(), &agreement)?;
             let (layout, topology) = (&pipeline.placement.layout, &pipeline.placement.topology);
-            let mut at_home = AtHome::new(pipeline.executor(), &layout.entries);
+            let mut at_home = AtHome::new(pipeline.executor(), &layout.entries, group);
             let mut gradients = pipeline.accumulator(&mut at_home, 1.0);
             let output = add(&mut gradients, &mut call, jobs)?;
+            gradients.end_batches()?;
             let total = gradients.total()?;
             gradients.reduce(&total)?;
             let loss = Tensor::from_data([total.loss], (&topology.home().device, total.dtype));
-            let grads = self.commit(call, at_home.finish()?);
+            let grads = at_home.finish()?;
+            group.vote()?;
+            let grads = self.commit(call, grads);
             Ok(Step {
                 loss,
                 grads,

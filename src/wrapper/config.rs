@@ -1,5 +1,6 @@
 //! The wrapper's options.
 
+use std::fmt::Debug;
 use std::marker::PhantomPinned;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,9 +11,11 @@ use burn::tensor::Device;
 use super::DataParallel;
 use super::guard::NotWrapped;
 use super::history::History;
+use crate::compat::Kind;
 use crate::devices::{Endpoint, check_float_types};
 use crate::engine::{Engine, Overlap, Planner};
 use crate::error::Error;
+use crate::group::ProcessGroup;
 use crate::params::Layout;
 use crate::report::Meter;
 use crate::runtime::{Mesh, ReplicaThreads};
@@ -42,6 +45,9 @@ pub struct DataParallelConfig {
     report: bool,
     timeout: Duration,
     bucket_bytes: usize,
+    pub(super) group: ProcessGroup,
+    /// The number of the collective call that made the wrapper, by which all processes know it.
+    pub(super) wrapped_in: u64,
 }
 
 impl Default for DataParallelConfig {
@@ -63,7 +69,18 @@ impl DataParallelConfig {
             report: false,
             timeout: DEFAULT_TIMEOUT,
             bucket_bytes: DEFAULT_CHUNK_BYTES,
+            group: ProcessGroup::alone(),
+            wrapped_in: 0,
         }
+    }
+
+    /// Trains together with the other processes of `group`, each on its own devices and its own rows.
+    ///
+    /// [`init`](Self::init) then gives every process the main one's parameters and running state, and a random
+    /// stream of its own. All must have the same model and options, but for shares and the report.
+    pub fn with_group(mut self, group: &ProcessGroup) -> Self {
+        self.group = group.clone();
+        self
     }
 
     /// Leaves replicas idle rather than give one fewer than `rows` rows.
@@ -121,8 +138,8 @@ impl DataParallelConfig {
     /// Sends gradients while the backward pass still runs, and in a [`Trainer`](crate::Trainer) the new
     /// weights too. It is on by default.
     ///
-    /// It applies to `par_backward` and the `Trainer`, from the second call of a closure on, with workers
-    /// or CUDA cards and a model of a few megabytes or more. It does not apply with adaptive shares, whose
+    /// It applies to `par_backward` and the `Trainer`, from the second call of a closure on, in a group,
+    /// or with workers or CUDA cards, for a model of a few megabytes or more. It does not apply with adaptive shares, whose
     /// times it would blur, with `SyncBatchNorm`, or if the home is on a worker.
     pub fn with_overlap(mut self, overlap: bool) -> Self {
         self.overlap = overlap;
@@ -136,7 +153,7 @@ impl DataParallelConfig {
         self
     }
 
-    /// How long to wait for a GPU or a remote device to answer, or for the other replicas to reach
+    /// How long to wait for a GPU, a remote device or another process to answer, or for the other replicas to reach
     /// a `SyncBatchNorm` or an `all_reduce`, before a call fails. The default is 10 minutes.
     ///
     /// A wait that burn gives no deadline, such as a read in your closure, is ended about a second
@@ -166,19 +183,55 @@ impl DataParallelConfig {
         module: M,
         devices: impl IntoIterator<Item = Device>,
     ) -> Result<DataParallel<M>, Error> {
-        let engine = self.start(&module, crate::devices::collect(devices)?)?;
-        Ok(self.wrap(module, engine))
+        self.init_with(module, devices, Drivers::default())
     }
 
-    pub(crate) fn wrap<M>(&self, module: M, engine: Engine) -> DataParallel<M> {
-        DataParallel {
-            module,
-            engine: Arc::new(engine),
-            config: Arc::new(self.clone()),
-            cache: WeightCache::new(Arc::default()),
-            history: History::new(),
-            _guard: PhantomPinned,
-        }
+    pub(crate) fn init_with<M: Module>(
+        &self,
+        module: M,
+        devices: impl IntoIterator<Item = Device>,
+        drivers: Drivers,
+    ) -> Result<DataParallel<M>, Error> {
+        let timeout = Some(self.timeout).filter(|timeout| !timeout.is_zero());
+        let model = self
+            .group
+            .call_within(timeout.unwrap_or(DEFAULT_TIMEOUT), |call| {
+                let engine =
+                    self.start_with(&module, crate::devices::collect(devices)?, drivers)?;
+                let mut model = DataParallel {
+                    module,
+                    engine: Arc::new(engine),
+                    config: Arc::new(Self {
+                        wrapped_in: call.number(),
+                        ..self.clone()
+                    }),
+                    cache: WeightCache::new(Arc::default()),
+                    history: History::new(),
+                    _guard: PhantomPinned,
+                };
+                if !call.is_alone() {
+                    model.join(call)?;
+                }
+                Ok(model)
+            })?;
+        self.group.set_timeout(self.timeout);
+        Ok(model)
+    }
+
+    /// The options that the processes of a group must share.
+    pub(super) fn facts(&self) -> Vec<String> {
+        let options: [(_, &dyn Debug); _] = [
+            ("min_shard", &self.min_shard),
+            ("adaptive_shares", &self.adaptive_shares),
+            ("micro_batch", &self.micro_batch),
+            ("repeatable", &self.repeatable),
+            ("overlap", &self.overlap),
+            ("timeout", &self.timeout),
+            ("bucket_bytes", &self.bucket_bytes),
+        ];
+        options
+            .map(|(name, value)| format!("`with_{name}` as {value:?}"))
+            .into()
     }
 
     pub(super) fn start<M: Module>(
@@ -190,7 +243,7 @@ impl DataParallelConfig {
     }
 
     /// Checks these options against `module` and `devices`, and starts the replicas' threads.
-    pub(crate) fn start_with<M: Module>(
+    fn start_with<M: Module>(
         &self,
         module: &M,
         devices: Vec<Device>,
@@ -216,8 +269,18 @@ impl DataParallelConfig {
                  batch at once; drop the option, or use plain BatchNorm",
             ));
         }
+        let mut all = home
+            .iter()
+            .map(Kind::of)
+            .chain(endpoints.iter().map(|endpoint| endpoint.kind));
+        if !self.group.is_alone() && all.any(|kind| kind == Kind::Remote) {
+            return Err(Error::config(
+                "workers cannot be among the devices of a group; run the program itself on their \
+                 machines, or train on workers without a group",
+            ));
+        }
         let shares = self.shares.clone().unwrap_or(vec![1.0; devices.len()]);
-        let threads = ReplicaThreads::new(devices, endpoints)?;
+        let threads = ReplicaThreads::new(devices, endpoints, self.group.cores())?;
         let mut transport =
             Transport::new(drivers, (&threads.endpoints, home.as_ref()), self.timeout);
         transport.chunk_bytes = self.bucket_bytes;

@@ -1,6 +1,7 @@
 //! Changing a model that a trainer owns.
 
 use std::sync::mpsc::{Receiver, sync_channel};
+use std::time::Instant;
 
 use burn::module::Module;
 
@@ -15,6 +16,10 @@ impl<M: Module + 'static> Watch<M> {
     /// Edits are applied in order, right after the next step of a `ModuleOptimizer`. A
     /// [`Trainer`](crate::Trainer) also applies them before it begins a step, and
     /// [`into_inner`](DataParallel::into_inner) before it gives the module back.
+    ///
+    /// In a group, make each edit in every process, at any time. All apply it at the same step: the first that
+    /// begins after the last of them has made it. If it has waited longer than the timeout for that, it is
+    /// dropped, and its receiver gets an error.
     ///
     /// ```
     /// # use burn::{nn::{Dropout, DropoutConfig, LinearConfig}, optim::SgdConfig, prelude::*};
@@ -39,16 +44,20 @@ impl<M: Module + 'static> Watch<M> {
         change: impl FnOnce(&mut M) -> R + Send + 'static,
     ) -> Receiver<Result<R, Error>> {
         let (editor, outcome) = sync_channel(1);
-        let apply = move |module: &mut M| {
-            let (mut edited, stage) = (module.clone(), "edit");
-            let result = catch(|| change(&mut edited)).inspect(|_| *module = edited);
+        let apply = move |module: Result<&mut M, Error>| {
+            let result = module.and_then(|module| {
+                let (mut edited, stage) = (module.clone(), "edit");
+                let result = catch(|| change(&mut edited)).inspect(|_| *module = edited);
+                result.map_err(|message| Error::Panic { stage, message })
+            });
             // The editor need not listen.
-            let _ = editor.send(result.map_err(|message| Error::Panic { stage, message }));
+            let _ = editor.send(result);
         };
         let edits = self.0.lock().edits.upgrade();
         if let Some(edits) = edits {
             edits.lock().push(PendingEdit {
                 apply: Box::new(apply),
+                waiting_since: Some(Instant::now()),
                 _watch: Box::new(self.clone()),
             });
         }
@@ -60,7 +69,7 @@ impl<M: Module> DataParallel<M> {
     /// Applies the [edits](Watch::edit) that wait for this model. Optimizers do so by themselves, so
     /// this is for a loop that updates the weights in a way of its own, or never.
     pub fn par_apply_edits(&mut self) {
-        let edits = self.history.take_edits(false);
+        let edits = self.history.take_edits(false, self.group().is_alone());
         if !edits.is_empty() {
             self.replace(edited(self.module.clone(), edits));
         }

@@ -10,6 +10,7 @@ use crate::collective::Sums;
 use crate::compat::Watermark;
 use crate::engine::{PerReplica, Step, check_single, unconnected};
 use crate::error::Error;
+use crate::group::MAIN;
 use crate::params::{Values, collect_gradients, take_gradients};
 use crate::report::{Content, Stage};
 use crate::tensor::{Flat, cast};
@@ -35,6 +36,9 @@ impl<M: Module> DataParallel<M> {
     /// output back, and they all finish the backward pass in parallel. Parameters that `loss` uses,
     /// such as a learnt temperature, get their gradients too. To keep more than the loss, such as
     /// the logits, have `loss` write it to a variable that it captures.
+    ///
+    /// In a group, `loss` runs in every process, on the rows of all. The output must then consist of tensors,
+    /// [`Sum`](crate::Sum) and [`Mean`](crate::Mean).
     ///
     /// ```
     /// # use burn::{nn::{Linear, LinearConfig, loss::CrossEntropyLossConfig}, prelude::*};
@@ -63,48 +67,60 @@ impl<M: Module> DataParallel<M> {
         forward: impl Fn(&M, I) -> O + Sync,
         loss: impl FnOnce(&M, O) -> Tensor<1>,
     ) -> Result<Step, Error> {
-        let step = self.train_on(batch, None, |gradients, call, jobs| {
-            let results = call.apply(jobs, |replica, job| {
-                let net = replica.instance(&job.template, Leaves::Own);
-                let (pieces, closure) = (job.pieces.len(), |net: &M, x, _: &_| forward(net, x));
-                let done = replica.each_piece(&net, job.pieces, closure, |y, _| Ok(y))?;
-                let paused = Paused {
-                    net,
-                    pieces,
-                    seeds: Vec::new(),
-                    direct: Vec::new(),
-                    last_result: replica.member.last_result(),
-                };
-                Ok((done, (replica.index, paused)))
-            })?;
-            let (done, mut paused): (_, Vec<_>) = results.into_iter().unzip();
-            let (shards, mut cuts) = (call.blend(&self.module, done)?, Vec::new());
-            let output = call.gather(shards, Tracking::Cut(&mut cuts))?;
+        let step = self.train_on(
+            batch,
+            ("`par_backward_gathered`", None),
+            |gradients, call, jobs| {
+                let results = call.apply(jobs, |replica, job| {
+                    let net = replica.instance(&job.template, Leaves::Own);
+                    let (pieces, closure) = (job.pieces.len(), |net: &M, x, _: &_| forward(net, x));
+                    let done = replica.each_piece(&net, job.pieces, closure, |y, _| Ok(y))?;
+                    let paused = Paused {
+                        net,
+                        pieces,
+                        seeds: Vec::new(),
+                        direct: Vec::new(),
+                        last_result: replica.member.last_result(),
+                    };
+                    Ok((done, (replica.index, paused)))
+                })?;
+                let (done, mut paused): (_, Vec<_>) = results.into_iter().unzip();
+                let (shards, mut cuts) = (call.blend(&self.module, done)?, Vec::new());
+                let weight = shards.iter().map(|shard| shard.weight).sum();
+                let output = call.gather(shards, Tracking::Cut(&mut cuts))?;
+                let output = call.gather_in_group(output, weight)?;
 
-            let since = call.since;
-            let (loss, (net, at_home)) = call.compute(Stage::Gather, || {
-                let net = call.replica_at_home(&self.module);
-                let loss = loss(&net, output);
-                check_single("loss", &loss)?;
-                if !loss.is_tracked() {
-                    return Err(unconnected());
+                let since = call.since;
+                let (loss, (net, at_home)) = call.compute(Stage::Gather, || {
+                    let net = call.replica_at_home(&self.module);
+                    let loss = loss(&net, output);
+                    check_single("loss", &loss)?;
+                    if !loss.is_tracked() {
+                        return Err(unconnected());
+                    }
+                    let mut grads = since.backward(loss.clone(), None)?;
+                    hand_back(&mut grads, cuts, &mut paused, &self.mesh().transport)?;
+                    let at_home = collect_gradients(&net, grads);
+                    Ok((loss.without_autodiff(), (net, at_home)))
+                })?;
+                call.continue_from(&net)?;
+                // Unlike devices may have rounded it differently.
+                let transport = &self.mesh().transport;
+                let loss = call
+                    .group
+                    .all_gather_tensors("its loss", loss, transport)?
+                    .swap_remove(MAIN);
+
+                gradients.add_at_home(at_home);
+                gradients.backward(call, paused, true, |_, paused, own| {
+                    paused.resume(since, &mut own.sums)
+                })?;
+                match gradients.is_empty() {
+                    true => Err(unconnected()),
+                    false => Ok(loss),
                 }
-                let mut grads = since.backward(loss.clone(), None)?;
-                hand_back(&mut grads, cuts, &mut paused, &self.mesh().transport)?;
-                let at_home = collect_gradients(&net, grads);
-                Ok((loss.without_autodiff(), (net, at_home)))
-            })?;
-            call.continue_from(&net)?;
-
-            gradients.add_at_home(at_home);
-            gradients.backward(call, paused, true, |_, paused, own| {
-                paused.resume(since, &mut own.sums)
-            })?;
-            match gradients.is_empty() {
-                true => Err(unconnected()),
-                false => Ok(loss),
-            }
-        })?;
+            },
+        )?;
         Ok(Step {
             loss: step.output,
             grads: step.grads,

@@ -13,8 +13,11 @@ use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+
+use crate::error::Error;
 
 /// A model as it was between two optimizer steps.
 #[derive(Clone, Debug)]
@@ -28,16 +31,21 @@ pub struct Snapshot<M> {
     pub step: u64,
 }
 
+/// It is given the module, or why it cannot have it.
+type Apply<M> = Box<dyn FnOnce(Result<&mut M, Error>) + Send>;
+
 /// A change that waits for the model's owner.
 pub(super) struct PendingEdit<M> {
-    pub(super) apply: Box<dyn FnOnce(&mut M) + Send>,
+    pub(super) apply: Apply<M>,
+    /// `None` once every process of the group has it.
+    pub(super) waiting_since: Option<Instant>,
     /// The watch says who the owner is, so it must outlast its handles.
     pub(super) _watch: Box<dyn Any + Send>,
 }
 
 pub(super) fn edited<M>(mut module: M, edits: Vec<PendingEdit<M>>) -> M {
     for edit in edits {
-        (edit.apply)(&mut module);
+        (edit.apply)(Ok(&mut module));
     }
     module
 }
@@ -136,20 +144,52 @@ impl<M> History<M> {
         }
     }
 
-    /// The edits that are for this wrapper, which may be in an optimizer step.
-    pub(super) fn take_edits(&self, is_step: bool) -> Vec<PendingEdit<M>> {
+    /// The lists of edits that are for this wrapper, which may be in an optimizer step.
+    fn edits(&self, is_step: bool) -> Vec<Arc<Edits<M>>> {
         let source = is_step.then(|| self.trained_by.load(Relaxed));
-        let take = |(watch, _): (Arc<Mutex<Followed<M>>>, u64)| {
+        let own = |(watch, _): (Arc<Mutex<Followed<M>>>, u64)| {
             let watch = watch.lock();
             let is_ours = [None, Some(self.id), source].contains(&watch.owner);
-            let edits = watch.edits.upgrade().filter(|_| is_ours)?;
-            Some(std::mem::take(&mut *edits.lock()))
+            watch.edits.upgrade().filter(|_| is_ours)
         };
-        self.watches()
-            .into_iter()
-            .filter_map(take)
-            .flatten()
-            .collect()
+        self.watches().into_iter().filter_map(own).collect()
+    }
+
+    /// Those edits that are due. In a process that is alone, all are.
+    pub(super) fn take_edits(&self, is_step: bool, is_alone: bool) -> Vec<PendingEdit<M>> {
+        let is_due = |edit: &mut PendingEdit<M>| is_alone || edit.waiting_since.is_none();
+        let take = |edits: Arc<Edits<M>>| Vec::from_iter(edits.lock().extract_if(.., is_due));
+        self.edits(is_step).into_iter().flat_map(take).collect()
+    }
+
+    /// The number of edits that wait for other processes.
+    pub(super) fn waiting_edits(&self) -> usize {
+        let waiting = |edits: Arc<Edits<M>>| {
+            edits
+                .lock()
+                .iter()
+                .filter_map(|edit| edit.waiting_since)
+                .count()
+        };
+        self.edits(false).into_iter().map(waiting).sum()
+    }
+
+    /// Makes the first `count` of those due, and refuses any other that has waited longer than `timeout`.
+    pub(super) fn release_edits(&self, mut count: usize, timeout: Duration) {
+        let mut is_stale = |edit: &mut PendingEdit<M>| {
+            count -= edit.waiting_since.take_if(|_| count > 0).iter().count();
+            edit.waiting_since
+                .is_some_and(|since| since.elapsed() > timeout)
+        };
+        for edits in self.edits(false) {
+            let stale = Vec::from_iter(edits.lock().extract_if(.., &mut is_stale));
+            for edit in stale {
+                (edit.apply)(Err(Error::config(format!(
+                    "the edit was dropped, since not every process of the group has made it within \
+                     {timeout:?}; make each edit in all of them"
+                ))));
+            }
+        }
     }
 
     /// Counts the coming update as a step if gradients were computed for it, and says what it is.

@@ -6,6 +6,7 @@ mod config;
 mod edit;
 mod expose;
 mod gathered;
+mod group;
 mod guard;
 mod history;
 #[cfg(feature = "train")]
@@ -21,6 +22,7 @@ mod watch;
 use std::marker::PhantomPinned;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::time::Duration;
 
 use burn::module::Module;
 use burn::tensor::Device;
@@ -34,6 +36,7 @@ pub use sharded_optimizer::ShardedOptimizer;
 pub use watch::Watch;
 
 use self::history::{History, News, edited};
+use crate::compat::Late;
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::report::{Report, Stage};
@@ -105,6 +108,7 @@ impl<M: Module> DataParallel<M> {
 
     /// Takes the wrapper off.
     pub fn into_inner(mut self) -> M {
+        self.history.release_edits(usize::MAX, Duration::MAX);
         self.par_apply_edits();
         self.publish_write();
         self.module
@@ -167,12 +171,16 @@ impl<M: Module> DataParallel<M> {
 
     /// As `update`, for one that is known to be an optimizer's. Edits follow it.
     fn optimizer_step(self, step: impl FnOnce(M) -> M) -> Self {
-        let edits = self.history.take_edits(true);
+        let edits = self.history.take_edits(true, self.group().is_alone());
         self.update(|module| edited(step(module), edits))
     }
 
     /// Puts in the values that an optimizer has made from a borrowed wrapper.
-    pub(crate) fn take_step(&mut self, placement: &Arc<Placement>, updated: Vec<Updated>) {
+    pub(crate) fn take_step(
+        &mut self,
+        placement: &Arc<Placement>,
+        updated: (Vec<Updated>, &[(usize, Late)]),
+    ) {
         (self.module, self.cache) = self.cache.after_step(&self.module, placement, updated);
         let news = self.history.count_update();
         self.publish(news);

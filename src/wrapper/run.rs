@@ -8,7 +8,7 @@ use crate::batch::{Gather, Scatter, Tracking};
 use crate::engine::{Spread, Transaction};
 use crate::error::Error;
 use crate::report::Stage;
-use crate::runtime::{Graphs, Member, Rendezvous};
+use crate::runtime::{Graphs, Member, Peers, Rendezvous};
 use crate::weights::{Leaves, Templates};
 
 /// The method that [`DataParallel::forward`] runs on each replica.
@@ -108,7 +108,7 @@ impl<M: Module> DataParallel<M> {
     ///
     /// If the input cannot be split or the outputs joined, a replica panics, a device fails, or
     /// the call is made from inside a replica. In training, also if the module holds a trainable
-    /// parameter twice, or has a `BatchNorm` and micro-batches of one row.
+    /// parameter twice, is in a group, or has a `BatchNorm` and micro-batches of one row.
     pub fn par_run<I: Scatter, O: Gather>(
         &self,
         input: I,
@@ -118,6 +118,22 @@ impl<M: Module> DataParallel<M> {
     }
 
     pub(super) fn run_spread<I: Scatter, O: Gather>(
+        &self,
+        input: (I, Spread),
+        f: impl Fn(&M, I) -> O + Sync,
+    ) -> Result<O, Error> {
+        if !self.group().is_alone() && self.placement()?.layout.is_tracked() {
+            return Err(Error::config(
+                "in a group, `par_run` and `forward` cannot run a model that trains, since its gradients \
+                 would stay in this process; train with a `Trainer`, `par_backward` or \
+                 `par_backward_gathered`, and run inference on `model.valid()`",
+            ));
+        }
+        self.run_here(input, f)
+    }
+
+    /// Runs `f` in this process, whatever the others do.
+    pub(super) fn run_here<I: Scatter, O: Gather>(
         &self,
         input: (I, Spread),
         f: impl Fn(&M, I) -> O + Sync,
@@ -177,8 +193,12 @@ impl<M: Module> DataParallel<M> {
                 .iter()
                 .map(|&rank| (rank, modules[&rank].clone()));
             let takes_turns = self.engine.is_repeatable;
-            let rendezvous =
-                Rendezvous::new(devices.len(), Graphs::NoBatch, takes_turns, &mesh.transport);
+            let rendezvous = Rendezvous::new(
+                (devices.len(), Peers::default()),
+                Graphs::NoBatch,
+                takes_turns,
+                &mesh.transport,
+            );
             let look = |index, (rank, template): (usize, M)| {
                 let net = placement.instance(&template, &statistics[rank], Leaves::Own);
                 let member = Member::new(&rendezvous, index, &topology.ranks[rank]);

@@ -10,8 +10,9 @@ use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
 use super::DataParallel;
 use crate::compat::SavedState;
 use crate::error::Error;
+use crate::group::Call;
 use crate::optim::{OptimizerState, Owners, ShardedUpdate};
-use crate::params::{Role, take_gradients};
+use crate::params::{Role, Values, places, take_gradients};
 use crate::report::Stage;
 use crate::runtime::Executor;
 use crate::weights::{Placement, Updated};
@@ -74,24 +75,45 @@ impl ShardedOptimizer {
         grads: GradientsParams,
     ) -> Result<(), Error> {
         let state = self.state.as_mut().ok_or(Error::OptimizerStateLost)?;
-        let (placement, updated) = model.attempt(|| {
-            let placement = model.placement()?;
-            let updated = update(state, &lr.into(), (model, &placement), grads)?;
+        let lr = &lr.into();
+        let (placement, updated) = model.collectively(|call| {
+            let (placement, grads) = (model.placement()?, take_gradients::<M>(model, grads));
+            let facts = || {
+                let paths = places::<M>(model)
+                    .into_iter()
+                    .zip(&grads)
+                    .filter(|(_, grad)| grad.is_some());
+                let given = paths.map(|(place, _)| format!("a gradient for `{}`", place.path));
+                Ok(model.rates(lr)?.into_iter().chain(given).collect())
+            };
+            model.open((call, "a step of `ShardedOptimizer`"), facts, ())?;
+            model.check_same(call)?;
+            let updated = update(state, lr, (model, &placement, call), grads)?;
             Ok((placement, updated))
         })?;
-        model.take_step(&placement, updated);
+        model.take_step(&placement, (updated, &[]));
         model.par_apply_edits();
         Ok(())
     }
 
-    /// The state of all shards, as the plain optimizer would record it.
+    /// The state of all shards, as the plain optimizer would record it. In a group every process calls it, and
+    /// gets all of it, under its own parameters' ids.
     ///
     /// # Errors
     ///
     /// If the state is lost, or cannot be read from a device.
     pub fn to_record(&self) -> Result<OptimizerRecord, Error> {
         let state = self.state.as_ref().ok_or(Error::OptimizerStateLost)?;
-        state.save()?.into_record()
+        let Some(group) = state.group() else {
+            return state.save()?.into_record();
+        };
+        group.call(|call| {
+            call.all_gather("`to_record`", ())?;
+            let record = state
+                .gather((group, call), state.save()?, |_| true)?
+                .into_record()?;
+            call.vote().map(|()| record)
+        })
     }
 
     /// Replaces the state by that of a sharded or a plain optimizer.
@@ -108,8 +130,8 @@ impl ShardedOptimizer {
 fn update<M: Module>(
     state: &mut OptimizerState,
     lr: &ModuleLearningRate,
-    (model, placement): (&DataParallel<M>, &Arc<Placement>),
-    grads: GradientsParams,
+    (model, placement, call): (&DataParallel<M>, &Arc<Placement>, &Call),
+    grads: Values,
 ) -> Result<Vec<Updated>, Error> {
     let (module, mesh): (&M, _) = (model, model.mesh());
     let (layout, topology) = (&placement.layout, &placement.topology);
@@ -118,17 +140,16 @@ fn update<M: Module>(
     }
     layout.check_untied(module)?;
     let parts = mesh.stage(Stage::Update, &[], || {
-        Ok(state.divide(module, (placement, 1)))
+        state.divide(module, (placement, 1), (model.group(), call))
     })?;
     let owners = Owners::new(&parts, Executor::new(mesh, topology));
     let update = mesh.stage(Stage::Update, &topology.ranks, || {
         let values = owners.values((module, model.cache()), placement)?;
-        let mut update = ShardedUpdate::new((owners, values), placement, state, lr);
-        update
-            .scatter(take_gradients(module, grads))
-            .map(|()| update)
+        let mut update = ShardedUpdate::new((owners, values), (placement, call), state, lr);
+        update.scatter(grads).map(|()| update)
     })?;
     let new = update.finish(1.0)?;
+    call.vote()?;
     state.commit(&new.parts);
     Ok(new.everywhere)
 }

@@ -20,9 +20,9 @@ use parking_lot::Mutex;
 use super::DataParallel;
 use crate::batch::{Gather, Measure, Scatter};
 use crate::devices::Endpoint;
+use crate::devices::STACK_BYTES;
 use crate::engine::{Engine, Spread};
 use crate::error::{Error, catch, catch_stage};
-use crate::runtime::STACK_BYTES;
 
 const LANES_PER_REPLICA: usize = 2;
 

@@ -13,6 +13,7 @@ mod exchange;
 mod expose;
 mod file_format;
 mod fixtures;
+mod group;
 #[cfg(feature = "train")]
 mod learner;
 mod loss_terms;

@@ -63,7 +63,12 @@ macro_rules! map {
             fn gather(mut parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
                 let mut joined = Self::default();
                 for owner in 0..parts.len() {
-                    for (key, first) in std::mem::take(&mut parts[owner]) {
+                    let mut entries = Vec::from_iter(std::mem::take(&mut parts[owner]));
+                    if !join.group.is_alone() {
+                        // A hash map has another order in each process.
+                        entries.sort_by_cached_key(|(key, _)| format!("{key:?}"));
+                    }
+                    for (key, first) in entries {
                         let lacking = |shard| join.error(format!(
                             "shard {owner} returned the key {key:?} and shard {shard} did not; \
                              return the same keys from every shard"

@@ -1,14 +1,18 @@
 //! The state of one gather.
 
+use std::any::type_name;
 use std::fmt::Display;
 
 use burn::tensor::kind::Autodiff;
 use burn::tensor::{Device, Tensor, TensorData};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::{Fill, Gather};
 use crate::batch::{FieldPath, Shard};
 use crate::devices::Endpoint;
 use crate::error::Error;
+use crate::group::Call;
 use crate::report::Content;
 use crate::tensor::{AnyTensor, Flat, flatten, rename_kind, tracked, with_context};
 use crate::transport::{Transport, convert_ints, default_int};
@@ -63,6 +67,10 @@ pub struct Join<'a> {
     tracking: Tracking<'a>,
     path: FieldPath,
     converts_ints: bool,
+    /// Unless it is alone, each shard is a process's, and a value comes with this process's part alone.
+    pub(super) group: Call,
+    /// Counts the values that have been passed on or exchanged.
+    reached: usize,
     /// The shard that the value comes from, if it is moved whole and not joined with others.
     pub(super) whole: Option<usize>,
     /// The dimension of the batch, if it was named.
@@ -88,9 +96,9 @@ impl Join<'_> {
     /// Those of the part, or if there is another number of values.
     pub fn field<T: Gather>(&mut self, name: impl Display, parts: Vec<T>) -> Result<T, Error> {
         let mark = self.path.enter(name);
-        let (count, shards) = (parts.len(), self.shards.len());
+        let (count, shards) = (parts.len(), self.shards.len() / self.group.size());
         let joined = if count == shards {
-            T::gather(parts, self)
+            self.join(parts)
         } else {
             Err(self.error(format!(
                 "there are {count} values for {shards} shards; pass one per shard"
@@ -98,6 +106,64 @@ impl Join<'_> {
         };
         self.path.leave(mark);
         joined
+    }
+
+    fn join<T: Gather>(&mut self, parts: Vec<T>) -> Result<T, Error> {
+        self.reached += 1;
+        let before = self.reached;
+        let joined = T::gather(parts, self)?;
+        // A container of the standard library may be empty. Anything else has kept its contents to itself.
+        let is_std = || {
+            ["core::", "alloc::", "std::", "["]
+                .iter()
+                .any(|start| type_name::<T>().starts_with(start))
+        };
+        if self.reached == before && size_of::<T>() > 0 && !self.group.is_alone() && !is_std() {
+            self.refuse_group()?;
+        }
+        Ok(joined)
+    }
+
+    /// Refuses a value that cannot go from one process to another.
+    pub(super) fn refuse_group(&self) -> Result<(), Error> {
+        match self.group.is_alone() {
+            true => Ok(()),
+            false => Err(self.error(
+                "this call joins the outputs of all processes, and only tensors, `Sum` and `Mean` can \
+                 pass between them; make it a tensor, or leave it out",
+            )),
+        }
+    }
+
+    /// `parts`, or in a group the part of each process.
+    pub(super) fn all_tensors<const D: usize, K: Autodiff>(
+        &mut self,
+        parts: impl IntoIterator<Item = Tensor<D, K>>,
+    ) -> Result<Vec<Tensor<D, K>>, Error> {
+        let mut parts = Vec::from_iter(parts);
+        match self.topic() {
+            None => Ok(parts),
+            Some(topic) => self
+                .group
+                .all_gather_tensors(&topic, parts.remove(0), self.transport),
+        }
+    }
+
+    /// As `all_tensors`.
+    pub(super) fn all_numbers<T: Serialize + DeserializeOwned>(
+        &mut self,
+        parts: impl IntoIterator<Item = T>,
+    ) -> Result<Vec<T>, Error> {
+        let mut parts = Vec::from_iter(parts);
+        match self.topic() {
+            None => Ok(parts),
+            Some(topic) => self.group.all_gather(&topic, parts.remove(0)),
+        }
+    }
+
+    fn topic(&mut self) -> Option<String> {
+        self.reached += 1;
+        (!self.group.is_alone()).then(|| format!("`{}`", self.path.text()))
     }
 
     /// An [`Error::Gather`] that names the value being joined.
@@ -250,23 +316,74 @@ pub(crate) fn join<'a, O: Gather>(
         return Err(Error::EmptyBatch);
     }
     let (parts, shards) = shards.into_iter().map(Shard::open).unzip();
-    let whole = matches!(tracking, Tracking::List(_)).then_some(0);
-    let mut join = Join {
-        shards,
-        home,
-        endpoint: transport.locate(home),
-        joined: Vec::new(),
-        transport,
-        tracking,
-        path: FieldPath::new("output"),
-        converts_ints,
-        whole,
-        dim: None,
-        pad: None,
+    let mut join = Join::new(shards, home, tracking, transport);
+    join.converts_ints = converts_ints;
+    join.run(parts)
+}
+
+/// The outputs of all processes of `group`, as one. This one's is at `home`, and has so many rows and this weight.
+pub(crate) fn join_processes<O: Gather>(
+    (output, rows, weight): (O, usize, f64),
+    group: &Call,
+    home: &Endpoint,
+    transport: &Transport,
+) -> Result<O, Error> {
+    if group.is_alone() {
+        return Ok(output);
+    }
+    let shard = |(rows, weight)| Shard {
+        value: (),
+        rows,
+        weight,
+        device: home.device.clone(),
+        endpoint: home.clone(),
+        replica: None,
+        graph: Default::default(),
     };
-    let home = join.endpoint.clone();
-    let gather = || O::gather(parts, &mut join).map(|output| (join.joined, output));
-    Ok(transport.compute(&home, gather).wait()?.1)
+    let shards = group
+        .all_gather("its output", (rows, weight))?
+        .into_iter()
+        .map(shard);
+    let mut is_tracked = false;
+    let mut join = Join::new(
+        shards.collect(),
+        &home.device,
+        Tracking::Keep(&mut is_tracked),
+        transport,
+    );
+    join.group = group.clone();
+    join.run(vec![output])
+}
+
+impl<'a> Join<'a> {
+    fn new(
+        shards: Vec<Shard<()>>,
+        home: &'a Device,
+        tracking: Tracking<'a>,
+        transport: &'a Transport,
+    ) -> Self {
+        Self {
+            shards,
+            home,
+            endpoint: transport.locate(home),
+            joined: Vec::new(),
+            transport,
+            whole: matches!(tracking, Tracking::List(_)).then_some(0),
+            tracking,
+            path: FieldPath::new("output"),
+            converts_ints: false,
+            group: Call::default(),
+            reached: 0,
+            dim: None,
+            pad: None,
+        }
+    }
+
+    fn run<O: Gather>(mut self, parts: Vec<O>) -> Result<O, Error> {
+        let (home, transport) = (self.endpoint.clone(), self.transport);
+        let gather = || self.join(parts).map(|output| (self.joined, output));
+        Ok(transport.compute(&home, gather).wait()?.1)
+    }
 }
 
 /// The tensors and numbers in `output`, which is that of a whole batch.

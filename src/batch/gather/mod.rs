@@ -9,7 +9,7 @@ mod tensor;
 use burn::tensor::Device;
 
 pub use join::Join;
-pub(crate) use join::{Cut, Leaf, Meaning, Tracking, join, leaves};
+pub(crate) use join::{Cut, Leaf, Meaning, Tracking, join, join_processes, leaves};
 pub use pad::{Fill, PadValue};
 
 use crate::batch::Shard;

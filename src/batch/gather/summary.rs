@@ -43,8 +43,9 @@ fn add_up<T: Add<Output = T>>(terms: impl IntoIterator<Item = T>) -> Result<T, E
 
 impl<const D: usize> Gather for Sum<Tensor<D>> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
+        let parts = join.all_tensors(parts.into_iter().map(|part| part.0))?;
         let dtype = parts[0].dtype();
-        let terms = terms(parts.into_iter().map(|p| p.0).enumerate().collect(), join)?;
+        let terms = terms(parts.into_iter().enumerate().collect(), join)?;
         let sum = add_up(terms.into_iter().map(widen))?;
         join.checked(Meaning::Sum, cast(sum, dtype)).map(Sum)
     }
@@ -52,18 +53,20 @@ impl<const D: usize> Gather for Sum<Tensor<D>> {
 
 impl<const D: usize> Gather for Sum<Tensor<D, Int>> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
-        let terms = terms(parts.into_iter().map(|p| p.0).enumerate().collect(), join)?;
+        let parts = join.all_tensors(parts.into_iter().map(|part| part.0))?;
+        let terms = terms(parts.into_iter().enumerate().collect(), join)?;
         join.checked(Meaning::Sum, add_up(terms)?).map(Sum)
     }
 }
 
 impl<const D: usize> Gather for Mean<Tensor<D>> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
+        let parts = join.all_tensors(parts.into_iter().map(|part| part.0))?;
         let (dtype, fractions) = (parts[0].dtype(), fractions(join));
         if fractions.is_empty() {
             return Ok(Mean(Tensor::zeros(parts[0].shape(), (join.home(), dtype))));
         }
-        let counted = fractions.iter().map(|&(at, _)| (at, parts[at].0.clone()));
+        let counted = fractions.iter().map(|&(at, _)| (at, parts[at].clone()));
         let terms = terms(counted.collect(), join)?.into_iter().zip(fractions);
         let mean = add_up(terms.map(|(term, (_, fraction))| widen(term) * fraction))?;
         join.checked(Meaning::Mean, cast(mean, dtype)).map(Mean)
@@ -74,7 +77,7 @@ macro_rules! float {
     ($($T:ty)*) => {$(
         impl Gather for Sum<$T> {
             fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
-                let sum = parts.iter().map(|part| part.0).sum();
+                let sum = join.all_numbers(parts.into_iter().map(|part| part.0))?.iter().sum();
                 join.list(Meaning::Sum, || [sum].into());
                 Ok(Sum(sum))
             }
@@ -82,7 +85,8 @@ macro_rules! float {
 
         impl Gather for Mean<$T> {
             fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
-                let add = |sum, (at, fraction): (usize, f64)| sum + f64::from(parts[at].0) * fraction;
+                let parts = join.all_numbers(parts.into_iter().map(|part| part.0))?;
+                let add = |sum, (at, fraction): (usize, f64)| sum + f64::from(parts[at]) * fraction;
                 let mean = fractions(join).into_iter().fold(0.0, add) as $T;
                 join.list(Meaning::Mean, || [mean].into());
                 Ok(Mean(mean))
@@ -97,7 +101,8 @@ macro_rules! integer {
     ($($T:ty)*) => {$(
         impl Gather for Sum<$T> {
             fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
-                let sum = parts.iter().try_fold(0, |sum: $T, part| sum.checked_add(part.0));
+                let parts = join.all_numbers(parts.into_iter().map(|part| part.0))?;
+                let sum = parts.into_iter().try_fold(0, <$T>::checked_add);
                 let overflow = concat!("the sum overflows ", stringify!($T), "; use a wider type");
                 let sum = sum.ok_or_else(|| join.error(overflow))?;
                 join.list(Meaning::Sum, || [sum as i64].into());

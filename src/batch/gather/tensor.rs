@@ -12,7 +12,7 @@ use crate::transport::default_int;
 
 impl<const D: usize, K: Autodiff> Gather for Tensor<D, K> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
-        let dim = join.dim.unwrap_or(0);
+        let (parts, dim) = (join.all_tensors(parts)?, join.dim.unwrap_or(0));
         if join.whole.is_none() {
             check_shapes(&parts, dim, join)?;
         }
@@ -94,6 +94,7 @@ fn check_lengths(
     lengths: impl Iterator<Item = usize>,
     join: &Join<'_>,
 ) -> Result<(), Error> {
+    join.refuse_group()?;
     for (index, (length, shard)) in lengths.zip(join.shards()).enumerate() {
         if length != shard.rows && join.whole.is_none() {
             return Err(join.error(format!(

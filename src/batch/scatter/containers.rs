@@ -83,7 +83,12 @@ macro_rules! map {
             }
 
             fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
-                let (keys, values): (Vec<K>, Vec<V>) = self.into_iter().unzip();
+                let mut entries = Vec::from_iter(self);
+                if !split.group.is_alone() {
+                    // A hash map has another order in each process.
+                    entries.sort_by_cached_key(|(key, _)| format!("{key:?}"));
+                }
+                let (keys, values): (Vec<K>, Vec<V>) = entries.into_iter().unzip();
                 let rebuild = |values: Vec<V>| keys.iter().cloned().zip(values).collect();
                 Ok(split.field(values)?.into_iter().map(rebuild).collect())
             }

@@ -4,12 +4,14 @@ use std::any::TypeId;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use burn::tensor::{DType, Device};
+use burn::tensor::kind::Basic;
+use burn::tensor::{DType, Device, Tensor};
 
 use super::{Measure, Scatter};
 use crate::batch::Shard;
 use crate::devices::Endpoint;
 use crate::error::Error;
+use crate::group::Call;
 use crate::runtime::{ReplicaId, SharedGraph};
 use crate::transport::Transport;
 use crate::weights::{ParamStore, SharedKey, SharedStores};
@@ -42,6 +44,8 @@ pub struct Split<'a> {
     /// The type that floats are cast to, once they have arrived.
     pub(crate) float: Option<DType>,
     pub(crate) graph: SharedGraph,
+    /// Unless it is alone, the only piece gets the rows of all its processes.
+    pub(crate) group: Call,
 }
 
 impl<'a> Split<'a> {
@@ -58,6 +62,7 @@ impl<'a> Split<'a> {
             converts_ints: false,
             float: None,
             graph: SharedGraph::default(),
+            group: Call::default(),
         }
     }
 
@@ -95,6 +100,23 @@ impl<'a> Split<'a> {
         let parts = value.scatter(self);
         self.rows = outer;
         parts
+    }
+
+    /// `own`, with the rows of the group's other processes around it.
+    pub(super) fn of_all<const D: usize, K: Basic>(
+        &self,
+        own: Tensor<D, K>,
+    ) -> Result<Tensor<D, K>, Error> {
+        if self.group.is_alone() || self.is_whole {
+            return Ok(own);
+        }
+        let mut dims = own.dims().map(|len| len.to_string());
+        dims[self.dim] = "rows".to_owned();
+        let topic = format!("an input of shape [{}]", dims.join(", "));
+        Ok(Tensor::cat(
+            self.group.all_gather_tensors(&topic, own, self.transport)?,
+            self.dim,
+        ))
     }
 
     /// The store for the next shared input of type `T`.

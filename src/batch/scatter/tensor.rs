@@ -28,6 +28,7 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
     }
 
     fn scatter(mut self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        self = split.of_all(self)?;
         if let Some(tracked) = tracked(&self) {
             let link = split.graph.link(tracked);
             self = rename_kind(link);

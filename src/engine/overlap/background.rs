@@ -21,6 +21,12 @@ const FEWEST_RANKS: usize = 4;
 const MOST_BUCKETS: usize = 8;
 const MOST_PAIRS: usize = 512;
 
+/// In a group each process sends its own, two messages per bucket to each of the others. Beyond the last figure
+/// it has fewer buckets, down to the first of the pair.
+const GROUP_BUCKET_BYTES: usize = 256 << 10;
+const GROUP_BUCKETS: (usize, usize) = (4, 16);
+const GROUP_MESSAGES: usize = 2048;
+
 /// The order that the latest call of one closure has shown.
 type KnownOrder = Arc<Mutex<Option<Arc<GradientOrder>>>>;
 
@@ -48,14 +54,18 @@ impl Overlap {
         }
     }
 
+    pub(crate) fn order_of(&self, closure: ClosureId) -> Option<Arc<GradientOrder>> {
+        self.orders.lock().get(&closure)?.lock().clone()
+    }
+
     /// The background for a call of `closure`, if overlap is safe there and pays.
     pub(crate) fn background(
         &self,
-        closure: ClosureId,
+        (closure, processes): (ClosureId, usize),
         placement: &Placement,
         transport: &Transport,
     ) -> Result<Option<Background>, Error> {
-        let buckets = count_buckets(placement, transport);
+        let buckets = count_buckets(placement, processes, transport);
         // `SyncBatchNorm` has the backward passes wait for each other, which a hook must not hold up.
         if buckets < 2 || placement.layout.synchronised {
             return Ok(None);
@@ -74,24 +84,26 @@ impl Overlap {
     }
 }
 
-fn count_buckets(placement: &Placement, transport: &Transport) -> usize {
-    let ranks = &placement.topology.ranks;
-    let Some(per_rank) = transport.least_worth_hiding(ranks) else {
+/// In a group, this must not depend on the process's own devices.
+fn count_buckets(placement: &Placement, processes: usize, transport: &Transport) -> usize {
+    let (ranks, entries) = (&placement.topology.ranks, &placement.layout.entries);
+    let trainable = || entries.iter().filter(|entry| entry.role == Role::Trainable);
+    let (smallest, most) = if processes > 1 {
+        let most = GROUP_MESSAGES / (2 * processes);
+        (
+            GROUP_BUCKET_BYTES,
+            most.clamp(GROUP_BUCKETS.0, GROUP_BUCKETS.1),
+        )
+    } else if let Some(per_rank) = transport.least_worth_hiding(ranks) {
+        let most = MOST_BUCKETS.min(MOST_PAIRS / ranks.len().pow(2));
+        (per_rank * ranks.len().max(FEWEST_RANKS), most)
+    } else {
         return 1;
-    };
-    let trainable = || {
-        placement
-            .layout
-            .entries
-            .iter()
-            .filter(|entry| entry.role == Role::Trainable)
     };
     let bytes: usize = trainable()
         .map(|entry| entry.len * entry.dtype.size())
         .sum();
-    let smallest = (per_rank * ranks.len().max(FEWEST_RANKS)).min(transport.chunk_bytes);
-    (bytes / smallest)
-        .min(MOST_BUCKETS)
-        .min(MOST_PAIRS / ranks.len().pow(2))
+    (bytes / smallest.min(transport.chunk_bytes))
+        .min(most)
         .min(trainable().count())
 }

@@ -11,8 +11,11 @@
 //! ```
 //!
 //! That is a guess, since a gradient can grow after it has been sent: a layer may be used more often than
-//! last time. But the replicas also keep their gradients. If one has grown, the reducer's work is dropped,
+//! last time. But the replicas also keep their gradients. If one has grown, or was misread, the reducer's work is dropped,
 //! and they are reduced after the backward pass, as they are without overlap.
+//!
+//! In a group, all processes have the same buckets, and their reducers take them in step. One that has no
+//! backward pass hands in what it has.
 
 mod background;
 mod hook;
@@ -22,5 +25,6 @@ mod reducer;
 pub(super) use background::Background;
 pub(crate) use background::Overlap;
 pub(super) use hook::{Contribution, GradientHook};
+pub(super) use order::GradientOrder;
 pub(crate) use order::into_buckets;
 pub(super) use reducer::Reducer;

@@ -1,9 +1,11 @@
 //! The order in which a backward pass finishes the gradients, and the buckets that follow from it.
 
+use serde::{Deserialize, Serialize};
+
 use crate::params::{Entry, Role};
 
 /// What the backward passes of one call have shown.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash, Serialize, Deserialize)]
 pub(crate) struct GradientOrder {
     /// For each entry, how often its gradient grew, and how many additions to any had been made by then.
     pub(super) additions: Vec<(u32, usize)>,
@@ -14,6 +16,14 @@ impl GradientOrder {
     pub(super) fn new(entries: usize) -> Self {
         Self {
             additions: vec![(0, 0); entries],
+            total: 0,
+        }
+    }
+
+    /// An order by which no gradient is finished before the pass is.
+    pub(super) fn unknown(entries: usize) -> Self {
+        Self {
+            additions: vec![(u32::MAX, 0); entries],
             total: 0,
         }
     }
@@ -55,12 +65,29 @@ pub(crate) fn into_buckets<T>(
     count: usize,
 ) -> Vec<Vec<T>> {
     let total = items.iter().map(&size).sum::<usize>().max(1);
-    let (mut buckets, mut before) = (Vec::from_iter((0..count).map(|_| Vec::new())), 0);
+    let bucket_at = |place: usize| ((place * (2 * count - 1) + total) / (2 * total)).min(count - 1);
+    let (mut buckets, mut end, mut least) = (Vec::from_iter((0..count).map(|_| Vec::new())), 0, 0);
     for item in items {
-        let (middle, end) = (before + size(&item) / 2, before + size(&item));
-        buckets[((middle * (2 * count - 1) + total) / (2 * total)).min(count - 1)].push(item);
-        before = end;
+        let half = size(&item) / 2;
+        end += size(&item);
+        least = least.max(bucket_at(end - half));
+        buckets[least].push(item);
+        // A bucket that is nearly full ends with a large item. The small ones after it may be ready far later.
+        least = least.max(bucket_at(end + half.min(total / count / 4)));
     }
     buckets.retain(|bucket| !bucket.is_empty());
     buckets
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn late_biases_do_not_hold_up_the_layer_before_them() {
+        let sizes = [vec![65_536; 15], vec![256; 16], vec![65_536]].concat();
+        let buckets = super::into_buckets(sizes, |size| *size, 16);
+        assert_eq!(
+            Vec::from_iter(buckets.iter().map(Vec::len)),
+            [vec![1; 15], vec![17]].concat()
+        );
+    }
 }

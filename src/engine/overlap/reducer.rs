@@ -14,7 +14,8 @@ use burn::tensor::StreamId;
 use super::background::Background;
 use super::hook::{BucketPlan, Contribution, Deposit, GradientHook};
 use super::order::GradientOrder;
-use crate::collective::RankedSums;
+use crate::collective::Sums;
+use crate::engine::agreement::Agreement;
 use crate::engine::denominators::{Count, Tally, Total};
 use crate::engine::destination::Destination;
 use crate::error::{Error, catch_stage};
@@ -22,10 +23,17 @@ use crate::report::Stage;
 use crate::runtime::Mesh;
 use crate::weights::Placement;
 
+/// Those of the loss of each piece.
+type Counts = Vec<Vec<Count>>;
+type ByReplica = BTreeMap<usize, Sums>;
+
 pub(crate) struct Reducer<'a> {
     pub(crate) mesh: &'a Mesh,
     pub(crate) placement: &'a Placement,
     pub(crate) background: &'a Background,
+    pub(crate) agreement: &'a Agreement,
+    /// The sums of the replicas that have rows in earlier batches alone.
+    pub(crate) resting: &'a ByReplica,
     /// The losses of earlier batches, whose gradients are in the sums too.
     pub(crate) earlier: &'a [Tally],
     pub(crate) loss_scale: f64,
@@ -42,15 +50,17 @@ impl Reducer<'_> {
     ) -> Result<((T, Vec<Contribution>), bool), Error> {
         let (layout, topology) = (&self.placement.layout, &self.placement.topology);
         let background = self.background;
-        let known = background
-            .order
-            .lock()
-            .clone()
-            .filter(|order| order.additions.len() == layout.entries.len());
-        let plan = known.map(|expected| {
+        let entries = layout.entries.len();
+        let fits = |order: &Arc<GradientOrder>| order.additions.len() == entries;
+        let own = background.order.lock().clone().filter(fits);
+        let agreed = match self.agreement.call.is_alone() {
+            true => own.clone(),
+            false => self.agreement.order.clone().filter(fits),
+        };
+        let plan = agreed.map(|agreed| {
             Arc::new(BucketPlan {
-                buckets: expected.buckets(&layout.entries, background.buckets),
-                expected,
+                buckets: agreed.buckets(&layout.entries, background.buckets),
+                expected: own.unwrap_or_else(|| Arc::new(GradientOrder::unknown(entries))),
                 has_failed: AtomicBool::new(false),
             })
         });
@@ -58,7 +68,7 @@ impl Reducer<'_> {
         for (&replica, own) in replicas.iter().zip(&mut all) {
             let outlet = plan.clone().map(|plan| (plan, outlet.clone()));
             let ends = [topology, &background.topology].map(|ranks| ranks.endpoint_of(replica));
-            let (entries, transport) = (layout.entries.len(), &self.mesh.transport);
+            let transport = &self.mesh.transport;
             own.hook = Some(GradientHook::new(
                 (replica, ends),
                 entries,
@@ -95,12 +105,10 @@ impl Reducer<'_> {
         backward: impl FnOnce() -> Result<T, Error>,
     ) -> Result<(T, bool), Error> {
         let (transport, main) = (&self.mesh.transport, &self.placement.topology);
-        let (
-            Background {
-                topology, stream, ..
-            },
-            caller,
-        ) = (self.background, StreamId::current());
+        let Background {
+            topology, stream, ..
+        } = self.background;
+        let (caller, call) = (StreamId::current(), &self.agreement.call);
         let reduce = move || {
             let _call = transport.begin_call();
             let run = || {
@@ -111,12 +119,20 @@ impl Reducer<'_> {
                     .wait()
             };
             let outcome = stream.executes(|| catch_stage(Stage::Reduce.name(), run));
+            // First, since the replicas fail once they see the flag.
+            let outcome = outcome.inspect_err(|error| call.fail(error));
             plan.has_failed.store(outcome.is_err(), SeqCst);
             outcome
         };
         let (done, end, reduced) = thread::scope(|scope| {
             let reducer = scope.spawn(reduce);
-            let (done, end) = (backward(), Instant::now());
+            // The reducer may be waiting for another process, which is waiting for this one.
+            let tell = |error| {
+                let error = transport.diagnose(error, &main.ranks);
+                call.fail(&error);
+                error
+            };
+            let (done, end) = (backward().map_err(tell), Instant::now());
             let join = || match reducer.join().expect("panics are caught")? {
                 Some(spans) => transport
                     .queue_after(*stream, &topology.ranks, || Ok(Some(spans)))
@@ -127,8 +143,11 @@ impl Reducer<'_> {
         });
         match (done, reduced) {
             // A replica knows why its device failed, where the reducer only sees that it has gone quiet.
-            (Err(error), Ok(_)) | (Err(error @ Error::Device { .. }), _) | (_, Err(error)) => {
-                Err(transport.diagnose(error, &main.ranks))
+            (Err(error), Ok(_)) | (Err(error @ Error::Device { .. }), _) => Err(error),
+            (_, Err(error)) => Err(transport.diagnose(error, &main.ranks)),
+            // Alone they can be reduced again. Other processes have gone on to the next bucket.
+            (Ok(_), Ok(None)) if !call.is_alone() => {
+                Err(Error::loss("its gradients could not be sent"))
             }
             (Ok(done), Ok(spans)) => {
                 let hidden =
@@ -148,21 +167,45 @@ impl Reducer<'_> {
         replicas: usize,
         deposits: &Receiver<Option<Deposit>>,
     ) -> Result<Option<Vec<Range<Instant>>>, Error> {
-        let (mut spans, mut later) = (Vec::new(), Vec::new());
+        let (mut spans, mut later, mut divisor) = (Vec::new(), Vec::new(), None);
+        let rank_of = &self.placement.topology.rank_of;
         self.destination.reset();
-        for bucket in 0..plan.buckets.len() {
-            let Some(sums) = self.collect(bucket, replicas, deposits, &mut later)? else {
+        for (bucket, entries) in plan.buckets.iter().enumerate() {
+            let Some((mut all, counts)) = self.collect(bucket, replicas, deposits, &mut later)?
+            else {
                 return Ok(None);
             };
             let start = Instant::now();
-            self.destination.reduce(sums)?;
+            let divisor = *divisor.insert(divisor.map_or_else(|| self.divisor(counts), Ok)?);
+            all.extend(
+                self.resting
+                    .iter()
+                    .map(|(replica, sums)| (*replica, sums.select(entries))),
+            );
+            all.values_mut().for_each(|sums| sums.divide(divisor));
+            let ranked = all
+                .into_iter()
+                .map(|(replica, sums)| (rank_of[replica], sums));
+            self.destination.reduce(ranked.collect())?;
             self.destination.work_ahead()?;
             spans.push(start..Instant::now());
         }
         Ok(Some(spans))
     }
 
-    /// Every replica's sums for `bucket`, in the background and divided. Other buckets that come
+    /// What the sums are divided by, given the `counts` of this batch's pieces in this process.
+    fn divisor(&self, counts: Counts) -> Result<f64, Error> {
+        let earlier = self.earlier.iter().map(|tally| tally.counts.clone());
+        let own = Vec::from_iter(earlier.chain(counts));
+        let all = self
+            .agreement
+            .call
+            .all_gather("the counts of its loss", own)?;
+        let denominators = Count::denominators(all.iter().flatten().map(Vec::as_slice));
+        Ok(Total::divisor(&denominators.map_err(Error::loss)?) * self.loss_scale)
+    }
+
+    /// Every replica's sums for `bucket`, in the background, and their counts. Other buckets that come
     /// meanwhile wait in `later`.
     fn collect(
         &self,
@@ -170,7 +213,7 @@ impl Reducer<'_> {
         replicas: usize,
         deposits: &Receiver<Option<Deposit>>,
         later: &mut Vec<Deposit>,
-    ) -> Result<Option<RankedSums>, Error> {
+    ) -> Result<Option<(ByReplica, Counts)>, Error> {
         let (transport, main) = (&self.mesh.transport, &self.placement.topology);
         let (mut all, mut probes) = (BTreeMap::new(), Vec::new());
         while all.len() < replicas {
@@ -203,16 +246,8 @@ impl Reducer<'_> {
             .into_iter()
             .try_for_each(|probe| probe.wait().map(drop))?;
 
-        let earlier = self.earlier.iter().map(|tally| &tally.counts);
-        let counts = earlier.chain(all.values().flat_map(|(_, counts)| counts));
-        // The calling thread finds the same mistake in the loss, and reports it.
-        let Ok(denominators) = Count::denominators(counts.map(Vec::as_slice)) else {
-            return Ok(None);
-        };
-        let divided = all.into_iter().map(|(replica, (mut sums, _))| {
-            sums.divide(Total::divisor(&denominators) * self.loss_scale);
-            (main.rank_of[replica], sums)
-        });
-        Ok(Some(divided.collect()))
+        let split = |(replica, (sums, counts))| ((replica, sums), counts);
+        let (sums, counts): (_, Vec<Counts>) = all.into_iter().map(split).unzip();
+        Ok(Some((sums, counts.concat())))
     }
 }

@@ -69,7 +69,7 @@ impl SyncBatchNorm {
             member.rendezvous.graphs != Graphs::InPieces,
             "SyncBatchNorm needs the whole batch at once; drop `with_micro_batch`, or use BatchNorm"
         );
-        if member.rendezvous.size == 1 || member.rendezvous.graphs == Graphs::NoBatch {
+        if member.rendezvous.is_of_one() || member.rendezvous.graphs == Graphs::NoBatch {
             return self.0.forward(input);
         }
 

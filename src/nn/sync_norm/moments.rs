@@ -60,8 +60,14 @@ fn across_graphs(member: &Member, layer: ParamId, mut own: Tensor<2>, count: f64
         let nothing = cast(last.sum() * 0.0, own.dtype());
         own = own + nothing.unsqueeze();
     }
-    let plain = (own.clone().without_autodiff(), count);
-    let (all, total) = member.exchange(Topic::Moments(layer), plain, pool);
+    let plain = (own.clone().without_autodiff().into_data(), count);
+    let (all, total) = member.exchange_in_group(Topic::Moments(layer), plain, |all| {
+        pool(
+            all.into_iter()
+                .map(|(moments, count)| (on_cpu(moments), count))
+                .collect(),
+        )
+    });
     let own = about(own, all.clone()) * (count / total);
     let context = own.device();
     let own = own.with_gradient_checkpointing_strategy(Default::default());
@@ -77,6 +83,11 @@ fn across_graphs(member: &Member, layer: ParamId, mut own: Tensor<2>, count: f64
         member.set_last_result(all.clone());
     }
     all
+}
+
+fn on_cpu(data: TensorData) -> Tensor<2> {
+    let dtype = data.dtype();
+    Tensor::from_data(data, (&Device::flex(), dtype))
 }
 
 const ON_CPU: &str = "the moments were moved to the CPU back end";
@@ -110,9 +121,10 @@ impl Backward<Flex, 1> for AllReduce {
                 }
                 weight => weight,
             };
-            let add = |all| Tensor::<2>::cat(all, 0).sum_dim(0);
-            let dtype = grad.dtype();
-            let sum = member.exchange(Topic::MomentGradients(layer), widen(grad) * weight, add);
+            let add =
+                |all: Vec<_>| Tensor::cat(all.into_iter().map(on_cpu).collect(), 0).sum_dim(0);
+            let (dtype, own) = (grad.dtype(), (widen(grad) * weight).into_data());
+            let sum = member.exchange_in_group(Topic::MomentGradients(layer), own, add);
             let sum = cast(sum / weight, dtype);
             // What has overflowed in another shard is not this one's fault at the next layer.
             if is_left_out && !is_finite(&sum) {

@@ -45,9 +45,11 @@ where
     type Output = M::Output;
 
     fn step(&self, batch: M::Input) -> TrainOutput<M::Output> {
-        let step = self.train_on(batch, None, |gradients, call, jobs| {
-            gradients.add_batch((call, &self.module), jobs, true, &M::step)
-        });
+        let step = self.train_on(
+            batch,
+            ("a step of `Learner`", None),
+            |gradients, call, jobs| gradients.add_batch((call, &self.module), jobs, true, &M::step),
+        );
         let Step { grads, output, .. } = step.unwrap_or_else(|error| panic!("{error}"));
         TrainOutput {
             grads,

@@ -9,14 +9,15 @@ use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
 
-use self::answer::{Answer, Quantity, resolution};
+use self::answer::{Answer, Difference, Quantity, resolution};
 use self::cause::Cause;
 use super::DataParallel;
 use super::history::History;
-use crate::batch::{Gather, Measure, Piece, Scatter, Shard, Split};
+use crate::batch::{Gather, Measure, Piece, Scatter, Shard, Split, join_processes};
 use crate::compat::isolate;
-use crate::engine::{Loss, Weighting};
+use crate::engine::{Loss, Spread, Weighting};
 use crate::error::Error;
+use crate::group::{Call, ProcessGroup};
 use crate::params::{Edit, Role, edit, read};
 use crate::report::Stage;
 use crate::tensor::{cast, widen};
@@ -54,7 +55,7 @@ impl<M: Module> DataParallel<M> {
         f: impl Fn(&M, I) -> O + Sync,
     ) -> Result<(), Error> {
         let twin = self.twin()?;
-        let output = twin.par_run(input.clone(), &f)?;
+        let output = twin.run_here((input.clone(), Spread::Split), &f)?;
         let parallel = self.at_home(input.clone(), |shard| {
             self.answer(&twin.module, shard.map(|_| output))
         })?;
@@ -63,11 +64,14 @@ impl<M: Module> DataParallel<M> {
                 self.answer(&net, shard.map(|x| f(&net, x)))
             })
         };
-        self.judge(parallel, bare, |_| None)
+        self.judge(&ProcessGroup::alone(), parallel, bare, |_| None)
     }
 
     /// As [`par_verify`](Self::par_verify), for [`par_backward`](Self::par_backward). It also
     /// compares the loss and each gradient.
+    ///
+    /// In a group every process calls it, and compares with one device on the rows of all. The batch and the output
+    /// must then consist of tensors, of one shape in all processes but for their rows.
     ///
     /// # Errors
     ///
@@ -77,18 +81,35 @@ impl<M: Module> DataParallel<M> {
         batch: I,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<(), Error> {
-        let transport = &self.mesh().transport;
+        let (transport, whole) = (
+            &self.mesh().transport,
+            self.of_all_processes(batch.clone())?,
+        );
         let in_parallel = |f: &(dyn Fn(&M, I) -> Loss<O> + Sync)| {
             let twin = self.twin()?;
             let step = twin.differentiate(batch.clone(), None, f)?;
-            self.at_home(batch.clone(), |shard| {
-                let answer = self.answer(&twin.module, shard.map(|_| step.output))?;
-                answer.with_loss(step.loss, step.grads, &twin.module, transport)
+            self.collectively(|call| {
+                let output = self.at_home(
+                    batch.clone(),
+                    |Shard {
+                         rows,
+                         weight,
+                         endpoint,
+                         ..
+                     }| {
+                        join_processes((step.output, rows, weight), call, &endpoint, transport)
+                    },
+                )?;
+                let answer = self.at_home(whole.clone(), |shard| {
+                    let answer = self.answer(&twin.module, shard.map(|_| output))?;
+                    answer.with_loss(step.loss, step.grads, &twin.module, transport)
+                })?;
+                call.vote().map(|()| answer)
             })
         };
         let are_sums = Cell::new(Vec::new());
         let bare = |net: M| {
-            self.at_home(batch.clone(), |shard| {
+            self.at_home(whole.clone(), |shard| {
                 let (input, shard) = shard.open();
                 let Loss { terms, output } = f(&net, input);
                 are_sums.set(
@@ -125,11 +146,12 @@ impl<M: Module> DataParallel<M> {
                     };
                     loss
                 });
-                flipped.is_ok_and(|answer| {
+                let is_mended = flipped.is_ok_and(|answer| {
                     answer
                         .differences(oracle)
                         .all(|d| d.quantity != Quantity::Loss)
-                })
+                });
+                in_all(self.group(), is_mended).unwrap_or(false)
             };
             let (_, is_sum) = are_sums.into_iter().enumerate().find(is_mended)?;
             Some(if is_sum {
@@ -138,7 +160,7 @@ impl<M: Module> DataParallel<M> {
                 Cause::SumAsMean
             })
         };
-        self.judge(in_parallel(&f)?, bare, misdeclared)
+        self.judge(self.group(), in_parallel(&f)?, bare, misdeclared)
     }
 
     /// A wrapper on the same threads, whose running state is its own and which nobody watches.
@@ -153,25 +175,52 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// Runs `work` on this thread, with all of `input` as one shard at home.
-    fn at_home<I: Scatter>(
+    fn at_home<I: Scatter, T>(
         &self,
         input: I,
-        work: impl FnOnce(Shard<I>) -> Result<Answer, Error>,
-    ) -> Result<Answer, Error> {
+        work: impl FnOnce(Shard<I>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.with_rows_of(&Call::default(), input, work)
+    }
+
+    /// As `at_home`, with the rows that the other processes of `group` have too.
+    fn with_rows_of<I: Scatter, T>(
+        &self,
+        group: &Call,
+        input: I,
+        work: impl FnOnce(Shard<I>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let (mesh, placement) = (self.mesh(), self.placement()?);
         let home = placement.topology.home();
         mesh.stage(Stage::Verify, std::slice::from_ref(home), || {
+            let own = Measure::of(&input, true)?.total();
             let whole = [Piece {
-                rows: Measure::of(&input, true)?.total(),
+                rows: group.all_gather("`par_verify_backward`", own)?.iter().sum(),
                 device: home.device.clone(),
                 endpoint: home.clone(),
                 replica: None,
             }];
-            work(
-                Split::new(&whole, true, &mesh.transport)
-                    .run(input)?
-                    .remove(0),
-            )
+            let mut split = Split::new(&whole, true, &mesh.transport);
+            split.group = group.clone();
+            work(split.run(input)?.remove(0))
+        })
+    }
+
+    /// The batches of all processes, as one.
+    fn of_all_processes<I: Scatter>(&self, own: I) -> Result<I, Error> {
+        if self.group().is_alone() {
+            return Ok(own);
+        }
+        self.collectively(|call| {
+            self.with_rows_of(call, own, |Shard { value, rows, .. }| {
+                if !Measure::of(&value, true).is_ok_and(|batch| batch.total() == rows) {
+                    return Err(Error::config(
+                        "`par_verify_backward` joins the batches of all processes, and only tensors can \
+                         pass between them; verify this batch without a group, on several replicas",
+                    ));
+                }
+                call.vote().map(|()| value)
+            })
         })
     }
 
@@ -207,16 +256,39 @@ impl<M: Module> DataParallel<M> {
         }))
     }
 
-    /// Compares `parallel` with what `bare` gives, and looks for the cause of a difference.
+    /// Compares `parallel` with what `bare` gives, and looks for the cause of a difference. All processes of
+    /// `group` get one verdict.
     fn judge(
         &self,
+        group: &ProcessGroup,
         parallel: Answer,
         bare: impl Fn(M) -> Result<Answer, Error>,
         misdeclared: impl FnOnce(&Answer) -> Option<Cause>,
     ) -> Result<(), Error> {
+        let found = self.compare(&parallel, bare);
+        let is_in_loss = matches!(&found, Ok(Some((first, _))) if first.quantity == Quantity::Loss);
+        let is_in_loss = in_all(group, is_in_loss)?;
+        let verdict = found.and_then(|found| {
+            let Some((first, oracle)) = found else {
+                return Ok(());
+            };
+            let layout = &self.placement()?.layout;
+            let declared = is_in_loss.then(|| misdeclared(&oracle)).flatten();
+            let cause = declared.unwrap_or_else(|| Cause::guess(&first, &self.module, layout));
+            Err(cause.explain(first))
+        });
+        group.call(|call| verdict.and_then(|()| call.vote()))
+    }
+
+    /// The first difference that is more than rounding, and the answer of `bare` that it is from.
+    fn compare(
+        &self,
+        parallel: &Answer,
+        bare: impl Fn(M) -> Result<Answer, Error>,
+    ) -> Result<Option<(Difference, Answer)>, Error> {
         let mut oracle = bare(self.bare(None)?)?;
         let Some(first) = parallel.differences(&oracle).next() else {
-            return Ok(());
+            return Ok(None);
         };
         if bare(self.bare(None)?)?
             .differences(&oracle)
@@ -228,14 +300,14 @@ impl<M: Module> DataParallel<M> {
         for seed in 0..2 {
             oracle.allow_for(&bare(self.bare(Some(seed))?)?);
         }
-        let Some(first) = parallel.differences(&oracle).next() else {
-            return Ok(());
-        };
-        let declared = (first.quantity == Quantity::Loss).then(|| misdeclared(&oracle));
-        let layout = &self.placement()?.layout;
-        let cause = declared
-            .flatten()
-            .unwrap_or_else(|| Cause::guess(&first, &self.module, layout));
-        Err(cause.explain(first))
+        let first = parallel.differences(&oracle).next();
+        Ok(first.map(|first| (first, oracle)))
     }
+}
+
+/// Whether something `is_so` in every process of `group`.
+fn in_all(group: &ProcessGroup, is_so: bool) -> Result<bool, Error> {
+    Ok(!group
+        .call(|call| call.all_gather("the verdict", is_so))?
+        .contains(&false))
 }

@@ -1,0 +1,57 @@
+//! A parameter whose value is still on its way.
+//!
+//! burn's lazy parameters make their value when it is first read, so whoever reads one waits for it, and nobody
+//! can see an older one. But a new lazy parameter cannot take over the old one's mappers for saving and loading,
+//! which only its `Debug` text shows. A parameter that has any waits for its value at once.
+
+use std::sync::{Arc, LazyLock};
+
+use burn::module::Param;
+use burn::tensor::{Device, Tensor};
+
+use crate::tensor::{Flat, with_context};
+
+/// A plain tensor, for which its first reader waits.
+#[derive(Clone)]
+pub(crate) struct Late(Arc<LazyLock<Flat, Box<dyn FnOnce() -> Flat + Send>>>);
+
+impl Late {
+    pub(crate) fn new(wait: impl FnOnce() -> Flat + Send + 'static) -> Self {
+        Self(Arc::new(LazyLock::new(Box::new(wait))))
+    }
+
+    pub(crate) fn wait(&self) -> Flat {
+        Flat::clone(&self.0)
+    }
+
+    /// `param`, which trains, with this value.
+    pub(crate) fn replace<const D: usize>(self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let (device, shape) = (param.lazy_device(), param.lazy_shape());
+        let dims = shape.dims::<D>();
+        let value = move |device: &Device, is_tracked| {
+            with_context(self.wait().reshape(dims), device).set_require_grad(is_tracked)
+        };
+        match format!("{param:?}").contains("load: false, save: false") {
+            true => Param::uninitialized(param.id, value, device, true, shape),
+            false => param.map(|_| value(&device, true)),
+        }
+    }
+}
+
+#[cfg(all(test, feature = "flex"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_parameter_with_mappers_waits_at_once_and_it_keeps_them() {
+        let late = Late::new(|| Flat::from_floats([3.0], &Device::flex()));
+        let plain = Param::<Flat>::from_data([1.0], &Device::flex().autodiff());
+        let mapped = late
+            .clone()
+            .replace(plain.clone().save_mapper(|value| value * 2.0));
+        assert_eq!(mapped.transform_for_save().val().into_scalar::<f32>(), 6.0);
+        let lazy = late.replace(plain);
+        assert!(!lazy.is_initialized());
+        assert!(lazy.is_require_grad() && lazy.val().into_scalar::<f32>() == 3.0);
+    }
+}

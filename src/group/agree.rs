@@ -1,0 +1,43 @@
+//! Checking that all processes have the same of something, and saying what differs.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::MAIN;
+use super::call::Call;
+use crate::error::Error;
+
+impl Call {
+    /// As `all_gather`, if all processes have the same `facts`. Each is worded to follow "rank 0 has". Only
+    /// their checksum travels, unless they differ.
+    pub(crate) fn agree<T: Serialize + DeserializeOwned>(
+        &self,
+        topic: &str,
+        (facts, cure): (&[String], &str),
+        own: T,
+    ) -> Result<Vec<T>, Error> {
+        let checksum = crc32fast::hash(facts.join("\n").as_bytes());
+        let (checksums, all): (Vec<_>, _) =
+            self.all_gather(topic, (checksum, own))?.into_iter().unzip();
+        let Some(other) = checksums.iter().position(|sum| *sum != checksums[MAIN]) else {
+            return Ok(all);
+        };
+        let of = |root| {
+            let own = || Ok((facts.to_vec(), Vec::new()));
+            self.broadcast((root, "what differs"), own)
+                .map(|(facts, _)| facts)
+        };
+        let both = [of(MAIN)?, of(other)?];
+        let at = both[0]
+            .iter()
+            .zip(&both[1])
+            .take_while(|(a, b)| a == b)
+            .count();
+        let [first, second] = both
+            .each_ref()
+            .map(|facts| facts.get(at).map_or("no such thing", String::as_str));
+        Err(Error::differing(format!(
+            "rank {MAIN} has {first}, but rank {other} has {second}; {cure}"
+        )))
+    }
+}

@@ -1,0 +1,208 @@
+//! The wire between processes. MPI moves bytes, on one long-lived thread.
+//!
+//! Its collectives are not used: one that a process has not joined can never be left, and Open MPI's
+//! reduce-scatter takes half as long again as plain messages. Its blocking waits spin, so the thread polls.
+
+mod frames;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use mpi::request::scope;
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, Destination, Equivalence, Source};
+use mpi::{Rank, Threading};
+use parking_lot::Mutex;
+use typed_arena::Arena;
+
+use self::frames::{Assembly, into_frames};
+use super::mailbox::{Mailbox, Message};
+use super::wire::{Post, Wire};
+use crate::error::Error;
+
+/// The thread sleeps for an eighth of the time since anything last happened, within these bounds.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(30);
+const LONGEST_SLEEP: Duration = Duration::from_millis(2);
+/// A transfer that has begun moves only while it is polled.
+const LONGEST_SLEEP_IN_FLIGHT: Duration = Duration::from_micros(150);
+
+enum Order {
+    Send(usize, Message),
+    Expect,
+    Stop,
+}
+
+struct Mpi {
+    orders: Sender<Order>,
+    mailbox: Arc<Mailbox>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// This process's end of MPI's world, and the name of its machine.
+pub(super) fn start() -> Result<(Post, String), Error> {
+    let ((orders, inbox), (tell, started)) = (mpsc::channel(), mpsc::channel());
+    let run = move || {
+        let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
+            return;
+        };
+        let world = universe.world();
+        let [rank, size] = [world.rank(), world.size()].map(|number| number as usize);
+        let mailbox = Arc::new(Mailbox::new(rank, size));
+        let host = mpi::environment::processor_name().unwrap_or_default();
+        let _ = tell.send((rank, size, mailbox.clone(), host));
+        let mut poller = Poller {
+            world,
+            mailbox,
+            orders: inbox,
+            assemblies: BTreeMap::new(),
+            latest: Instant::now(),
+            is_stopped: false,
+        };
+        while !poller.is_stopped {
+            poller.run_until_idle();
+        }
+    };
+    let thread = (thread::Builder::new().name("mpi".to_owned()).spawn(run))
+        .map_err(|error| Error::config(format!("cannot start the thread for MPI: {error}")))?;
+    let (rank, size, mailbox, host) = started.recv().map_err(|_| {
+        Error::config(
+            "MPI has been started before in this process; leave that to `ProcessGroup::from_env`",
+        )
+    })?;
+    let wire = Box::new(Mpi {
+        orders,
+        mailbox: mailbox.clone(),
+        thread: Mutex::new(Some(thread)),
+    });
+    Ok((
+        Post {
+            rank,
+            size,
+            mailbox,
+            wire,
+        },
+        host,
+    ))
+}
+
+impl Wire for Mpi {
+    fn send(&self, to: usize, message: Message) {
+        let _ = self.orders.send(Order::Send(to, message));
+    }
+
+    fn joins_processes(&self) -> bool {
+        true
+    }
+
+    fn expect(&self) {
+        let _ = self.orders.send(Order::Expect);
+    }
+
+    /// `MPI_Finalize` waits for every process, so it is left out if one is frozen. The launcher then ends the job.
+    fn close(&self) {
+        if self.mailbox.wait_for_all_to_leave() {
+            let _ = self.orders.send(Order::Stop);
+            let _ = self.thread.lock().take().map(JoinHandle::join);
+        }
+    }
+}
+
+struct Poller {
+    world: SimpleCommunicator,
+    mailbox: Arc<Mailbox>,
+    orders: Receiver<Order>,
+    /// The message that is arriving from each sender.
+    assemblies: BTreeMap<Rank, Assembly>,
+    /// When anything last happened.
+    latest: Instant,
+    is_stopped: bool,
+}
+
+impl Poller {
+    /// Sends and receives until nothing is in flight. A request borrows its buffer for the whole of a scope, so
+    /// only then can the buffers go.
+    fn run_until_idle(&mut self) {
+        let (sent, received) = (Arena::new(), Arena::<Vec<u8>>::new());
+        scope(|scope| {
+            let (mut sends, mut receives) = (VecDeque::new(), BTreeMap::<_, VecDeque<_>>::new());
+            let mut longest_sleep = LONGEST_SLEEP;
+            loop {
+                for (to, message) in self.next_messages(longest_sleep) {
+                    let target = self.world.process_at_rank(to as Rank);
+                    let frames = into_frames(message).into_iter();
+                    sends.extend(
+                        frames.map(|frame| target.immediate_send(scope, &sent.alloc(frame)[..])),
+                    );
+                }
+                while let Some((frame, status)) = self.probe() {
+                    let buffer =
+                        received.alloc(vec![0; status.count(u8::equivalent_datatype()) as usize]);
+                    let request = frame.immediate_matched_receive_into(scope, &mut buffer[..]);
+                    receives
+                        .entry(status.source_rank())
+                        .or_default()
+                        .push_back(request);
+                }
+                receives.retain(|&from, requests| {
+                    while let Some(request) = requests.pop_front() {
+                        match request.test_with_data() {
+                            Ok((_, frame)) => self.take_in(from, frame),
+                            Err(request) => {
+                                requests.push_front(request);
+                                return true;
+                            }
+                        }
+                    }
+                    false
+                });
+                let pending = std::iter::from_fn(|| sends.pop_front())
+                    .find_map(|request| request.test().err());
+                match pending {
+                    Some(request) => sends.push_front(request),
+                    None if receives.is_empty() => return,
+                    None => {}
+                }
+                longest_sleep = LONGEST_SLEEP_IN_FLIGHT;
+            }
+        });
+    }
+
+    /// Sleeps unless there are orders, and gives the messages that are to be sent.
+    fn next_messages(&mut self, longest_sleep: Duration) -> Vec<(usize, Message)> {
+        let sleep = (self.latest.elapsed() / 8).clamp(SHORTEST_SLEEP, longest_sleep);
+        let first = match self.orders.recv_timeout(sleep) {
+            Err(mpsc::RecvTimeoutError::Disconnected) => {
+                // The group was broken, and this thread stays for what is left of the process.
+                thread::sleep(LONGEST_SLEEP);
+                None
+            }
+            first => first.ok(),
+        };
+        let mut messages = Vec::new();
+        for order in first.into_iter().chain(self.orders.try_iter()) {
+            self.latest = Instant::now();
+            match order {
+                Order::Send(to, message) => messages.push((to, message)),
+                Order::Expect => {}
+                Order::Stop => self.is_stopped = true,
+            }
+        }
+        messages
+    }
+
+    /// A probe that finds nothing reads the network afterwards, so it takes a second to see what that has brought.
+    fn probe(&self) -> Option<(mpi::point_to_point::Message, mpi::point_to_point::Status)> {
+        let anyone = self.world.any_process();
+        (0..2).find_map(|_| anyone.immediate_matched_probe())
+    }
+
+    fn take_in(&mut self, from: Rank, frame: &[u8]) {
+        self.latest = Instant::now();
+        if let Some(message) = self.assemblies.entry(from).or_default().add(frame) {
+            self.mailbox.deliver(from as usize, message);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! How messages get from one process to another.
+
+use std::sync::Arc;
+
+use super::mailbox::{Head, Mailbox, Message};
+
+/// It puts each message in its receiver's mailbox, in the order in which they were sent to that receiver.
+pub(super) trait Wire: Send + Sync {
+    /// This never waits, whatever the receiver does.
+    fn send(&self, to: usize, message: Message);
+
+    /// Whether its ends are processes of the system.
+    fn joins_processes(&self) -> bool {
+        false
+    }
+
+    /// Says that a thread is about to wait for a message.
+    fn expect(&self) {}
+
+    /// Says that this process has sent its last message.
+    fn close(&self) {}
+}
+
+/// One process's end of a group.
+pub(super) struct Post {
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) wire: Box<dyn Wire>,
+}
+
+impl Post {
+    pub(super) fn tell_all(&self, head: &Head) {
+        for to in (0..self.size).filter(|&to| to != self.rank) {
+            self.wire.send(to, Message::from(head.clone()));
+        }
+    }
+
+    pub(super) fn leave(&self) {
+        if self.mailbox.leave() {
+            self.tell_all(&Head::Left);
+            self.wire.close();
+        }
+    }
+}
+
+/// The wire between threads of one process, and that of a process which is alone.
+pub(super) struct Threads {
+    rank: usize,
+    mailboxes: Arc<[Arc<Mailbox>]>,
+}
+
+impl Threads {
+    pub(super) fn posts(size: usize) -> impl Iterator<Item = Post> {
+        let mailbox = |rank| Arc::new(Mailbox::new(rank, size));
+        let all: Arc<[_]> = (0..size).map(mailbox).collect();
+        (0..size).map(move |rank| Post {
+            rank,
+            size,
+            mailbox: all[rank].clone(),
+            wire: Box::new(Self {
+                rank,
+                mailboxes: all.clone(),
+            }),
+        })
+    }
+}
+
+impl Wire for Threads {
+    fn send(&self, to: usize, mut message: Message) {
+        // The receiver gets memory of its own, as it would from a network.
+        for piece in &mut message.pieces {
+            *piece = burn::tensor::Bytes::from_bytes_vec(piece.to_vec());
+        }
+        self.mailboxes[to].deliver(self.rank, message);
+    }
+}

@@ -1,0 +1,132 @@
+//! Groups whose processes have cards.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use burn::optim::SgdConfig;
+
+use super::pause::{Pause, pause_in_backward};
+use super::*;
+use crate::tests::fake::Fault;
+use crate::{FaultKind, ProcessGroup, TrainerConfig};
+
+const WIDE: usize = 72;
+
+fn stack() -> Vec<Linear> {
+    (0..6).map(|seed| linear(WIDE, WIDE, seed)).collect()
+}
+
+fn loss(layers: &[Linear], x: Tensor<2>) -> Tensor<1> {
+    let y = layers
+        .iter()
+        .fold(x, |x, layer| (layer.forward(x) * 0.2).tanh());
+    (y - 0.5).square().mean()
+}
+
+/// Three buckets.
+fn config(group: &ProcessGroup) -> DataParallelConfig {
+    DataParallelConfig::new()
+        .with_group(group)
+        .with_bucket_bytes(2 * 4 * WIDE * WIDE)
+}
+
+fn rows(group: &ProcessGroup) -> (Tensor<2>, Tensor<2>) {
+    let all = pattern([3 * group.size(), WIDE], 20);
+    (all.clone(), all.narrow(0, 3 * group.rank(), 3))
+}
+
+#[test]
+fn processes_with_any_numbers_of_cards_are_exact_and_one_that_is_full_is_named() {
+    for kind in [Kind::Cuda, Kind::Wgpu, Kind::TorchGpu] {
+        ProcessGroup::threads(3, |group| {
+            let (model, fake) = wrap(&config(&group), stack(), devices(kind, 1 + group.rank()));
+            let mut trainer = TrainerConfig::new()
+                .init(model, SgdConfig::new().init())
+                .unwrap();
+            let (mut bare, (all, own)) = (stack(), rows(&group));
+            for is_full in [false, false, true, false] {
+                if is_full && group.rank() == 2 {
+                    fake.fail(2, Fault::OutOfMemory);
+                }
+                let result = trainer.step(0.5, own.clone(), |net, x| {
+                    fake.compute();
+                    Loss::mean(loss(net, x))
+                });
+                if is_full {
+                    let full = (Some(2), Some(FaultKind::OutOfMemory));
+                    assert!(
+                        matches!(result, Err(Error::Group { rank, kind, .. }) if (rank, kind) == full),
+                        "{result:?}"
+                    );
+                    fake.heal();
+                } else {
+                    result.unwrap();
+                    let grads =
+                        GradientsParams::from_grads(loss(&bare, all.clone()).backward(), &bare);
+                    bare = SgdConfig::new().init().step(0.5, bare, grads);
+                }
+                assert_close(&state(trainer.model()), &state(&bare));
+            }
+            fake.assert_sound();
+        });
+    }
+}
+
+#[test]
+fn gradients_arrive_from_other_processes_during_the_backward_pass_of_a_clipped_update() {
+    // How many processes get a gradient while their first layer still waits for its own.
+    let early = |size, overlap: bool| {
+        let seen = Arc::new(AtomicUsize::new(0));
+        ProcessGroup::threads(size, |group| {
+            let (model, fake) = wrap(
+                &config(&group).with_overlap(overlap),
+                stack(),
+                devices(Kind::Cuda, 1),
+            );
+            let mut trainer = TrainerConfig::new()
+                .with_clip_norm(1e-6)
+                .init(model, SgdConfig::new().init())
+                .unwrap();
+            for patience in [0, if overlap { 10_000 } else { 50 }] {
+                let (watched, seen) = (fake.clone(), seen.clone());
+                let look: Pause = Arc::new(move || {
+                    let has_come = |_| {
+                        std::thread::sleep(Duration::from_millis(1));
+                        watched
+                            .world
+                            .lock()
+                            .calls
+                            .iter()
+                            .any(|call| matches!(call, Call::Upload { .. }))
+                    };
+                    seen.fetch_add((0..patience).any(has_come).into(), Relaxed);
+                });
+                let update = trainer.step(0.1, rows(&group).1, |net, x| {
+                    let x = net[0].forward(x);
+                    take_calls(&fake);
+                    Loss::mean(loss(&net[1..], pause_in_backward(x, look.clone())))
+                });
+                assert!(update.unwrap().grad_norm > 1e-6);
+            }
+        });
+        seen.load(Relaxed)
+    };
+    assert_eq!([early(2, true), early(5, true), early(2, false)], [2, 5, 0]);
+}
+
+#[test]
+fn workers_are_refused_in_a_group() {
+    ProcessGroup::threads(2, |group| {
+        let kind = [Kind::Cuda, Kind::Remote][group.rank()];
+        let drivers = Fake::new(devices(kind, 2)).drivers();
+        let error = config(&group)
+            .init_with(stack(), vec![Device::flex(); 2], drivers)
+            .unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .contains("rank 1 failed: workers cannot be"),
+            "{error}"
+        );
+    });
+}

@@ -1,0 +1,159 @@
+//! Real processes. Each test starts itself under `mpirun`, or the launcher that `DP_TEST_LAUNCHER` gives.
+
+use std::process::{Command, Output};
+
+use burn::tensor::Distribution;
+
+use super::*;
+use crate::common::process::{alone, child, is_child};
+
+/// Open MPI's settings for any user and any number of cores, on loopback alone.
+const SETTINGS: [(&str, &str); 5] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+    ("OMPI_MCA_btl_tcp_if_include", "lo"),
+    ("OMPI_MCA_oob_tcp_if_include", "lo"),
+];
+
+/// Runs `program` in a launched process. In the test's own, it launches those, and gives how that ended.
+fn launch(size: usize, variables: &[(&str, &str)], program: fn(&ProcessGroup)) -> Option<Output> {
+    if is_child() {
+        with_deadline(move || program(&ProcessGroup::from_env().unwrap()));
+        return None;
+    }
+    let test = child(std::thread::current().name().unwrap());
+    let launcher = std::env::var("DP_TEST_LAUNCHER").unwrap_or("mpirun".to_owned());
+    let mut words = launcher.split(' ');
+    let mut command = Command::new(words.next().unwrap());
+    command
+        .args(words)
+        .args(["-n", &size.to_string()])
+        .arg(test.get_program())
+        .args(test.get_args());
+    command.envs(
+        test.get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    Some(
+        command
+            .envs(SETTINGS)
+            .envs(variables.iter().copied())
+            .output()
+            .expect("an MPI launcher"),
+    )
+}
+
+fn text(output: &Output) -> String {
+    String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()
+}
+
+fn passes(size: usize, variables: &[(&str, &str)], program: fn(&ProcessGroup)) {
+    if let Some(output) = launch(size, variables, program) {
+        let text = text(&output);
+        assert!(
+            output.status.success() && text.matches("1 passed").count() == size,
+            "{text}"
+        );
+    }
+}
+
+fn signal_self(signal: &str) {
+    let command = format!("kill -{signal} {}", std::process::id());
+    Command::new("sh").args(["-c", &command]).status().unwrap();
+}
+
+#[test]
+fn training_is_as_on_threads() {
+    passes(SIZE, &[], |group| {
+        training::PROGRAMS.iter().for_each(|program| program(group))
+    });
+}
+
+#[test]
+fn calls_state_and_failures_are_as_on_threads() {
+    passes(SIZE, &[], |group| {
+        let all = [calls::PROGRAMS, state::PROGRAMS, failures::PROGRAMS].concat();
+        all.iter().for_each(|program| program(group));
+    });
+}
+
+#[test]
+fn processes_that_were_seeded_alike_draw_different_numbers() {
+    passes(2, &[], |group| {
+        assert_eq!(ProcessGroup::from_env().unwrap(), *group);
+        let draw = || {
+            flex().seed(7);
+            drop(join(group, Mlp::new(&home())));
+            let own = Tensor::<1>::random([4], Distribution::Default, &flex());
+            values(&group.all_gather(own).unwrap())
+        };
+        let first = draw();
+        assert!(first[..4] != first[4..] && first == draw());
+    });
+}
+
+#[test]
+fn a_process_that_returns_early_is_named_and_the_job_ends() {
+    passes(SIZE, &[], failures::leave_early);
+}
+
+#[test]
+fn a_stopped_process_is_named_and_the_job_ends() {
+    let program = |group: &ProcessGroup| {
+        failures::wait_for_the_frozen(group, || signal_self("STOP"));
+        println!("it was named");
+    };
+    if let Some(output) = launch(SIZE, &[], program) {
+        assert!(
+            !output.status.success() && text(&output).contains("it was named"),
+            "{}",
+            text(&output)
+        );
+    }
+}
+
+#[test]
+fn a_kill_ends_the_job_and_the_checkpoint_resumes_it() {
+    let program = |group: &ProcessGroup| {
+        let path = std::path::PathBuf::from(std::env::var("CHECKPOINT").unwrap());
+        let (mut trainer, mut bare) = (trainer(group, Net::new()), Bare::new(Net::new(), adamw()));
+        if path.exists() {
+            trainer.load(&path).unwrap();
+            for seed in 0..2 {
+                bare.step(|net| net.loss(deal(&[4, 1, 7], 0, seed).0));
+            }
+            return step(group, &mut trainer, &mut bare);
+        }
+        (0..2).for_each(|_| step(group, &mut trainer, &mut bare));
+        trainer.save(&path).unwrap();
+        // The others would wait for ten minutes, which is far beyond this test's deadline.
+        let _ = trainer.step(RATE, rows(group, 2).1, |net, batch| {
+            if group.rank() == 1 {
+                signal_self("KILL");
+            }
+            net.mean_loss(batch)
+        });
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.bpk");
+    let variables = [("CHECKPOINT", path.to_str().unwrap())];
+    if let Some(output) = launch(SIZE, &variables, program) {
+        let text = text(&output);
+        assert!(
+            !output.status.success() && path.exists() && !text.contains("hangs"),
+            "{text}"
+        );
+        passes(2, &variables, program);
+    }
+}
+
+#[test]
+fn a_launcher_that_gives_each_process_a_world_of_one_is_refused() {
+    alone(&[&SETTINGS[..], &[("PMI_SIZE", "2")]].concat(), || {
+        assert_error(
+            ProcessGroup::from_env(),
+            &["PMI_SIZE is 2", "world of one", "--mpi=pmix"],
+        );
+    });
+}
