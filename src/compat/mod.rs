@@ -29,7 +29,7 @@ pub(crate) use bool_storage::needs_bool_conversion;
 pub(crate) use device_kind::{Kind, host};
 pub(crate) use elementwise::{is_elementwise, trial_steps};
 pub(crate) use flex_identity::share_memory;
-pub(crate) use gradient_hook::Listener;
+pub(crate) use gradient_hook::{Event, Listener};
 pub(crate) use isolate::isolate;
 pub(crate) use label::Label;
 pub(crate) use late_param::Late;

@@ -85,7 +85,10 @@ impl DistributedRegistration for Hook {
 impl<B: burn::backend::Backend> Backward<B, 1> for Hook {
     type State = ();
 
-    fn backward(self, ops: Ops<(), 1>, grads: &mut grads::Gradients, _: &mut Checkpointer) {
+    fn backward(mut self, ops: Ops<(), 1>, grads: &mut grads::Gradients, graph: &mut Checkpointer) {
+        self.listener
+            .iter_mut()
+            .for_each(|listener| listener.survey(graph));
         let seed = grads.consume::<B>(&ops.node);
         if let [Some(root)] = ops.parents {
             *grads = grads::Gradients::new_distributed::<B>(root, seed, Box::new(self));

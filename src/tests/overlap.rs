@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use burn::module::Lora;
 use burn::optim::ModuleOptimizer;
+use burn::tensor::module::embedding;
 
 use super::pause::{Pause, pause_in_backward};
 use super::*;
@@ -142,7 +143,7 @@ fn every_route_is_exact_in_a_trainer_and_in_par_backward() {
 #[test]
 fn gradients_leave_before_the_backward_pass_has_ended() {
     // How many of three replicas see a gradient travel while their first layer still waits for its own.
-    let early = |kind, overlap: bool| {
+    let early = |kind, overlap: bool, has_three_dims: bool| {
         let wrapper = config().with_report(false).with_overlap(overlap);
         let (mut trainer, fake) = start(&wrapper, &TrainerConfig::new(), stack(), kind);
         let seen = Arc::new(AtomicUsize::new(0));
@@ -160,6 +161,14 @@ fn gradients_leave_before_the_backward_pass_has_ended() {
                 // The batch and the weights have arrived, and no bucket can be full yet.
                 take_calls(&fake);
                 let x = pause_in_backward(net[0].forward(x), look.clone());
+                if has_three_dims {
+                    let x = net[1..]
+                        .iter()
+                        .fold(x.unsqueeze_dim::<3>(1).repeat_dim(1, 64), |x, layer| {
+                            layer.forward(x).tanh()
+                        });
+                    return Loss::mean(x.square().mean());
+                }
                 Loss::mean(loss(net, x, |_, _| (1..6).collect(), 0))
             });
             update.unwrap();
@@ -167,8 +176,40 @@ fn gradients_leave_before_the_backward_pass_has_ended() {
         seen.load(Relaxed)
     };
     for kind in [Kind::Remote, Kind::Cuda] {
-        assert_eq!([early(kind, true), early(kind, false)], [3, 0], "{kind:?}");
+        let seen = [(true, false), (true, true), (false, false)]
+            .map(|(overlap, dims)| early(kind, overlap, dims));
+        assert_eq!(seen, [3, 3, 0], "{kind:?}");
     }
+}
+
+#[test]
+fn the_gradient_of_a_view_is_used_and_that_of_its_lookalike_is_not() {
+    // Looking up every row of a weight gives the shape of a view too.
+    let loss = |net: &Stack, x: Tensor<2>, shuffles: bool| {
+        let ids = Tensor::<1, Int>::arange(0..WIDE as i64, &x.device())
+            .flip([0])
+            .unsqueeze();
+        let layer = |x: Tensor<3>, layer: &Linear| match shuffles {
+            true => x.matmul(embedding(layer.weight.val(), ids.clone())).tanh(),
+            false => x.matmul(layer.weight.val().unsqueeze()).tanh(),
+        };
+        (net.iter().fold(x.unsqueeze_dim(1), layer) - 0.5)
+            .square()
+            .mean()
+    };
+    let ((model, fake), bare) = (wrap(&config(), stack(), devices(Kind::Cuda, 3)), stack());
+    let bytes = [false, false, true].map(|shuffles| {
+        let step = model.par_backward(rows(0), |net, x| Loss::mean(loss(net, x, shuffles)));
+        let oracle = GradientsParams::from_grads(loss(&bare, rows(0), shuffles).backward(), &bare);
+        assert_close(
+            &model.named_gradients(&step.unwrap().grads).unwrap(),
+            &bare.named_gradients(&oracle).unwrap(),
+        );
+        let traffic = model.take_report().unwrap().traffic;
+        traffic.iter().map(|row| row.gradient_bytes).sum::<u64>()
+    });
+    assert_eq!(bytes, [1, 1, 2].map(|times| times * bytes[0]));
+    fake.assert_sound();
 }
 
 #[test]

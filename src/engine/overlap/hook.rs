@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::order::GradientOrder;
 use crate::collective::Sums;
-use crate::compat::Listener;
+use crate::compat::{Event, Listener, share_memory};
 use crate::devices::Endpoint;
 use crate::engine::denominators::{Count, Tally};
 use crate::error::Error;
@@ -61,6 +61,9 @@ struct Progress {
     next: (usize, usize),
     is_sent: Vec<bool>,
     has_grown_since: bool,
+    /// The finished gradients that are guesses, until they are known. Then, 1 for each that was right.
+    guesses: Values,
+    checks: Vec<Flat>,
     /// The sums from before this backward pass, and what its gradients count for.
     earlier: Sums,
     weight: f64,
@@ -85,6 +88,8 @@ impl GradientHook {
             next: (0, 0),
             is_sent: vec![false; entries],
             has_grown_since: false,
+            guesses: vec![None; entries],
+            checks: Vec::new(),
             earlier: Sums::default(),
             weight: 1.0,
             counts: Vec::new(),
@@ -102,7 +107,7 @@ impl GradientHook {
         (state.earlier, state.weight, state.counts) = (earlier.clone(), weight, counts);
         Listener::new(
             net,
-            Box::new(move |entry, grad| shared.lock().note(entry, grad)),
+            Box::new(move |entry, event, grad| shared.lock().note(entry, event, grad)),
         )
     }
 
@@ -115,6 +120,10 @@ impl GradientHook {
         };
         for entries in &plan.buckets[state.next.0..] {
             state.deposit(sums.select(entries));
+        }
+        if !state.checks.is_empty() {
+            let least = Flat::cat(std::mem::take(&mut state.checks), 0).min();
+            state.has_grown_since |= state.transport.read_number(least, &state.endpoint)? != 1.0;
         }
         // This ends the replica at once. The caller gets the reducer's error in place of this one.
         match plan.has_failed.load(SeqCst) {
@@ -142,7 +151,18 @@ impl Drop for GradientHook {
 }
 
 impl Progress {
-    fn note(&mut self, entry: usize, grad: &dyn Fn() -> Option<Flat>) {
+    fn note(&mut self, entry: usize, event: Event, grad: &dyn Fn() -> Option<Flat>) {
+        if event == Event::Known {
+            let pair = self.guesses[entry]
+                .take()
+                .and_then(|guess| Some((guess, grad()?)));
+            let pair = pair.filter(|(guess, known)| {
+                !share_memory(&guess.clone().into(), &known.clone().into())
+            });
+            return self
+                .checks
+                .extend(pair.map(|(guess, known)| guess.equal(known).all().float()));
+        }
         let additions = self.order.add(entry);
         self.has_grown_since |= self.is_sent[entry];
         let Some((plan, _)) = self.outlet.clone() else {
@@ -150,6 +170,9 @@ impl Progress {
         };
         if additions >= plan.expected.additions[entry].0 && !self.is_sent[entry] {
             self.finished[entry] = grad();
+            self.guesses[entry] = self.finished[entry]
+                .clone()
+                .filter(|_| event == Event::Guessed);
         }
         // The last bucket waits for the end of the pass, so that nothing can grow after it.
         while self.next.0 + 1 < plan.buckets.len() {
