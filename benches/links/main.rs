@@ -4,6 +4,7 @@ mod chart;
 #[path = "../common/mod.rs"]
 mod common;
 mod compute;
+mod cores;
 mod predict;
 mod table;
 mod train;
@@ -14,7 +15,7 @@ use std::net::TcpListener;
 use burn::backend::Flex;
 use burn::prelude::*;
 use burn::server::{RemoteServer, WebSocketTransport};
-use burn_data_parallel::parse_devices;
+use burn_data_parallel::{ProcessGroup, parse_devices};
 
 fn serve(address: &str) {
     let listener = TcpListener::bind(address).expect("a port");
@@ -27,10 +28,13 @@ fn serve(address: &str) {
 
 fn main() {
     let args: Vec<_> = std::env::args().skip(1).collect();
+    let group = || ProcessGroup::from_env().expect("a group");
     let devices = |list| parse_devices(list).expect("devices");
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["serve", address] => serve(address),
-        ["train", list] => train::measure(&devices(list)),
+        ["train", list] => train::measure(&group(), &devices(list)),
+        ["cores"] => cores::measure(),
+        ["cores", workload] => cores::serve(&group(), workload),
         ["compute", list] => compute::measure(&devices(list)),
         ["predict", list] => predict::print(&devices(list)),
         ["table"] => {

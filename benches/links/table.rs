@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::train::{HALF, PLAIN, SERIAL, TRAINER};
+use crate::train::{CLIPPED, HALF, PLAIN, SERIAL, TRAINER, WORKERS};
 use crate::wait::COMPUTE;
 
 pub(crate) const ONE_BUCKET: &str = "DDP, one bucket";
@@ -58,26 +58,29 @@ impl Table {
         for name in &self.names {
             print!("\n{name:24}");
             for &hosts in &self.hosts {
-                print!(
-                    "{:9.0}{:5.1}x",
-                    self.ms(name, hosts),
-                    self.speed_up(name, hosts)
-                );
+                match self.ms(name, hosts) {
+                    ms if ms.is_nan() => print!("{:15}", ""),
+                    ms => print!("{ms:9.0}{:5.1}x", self.speed_up(name, hosts)),
+                }
             }
         }
         print!("\n\nRelative speed");
         let speed = |ours, theirs, hosts| self.ms(theirs, hosts) / self.ms(ours, hosts);
         for (ours, theirs) in [
             (SERIAL, ONE_BUCKET),
-            (PLAIN, ONE_BUCKET),
-            ("Trainer, recovery", TRAINER),
             (HALF, COMPRESSED),
+            (WORKERS, OVERLAPPED),
+            (PLAIN, OVERLAPPED),
+            (CLIPPED, OVERLAPPED),
             (TRAINER, OVERLAPPED),
         ] {
             print!("\n{:44}", format!("{ours} / {theirs}"));
-            self.hosts
-                .iter()
-                .for_each(|&hosts| print!("{:7.2}", speed(ours, theirs, hosts)));
+            self.hosts.iter().for_each(|&hosts| {
+                print!(
+                    "{}",
+                    format!("{:7.2}", speed(ours, theirs, hosts)).replace("NaN", "   ")
+                )
+            });
         }
         let most = *self.hosts.last().expect("a time");
         println!(

@@ -7,13 +7,15 @@ use burn::optim::AdamConfig;
 use burn::prelude::*;
 use burn::tensor::{Distribution, FloatDType};
 use burn_data_parallel::{
-    DataParallel, DataParallelConfig, Loss, Report, ShardedOptimizer, TrainerConfig,
+    DataParallel, DataParallelConfig, Loss, ProcessGroup, Report, ShardedOptimizer, TrainerConfig,
 };
 
 use crate::wait::{LAYERS, wait};
 
 pub(crate) const TRAINER: &str = "Trainer";
 pub(crate) const SERIAL: &str = "Trainer, no overlap";
+pub(crate) const CLIPPED: &str = "Trainer, clipped";
+pub(crate) const WORKERS: &str = "workers, Trainer";
 pub(crate) const HALF: &str = "Trainer, bf16";
 pub(crate) const PLAIN: &str = "plain optimizer";
 
@@ -84,10 +86,10 @@ fn trainer(config: TrainerConfig, model: DataParallel<Stack>) -> Step {
     })
 }
 
-/// Prints a line per contender: its name, the number of hosts and its median step time.
-/// With `DP_BENCH_REPORT` set, that step's report goes to standard error. `DP_BENCH_ONLY` names
-/// the contenders to run, with `|` between them.
-pub(crate) fn measure(devices: &[Device]) {
+/// Times the contenders in `group`, or on workers if there are several `devices`. The main process prints a line
+/// for each: its name, the number of hosts and its median step time. With `DP_BENCH_REPORT` set, that step's
+/// report goes to standard error. `DP_BENCH_ONLY` names the contenders to run, with `|` between them.
+pub(crate) fn measure(group: &ProcessGroup, devices: &[Device]) {
     let stack = || Stack::new(LAYERS, 256);
     // The first layer trains, so that the backward pass is as long as ever.
     let mut frozen = stack();
@@ -104,10 +106,7 @@ pub(crate) fn measure(devices: &[Device]) {
         (SERIAL, stack(), |model| {
             trainer(TrainerConfig::new(), model)
         }),
-        ("Trainer, recovery", stack(), |model| {
-            trainer(TrainerConfig::new().with_recovery(true), model)
-        }),
-        ("Trainer, clipped", stack(), |model| {
+        (CLIPPED, stack(), |model| {
             trainer(TrainerConfig::new().with_clip_norm(1e-9), model)
         }),
         (HALF, stack(), |model| {
@@ -120,14 +119,24 @@ pub(crate) fn measure(devices: &[Device]) {
         (PLAIN, stack(), plain),
         ("plain, one tensor", one_tensor, plain),
         ("plain, 15 of 16 frozen", frozen, plain),
+        (WORKERS, stack(), |model| {
+            trainer(TrainerConfig::new(), model)
+        }),
+        ("workers, recovery", stack(), |model| {
+            trainer(TrainerConfig::new().with_recovery(true), model)
+        }),
+        ("workers, plain", stack(), plain),
     ];
     for (name, net, start) in contenders.into_iter().filter(|(name, ..)| {
-        only.as_ref()
-            .is_none_or(|only| only.split('|').any(|one| one == *name))
+        name.starts_with("workers") == (devices.len() > 1)
+            && only
+                .as_ref()
+                .is_none_or(|only| only.split('|').any(|one| one == *name))
     }) {
         let shape = [4 * devices.len(), net.layers[0].weight.dims()[0]];
         let x = Tensor::random(shape, Distribution::Default, &Device::flex().autodiff());
         let config = DataParallelConfig::new()
+            .with_group(group)
             .with_report(report)
             .with_overlap(name != SERIAL);
         let mut step = start(config.init(net, devices.to_vec()).expect("a wrapper"));
@@ -139,7 +148,14 @@ pub(crate) fn measure(devices: &[Device]) {
         });
         steps.sort_by_key(|(time, _)| *time);
         let (time, report) = &steps[STEPS / 2];
-        println!("{name}\t{}\t{}", devices.len(), time.as_millis());
+        if !group.is_main() {
+            continue;
+        }
+        println!(
+            "{name}\t{}\t{}",
+            group.size() * devices.len(),
+            time.as_millis()
+        );
         if let Some(report) = report {
             eprintln!("{name}: {report}\n");
         }

@@ -7,7 +7,7 @@ mod models;
 use std::process::ExitCode;
 
 use burn::prelude::*;
-use burn_data_parallel::{Error, available_devices, parse_devices};
+use burn_data_parallel::{Error, ProcessGroup, available_devices, parse_devices};
 
 pub(crate) use data::{Batch, Digit, accuracy, load_digits, shuffled};
 pub(crate) use models::{Cnn, Mlp, cross_entropy};
@@ -38,9 +38,18 @@ pub(crate) struct DeviceArgs {
 
 impl DeviceArgs {
     pub(crate) fn devices(&self) -> Result<Vec<Device>, Error> {
+        self.or_else(available_devices)
+    }
+
+    /// By default, this process's share of its machine.
+    pub(crate) fn devices_in(&self, group: &ProcessGroup) -> Result<Vec<Device>, Error> {
+        self.or_else(|| group.devices())
+    }
+
+    fn or_else(&self, default: impl FnOnce() -> Vec<Device>) -> Result<Vec<Device>, Error> {
         let devices = match &self.devices {
             Some(list) => parse_devices(list)?,
-            None => available_devices(),
+            None => default(),
         };
         match self.replicas.unwrap_or(devices.len()) {
             0 => Err(Error::NoDevices),
