@@ -3,6 +3,9 @@
 //! burn's lazy parameters make their value when it is first read, so whoever reads one waits for it, and nobody
 //! can see an older one. But a new lazy parameter cannot take over the old one's mappers for saving and loading,
 //! which only its `Debug` text shows. A parameter that has any waits for its value at once.
+//!
+//! Freezing a clone of a lazy parameter freezes the original too. So users get the module only once its values
+//! are there, but for a closure, after which the pipeline looks whether that has happened.
 
 use std::sync::{Arc, LazyLock};
 

@@ -40,7 +40,7 @@ pub(crate) use optimizer_mapper::is_optimizer;
 pub(crate) use optimizer_record::{SavedState, check_loading, loaded_type};
 pub(crate) use optimizer_split::{split_off, step_parameter};
 pub(crate) use outside_gradients::Watermark;
-pub(crate) use plain_fields::{fingerprint, has_plain_int_tensor};
+pub(crate) use plain_fields::{fingerprint, float_settings, has_plain_int_tensor};
 pub(crate) use remote_address::Address;
 pub(crate) use statistic_probe::find_statistics;
 #[cfg(feature = "tch")]

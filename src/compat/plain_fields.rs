@@ -13,6 +13,25 @@ pub(crate) fn fingerprint(module: &impl Debug) -> u64 {
     hasher.finish()
 }
 
+/// Each float field with its value, such as `prob: 0.1`. Those in a lock or a cell are state and not settings, as
+/// most ints are, and are left out.
+pub(crate) fn float_settings(module: &impl Debug) -> Vec<String> {
+    let text = format!("{module:?}");
+    let fields = text
+        .split([',', '{', '}'])
+        .filter_map(|field| field.trim().split_once(": "));
+    let is_setting = |(name, value): &(&str, &str)| {
+        let is_name = name.chars().all(|c| c.is_alphanumeric() || c == '_')
+            && !["data", "value"].contains(name);
+        is_name && value.parse::<f64>().is_ok() && value.parse::<i128>().is_err()
+    };
+    Vec::from_iter(
+        fields
+            .filter(is_setting)
+            .map(|(name, value)| format!("{name}: {value}")),
+    )
+}
+
 pub(crate) fn has_plain_int_tensor(module: &impl Debug) -> bool {
     format!("{module:?}").contains("BridgeTensor { kind: Int }")
 }

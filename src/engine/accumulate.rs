@@ -5,6 +5,8 @@
 //!
 //! In a group, the processes' batches of one index make one batch. A process that has none of that index sits it out.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use burn::module::Module;
 use burn::tensor::DType;
 
@@ -17,6 +19,7 @@ use super::running_state::{NewState, Packed};
 use super::transaction::Transaction;
 use crate::batch::{Gather, Scatter};
 use crate::error::Error;
+use crate::params::visited_tensors;
 use crate::report::Stage;
 use crate::runtime::Graphs;
 use crate::weights::WeightCache;
@@ -37,6 +40,9 @@ impl Accumulator<'_> {
         let count = agreement.batches();
         let run_each = |all: &mut Self| {
             let (module, mut outputs) = (module()?, Vec::new());
+            if engine.awaits_weights.load(Relaxed) {
+                drop(visited_tensors(&module));
+            }
             for index in 0..count {
                 let is_last = index + 1 == count;
                 let Some(batch) = batches.get(index).cloned() else {
@@ -55,7 +61,12 @@ impl Accumulator<'_> {
         if count > 1 {
             self.rules.denominators = Denominators::Unknown;
         }
-        let first = run_each(self)?;
+        let mut first = run_each(self)?;
+        if self.has_frozen {
+            engine.awaits_weights.store(true, Relaxed);
+            self.clear();
+            first = run_each(self)?;
+        }
         if count == 1 || self.tallies.iter().all(|tally| tally.counts.len() <= 1) {
             return Ok(first);
         }

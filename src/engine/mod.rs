@@ -16,6 +16,7 @@ mod running_state;
 mod transaction;
 
 use std::collections::HashSet;
+use std::sync::atomic::AtomicBool;
 
 use burn::tensor::StreamId;
 use parking_lot::Mutex;
@@ -48,6 +49,8 @@ pub(crate) struct Engine {
     pub(crate) overlap: Option<Overlap>,
     /// The device streams that earlier `par_stream`s have left. A GPU keeps memory for each.
     pub(crate) idle_streams: Mutex<Vec<StreamId>>,
+    /// Whether a closure has shown that it cannot run on weights that are late.
+    pub(crate) awaits_weights: AtomicBool,
     /// The training closures that have succeeded.
     pub(crate) proven: Mutex<HashSet<ClosureId>>,
 }

@@ -96,6 +96,7 @@ impl<'p> Pipeline<'p> {
             at_home: None,
             tallies: Vec::new(),
             is_reduced: false,
+            has_frozen: false,
         }
     }
 }
@@ -111,6 +112,8 @@ pub(crate) struct Accumulator<'a> {
     pub(super) tallies: Vec<Tally>,
     /// Whether overlap has given them all to the destination already.
     is_reduced: bool,
+    /// Whether any replica's closure has frozen a late weight.
+    pub(super) has_frozen: bool,
 }
 
 impl Accumulator<'_> {
@@ -124,7 +127,10 @@ impl Accumulator<'_> {
         f: &(impl Fn(&M, I) -> T + Sync),
     ) -> Result<T::Output, Error> {
         (self.rules.since, self.rules.batch_weight) = (call.since, call.weight);
-        let rules = &self.rules.clone();
+        let (rules, may_be_late) = (
+            &self.rules.clone(),
+            !self.pipeline.agreement.call.is_alone(),
+        );
         let done = self.backward(call, jobs, is_last, |replica, job, own| {
             let (net, member) = (replica.instance(&job.template, Leaves::Own), replica.member);
             let mut backward = Backward::new((&net, job.pieces.len()), member, rules, own);
@@ -135,7 +141,9 @@ impl Accumulator<'_> {
             let differentiate =
                 |objective: T, shard: &Shard<()>| objective.differentiate(&mut backward, shard);
             let done = replica.each_piece(&net, job.pieces, forward, differentiate)?;
-            backward.finish().map(|()| done)
+            backward.finish()?;
+            own.has_frozen = may_be_late && replica.has_frozen(&net);
+            Ok(done)
         })?;
         let outputs = call.blend(module, done)?;
         call.gather(outputs, Tracking::Drop)
@@ -210,6 +218,7 @@ impl Accumulator<'_> {
         for (&replica, own) in replicas.iter().zip(all) {
             self.sums.insert(replica, own.sums);
             self.tallies.extend(own.tallies);
+            self.has_frozen |= own.has_frozen;
         }
         Ok(results)
     }
@@ -227,13 +236,17 @@ impl Accumulator<'_> {
 
     /// Drops all that has been added.
     pub(super) fn clear(&mut self) {
-        (self.sums, self.tallies) = Default::default();
+        (self.sums, self.tallies, self.has_frozen) = Default::default();
     }
 
     /// Follows the last batch: takes in the other processes' losses, and learns whether their overlap held too.
     pub(crate) fn end_batches(&mut self) -> Result<(), Error> {
-        let own = (std::mem::take(&mut self.tallies), self.is_reduced);
-        for (tallies, is_reduced) in self
+        let own = (
+            std::mem::take(&mut self.tallies),
+            self.is_reduced,
+            self.has_frozen,
+        );
+        for (tallies, is_reduced, has_frozen) in self
             .pipeline
             .agreement
             .call
@@ -241,6 +254,7 @@ impl Accumulator<'_> {
         {
             self.tallies.extend(tallies);
             self.is_reduced &= is_reduced;
+            self.has_frozen |= has_frozen;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use super::running_state::{Blend, Packed};
 use crate::batch::Shard;
 use crate::devices::Endpoint;
 use crate::error::Error;
-use crate::params::Values;
+use crate::params::{Role, Values, visited_tensors};
 use crate::runtime::Member;
 use crate::weights::{Leaves, Placement};
 
@@ -31,6 +31,17 @@ impl Replica<'_> {
     /// The module to run, from `template`, which is on this replica's rank.
     pub(crate) fn instance<M: Module>(&self, template: &M, leaves: Leaves) -> M {
         self.placement.instance(template, self.statistics, leaves)
+    }
+
+    /// Whether a trainable parameter of `net`, an instance with leaves of its own, tracks nothing.
+    pub(super) fn has_frozen<M: Module>(&self, net: &M) -> bool {
+        let mut all = self
+            .placement
+            .layout
+            .entries
+            .iter()
+            .zip(visited_tensors(net));
+        all.any(|(entry, found)| entry.role == Role::Trainable && !found.tensor.is_tracked())
     }
 
     /// Runs the user's `closure` on each piece, and then `finish` on what it returns. The pieces share

@@ -1,7 +1,8 @@
 //! An optimizer's state among the processes of a group.
 //!
-//! Each process keeps the state of its own span of each trainable parameter, as if that were a flat parameter.
-//! The state of any other parameter, such as one that has been frozen, is whole in all of them.
+//! Each process keeps the state of its own span of each trainable parameter, as if that were a flat parameter. The
+//! main process keeps all other state, such as that of a parameter which has been frozen. Whenever the spans change,
+//! the state passes through the main process, so its ids say which state belongs to which parameter.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,77 +14,87 @@ use super::parts::Parameter;
 use crate::collective::Division;
 use crate::compat::SavedState;
 use crate::error::Error;
-use crate::group::{Call, ProcessGroup};
+use crate::group::{Call, MAIN, Parcel, ProcessGroup};
 
 const TOPIC: &str = "the optimizer's state";
 
 #[derive(PartialEq)]
 pub(super) struct Sharing {
     pub(super) group: ProcessGroup,
+    /// That of each entry. They differ between processes, so state travels under the index of its entry.
+    pub(super) ids: Vec<ParamId>,
     pub(super) parameters: Vec<Parameter>,
     pub(super) division: Arc<Division>,
 }
 
 impl Sharing {
-    /// What this process keeps of `whole`.
-    pub(super) fn keep_own(&self, mut whole: SavedState) -> Result<SavedState, Error> {
+    /// What this process keeps of the main one's `whole` state.
+    pub(super) fn scatter(&self, call: &Call, mut whole: SavedState) -> Result<SavedState, Error> {
+        if call.rank() != MAIN {
+            return self.unpack(call.receive(MAIN, TOPIC)?);
+        }
+        let mut all = vec![SavedState::default(); call.size()];
         for of in &self.parameters {
-            let span = self.division.span(of.entry, self.group.rank());
-            let Some((state, span)) = whole.remove(of.id).zip(span) else {
+            let Some(state) = whole.remove(of.id) else {
                 continue;
             };
-            whole.append(match span.len() == of.shape.num_elements() {
-                true => state,
-                false => state
-                    .cut(&of.shape, &[span])
-                    .ok_or_else(|| of.resized())?
-                    .remove(0),
-            });
+            let (processes, spans): (Vec<_>, Vec<_>) = self.division.spans(of.entry).unzip();
+            let cut = match spans.len() {
+                1 => vec![state],
+                _ => state.cut(&of.shape, &spans).ok_or_else(|| of.resized())?,
+            };
+            processes
+                .into_iter()
+                .zip(cut)
+                .for_each(|(process, span)| all[process].append(span));
         }
+        for to in call.peers() {
+            call.send([to], TOPIC, (&(), self.pack(std::mem::take(&mut all[to]))?));
+        }
+        whole.append(all.swap_remove(MAIN));
         Ok(whole)
     }
 
-    /// Undoes `keep_own`, in the processes that `wants` it. The others get what is left of `own`.
-    pub(super) fn gather(
-        &self,
-        call: &Call,
-        mut own: SavedState,
-        wants: impl Fn(usize) -> bool,
-    ) -> Result<SavedState, Error> {
-        // Ids differ between processes, so spans travel under the index of their entry.
-        let by_entry = |of: &Parameter| ParamId::from(of.entry as u64);
-        let mut spans = SavedState::default();
+    /// Undoes `scatter`. Only the main process gets any state.
+    pub(super) fn gather(&self, call: &Call, mut own: SavedState) -> Result<SavedState, Error> {
+        if call.rank() != MAIN {
+            call.send([MAIN], TOPIC, (&(), self.pack(own)?));
+            return Ok(SavedState::default());
+        }
+        let receive = |from| Ok((from, self.unpack(call.receive(from, TOPIC)?)?));
+        let mut others: HashMap<_, _> = call.peers().map(receive).collect::<Result<_, Error>>()?;
         for of in &self.parameters {
-            spans.append(
-                own.remove(of.id)
-                    .unwrap_or_default()
-                    .rename(|_| Some(by_entry(of))),
-            );
-        }
-        let bytes = spans.clone().into_bytes()?;
-        let len = bytes.len();
-        let data = vec![TensorData::from_bytes(bytes, [len], DType::U8)];
-        call.send(call.peers().filter(|&to| wants(to)), TOPIC, (&(), data));
-        if !wants(call.rank()) {
-            return Ok(own);
-        }
-
-        let mut all = HashMap::from([(call.rank(), spans)]);
-        for from in call.peers() {
-            let ((), mut data) = call.receive(from, TOPIC)?;
-            all.entry(from)
-                .or_default()
-                .add_bytes(data.remove(0).into_parts().0)?;
-        }
-        for of in &self.parameters {
-            let take = |(process, _)| all.get_mut(&process)?.remove(by_entry(of));
+            let take = |(process, _)| others.get_mut(&process).unwrap_or(&mut own).remove(of.id);
             let mut spans = Vec::from_iter(self.division.spans(of.entry).filter_map(take));
-            let whole = match spans.len() {
+            own.append(match spans.len() {
                 1 => spans.remove(0),
                 _ => SavedState::join(&spans, &of.shape)?,
-            };
-            own.append(whole.rename(|_| Some(of.id)));
+            });
         }
         Ok(own)
+    }
+
+    /// The `whole` state of the main process, in every process.
+    pub(super) fn broadcast(&self, call: &Call, whole: SavedState) -> Result<SavedState, Error> {
+        let parcel = call.broadcast((MAIN, TOPIC), || Ok(((), self.pack(whole.clone())?)))?;
+        match call.rank() {
+            MAIN => Ok(whole),
+            _ => self.unpack(parcel),
+        }
+    }
+
+    fn pack(&self, state: SavedState) -> Result<Vec<TensorData>, Error> {
+        let entries = HashMap::<_, _>::from_iter(self.ids.iter().map(ParamId::val).zip(0_u64..));
+        let bytes = state
+            .rename(|id| Some((*entries.get(&id)?).into()))
+            .into_bytes()?;
+        let len = bytes.len();
+        Ok(vec![TensorData::from_bytes(bytes, [len], DType::U8)])
+    }
+
+    fn unpack(&self, ((), mut data): Parcel<()>) -> Result<SavedState, Error> {
+        let mut state = SavedState::default();
+        state.add_bytes(data.remove(0).into_parts().0)?;
+        Ok(state.rename(|entry| self.ids.get(entry as usize).copied()))
     }
 }

@@ -86,9 +86,16 @@ impl OptimizerState {
         self.stepped.values().flat_map(ParameterState::holders)
     }
 
-    /// The group that shares it.
-    pub(crate) fn group(&self) -> Option<&ProcessGroup> {
-        self.sharing.as_ref().map(|sharing| &sharing.group)
+    /// All of it, in every process that shares it. Each of them calls this.
+    pub(crate) fn save_everywhere(&self) -> Result<SavedState, Error> {
+        let Some(sharing) = &self.sharing else {
+            return self.save();
+        };
+        sharing.group.call(|call| {
+            call.all_gather("`to_record`", ())?;
+            let whole = sharing.broadcast(call, sharing.gather(call, self.save()?)?)?;
+            call.vote().map(|()| whole)
+        })
     }
 
     pub(super) fn division(&self) -> Option<Arc<Division>> {
@@ -97,16 +104,15 @@ impl OptimizerState {
             .map(|sharing| sharing.division.clone())
     }
 
-    /// All of it, from what [`save`](Self::save) has given in each process, for those that `wants` it.
+    /// All of it, from what [`save`](Self::save) has given in each process, for the main one.
     pub(crate) fn gather(
         &self,
         (group, call): (&ProcessGroup, &Call),
         own: SavedState,
-        wants: impl Fn(usize) -> bool,
     ) -> Result<SavedState, Error> {
         match &self.sharing {
             None => Ok(own),
-            Some(sharing) if sharing.group == *group => sharing.gather(call, own, wants),
+            Some(sharing) if sharing.group == *group => sharing.gather(call, own),
             Some(_) => Err(Error::config(
                 "the optimizer's state is shared by another group than the model's; carry it over \
                  through a checkpoint, or through `to_record` and `load_record`",
@@ -121,23 +127,29 @@ impl OptimizerState {
         (placement, buckets): (&Arc<Placement>, usize),
         group: (&ProcessGroup, &Call),
     ) -> Result<Arc<[Part]>, Error> {
-        if !self.parts.0.ptr_eq(&Arc::downgrade(placement)) {
-            let mut parameters = Parameter::all(module, &placement.layout);
-            if !group.0.is_alone() || self.sharing.is_some() {
-                let division = self.share(&parameters, &placement.layout, group)?;
-                let own = |of: Parameter| {
-                    Some(Parameter {
-                        span: division.span(of.entry, group.0.rank())?,
-                        ..of
-                    })
-                };
-                parameters = parameters.into_iter().filter_map(own).collect();
-            }
-            let parts = divide(&parameters, (&placement.topology, buckets), |of| {
-                self.can_cut(of)
-            });
-            self.parts = (Arc::downgrade(placement), parts.into());
+        let is_stale = !self.parts.0.ptr_eq(&Arc::downgrade(placement));
+        if !group
+            .1
+            .all_gather("its optimizer", is_stale)?
+            .contains(&true)
+        {
+            return Ok(self.parts.1.clone());
         }
+        let mut parameters = Parameter::all(module, &placement.layout);
+        if !group.0.is_alone() || self.sharing.is_some() {
+            let division = self.share(&parameters, &placement.layout, group)?;
+            let own = |of: Parameter| {
+                Some(Parameter {
+                    span: division.span(of.entry, group.0.rank())?,
+                    ..of
+                })
+            };
+            parameters = parameters.into_iter().filter_map(own).collect();
+        }
+        let parts = divide(&parameters, (&placement.topology, buckets), |of| {
+            self.can_cut(of)
+        });
+        self.parts = (Arc::downgrade(placement), parts.into());
         Ok(self.parts.1.clone())
     }
 
@@ -147,7 +159,7 @@ impl OptimizerState {
         *self.can_cut.entry(of.id).or_insert_with(test)
     }
 
-    /// Divides `parameters` among the processes. If that is news, the state moves, in all of them or in none.
+    /// Divides `parameters` among the processes. If that is news to any, the state moves, in all of them or in none.
     fn share(
         &mut self,
         parameters: &[Parameter],
@@ -158,13 +170,18 @@ impl OptimizerState {
         let cuts: HashSet<_> = cuts.map(|of| of.entry).collect();
         let new = Sharing {
             group: group.clone(),
+            ids: layout.entries.iter().map(|entry| entry.id).collect(),
             parameters: parameters.to_vec(),
             division: Arc::new(Division::new(&layout.entries, group.size(), |entry| {
                 cuts.contains(&entry)
             })),
         };
         let division = new.division.clone();
-        if self.sharing.as_deref() != Some(&new) {
+        let is_news = self.sharing.as_deref() != Some(&new);
+        if call
+            .all_gather("its optimizer's spans", is_news)?
+            .contains(&true)
+        {
             let fact = |of: &Parameter| match cuts.contains(&of.entry) {
                 true => {
                     let result = trial_steps(&self.blank, (of.id, &of.path));
@@ -181,7 +198,7 @@ impl OptimizerState {
                 (&facts, "give all processes the same optimizer"),
                 (),
             )?;
-            let own = new.keep_own(self.gather((group, call), self.save()?, |_| true)?)?;
+            let own = new.scatter(call, self.gather((group, call), self.save()?)?)?;
             call.vote()?;
             (self.saved, self.given, self.sharing) = (own, None, Some(Arc::new(new)));
             self.stepped.clear();

@@ -45,7 +45,8 @@ impl<M: Module> Trainer<M> {
     /// In a group every process calls it, and the main one writes the file.
     ///
     /// The weights also open in a bare model, with burn's `load_file`. Your place in the data, the
-    /// scheduler and the random seed are not in it; derive them from [`steps`](Self::steps).
+    /// scheduler and the random seed are not in it; derive them from [`steps`](Self::steps), and a seed
+    /// from the rank too.
     ///
     /// # Errors
     ///
@@ -58,7 +59,7 @@ impl<M: Module> Trainer<M> {
             model.open((call, "`save`"), || Ok(Vec::new()), ())?;
             model.check_same(call)?;
             let own = self.recovery.save(optimizer, &model.mesh().transport)?;
-            let state = optimizer.gather((model.group(), call), own, |process| process == MAIN)?;
+            let state = optimizer.gather((model.group(), call), own)?;
             if model.group().is_main() {
                 self.write(path.as_ref(), state)?;
             }

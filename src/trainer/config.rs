@@ -69,7 +69,8 @@ impl TrainerConfig {
         ]
     }
 
-    /// Makes a trainer of `model` and any of burn's optimizers, with whatever state that has.
+    /// Makes a trainer of `model` and any of burn's optimizers, with whatever state that has. In a group, the
+    /// main process's state counts.
     ///
     /// # Errors
     ///

@@ -44,19 +44,22 @@ pub struct Trainer<M> {
 }
 
 impl<M: Module> Trainer<M> {
-    /// The model, with the weights of the latest update.
+    /// The model, with the weights of the latest update. In a group, this waits for any that are still on their way.
     pub fn model(&self) -> &DataParallel<M> {
+        self.state.model.await_weights();
         &self.state.model
     }
 
     /// The model, for a change between two steps: to freeze a layer, set a field or move to other
     /// devices. The optimizer's state follows.
     pub fn model_mut(&mut self) -> &mut DataParallel<M> {
+        self.state.model.await_weights();
         &mut self.state.model
     }
 
     /// Ends training, and drops the optimizer's state.
     pub fn into_model(self) -> DataParallel<M> {
+        self.state.model.await_weights();
         self.state.model
     }
 

@@ -299,6 +299,7 @@ impl DataParallelConfig {
             is_repeatable: self.repeatable,
             overlap: (self.overlap && !self.adaptive_shares).then(Overlap::new),
             idle_streams: Default::default(),
+            awaits_weights: Default::default(),
             proven: Default::default(),
         })
     }

@@ -8,6 +8,7 @@ use burn::module::Module;
 use super::DataParallel;
 use super::history::{PendingEdit, edited};
 use super::watch::Watch;
+use crate::engine::closure_id;
 use crate::error::{Error, catch};
 
 impl<M: Module + 'static> Watch<M> {
@@ -17,7 +18,7 @@ impl<M: Module + 'static> Watch<M> {
     /// [`Trainer`](crate::Trainer) also applies them before it begins a step, and
     /// [`into_inner`](DataParallel::into_inner) before it gives the module back.
     ///
-    /// In a group, make each edit in every process, at any time. All apply it at the same step: the first that
+    /// In a group, make each edit in every process, from the same line, at any time. All apply it at the same step: the first that
     /// begins after the last of them has made it. If it has waited longer than the timeout for that, it is
     /// dropped, and its receiver gets an error.
     ///
@@ -39,10 +40,12 @@ impl<M: Module + 'static> Watch<M> {
     /// The receiver, which you may drop, gets what `change` returns. If `change` panics, it gets that
     /// error, and training goes on with the model as it was. It is disconnected once nothing is left of
     /// the model but copies from `valid()`, such as the one that `Learner` returns.
+    #[track_caller]
     pub fn edit<R: Send + 'static>(
         &self,
         change: impl FnOnce(&mut M) -> R + Send + 'static,
     ) -> Receiver<Result<R, Error>> {
+        let name = crc32fast::hash(format!("{:?}", closure_id(&change)).as_bytes());
         let (editor, outcome) = sync_channel(1);
         let apply = move |module: Result<&mut M, Error>| {
             let result = module.and_then(|module| {
@@ -57,6 +60,7 @@ impl<M: Module + 'static> Watch<M> {
         if let Some(edits) = edits {
             edits.lock().push(PendingEdit {
                 apply: Box::new(apply),
+                name,
                 waiting_since: Some(Instant::now()),
                 _watch: Box::new(self.clone()),
             });
@@ -71,6 +75,7 @@ impl<M: Module> DataParallel<M> {
     pub fn par_apply_edits(&mut self) {
         let edits = self.history.take_edits(false, self.group().is_alone());
         if !edits.is_empty() {
+            self.await_weights();
             self.replace(edited(self.module.clone(), edits));
         }
     }

@@ -95,12 +95,13 @@ impl<M: Module> DataParallel<M> {
                     let net = call.replica_at_home(&self.module);
                     let loss = loss(&net, output);
                     check_single("loss", &loss)?;
-                    if !loss.is_tracked() {
-                        return Err(unconnected());
+                    // It may still depend on the rows of another process.
+                    let mut at_home = Vec::new();
+                    if loss.is_tracked() {
+                        let mut grads = since.backward(loss.clone(), None)?;
+                        hand_back(&mut grads, cuts, &mut paused, &self.mesh().transport)?;
+                        at_home = collect_gradients(&net, grads);
                     }
-                    let mut grads = since.backward(loss.clone(), None)?;
-                    hand_back(&mut grads, cuts, &mut paused, &self.mesh().transport)?;
-                    let at_home = collect_gradients(&net, grads);
                     Ok((loss.without_autodiff(), (net, at_home)))
                 })?;
                 call.continue_from(&net)?;
@@ -115,9 +116,13 @@ impl<M: Module> DataParallel<M> {
                 gradients.backward(call, paused, true, |_, paused, own| {
                     paused.resume(since, &mut own.sums)
                 })?;
-                match gradients.is_empty() {
-                    true => Err(unconnected()),
-                    false => Ok(loss),
+                match call
+                    .group
+                    .all_gather("the end of its backward pass", gradients.is_empty())?
+                    .contains(&false)
+                {
+                    true => Ok(loss),
+                    false => Err(unconnected()),
                 }
             },
         )?;

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::DataParallel;
-use crate::compat::isolate;
+use crate::compat::{float_settings, isolate};
 
 use crate::engine::{Agreement, ClosureId};
 use crate::error::Error;
@@ -21,7 +21,8 @@ use crate::weights::Compared;
 const SAMPLE: usize = 32;
 
 const SAME_CALL: &str = "give all processes the same model, options and learning rate";
-const SAME_MODEL: &str = "build the same model in all processes, and make each later change in all";
+const SAME_MODEL: &str = "build the same model in all processes, and make each later change in all; a \
+    number that is meant to differ belongs in the batch";
 const SAME_WEIGHTS: &str = "make each change in all processes, with the same optimizer and learning \
     rate, or `load` a checkpoint; unlike devices round a plain optimizer's step differently, so there \
     use a `Trainer` or a `ShardedOptimizer`";
@@ -29,6 +30,13 @@ const SAME_WEIGHTS: &str = "make each change in all processes, with the same opt
 impl<M: Module> DataParallel<M> {
     pub(crate) fn group(&self) -> &ProcessGroup {
         &self.config.group
+    }
+
+    /// Waits for the weights that are late.
+    pub(crate) fn await_weights(&self) {
+        if !self.group().is_alone() {
+            drop(visited_tensors(&self.module));
+        }
     }
 
     /// As `attempt`, for a call that all processes make.
@@ -66,10 +74,10 @@ impl<M: Module> DataParallel<M> {
         let all = call.agree(name, (&facts, SAME_CALL), own)?;
         let least_compared = all.iter().map(|(_, compared, _)| *compared).min();
         *self.cache.compared.lock() = least_compared.unwrap_or_default();
-        let edits = all.iter().map(|(.., edits)| *edits).min().unwrap_or(0);
+        let (all, edits) = all.into_iter().map(|(own, _, edits)| (own, edits)).unzip();
         self.history
             .release_edits(edits, self.mesh().transport.timeout);
-        Ok(all.into_iter().map(|(own, ..)| own).collect())
+        Ok(all)
     }
 
     /// As `open`, for a call that runs `closure` on so many `batches` in this process.
@@ -127,7 +135,7 @@ impl<M: Module> DataParallel<M> {
         Ok(())
     }
 
-    /// The name, role, type and shape of each tensor. Back ends differ in the types of ints and bools.
+    /// The name, role, type and shape of each tensor, and the settings. Back ends differ in the types of ints and bools.
     fn forms(&self) -> Result<Vec<String>, Error> {
         let layout = &self.placement()?.layout;
         let tensors = visited_tensors(&self.module)
@@ -152,7 +160,10 @@ impl<M: Module> DataParallel<M> {
             )
         });
         let sync = layout.synchronised.then(|| "a `SyncBatchNorm`".to_owned());
-        Ok(forms.chain(sync).collect())
+        let settings = float_settings(&self.module)
+            .into_iter()
+            .map(|setting| format!("the setting `{setting}`"));
+        Ok(forms.chain(sync).chain(settings).collect())
     }
 
     /// That of each tensor, with its position.

@@ -37,6 +37,8 @@ type Apply<M> = Box<dyn FnOnce(Result<&mut M, Error>) + Send>;
 /// A change that waits for the model's owner.
 pub(super) struct PendingEdit<M> {
     pub(super) apply: Apply<M>,
+    /// A checksum of its type and of where it was made, by which other processes know it.
+    pub(super) name: u32,
     /// `None` once every process of the group has it.
     pub(super) waiting_since: Option<Instant>,
     /// The watch says who the owner is, so it must outlast its handles.
@@ -162,22 +164,25 @@ impl<M> History<M> {
         self.edits(is_step).into_iter().flat_map(take).collect()
     }
 
-    /// The number of edits that wait for other processes.
-    pub(super) fn waiting_edits(&self) -> usize {
-        let waiting = |edits: Arc<Edits<M>>| {
-            edits
-                .lock()
-                .iter()
-                .filter_map(|edit| edit.waiting_since)
-                .count()
-        };
-        self.edits(false).into_iter().map(waiting).sum()
+    /// The names of the edits that wait for other processes.
+    pub(super) fn waiting_edits(&self) -> Vec<u32> {
+        let name = |edit: &PendingEdit<M>| edit.waiting_since.map(|_| edit.name);
+        let names = |edits: Arc<Edits<M>>| Vec::from_iter(edits.lock().iter().filter_map(name));
+        self.edits(false).into_iter().flat_map(names).collect()
     }
 
-    /// Makes the first `count` of those due, and refuses any other that has waited longer than `timeout`.
-    pub(super) fn release_edits(&self, mut count: usize, timeout: Duration) {
+    /// Makes those due that are in each of the `others`' lists, and refuses any that has waited longer than `timeout`.
+    pub(super) fn release_edits(&self, mut others: Vec<Vec<u32>>, timeout: Duration) {
         let mut is_stale = |edit: &mut PendingEdit<M>| {
-            count -= edit.waiting_since.take_if(|_| count > 0).iter().count();
+            let place = |list: &Vec<u32>| list.iter().position(|name| *name == edit.name);
+            if let Some(places) = others.iter().map(place).collect::<Option<Vec<_>>>()
+                && edit.waiting_since.take().is_some()
+            {
+                others
+                    .iter_mut()
+                    .zip(places)
+                    .for_each(|(list, at)| _ = list.remove(at));
+            }
             edit.waiting_since
                 .is_some_and(|since| since.elapsed() > timeout)
         };

@@ -108,7 +108,7 @@ impl<M: Module> DataParallel<M> {
 
     /// Takes the wrapper off.
     pub fn into_inner(mut self) -> M {
-        self.history.release_edits(usize::MAX, Duration::MAX);
+        self.history.release_edits(Vec::new(), Duration::MAX);
         self.par_apply_edits();
         self.publish_write();
         self.module

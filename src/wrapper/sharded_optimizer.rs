@@ -74,9 +74,9 @@ impl ShardedOptimizer {
         model: &mut DataParallel<M>,
         grads: GradientsParams,
     ) -> Result<(), Error> {
-        let state = self.state.as_mut().ok_or(Error::OptimizerStateLost)?;
         let lr = &lr.into();
         let (placement, updated) = model.collectively(|call| {
+            let state = self.state.as_mut().ok_or(Error::OptimizerStateLost)?;
             let (placement, grads) = (model.placement()?, take_gradients::<M>(model, grads));
             let facts = || {
                 let paths = places::<M>(model)
@@ -104,19 +104,11 @@ impl ShardedOptimizer {
     /// If the state is lost, or cannot be read from a device.
     pub fn to_record(&self) -> Result<OptimizerRecord, Error> {
         let state = self.state.as_ref().ok_or(Error::OptimizerStateLost)?;
-        let Some(group) = state.group() else {
-            return state.save()?.into_record();
-        };
-        group.call(|call| {
-            call.all_gather("`to_record`", ())?;
-            let record = state
-                .gather((group, call), state.save()?, |_| true)?
-                .into_record()?;
-            call.vote().map(|()| record)
-        })
+        state.save_everywhere()?.into_record()
     }
 
-    /// Replaces the state by that of a sharded or a plain optimizer.
+    /// Replaces the state by that of a sharded or a plain optimizer. In a group every process calls it, and the
+    /// main one's record counts.
     #[must_use]
     pub fn load_record(self, record: OptimizerRecord) -> Self {
         let mut saved = SavedState::default();

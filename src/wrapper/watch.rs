@@ -79,6 +79,7 @@ impl<M: Module> DataParallel<M> {
     }
 
     fn snapshot(&self) -> Snapshot<M> {
+        self.await_weights();
         let (model, transport) = (self.module.valid(), &self.mesh().transport);
         let home: Vec<_> = model
             .devices()

@@ -238,4 +238,6 @@ pub(crate) struct Contribution {
     /// The loss of each piece.
     pub(crate) tallies: Vec<Tally>,
     pub(crate) hook: Option<GradientHook>,
+    /// Whether the closure has frozen a late weight, by freezing a clone of it.
+    pub(crate) has_frozen: bool,
 }

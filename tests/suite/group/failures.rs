@@ -77,6 +77,12 @@ fn what_differs_between_processes_is_named(group: &ProcessGroup) {
         &["with_micro_batch"],
     );
 
+    let dropout = burn::nn::DropoutConfig::new(width as f64 / 10.0).init();
+    differs(
+        config(group).init(dropout, [flex()]).map(drop),
+        &["`prob: 0.6`", "`prob: 0.7`"],
+    );
+
     let own = || rows(group, 0).1;
     let try_step = |config: TrainerConfig, optimizer, lr: f64| {
         let mut trainer = config.init(join(group, Net::new()), optimizer).unwrap();

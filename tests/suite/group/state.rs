@@ -5,6 +5,8 @@ use burn::module::Param;
 use super::*;
 
 programs![
+    the_main_processes_ids_and_optimizer_state_count,
+    freezing_a_clone_never_freezes_weights_that_are_late,
     wrapping_gives_all_the_main_weights_and_state,
     a_checkpoint_opens_with_any_number_of_processes,
     the_optimizers_state_follows_a_freeze_and_other_devices,
@@ -58,6 +60,56 @@ fn a_checkpoint_opens_with_any_number_of_processes(group: &ProcessGroup) {
     }
 }
 
+fn the_main_processes_ids_and_optimizer_state_count(group: &ProcessGroup) {
+    let mut bare = Bare::new(Net::new(), adamw());
+    bare.step(|net| net.loss(rows(group, 9).0));
+    let (net, optimizer) = match group.is_main() {
+        true => (bare.net.clone(), bare.optimizer.clone()),
+        false => (Net::new(), adamw()),
+    };
+    let mut trainer = TrainerConfig::new()
+        .init(join(group, net), optimizer)
+        .unwrap();
+    step(group, &mut trainer, &mut bare);
+    // A record brings its ids, which only the main process has already.
+    let model = trainer
+        .model()
+        .clone()
+        .load_record(bare.net.clone().into_record());
+    *trainer.model_mut() = model;
+    (0..2).for_each(|_| step(group, &mut trainer, &mut bare));
+}
+
+fn freezing_a_clone_never_freezes_weights_that_are_late(group: &ProcessGroup) {
+    let model = config(group).init(Net::new(), [flex()]).unwrap();
+    let mut trainer = TrainerConfig::new()
+        .with_clip_norm(0.01)
+        .init(model, adamw())
+        .unwrap();
+    let mut bare = Bare {
+        clip: 0.01,
+        ..Bare::new(Net::new(), adamw())
+    };
+    for at in 0..7 {
+        let (all, own) = rows(group, at);
+        if at == 3 && group.is_main() {
+            drop(Net::clone(trainer.model()).no_grad());
+        }
+        let update = trainer.step(RATE, own, |net, batch| {
+            if at >= 5 && group.rank() == 1 {
+                drop(net.middle.clone().no_grad());
+            }
+            net.mean_loss(batch)
+        });
+        assert_within(
+            &[update.unwrap().grad_norm],
+            &bare.step(|net| net.loss(all))[1..],
+            TOLERANCE,
+        );
+    }
+    assert_same_state(trainer.model(), &bare.net);
+}
+
 fn the_optimizers_state_follows_a_freeze_and_other_devices(group: &ProcessGroup) {
     let (mut trainer, mut bare) = (trainer(group, Net::new()), Bare::new(Net::new(), adamw()));
     (0..2).for_each(|_| step(group, &mut trainer, &mut bare));
@@ -81,6 +133,9 @@ fn an_edit_is_applied_at_the_same_step_whenever_each_process_makes_it(group: &Pr
     let (mut trainer, mut bare) = (trainer(group, Net::new()), Bare::new(Net::new(), adamw()));
     let (mut model, mut plain) = (join(group, Net::new()), adamw());
     let watches = [trainer.model().watch(), model.watch()];
+    if group.is_main() {
+        drop(watches[0].edit(|net| net.first = net.first.clone().freeze()));
+    }
     for at in 0..4 {
         if at == group.rank() {
             watches.iter().for_each(|watch| drop(watch.edit(freeze)));

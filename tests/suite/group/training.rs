@@ -11,6 +11,7 @@ use burn_data_parallel::{Forward, Mean, Reduce, Rows, ShardedOptimizer, Sum, all
 use super::*;
 
 programs![
+    late_weights_are_cast_as_any_others,
     a_trainer_is_exact_with_overlap_and_with_clipping,
     half_types_travel_as_such_and_frozen_weights_stay,
     half_types_come_close_and_an_overflow_in_one_process_skips_the_update_in_all,
@@ -37,7 +38,18 @@ fn a_trainer_is_exact_with_overlap_and_with_clipping(group: &ProcessGroup) {
             clip,
             ..Bare::new(net(), adamw())
         };
-        (0..4).for_each(|_| step(group, &mut trainer, &mut bare));
+        (0..3).for_each(|_| step(group, &mut trainer, &mut bare));
+        // Nothing reads the model between these, so clipped weights arrive during the next step.
+        for seed in 3..6 {
+            let (all, own) = rows(group, seed);
+            let update = trainer.step(RATE, own, Net::mean_loss).unwrap();
+            assert_within(
+                &[update.loss, update.grad_norm],
+                &bare.step(|net| net.loss(all)),
+                TOLERANCE,
+            );
+        }
+        assert_same_state(trainer.model(), &bare.net);
     }
 }
 
@@ -66,6 +78,28 @@ fn half_types_travel_as_such_and_frozen_weights_stay(group: &ProcessGroup) {
             (elements * bytes, elements * 4)
         );
     }
+}
+
+fn late_weights_are_cast_as_any_others(group: &ProcessGroup) {
+    let [late, prompt] = [true, false].map(|overlap| {
+        let model = config(group)
+            .with_overlap(overlap)
+            .init(Net::new(), [flex()])
+            .unwrap();
+        let config = TrainerConfig::new()
+            .with_clip_norm(0.01)
+            .with_compute_dtype(FloatDType::BF16);
+        let mut trainer = config.init(model, adamw()).unwrap();
+        let losses = (0..5).map(|seed| {
+            trainer
+                .step(0.3, rows(group, seed).1, Net::mean_loss)
+                .unwrap()
+                .loss
+        });
+        (Vec::from_iter(losses), state(trainer.model()))
+    });
+    assert_within(&late.0, &prompt.0, 1e-3);
+    assert_named_within(&late.1, &prompt.1, 1e-3);
 }
 
 fn half_types_come_close_and_an_overflow_in_one_process_skips_the_update_in_all(
@@ -181,6 +215,23 @@ fn a_gathered_loss_sees_the_rows_of_all_processes(group: &ProcessGroup) {
     assert_close(&step.loss, &oracle);
     assert_gradients((&model, &step.grads), (&bare, oracle));
     assert_same_state(&model, &bare);
+
+    // The rows of the last process reach no parameter.
+    let (model, bare) = (join(group, Net::new()), Net::new());
+    let some = |net: &Net, x: Tensor<2>| {
+        if group.rank() == 2 {
+            x.narrow(1, 0, 3)
+        } else {
+            net.logits(x)
+        }
+    };
+    let step = model
+        .par_backward_gathered(own.0.clone(), some, |_, y| y.sum())
+        .unwrap();
+    assert_gradients(
+        (&model, &step.grads),
+        (&bare, bare.logits(rows(group, 0).0.0.narrow(0, 0, 5)).sum()),
+    );
 
     let opaque = |net: &Net, x: Tensor<2>| (Rows(vec![(); x.dims()[0]]), net.logits(x));
     let refused = model.par_backward_gathered(own.0, opaque, |_, (_, y)| y.mean());
