@@ -29,6 +29,7 @@ fn serve(address: &str) {
 fn main() {
     let args: Vec<_> = std::env::args().skip(1).collect();
     let group = || ProcessGroup::from_env().expect("a group");
+    let costs = |both: [&str; 2]| both.map(|cost| cost.parse().expect("a time"));
     let devices = |list| parse_devices(list).expect("devices");
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["serve", address] => serve(address),
@@ -36,13 +37,16 @@ fn main() {
         ["cores"] => cores::measure(),
         ["cores", workload] => cores::serve(&group(), workload),
         ["compute", list] => compute::measure(&devices(list)),
-        ["predict", list] => predict::print(&devices(list)),
-        ["table"] => {
+        ["messages"] => predict::measure_messages(&group()),
+        ["bytes"] => predict::measure_bytes(&group()),
+        ["predict", message, byte] => predict::print(costs([message, byte])),
+        ["table", message, byte] => {
             let table = table::Table::read();
             if let Some(path) = std::env::var_os("DP_BENCH_CHART") {
                 chart::draw(path.as_ref(), &table).expect("a chart");
             }
-            predict::check(&table);
+            predict::print(costs([message, byte]));
+            predict::check(&table, costs([message, byte]));
             table.print();
         }
         _ => println!("this benchmark needs hosts; start it with benches/links/run"),

@@ -1,77 +1,66 @@
-//! A cost model of the `Trainer`'s step, and what it predicts for machines that we cannot time.
+//! A cost model of the `Trainer`'s step in a group, and what it predicts for machines that we cannot time.
 
-use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
-use burn::optim::GradientsParams;
+use std::time::Instant;
+
+use burn::nn::LinearConfig;
 use burn::prelude::*;
+use burn_data_parallel::{DataParallelConfig, Loss, ProcessGroup};
 
-use crate::common::{take_turns, timed};
 use crate::table::Table;
 use crate::train::{SERIAL, TRAINER};
 
 /// Times are in seconds.
 #[derive(Clone, Copy)]
 struct Setting {
-    ranks: f64,
+    processes: f64,
+    /// The mean of the gradients' bytes and the weights'.
     bytes: f64,
+    /// That of one batch, and the batches of one update.
     compute: f64,
-    /// The bytes per second of the slowest link, each way.
+    batches: f64,
+    /// The bytes per second that a process can send, and receive.
     bandwidth: f64,
-    /// What the one thread that issues all transfers spends on each.
-    per_transfer: f64,
-    /// What a collective spends on waiting for answers, and a bucket on the optimizer.
-    fixed: f64,
-    /// The least that a rank owns of a bucket.
-    share: f64,
+    /// A core's time to send one message and to receive one.
+    per_message: f64,
+    /// A process's time to take one byte of the model to the others and back, where the wire is free.
+    per_byte: f64,
 }
-
-/// The two small times are read from the timeline of one step on eight hosts.
-const LINKS: Setting = Setting {
-    ranks: 8.0,
-    bytes: 4.21e6,
-    compute: 0.62,
-    bandwidth: 25e6,
-    per_transfer: 0.7e-3,
-    fixed: 15e-3,
-    share: 262_144.0,
-};
 
 impl Setting {
     fn buckets(&self) -> f64 {
-        let most = (512.0 / self.ranks.powi(2)).min(8.0);
-        (self.bytes / self.share / self.ranks.max(4.0))
-            .min(most)
-            .floor()
-            .max(1.0)
+        (1024.0 / self.processes).clamp(4.0, 16.0).floor()
     }
 
-    /// A reduce-scatter, the optimizer and an all-gather, for this fraction of the model.
-    fn bucket(&self, fraction: f64) -> f64 {
-        let wire = fraction * self.bytes * (self.ranks - 1.0) / self.ranks / self.bandwidth;
-        2.0 * (wire + self.ranks * (self.ranks - 1.0) * self.per_transfer) + 3.0 * self.fixed
+    fn round(&self) -> f64 {
+        (self.processes - 1.0) * self.per_message
     }
 
     fn step(&self, buckets: f64) -> f64 {
-        let (mut ready, mut started, mut done) = (self.compute / 3.0, 0.0_f64, 0.0_f64);
-        for bucket in 0..buckets as usize {
-            let fraction = if bucket == 0 { 1.0 } else { 2.0 } / (2.0 * buckets - 1.0);
-            // A replica on a server goes on only once its last bucket has been taken.
-            ready = ready.max(started) + fraction * self.compute * 2.0 / 3.0;
-            started = ready.max(done);
-            done = started + self.bucket(fraction);
-        }
-        done
+        let wire = 2.0 * (self.processes - 1.0) / self.processes / self.bandwidth;
+        let bucket = self.bytes / buckets * (wire + self.per_byte) + 2.0 * self.round();
+        let (end, backward) = (self.compute * self.batches, self.compute * 2.0 / 3.0);
+        let ready = |bucket: f64| end - backward * (1.0 - bucket / buckets);
+        let done = (1..=buckets as u32).fold(0.0, |done, at| ready(at.into()).max(done) + bucket);
+        // The opening, the optimizer, the counts, the losses, the norm and the vote.
+        done + 6.0 * self.round()
     }
 }
 
-/// Prints the model's times beside those that were measured.
-pub(crate) fn check(table: &Table) {
+/// Prints the model's times beside those that were measured, where all hosts share this machine's cores.
+pub(crate) fn check(table: &Table, [per_message, per_byte]: [f64; 2]) {
     println!("The cost model's step time in ms, and the measured one");
     for name in [TRAINER, SERIAL] {
         print!("{name:24}");
         for &hosts in table.hosts.iter().filter(|&&hosts| hosts > 1) {
+            let crowding = (f64::from(hosts) / cores()).max(1.0);
             let setting = Setting {
-                ranks: hosts.into(),
-                ..LINKS
+                processes: hosts.into(),
+                bytes: 4.21e6,
+                compute: table.ms(name, 1) / 1e3,
+                batches: 1.0,
+                bandwidth: 25e6,
+                per_message: per_message * crowding,
+                per_byte: per_byte * crowding,
             };
             let buckets = if name == SERIAL {
                 1.0
@@ -89,78 +78,93 @@ pub(crate) fn check(table: &Table) {
     println!();
 }
 
-/// The time to issue the forward and backward passes of 12 transformer layers, which are so narrow here
-/// that computing them takes next to nothing.
-fn issue_time(device: &Device) -> f64 {
-    let device = device.clone().autodiff();
-    let net = TransformerEncoderConfig::new(4, 4, 2, 12).init(&device);
-    let step = move || {
-        let y = net.forward(TransformerEncoderInput::new(Tensor::ones(
-            [1, 2, 4],
-            &device,
-        )));
-        drop(GradientsParams::from_grads(y.mean().backward(), &net));
-        device.sync().expect("a device");
-    };
-    take_turns(9, vec![("step", timed(Box::new(step)))]).median("step") / 1e3
+fn cores() -> f64 {
+    std::thread::available_parallelism().map_or(1, usize::from) as f64
 }
 
-/// `devices` are the CPU and a worker.
-pub(crate) fn print(devices: &[Device]) {
-    const CORES: f64 = 32.0;
+fn median_seconds(mut work: impl FnMut()) -> f64 {
+    let mut times = [(); 15].map(|()| {
+        let start = Instant::now();
+        work();
+        start.elapsed()
+    });
+    times.sort();
+    times[times.len() / 2].as_secs_f64()
+}
+
+/// Prints the cost of a message, from barriers among so many processes that the cores are never idle.
+pub(crate) fn measure_messages(group: &ProcessGroup) {
+    let time = median_seconds(|| (0..20).for_each(|_| group.barrier().expect("a barrier"))) / 20.0;
+    if group.is_main() {
+        println!(
+            "{}",
+            time * cores() / (group.size() * (group.size() - 1)) as f64
+        );
+    }
+}
+
+/// Prints the cost of a byte: what a group adds to `par_backward` on a large model with one row.
+pub(crate) fn measure_bytes(group: &ProcessGroup) {
+    let device = Device::flex().autodiff();
+    let net = Vec::from_iter((0..16).map(|_| LinearConfig::new(1024, 1024).init(&device)));
+    let [alone, together] = [
+        DataParallelConfig::new(),
+        DataParallelConfig::new().with_group(group),
+    ]
+    .map(|config| {
+        let model = config
+            .init(net.clone(), [Device::flex()])
+            .expect("a wrapper");
+        median_seconds(|| {
+            let step = model.par_backward(Tensor::<2>::ones([1, 1024], &device), |net, x| {
+                Loss::mean(net.iter().fold(x, |x, layer| layer.forward(x)).mean())
+            });
+            step.expect("a step");
+        })
+    });
+    if group.is_main() {
+        // Among two, half of each message stays at home. Among many, none does.
+        println!(
+            "{}",
+            2.0 * (together - alone) / (4 * net.num_params()) as f64
+        );
+    }
+}
+
+pub(crate) fn print([per_message, per_byte]: [f64; 2]) {
     const FLOPS: f64 = 100e12;
-    let [local, remote] = [0, 1].map(|index| issue_time(&devices[index]));
+    const CARDS_PER_MACHINE: f64 = 8.0;
     println!(
-        "Measured: issuing one replica's passes takes {:.0} ms locally, and {:.0} ms to a worker",
-        local * 1e3,
-        remote * 1e3
+        "Measured: {:.0} µs per message, and {:.2} ms per MB of the model",
+        per_message * 1e6,
+        per_byte * 1e9
     );
-    println!("Predicted, in bf16 at 100 TFLOP/s per card, from a trainer with {CORES} cores:");
+    println!(
+        "Predicted, in bf16 at 100 TFLOP/s per card, with a process per card and 400 Gbit/s per machine:"
+    );
     for (model, weights, tokens) in [
         ("RoBERTa-base", 125e6, 32.0 * 512.0),
         ("GPT-2", 124e6, 8.0 * 1024.0),
     ] {
         let compute = 6.0 * weights * tokens / FLOPS;
-        // The home's link also carries the masters, so it is as busy as in f32.
-        let work = Setting {
-            bytes: 4.0 * weights,
-            compute,
-            ..LINKS
-        };
-        let cards = Setting {
-            bandwidth: 20e9,
-            per_transfer: 25e-6,
-            fixed: 0.5e-3,
-            share: 2_097_152.0,
-            ..work
-        };
-        let machines = Setting {
-            ranks: 64.0,
-            bandwidth: 12.5e9,
-            ..work
-        };
-        for (name, setting, issue) in [
-            ("8 cards on PCIe", cards, local),
-            ("64 cards at 100 Gbit/s", machines, remote),
-        ] {
-            // Each replica issues on a thread of its own, and a remote one keeps a second busy.
-            let threads = setting.ranks * if issue == remote { 2.0 } else { 1.0 };
-            let issuing = issue * (threads / CORES).max(1.0);
-            let step = Setting {
-                compute: compute.max(issuing),
-                ..setting
-            }
-            .step(setting.buckets());
-            let transfers = 2.0 * setting.buckets() * setting.ranks * (setting.ranks - 1.0);
+        for (processes, batches) in [(64.0, 1.0), (512.0, 1.0), (64.0, 16.0), (512.0, 16.0)] {
+            let setting = Setting {
+                processes,
+                bytes: 3.0 * weights,
+                compute,
+                batches,
+                bandwidth: 50e9 / CARDS_PER_MACHINE,
+                per_message,
+                per_byte,
+            };
+            let step = setting.step(setting.buckets());
             println!(
-                "{model:13}{name:24}{:5.1}x: {:5.0} ms for {:3.0} of compute; issuing takes {:4.0} for \
-                 operations and {:4.0} for transfers",
-                setting.ranks * compute / step,
+                "{model:13}{processes:4} cards,{batches:3} batches per update:{:5.0}x, {:5.0} ms for {:4.0} of compute",
+                processes * compute * batches / step,
                 step * 1e3,
-                compute * 1e3,
-                issuing * 1e3,
-                transfers * setting.per_transfer * 1e3,
+                compute * batches * 1e3,
             );
         }
     }
+    println!();
 }

@@ -48,6 +48,10 @@ impl Stack {
 /// Makes one step on a batch, and gives its report if those are on.
 type Step = Box<dyn FnMut(Tensor<2>) -> Option<Report>>;
 
+fn is_reporting() -> bool {
+    std::env::var_os("DP_BENCH_REPORT").is_some()
+}
+
 fn plain(model: DataParallel<Stack>) -> Step {
     let (mut model, mut optim) = (Some(model), AdamConfig::new().init());
     Box::new(move |x| {
@@ -82,7 +86,8 @@ fn trainer(config: TrainerConfig, model: DataParallel<Stack>) -> Step {
                 .expect("an update")
                 .applied
         );
-        trainer.model().take_report()
+        // `model` waits for weights that could arrive during the next step.
+        is_reporting().then(|| trainer.model().take_report())?
     })
 }
 
@@ -97,7 +102,6 @@ pub(crate) fn measure(group: &ProcessGroup, devices: &[Device]) {
     let mut one_tensor = Stack::new(1, 1024);
     one_tensor.layers[0].bias = None;
 
-    let report = std::env::var_os("DP_BENCH_REPORT").is_some();
     let only = std::env::var("DP_BENCH_ONLY").ok();
     let contenders: [(_, _, fn(_) -> Step); _] = [
         (TRAINER, stack(), |model| {
@@ -137,7 +141,7 @@ pub(crate) fn measure(group: &ProcessGroup, devices: &[Device]) {
         let x = Tensor::random(shape, Distribution::Default, &Device::flex().autodiff());
         let config = DataParallelConfig::new()
             .with_group(group)
-            .with_report(report)
+            .with_report(is_reporting())
             .with_overlap(name != SERIAL);
         let mut step = start(config.init(net, devices.to_vec()).expect("a wrapper"));
         (0..WARM_UP).for_each(|_| drop(step(x.clone())));
