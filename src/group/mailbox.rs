@@ -237,13 +237,16 @@ impl Mailbox {
         state.present.remove(&self.rank)
     }
 
-    /// Waits until all have left, and says whether they have. After a roll call some never will.
+    /// Waits until all have left, but for those that have not answered a roll call, which it gives.
     #[cfg(feature = "mpi")]
-    pub(super) fn wait_for_all_to_leave(&self) -> bool {
-        let mut state = self.state.lock();
-        let is_pending = |state: &mut State| !state.present.is_empty() && state.roll_call.is_none();
-        self.changed.wait_while(&mut state, is_pending);
-        state.roll_call.is_none()
+    pub(super) fn wait_for_all_to_leave(&self) -> Vec<usize> {
+        let (state, changed) = (&mut self.state.lock(), &self.changed);
+        changed.wait_while(state, |state| {
+            !state.present.is_empty() && state.roll_call.is_none()
+        });
+        changed.wait_while_for(state, |state| !state.present.is_empty(), ROLL_CALL);
+        changed.wait_while(state, |state| state.present.len() > state.silent().len());
+        state.silent()
     }
 }
 

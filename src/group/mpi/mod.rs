@@ -33,6 +33,7 @@ enum Order {
     Send(usize, Message),
     Expect,
     Stop,
+    Abort,
 }
 
 struct Mpi {
@@ -101,12 +102,20 @@ impl Wire for Mpi {
         let _ = self.orders.send(Order::Expect);
     }
 
-    /// `MPI_Finalize` waits for every process, so it is left out if one is frozen. The launcher then ends the job.
+    /// `MPI_Finalize` waits for every process. If one is frozen, only an abort ends the job under every launcher.
     fn close(&self) {
-        if self.mailbox.wait_for_all_to_leave() {
-            let _ = self.orders.send(Order::Stop);
-            let _ = self.thread.lock().take().map(JoinHandle::join);
+        let silent = self.mailbox.wait_for_all_to_leave();
+        if !silent.is_empty() {
+            eprintln!(
+                "burn-data-parallel: ending the job, since the processes of ranks {silent:?} do not answer"
+            );
         }
+        let _ = self.orders.send(if silent.is_empty() {
+            Order::Stop
+        } else {
+            Order::Abort
+        });
+        let _ = self.thread.lock().take().map(JoinHandle::join);
     }
 }
 
@@ -173,14 +182,7 @@ impl Poller {
     /// Sleeps unless there are orders, and gives the messages that are to be sent.
     fn next_messages(&mut self, longest_sleep: Duration) -> Vec<(usize, Message)> {
         let sleep = (self.latest.elapsed() / 8).clamp(SHORTEST_SLEEP, longest_sleep);
-        let first = match self.orders.recv_timeout(sleep) {
-            Err(mpsc::RecvTimeoutError::Disconnected) => {
-                // The group was broken, and this thread stays for what is left of the process.
-                thread::sleep(LONGEST_SLEEP);
-                None
-            }
-            first => first.ok(),
-        };
+        let first = self.orders.recv_timeout(sleep).ok();
         let mut messages = Vec::new();
         for order in first.into_iter().chain(self.orders.try_iter()) {
             self.latest = Instant::now();
@@ -188,6 +190,7 @@ impl Poller {
                 Order::Send(to, message) => messages.push((to, message)),
                 Order::Expect => {}
                 Order::Stop => self.is_stopped = true,
+                Order::Abort => self.world.abort(1),
             }
         }
         messages
