@@ -6,7 +6,7 @@ mod common;
 
 use burn::optim::AdamConfig;
 use burn::prelude::*;
-use burn_data_parallel::{DataParallelConfig, Loss, ProcessGroup, Reduce};
+use burn_data_parallel::{DataParallelConfig, ProcessGroup, Reduce};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::{SeedableRng, rngs::StdRng};
@@ -66,7 +66,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
                 [0, 1].map(|next| (group.rank() + next) * digits.len() / group.size());
             let step = model
                 .par_backward(Batch::new(&digits[start..end], &home), |net, batch| {
-                    Loss::mean(cross_entropy(net.forward(batch.images), batch.labels))
+                    cross_entropy(net.forward(batch.images), batch.labels)
                 })?;
             model = optim.step(rate, model, step.grads);
             bar.set_message(format!("loss {:.4}", step.loss.into_scalar::<f32>()));

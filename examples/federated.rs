@@ -8,7 +8,7 @@ mod common;
 
 use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig, momentum::MomentumConfig};
 use burn::prelude::*;
-use burn_data_parallel::{DataParallel, Error, Exchange, Loss, NamedTensors};
+use burn_data_parallel::{DataParallel, Error, Exchange, NamedTensors};
 use clap::Parser;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
@@ -59,7 +59,7 @@ impl Party {
     fn gradients(&self, digits: &[Digit]) -> Result<GradientsParams, Error> {
         let batch = Batch::new(digits, &self.model.devices()[0]);
         let step = self.model.par_backward(batch, |net, batch| {
-            Loss::mean(cross_entropy(net.forward(batch.images), batch.labels))
+            cross_entropy(net.forward(batch.images), batch.labels)
         })?;
         Ok(step.grads)
     }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use burn::data::dataloader::{DataLoaderBuilder, batcher::Batcher};
 use burn::data::dataset::InMemDataset;
 use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
+use burn::nn::loss::CrossEntropyLossConfig;
 use burn::optim::AdamConfig;
 use burn::prelude::*;
 use burn::train::metric::{AccuracyMetric, LossMetric};
@@ -21,7 +22,7 @@ use burn::train::{
 use burn_data_parallel::DataParallel;
 use clap::Parser;
 
-use common::{Batch, Cnn, DeviceArgs, Digit, Outcome, accuracy, cross_entropy, load_digits};
+use common::{Batch, Cnn, DeviceArgs, Digit, Outcome, accuracy, load_digits};
 
 const BATCH: usize = 64;
 
@@ -50,7 +51,9 @@ impl InferenceStep for Cnn {
 
     fn step(&self, batch: Batch) -> ClassificationOutput {
         let logits = self.forward(batch.images);
-        let loss = cross_entropy(logits.clone(), batch.labels.clone());
+        let loss = CrossEntropyLossConfig::new()
+            .init(&logits.device())
+            .forward(logits.clone(), batch.labels.clone());
         ClassificationOutput::new(loss, logits, batch.labels)
     }
 }

@@ -6,7 +6,7 @@ mod common;
 
 use burn::optim::{ModuleOptimizer, SgdConfig, momentum::MomentumConfig};
 use burn::prelude::*;
-use burn_data_parallel::{DataParallel, Error, Exchange, Expose, Loss, Watch};
+use burn_data_parallel::{DataParallel, Error, Exchange, Expose, Watch};
 use clap::Parser;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
@@ -90,7 +90,7 @@ impl Member {
                     .model
                     .par_backward(Batch::new(digits, &device), |net, batch| {
                         let logits = net.mlp.forward_with_dropout(batch.images, net.dropout);
-                        Loss::mean(cross_entropy(logits, batch.labels))
+                        cross_entropy(logits, batch.labels)
                     })?;
                 let rate = self.model.sgd.learning_rate;
                 self.model = self.optim.step(rate, self.model.clone(), step.grads);

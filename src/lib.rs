@@ -21,9 +21,10 @@
 //! | To | See |
 //! |---|---|
 //! | wrap a model, run it and train it | [`DataParallel`], [`DataParallelConfig`], [`Loss`] |
-//! | train with mixed precision, clipping, accumulation and checkpoints | [`Trainer`], [`TrainerConfig`] |
+//! | train with mixed precision, clipping, accumulation and checkpoints | [`Trainer`], [`TrainerConfig`], [`autocast`] |
+//! | train with a process on each machine or card | [`ProcessGroup`] |
 //! | serve requests, data sets and decoders | [`DataParallel::par_run`], [`DataParallel::par_stream`], [`Kept`] |
-//! | check the answer on your own model | [`DataParallel::par_verify`], [`DataParallel::par_verify_backward`] |
+//! | check the answer on your own model | [`DataParallel::par_verify`], [`DataParallel::par_verify_backward`], [`Trainer::verify`] |
 //! | keep running state exact | [`all_reduce`], `SyncBatchNorm` |
 //! | choose devices | [`available_devices`], [`parse_devices`] |
 //! | pass batches in and get outputs back | [`Scatter`](trait@Scatter), [`Gather`](trait@Gather) and their derives |
@@ -43,6 +44,7 @@
 //! | `wgpu` | any vendor's GPUs, likewise |
 //! | `metal`, `vulkan` | `wgpu`, with kernels compiled for that API |
 //! | `tch` | LibTorch, with its threads limited per replica |
+//! | `mpi` | groups of processes under `mpirun` and `srun` |
 //! | `remote` | the devices of other machines |
 //! | `tracing` | a debug span for each stage and each replica |
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -93,7 +95,7 @@ pub use expose::{Expose, FieldInfo};
 pub use group::{ProcessGroup, Reduce};
 #[cfg(feature = "flex")]
 pub use nn::SyncBatchNorm;
-pub use nn::all_reduce;
+pub use nn::{all_reduce, autocast};
 pub use report::{ReplicaReport, Report, Traffic};
 pub use step::Update;
 pub use trainer::{Trainer, TrainerConfig};
@@ -115,6 +117,8 @@ mod manual {
     struct Trainer;
     #[doc = include_str!("../docs/serving.md")]
     struct Serving;
+    #[doc = include_str!("../docs/groups.md")]
+    struct Groups;
     #[doc = include_str!("../docs/exchange.md")]
     struct Exchange;
     #[cfg(feature = "remote")]

@@ -5,7 +5,9 @@ mod steps;
 mod turns;
 mod workloads;
 
-pub(crate) use steps::{Job, bare_step, on_threads, sharded_step, trainer_step, wrapped_step};
+pub(crate) use steps::{
+    Job, bare_step, config, on_threads, sharded_step, trainer_step, wrapped_step,
+};
 pub(crate) use turns::{Ratio, Times, take_turns, timed};
 pub(crate) use workloads::{Cnn, Data, Mlp, Transformer, Workload, cross_entropy};
 

@@ -1,7 +1,7 @@
 //! A training step, in several ways: forward, cross-entropy, backward and Adam.
 
 use burn::optim::{AdamConfig, GradientsParams};
-use burn_data_parallel::{DataParallel, Loss, ShardedOptimizer, TrainerConfig};
+use burn_data_parallel::{DataParallel, DataParallelConfig, Loss, ShardedOptimizer, TrainerConfig};
 
 use super::{Data, Workload};
 
@@ -17,6 +17,11 @@ pub(crate) fn bare_step<W: Workload>(net: W, data: Data) -> Job {
             optim.step(RATE, net, grads)
         });
     })
+}
+
+/// The cnn has plain `BatchNorm`, and each shard goes by its own statistics, as in the other contenders.
+pub(crate) fn config() -> DataParallelConfig {
+    DataParallelConfig::new().with_shard_statistics(true)
 }
 
 fn gradients<W: Workload>(model: &DataParallel<W>, data: &Data) -> GradientsParams {

@@ -13,7 +13,7 @@ mod pytorch;
 mod tiny;
 
 use burn::prelude::*;
-use burn_data_parallel::{DataParallel, parse_devices};
+use burn_data_parallel::parse_devices;
 
 use common::{Cnn, Mlp, Times, Transformer, Workload, is_wanted, replicas, take_turns, timed};
 use common::{bare_step, on_threads, sharded_step, trainer_step, wrapped_step};
@@ -36,8 +36,11 @@ const THREADS: &str = "PyTorch threads";
 fn race<W: Workload>(plain: &Device) -> (&'static str, Times) {
     let (device, count) = (plain.clone().autodiff(), replicas());
     let data = || W::data(W::ROWS, &device);
-    let wrap =
-        |on, count| DataParallel::new(W::new(on), vec![plain.clone(); count]).expect("a wrapper");
+    let wrap = |on, count| {
+        common::config()
+            .init(W::new(on), vec![plain.clone(); count])
+            .expect("a wrapper")
+    };
     let (net, model, x) = (W::new(plain), wrap(plain, count), W::data(W::ROWS, plain).0);
     let input = x.clone();
 

@@ -4,9 +4,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
 use burn::prelude::*;
-use burn_data_parallel::{DataParallel, DataParallelConfig, ProcessGroup, Reduce};
+use burn_data_parallel::{ProcessGroup, Reduce};
 
-use crate::common::{Cnn, Mlp, Transformer, Workload, take_turns, timed, trainer_step};
+use crate::common::{Cnn, Mlp, Transformer, Workload, config, take_turns, timed, trainer_step};
 
 fn home() -> Device {
     Device::flex().autodiff()
@@ -14,7 +14,7 @@ fn home() -> Device {
 
 /// Makes a step for each line that the main process reads, and prints its time.
 fn step_on_demand<W: Workload>(group: &ProcessGroup) {
-    let model = DataParallelConfig::new()
+    let model = config()
         .with_group(group)
         .init(W::new(&home()), group.devices());
     let mut step = timed(trainer_step(
@@ -70,7 +70,9 @@ fn compare<W: Workload>() {
         let answer = answers.next().expect("a job").expect("a line");
         answer.parse().expect("a time")
     };
-    let model = DataParallel::new(W::new(&home()), vec![Device::flex(); 2]).expect("a wrapper");
+    let model = config()
+        .init(W::new(&home()), vec![Device::flex(); 2])
+        .expect("a wrapper");
     let replicas = timed(trainer_step(model, W::data(W::ROWS, &home())));
     let times = take_turns(
         41,

@@ -8,6 +8,7 @@ use burn::prelude::*;
 use burn::tensor::{Distribution, FloatDType};
 use burn_data_parallel::{
     DataParallel, DataParallelConfig, Loss, ProcessGroup, Report, ShardedOptimizer, TrainerConfig,
+    autocast,
 };
 
 use crate::wait::{LAYERS, wait};
@@ -36,7 +37,8 @@ impl Stack {
         }
     }
 
-    fn loss(&self, mut x: Tensor<2>) -> Loss {
+    fn loss(&self, x: Tensor<2>) -> Loss {
+        let mut x = autocast(x);
         for layer in &self.layers {
             x = layer.forward(x).tanh();
             x = (0..LAYERS as usize / self.layers.len()).fold(x, |x, _| wait(x));

@@ -13,7 +13,7 @@ use crate::{home, wrap};
 const ROUNDS: usize = 21;
 
 pub(crate) fn sync_batch_norm() {
-    let (config, data) = (DataParallelConfig::new(), || Cnn::data(Cnn::ROWS, &home()));
+    let (config, data) = (crate::common::config(), || Cnn::data(Cnn::ROWS, &home()));
     let wrapped = |net| timed(wrapped_step(wrap(&config, net), data()));
     let times = take_turns(
         ROUNDS,

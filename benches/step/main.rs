@@ -9,7 +9,6 @@ mod primitives;
 use std::time::Duration;
 
 use burn::prelude::*;
-use burn_data_parallel::DataParallel;
 use criterion::{Criterion, SamplingMode};
 
 use common::{Cnn, Job, Mlp, Transformer, Workload};
@@ -32,7 +31,9 @@ fn measure(c: &mut Criterion, group: &str, jobs: Vec<(String, Job)>) {
 fn workload<W: Workload>(c: &mut Criterion) {
     let (plain, device) = (Device::flex(), Device::flex().autodiff());
     let wrap = |on: &Device, count| {
-        DataParallel::new(W::new(on), vec![plain.clone(); count]).expect("a wrapper")
+        common::config()
+            .init(W::new(on), vec![plain.clone(); count])
+            .expect("a wrapper")
     };
     let (data, x) = (W::data(W::ROWS, &device), W::data(W::ROWS, &plain).0);
 

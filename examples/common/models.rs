@@ -1,20 +1,21 @@
-//! Ordinary burn models. Nothing in them knows about devices or replicas.
+//! Ordinary burn models, but for `SyncBatchNorm` in the place of `BatchNorm`.
 
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
-use burn::nn::{BatchNorm, BatchNormConfig, DropoutConfig, Linear, LinearConfig, PaddingConfig2d};
+use burn::nn::{BatchNormConfig, DropoutConfig, Linear, LinearConfig, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
+use burn_data_parallel::{Loss, SyncBatchNorm};
 
-pub(crate) fn cross_entropy(logits: Tensor<2>, labels: Tensor<1, Int>) -> Tensor<1> {
+pub(crate) fn cross_entropy(logits: Tensor<2>, labels: Tensor<1, Int>) -> Loss {
     let criterion = CrossEntropyLossConfig::new().init(&logits.device());
-    criterion.forward(logits, labels)
+    Loss::cross_entropy(&criterion, logits, labels)
 }
 
 #[derive(Module, Debug)]
 pub(crate) struct Cnn {
-    blocks: Vec<(Conv2d, BatchNorm)>,
+    blocks: Vec<(Conv2d, SyncBatchNorm)>,
     pool: MaxPool2d,
     head: Linear,
 }
@@ -25,7 +26,7 @@ impl Cnn {
             let conv = Conv2dConfig::new(channels, [3, 3]).with_padding(PaddingConfig2d::Same);
             (
                 conv.init(device),
-                BatchNormConfig::new(channels[1]).init(device),
+                BatchNormConfig::new(channels[1]).init(device).into(),
             )
         };
         Self {

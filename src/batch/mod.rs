@@ -19,7 +19,7 @@ pub use kept::Kept;
 pub(crate) use kept::KeptShard;
 pub use markers::{Along, Apart, Mean, Rows, Samples, Shared, Sum};
 pub use scatter::{Measure, Scatter, Split, scatter};
-pub(crate) use scatter::{Piece, by_share, plan_pieces, plan_shards};
+pub(crate) use scatter::{Piece, by_share, duplicate, plan_pieces, plan_shards};
 pub use shard::Shard;
 
 use self::field_path::FieldPath;

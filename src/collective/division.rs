@@ -103,6 +103,8 @@ mod tests {
         let entry = |&len| Entry {
             id: 0.into(),
             role: Role::Trainable,
+            layer: crate::params::Layer::Other,
+            is_gate: false,
             dtype: DType::F32,
             len,
         };

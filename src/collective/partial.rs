@@ -10,6 +10,9 @@ use crate::params::Values;
 use crate::tensor::{AnyTensor, Flat, Tensors, cast, is_half, wide, widen};
 use crate::transport::Transport;
 
+/// The weight of zeros. Sums divide by their weights, and this changes no other.
+const NEGLIGIBLE: f64 = 1e-30;
+
 /// A part of a weighted sum. It stands for `scale * tensor`, multiplied out only when it must be.
 #[derive(Clone, Debug)]
 pub(super) struct Partial {
@@ -92,8 +95,16 @@ pub(super) fn accumulate(sum: &mut Option<Partial>, term: Partial) {
 pub(crate) struct Sums(Vec<Option<Partial>>);
 
 impl Sums {
-    /// Adds `weight * values`, where `weight` is positive.
-    pub(crate) fn add(&mut self, values: Values, weight: f64) {
+    /// Adds `weight * values`. With a weight of 0 they may be NaN, and only say which entries have a gradient: an
+    /// optimizer decays a parameter whose gradient is zero, and leaves one without a gradient alone.
+    pub(crate) fn add(&mut self, mut values: Values, mut weight: f64) {
+        if weight == 0.0 {
+            values
+                .iter_mut()
+                .flatten()
+                .for_each(|value| *value = value.zeros_like());
+            weight = NEGLIGIBLE;
+        }
         self.0.resize_with(values.len().max(self.0.len()), || None);
         for (sum, value) in self.0.iter_mut().zip(values) {
             if let Some(value) = value {

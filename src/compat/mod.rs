@@ -9,6 +9,7 @@ mod device_kind;
 mod elementwise;
 mod flex_identity;
 mod gradient_hook;
+mod graph;
 mod isolate;
 mod label;
 mod late_param;
@@ -20,10 +21,12 @@ mod optimizer_record;
 mod optimizer_split;
 mod outside_gradients;
 mod plain_fields;
+mod proxy_leaf;
 mod remote_address;
 mod statistic_probe;
 #[cfg(feature = "tch")]
 mod torch_threads;
+mod wide_lookups;
 
 pub(crate) use bool_storage::needs_bool_conversion;
 pub(crate) use device_kind::{Kind, host};
@@ -39,12 +42,16 @@ pub(crate) use opengl::refuse_opengl;
 pub(crate) use optimizer_mapper::is_optimizer;
 pub(crate) use optimizer_record::{SavedState, check_loading, loaded_type};
 pub(crate) use optimizer_split::{split_off, step_parameter};
-pub(crate) use outside_gradients::Watermark;
-pub(crate) use plain_fields::{fingerprint, float_settings, has_plain_int_tensor};
+pub(crate) use outside_gradients::{Probes, Watermark};
+pub(crate) use plain_fields::{
+    PlainFields, cells, fingerprint, float_settings, has_plain_int_tensor,
+};
+pub(crate) use proxy_leaf::proxy;
 pub(crate) use remote_address::Address;
 pub(crate) use statistic_probe::find_statistics;
 #[cfg(feature = "tch")]
 pub(crate) use torch_threads::limit_torch_threads;
+pub(crate) use wide_lookups::WideLookups;
 
 #[cfg(test)]
 mod tests {

@@ -20,7 +20,8 @@ use burn::backend::autodiff::ops::{Backward, Ops};
 use burn::tensor::container::TensorContainer;
 use burn::tensor::{Gradients, Tensor};
 
-use super::Listener;
+use super::graph::{Graph, for_each_backend};
+use super::{Listener, WideLookups};
 use crate::error::{Error, panic_message};
 
 /// A moment. Tensors that were made before it are from outside.
@@ -33,29 +34,28 @@ impl Watermark {
     }
 
     /// The backward pass of `root`, which is tracked. It fails if that reaches outside.
-    pub(crate) fn backward(
-        self,
-        root: Tensor<1>,
-        listener: Option<Listener>,
-    ) -> Result<Gradients, Error> {
+    pub(crate) fn backward(self, root: Tensor<1>, probes: Probes) -> Result<Gradients, Error> {
         let reached = Arc::new(AtomicBool::new(false));
         let hook = Hook {
             since: self.0,
             reached: reached.clone(),
-            listener,
+            probes,
         };
         let root = hook.install(root.with_gradient_checkpointing_strategy(Default::default()));
         match catch_unwind(AssertUnwindSafe(|| root.backward())) {
             Ok(grads) if !reached.load(Relaxed) => Ok(grads),
             // Otherwise another replica's pass has been through the outside tensor's graph.
-            Err(panic) if !panic_message(&*panic).contains("tape has already been consumed") => {
+            Err(panic)
+                if !reached.load(Relaxed)
+                    && !panic_message(&*panic).contains("tape has already been consumed") =>
+            {
                 resume_unwind(panic)
             }
             _ => Err(Error::loss(
                 "it depends on a tracked tensor from outside the closure, whose gradient would be \
                  lost; take parameters from the closure's own model (its first argument) and not \
                  from a captured one, make a tensor that should train a `Param` of that model, and \
-                 pass a constant through `Shared` or call `without_autodiff()` on it",
+                 call `without_autodiff()` on a constant",
             )),
         }
     }
@@ -64,7 +64,17 @@ impl Watermark {
 struct Hook {
     since: NodeId,
     reached: Arc<AtomicBool>,
-    listener: Option<Listener>,
+    probes: Probes,
+}
+
+/// What else is done during a pass.
+#[derive(Default)]
+pub(crate) struct Probes {
+    pub(crate) listener: Option<Listener>,
+    pub(crate) lookups: Option<WideLookups>,
+    /// Whether to look for tensors from outside before it begins. Passes that wait for each other would never
+    /// get as far as those, since they share that graph's lock.
+    pub(crate) looks_ahead: bool,
 }
 
 impl std::fmt::Debug for Hook {
@@ -76,8 +86,13 @@ impl std::fmt::Debug for Hook {
 impl DistributedRegistration for Hook {
     fn on_register(&mut self, node: &NodeId, grads: &mut TensorContainer<GradID>) {
         self.reached.fetch_or(*node < self.since, Relaxed);
-        if let Some(listener) = &mut self.listener {
-            listener.on_register(node, grads);
+        let aside = self
+            .probes
+            .lookups
+            .as_mut()
+            .and_then(|lookups| lookups.on_register(node.value, grads));
+        if let Some(listener) = &mut self.probes.listener {
+            listener.on_register(node.value, grads, aside);
         }
     }
 }
@@ -85,10 +100,30 @@ impl DistributedRegistration for Hook {
 impl<B: burn::backend::Backend> Backward<B, 1> for Hook {
     type State = ();
 
-    fn backward(mut self, ops: Ops<(), 1>, grads: &mut grads::Gradients, graph: &mut Checkpointer) {
-        self.listener
-            .iter_mut()
-            .for_each(|listener| listener.survey(graph));
+    fn backward(mut self, ops: Ops<(), 1>, grads: &mut grads::Gradients, steps: &mut Checkpointer) {
+        let Probes {
+            listener,
+            lookups,
+            looks_ahead,
+        } = &mut self.probes;
+        if listener.is_some() || lookups.is_some() || *looks_ahead {
+            let graph = Graph::of(steps);
+            if graph
+                .0
+                .iter()
+                .flat_map(|(_, parents)| parents)
+                .any(|&node| node < self.since.value)
+            {
+                self.reached.store(true, Relaxed);
+                resume_unwind(Box::new(()));
+            }
+            listener
+                .iter_mut()
+                .for_each(|listener| listener.survey(&graph));
+            lookups
+                .iter_mut()
+                .for_each(|lookups| lookups.survey(&graph));
+        }
         let seed = grads.consume::<B>(&ops.node);
         if let [Some(root)] = ops.parents {
             *grads = grads::Gradients::new_distributed::<B>(root, seed, Box::new(self));
@@ -112,15 +147,9 @@ impl Hook {
                 }
             };
         }
-        #[cfg(any(feature = "cuda", feature = "rocm", feature = "wgpu"))]
-        try_on!(burn::backend::Cube, root.clone());
-        #[cfg(feature = "remote")]
-        try_on!(burn::backend::Remote, root.clone());
-        #[cfg(feature = "tch")]
-        #[allow(deprecated, reason = "burn deprecates its whole LibTorch back end")]
-        {
-            try_on!(burn::backend::LibTorch, root.clone());
-        }
+        for_each_backend!(|B| {
+            try_on!(B, root.clone());
+        });
         #[cfg(feature = "flex")]
         try_on!(
             burn::backend::Flex,

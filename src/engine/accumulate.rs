@@ -12,11 +12,11 @@ use burn::tensor::DType;
 
 use super::backward::Denominators;
 use super::denominators::Count;
-use super::loss::Loss;
+use super::loss::{Loss, closure_id};
 use super::pipeline::{Accumulator, Pipeline};
 use super::plan::Spread;
 use super::running_state::{NewState, Packed};
-use super::transaction::Transaction;
+use super::transaction::{Setup, Transaction};
 use crate::batch::{Gather, Scatter};
 use crate::error::Error;
 use crate::params::visited_tensors;
@@ -25,20 +25,30 @@ use crate::runtime::Graphs;
 use crate::weights::WeightCache;
 
 impl Accumulator<'_> {
-    /// `module` makes the module to train, with running state of its own. Float inputs are cast to `float`.
+    /// `module` makes the module to train, with running state of its own. Its weights are in `compute_dtype`.
     /// This gives the module with the running state that `batches` have left, and the output of each.
     pub(crate) fn add_batches<M: Module, I: Scatter + Clone, O: Gather>(
         &mut self,
         (module, cache): (&dyn Fn() -> Result<M, Error>, &WeightCache<M>),
-        float: Option<DType>,
+        compute_dtype: Option<DType>,
         batches: &[I],
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
     ) -> Result<(M, Vec<O>), Error> {
         let Pipeline {
-            engine, agreement, ..
+            engine,
+            placement,
+            agreement,
+            ..
         } = self.pipeline;
+        let closure = agreement.closure.unwrap_or(closure_id(f));
+        let setup = Setup {
+            closure,
+            graphs: Graphs::Separate,
+            compute_dtype,
+        };
         let count = agreement.batches();
         let run_each = |all: &mut Self| {
+            all.clear();
             let (module, mut outputs) = (module()?, Vec::new());
             if engine.awaits_weights.load(Relaxed) {
                 drop(visited_tensors(&module));
@@ -50,8 +60,7 @@ impl Accumulator<'_> {
                     continue;
                 };
                 let (model, batch) = ((&module, cache), (batch, Spread::Split));
-                let (mut call, jobs) =
-                    Transaction::begin(engine, model, batch, Graphs::Separate, float)?;
+                let (mut call, jobs) = Transaction::begin(engine, model, batch, setup)?;
                 call.join(agreement, index)?;
                 outputs.push(all.add_batch((&mut call, &module), jobs, is_last, f)?);
                 call.commit(&module);
@@ -61,10 +70,15 @@ impl Accumulator<'_> {
         if count > 1 {
             self.rules.denominators = Denominators::Unknown;
         }
-        let mut first = run_each(self)?;
+        let mut first = match agreement.call.is_alone() {
+            true => engine
+                .coupling
+                .retry((closure, &placement.layout), || run_each(self))?,
+            false => run_each(self)?,
+        };
         if self.has_frozen {
             engine.awaits_weights.store(true, Relaxed);
-            self.clear();
+
             first = run_each(self)?;
         }
         if count == 1 || self.tallies.iter().all(|tally| tally.counts.len() <= 1) {
@@ -73,7 +87,7 @@ impl Accumulator<'_> {
         // A loss of several terms has only been counted so far.
         let counted = self.denominators()?;
         drop(first);
-        self.clear();
+
         self.rules.denominators = Denominators::Given(counted.clone());
         let second = run_each(self)?;
         if self.denominators()? != counted {

@@ -11,11 +11,11 @@ use super::denominators::{Count, Tally};
 use super::loss::{Loss, Term, check_single};
 use super::overlap::{Contribution, GradientHook};
 use crate::batch::{Gather, Shard};
-use crate::compat::Watermark;
+use crate::compat::{Probes, Watermark, WideLookups};
 use crate::error::Error;
 use crate::params::collect_gradients;
 use crate::runtime::{Graphs, Member, Topic};
-use crate::tensor::{Flat, cast, widen};
+use crate::tensor::{Flat, cast, is_half, widen};
 
 /// What the replicas of one call go by.
 #[derive(Clone)]
@@ -104,11 +104,9 @@ impl<'a, M: Module> Backward<'a, M> {
         // A shard of weight 0 is left out, unless the others' losses reach its rows through shared statistics.
         let is_reached = shard.weight == 0.0 && self.member.last_result().is_some();
         let weight = if is_reached { 1.0 } else { shard.weight };
-        if weight > 0.0 {
-            self.own
-                .sums
-                .add(crate::params::take_gradients(self.net, grads), weight);
-        }
+        self.own
+            .sums
+            .add(crate::params::take_gradients(self.net, grads), weight);
         self.own.tallies.push(Tally {
             losses: Vec::new(),
             counts: vec![Count {
@@ -214,9 +212,7 @@ impl<'a, M: Module> Backward<'a, M> {
             }
         };
         let has_gradients = grads.iter().any(Option::is_some);
-        if weight > 0.0 {
-            self.own.sums.add(grads, weight);
-        }
+        self.own.sums.add(grads, weight);
         self.drain(&[vec![count]])?;
         self.tally(vec![(term.value, count)], &[], has_gradients)
     }
@@ -226,16 +222,23 @@ impl<'a, M: Module> Backward<'a, M> {
     fn release(&mut self, denominators: &[f64], is_uneven: bool) -> Result<(), Error> {
         let held = std::mem::take(&mut self.held);
         let terms = held.iter().flat_map(|terms| terms.iter().zip(denominators));
-        let counted = terms.filter(|((value, count), _)| is_differentiated(value, count));
-        let parts =
-            counted.map(|((value, count), total)| widen(value.clone()) * (count.weight / total));
+        let mut parts = Vec::new();
+        for ((value, count), total) in
+            terms.filter(|((value, _), total)| value.is_tracked() && **total > 0.0)
+        {
+            // What only a term without a count reaches has a gradient of zero, unless that term would spread NaN.
+            let (transport, own) = (&self.member.rendezvous.transport, &self.member.endpoint);
+            if count.weight > 0.0 || transport.read_number(value.clone(), own)?.is_finite() {
+                parts.push(widen(value.clone()) * (count.weight / total));
+            }
+        }
         // The other replicas wait for this one at every shared layer, whichever terms it has.
         let shared = self
             .member
             .last_result()
             .filter(|_| is_uneven)
             .map(|shared| (shared.sum() * 0.0).to_device(&self.member.endpoint.device));
-        let parts: Vec<_> = parts.chain(shared).collect();
+        parts.extend(shared);
         let counts = Vec::from_iter(held.iter().map(|terms| counts_of(terms)));
         let grads = match parts.first().map(Tensor::dtype) {
             Some(dtype) => {
@@ -287,10 +290,29 @@ impl<'a, M: Module> Backward<'a, M> {
         let listener = (self.last_hook().zip(early)).map(|(hook, (weight, counts))| {
             hook.listen(self.net, (&self.own.sums, weight), self.counts(counts))
         });
-        Ok(collect_gradients(
-            self.net,
-            self.rules.since.backward(root, listener)?,
-        ))
+        let lookups = self
+            .member
+            .compute_dtype()
+            .filter(|dtype| is_half(*dtype))
+            .map(|_| WideLookups::new(self.net));
+        let aside = lookups.as_ref().map(|lookups| lookups.aside.clone());
+        let looks_ahead = self.member.last_result().is_some();
+        let grads = self.rules.since.backward(
+            root,
+            Probes {
+                listener,
+                lookups,
+                looks_ahead,
+            },
+        )?;
+        let mut grads = collect_gradients(self.net, grads);
+        for (entry, grad) in aside
+            .map(|aside| std::mem::take(&mut *aside.lock()))
+            .unwrap_or_default()
+        {
+            grads[entry] = Some(grad);
+        }
+        Ok(grads)
     }
 
     fn tally(

@@ -2,12 +2,14 @@
 
 use std::ops::Add;
 
+use burn::nn::loss::CrossEntropyLoss;
 use burn::optim::GradientsParams;
-use burn::tensor::Tensor;
+use burn::tensor::{Int, Tensor};
 
 use super::denominators::Count;
 use crate::batch::Shard;
 use crate::error::Error;
+use crate::tensor::{cast, widen};
 use crate::transport::Transport;
 
 /// One shard's loss, and how it combines with the other shards'.
@@ -25,10 +27,8 @@ use crate::transport::Transport;
 /// let step = model.par_backward(tokens, |net, tokens| {
 ///     let logits = net.forward(tokens.clone()).flatten(0, 1);
 ///     let targets = tokens.flatten::<1>(0, 1);
-///     let real = targets.clone().not_equal_elem(PAD as i32).int().sum().into_scalar::<i64>();
 ///     let criterion = CrossEntropyLossConfig::new().with_pad_tokens(Some(vec![PAD]));
-///     let loss = criterion.init(&targets.device()).forward(logits, targets);
-///     Loss::mean_over(loss, real as usize)
+///     Loss::cross_entropy(&criterion.init(&targets.device()), logits, targets)
 /// })?;
 /// # assert_eq!(step.grads.len(), 1);
 /// # Ok::<(), burn_data_parallel::Error>(())
@@ -77,6 +77,35 @@ impl Loss {
     /// pass is queued. With a weight of 0 the shard is left out.
     pub fn weighted(loss: Tensor<1>, weight: Tensor<1>) -> Self {
         Self::new(loss, Weighting::Tensor(Box::new(weight.without_autodiff())))
+    }
+
+    /// The loss that `criterion` gives, as a mean over what it divides by: the targets that are not padding, each with
+    /// the weight of its class. It is computed in f32 or wider.
+    pub fn cross_entropy(
+        criterion: &CrossEntropyLoss,
+        logits: Tensor<2>,
+        targets: Tensor<1, Int>,
+    ) -> Self {
+        let (logits, mut criterion) = (widen(logits), criterion.clone());
+        let (device, dtype) = (logits.device(), logits.dtype());
+        let pads = criterion.pad_tokens.clone().unwrap_or_default();
+        // Through the host, since a criterion that the closure has captured is on another replica's device.
+        criterion.weights = criterion
+            .weights
+            .map(|weights| match weights.device() == device {
+                true => cast(weights, dtype),
+                false => Tensor::from_data(weights.into_data(), (&device, dtype)),
+            });
+        let loss = criterion.forward(logits, targets.clone());
+        let each = match criterion.weights {
+            None if pads.is_empty() => return Self::mean_over(loss, targets.dims()[0]),
+            None => Tensor::ones(targets.dims(), (&device, dtype)),
+            Some(weights) => weights.gather(0, targets.clone()),
+        };
+        let unpad = |each: Tensor<1>, pad: usize| {
+            each.mask_fill(targets.clone().equal_elem(pad as i64), 0.0)
+        };
+        Self::weighted(loss, pads.into_iter().fold(each, unpad).sum())
     }
 
     /// The sum over this shard's rows.
@@ -161,6 +190,9 @@ pub struct Step<O = ()> {
     /// What the closure passed to [`Loss::with_output`], gathered.
     pub output: O,
 }
+
+/// A training closure.
+pub(crate) type Closure<'a, M, I, O> = &'a (dyn Fn(&M, I) -> Loss<O> + Sync);
 
 /// Tells training closures apart: by their type, and by where they are passed in.
 pub(crate) type ClosureId = (&'static str, &'static std::panic::Location<'static>);

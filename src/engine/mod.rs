@@ -5,8 +5,10 @@ mod agreement;
 mod apply;
 mod backward;
 mod balancer;
+mod coupling;
 mod denominators;
 mod destination;
+mod half_norms;
 mod loss;
 mod overlap;
 mod pipeline;
@@ -25,15 +27,16 @@ pub(crate) use agreement::Agreement;
 pub use apply::{Workers, parallel_apply};
 #[cfg(feature = "train")]
 pub(crate) use backward::{Backward, Objective};
+pub(crate) use coupling::Coupling;
 pub(crate) use denominators::unconnected;
 pub(crate) use destination::{AtHome, Destination};
-pub(crate) use loss::{ClosureId, Weighting, check_single, closure_id};
+pub(crate) use loss::{Closure, ClosureId, Weighting, check_single, closure_id};
 pub use loss::{Loss, Step};
 pub(crate) use overlap::{Overlap, into_buckets};
 pub(crate) use pipeline::{Accumulator, Pipeline};
 pub(crate) use plan::{Planner, Spread};
 pub(crate) use running_state::NewState;
-pub(crate) use transaction::{Job, PerReplica, Transaction};
+pub(crate) use transaction::{Job, PerReplica, Setup, Transaction};
 
 use crate::runtime::Mesh;
 use crate::weights::SharedStores;
@@ -42,6 +45,10 @@ use crate::weights::SharedStores;
 pub(crate) struct Engine {
     pub(crate) mesh: Mesh,
     pub(crate) planner: Planner,
+    pub(crate) coupling: Coupling,
+    /// The steps that `Learner` has made.
+    #[cfg(feature = "train")]
+    pub(crate) learner_steps: std::sync::atomic::AtomicU64,
     pub(crate) shared: SharedStores,
     /// Whether replicas run their closures one at a time.
     pub(crate) is_repeatable: bool,

@@ -127,6 +127,7 @@ impl Accumulator<'_> {
         f: &(impl Fn(&M, I) -> T + Sync),
     ) -> Result<T::Output, Error> {
         (self.rules.since, self.rules.batch_weight) = (call.since, call.weight);
+        self.rules.is_careful |= call.has_modules;
         let (rules, may_be_late) = (
             &self.rules.clone(),
             !self.pipeline.agreement.call.is_alone(),

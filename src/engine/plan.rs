@@ -76,7 +76,7 @@ impl Planner {
         let (layout, topology) = (&placement.layout, &placement.topology);
         let is_training = layout.autodiff || (layout.flag_on && batch.autodiff);
         // BatchNorm turns one row alone into zeros, without a word.
-        let normalises = (is_training && layout.shard_statistics)
+        let normalises = (is_training && layout.has_shard_statistics())
             || (batch.shard_statistics && (layout.autodiff || batch.autodiff));
         let floor = if normalises { 2 } else { 1 };
         let limit = self.micro_batch.unwrap_or(usize::MAX);
@@ -147,6 +147,11 @@ impl Planner {
         let mut sizes = Vec::from_iter(booking.replicas.iter().copied().zip(sizes));
         sizes.sort_unstable();
         (sizes, booking)
+    }
+
+    /// Whether a large batch becomes several pieces.
+    pub(crate) fn splits(&self) -> bool {
+        self.micro_batch.is_some() || self.replicas_at_work() > 1
     }
 
     /// How many replicas have a share.

@@ -2,7 +2,7 @@
 //!
 //! Every replica starts from the model's state, and ends with one of its own. Where they agree on an
 //! element, the model gets that value, bit for bit. Where they do not, it gets their mean by rows,
-//! which is right for a moving average, and a guess for any other rule.
+//! which is right for a moving average alone. So `coupling.rs` lets that happen only if the user has accepted it.
 
 use burn::module::Module;
 use burn::tensor::{DType, Shape, Tensor, TensorData};
@@ -159,6 +159,29 @@ impl NewState {
         let mut all = vec![None; entries];
         parts.for_each(|(index, part)| all[index] = Some(part));
         Self(all)
+    }
+
+    /// That of `module`, unless more of its elements are not finite than in `old`. A minimum may begin at infinity.
+    pub(crate) fn if_finite<M: Module>(
+        (module, old): (&M, &M),
+        Placement {
+            layout, topology, ..
+        }: &Placement,
+        transport: &Transport,
+    ) -> Result<Option<Self>, Error> {
+        if !layout.has(Role::Statistic) {
+            return Ok(Some(Self::default()));
+        }
+        let new = read_state(module, layout);
+        let count = |state| {
+            let flags = Packed::new(state).values.is_finite().bool_not();
+            cast(flags.float(), DType::F32).sum()
+        };
+        let more = transport.read_number(
+            count(new.clone()) - count(read_state(old, layout)),
+            topology.home(),
+        )?;
+        Ok((more <= 0.0).then(|| Self::new(layout.entries.len(), new.into_iter())))
     }
 
     pub(super) fn values(&self) -> Values {

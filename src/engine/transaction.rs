@@ -15,10 +15,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use burn::module::Module;
-use burn::tensor::DType;
+use burn::tensor::{DType, Device};
 
 use super::Engine;
 use super::agreement::Agreement;
+use super::coupling::{Changes, Coupled};
+use super::loss::ClosureId;
 use super::plan::{ShardPlan, Spread};
 use super::replica::{Done, Replica};
 use super::running_state::{Blend, NewState, Packed};
@@ -42,6 +44,15 @@ pub(crate) struct Job<M, I> {
 /// A value for each replica that got rows, with the index of that replica.
 pub(crate) type PerReplica<T> = Vec<(usize, T)>;
 
+/// What kind of call it is.
+#[derive(Clone, Copy)]
+pub(crate) struct Setup {
+    pub(crate) closure: ClosureId,
+    pub(crate) graphs: Graphs,
+    /// The type that the module's weights have been cast to.
+    pub(crate) compute_dtype: Option<DType>,
+}
+
 pub(crate) struct Transaction<'a> {
     engine: &'a Engine,
     pub(crate) placement: Arc<Placement>,
@@ -54,7 +65,12 @@ pub(crate) struct Transaction<'a> {
     booking: Booking<'a>,
     /// The devices that it has work for.
     ranks: Vec<Endpoint>,
-    graphs: Graphs,
+    setup: Setup,
+    coupled: Option<Coupled>,
+    /// Whether the batch has a shared module, in which a tracked tensor could hide.
+    pub(super) has_modules: bool,
+    /// A device with the autodiff settings that its inputs had, if they have left those.
+    stripped: Option<Device>,
     /// The call of its group, and those of its processes that have rows of this batch.
     pub(crate) group: Call,
     peers: Peers,
@@ -65,18 +81,17 @@ pub(crate) struct Transaction<'a> {
 }
 
 impl<'a> Transaction<'a> {
-    /// Scatters `input`, with its floats cast to `float` if that is given, and replicates `module`.
+    /// Scatters `input`, and replicates `module`.
     pub(crate) fn begin<M: Module, I: Scatter>(
         engine: &'a Engine,
         (module, cache): (&M, &WeightCache<M>),
         (input, spread): (I, Spread),
-        graphs: Graphs,
-        float: Option<DType>,
+        mut setup: Setup,
     ) -> Result<(Self, PerReplica<Job<M, I>>), Error> {
         let (mesh, planner, shared) = (&engine.mesh, &engine.planner, &engine.shared);
         let (placement, transport) = (cache.placement(module, mesh)?, &mesh.transport);
         let (layout, topology) = (&placement.layout, &placement.topology);
-        let (is_joined, since) = (graphs == Graphs::Joined, Watermark::now());
+        let (is_joined, since) = (setup.graphs == Graphs::Joined, Watermark::now());
         if !is_joined && !layout.has(Role::Trainable) {
             return Err(Error::NotTraining);
         }
@@ -84,7 +99,25 @@ impl<'a> Transaction<'a> {
 
         shared.count_call();
         let batch = catch_stage(Stage::Scatter.name(), || Measure::of(&input, is_joined))?;
-        let (plan, booking) = planner.plan((&batch, spread), &placement, mesh)?;
+        let coupled = engine
+            .coupling
+            .find(setup.closure, (module, &placement), &batch);
+        let planned = coupled.as_ref().map_or(spread, |_| Spread::Whole);
+        let (plan, booking) = planner.plan((&batch, planned), &placement, mesh)?;
+        match &coupled {
+            Some(coupled) if plan.pieces.len() > 1 => return Err(coupled.refusal()),
+            Some(coupled) if spread == Spread::Split && planner.replicas_at_work() > 1 => {
+                transport.meter.alert(&coupled.warning())
+            }
+            _ => {}
+        }
+        // burn keeps a record of each operation on an autodiff device until the next backward pass.
+        let is_plain = !(plan.is_training || batch.is_tracked || batch.has_modules);
+        let stripped = batch
+            .devices
+            .iter()
+            .find(|device| is_plain && device.is_autodiff())
+            .cloned();
         // Inference leaves the other devices alone. Training involves them all.
         let used = match layout.is_tracked() {
             true => topology.all(),
@@ -94,7 +127,7 @@ impl<'a> Transaction<'a> {
         let shards = mesh.stage(Stage::Scatter, &ranks, || {
             let mut split = Split::new(&plan.pieces, is_joined, transport);
             (split.stores, split.converts_ints) = (Some(shared), placement.converts_ints);
-            split.float = float;
+            (split.float, split.strips) = (setup.compute_dtype, stripped.is_some());
             split.run(input)
         })?;
         let templates = mesh.stage(Stage::Replicate, &ranks, || {
@@ -114,7 +147,9 @@ impl<'a> Transaction<'a> {
                 (replica, Job { template, pieces })
             })
             .collect();
-        let graphs = planner.micro_batch.map_or(graphs, |_| Graphs::InPieces);
+        setup.graphs = planner
+            .micro_batch
+            .map_or(setup.graphs, |_| Graphs::InPieces);
         let transaction = Self {
             engine,
             statistics: templates.statistics,
@@ -124,7 +159,10 @@ impl<'a> Transaction<'a> {
             ranks,
             new_state: NewState::default(),
             since,
-            graphs,
+            setup,
+            coupled,
+            has_modules: batch.has_modules,
+            stripped,
             group: Call::default(),
             peers: Peers::default(),
             weight,
@@ -138,6 +176,9 @@ impl<'a> Transaction<'a> {
         if agreement.call.is_alone() {
             return Ok(());
         }
+        if let Some(coupled) = &self.coupled {
+            return Err(coupled.refusal());
+        }
         let (call, entries) = (agreement.with_batch(index), &self.placement.layout.entries);
         let normalises = self.placement.layout.training_batch_norm.is_some();
         if normalises && self.rows() == 1 && !call.is_alone() {
@@ -146,7 +187,7 @@ impl<'a> Transaction<'a> {
                  more, or use `SyncBatchNorm`",
             ));
         }
-        if self.graphs == Graphs::InPieces {
+        if self.setup.graphs == Graphs::InPieces {
             self.weight = call
                 .all_gather("its micro-batches", self.weight)?
                 .iter()
@@ -172,7 +213,7 @@ impl<'a> Transaction<'a> {
         let takes_turns = self.engine.is_repeatable;
         let rendezvous = Rendezvous::new(
             (jobs.len(), self.peers.clone()),
-            self.graphs,
+            self.setup.graphs,
             takes_turns,
             &mesh.transport,
         );
@@ -181,6 +222,7 @@ impl<'a> Transaction<'a> {
         let run = |replica, (index, job)| {
             let endpoint = self.placement.topology.endpoint_of(replica);
             let (start, member) = (Instant::now(), Member::new(&rendezvous, index, endpoint));
+            member.set_compute_dtype(self.setup.compute_dtype);
             let own = Replica {
                 index: replica,
                 member: &member,
@@ -210,11 +252,14 @@ impl<'a> Transaction<'a> {
         all: Vec<Done<O>>,
     ) -> Result<Vec<Shard<O>>, Error> {
         let (mut outputs, mut touched, mut blend) = (Vec::new(), Vec::new(), Blend::default());
+        let mut changes = Vec::new();
         for done in all {
             outputs.extend(done.outputs);
+            changes.extend(done.changes);
             blend.untouched_rows += done.state.untouched_rows;
             touched.extend(done.state.touched.map(|state| (done.endpoint, state)));
         }
+        self.check_coupling(module, changes)?;
         if touched.is_empty() {
             return self.share_state(module).map(|()| outputs);
         }
@@ -236,6 +281,27 @@ impl<'a> Transaction<'a> {
             Ok(blend.touched.map(|(state, _)| state))
         })?;
         self.share_state(module).map(|()| outputs)
+    }
+
+    /// Fails if the pieces have changed running state in a way that only the whole batch could.
+    fn check_coupling<M: Module>(&self, module: &M, own: Vec<Changes>) -> Result<(), Error> {
+        let layout = &self.placement.layout;
+        if !layout.has_own_state() {
+            return Ok(());
+        }
+        let all = self
+            .peers
+            .call
+            .all_gather("the changes to its running state", own)?;
+        let all = Vec::from_iter(all.into_iter().flatten());
+        match self
+            .engine
+            .coupling
+            .observe(self.setup.closure, (module, layout), &all)?
+        {
+            Some(coupled) if all.len() > 1 || !self.group.is_alone() => Err(coupled.refusal()),
+            _ => Ok(()),
+        }
     }
 
     /// Combines the running state that it has left with that of the other processes.
@@ -299,13 +365,14 @@ impl<'a> Transaction<'a> {
         (self.engine.mesh).stage(stage, &self.ranks, work)
     }
 
-    pub(crate) fn gather<O: Gather>(
-        &self,
+    pub(crate) fn gather<'t, O: Gather>(
+        &'t self,
         shards: Vec<Shard<O>>,
-        tracking: Tracking<'_>,
+        tracking: Tracking<'t>,
     ) -> Result<O, Error> {
         let (placement, transport) = (&self.placement, &self.engine.mesh.transport);
         let home = &placement.topology.home().device;
+        let tracking = (tracking, self.stripped.as_ref());
         self.stage(Stage::Gather, || {
             join(shards, home, tracking, placement.converts_ints, transport)
         })

@@ -16,6 +16,35 @@ use super::{Expose, FieldInfo, unknown_field};
 use crate::compat::{layer_norm_epsilon, set_layer_norm_epsilon};
 use crate::error::Error;
 
+fn set_number<T: 'static>(name: &str, value: T) -> Result<f64, Error> {
+    let mut new = 0.0;
+    write_field(name, &mut new, value)?;
+    check_range(name, new, &new.to_string())
+}
+
+fn parse_number(name: &str, text: &str) -> Result<f64, Error> {
+    check_range(name, parse_plain(name, text)?, text)
+}
+
+/// Refuses a setting that the layer's config would, or with which the layer gives NaN.
+fn check_range(name: &str, value: f64, text: &str) -> Result<f64, Error> {
+    let (is_valid, range) = match name {
+        "prob" => ((0.0..1.0).contains(&value), "a number from 0 to below 1"),
+        "momentum" => ((0.0..=1.0).contains(&value), "a number from 0 to 1"),
+        "epsilon" => (value > 0.0, "a finite number above 0"),
+        "std" => (value >= 0.0, "a finite number, 0 or more"),
+        _ => (true, "a finite number"),
+    };
+    (is_valid && value.is_finite())
+        .then_some(value)
+        .ok_or_else(|| Error::FieldText {
+            name: name.to_owned(),
+            text: text.to_owned(),
+            type_name: "f64",
+            reason: format!("give {range}"),
+        })
+}
+
 /// Each layer with its numbers, and then its nested fields.
 macro_rules! layers {
     ($($Layer:ty { $($number:ident),* ; $($nested:ident),* })*) => {$(
@@ -40,7 +69,7 @@ macro_rules! layers {
                     return from_inside(stringify!($nested), self.$nested.set_field(rest, value));
                 })*
                 match name {
-                    $(stringify!($number) => write_field(name, &mut self.$number, value),)*
+                    $(stringify!($number) => set_number(name, value).map(|new| self.$number = new),)*
                     $(stringify!($nested) => write_field(name, &mut self.$nested, value),)*
                     _ => Err(unknown_field(name, self)),
                 }
@@ -51,7 +80,7 @@ macro_rules! layers {
                     return from_inside(stringify!($nested), self.$nested.parse_field(rest, text));
                 })*
                 match path {
-                    $(stringify!($number) => parse_plain(path, text).map(|new| self.$number = new),)*
+                    $(stringify!($number) => parse_number(path, text).map(|new| self.$number = new),)*
                     $(stringify!($nested) => Err(unparsable(path, text, type_name_of_val(&self.$nested))),)*
                     _ => Err(unknown_field(path, self)),
                 }
@@ -104,18 +133,15 @@ impl Expose for LayerNorm {
     }
 
     fn set_field<T: 'static>(&mut self, name: &str, value: T) -> Result<(), Error> {
-        let mut new = 0.0_f64;
         match name {
-            "epsilon" => {
-                write_field(name, &mut new, value).map(|()| set_layer_norm_epsilon(self, new))
-            }
+            "epsilon" => set_number(name, value).map(|new| set_layer_norm_epsilon(self, new)),
             _ => Err(unknown_field(name, self)),
         }
     }
 
     fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {
         match path {
-            "epsilon" => parse_plain(path, text).map(|new| set_layer_norm_epsilon(self, new)),
+            "epsilon" => parse_number(path, text).map(|new| set_layer_norm_epsilon(self, new)),
             _ => Err(unknown_field(path, self)),
         }
     }

@@ -73,7 +73,12 @@ lookup!(NotShown for [] T where [] fn show(_field) -> Option<String> { None });
 /// `text` as the value of the field at `path`. Spaces around it count only where they parse.
 pub fn parse<T>(path: &str, text: &str, parser: Option<Parser<T>>) -> Result<T, Error> {
     let parser = parser.ok_or_else(|| unparsable(path, text, type_name::<T>()))?;
-    let parsed = parser(text).or_else(|_| parser(text.trim()));
+    let parsed = match overflows::<T>(text.trim()) {
+        true => {
+            Err("it is too large for that type; give a smaller number, or write `inf`".to_owned())
+        }
+        false => parser(text).or_else(|_| parser(text.trim())),
+    };
     parsed.map_err(|reason| Error::FieldText {
         name: path.to_owned(),
         text: text.to_owned(),
@@ -83,6 +88,19 @@ pub fn parse<T>(path: &str, text: &str, parser: Option<Parser<T>>) -> Result<T, 
             false => reason,
         },
     })
+}
+
+/// Whether `T` is a float, or an `Option` of one, that would take this number for infinity.
+fn overflows<T>(text: &str) -> bool {
+    let is_infinite = match type_name::<T>()
+        .trim_start_matches("core::option::Option<")
+        .trim_end_matches('>')
+    {
+        "f32" => text.parse().is_ok_and(f32::is_infinite),
+        "f64" => text.parse().is_ok_and(f64::is_infinite),
+        _ => false,
+    };
+    is_infinite && text.contains(|c: char| c.is_ascii_digit())
 }
 
 /// As `parse`, where the type is known to have `FromStr`.

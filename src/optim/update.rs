@@ -282,7 +282,7 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
         let updated = |dtype: Option<DType>| {
             let updated = |(index, value): &(usize, Flat)| Updated {
                 index: *index,
-                copies: vec![dtype.into_iter().fold(value.clone(), cast).into()],
+                copies: vec![self.cast(*index, value, dtype)],
             };
             Vec::from_iter(all.iter().map(updated))
         };
@@ -299,7 +299,7 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
 
     /// The new value of each span that these parts make up, at home.
     fn spans(&self, parts: &[Stepped<'a>]) -> Result<Vec<(usize, Flat)>, Error> {
-        let spans = self.owners_of(parts).gather(new_values(parts, None))?;
+        let spans = self.owners_of(parts).gather(self.new_values(parts, None))?;
         let at_home = |mut span: Updated| (span.index, span.copies.remove(HOME).into_flat());
         Ok(spans.into_iter().map(at_home).collect())
     }
@@ -311,10 +311,26 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
         }
     }
 
+    fn new_values(&self, parts: &[Stepped<'_>], dtype: Option<DType>) -> Vec<AnyTensor> {
+        Vec::from_iter(
+            parts
+                .iter()
+                .map(|new| self.cast(new.part.of.entry, &new.value, dtype)),
+        )
+    }
+
+    fn cast(&self, entry: usize, value: &Flat, compute_dtype: Option<DType>) -> AnyTensor {
+        cast(
+            value.clone(),
+            self.placement.layout.entries[entry].type_under(compute_dtype),
+        )
+        .into()
+    }
+
     /// As `spread`, in a process that is alone.
     fn spread_here(&self, parts: Vec<Stepped<'a>>) -> Result<NewWeights<'a>, Error> {
         let owners = self.owners_of(&parts);
-        let mut everywhere = owners.all_gather(new_values(&parts, self.compute_dtype))?;
+        let mut everywhere = owners.all_gather(self.new_values(&parts, self.compute_dtype))?;
         let Executor { mesh, topology, .. } = owners.executor;
         for (rank, main) in self.placement.topology.ranks.iter().enumerate() {
             let here = everywhere.iter_mut().map(|new| &mut new.copies[rank]);
@@ -322,7 +338,7 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
         }
         let masters = self
             .compute_dtype
-            .map(|_| owners.gather(new_values(&parts, None)));
+            .map(|_| owners.gather(self.new_values(&parts, None)));
         Ok(NewWeights {
             masters: masters.transpose()?.unwrap_or_default(),
             everywhere,
@@ -330,11 +346,6 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
             late: None,
         })
     }
-}
-
-fn new_values(parts: &[Stepped<'_>], dtype: Option<DType>) -> Vec<AnyTensor> {
-    let values = parts.iter().map(|stepped| stepped.value.clone());
-    Vec::from_iter(values.map(|value| dtype.into_iter().fold(value, cast).into()))
 }
 
 impl NewWeights<'_> {

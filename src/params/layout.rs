@@ -25,16 +25,43 @@ pub(crate) enum Role {
     Statistic,
 }
 
+/// The layer that keeps a running statistic.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Layer {
+    /// burn's `BatchNorm`, with its training flag on or off.
+    TrainingNorm,
+    FrozenNorm,
+    SyncNorm,
+    /// Also for a tensor that is no statistic.
+    Other,
+}
+
+impl Layer {
+    pub(crate) fn is_plain_norm(self) -> bool {
+        matches!(self, Self::TrainingNorm | Self::FrozenNorm)
+    }
+}
+
 /// One float tensor that a visitor sees.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Entry {
     pub(crate) id: ParamId,
     pub(crate) role: Role,
+    pub(crate) layer: Layer,
+    /// Whether it is in a gate of one of burn's recurrent layers, which run in the device's own float type alone.
+    pub(crate) is_gate: bool,
     pub(crate) dtype: DType,
     pub(crate) len: usize,
 }
 
 impl Entry {
+    /// The type that replicas have it in, under a trainer's compute type.
+    pub(crate) fn type_under(&self, compute_dtype: Option<DType>) -> DType {
+        compute_dtype
+            .filter(|_| !self.is_gate)
+            .unwrap_or(self.dtype)
+    }
+
     pub(crate) fn is_tracked(&self) -> bool {
         matches!(self.role, Role::Trainable | Role::Derived)
     }
@@ -50,8 +77,6 @@ pub(crate) struct Layout {
     pub(crate) flag_on: bool,
     /// Whether there is a `SyncBatchNorm`.
     pub(crate) synchronised: bool,
-    /// Whether there are running statistics outside a `SyncBatchNorm`.
-    pub(crate) shard_statistics: bool,
     /// The index of an entry in the first plain `BatchNorm` whose training flag is on.
     pub(crate) training_batch_norm: Option<usize>,
 }
@@ -64,16 +89,45 @@ impl Layout {
         module.visit(&mut survey);
 
         let mut layout = survey.layout;
-        let found = find_statistics(module)
-            .into_iter()
-            .zip(survey.in_sync_layer);
-        for (entry, (is_statistic, in_sync_layer)) in layout.entries.iter_mut().zip(found) {
-            if is_statistic {
-                entry.role = Role::Statistic;
-                layout.shard_statistics |= !in_sync_layer;
+        for (entry, is_statistic) in layout.entries.iter_mut().zip(find_statistics(module)) {
+            match is_statistic {
+                true => entry.role = Role::Statistic,
+                false => entry.layer = Layer::Other,
             }
         }
         layout
+    }
+
+    /// Whether there is running state outside batch norms.
+    pub(crate) fn has_own_state(&self) -> bool {
+        (self.entries.iter())
+            .any(|entry| entry.role == Role::Statistic && entry.layer == Layer::Other)
+    }
+
+    /// Whether there is running state outside a `SyncBatchNorm`.
+    pub(crate) fn has_shard_statistics(&self) -> bool {
+        (self.entries.iter())
+            .any(|entry| entry.role == Role::Statistic && entry.layer != Layer::SyncNorm)
+    }
+
+    pub(crate) fn norm_statistics(&self) -> Vec<ParamId> {
+        Vec::from_iter(
+            self.entries
+                .iter()
+                .filter(|entry| entry.layer != Layer::Other)
+                .map(|entry| entry.id),
+        )
+    }
+
+    /// The first plain `BatchNorm` of `module` whose training flag is on, in words.
+    pub(crate) fn training_norm<M: Module>(&self, module: &M) -> Option<String> {
+        let entry = self.training_batch_norm?;
+        Some(
+            match places(module).swap_remove(entry).path.rsplit_once('.') {
+                Some((layer, _)) => format!("the BatchNorm `{layer}`"),
+                None => "the BatchNorm".to_owned(),
+            },
+        )
     }
 
     pub(crate) fn has(&self, role: Role) -> bool {
@@ -117,9 +171,11 @@ impl Layout {
 #[derive(Default)]
 struct Survey {
     layout: Layout,
-    in_sync_layer: Vec<bool>,
+    /// The entry of the mean in the latest `BatchNorm`, and what kind of layer that is.
+    norm: Option<(usize, Layer)>,
     depth: usize,
     sync_depth: Option<usize>,
+    gate_depth: Option<usize>,
     /// Whether the field being visited is one of a `BatchNorm`.
     in_batch_norm: bool,
 }
@@ -130,6 +186,9 @@ impl ModuleVisitor for Survey {
             self.layout.synchronised = true;
             self.sync_depth = Some(self.depth);
         }
+        if container_type == "Struct:GateController" {
+            self.gate_depth = Some(self.depth);
+        }
         self.in_batch_norm = container_type == "Struct:BatchNorm";
         self.depth += 1;
     }
@@ -137,6 +196,7 @@ impl ModuleVisitor for Survey {
     fn exit_module(&mut self, _name: &str, _container_type: &str) {
         self.depth -= 1;
         self.sync_depth.take_if(|layer| self.depth < *layer);
+        self.gate_depth.take_if(|gate| self.depth <= *gate);
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
@@ -146,13 +206,17 @@ impl ModuleVisitor for Survey {
             (false, _) => Role::Constant,
         };
         self.layout.autodiff |= param.is_autodiff();
+        let norm = self
+            .norm
+            .filter(|(mean, _)| self.in_batch_norm && self.layout.entries.len() < mean + 2);
         self.layout.entries.push(Entry {
             id: param.id,
             role,
+            layer: norm.map_or(Layer::Other, |(_, layer)| layer),
+            is_gate: self.gate_depth.is_some(),
             dtype: param.dtype(),
             len: param.shape().num_elements(),
         });
-        self.in_sync_layer.push(self.sync_depth.is_some());
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
@@ -165,8 +229,17 @@ impl ModuleVisitor for Survey {
 
     fn visit_flag(&mut self, flag: &Param<Flag>) {
         self.layout.flag_on |= flag.is_enabled();
-        if flag.is_enabled() && self.in_batch_norm && self.sync_depth.is_none() {
-            // The flag follows the layer's parameters.
+        if !self.in_batch_norm {
+            return;
+        }
+        let layer = match (self.sync_depth, flag.is_enabled()) {
+            (Some(_), _) => Layer::SyncNorm,
+            (None, true) => Layer::TrainingNorm,
+            (None, false) => Layer::FrozenNorm,
+        };
+        // The flag follows the layer's parameters, and its statistics follow the flag.
+        self.norm = Some((self.layout.entries.len(), layer));
+        if layer == Layer::TrainingNorm {
             let last = self.layout.entries.len().checked_sub(1);
             self.layout.training_batch_norm = self.layout.training_batch_norm.or(last);
         }

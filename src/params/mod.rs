@@ -9,11 +9,11 @@ mod walk;
 
 #[cfg(feature = "flex")]
 pub(crate) use layout::SYNC_MARKER;
-pub(crate) use layout::{Entry, Layout, Role};
+pub(crate) use layout::{Entry, Layer, Layout, Role};
 pub(crate) use path::{Place, places};
 pub(crate) use record::{Recorded, load_recorded, recorded};
 pub(crate) use visited::{Replacement, Visited, read_state, replace_tensors, visited_tensors};
 pub(crate) use walk::{
-    Edit, Values, cast_values, collect_gradients, edit, overwrite, read, register_gradients,
-    take_gradients,
+    Edit, Values, cast_values, collect_gradients, edit, overwrite, proxies, read,
+    register_gradients, take_gradients,
 };

@@ -5,7 +5,7 @@ use burn::optim::GradientsParams;
 use burn::tensor::{DType, Gradients, Tensor};
 
 use super::layout::{Entry, Layout};
-use crate::compat::Late;
+use crate::compat::{Late, proxy};
 use crate::tensor::{Flat, flatten, with_context};
 
 /// At most one tensor per entry of a layout.
@@ -48,14 +48,21 @@ pub(crate) fn read<M: Module>(module: &M, tracked: bool, wanted: impl Fn(usize) 
     visit(module, Action::Read(tracked, &wanted))
 }
 
-/// The wanted tensors of another type than `dtype`, cast to it. Quantized ones are left out.
+/// The wanted tensors, which are tracked, with a proxy for each leaf.
+pub(crate) fn proxies<M: Module>(module: &M, wanted: impl Fn(usize) -> bool) -> Values {
+    visit(module, Action::Proxy(&wanted))
+}
+
+/// The wanted tensors that change their type under the compute type `dtype`, cast to it. Quantized ones are left out.
 pub(crate) fn cast_values<M: Module>(
     module: &M,
     layout: &Layout,
     dtype: DType,
     wanted: impl Fn(&Entry) -> bool,
 ) -> Values {
-    let is_cast = |entry: &Entry| entry.dtype.is_float() && entry.dtype != dtype && wanted(entry);
+    let is_cast = |entry: &Entry| {
+        entry.dtype.is_float() && entry.dtype != entry.type_under(Some(dtype)) && wanted(entry)
+    };
     let values = read(module, false, |index| is_cast(&layout.entries[index]));
     Vec::from_iter(values.into_iter().map(|value| Some(value?.cast(dtype))))
 }
@@ -105,6 +112,7 @@ impl ModuleMapper for Editor<'_> {
 
 enum Action<'a> {
     Read(bool, &'a dyn Fn(usize) -> bool),
+    Proxy(&'a dyn Fn(usize) -> bool),
     Take(&'a mut GradientsParams),
     Register(&'a mut Values, &'a mut GradientsParams),
 }
@@ -129,6 +137,7 @@ impl ModuleVisitor for Reader<'_> {
         let found = match &mut self.action {
             Action::Read(true, wanted) => wanted(index).then(|| param.val()),
             Action::Read(false, wanted) => wanted(index).then(|| param.val().without_autodiff()),
+            Action::Proxy(wanted) => wanted(index).then(|| proxy(param.val())),
             Action::Take(grads) => grads.remove::<D>(param.id),
             Action::Register(values, grads) => {
                 if let Some(grad) = values[index].take() {

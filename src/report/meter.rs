@@ -1,5 +1,6 @@
 //! Collecting a report.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use burn::tensor::Device;
@@ -141,6 +142,15 @@ impl Meter {
         self.0
             .iter()
             .for_each(|report| report.lock().hidden += time);
+    }
+
+    /// As `warn`, and once in the process on standard error.
+    pub(crate) fn alert(&self, warning: &str) {
+        static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        if SAID.lock().insert(warning.to_owned()) {
+            eprintln!("burn-data-parallel: {warning}");
+        }
+        self.warn(warning);
     }
 
     pub(crate) fn warn(&self, warning: &str) {

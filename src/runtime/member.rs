@@ -5,7 +5,7 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -40,6 +40,8 @@ struct Notes {
     loss_weight: f64,
     waited: Duration,
     has_turn: bool,
+    has_all_reduced: bool,
+    compute_dtype: Option<DType>,
     last_result: Option<Tensor<2>>,
 }
 
@@ -61,6 +63,8 @@ impl Member {
                 loss_weight: 1.0,
                 waited: Duration::ZERO,
                 has_turn: false,
+                has_all_reduced: false,
+                compute_dtype: None,
                 last_result: None,
             }),
         })
@@ -177,6 +181,23 @@ impl Member {
 
     pub(crate) fn set_loss_weight(&self, weight: f64) {
         self.notes.lock().loss_weight = weight;
+    }
+
+    pub(crate) fn note_all_reduce(&self) {
+        self.notes.lock().has_all_reduced = true;
+    }
+
+    pub(crate) fn has_all_reduced(&self) -> bool {
+        self.notes.lock().has_all_reduced
+    }
+
+    /// The type that its trainer computes in, if that is not the weights' own.
+    pub(crate) fn compute_dtype(&self) -> Option<DType> {
+        self.notes.lock().compute_dtype
+    }
+
+    pub(crate) fn set_compute_dtype(&self, dtype: Option<DType>) {
+        self.notes.lock().compute_dtype = dtype;
     }
 
     /// The time spent waiting for other members.

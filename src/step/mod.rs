@@ -17,11 +17,10 @@ pub(crate) use loss_scale::LossScale;
 pub(crate) use precision::Precision;
 pub use update::Update;
 
-use self::precision::master_state;
 use crate::batch::{Gather, Scatter};
-use crate::engine::{Agreement, Loss, NewState, Pipeline};
+use crate::engine::{Agreement, Closure, NewState, Pipeline};
 use crate::error::Error;
-use crate::optim::{Clip, NewWeights, Observer, OptimizerState, Owners, Part, ShardedUpdate};
+use crate::optim::{Clip, NewWeights, Observer, OptimizerState, Owners, Part, ShardedUpdate, Task};
 use crate::report::Stage;
 use crate::weights::Placement;
 use crate::wrapper::DataParallel;
@@ -40,7 +39,7 @@ pub(crate) struct StepInput<'a, M, I, O> {
     pub(crate) lr: &'a ModuleLearningRate,
     /// This process's. Some process has at least one.
     pub(crate) batches: &'a [I],
-    pub(crate) f: &'a (dyn Fn(&M, I) -> Loss<O> + Sync),
+    pub(crate) f: Closure<'a, M, I, O>,
     pub(crate) agreement: &'a Agreement,
 }
 
@@ -69,8 +68,16 @@ impl<M: Module> TrainState<M> {
         &mut self,
         input: &StepInput<'_, M, I, O>,
     ) -> Result<Update<Vec<O>>, Error> {
+        self.step_seen_by(input, &mut |_| Ok(()))
+    }
+
+    pub(crate) fn step_seen_by<I: Scatter + Clone, O: Gather>(
+        &mut self,
+        input: &StepInput<'_, M, I, O>,
+        observer: &mut (dyn FnMut(&mut [Task<'_>]) -> Result<(), Error> + Send),
+    ) -> Result<Update<Vec<O>>, Error> {
         let plan = self.plan(input.agreement)?;
-        let prepared = self.prepare(&plan, input, &mut |_| Ok(()))?;
+        let prepared = self.prepare(&plan, input, observer)?;
         input.agreement.call.vote()?;
         Ok(self.commit(&plan, prepared))
     }
@@ -119,25 +126,27 @@ impl<M: Module> TrainState<M> {
             true => gradients.reduce(&total).and_then(|()| sharded.norm())?,
             false => f64::NAN,
         };
+        let running_state = mesh.stage(Stage::Update, ranks, || {
+            NewState::if_finite::<M>((&module, model), placement, &mesh.transport)
+        })?;
         let update = Update {
             loss: total.loss,
             grad_norm,
-            applied: grad_norm.is_finite(),
+            applied: grad_norm.is_finite() && running_state.is_some(),
             lost: Vec::new(),
             output,
         };
-        let changes = update.applied.then(|| {
-            let weights = sharded.finish(self.clip.factor(grad_norm))?;
-            let running_state = mesh.compute(Stage::Update, ranks, || {
-                Ok(master_state::<M>(&module, model, layout))
-            })?;
-            let placement = cache.placement(&module, mesh)?;
-            Ok::<_, Error>(Changes {
-                weights,
-                running_state,
-                computed: (module, placement),
-            })
-        });
+        let changes = running_state
+            .filter(|_| update.applied)
+            .map(|running_state| {
+                let weights = sharded.finish(self.clip.factor(grad_norm))?;
+                let placement = cache.placement(&module, mesh)?;
+                Ok::<_, Error>(Changes {
+                    weights,
+                    running_state,
+                    computed: (module, placement),
+                })
+            });
         Ok(Prepared {
             update,
             changes: changes.transpose()?,
@@ -161,7 +170,7 @@ impl<M: Module> TrainState<M> {
             self.steps += 1;
         }
         if let (Some(scale), true) = (&mut self.precision.loss_scale, update.loss.is_finite()) {
-            scale.observe(update.applied);
+            scale.observe(update.grad_norm.is_finite());
         }
         update
     }

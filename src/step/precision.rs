@@ -17,19 +17,19 @@ use super::loss_scale::LossScale;
 use crate::collective::LateGather;
 use crate::compat::Late;
 use crate::devices::Endpoint;
-use crate::engine::NewState;
+
 use crate::error::{Error, FaultKind, catch};
 use crate::optim::{NewWeights, Owners, Part, Stepped};
-use crate::params::{Edit, Entry, Layout, Role, cast_values, edit, places, read, read_state};
+use crate::params::{Edit, Entry, Layout, Role, cast_values, edit, places, read};
 use crate::report::{Content, Stage};
 use crate::runtime::HOME;
-use crate::tensor::{AnyTensor, Flat, cast, is_half};
+use crate::tensor::{AnyTensor, cast, is_half};
 use crate::weights::{Placement, Updated, WeightCache, own_statistics};
 use crate::wrapper::DataParallel;
 
 pub(crate) struct Precision<M> {
     /// The type to compute in. `None` if it is the weights' own.
-    pub(super) dtype: Option<DType>,
+    pub(crate) dtype: Option<DType>,
     /// `None` unless it is f16.
     pub(crate) loss_scale: Option<LossScale>,
     /// The devices that are known to compute in it.
@@ -160,15 +160,10 @@ impl<M: Module> Precision<M> {
     /// `master` for the replicas to run, with running state of its own.
     pub(super) fn module(&self, master: &M, layout: &Layout) -> M {
         let module = own_statistics(master, layout);
-        let Some(dtype) = self.dtype else {
-            return module;
-        };
-        let state = cast_values(&module, layout, dtype, |e| e.role == Role::Statistic);
-        edit(module, |at| {
-            state[at]
-                .clone()
-                .map_or_else(|| self.weights[at].clone(), Edit::Update)
-        })
+        match self.dtype {
+            Some(_) => edit(module, |at| self.weights[at].clone()),
+            None => module,
+        }
     }
 
     /// What the ranks hold of that module.
@@ -190,6 +185,7 @@ impl<M: Module> Precision<M> {
                 self.weights[*index] = Edit::Update(copies[HOME].clone().into_flat());
             }
             for (index, master) in late.iter().cloned() {
+                let dtype = placement.layout.entries[index].type_under(Some(dtype));
                 self.weights[index] = Edit::Late(Late::new(move || cast(master.wait(), dtype)));
             }
             // Only the cache is kept, so the types of the late values do not matter.
@@ -222,8 +218,9 @@ impl<M: Module> Precision<M> {
                 if message.to_ascii_lowercase().contains("type") =>
             {
                 *message += &format!(
-                    " (the module and the batch are in {dtype:?}; cast any other float tensor where it \
-                     is used, as in `mask.cast(x.dtype())`)"
+                    " (the weights are in {dtype:?}, and your data keeps its type; pass each float that meets a \
+                     weight through `autocast(x)`; run `RotaryEncoding`, `PositionalEncoding`, `Lstm`, `Gru` and \
+                     `Rnn` in f32, as in `autocast(layer.forward(x.cast(DType::F32)))`)"
                 );
             }
             _ => {}
@@ -237,25 +234,4 @@ fn master(new: &Stepped<'_>) -> ([usize; 3], AnyTensor) {
 
 fn key(part: &Part) -> [usize; 3] {
     [part.of.entry, part.range.start, part.rank]
-}
-
-/// The running state that `module` has reached, in the types of `master`. Elements that have not
-/// changed keep the bits that the compute type has no room for.
-pub(super) fn master_state<M: Module>(module: &M, master: &M, layout: &Layout) -> NewState {
-    if !layout.has(Role::Statistic) {
-        return NewState::default();
-    }
-    let restore = |((index, new), (_, old)): ((usize, AnyTensor), (_, AnyTensor))| {
-        let (shape, is_alike) = (new.shape(), new.shape() == old.shape());
-        let (new, old): (Flat, Flat) = (new.into_flat(), old.into_flat());
-        let mut value = cast(new.clone(), old.dtype());
-        if is_alike && new.dtype() != old.dtype() {
-            value = value.mask_where(cast(old.clone(), new.dtype()).equal(new), old);
-        }
-        (index, AnyTensor::from(value).reshape(shape))
-    };
-    let pairs = read_state(module, layout)
-        .into_iter()
-        .zip(read_state(master, layout));
-    NewState::new(layout.entries.len(), pairs.map(restore))
 }

@@ -10,7 +10,7 @@ pub struct Update<O = ()> {
     pub loss: f64,
     /// The L2 norm of all gradients together, before clipping. NaN if the loss is not finite.
     pub grad_norm: f64,
-    /// False if the loss or a gradient was not finite. The weights, the optimizer's state, the
+    /// False if the loss, a gradient or new running state was not finite. The weights, the optimizer's state, the
     /// running statistics and the step count are then as they were.
     pub applied: bool,
     /// The devices that were given up during this update, with

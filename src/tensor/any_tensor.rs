@@ -49,11 +49,11 @@ pub(crate) use with_ndim;
 
 impl AnyTensor {
     pub(crate) fn new<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Self {
-        let bridge = tensor.into_bridge();
         match K::KIND {
-            Kind::Float => Self::Float(Tensor::from_bridge(bridge)),
-            Kind::Int => Self::Int(Tensor::from_bridge(bridge)),
-            Kind::Bool => Self::Bool(Tensor::from_bridge(bridge)),
+            Kind::Float => Self::Float(Tensor::from_bridge(tensor.into_bridge())),
+            Kind::Int => Self::Int(Tensor::from_bridge(tensor.into_bridge())),
+            // burn leaves the result of comparing ints marked as an int, which `from_bridge` refuses.
+            Kind::Bool => Self::Bool(Tensor::from_dispatch(tensor.into_dispatch())),
         }
     }
 

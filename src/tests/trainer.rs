@@ -18,7 +18,7 @@ pub(super) fn lopsided(columns: usize) -> Lopsided {
 }
 
 fn loss(net: &Lopsided, x: Tensor<2>) -> Tensor<1> {
-    let y = net.1.forward(net.0.forward(x));
+    let y = net.1.forward(net.0.forward(crate::autocast(x)));
     (y.cast(DType::F32) - 0.5).square().mean()
 }
 

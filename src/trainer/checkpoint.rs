@@ -115,6 +115,7 @@ impl<M: Module> Trainer<M> {
         })?;
 
         self.recovery.forget_backups();
+        self.skipped = 0;
         self.state.model.replace(module);
         let blank = self.state.optimizer.blank.clone();
         self.state.optimizer = OptimizerState::loaded(blank, checkpoint.optimizer);

@@ -16,7 +16,7 @@ use crate::wrapper::DataParallel;
 #[must_use = "call `init` to make the trainer"]
 pub struct TrainerConfig {
     clip_norm: Option<f64>,
-    compute_dtype: Option<FloatDType>,
+    pub(super) compute_dtype: Option<FloatDType>,
     pub(super) recovery: bool,
 }
 
@@ -36,9 +36,9 @@ impl TrainerConfig {
     /// Runs the forward and backward passes in `dtype`, usually bf16. The model keeps its f32 weights,
     /// which the optimizer updates, and gradients are added up in f32.
     ///
-    /// The closure receives the module and the batch with their floats cast, [`Shared`](crate::Shared)
-    /// ones too. Cast logits to f32 before the loss. A tensor that the closure makes, or that the module
-    /// holds outside a `Param`, has to be cast where it is used: `mask.cast(x.dtype())`.
+    /// The closure receives the module with its parameters cast, as are those of a [`Shared`](crate::Shared) model.
+    /// Your data and running state keep their types. Pass a float that meets a weight through
+    /// [`autocast`](crate::autocast), and cast logits to f32 before the loss.
     ///
     /// In f16 the loss is scaled so that small gradients survive. The scale starts at 2¹⁵, halves
     /// when gradients overflow, which skips that update, and doubles after 2,000 good ones.
@@ -103,6 +103,7 @@ impl TrainerConfig {
             state,
             config: self.clone(),
             recovery: Recovery::default(),
+            skipped: 0,
         })
     }
 }

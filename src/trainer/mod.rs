@@ -3,6 +3,7 @@
 mod checkpoint;
 mod config;
 mod step;
+mod verify;
 
 use std::fmt;
 
@@ -41,6 +42,8 @@ pub struct Trainer<M> {
     config: TrainerConfig,
     /// It stays empty unless the option is on.
     recovery: Recovery,
+    /// The updates that have been skipped since the last one was applied.
+    skipped: u32,
 }
 
 impl<M: Module> Trainer<M> {

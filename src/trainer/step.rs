@@ -11,12 +11,16 @@ use crate::group::Call;
 use crate::recovery::without_recovery;
 use crate::step::{StepInput, Update};
 
+/// A run that skips so many updates in a row will not recover. The loss scale runs through its range in a third of them.
+const MOST_SKIPPED: u32 = 100;
+
 impl<M: Module> Trainer<M> {
     /// Trains on one batch. `f` is as for [`par_backward`](crate::DataParallel::par_backward).
     ///
     /// # Errors
     ///
-    /// Those of `par_backward`, and if `lr` is negative or not finite. Nothing has changed then.
+    /// Those of `par_backward`, and if `lr` is negative or not finite, or this is the 100th update in a row that is
+    /// skipped. Nothing has changed then.
     #[track_caller]
     pub fn step<I: Scatter + Clone, O: Gather>(
         &mut self,
@@ -98,6 +102,15 @@ impl<M: Module> Trainer<M> {
             }
         })?;
         self.state.model.par_apply_edits();
+        self.skipped = if update.applied { 0 } else { self.skipped + 1 };
+        if self.skipped >= MOST_SKIPPED {
+            return Err(Error::loss(format!(
+                "{} updates in a row were skipped, since the loss, a gradient or running state was not finite; \
+                 look for NaN in the data, or `load` a checkpoint and lower the learning rate; if it is \
+                 an overflow in f16, use bf16, or `SyncBatchNorm` in place of `BatchNorm`",
+                self.skipped
+            )));
+        }
         Ok(update)
     }
 

@@ -15,8 +15,6 @@
 //! A card has one transfer stream, on which a send waits for its receive. Transfers therefore run in
 //! *waves* in which no card is twice: every other link of a ring, and then the rest.
 
-use std::sync::Once;
-
 use parking_lot::Mutex;
 
 use super::Transport;
@@ -83,7 +81,5 @@ pub(super) fn warn_of_missing_library(transport: &Transport) {
     const WARNING: &str = "NCCL cannot be loaded, so transfers between CUDA cards pass through the \
         host; install it with a library named `libnccl.so` on the library path (if you have only \
         `libnccl.so.2`, link that name to it)";
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| eprintln!("burn-data-parallel: {WARNING}"));
-    transport.meter.warn(WARNING);
+    transport.meter.alert(WARNING);
 }

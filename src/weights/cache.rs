@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::param_store::ParamStore;
 use super::placement::Placement;
 use super::template::{Copies, Templates};
-use crate::compat::{Late, fingerprint};
+use crate::compat::{Late, PlainFields, fingerprint};
 use crate::error::Error;
 use crate::params::{Edit, edit, visited_tensors};
 use crate::report::Stage;
@@ -89,7 +89,11 @@ impl<M: Module> WeightCache<M> {
         if let Some(known) = self.placement.lock().clone() {
             return Ok(known);
         }
-        let survey = || Placement::new(module, mesh.endpoints(), &mesh.transport);
+        let survey = || {
+            let mut placement = Placement::new(module, mesh.endpoints(), &mesh.transport)?;
+            placement.plain = PlainFields::of(module, &placement.layout.norm_statistics());
+            Ok(placement)
+        };
         let placement = Arc::new(mesh.stage(Stage::Replicate, &[], survey)?);
         *self.placement.lock() = Some(placement.clone());
         Ok(placement)

@@ -2,7 +2,7 @@
 
 use burn::module::Module;
 
-use crate::compat::has_plain_int_tensor;
+use crate::compat::{PlainFields, has_plain_int_tensor};
 use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::params::Layout;
@@ -16,6 +16,8 @@ pub(crate) struct Placement {
     pub(crate) topology: Topology,
     /// Whether int inputs, outputs and parameters take the default int type of each device.
     pub(crate) converts_ints: bool,
+    /// Left empty for a `Shared` module, which is placed anew for each call.
+    pub(crate) plain: PlainFields,
 }
 
 impl Placement {
@@ -39,6 +41,7 @@ impl Placement {
             layout,
             topology,
             converts_ints,
+            plain: PlainFields::default(),
         })
     }
 }

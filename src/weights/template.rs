@@ -13,7 +13,7 @@ use crate::compat::isolate;
 use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::params::{
-    Edit, Entry, Layout, Replacement, Role, Values, Visited, edit, read, replace_tensors,
+    Edit, Entry, Layout, Replacement, Role, Values, Visited, edit, proxies, read, replace_tensors,
     visited_tensors,
 };
 use crate::report::Content;
@@ -143,7 +143,7 @@ impl Placement {
     ) -> Result<Templates<M>, Error> {
         let (entries, all) = (&self.layout.entries, self.topology.all());
         let statistics = self.statistics(module, &all, transport)?;
-        let tracked = read(module, true, |index| entries[index].is_tracked());
+        let tracked = proxies(module, |index| entries[index].is_tracked());
         let tracked: Values = tracked
             .into_iter()
             .map(|value| Some(graph.link(value?)))

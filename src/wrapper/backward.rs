@@ -6,7 +6,8 @@ use burn::tensor::Tensor;
 use super::DataParallel;
 use crate::batch::{Gather, Scatter};
 use crate::engine::{
-    Accumulator, AtHome, ClosureId, Job, Loss, PerReplica, Pipeline, Step, Transaction, closure_id,
+    Accumulator, AtHome, ClosureId, Job, Loss, PerReplica, Pipeline, Spread, Step, Transaction,
+    closure_id,
 };
 use crate::error::Error;
 use crate::runtime::Graphs;
@@ -65,38 +66,47 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// The call `name`, whose gradients end at home. `add` has the replicas make them, and gives the output.
+    #[track_caller]
     pub(super) fn train_on<I: Scatter, O>(
         &self,
         batch: I,
         (name, closure): (&str, Option<ClosureId>),
-        add: impl FnOnce(
+        mut add: impl FnMut(
             &mut Accumulator<'_>,
             &mut Transaction<'_>,
             PerReplica<Job<M, I>>,
         ) -> Result<O, Error>,
     ) -> Result<Step<O>, Error> {
-        self.collectively(|group| {
-            let agreement = self.open_training((group, name), || Ok(Vec::new()), (closure, 1))?;
-            self.check_same(group)?;
-            let (mut call, jobs) = self.begin(batch, Graphs::Separate)?;
-            call.join(&agreement, 0)?;
-            let pipeline = Pipeline::new(&self.engine, call.placement.clone(), &agreement)?;
-            let (layout, topology) = (&pipeline.placement.layout, &pipeline.placement.topology);
-            let mut at_home = AtHome::new(pipeline.executor(), &layout.entries, group);
-            let mut gradients = pipeline.accumulator(&mut at_home, 1.0);
-            let output = add(&mut gradients, &mut call, jobs)?;
-            gradients.end_batches()?;
-            let total = gradients.total()?;
-            gradients.reduce(&total)?;
-            let loss = Tensor::from_data([total.loss], (&topology.home().device, total.dtype));
-            let grads = at_home.finish()?;
-            group.vote()?;
-            let grads = self.commit(call, grads);
-            Ok(Step {
-                loss,
-                grads,
-                output,
+        let id = closure.unwrap_or(closure_id(&add));
+        let mut train = |batch| {
+            self.collectively(|group| {
+                let agreement =
+                    self.open_training((group, name), || Ok(Vec::new()), (closure, 1))?;
+                self.check_same(group)?;
+                let (mut call, jobs) = self.begin(batch, (id, Graphs::Separate))?;
+                call.join(&agreement, 0)?;
+                let pipeline = Pipeline::new(&self.engine, call.placement.clone(), &agreement)?;
+                let (layout, topology) = (&pipeline.placement.layout, &pipeline.placement.topology);
+                let mut at_home = AtHome::new(pipeline.executor(), &layout.entries, group);
+                let mut gradients = pipeline.accumulator(&mut at_home, 1.0);
+                let output = add(&mut gradients, &mut call, jobs)?;
+                gradients.end_batches()?;
+                let total = gradients.total()?;
+                gradients.reduce(&total)?;
+                let loss = Tensor::from_data([total.loss], (&topology.home().device, total.dtype));
+                let grads = at_home.finish()?;
+                group.vote()?;
+                let grads = self.commit(call, grads);
+                Ok(Step {
+                    loss,
+                    grads,
+                    output,
+                })
             })
-        })
+        };
+        match self.group().is_alone() {
+            true => self.exactly(id, (batch, Spread::Split), train),
+            false => train((batch, Spread::Split)),
+        }
     }
 }

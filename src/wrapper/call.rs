@@ -8,7 +8,7 @@ use burn::optim::GradientsParams;
 use super::DataParallel;
 use super::history::News;
 use crate::batch::Scatter;
-use crate::engine::{Engine, Job, PerReplica, Spread, Transaction};
+use crate::engine::{ClosureId, Engine, Job, PerReplica, Setup, Spread, Transaction};
 use crate::error::Error;
 use crate::params::{Role, Values, register_gradients};
 use crate::runtime::{Graphs, Mesh, refuse_nested_call};
@@ -57,11 +57,28 @@ impl<M: Module> DataParallel<M> {
 
     pub(super) fn begin<I: Scatter>(
         &self,
-        input: I,
-        graphs: Graphs,
+        input: (I, Spread),
+        (closure, graphs): (ClosureId, Graphs),
     ) -> Result<(Transaction<'_>, PerReplica<Job<M, I>>), Error> {
-        let module = (&self.module, &*self.cache);
-        Transaction::begin(&self.engine, module, (input, Spread::Split), graphs, None)
+        let setup = Setup {
+            closure,
+            graphs,
+            compute_dtype: None,
+        };
+        Transaction::begin(&self.engine, (&self.module, &self.cache), input, setup)
+    }
+
+    /// Makes `call`, and makes it again if its rows turn out to be coupled.
+    pub(super) fn exactly<I: Scatter, T>(
+        &self,
+        closure: ClosureId,
+        input: (I, Spread),
+        call: impl FnMut((I, Spread)) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let placement = self.attempt(|| self.placement())?;
+        self.engine
+            .coupling
+            .exactly((closure, &placement, &self.mesh().transport), input, call)
     }
 
     /// Commits `transaction`, and lists `grads`, which may be empty, for an optimizer.

@@ -13,7 +13,7 @@ use super::guard::NotWrapped;
 use super::history::History;
 use crate::compat::Kind;
 use crate::devices::{Endpoint, check_float_types};
-use crate::engine::{Engine, Overlap, Planner};
+use crate::engine::{Coupling, Engine, Overlap, Planner};
 use crate::error::Error;
 use crate::group::ProcessGroup;
 use crate::params::Layout;
@@ -40,6 +40,7 @@ pub struct DataParallelConfig {
     pub(super) shares: Option<Vec<f64>>,
     adaptive_shares: bool,
     micro_batch: Option<usize>,
+    shard_statistics: bool,
     repeatable: bool,
     overlap: bool,
     report: bool,
@@ -64,6 +65,7 @@ impl DataParallelConfig {
             shares: None,
             adaptive_shares: false,
             micro_batch: None,
+            shard_statistics: false,
             repeatable: false,
             overlap: true,
             report: false,
@@ -112,7 +114,8 @@ impl DataParallelConfig {
     /// Runs each shard in balanced pieces of at most `rows` rows, one after another, so that only
     /// one piece's activations are in memory. Gradients add up on the device, and are unchanged.
     ///
-    /// `BatchNorm` normalises each piece by itself, and its running statistics move once per call.
+    /// With [shard statistics](Self::with_shard_statistics), `BatchNorm` normalises each piece by itself, and its
+    /// running statistics move once per call.
     /// It never gets a piece of one row: a limit of 1 is refused, and a limit of 2 gives one piece
     /// of 3 where the rows are odd. A model with `SyncBatchNorm` is refused.
     ///
@@ -121,6 +124,17 @@ impl DataParallelConfig {
     /// several terms, if one of them has a count of its own.
     pub fn with_micro_batch(mut self, rows: usize) -> Self {
         self.micro_batch = Some(rows);
+        self
+    }
+
+    /// Has each shard go by its own rows in a plain `BatchNorm`, and gives the model the shards' mean running state,
+    /// as PyTorch does. That is fast, but it is not one device's answer.
+    ///
+    /// By default a call that trains such a layer, or that changes running state without
+    /// [`all_reduce`](crate::all_reduce), runs whole on one replica and warns of that. In a group, with micro-batches
+    /// or with a [`Kept`](crate::Kept) it is refused. `SyncBatchNorm` and `all_reduce` are both exact and parallel.
+    pub fn with_shard_statistics(mut self, shard_statistics: bool) -> Self {
+        self.shard_statistics = shard_statistics;
         self
     }
 
@@ -224,6 +238,7 @@ impl DataParallelConfig {
             ("min_shard", &self.min_shard),
             ("adaptive_shares", &self.adaptive_shares),
             ("micro_batch", &self.micro_batch),
+            ("shard_statistics", &self.shard_statistics),
             ("repeatable", &self.repeatable),
             ("overlap", &self.overlap),
             ("timeout", &self.timeout),
@@ -266,7 +281,7 @@ impl DataParallelConfig {
         if Layout::of(module).synchronised && self.micro_batch.is_some() {
             return Err(Error::config(
                 "`with_micro_batch` cannot be used with SyncBatchNorm, which needs the whole \
-                 batch at once; drop the option, or use plain BatchNorm",
+                 batch at once; drop the option, or use plain BatchNorm and `with_shard_statistics(true)`",
             ));
         }
         let mut all = home
@@ -295,6 +310,9 @@ impl DataParallelConfig {
                 self.min_shard,
                 self.micro_batch,
             ),
+            coupling: Coupling::new(self.shard_statistics),
+            #[cfg(feature = "train")]
+            learner_steps: Default::default(),
             shared: Default::default(),
             is_repeatable: self.repeatable,
             overlap: (self.overlap && !self.adaptive_shares).then(Overlap::new),

@@ -7,7 +7,7 @@ use burn::tensor::{DType, Gradients, Tensor};
 use super::DataParallel;
 use crate::batch::{Cut, Gather, Scatter, Tracking};
 use crate::collective::Sums;
-use crate::compat::Watermark;
+use crate::compat::{Probes, Watermark};
 use crate::engine::{PerReplica, Step, check_single, unconnected};
 use crate::error::Error;
 use crate::group::MAIN;
@@ -61,12 +61,14 @@ impl<M: Module> DataParallel<M> {
     /// # Errors
     ///
     /// Those of [`par_backward`](Self::par_backward), or if `loss` panics.
+    #[track_caller]
     pub fn par_backward_gathered<I: Scatter, O: Gather>(
         &self,
         batch: I,
         forward: impl Fn(&M, I) -> O + Sync,
         loss: impl FnOnce(&M, O) -> Tensor<1>,
     ) -> Result<Step, Error> {
+        let mut loss = Some(loss);
         let step = self.train_on(
             batch,
             ("`par_backward_gathered`", None),
@@ -93,12 +95,16 @@ impl<M: Module> DataParallel<M> {
                 let since = call.since;
                 let (loss, (net, at_home)) = call.compute(Stage::Gather, || {
                     let net = call.replica_at_home(&self.module);
-                    let loss = loss(&net, output);
+                    let loss = loss
+                        .take()
+                        .expect("a call is made again only before its loss")(
+                        &net, output
+                    );
                     check_single("loss", &loss)?;
                     // It may still depend on the rows of another process.
                     let mut at_home = Vec::new();
                     if loss.is_tracked() {
-                        let mut grads = since.backward(loss.clone(), None)?;
+                        let mut grads = since.backward(loss.clone(), Probes::default())?;
                         hand_back(&mut grads, cuts, &mut paused, &self.mesh().transport)?;
                         at_home = collect_gradients(&net, grads);
                     }
@@ -163,6 +169,10 @@ impl<M: Module> Paused<M> {
     /// One backward pass serves all pieces. burn looks through every live graph after each pass.
     fn resume(self, since: Watermark, sums: &mut Sums) -> Result<(), Error> {
         sums.add(self.direct, 1.0);
+        let probes = Probes {
+            looks_ahead: self.last_result.is_some(),
+            ..Probes::default()
+        };
         // The gradient of `sum(output * seed)` for `output` is `seed`.
         let root = |(output, seed): (Flat, Flat)| cast((output * seed).sum(), DType::F32);
         let mut roots: Vec<_> = self.seeds.into_iter().map(root).collect();
@@ -171,7 +181,7 @@ impl<M: Module> Paused<M> {
             roots.extend(self.last_result.map(|shared| shared.sum() * 0.0));
         }
         if !roots.is_empty() {
-            let grads = since.backward(Tensor::cat(roots, 0).sum(), None)?;
+            let grads = since.backward(Tensor::cat(roots, 0).sum(), probes)?;
             sums.add(collect_gradients(&self.net, grads), 1.0);
         }
         Ok(())

@@ -51,8 +51,8 @@ use crate::weights::{Placement, Updated, WeightCache};
 /// The wrapper is a [`Module`] with the same record keys, parameter paths and `Display` as the
 /// module inside. Its clones share the replicas' threads, and otherwise behave as that module's clones do.
 ///
-/// Two things differ from one device: `BatchNorm` normalises each shard by itself, unless it is a
-/// `SyncBatchNorm`, and random layers such as dropout draw other numbers.
+/// Random layers such as dropout draw other numbers than on one device. A call that trains a plain `BatchNorm` runs
+/// on one replica; see [`with_shard_statistics`](DataParallelConfig::with_shard_statistics).
 ///
 /// ```
 /// use burn::{nn::LinearConfig, optim::SgdConfig, prelude::*};

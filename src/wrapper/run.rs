@@ -5,7 +5,7 @@ use burn::tensor::Device;
 
 use super::DataParallel;
 use crate::batch::{Gather, Scatter, Tracking};
-use crate::engine::{Spread, Transaction};
+use crate::engine::{ClosureId, Spread, closure_id};
 use crate::error::Error;
 use crate::report::Stage;
 use crate::runtime::{Graphs, Member, Peers, Rendezvous};
@@ -90,9 +90,7 @@ impl<M: Module> DataParallel<M> {
     /// Many threads can run inference at once. A call takes only the replicas that it has rows for,
     /// the free ones first.
     ///
-    /// As with a bare module, only one thread at a time may train a model this way, since burn's
-    /// autodiff can deadlock otherwise. `f` must not call `backward`, and tracked tensors must
-    /// reach it through `input` and not by capture.
+    /// `f` must not call `backward`, and tracked tensors must reach it through `input` and not by capture.
     ///
     /// ```
     /// # use burn::{nn::{Linear, LinearConfig}, prelude::*};
@@ -109,6 +107,7 @@ impl<M: Module> DataParallel<M> {
     /// If the input cannot be split or the outputs joined, a replica panics, a device fails, or
     /// the call is made from inside a replica. In training, also if the module holds a trainable
     /// parameter twice, is in a group, or has a `BatchNorm` and micro-batches of one row.
+    #[track_caller]
     pub fn par_run<I: Scatter, O: Gather>(
         &self,
         input: I,
@@ -117,6 +116,7 @@ impl<M: Module> DataParallel<M> {
         self.run_spread((input, Spread::Split), f)
     }
 
+    #[track_caller]
     pub(super) fn run_spread<I: Scatter, O: Gather>(
         &self,
         input: (I, Spread),
@@ -129,35 +129,37 @@ impl<M: Module> DataParallel<M> {
                  `par_backward_gathered`, and run inference on `model.valid()`",
             ));
         }
-        self.run_here(input, f)
+        self.run_here(input, closure_id(&f), f)
     }
 
     /// Runs `f` in this process, whatever the others do.
     pub(super) fn run_here<I: Scatter, O: Gather>(
         &self,
         input: (I, Spread),
+        closure: ClosureId,
         f: impl Fn(&M, I) -> O + Sync,
     ) -> Result<O, Error> {
-        self.attempt(|| {
-            let module = (&self.module, &*self.cache);
-            let (mut call, jobs) =
-                Transaction::begin(&self.engine, module, input, Graphs::Joined, None)?;
-            let done = call.apply(jobs, |replica, job| {
-                replica.each_piece(
-                    &job.template,
-                    job.pieces,
-                    |net, x, _| f(net, x),
-                    |y, _| Ok(y),
-                )
-            })?;
-            let (shards, mut is_tracked) = (call.blend(&self.module, done)?, false);
-            let output = call.gather(shards, Tracking::Keep(&mut is_tracked))?;
-            if is_tracked {
-                self.cache.forget_constants();
-            }
-            self.commit(call, Vec::new());
-            Ok(output)
-        })
+        let run = |input| {
+            self.attempt(|| {
+                let (mut call, jobs) = self.begin(input, (closure, Graphs::Joined))?;
+                let done = call.apply(jobs, |replica, job| {
+                    replica.each_piece(
+                        &job.template,
+                        job.pieces,
+                        |net, x, _| f(net, x),
+                        |y, _| Ok(y),
+                    )
+                })?;
+                let (shards, mut is_tracked) = (call.blend(&self.module, done)?, false);
+                let output = call.gather(shards, Tracking::Keep(&mut is_tracked))?;
+                if is_tracked {
+                    self.cache.forget_constants();
+                }
+                self.commit(call, Vec::new());
+                Ok(output)
+            })
+        };
+        self.exactly(closure, input, run)
     }
 
     /// Runs `f` once on each replica, with its index and device, to look at its state.

@@ -4,7 +4,7 @@ use burn::prelude::*;
 use burn_data_parallel::DataParallel;
 
 use crate::bench::{
-    Cnn, Job, Mlp, Transformer, Workload, bare_step, take_turns, timed, wrapped_step,
+    Cnn, Job, Mlp, Transformer, Workload, bare_step, config, take_turns, timed, wrapped_step,
 };
 
 /// Steps per turn. A GPU's queue hides the host's time only if it is not emptied after each.
@@ -20,7 +20,7 @@ fn compare<W: Workload>(devices: &[Device]) {
         }))
     };
     let bare = bare_step(W::new(&home), W::data(W::ROWS, &home));
-    let model = DataParallel::new(W::new(&home), devices.to_vec()).unwrap();
+    let model = config().init(W::new(&home), devices.to_vec()).unwrap();
     let wrapped = wrapped_step(model, W::data(W::ROWS * devices.len(), &home));
     let times = take_turns(7, vec![("bare", turn(bare)), ("wrapper", turn(wrapped))]);
     let [bare, wrapper] = ["bare", "wrapper"].map(|name| times.median(name) / STEPS as f64);

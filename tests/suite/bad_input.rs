@@ -17,7 +17,7 @@ type Model = DataParallel<Normed<BatchNorm>>;
 /// Checks that `call` fails with `words`, changes nothing, and lets the next call work.
 #[track_caller]
 fn fails<T: std::fmt::Debug>(call: impl Fn(&Model) -> Result<T, Error>, words: &[&str]) -> Error {
-    let model = wrap(Normed::<BatchNorm>::new(&home()), 2);
+    let model = wrap_sharded(Normed::<BatchNorm>::new(&home()), 2);
     let before = state(&model);
     let error = assert_error(call(&model), words);
     assert_eq!(state(&model), before);

@@ -6,6 +6,7 @@ mod bad_input;
 mod combinations;
 mod common;
 mod compile_errors;
+mod defaults;
 mod derives;
 mod device_lists;
 mod devices;

@@ -48,7 +48,7 @@ fn one_replica_may_change_the_shape_of_its_state_and_two_must_agree_on_it() {
     let model = DataParallel::new(start(&[0.], &flex()), [ndarray()]).unwrap();
     (0..2).for_each(|_| model.par_run(x.clone(), keep).unwrap());
     assert_values(&model.value(), &[0., 1., 2., 3., 1., 2., 3.]);
-    let model = wrap(start(&[0.], &flex()), 2);
+    let model = wrap_sharded(start(&[0.], &flex()), 2);
     assert_error(model.par_run(x, keep), &["running state", "[3]", "[2]"]);
     assert_values(&model.value(), &[0.]);
 }
@@ -57,10 +57,7 @@ fn one_replica_may_change_the_shape_of_its_state_and_two_must_agree_on_it() {
 fn state_that_is_untouched_or_agreed_on_comes_back_bit_for_bit() {
     let odd = [f32::INFINITY, f32::NEG_INFINITY, -0.0, 0.1, 1e-45, f32::MAX];
     let bits = |state: &State| state.value().into_data().into_bytes().to_vec();
-    for config in [
-        DataParallelConfig::new(),
-        DataParallelConfig::new().with_micro_batch(2),
-    ] {
+    for config in [shard_statistics(), shard_statistics().with_micro_batch(2)] {
         for device in [home(), flex()] {
             let net = [
                 start(&odd, &device),
@@ -141,7 +138,7 @@ fn all_reduce_is_the_tensor_itself_outside_and_keeps_types_and_nan_inside() {
 #[test]
 fn replicas_that_call_all_reduce_unequally_get_an_error() {
     with_deadline(|| {
-        let model = wrap((start(&[0.], &home()), Scale::new(1.0, &home())), 2);
+        let model = wrap_sharded((start(&[0.], &home()), Scale::new(1.0, &home())), 2);
         let calls = |list: &[(usize, Reduce)], device: &Device| {
             for &(len, op) in list {
                 let _ = all_reduce(Tensor::<1>::ones([len], device), op);

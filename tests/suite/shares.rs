@@ -121,6 +121,7 @@ fn batch_norm_moves_once_per_call_and_never_gets_a_piece_of_one_row() {
     let init = |rows| {
         let norm = BatchNormConfig::new(1).init(&home());
         config()
+            .with_shard_statistics(true)
             .with_micro_batch(rows)
             .init(norm, mixed(2))
             .unwrap()

@@ -20,7 +20,7 @@ fn norm() -> BatchNorm {
 #[test]
 fn running_statistics_come_home_from_both_training_paths() {
     let x = column(&[0., 2., 10., 12.]);
-    let [joined, separate] = [(); 2].map(|()| wrap(norm(), 2));
+    let [joined, separate] = [(); 2].map(|()| wrap_sharded(norm(), 2));
     joined.par_run(x.clone(), BatchNorm::forward).unwrap();
     separate
         .par_backward(x, |net, x| Loss::sum(net.forward(x).sum()))
@@ -52,7 +52,7 @@ fn batch_norm_never_trains_on_one_row_alone() {
         let sizes = model.par_run(x, |_, x| Rows(vec![x.dims()[0]; x.dims()[0]]));
         sizes.unwrap().0
     };
-    let (model, x) = (wrap(norm(), 4), column(&[1., 2., 3., 4., 5.]));
+    let (model, x) = (wrap_sharded(norm(), 4), column(&[1., 2., 3., 4., 5.]));
     assert_eq!(sizes(&model, x.clone()), [3, 3, 3, 2, 2]);
     assert_eq!(sizes(&model.valid(), x.without_autodiff()), [2, 2, 1, 1, 1]);
 }

@@ -48,7 +48,7 @@ fn a_generators_gradient_flows_through_the_critic_but_not_into_it() {
 #[test]
 fn a_shared_model_in_training_mode_keeps_its_statistics_and_gets_two_rows() {
     let critic = Normed::<BatchNorm>::new(&home());
-    let (before, generator) = (state(&critic), wrap(linear(4, 4, 9, &home()), 4));
+    let (before, generator) = (state(&critic), wrap_sharded(linear(4, 4, 9, &home()), 4));
     let input = (batch(5, 0, &home()), Shared(critic.clone()));
     let step = generator.par_backward(input, |net, ((noise, labels), critic)| {
         assert!(critic.norms[0].training.is_enabled());

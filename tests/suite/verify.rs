@@ -32,7 +32,9 @@ fn in_each_type<M: NotWrapped>(build: impl Fn() -> M, check: impl Fn(&DataParall
         } else {
             vec![flex(); 3]
         };
-        let model = DataParallel::new(build().map(&mut Cast(dtype)), devices).unwrap();
+        let model = shard_statistics()
+            .init(build().map(&mut Cast(dtype)), devices)
+            .unwrap();
         let (before, watch) = (state(&model), model.watch());
         let drift = Tensor::<1, Int>::arange(0..8, &home())
             .float()
@@ -53,11 +55,7 @@ fn batch_norm_is_named_and_sync_batch_norm_passes() {
             });
             assert_error(
                 verdict,
-                &[
-                    "is off by",
-                    "BatchNorm, first at `norms.0`",
-                    "`SyncBatchNorm`",
-                ],
+                &["is off by", "the BatchNorm `norms.0`", "`SyncBatchNorm`"],
             );
             assert_error(
                 model.par_verify(x.clone(), |net, x| net.logits(x)),

@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::Result;
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
-use burn_data_parallel::{DataParallel, Exchange, Loss, NamedTensors};
+use burn_data_parallel::{DataParallel, Exchange, NamedTensors};
 use clap::{Parser, ValueEnum};
 use rand::{SeedableRng, rngs::StdRng};
 
@@ -76,7 +76,7 @@ type Model = DataParallel<Mlp>;
 
 fn gradients(model: &Model, digits: &[Digit]) -> Result<GradientsParams> {
     let step = model.par_backward(Batch::new(digits, &model.devices()[0]), |net, batch| {
-        Loss::mean(cross_entropy(net.forward(batch.images), batch.labels))
+        cross_entropy(net.forward(batch.images), batch.labels)
     });
     Ok(step?.grads)
 }

@@ -132,7 +132,9 @@ fn a_party_alone_makes_the_bare_models_step() {
     ] {
         let mut model = model();
         let (bare, batch) = (Mlp::clone(&model), Batch::new(digits, &model.devices()[0]));
-        let loss = cross_entropy(bare.forward(batch.images), batch.labels);
+        let loss = burn::nn::loss::CrossEntropyLossConfig::new()
+            .init(&batch.labels.device())
+            .forward(bare.forward(batch.images), batch.labels);
         let grads = GradientsParams::from_grads(loss.backward(), &bare);
         let oracle = SgdConfig::new()
             .init()

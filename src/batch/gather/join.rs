@@ -65,6 +65,8 @@ pub struct Join<'a> {
     joined: Vec<Flat>,
     transport: &'a Transport,
     tracking: Tracking<'a>,
+    /// If the inputs have left autodiff, the device whose settings the outputs get back.
+    context: Option<&'a Device>,
     path: FieldPath,
     converts_ints: bool,
     /// Unless it is alone, each shard is a process's, and a value comes with this process's part alone.
@@ -242,7 +244,7 @@ impl Join<'_> {
         } else if self.endpoint.kind.has_streams() {
             self.joined.extend(AnyTensor::new(tensor.clone()).corner());
         }
-        Ok(tensor)
+        Ok(self.context.into_iter().fold(tensor, with_context))
     }
 
     /// The tensors of some shards, on the home device. Ints that each shard has in its own device's
@@ -308,7 +310,7 @@ impl Join<'_> {
 pub(crate) fn join<'a, O: Gather>(
     shards: Vec<Shard<O>>,
     home: &'a Device,
-    tracking: Tracking<'a>,
+    (tracking, context): (Tracking<'a>, Option<&'a Device>),
     converts_ints: bool,
     transport: &'a Transport,
 ) -> Result<O, Error> {
@@ -317,7 +319,7 @@ pub(crate) fn join<'a, O: Gather>(
     }
     let (parts, shards) = shards.into_iter().map(Shard::open).unzip();
     let mut join = Join::new(shards, home, tracking, transport);
-    join.converts_ints = converts_ints;
+    (join.converts_ints, join.context) = (converts_ints, context);
     join.run(parts)
 }
 
@@ -370,6 +372,7 @@ impl<'a> Join<'a> {
             transport,
             whole: matches!(tracking, Tracking::List(_)).then_some(0),
             tracking,
+            context: None,
             path: FieldPath::new("output"),
             converts_ints: false,
             group: Call::default(),
@@ -399,7 +402,7 @@ pub(crate) fn leaves<O: Gather>(
     join(
         vec![output],
         &home,
-        Tracking::List(&mut leaves),
+        (Tracking::List(&mut leaves), None),
         false,
         transport,
     )?;

@@ -71,7 +71,7 @@ pub fn gather<O: Gather>(shards: Vec<Shard<O>>, device: &Device) -> Result<O, Er
     join(
         shards,
         device,
-        Tracking::Keep(&mut false),
+        (Tracking::Keep(&mut false), None),
         false,
         &Transport::default(),
     )

@@ -25,6 +25,14 @@ pub struct Measure {
     pub(crate) autodiff: bool,
     /// Whether a shared model would normalise each shard by its own statistics.
     pub(crate) shard_statistics: bool,
+    /// The first plain `BatchNorm` of a shared model whose training flag is on, in words.
+    pub(crate) shared_norm: Option<String>,
+    /// Whether there is a shared module that is no tensor.
+    pub(crate) has_modules: bool,
+    /// Whether it has rows that are no tensors'.
+    pub(crate) is_opaque: bool,
+    /// A checksum of its tensors' shapes but for their rows, if all its rows are in tensors that are split.
+    pub(crate) form: Option<u32>,
     /// Whether any tensor is tracked by autodiff.
     pub(crate) is_tracked: bool,
     /// The devices that its tensors are on.
@@ -44,6 +52,10 @@ impl Measure {
             differentiable,
             autodiff: false,
             shard_statistics: false,
+            shared_norm: None,
+            has_modules: false,
+            is_opaque: false,
+            form: Some(0),
             is_tracked: false,
             devices: Vec::new(),
             kept: None,
@@ -134,6 +146,11 @@ impl Measure {
     ///
     /// If an earlier part has another number.
     pub fn rows(&mut self, rows: usize) -> Result<(), Error> {
+        (self.is_opaque, self.form) = (true, None);
+        self.count(rows)
+    }
+
+    pub(super) fn count(&mut self, rows: usize) -> Result<(), Error> {
         match &self.first {
             None => self.first = Some((rows, self.path.clone())),
             Some((first, path)) if *first != rows && !self.is_whole => {
@@ -159,6 +176,7 @@ impl Measure {
 
     /// Declares that the batch must be split into these shards.
     pub(crate) fn keep_to(&mut self, shards: &[KeptShard]) -> Result<(), Error> {
+        (self.is_opaque, self.form) = (true, None);
         match &self.kept {
             None => self.kept = Some((shards.to_vec(), self.path.clone())),
             Some((first, path)) if first != shards => {

@@ -1,6 +1,7 @@
 //! Splitting a batch over devices.
 
 mod containers;
+mod duplicate;
 mod measure;
 mod plan;
 mod shared;
@@ -10,6 +11,7 @@ mod weight;
 
 use burn::tensor::Device;
 
+pub(crate) use duplicate::duplicate;
 pub use measure::Measure;
 pub(crate) use plan::{by_share, plan_pieces, plan_shards};
 pub(crate) use split::Piece;

@@ -4,13 +4,13 @@ use std::any::Any;
 
 use burn::module::{Module, Param, ParamId, Parameter};
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, Int, Tensor};
+use burn::tensor::{Bool, DType, Int, Tensor};
 
 use super::{Measure, Scatter, Split};
 use crate::batch::Shared;
 use crate::compat::isolate;
 use crate::error::Error;
-use crate::params::{Layout, cast_values, overwrite};
+use crate::params::{Entry, Layout, Role, cast_values, overwrite};
 use crate::report::Content;
 use crate::runtime::HOME;
 use crate::tensor::{cast, rename_kind, tracked};
@@ -19,40 +19,42 @@ use crate::weights::{Leaves, Placement, Templates};
 impl<T: Module + 'static> Scatter for Shared<T> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
         let layout = Layout::of(&self.0);
-        batch.shard_statistics |= layout.shard_statistics && layout.flag_on;
+        batch.shard_statistics |= layout.has_shard_statistics() && layout.flag_on;
+        if let Some(layer) = layout.training_norm(&self.0) {
+            batch
+                .shared_norm
+                .get_or_insert(format!("{layer} of a `Shared` model"));
+        }
         (self.0.devices().into_iter()).for_each(|device| batch.note_device(device));
         match as_tensors(&self.0) {
-            Some(tensors) if tensors.is_tracked() => batch.allow_tracked(),
-            _ => Ok(()),
+            Some(tensors) if tensors.is_tracked() => return batch.allow_tracked(),
+            Some(_) => {}
+            None => batch.has_modules = true,
         }
+        Ok(())
     }
 
-    fn scatter(mut self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+    fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        if split.duplicates {
+            return Ok(vec![Shared(self.0.clone()), self]);
+        }
         if let Some(tensors) = as_tensors(&self.0) {
             let copies = tensors.scatter(split)?.into_iter();
             return Ok(copies
                 .flat_map(|copy| copy.downcast().map(|copy| Shared(*copy)))
                 .collect());
         }
-        // A tracked tensor that no visitor sees would tie the replicas' own graphs together.
-        let layout = Layout::of(&self.0);
-        if layout.entries.is_empty() && !split.differentiable {
-            self.0 = if layout.flag_on {
-                isolate(&self.0)
-            } else {
-                self.0.valid()
-            };
-        }
-        Ok(constant_replicas(self.0, split)?
+        Ok(constant_replicas(self.0, split.float, split)?
             .into_iter()
             .map(Shared)
             .collect())
     }
 }
 
-/// One replica of `module` per shard, none of which receives a gradient.
+/// One replica of `module` per shard, none of which receives a gradient. Its weights are cast to `float`.
 fn constant_replicas<T: Module + 'static>(
     module: T,
+    float: Option<DType>,
     split: &mut Split<'_>,
 ) -> Result<Vec<T>, Error> {
     let (store, transport) = (split.store_for::<T>(), split.transport);
@@ -70,12 +72,17 @@ fn constant_replicas<T: Module + 'static>(
         .assemble((&module, &all), &statistics, &[], &copies, transport)?
         .modules;
     modules.insert(HOME, module);
-    if let Some(dtype) = split.float {
+    if let Some(dtype) = float {
+        // burn's BatchNorm takes its statistics in the type of its input.
+        let is_cast = |entry: &Entry| entry.role != Role::Statistic || entry.layer.is_plain_norm();
         for module in modules.values_mut() {
-            let values = cast_values(module, &placement.layout, dtype, |_| true);
+            let values = cast_values(module, &placement.layout, dtype, is_cast);
             *module = overwrite(isolate(module), values);
         }
-        for value in statistics.iter_mut().flatten().flatten() {
+        let each = statistics
+            .iter_mut()
+            .flat_map(|own| own.iter_mut().zip(&placement.layout.entries));
+        for value in each.filter_map(|(value, entry)| value.as_mut().filter(|_| is_cast(entry))) {
             *value = cast(value.clone(), dtype);
         }
     }
@@ -158,8 +165,12 @@ where
                 Some(found) => send_to_each(rename_kind(split.graph.link(found)), split)?,
                 // As a parameter, the store can see it.
                 None => {
-                    let param = Param::initialized(ParamId::new(), tensor);
-                    Vec::from_iter(constant_replicas(param, split)?.iter().map(Param::val))
+                    let param = Param::initialized(ParamId::new(), split.stripped(tensor));
+                    Vec::from_iter(
+                        constant_replicas(param, None, split)?
+                            .iter()
+                            .map(Param::val),
+                    )
                 }
             };
             for (list, copy) in lists.iter_mut().zip(copies) {

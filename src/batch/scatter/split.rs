@@ -13,6 +13,7 @@ use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::group::Call;
 use crate::runtime::{ReplicaId, SharedGraph};
+use crate::tensor::AnyTensor;
 use crate::transport::Transport;
 use crate::weights::{ParamStore, SharedKey, SharedStores};
 
@@ -24,6 +25,18 @@ pub(crate) struct Piece {
     pub(crate) device: Device,
     pub(crate) endpoint: Endpoint,
     pub(crate) replica: Option<ReplicaId>,
+}
+
+impl Piece {
+    /// So many rows on `endpoint`, for no replica.
+    pub(crate) fn at(endpoint: &Endpoint, rows: usize) -> Self {
+        Self {
+            rows,
+            device: endpoint.device.clone(),
+            endpoint: endpoint.clone(),
+            replica: None,
+        }
+    }
 }
 
 /// The shards that [`Scatter::scatter`] is to make.
@@ -41,7 +54,11 @@ pub struct Split<'a> {
     pub(crate) dim: usize,
     pub(crate) differentiable: bool,
     pub(crate) converts_ints: bool,
-    /// The type that floats are cast to, once they have arrived.
+    /// Whether each of the two pieces gets all of the value, as it is.
+    pub(super) duplicates: bool,
+    /// Whether tensors leave autodiff.
+    pub(crate) strips: bool,
+    /// The type that the parameters of shared models are cast to, once they have arrived.
     pub(crate) float: Option<DType>,
     pub(crate) graph: SharedGraph,
     /// Unless it is alone, the only piece gets the rows of all its processes.
@@ -60,6 +77,8 @@ impl<'a> Split<'a> {
             dim: 0,
             differentiable,
             converts_ints: false,
+            duplicates: false,
+            strips: false,
             float: None,
             graph: SharedGraph::default(),
             group: Call::default(),
@@ -100,6 +119,14 @@ impl<'a> Split<'a> {
         let parts = value.scatter(self);
         self.rows = outer;
         parts
+    }
+
+    pub(super) fn stripped<const D: usize, K: Basic>(&self, tensor: Tensor<D, K>) -> Tensor<D, K> {
+        let shape = tensor.shape();
+        match self.strips {
+            true => AnyTensor::new(tensor).without_autodiff().into_tensor(shape),
+            false => tensor,
+        }
     }
 
     /// `own`, with the rows of the group's other processes around it.

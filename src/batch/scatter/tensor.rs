@@ -7,7 +7,7 @@ use super::{Measure, Scatter, Split};
 use crate::batch::{Along, Apart, Rows, Samples};
 use crate::error::Error;
 use crate::report::Content;
-use crate::tensor::{AnyTensor, cast, rename_kind, tracked, with_context};
+use crate::tensor::{AnyTensor, rename_kind, tracked, with_context};
 use crate::transport::convert_ints;
 
 impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
@@ -24,11 +24,23 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
         }
         batch.autodiff |= self.device().is_autodiff();
         batch.note_device(self.device());
-        batch.rows(rows)
+        let others = self
+            .dims()
+            .into_iter()
+            .enumerate()
+            .filter(|(at, _)| *at != dim);
+        let own = others.fold(1_u32, |sum, (_, len)| {
+            sum.wrapping_mul(65_599).wrapping_add(len as u32)
+        });
+        batch.form = batch.form.map(|form| form.wrapping_add(own));
+        batch.count(rows)
     }
 
     fn scatter(mut self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
-        self = split.of_all(self)?;
+        if split.duplicates {
+            return Ok(vec![self.clone(), self]);
+        }
+        self = split.of_all(split.stripped(self))?;
         if let Some(tracked) = tracked(&self) {
             let link = split.graph.link(tracked);
             self = rename_kind(link);
@@ -47,10 +59,7 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
                 .wait()?;
             let shard = match AnyTensor::new(shard) {
                 // A new node, so that a closure which makes it a leaf has not reached outside.
-                AnyTensor::Float(mut plain) if !split.differentiable => {
-                    if let Some(dtype) = split.float.filter(|_| plain.dtype().is_float()) {
-                        plain = cast(plain, dtype);
-                    }
+                AnyTensor::Float(plain) if !split.differentiable => {
                     with_context(plain.without_autodiff(), &device).into()
                 }
                 shard if split.converts_ints => {
@@ -75,7 +84,8 @@ impl<T: Send> Scatter for Rows<T> {
 }
 
 pub(crate) fn measure_samples(samples: &[impl Scatter], batch: &mut Measure) -> Result<(), Error> {
-    batch.rows(samples.len())?;
+    batch.form = None;
+    batch.count(samples.len())?;
     (samples.iter().enumerate()).try_for_each(|(index, sample)| batch.sample(index, sample))
 }
 
@@ -85,6 +95,9 @@ impl<T: Scatter> Scatter for Samples<T> {
     }
 
     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        if split.duplicates {
+            return Ok(split.field(self.0)?.into_iter().map(Samples).collect());
+        }
         let lists = split.deal(self.0).into_iter().enumerate();
         let send = |(shard, list): (usize, Vec<T>)| {
             list.into_iter()

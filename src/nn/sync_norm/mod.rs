@@ -63,14 +63,14 @@ impl SyncBatchNorm {
             .then(|| Member::current("a SyncBatchNorm"))
             .flatten()
         else {
-            return self.0.forward(input);
+            return self.by_itself(input);
         };
         assert!(
             member.rendezvous.graphs != Graphs::InPieces,
             "SyncBatchNorm needs the whole batch at once; drop `with_micro_batch`, or use BatchNorm"
         );
         if member.rendezvous.is_of_one() || member.rendezvous.graphs == Graphs::NoBatch {
-            return self.0.forward(input);
+            return self.by_itself(input);
         }
 
         let (shape, dtype, [channels]) = (input.dims(), input.dtype(), self.gamma.dims());
@@ -95,6 +95,25 @@ impl SyncBatchNorm {
         let shift = widen(self.beta.val()) + (own_mean.reshape([channels]) - mean) * scale.clone();
         let [scale, shift] = [scale, shift].map(|values| values.reshape([1, channels, 1]));
         cast((centered * scale + shift).reshape(shape), dtype)
+    }
+
+    /// As plain `BatchNorm`, but in the type of the statistics where the weights have been cast to another.
+    fn by_itself<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let (dtype, wide) = (input.dtype(), self.running_mean.value().dtype());
+        if self.gamma.dtype() == wide {
+            return self.0.forward(input);
+        }
+        let [gamma, beta] =
+            [&self.gamma, &self.beta].map(|param| param.clone().map(|value| cast(value, wide)));
+        cast(
+            BatchNorm {
+                gamma,
+                beta,
+                ..self.0.clone()
+            }
+            .forward(cast(input, wide)),
+            dtype,
+        )
     }
 
     fn track(&self, running: &RunningState<Tensor<1>>, batch: &Tensor<1>) {

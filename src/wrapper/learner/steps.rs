@@ -29,26 +29,34 @@ impl<O: Gather> Objective for TrainOutput<O> {
     }
 }
 
-/// Runs the model's own `step` on each replica. Its loss is taken to be a mean over the shard's
-/// rows, or over what the batch declares with `#[scatter(weight = path)]`.
+/// Runs the model's own `step` on each replica. Its loss must be a mean over the shard's
+/// rows, or over what the batch declares with `#[scatter(weight = path)]`. That is checked with the model's
+/// `InferenceStep`, on the first four steps and then at doubling intervals.
 ///
 /// Leave `Learner` on its default, single-device strategy: the wrapper does the splitting.
 ///
 /// # Panics
 ///
-/// `step` panics where [`DataParallel::par_backward`] returns an error.
+/// `step` panics if that check fails, and where [`DataParallel::par_backward`] returns an error.
 impl<M> TrainStep for DataParallel<M>
 where
-    M: Module + TrainStep<Input: Scatter, Output: Gather>,
+    M: Module
+        + TrainStep<Input: Scatter, Output: Gather>
+        + InferenceStep<Input: Scatter, Output: Gather>,
 {
-    type Input = M::Input;
-    type Output = M::Output;
+    type Input = <M as TrainStep>::Input;
+    type Output = <M as TrainStep>::Output;
 
-    fn step(&self, batch: M::Input) -> TrainOutput<M::Output> {
+    fn step(&self, batch: Self::Input) -> TrainOutput<Self::Output> {
+        let batch = self
+            .check_means(batch, <M as InferenceStep>::step)
+            .unwrap_or_else(|error| panic!("{error}"));
         let step = self.train_on(
             batch,
             ("a step of `Learner`", None),
-            |gradients, call, jobs| gradients.add_batch((call, &self.module), jobs, true, &M::step),
+            |gradients, call, jobs| {
+                gradients.add_batch((call, &self.module), jobs, true, &<M as TrainStep>::step)
+            },
         );
         let Step { grads, output, .. } = step.unwrap_or_else(|error| panic!("{error}"));
         TrainOutput {

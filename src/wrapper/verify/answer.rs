@@ -157,6 +157,35 @@ impl Answer {
             .collect()
     }
 
+    /// Allows for the rounding of `dtype`.
+    pub(super) fn coarsen(&mut self, dtype: DType) {
+        self.resolution = self.resolution.max(resolution(dtype));
+    }
+
+    /// How a mean in the output differs from a finite one in `oracle`. If some are called a loss, only those count.
+    #[cfg(feature = "train")]
+    pub(super) fn loss_difference(&self, oracle: &Self) -> Option<String> {
+        let means = || {
+            oracle
+                .values
+                .iter()
+                .filter(|value| value.quantity == Quantity::Output(Meaning::Mean))
+        };
+        let has_loss = means().any(|value| value.name.contains("loss"));
+        let (ours, tolerance) = (self.by_name(), (8.0 * oracle.resolution).max(1e-4));
+        means()
+            .filter(|value| !has_loss || value.name.contains("loss"))
+            .find_map(|Value { name, data, .. }| {
+                let [split, whole] = [&ours.get(name.as_str())?.data, data]
+                    .map(|data| data.iter::<f64>().sum::<f64>());
+                // The constant is for a loss that is zero but for rounding.
+                let is_near = (split - whole).abs() <= tolerance * size(data) + 1e-6;
+                (whole.is_finite() && !is_near).then(|| {
+                    format!("`{name}` is {whole} for the whole batch, but {split} from its shards")
+                })
+            })
+    }
+
     /// Takes note of how far `other`, which differs from this answer by rounding alone, is from it.
     pub(super) fn allow_for(&mut self, other: &Self) {
         let others = other.by_name();

@@ -1,37 +1,44 @@
 //! Why replicas give another answer than one device, and what to do about it.
 
 use burn::module::Module;
+use burn::tensor::DType;
 
 use super::answer::{Difference, Quantity};
 use crate::batch::Meaning;
 use crate::error::Error;
-use crate::params::{Layout, places};
+use crate::params::Layout;
 
 pub(super) enum Cause {
     Randomness,
     BatchAxis,
-    /// With the path of the first such layer.
+    /// With the words for the first such layer.
     BatchNorm(String),
     SumAsMean,
     MeanAsSum,
     /// Rows that depend on each other, unless the value is joined wrongly in this way.
     CoupledRows(&'static str),
     State,
+    /// With the path of a frozen parameter that cannot bear the compute type.
+    Frozen(String, DType),
+    Rounding(DType),
 }
 
 impl Cause {
-    /// The likeliest cause of a difference that is neither random nor a misdeclared loss.
-    pub(super) fn guess<M: Module>(first: &Difference, module: &M, layout: &Layout) -> Self {
+    /// The likeliest cause of a difference that is neither random nor a misdeclared loss. A plain `BatchNorm` can be
+    /// one only if it `is_split`.
+    pub(super) fn guess<M: Module>(
+        first: &Difference,
+        (module, layout): (&M, &Layout),
+        is_split: bool,
+    ) -> Self {
         if first.is_in_shape {
             return Self::BatchAxis;
         }
-        if let Some(index) = layout.training_batch_norm.filter(|_| layout.autodiff) {
-            let path = places(module).swap_remove(index).path;
-            return Self::BatchNorm(
-                path.rsplit_once('.')
-                    .map_or("", |(layer, _)| layer)
-                    .to_owned(),
-            );
+        if let Some(layer) = layout
+            .training_norm(module)
+            .filter(|_| layout.autodiff && is_split)
+        {
+            return Self::BatchNorm(layer);
         }
         match first.quantity {
             Quantity::State => Self::State,
@@ -57,9 +64,16 @@ impl Cause {
                                 per row, and `Sum` or `Mean` for a summary of the rows"
                 .to_owned(),
             Self::BatchNorm(layer) => format!(
-                "the likely cause is BatchNorm{}, which normalises each shard by itself; make it a \
-                 `SyncBatchNorm`, freeze it, or accept the difference if the shards are large",
-                if layer.is_empty() { layer } else { format!(", first at `{layer}`") }
+                "the likely cause is {layer}, which normalises each shard by itself; make it a \
+                 `SyncBatchNorm`, freeze it, or accept the difference if the shards are large"
+            ),
+            Self::Frozen(path, dtype) => format!(
+                "the cause is the frozen parameter `{path}`, which is rounded to {dtype:?} as every `Param` is; \
+                 keep such a constant in a plain `Tensor` field, compute with it in f32, and `autocast` the result"
+            ),
+            Self::Rounding(dtype) => format!(
+                "the cause is rounding in {dtype:?}, since f32 gives the right answer; keep that part in f32 with \
+                 `cast(DType::F32)`, and pass only what meets a weight through `autocast`"
             ),
             Self::SumAsMean => "the likely cause is a sum declared as a mean; use `Loss::sum` or \
                                 `Sum` for it, and declare the count of a mean that is not over rows"

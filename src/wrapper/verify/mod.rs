@@ -2,23 +2,26 @@
 
 mod answer;
 mod cause;
+mod judge;
+#[cfg(feature = "train")]
+mod means;
 
 use std::cell::Cell;
 
 use burn::module::Module;
 use burn::optim::GradientsParams;
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
-use self::answer::{Answer, Difference, Quantity, resolution};
+use self::answer::{Answer, Quantity};
 use self::cause::Cause;
+use self::judge::in_all;
 use super::DataParallel;
 use super::history::History;
 use crate::batch::{Gather, Measure, Piece, Scatter, Shard, Split, join_processes};
 use crate::compat::isolate;
-use crate::engine::{Loss, Spread, Weighting};
+use crate::engine::{Closure, Loss, Spread, Step, Weighting, closure_id};
 use crate::error::Error;
 use crate::group::{Call, ProcessGroup};
-use crate::params::{Edit, Role, edit, read};
 use crate::report::Stage;
 use crate::tensor::{cast, widen};
 
@@ -49,13 +52,14 @@ impl<M: Module> DataParallel<M> {
     ///
     /// [`Error::Differs`] names the first tensor that differs by more than rounding would, says by
     /// how much, and gives the likely cause. Also those of `par_run`, or if `f` panics at home.
+    #[track_caller]
     pub fn par_verify<I: Scatter + Clone, O: Gather>(
         &self,
         input: I,
         f: impl Fn(&M, I) -> O + Sync,
     ) -> Result<(), Error> {
         let twin = self.twin()?;
-        let output = twin.run_here((input.clone(), Spread::Split), &f)?;
+        let output = twin.run_here((input.clone(), Spread::Split), closure_id(&f), &f)?;
         let parallel = self.at_home(input.clone(), |shard| {
             self.answer(&twin.module, shard.map(|_| output))
         })?;
@@ -64,7 +68,7 @@ impl<M: Module> DataParallel<M> {
                 self.answer(&net, shard.map(|x| f(&net, x)))
             })
         };
-        self.judge(&ProcessGroup::alone(), parallel, bare, |_| None)
+        self.judge((&ProcessGroup::alone(), None), parallel, bare, |_| None)
     }
 
     /// As [`par_verify`](Self::par_verify), for [`par_backward`](Self::par_backward). It also
@@ -81,13 +85,26 @@ impl<M: Module> DataParallel<M> {
         batch: I,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<(), Error> {
+        self.verify_path((batch.clone(), &f), None, |f| {
+            let twin = self.twin()?;
+            twin.differentiate(batch.clone(), None, f)
+                .map(|step| (twin, step))
+        })
+    }
+
+    /// Compares one device with `path`, which runs a closure on a twin in `compute_dtype`, and gives that twin.
+    pub(crate) fn verify_path<I: Scatter + Clone, O: Gather>(
+        &self,
+        (batch, f): (I, Closure<'_, M, I, O>),
+        compute_dtype: Option<DType>,
+        path: impl Fn(Closure<'_, M, I, O>) -> Result<(Self, Step<O>), Error>,
+    ) -> Result<(), Error> {
         let (transport, whole) = (
             &self.mesh().transport,
             self.of_all_processes(batch.clone())?,
         );
-        let in_parallel = |f: &(dyn Fn(&M, I) -> Loss<O> + Sync)| {
-            let twin = self.twin()?;
-            let step = twin.differentiate(batch.clone(), None, f)?;
+        let in_parallel = |f: Closure<'_, M, I, O>| {
+            let (twin, step) = path(f)?;
             self.collectively(|call| {
                 let output = self.at_home(
                     batch.clone(),
@@ -160,11 +177,16 @@ impl<M: Module> DataParallel<M> {
                 Cause::SumAsMean
             })
         };
-        self.judge(self.group(), in_parallel(&f)?, bare, misdeclared)
+        self.judge(
+            (self.group(), compute_dtype),
+            in_parallel(f)?,
+            bare,
+            misdeclared,
+        )
     }
 
     /// A wrapper on the same threads, whose running state is its own and which nobody watches.
-    fn twin(&self) -> Result<Self, Error> {
+    pub(crate) fn twin(&self) -> Result<Self, Error> {
         self.attempt(|| {
             Ok(self.sibling(
                 isolate(&self.module),
@@ -194,12 +216,10 @@ impl<M: Module> DataParallel<M> {
         let home = placement.topology.home();
         mesh.stage(Stage::Verify, std::slice::from_ref(home), || {
             let own = Measure::of(&input, true)?.total();
-            let whole = [Piece {
-                rows: group.all_gather("`par_verify_backward`", own)?.iter().sum(),
-                device: home.device.clone(),
-                endpoint: home.clone(),
-                replica: None,
-            }];
+            let whole = [Piece::at(
+                home,
+                group.all_gather("the rows to verify", own)?.iter().sum(),
+            )];
             let mut split = Split::new(&whole, true, &mesh.transport);
             split.group = group.clone();
             work(split.run(input)?.remove(0))
@@ -227,87 +247,4 @@ impl<M: Module> DataParallel<M> {
     fn answer<O: Gather>(&self, net: &M, output: Shard<O>) -> Result<Answer, Error> {
         Answer::new(net, output, &self.mesh().transport)
     }
-
-    /// The module, with leaves and running state of its own. With a `seed`, each weight is moved by
-    /// about the least that its type allows, which shows how far rounding alone can move the answer.
-    fn bare(&self, seed: Option<u8>) -> Result<M, Error> {
-        let (placement, net) = (self.placement()?, isolate(&self.module));
-        let entries = &placement.layout.entries;
-        let is_moved =
-            |at: usize| entries[at].role != Role::Statistic && entries[at].dtype.is_float();
-        let mut weights = read(&net, false, |at| {
-            seed.is_some() && is_moved(at) && entries[at].len > 0
-        });
-        Ok(edit(net, |at| {
-            match (weights[at].take(), entries[at].role) {
-                (Some(weight), _) => {
-                    let (dtype, weight) = (weight.dtype(), widen(weight));
-                    let places =
-                        Tensor::arange(0..entries[at].len as i64, &weight.device()).float();
-                    let signs = ((places + at as f64 + 0.5) * (2.0 + f64::from(seed.unwrap_or(0))))
-                        .sin()
-                        .sign();
-                    let factors = cast(signs, weight.dtype()) * resolution(dtype) + 1.0;
-                    Edit::Update(cast(weight * factors, dtype))
-                }
-                (None, Role::Trainable) => Edit::Leaf,
-                (None, _) => Edit::Keep,
-            }
-        }))
-    }
-
-    /// Compares `parallel` with what `bare` gives, and looks for the cause of a difference. All processes of
-    /// `group` get one verdict.
-    fn judge(
-        &self,
-        group: &ProcessGroup,
-        parallel: Answer,
-        bare: impl Fn(M) -> Result<Answer, Error>,
-        misdeclared: impl FnOnce(&Answer) -> Option<Cause>,
-    ) -> Result<(), Error> {
-        let found = self.compare(&parallel, bare);
-        let is_in_loss = matches!(&found, Ok(Some((first, _))) if first.quantity == Quantity::Loss);
-        let is_in_loss = in_all(group, is_in_loss)?;
-        let verdict = found.and_then(|found| {
-            let Some((first, oracle)) = found else {
-                return Ok(());
-            };
-            let layout = &self.placement()?.layout;
-            let declared = is_in_loss.then(|| misdeclared(&oracle)).flatten();
-            let cause = declared.unwrap_or_else(|| Cause::guess(&first, &self.module, layout));
-            Err(cause.explain(first))
-        });
-        group.call(|call| verdict.and_then(|()| call.vote()))
-    }
-
-    /// The first difference that is more than rounding, and the answer of `bare` that it is from.
-    fn compare(
-        &self,
-        parallel: &Answer,
-        bare: impl Fn(M) -> Result<Answer, Error>,
-    ) -> Result<Option<(Difference, Answer)>, Error> {
-        let mut oracle = bare(self.bare(None)?)?;
-        let Some(first) = parallel.differences(&oracle).next() else {
-            return Ok(None);
-        };
-        if bare(self.bare(None)?)?
-            .differences(&oracle)
-            .next()
-            .is_some()
-        {
-            return Err(Cause::Randomness.explain(first));
-        }
-        for seed in 0..2 {
-            oracle.allow_for(&bare(self.bare(Some(seed))?)?);
-        }
-        let first = parallel.differences(&oracle).next();
-        Ok(first.map(|first| (first, oracle)))
-    }
-}
-
-/// Whether something `is_so` in every process of `group`.
-fn in_all(group: &ProcessGroup, is_so: bool) -> Result<bool, Error> {
-    Ok(!group
-        .call(|call| call.all_gather("the verdict", is_so))?
-        .contains(&false))
 }

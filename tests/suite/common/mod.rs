@@ -9,7 +9,9 @@ use std::fmt::Debug;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::tensor::kind::Basic;
-use burn_data_parallel::{DataParallel, Error, Exchange, NamedTensors, NotWrapped};
+use burn_data_parallel::{
+    DataParallel, DataParallelConfig, Error, Exchange, NamedTensors, NotWrapped,
+};
 use proptest::test_runner::{Config, RngSeed};
 
 pub(crate) use bare::{Bare, RATE};
@@ -38,6 +40,15 @@ pub(crate) fn mixed(count: usize) -> Vec<Device> {
 
 pub(crate) fn wrap<M: NotWrapped>(module: M, replicas: usize) -> DataParallel<M> {
     DataParallel::new(module, mixed(replicas)).unwrap()
+}
+
+/// As `wrap`, where each shard goes by its own statistics.
+pub(crate) fn wrap_sharded<M: NotWrapped>(module: M, replicas: usize) -> DataParallel<M> {
+    shard_statistics().init(module, mixed(replicas)).unwrap()
+}
+
+pub(crate) fn shard_statistics() -> DataParallelConfig {
+    DataParallelConfig::new().with_shard_statistics(true)
 }
 
 /// Varied values in -1..1. burn's generator is shared by the tests, so it would not repeat.

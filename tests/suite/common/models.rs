@@ -4,7 +4,7 @@ use burn::module::Param;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{BatchNorm, BatchNormConfig, Linear};
 use burn::prelude::*;
-use burn_data_parallel::{Forward, Loss, SyncBatchNorm};
+use burn_data_parallel::{Forward, Loss, SyncBatchNorm, autocast};
 
 use super::pattern;
 
@@ -54,7 +54,7 @@ impl Forward<Tensor<2>> for Scale {
     type Output = Tensor<2>;
 
     fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        x * self.w.val().unsqueeze()
+        autocast(x) * self.w.val().unsqueeze()
     }
 }
 
@@ -78,7 +78,7 @@ impl Mlp {
     }
 
     pub(crate) fn logits(&self, x: Tensor<2>) -> Tensor<2> {
-        self.head.forward(self.hidden.forward(x).tanh())
+        self.head.forward(self.hidden.forward(autocast(x)).tanh())
     }
 
     pub(crate) fn loss(&self, (x, y): (Tensor<2>, Tensor<1, Int>)) -> Tensor<1> {
@@ -111,7 +111,7 @@ impl<N: Module + From<BatchNorm>> Normed<N> {
 impl<N: Module> Normed<N> {
     fn run(&self, mut x: Tensor<2>, norm: fn(&N, Tensor<2>) -> Tensor<2>) -> Tensor<2> {
         for (layer, state) in self.layers.iter().zip(&self.norms) {
-            x = norm(state, layer.forward(x)).tanh();
+            x = norm(state, layer.forward(autocast(x))).tanh();
         }
         self.layers[2].forward(x)
     }

@@ -5,7 +5,7 @@ use burn::optim::{AdamWConfig, ModuleOptimizer};
 use burn::prelude::*;
 use burn_data_parallel::{
     DataParallel, DataParallelConfig, Error, Loss, NotWrapped, ProcessGroup, SyncBatchNorm,
-    Trainer, TrainerConfig,
+    Trainer, TrainerConfig, autocast,
 };
 
 use crate::common::process::with_deadline;
@@ -78,7 +78,7 @@ impl Net {
 
     fn logits(&self, x: Tensor<2>) -> Tensor<2> {
         let is_routed = x.clone().narrow(1, 0, 1).greater_elem(0.8);
-        let mut h = self.first.forward(x).tanh();
+        let mut h = self.first.forward(autocast(x)).tanh();
         h = self.norm.iter().fold(h, |h, norm| norm.forward(h)) * 0.3;
         if is_routed.clone().any().into_scalar() {
             h = h.clone()

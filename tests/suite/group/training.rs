@@ -260,12 +260,34 @@ fn all_reduce_in_a_replica_spans_the_group(group: &ProcessGroup) {
         .par_backward(own.0, |net, x| Loss::mean(loss(net, x)))
         .unwrap();
     assert_gradients((&model, &step.grads), (&bare, loss(&bare, all.0)));
+    let by_own_rows = model.par_backward(rows(group, 0).1.0, |(scale, top), x| {
+        top.update(x.clone().max());
+        Loss::mean(scale.forward(x).mean())
+    });
+    assert_error(by_own_rows, &["running state `1`", "`all_reduce`", "group"]);
     assert_same_state(&model, &bare);
 }
 
 fn plain_batch_norm_keeps_one_running_mean_and_never_gets_one_row(group: &ProcessGroup) {
     let net = || Normed::<BatchNorm>::new(&home());
-    let (model, bare) = (join(group, net()), net());
+    let refused =
+        join(group, net()).par_backward(rows(group, 0).1, |net, batch| Loss::mean(net.loss(batch)));
+    assert_error(
+        refused,
+        &[
+            "`norms.0`",
+            "group",
+            "SyncBatchNorm",
+            "with_shard_statistics(true)",
+        ],
+    );
+    let (model, bare) = (
+        config(group)
+            .with_shard_statistics(true)
+            .init(net(), mixed(2))
+            .unwrap(),
+        net(),
+    );
     let train = |own| model.par_backward(own, |net, batch| Loss::mean(net.loss(batch)));
     assert_blames(
         train(rows(group, 0).1),
@@ -303,6 +325,16 @@ fn verify_compares_with_one_device_on_all_rows(group: &ProcessGroup) {
         &["only tensors"],
     );
     assert_same_state(&model, &Net::normed());
+
+    let model = config(group)
+        .init(Net::new(), vec![flex(); 1 + group.rank()])
+        .unwrap();
+    let trainer = TrainerConfig::new()
+        .with_compute_dtype(FloatDType::F16)
+        .init(model, adamw())
+        .unwrap();
+    trainer.verify(own.clone(), Net::mean_loss).unwrap();
+    assert_error(trainer.verify(own, centred), &["rows depend on each other"]);
 }
 
 #[cfg(feature = "train")]

@@ -2,7 +2,9 @@
 
 mod accumulation;
 mod checkpoint;
+mod half_state;
 mod precision;
+mod verify;
 
 use burn::module::{Lora, ModuleMapper, Param};
 use burn::nn::BatchNorm;

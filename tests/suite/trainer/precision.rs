@@ -1,7 +1,7 @@
 //! Computing in half precision over f32 weights.
 
 use burn::tensor::{DType, FloatDType};
-use burn_data_parallel::{DataParallel, Forward, Shared};
+use burn_data_parallel::{DataParallel, Forward, Shared, autocast};
 
 use super::*;
 
@@ -49,7 +49,10 @@ fn half_precision_follows_f32_with_clipping_and_accumulation() {
                 bare.net.hidden = bare.net.hidden.freeze();
             }
             let update = trainer.step_over(RATE, [a.clone(), b.clone()], |net, (x, y)| {
-                assert_eq!([net.hidden.weight.dtype(), x.dtype()], [dtype.into(); 2]);
+                assert_eq!(
+                    [net.hidden.weight.dtype(), x.dtype()],
+                    [dtype.into(), DType::F32]
+                );
                 Loss::mean(cross_entropy(net.logits(x).cast(DType::F32), y))
             });
             let update = update.unwrap();
@@ -117,7 +120,7 @@ fn in_f16_small_gradients_survive_and_large_ones_lower_the_scale() {
 }
 
 #[test]
-fn running_state_and_shared_inputs_are_cast_and_the_model_keeps_f32() {
+fn a_shared_models_weights_are_cast_and_the_model_keeps_f32() {
     fn net<N: Module + From<BatchNorm>>() -> (Normed<N>, BatchNorm) {
         let mut idle = burn::nn::BatchNormConfig::new(1).init(&home());
         idle.running_mean = burn::module::RunningState::new(Tensor::from_data([0.1234], &home()));
@@ -136,7 +139,7 @@ fn running_state_and_shared_inputs_are_cast_and_the_model_keeps_f32() {
         let update = trainer.step(RATE, input, |net, (x, teacher, offset)| {
             Loss::mean(squared_error(
                 net.0.logits(x.clone()),
-                teacher.forward(x) + offset.0,
+                teacher.forward(autocast(x)) + autocast(offset.0),
             ))
         });
         assert!(update.unwrap().applied);
@@ -171,7 +174,7 @@ fn what_cannot_be_computed_in_the_type_is_refused_with_its_cure() {
     let forgetful = trainer.step(RATE, column(&[1., 1.]), |net, x| {
         Loss::mean((net.forward(x.clone()) + Tensor::ones([1, 1], &x.device())).mean())
     });
-    assert_error(forgetful, &["in BF16", "cast(x.dtype())"]);
+    assert_error(forgetful, &["in BF16", "`autocast(x)`"]);
     trainer.model_mut().set_devices(mixed(2)).unwrap();
     assert_error(
         trainer.step(RATE, column(&[1., 1.]), linear_loss(1.0)),

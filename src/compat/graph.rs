@@ -1,0 +1,142 @@
+//! Looking into a backward pass: its graph, and the gradients that it holds.
+//!
+//! burn shows the graph only in the `Debug` text of the checkpointer that each step is given. And a gradient can be
+//! taken from the pass's container only under the name of its back end.
+
+use std::collections::HashMap;
+
+use burn::backend::autodiff::checkpoint::base::Checkpointer;
+use burn::backend::autodiff::grads::GradID;
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::container::TensorContainer;
+use burn::tensor::{Shape, Tensor};
+
+use crate::tensor::{AnyTensor, Flat};
+
+pub(super) type Container = TensorContainer<GradID>;
+
+/// Runs `$body` with the type `$B` set to each back end that is one of this crate's features.
+macro_rules! for_each_backend {
+    (|$B:ident| $body:block) => {
+        #[cfg(any(feature = "cuda", feature = "rocm", feature = "wgpu"))]
+        {
+            type $B = burn::backend::Cube;
+            $body
+        }
+        #[cfg(feature = "remote")]
+        {
+            type $B = burn::backend::Remote;
+            $body
+        }
+        #[cfg(feature = "tch")]
+        #[allow(deprecated, reason = "burn deprecates its whole LibTorch back end")]
+        {
+            type $B = burn::backend::LibTorch;
+            $body
+        }
+        #[cfg(feature = "flex")]
+        {
+            type $B = burn::backend::Flex;
+            $body
+        }
+    };
+}
+
+pub(super) use for_each_backend;
+
+/// Each node that the pass will reach, and its tracked parents.
+pub(super) struct Graph(pub(super) Vec<(u64, Vec<u64>)>);
+
+impl Graph {
+    pub(super) fn of(checkpointer: &Checkpointer) -> Self {
+        let text = format!("{checkpointer:?}");
+        let tree = text.rsplit_once("node_tree").map_or("", |(_, tree)| tree);
+        let node = |text: &str| {
+            let mut ids = text.split(' ').filter_map(|word| word.parse().ok());
+            Some((ids.next()?, ids.collect()))
+        };
+        Self(tree.split(']').filter_map(node).collect())
+    }
+
+    /// The nodes that use each node, once for each use, and whether they use nothing else.
+    pub(super) fn users(&self) -> HashMap<u64, Vec<(u64, bool)>> {
+        let mut users = HashMap::<_, Vec<_>>::new();
+        for (node, parents) in &self.0 {
+            for parent in parents {
+                users
+                    .entry(*parent)
+                    .or_default()
+                    .push((*node, parents.len() == 1));
+            }
+        }
+        users
+    }
+}
+
+/// A trainable parameter, and the way to gradients of its back end.
+pub(super) struct Leaf {
+    pub(super) entry: usize,
+    pub(super) shape: Shape,
+    pub(super) peek: fn(&Container, u64) -> Option<AnyTensor>,
+    /// Puts in another gradient for a node, or none.
+    pub(super) put: fn(&mut Container, u64, Option<Flat>),
+}
+
+impl Leaf {
+    /// Those of `module` by node, if their back end is one of this crate's features.
+    pub(super) fn all<M: Module>(module: &M) -> HashMap<u64, Self> {
+        let mut finder = Finder::default();
+        module.visit(&mut finder);
+        finder.found
+    }
+
+    /// Whether `shape` is its own with leading dimensions of 1.
+    pub(super) fn is_viewed_as(&self, shape: &Shape) -> bool {
+        let leading = shape.as_slice().strip_suffix(self.shape.as_slice());
+        leading.is_some_and(|leading| !leading.is_empty() && leading.iter().all(|&len| len == 1))
+    }
+}
+
+#[derive(Default)]
+struct Finder {
+    found: HashMap<u64, Leaf>,
+    entries: usize,
+}
+
+impl ModuleVisitor for Finder {
+    #[allow(unused, reason = "it depends on the features")]
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        use burn::backend::{Autodiff, TensorPrimitive};
+        let entry = self.entries;
+        self.entries += 1;
+        if !param.is_require_grad() {
+            return;
+        }
+        let value = param
+            .val()
+            .with_gradient_checkpointing_strategy(Default::default());
+        for_each_backend!(|B| {
+            if let Ok(value) = value.clone().try_into_primitive::<Autodiff<B>>() {
+                let peek = |container: &Container, node| {
+                    let grad = container.get::<TensorPrimitive<B>>(&node)?.tensor();
+                    Some(Flat::from_primitive::<B>(grad).into())
+                };
+                let put = |container: &mut Container, node, grad: Option<Flat>| {
+                    container.remove::<TensorPrimitive<B>>(&node);
+                    if let Some(Ok(grad)) = grad.map(Flat::try_into_primitive::<B>) {
+                        container.register(node, TensorPrimitive::<B>::Float(grad));
+                    }
+                };
+                self.found.insert(
+                    value.id().value,
+                    Leaf {
+                        entry,
+                        shape: param.shape(),
+                        peek,
+                        put,
+                    },
+                );
+            }
+        });
+    }
+}

@@ -1,0 +1,251 @@
+//! Calls whose rows are *coupled* through the model, so that no split can give one device's answer.
+//!
+//! A plain `BatchNorm` in training is known before the call. Running state of the user's own is not: a closure may
+//! only read it, or change it from an `all_reduce`. So the call is split and the state is watched. If that finds a
+//! coupling, the call has changed nothing and is made again, whole, as all later calls of that closure are.
+
+use std::collections::HashMap;
+
+use burn::module::Module;
+use burn::tensor::{DType, Tensor};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::loss::ClosureId;
+use super::plan::Spread;
+use crate::batch::{Measure, Scatter, duplicate};
+use crate::error::Error;
+use crate::params::{Layer, Layout, Values, places, read_state};
+use crate::runtime::Member;
+use crate::tensor::{Flat, cast};
+use crate::transport::Transport;
+use crate::weights::Placement;
+
+/// What couples a call's rows.
+#[derive(Clone)]
+pub(super) enum Coupled {
+    /// With the words for that layer.
+    Norm(String),
+    /// With the path of that state.
+    State(String),
+}
+
+impl Coupled {
+    fn explain(&self, outcome: &str) -> String {
+        let (cause, cure) = match self {
+            Self::Norm(layer) => (
+                format!("{layer} normalises by the whole batch"),
+                "make it a `SyncBatchNorm`",
+            ),
+            Self::State(path) => (
+                format!("the call changes the running state `{path}` by its own rows"),
+                "compute its update from `all_reduce`",
+            ),
+        };
+        format!(
+            "{cause}, so {outcome}; {cure}, or set `with_shard_statistics(true)` to have each shard go by \
+             its own rows and to average their running state"
+        )
+    }
+
+    pub(super) fn warning(&self) -> String {
+        self.explain("each batch runs whole on one replica, and no faster than on one device")
+    }
+
+    /// The error for a call that cannot run whole.
+    pub(super) fn refusal(&self) -> Error {
+        Error::config(
+            self.explain("the batch cannot be split, as a group, micro-batches and a `Kept` do"),
+        )
+    }
+}
+
+pub(crate) struct Coupling {
+    /// Whether the user has accepted each shard's own statistics.
+    pub(crate) is_accepted: bool,
+    /// What each closure that has been watched does to running state, in training and outside it.
+    known: Mutex<HashMap<(ClosureId, bool), Option<Coupled>>>,
+}
+
+/// What one piece has done to the running state of the user's own.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Changes {
+    /// Each entry that has changed, with the size of its change and a weighted sum of that.
+    entries: Vec<(usize, [f64; 2])>,
+    has_all_reduced: bool,
+}
+
+impl Coupling {
+    pub(crate) fn new(is_accepted: bool) -> Self {
+        let known = Mutex::default();
+        Self { is_accepted, known }
+    }
+
+    /// What couples the rows of `batch`, as far as is known before the call.
+    pub(super) fn find<M: Module>(
+        &self,
+        closure: ClosureId,
+        (module, placement): (&M, &Placement),
+        batch: &Measure,
+    ) -> Option<Coupled> {
+        let layout = &placement.layout;
+        if self.is_accepted {
+            return None;
+        }
+        if layout.autodiff || batch.autodiff {
+            let hidden = || {
+                placement
+                    .plain
+                    .has_hidden_norm
+                    .then(|| "a BatchNorm in a skipped field".to_owned())
+            };
+            if let Some(layer) = layout
+                .training_norm(module)
+                .or_else(hidden)
+                .or(batch.shared_norm.clone())
+            {
+                return Some(Coupled::Norm(layer));
+            }
+        }
+        self.of(closure, layout).flatten()
+    }
+
+    fn of(&self, closure: ClosureId, layout: &Layout) -> Option<Option<Coupled>> {
+        let key = Some((closure, layout.autodiff)).filter(|_| layout.has_own_state())?;
+        self.known.lock().get(&key).cloned()
+    }
+
+    /// Runs `call`, and again if that has found a coupling.
+    pub(super) fn retry<T>(
+        &self,
+        (closure, layout): (ClosureId, &Layout),
+        mut call: impl FnMut() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let is_coupled = || self.of(closure, layout).flatten().is_some();
+        let was_coupled = is_coupled();
+        call().or_else(|error| {
+            if !was_coupled && is_coupled() {
+                call()
+            } else {
+                Err(error)
+            }
+        })
+    }
+
+    /// As `retry`, for a call that uses its input up. If that cannot be copied, a closure's first call runs whole.
+    pub(crate) fn exactly<I: Scatter, T>(
+        &self,
+        (closure, placement, transport): (ClosureId, &Placement, &Transport),
+        (input, spread): (I, Spread),
+        mut call: impl FnMut((I, Spread)) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let layout = &placement.layout;
+        if self.is_accepted || !layout.has_own_state() {
+            return call((input, spread));
+        }
+        let mut copies = duplicate(input, placement.topology.home(), transport)?;
+        match (copies.len(), self.of(closure, layout)) {
+            (1, None) => call((copies.remove(0), Spread::Whole)),
+            (1, _) => call((copies.remove(0), spread)),
+            _ => self.retry((closure, layout), || call((copies.remove(0), spread))),
+        }
+    }
+
+    /// Learns from what all `pieces` of a call have done to the running state, and gives the coupling that shows.
+    pub(super) fn observe<M: Module>(
+        &self,
+        closure: ClosureId,
+        (module, layout): (&M, &Layout),
+        pieces: &[Changes],
+    ) -> Result<Option<Coupled>, Error> {
+        let path = |entry: usize| places(module).swap_remove(entry).path;
+        let mut changed = pieces
+            .iter()
+            .flat_map(|piece| piece.entries.iter().map(move |change| (piece, change)));
+        for (_, (entry, _)) in changed.clone() {
+            let is_twin = |other: &usize| {
+                other != entry && layout.entries[*other].id == layout.entries[*entry].id
+            };
+            if let Some(twin) = (0..layout.entries.len()).find(is_twin) {
+                return Err(Error::config(format!(
+                    "`{}` and `{}` are clones of one running state, and a replica cannot change both at \
+                     once; keep it in one field and use that field in both places",
+                    path(twin.min(*entry)),
+                    path(twin.max(*entry))
+                )));
+            }
+        }
+        if self.is_accepted {
+            return Ok(None);
+        }
+        let coupled = changed.find(|(piece, change)| {
+            !piece.has_all_reduced || !pieces.iter().all(|other| other.has(change))
+        });
+        let coupled = coupled.map(|(_, (entry, _))| Coupled::State(path(*entry)));
+        let mut known = self.known.lock();
+        let known = known.entry((closure, layout.autodiff)).or_default();
+        *known = known.take().or(coupled.clone());
+        Ok(coupled)
+    }
+}
+
+impl Changes {
+    /// Those of `module`, which `member` has run from the state `before`.
+    pub(super) fn of<M: Module>(
+        (module, layout): (&M, &Layout),
+        before: &Values,
+        member: &Member,
+    ) -> Result<Self, Error> {
+        let mut state = read_state(module, layout);
+        state.retain(|(at, after)| layout.entries[*at].layer == Layer::Other && after.len() > 0);
+        let measure = |(at, after): &(usize, crate::tensor::AnyTensor)| {
+            let after = after.clone().into_flat();
+            // A state may begin at infinity, or change its size.
+            let change = match before[*at]
+                .clone()
+                .filter(|old| (old.dims(), old.dtype()) == (after.dims(), after.dtype()))
+            {
+                Some(old) => (after.clone() - old.clone().mask_fill(old.clone().is_inf(), 0.0))
+                    .mask_fill(after.equal(old), 0.0),
+                None => after.abs() + 1.0,
+            };
+            let (change, [len]) = (cast(change.clone(), DType::F32), change.dims());
+            let weights = cast(
+                Tensor::arange(1..len as i64 + 1, &change.device()).float(),
+                DType::F32,
+            )
+            .sin();
+            [change.clone().abs().sum(), (change * weights).sum()]
+        };
+        let numbers: Vec<Flat> = state.iter().flat_map(measure).collect();
+        let mut all = Self {
+            entries: Vec::new(),
+            has_all_reduced: member.has_all_reduced(),
+        };
+        if !numbers.is_empty() {
+            let numbers = member
+                .rendezvous
+                .transport
+                .read_from(Tensor::cat(numbers, 0), &member.endpoint)?;
+            let numbers = Vec::from_iter(numbers.iter::<f64>());
+            let each = state
+                .iter()
+                .map(|(at, _)| *at)
+                .zip(numbers.as_chunks().0.iter().copied());
+            all.entries
+                .extend(each.filter(|(_, [size, _])| *size != 0.0));
+        }
+        Ok(all)
+    }
+
+    /// Whether it has made this change too, to rounding.
+    fn has(&self, (entry, change): &(usize, [f64; 2])) -> bool {
+        let is_near = |(a, b): (&f64, &f64)| {
+            (a - b).abs() <= 1e-3 * change[0] || !(a.is_finite() || b.is_finite())
+        };
+        let own = self
+            .entries
+            .binary_search_by_key(entry, |(entry, _)| *entry);
+        own.is_ok_and(|at| self.entries[at].1.iter().zip(change).all(is_near))
+    }
+}

@@ -1,0 +1,137 @@
+//! Keeping the statistics of burn's `BatchNorm` in f32 while it computes in a half type.
+//!
+//! The layer takes its statistics only in the type of its input, where a moving average stalls. So each piece
+//! starts them from zero, which leaves just what it has added. The decay of the old values is applied here, in f32,
+//! once for each time that the layer has run.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use burn::module::{Module, Param, Reparameterization, Reparameterizer};
+use burn::tensor::{DType, Tensor};
+
+use crate::params::{Layer, Replacement, Values, read_state, replace_tensors};
+use crate::tensor::{Flat, cast};
+use crate::weights::Placement;
+
+/// It changes nothing. On a layer's `beta`, it counts the layer's runs.
+#[derive(Module, Debug, Default)]
+struct Counter {
+    #[module(skip)]
+    runs: Arc<AtomicI32>,
+}
+
+impl Reparameterization for Counter {
+    const NAME: &str = "counter";
+
+    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
+        self.runs.fetch_add(1, Relaxed);
+        base
+    }
+}
+
+pub(super) struct HalfNorms<'a> {
+    placement: &'a Placement,
+    /// The running state as the call found it.
+    before: &'a Values,
+    /// By the entry of each statistic of a layer that trains.
+    counters: HashMap<usize, Counter>,
+}
+
+impl<'a> HalfNorms<'a> {
+    /// `module`, whose running state is its own, ready to run in `dtype`.
+    pub(super) fn enter<M: Module>(
+        module: M,
+        dtype: DType,
+        (placement, before): (&'a Placement, &'a Values),
+    ) -> (M, Self) {
+        let entries = &placement.layout.entries;
+        let mut counting = Counting {
+            entry: 0,
+            placement,
+            counters: HashMap::new(),
+        };
+        let module = module.apply_reparameterization(&mut counting);
+        let start = |at: usize| {
+            let old = before.get(at)?.clone()?;
+            match entries[at].layer {
+                // One element, so that a layer which only reads them fails, and does not go by zeros.
+                Layer::TrainingNorm => Some(Flat::zeros([1], (&old.device(), dtype))),
+                Layer::FrozenNorm => Some(cast(old, dtype)),
+                Layer::SyncNorm | Layer::Other => None,
+            }
+        };
+        let counters = counting.counters;
+        (
+            replace(module, entries.len(), start),
+            Self {
+                placement,
+                before,
+                counters,
+            },
+        )
+    }
+
+    /// `module`, which has run, with the statistics that it would have reached in their own type.
+    pub(super) fn leave<M: Module>(self, module: M) -> M {
+        let Placement { layout, plain, .. } = self.placement;
+        let mut added = HashMap::<_, _>::from_iter(read_state(&module, layout));
+        replace(module, layout.entries.len(), |at| {
+            let is_cast = layout.entries.get(at)?.layer.is_plain_norm();
+            let old = self.before[at].clone().filter(|_| is_cast)?;
+            Some(
+                match self.counters.get(&at).map_or(0, |it| it.runs.load(Relaxed)) {
+                    0 => old,
+                    runs => {
+                        let added = cast(added.remove(&at)?.into_flat(), old.dtype());
+                        old * (1.0 - plain.momenta[&layout.entries[at].id]).powi(runs) + added
+                    }
+                },
+            )
+        })
+    }
+}
+
+fn replace<M: Module>(module: M, entries: usize, mut new: impl FnMut(usize) -> Option<Flat>) -> M {
+    replace_tensors(module, entries, |at| {
+        let tensor = new(at)?;
+        Some(Replacement {
+            shape: tensor.shape(),
+            tensor: tensor.into(),
+        })
+    })
+}
+
+struct Counting<'a> {
+    entry: usize,
+    placement: &'a Placement,
+    counters: HashMap<usize, Counter>,
+}
+
+impl Reparameterizer for &mut Counting<'_> {
+    type Reparam = Counter;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        _: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<Counter>) {
+        self.entry += 1;
+        // The mean and the variance follow `beta`.
+        let (both, entries) = ([self.entry, self.entry + 1], &self.placement.layout.entries);
+        let is_beta = both.iter().all(|&at| {
+            entries
+                .get(at)
+                .is_some_and(|it| it.layer == Layer::TrainingNorm)
+        });
+        let counter = is_beta.then(Counter::default);
+        self.counters.extend(
+            counter
+                .iter()
+                .flat_map(|it| both.map(|at| (at, it.clone()))),
+        );
+        (param, counter)
+    }
+}

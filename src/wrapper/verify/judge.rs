@@ -1,0 +1,164 @@
+//! Telling a real difference from rounding, and finding its cause.
+
+use burn::module::Module;
+use burn::tensor::{DType, Tensor};
+
+use super::answer::{Answer, Difference, Quantity, resolution};
+use super::cause::Cause;
+use crate::compat::isolate;
+use crate::error::Error;
+use crate::group::ProcessGroup;
+use crate::params::{Edit, Role, edit, places, read, visited_tensors};
+use crate::tensor::{Flat, cast, widen};
+use crate::wrapper::DataParallel;
+
+/// What one device makes of a module.
+type Oracle<'a, M> = &'a dyn Fn(M) -> Result<Answer, Error>;
+
+impl<M: Module> DataParallel<M> {
+    /// Compares `parallel`, which was computed in `compute_dtype`, with what `bare` gives, and looks for the cause
+    /// of a difference. All processes of `group` get one verdict.
+    pub(super) fn judge(
+        &self,
+        (group, compute_dtype): (&ProcessGroup, Option<DType>),
+        parallel: Answer,
+        bare: impl Fn(M) -> Result<Answer, Error>,
+        misdeclared: impl FnOnce(&Answer) -> Option<Cause>,
+    ) -> Result<(), Error> {
+        let found = self.compare(&parallel, &bare, compute_dtype);
+        let is_in_loss = matches!(&found, Ok(Some((first, _))) if first.quantity == Quantity::Loss);
+        let is_in_loss = in_all(group, is_in_loss)?;
+        let verdict = found.and_then(|found| {
+            let Some((first, oracle)) = found else {
+                return Ok(());
+            };
+            let cause = match compute_dtype {
+                Some(dtype) => self.blame_rounding(&oracle, &bare, dtype)?,
+                None => {
+                    let (layout, is_split) =
+                        (&self.placement()?.layout, self.engine.coupling.is_accepted);
+                    let declared = is_in_loss.then(|| misdeclared(&oracle)).flatten();
+                    declared
+                        .unwrap_or_else(|| Cause::guess(&first, (&self.module, layout), is_split))
+                }
+            };
+            Err(cause.explain(first))
+        });
+        group.call(|call| verdict.and_then(|()| call.vote()))
+    }
+
+    /// The first difference that is more than rounding, and the answer of `bare` that it is from.
+    fn compare(
+        &self,
+        parallel: &Answer,
+        bare: Oracle<'_, M>,
+        compute_dtype: Option<DType>,
+    ) -> Result<Option<(Difference, Answer)>, Error> {
+        let plain = || bare(self.bare(&[], |_, weight| weight)?);
+        let mut oracle = plain()?;
+        compute_dtype
+            .into_iter()
+            .for_each(|dtype| oracle.coarsen(dtype));
+        let Some(first) = parallel.differences(&oracle).next() else {
+            return Ok(None);
+        };
+        if plain()?.differences(&oracle).next().is_some() {
+            return Err(Cause::Randomness.explain(first));
+        }
+        // Moving each weight by about the least that its type allows shows how far rounding alone moves the answer.
+        let exempt = compute_dtype
+            .map(|_| self.frozen_vectors())
+            .transpose()?
+            .unwrap_or_default();
+        let mut moved = Vec::from_iter(0..self.placement()?.layout.entries.len());
+        moved.retain(|at| exempt.binary_search(at).is_err());
+        for seed in [2.0, 3.0] {
+            let nudge = |at: usize, weight: Flat| {
+                let (dtype, weight) = (weight.dtype(), widen(weight));
+                let places = Tensor::arange(0..weight.dims()[0] as i64, &weight.device()).float();
+                let signs = cast(
+                    ((places + at as f64 + 0.5) * seed).sin().sign(),
+                    weight.dtype(),
+                );
+                cast(
+                    weight * (signs * resolution(compute_dtype.unwrap_or(dtype)) + 1.0),
+                    dtype,
+                )
+            };
+            oracle.allow_for(&bare(self.bare(&moved, nudge)?)?);
+        }
+        let first = parallel.differences(&oracle).next();
+        Ok(first.map(|first| (first, oracle)))
+    }
+
+    /// The entries of the frozen parameters that may be constants and not weights, such as a table of frequencies.
+    fn frozen_vectors(&self) -> Result<Vec<usize>, Error> {
+        let (placement, tensors) = (self.placement()?, visited_tensors(&self.module));
+        let entries = &placement.layout.entries;
+        let is_vector = |at: usize| {
+            tensors[at]
+                .tensor
+                .shape()
+                .as_slice()
+                .contains(&entries[at].len)
+        };
+        Ok(Vec::from_iter((0..entries.len()).filter(|&at| {
+            entries[at].role == Role::Constant && is_vector(at)
+        })))
+    }
+
+    /// Looks for a frozen parameter whose rounding to `dtype` alone spoils the answer.
+    fn blame_rounding(
+        &self,
+        oracle: &Answer,
+        bare: Oracle<'_, M>,
+        dtype: DType,
+    ) -> Result<Cause, Error> {
+        let spoils = |entries: &[usize]| {
+            let rounded = self.bare(entries, |_, weight| {
+                cast(cast(weight.clone(), dtype), weight.dtype())
+            })?;
+            Ok::<_, Error>(
+                !entries.is_empty() && bare(rounded)?.differences(oracle).next().is_some(),
+            )
+        };
+        let all = self.frozen_vectors()?;
+        let mut suspects = &all[..];
+        while suspects.len() > 1 {
+            let (first, second) = suspects.split_at(suspects.len() / 2);
+            suspects = if spoils(first)? { first } else { second };
+        }
+        Ok(match spoils(suspects)? {
+            true => Cause::Frozen(places(&self.module).swap_remove(suspects[0]).path, dtype),
+            false => Cause::Rounding(dtype),
+        })
+    }
+
+    /// The module, with leaves and running state of its own, and with `change` made to the weights among `changed`.
+    fn bare(&self, changed: &[usize], change: impl Fn(usize, Flat) -> Flat) -> Result<M, Error> {
+        let (placement, net) = (self.placement()?, isolate(&self.module));
+        let entries = &placement.layout.entries;
+        let is_weight = |at: usize| {
+            entries[at].role != Role::Statistic
+                && entries[at].dtype.is_float()
+                && entries[at].len > 0
+        };
+        let mut weights = read(&net, false, |at| {
+            changed.binary_search(&at).is_ok() && is_weight(at)
+        });
+        Ok(edit(net, |at| {
+            match (weights[at].take(), entries[at].role) {
+                (Some(weight), _) => Edit::Update(change(at, weight)),
+                (None, Role::Trainable) => Edit::Leaf,
+                (None, _) => Edit::Keep,
+            }
+        }))
+    }
+}
+
+/// Whether something `is_so` in every process of `group`.
+pub(super) fn in_all(group: &ProcessGroup, is_so: bool) -> Result<bool, Error> {
+    Ok(!group
+        .call(|call| call.all_gather("the verdict", is_so))?
+        .contains(&false))
+}

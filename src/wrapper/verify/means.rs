@@ -1,0 +1,123 @@
+//! Checking that the loss of a `Learner`'s model is a mean over what its batch declares.
+//!
+//! The model's own `step` makes the gradients, so nothing says what its loss is divided by. But if the shards' losses
+//! combine to that of the whole batch, so do their gradients. That takes forward passes alone, in validation mode.
+
+use std::any::Any;
+use std::sync::atomic::Ordering::Relaxed;
+
+use burn::module::Module;
+
+use super::answer::Answer;
+use crate::batch::{Gather, Measure, Scatter, duplicate};
+use crate::engine::{Spread, closure_id};
+use crate::error::Error;
+use crate::group::Call;
+use crate::transport::Drivers;
+use crate::wrapper::{DataParallel, DataParallelConfig};
+
+/// Every step is checked up to this one, and then those whose number is a power of two.
+const FIRST_STEPS: u64 = 4;
+
+const CURE: &str = "under `Learner` the loss must be a mean over the rows, or over what the batch declares \
+    with `#[scatter(weight = …)]`: for padding the number of real tokens, and for class weights the sum of \
+    the targets' weights; train any other loss with a `Trainer` or `par_backward`";
+
+impl<M: Module> DataParallel<M> {
+    /// Gives `batch` back, unless it is its turn to be checked with `infer` and it fails that.
+    pub(in crate::wrapper) fn check_means<T: Scatter + 'static, I: Scatter + 'static, O: Gather>(
+        &self,
+        batch: T,
+        infer: impl Fn(&M, I) -> O + Sync,
+    ) -> Result<T, Error> {
+        let step = self.engine.learner_steps.fetch_add(1, Relaxed) + 1;
+        let (placement, transport) = (self.placement()?, &self.mesh().transport);
+        let runs_whole =
+            !self.engine.coupling.is_accepted && placement.layout.training_batch_norm.is_some();
+        let is_split = !self.group().is_alone() || (self.engine.planner.splits() && !runs_whole);
+        if !(is_split && (step <= FIRST_STEPS || step.is_power_of_two())) {
+            return Ok(batch);
+        }
+        self.collectively(|call| {
+            let mut copies = duplicate(batch, placement.topology.home(), transport)?;
+            let batch = copies.remove(0);
+            let copy = copies
+                .pop()
+                .and_then(|copy| (Box::new(copy) as Box<dyn Any>).downcast::<I>().ok());
+            let found = match self.with_neighbour(call, copy.map(|copy| *copy))? {
+                Some(copy) => self.compare_means(copy, &infer),
+                None => Err(Error::config(
+                    "its batch holds `Rows`, or is not of the type that its `InferenceStep` takes",
+                )),
+            };
+            match found {
+                Ok(None) => {}
+                Ok(Some(difference)) => return Err(Error::loss(format!("{difference}; {CURE}"))),
+                Err(why) => transport.meter.alert(&format!(
+                    "the model's loss cannot be checked, since {why}; {CURE}"
+                )),
+            }
+            call.vote().map(|()| batch)
+        })
+    }
+
+    /// `own` with the rows of one other process, if they fit together. Those of all would not fit in memory.
+    fn with_neighbour<I: Scatter>(&self, call: &Call, own: Option<I>) -> Result<Option<I>, Error> {
+        let form = own
+            .as_ref()
+            .map(|own| Measure::of(own, true))
+            .transpose()?
+            .and_then(|batch| batch.form);
+        let forms = call.all_gather("a step of `Learner`", form)?;
+        let pair = call.among(|process| {
+            process / 2 == call.rank() / 2 && form.is_some() && forms[process] == form
+        });
+        own.map(|own| self.with_rows_of(&pair, own, |shard| Ok(shard.value)))
+            .transpose()
+    }
+
+    /// How the loss of the shards differs from that of the whole `batch`.
+    fn compare_means<I: Scatter, O: Gather>(
+        &self,
+        batch: I,
+        infer: &(impl Fn(&M, I) -> O + Sync),
+    ) -> Result<Option<String>, Error> {
+        let (home, transport) = (
+            self.placement()?.topology.home().clone(),
+            &self.mesh().transport,
+        );
+        let mut copies = duplicate(batch, &home, transport)?;
+        for _ in 0..2 {
+            let more = duplicate(copies.remove(0), &home, transport)?;
+            copies.extend(more);
+        }
+        let twin = match self.engine.planner.splits() {
+            true => self.valid().twin()?,
+            false => {
+                let config = DataParallelConfig::new().with_shard_statistics(true);
+                config.init_with(
+                    self.module.valid(),
+                    vec![home.device; 2],
+                    Drivers::default(),
+                )?
+            }
+        };
+        let output = twin.run_here((copies.remove(0), Spread::Split), closure_id(infer), infer)?;
+        let split = self.at_home(copies.remove(0), |shard| {
+            self.answer(&twin.module, shard.map(|_| output))
+        })?;
+        let mut whole = || -> Result<Answer, Error> {
+            let net = self.module.valid();
+            self.at_home(copies.remove(0), |shard| {
+                self.answer(&net, shard.map(|x| infer(&net, x)))
+            })
+        };
+        let oracle = whole()?;
+        match split.loss_difference(&oracle) {
+            Some(_) if whole()?.loss_difference(&oracle).is_some() => Err(Error::config(
+                "it draws random numbers in validation mode too",
+            )),
+            difference => Ok(difference),
+        }
+    }
+}
