@@ -131,6 +131,23 @@ pub(crate) fn measure_bytes(group: &ProcessGroup) {
     }
 }
 
+/// A step in bf16 on the 8 cards of one machine, whose bus carries `bandwidth` each way per card.
+fn step_on_cards(weights: f64, compute: f64, bandwidth: f64, shares_state: bool) -> f64 {
+    const CARDS: f64 = 8.0;
+    const BUCKETS: u32 = 8;
+    let bucket = weights / f64::from(BUCKETS);
+    // With the wait that confirms its buffers.
+    let all_reduce = |bytes: f64| 2.0 * (CARDS - 1.0) / CARDS * bytes * bucket / bandwidth + 200e-6;
+    // Adam reads and writes 28 bytes per weight, at 1.5 TB/s.
+    let adam = 28.0 * bucket / 1.5e12;
+    let ready = |at: u32| compute * (1.0 + 2.0 * f64::from(at) / f64::from(BUCKETS)) / 3.0;
+    let (each, last) = match shares_state {
+        true => (all_reduce(2.0 + 4.0) + adam / CARDS, all_reduce(4.0)),
+        false => (all_reduce(2.0) + adam, 0.0),
+    };
+    (1..=BUCKETS).fold(0.0, |done, at| ready(at).max(done) + each) + last
+}
+
 pub(crate) fn print([per_message, per_byte]: [f64; 2]) {
     const FLOPS: f64 = 100e12;
     const CARDS_PER_MACHINE: f64 = 8.0;
@@ -147,6 +164,14 @@ pub(crate) fn print([per_message, per_byte]: [f64; 2]) {
         ("GPT-2", 124e6, 8.0 * 1024.0),
     ] {
         let compute = 6.0 * weights * tokens / FLOPS;
+        for bandwidth in [20e9, 200e9] {
+            let [shared, everywhere] = [true, false]
+                .map(|shares| 8.0 * compute / step_on_cards(weights, compute, bandwidth, shares));
+            println!(
+                "{model:13}   8 cards in one process at {:3.0} GB/s:{shared:4.1}x, or{everywhere:4.1}x if each stepped on all",
+                bandwidth / 1e9
+            );
+        }
         for (processes, batches) in [(64.0, 1.0), (512.0, 1.0), (64.0, 16.0), (512.0, 16.0)] {
             let setting = Setting {
                 processes,

@@ -8,8 +8,7 @@ use std::ops::Range;
 
 use burn::tensor::DType;
 
-/// CubeCL copies a slice unless both its ends are aligned to this many bytes.
-pub(super) const ALIGNMENT: usize = 512;
+pub(super) use crate::transport::ALIGNMENT;
 
 /// What the planner needs to know of a tensor.
 #[derive(Clone, Copy, Debug)]

@@ -55,6 +55,12 @@ impl Collective<'_> {
                 .collect());
         }
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
+        if self.copies_on_cards(&items) {
+            return self.copy_on_cards(
+                tensors.into_iter().map(|owned| (owned, None)).collect(),
+                content,
+            );
+        }
         let (mut route, sizes) = self.choose(&items)?;
         // Each of these goes through the host, so a ring would only add hops.
         if tensors.iter().any(|owned| owned.tensor.is_tracked()) {
@@ -78,7 +84,7 @@ impl Collective<'_> {
         tensors: Vec<Owned>,
         content: Content,
     ) -> Result<Vec<AnyTensor>, Error> {
-        self.deliver(tensors, content, Schedule::scatter, |owner| owner)
+        self.deliver(tensors, content, Schedule::scatter, |owner| [HOME, owner])
     }
 
     /// Takes each tensor from its owner to the home. It may arrive flattened.
@@ -87,7 +93,7 @@ impl Collective<'_> {
         tensors: Vec<Owned>,
         content: Content,
     ) -> Result<Vec<AnyTensor>, Error> {
-        self.deliver(tensors, content, Schedule::gather, |_| HOME)
+        self.deliver(tensors, content, Schedule::gather, |owner| [owner, HOME])
     }
 
     /// Takes each tensor to the rank that `targets` gives for its owner. It may arrive flattened.
@@ -98,7 +104,7 @@ impl Collective<'_> {
         content: Content,
     ) -> Result<Vec<AnyTensor>, Error> {
         let schedule = |owners: &[usize], _| Schedule::relay(owners, targets);
-        self.deliver(tensors, content, schedule, |owner| targets[owner])
+        self.deliver(tensors, content, schedule, |owner| [owner, targets[owner]])
     }
 
     fn deliver(
@@ -106,14 +112,23 @@ impl Collective<'_> {
         tensors: Vec<Owned>,
         content: Content,
         schedule: impl Fn(&[usize], usize) -> Schedule,
-        target: impl Fn(usize) -> usize,
+        ends: impl Fn(usize) -> [usize; 2],
     ) -> Result<Vec<AnyTensor>, Error> {
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
+        if self.copies_on_cards(&items) {
+            let addressed = |owned: Owned| {
+                let [owner, target] = ends(owned.owner);
+                (Owned { owner, ..owned }, Some(target))
+            };
+            return Ok(self
+                .copy_on_cards(tensors.into_iter().map(addressed).collect(), content)?
+                .concat());
+        }
         let chunks = plan_chunks(&items, self.sizes(usize::MAX));
         let mut copies = Copier::new(&tensors, &items, &chunks, self.ranks.len());
         let schedule = schedule(&owners(&chunks), self.ranks.len());
         self.run(&schedule, content, &mut copies)?;
-        let arrived = |(index, item): (usize, &Item)| copies.take(index, target(item.owner));
+        let arrived = |(index, item): (usize, &Item)| copies.take(index, ends(item.owner)[1]);
         Ok(items.iter().enumerate().map(arrived).collect())
     }
 }

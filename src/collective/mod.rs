@@ -9,11 +9,13 @@
 //! | `tuning` | which route, and how large the chunks are |
 //! | `schedule` | the moves of each round, as plain data |
 //! | `copy`, `reduce_scatter` | what a rank does with a chunk: keep it, or add to it |
+//! | `cards` | the same among CUDA cards, where NCCL has the schedule |
 //! | `partial`, `reduce` | weighted sums, and the sum of all replicas' gradients |
 //! | `across`, `division` | the same among the processes of a group, and which has which elements |
 //! | `late` | their all-gather, where it runs on into the next call |
 
 mod across;
+mod cards;
 mod chunks;
 mod copy;
 mod division;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use burn::tensor::DType;
+use burn::tensor::{DType, StreamId};
 
 use crate::devices::Endpoint;
 use crate::error::Error;
@@ -155,6 +155,30 @@ impl Sums {
         transport.pass(tensors.iter_mut(), ends)?;
         for (sum, tensor) in self.0.iter_mut().flatten().zip(tensors) {
             sum.tensor = tensor.into_flat();
+        }
+        Ok(())
+    }
+
+    /// Takes the sums from the `stream` that computes them to the current one.
+    pub(crate) fn take_from(
+        &mut self,
+        stream: StreamId,
+        transport: &Transport,
+        on: &Endpoint,
+    ) -> Result<(), Error> {
+        let tensors = self
+            .0
+            .iter()
+            .flatten()
+            .map(|sum| sum.tensor.clone())
+            .collect();
+        for (sum, tensor) in self
+            .0
+            .iter_mut()
+            .flatten()
+            .zip(transport.take_from(stream, tensors, on)?)
+        {
+            sum.tensor = tensor;
         }
         Ok(())
     }

@@ -66,14 +66,17 @@ pub(crate) fn reduce_to_home(
     })
 }
 
-/// The sum of each entry that has one, at home and ready for a transfer as `dtype` or in its own type.
-pub(super) fn partials_at_home(
+/// The sum of each entry that has one, on the rank that `ports` gives it, and ready for a transfer as `dtype` or in its own type.
+pub(super) fn partials_at(
     executor: Executor<'_>,
     sums: RankedSums,
-    entries: &[Entry],
+    (entries, ports): (&[Entry], &[usize]),
     dtype: Option<DType>,
 ) -> Result<Vec<(usize, Partial)>, Error> {
     let mut summands = whole(entries, dtype);
+    summands
+        .iter_mut()
+        .for_each(|summand| summand.owner = ports[summand.entry]);
     summands.retain(|summand| sums.iter().any(|(_, sums)| sums.has(summand.entry)));
     let weight = |summand: &Summand| {
         sums.iter()

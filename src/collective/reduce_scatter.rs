@@ -40,6 +40,11 @@ impl Collective<'_> {
         summands: &[Summand],
         total_type: fn(DType) -> DType,
     ) -> Result<Values, Error> {
+        if self.is_on_cards() {
+            return Ok(self
+                .reduce_on_cards(terms, (summands, total_type), Vec::new())?
+                .0);
+        }
         let is_used = |&index: &usize| terms.iter().any(|own| own[index].is_some());
         let item = |index: usize| {
             let Summand { dtype, owner, .. } = summands[index];

@@ -1,6 +1,7 @@
 //! Making tensors again from the chunks that arrive.
 
 use super::chunks::{Chunk, Item};
+use crate::compat::{cat, failing_with, witness};
 use crate::tensor::{AnyTensor, Flat};
 
 /// The tensors of one rank, as far as they have arrived.
@@ -45,7 +46,8 @@ impl<'a> Unpacker<'a> {
                 false => {
                     let empty = || Flat::empty([item.len], (&part.device(), part.dtype()));
                     let whole = tensor.take().map_or_else(empty, AnyTensor::into_flat);
-                    whole.slice_assign(segment.range.clone(), part)
+                    let so_far = witness([&whole]);
+                    failing_with(whole.slice_assign(segment.range.clone(), part), so_far)
                 }
             }));
         }
@@ -55,6 +57,6 @@ impl<'a> Unpacker<'a> {
 pub(super) fn pack(mut parts: Vec<AnyTensor>) -> AnyTensor {
     match parts.len() {
         1 => parts.remove(0),
-        _ => AnyTensor::cat(parts),
+        _ => cat(parts.into_iter().map(AnyTensor::into_flat).collect()).into(),
     }
 }

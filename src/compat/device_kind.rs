@@ -30,7 +30,7 @@ impl Kind {
     /// This opens a CUDA card, to ask it about NCCL.
     pub(crate) fn of(device: &Device) -> Self {
         let device = device.clone().without_autodiff();
-        let kind = Self::named(&format!("{:?}", device.as_dispatch()));
+        let kind = Self::printed(&device);
         #[cfg(feature = "cuda")]
         if let (Self::Cuda, burn::backend::DispatchDevice::Cube(card)) = (kind, device.as_dispatch())
             // A card that cannot be opened says so where it is first used.
@@ -39,6 +39,14 @@ impl Kind {
             return Self::CudaWithoutNccl;
         }
         kind
+    }
+
+    /// As `of`, but it takes every CUDA card to have NCCL.
+    pub(super) fn printed(device: &Device) -> Self {
+        Self::named(&format!(
+            "{:?}",
+            device.clone().without_autodiff().as_dispatch()
+        ))
     }
 
     fn named(name: &str) -> Self {

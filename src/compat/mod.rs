@@ -7,6 +7,7 @@
 mod bool_storage;
 mod device_kind;
 mod elementwise;
+mod erased_failure;
 mod flex_identity;
 mod gradient_hook;
 mod graph;
@@ -31,6 +32,7 @@ mod wide_lookups;
 pub(crate) use bool_storage::needs_bool_conversion;
 pub(crate) use device_kind::{Kind, host};
 pub(crate) use elementwise::{is_elementwise, trial_steps};
+pub(crate) use erased_failure::{cat, failing_with, witness};
 pub(crate) use flex_identity::share_memory;
 pub(crate) use gradient_hook::{Event, Listener};
 pub(crate) use isolate::isolate;
@@ -57,12 +59,24 @@ pub(crate) use wide_lookups::WideLookups;
 mod tests {
     #[test]
     fn burn_is_the_version_that_these_workarounds_were_checked_against() {
-        let lock = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.lock"));
-        assert!(
-            lock.unwrap()
-                .contains("name = \"burn\"\nversion = \"0.22.1\""),
-            "check each file here that has no test, transport/, remote/ and runtime/shared_graph.rs \
-             against the new burn; remove what it has fixed"
-        );
+        let lock =
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.lock")).unwrap();
+        // The sources of CubeCL 0.11.3 and 0.11.4 are the same.
+        let cubecl = ["0.11.3", "0.11.4"].as_slice();
+        for (name, versions) in [
+            ("burn", &["0.22.1"][..]),
+            ("cubecl-cuda", cubecl),
+            ("cubecl-server", cubecl),
+            ("cubecl-runtime", cubecl),
+        ] {
+            assert!(
+                versions
+                    .iter()
+                    .any(|version| lock
+                        .contains(&format!("name = \"{name}\"\nversion = \"{version}\""))),
+                "check each file here that has no test, transport/, remote/ and runtime/shared_graph.rs \
+                 against the new {name}; remove what it has fixed"
+            );
+        }
     }
 }

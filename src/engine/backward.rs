@@ -9,9 +9,9 @@ use burn::tensor::{DType, Tensor};
 
 use super::denominators::{Count, Tally};
 use super::loss::{Loss, Term, check_single};
-use super::overlap::{Contribution, GradientHook};
+use super::overlap::{Contribution, GradientHook, warn_of_no_overlap};
 use crate::batch::{Gather, Shard};
-use crate::compat::{Probes, Watermark, WideLookups};
+use crate::compat::{Kind, Probes, Watermark, WideLookups, cat};
 use crate::error::Error;
 use crate::params::collect_gradients;
 use crate::runtime::{Graphs, Member, Topic};
@@ -287,6 +287,12 @@ impl<'a, M: Module> Backward<'a, M> {
         }
         // A backward pass that waits for others must not be held up by a hook, nor exchange beside the reducer.
         let early = early.filter(|_| self.member.last_result().is_none());
+        if self.own.hook.is_some() && self.member.last_result().is_some() {
+            warn_of_no_overlap(
+                &self.member.rendezvous.transport,
+                "the replicas wait for each other in the backward pass",
+            );
+        }
         let listener = (self.last_hook().zip(early)).map(|(hook, (weight, counts))| {
             hook.listen(self.net, (&self.own.sums, weight), self.counts(counts))
         });
@@ -328,16 +334,17 @@ impl<'a, M: Module> Backward<'a, M> {
         } else {
             DType::F32
         };
-        let mut values: Vec<_> =
+        let values: Vec<_> =
             (values.into_iter().map(|v| cast(v.without_autodiff(), wide))).collect();
-        let values = match values.len() {
-            1 => values.remove(0),
-            _ => Tensor::cat(values, 0),
-        };
-        let transport = &self.member.rendezvous.transport;
-        let losses = transport.read_from(values, &self.member.endpoint)?;
+        let values = cat(values);
+        let (transport, own) = (&self.member.rendezvous.transport, &self.member.endpoint);
+        let mut losses = Vec::new();
+        match own.kind {
+            Kind::Cuda => self.own.unread.push(values),
+            _ => losses.extend(transport.read_from(values, own)?.iter::<f64>()),
+        }
         self.own.tallies.push(Tally {
-            losses: losses.iter().collect(),
+            losses,
             counts,
             divided_by: divided_by.to_vec(),
             has_gradients,

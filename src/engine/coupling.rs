@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::loss::ClosureId;
 use super::plan::Spread;
 use crate::batch::{Measure, Scatter, duplicate};
+use crate::compat::cat;
 use crate::error::Error;
 use crate::params::{Layer, Layout, Values, places, read_state};
 use crate::runtime::Member;
@@ -226,7 +227,7 @@ impl Changes {
             let numbers = member
                 .rendezvous
                 .transport
-                .read_from(Tensor::cat(numbers, 0), &member.endpoint)?;
+                .read_from(cat(numbers), &member.endpoint)?;
             let numbers = Vec::from_iter(numbers.iter::<f64>());
             let each = state
                 .iter()

@@ -49,7 +49,7 @@ impl Count {
 /// The loss of one piece, term by term.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Tally {
-    pub(super) losses: Vec<f64>,
+    pub(crate) losses: Vec<f64>,
     pub(super) counts: Vec<Count>,
     /// The denominators that its backward pass went by, if it had several terms.
     pub(super) divided_by: Vec<f64>,

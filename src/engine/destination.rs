@@ -16,7 +16,7 @@ pub(crate) trait Destination: Send {
     fn reduce(&mut self, sums: RankedSums) -> Result<(), Error>;
 
     /// Goes on with what it has been given, while the backward pass still runs.
-    fn work_ahead(&mut self) -> Result<(), Error> {
+    fn work_ahead(&mut self, _is_last: bool) -> Result<(), Error> {
         Ok(())
     }
 
@@ -35,11 +35,9 @@ pub(crate) struct AtHome<'a> {
 
 impl<'a> AtHome<'a> {
     pub(crate) fn new(executor: Executor<'a>, entries: &'a [Entry], call: &'a Call) -> Self {
-        let across = (!call.is_alone()).then(|| Across {
-            call,
-            division: Arc::new(Division::new(entries, call.size(), |_| true)),
-            executor,
-            entries,
+        let across = (!call.is_alone()).then(|| {
+            let division = Division::new(entries, call.size(), |_| true);
+            Across::new(call, Arc::new(division), executor, entries)
         });
         Self {
             executor,

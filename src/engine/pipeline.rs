@@ -21,12 +21,12 @@ use super::agreement::Agreement;
 use super::backward::{Backward, Denominators, Objective, Rules};
 use super::denominators::{Tally, Total};
 use super::destination::Destination;
-use super::overlap::{Background, Contribution, Reducer};
+use super::overlap::{Background, Contribution, Reducer, warn_of_no_overlap};
 use super::replica::Replica;
 use super::transaction::{Job, PerReplica, Transaction};
 use crate::batch::{Shard, Tracking};
 use crate::collective::Sums;
-use crate::compat::Watermark;
+use crate::compat::{Kind, Watermark};
 use crate::error::Error;
 use crate::params::Values;
 use crate::report::Stage;
@@ -49,9 +49,9 @@ impl<'p> Pipeline<'p> {
         agreement: &'p Agreement,
     ) -> Result<Self, Error> {
         let (transport, processes) = (&engine.mesh.transport, agreement.call.size());
-        let background = match engine.overlap.as_ref().zip(agreement.closure) {
-            Some((overlap, closure)) => {
-                overlap.background((closure, processes), &placement, transport)?
+        let background = match &engine.overlap {
+            Some(overlap) => {
+                overlap.background((agreement.closure, processes), &placement, transport)?
             }
             None => None,
         };
@@ -162,8 +162,8 @@ impl Accumulator<'_> {
         let replicas = Vec::from_iter(jobs.iter().map(|(replica, _)| *replica));
         let on_replica = |replica: &Replica<'_>, (job, mut own): (J, Contribution)| {
             let result = work(replica, job, &mut own)?;
-            // A peer would wait for ever for sums whose computation has failed.
-            if placement.topology.ranks.len() > 1 {
+            // A peer would wait for ever for sums whose computation has failed. Those of a CUDA card are checked as they leave.
+            if placement.topology.ranks.len() > 1 && replica.member.endpoint.kind != Kind::Cuda {
                 let sums = mesh
                     .transport
                     .compute(&replica.member.endpoint, || Ok(own.sums));
@@ -216,7 +216,17 @@ impl Accumulator<'_> {
             .beside((replicas, all), make)?,
             _ => (make(all)?, false),
         };
-        for (&replica, own) in replicas.iter().zip(all) {
+        if self.pipeline.background.is_some() && is_last && !may_overlap {
+            warn_of_no_overlap(
+                &engine.mesh.transport,
+                "the last batch of an update has no rows for some replica",
+            );
+        }
+        for (&replica, mut own) in replicas.iter().zip(all) {
+            own.read_losses(
+                &engine.mesh.transport,
+                placement.topology.endpoint_of(replica),
+            )?;
             self.sums.insert(replica, own.sums);
             self.tallies.extend(own.tallies);
             self.has_frozen |= own.has_frozen;

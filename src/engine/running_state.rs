@@ -5,9 +5,9 @@
 //! which is right for a moving average alone. So `coupling.rs` lets that happen only if the user has accepted it.
 
 use burn::module::Module;
-use burn::tensor::{DType, Shape, Tensor, TensorData};
+use burn::tensor::{DType, Shape, TensorData};
 
-use crate::compat::{host, share_memory};
+use crate::compat::{cat, host, share_memory};
 use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::group::Call;
@@ -35,7 +35,7 @@ impl Packed {
             false => DType::F32,
         };
         let parts = state.into_iter().map(|(_, t)| cast(t.into_flat(), wide));
-        let values = Tensor::cat(parts.collect(), 0);
+        let values = cat(parts.collect());
         Self { forms, values }
     }
 

@@ -1,7 +1,6 @@
 //! The L2 norm of all gradients together, and clipping by it.
 
-use burn::tensor::Tensor;
-
+use crate::compat::cat;
 use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::tensor::{Flat, cast};
@@ -60,7 +59,7 @@ pub(super) fn squares(
     };
     let read = |scale: &dyn Fn(Flat) -> Flat| {
         let squares = counted().map(|grad| cast(scale(grad.clone()).square().sum(), widest));
-        let squares = transport.read_from(Tensor::cat(squares.collect(), 0), own)?;
+        let squares = transport.read_from(cat(squares.collect()), own)?;
         Ok::<Vec<f64>, Error>(squares.iter().collect())
     };
     let mut squares = read(&|grad| grad)?;

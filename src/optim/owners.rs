@@ -7,6 +7,7 @@ use burn::tensor::DType;
 
 use super::parts::{Part, by_parameter};
 use crate::collective::{Addends, Collective, Owned, RankedSums, Summand};
+use crate::compat::cat;
 use crate::error::Error;
 use crate::params::read;
 use crate::report::Content;
@@ -29,7 +30,7 @@ impl<'a> Owners<'a> {
         }
     }
 
-    fn collective(&self) -> Collective<'_> {
+    pub(super) fn collective(&self) -> Collective<'_> {
         self.executor.into()
     }
 
@@ -78,6 +79,29 @@ impl<'a> Owners<'a> {
         all: &[Option<Flat>],
         content: Content,
     ) -> Result<Vec<AnyTensor>, Error> {
+        self.collective()
+            .scatter(self.owned(self.cut(all)), content)
+    }
+
+    /// As `scatter`, for gradients that are at their `ports`.
+    pub(super) fn scatter_from(
+        &self,
+        ports: &[usize],
+        all: &[Option<Flat>],
+    ) -> Result<Vec<AnyTensor>, Error> {
+        if !self.collective().is_on_cards() {
+            return self.scatter(all, Content::Gradients);
+        }
+        let each = self.cut(all).into_iter().zip(&self.parts);
+        let each =
+            each.map(|(grad, part)| (Owned::new(grad, ports[part.of.entry]), Some(part.rank)));
+        Ok(self
+            .collective()
+            .copy_on_cards(each.collect(), Content::Gradients)?
+            .concat())
+    }
+
+    fn cut(&self, all: &[Option<Flat>]) -> Vec<AnyTensor> {
         let cut = |part: &&Part| {
             let tensor =
                 AnyTensor::from(all[part.of.entry].clone().expect("each part has a tensor"));
@@ -86,8 +110,7 @@ impl<'a> Owners<'a> {
                 false => tensor.slice(part.range.clone()),
             }
         };
-        let parts = self.owned(self.parts.iter().map(cut).collect());
-        self.collective().scatter(parts, content)
+        self.parts.iter().map(cut).collect()
     }
 
     /// Brings the replicas' sums to the owners. They travel as `dtype`, or else in their parameters' types.
@@ -96,13 +119,34 @@ impl<'a> Owners<'a> {
         sums: RankedSums,
         dtype: Option<DType>,
     ) -> Result<Vec<Addends>, Error> {
-        let summands = Vec::from_iter(self.parts.iter().map(|part| Summand {
+        crate::collective::reduce(self.executor, sums, &self.summands(dtype), wide)
+    }
+
+    /// As `reduce`, on CUDA cards, together with an `all_gather` of the new `values` of `others`.
+    pub(super) fn reduce_and_all_gather(
+        &self,
+        (sums, dtype): (RankedSums, Option<DType>),
+        others: &Self,
+        values: Vec<AnyTensor>,
+    ) -> Result<(Vec<Addends>, Vec<Updated>), Error> {
+        let (totals, copies) = self.collective().reduce_and_all_gather(
+            sums,
+            &self.summands(dtype),
+            others.owned(values),
+        )?;
+        Ok((
+            totals.into_iter().map(Addends::from).collect(),
+            others.join(copies),
+        ))
+    }
+
+    fn summands(&self, dtype: Option<DType>) -> Vec<Summand> {
+        Vec::from_iter(self.parts.iter().map(|part| Summand {
             entry: part.of.entry,
             range: part.range.clone(),
             dtype: dtype.unwrap_or(part.of.dtype),
             owner: part.rank,
-        }));
-        crate::collective::reduce(self.executor, sums, &summands, wide)
+        }))
     }
 
     /// Takes the parts' new values to every rank.
@@ -121,13 +165,35 @@ impl<'a> Owners<'a> {
         Ok(self.join(values.into_iter().map(|value| vec![value]).collect()))
     }
 
+    /// Takes the parts' new values to their `ports`.
+    pub(super) fn gather_to(
+        &self,
+        ports: &[usize],
+        values: Vec<AnyTensor>,
+    ) -> Result<Vec<Updated>, Error> {
+        if !self.collective().is_on_cards() {
+            return self.gather(values);
+        }
+        let targets = self.parts.iter().map(|part| Some(ports[part.of.entry]));
+        let each = self.owned(values).into_iter().zip(targets);
+        Ok(self.join(
+            self.collective()
+                .copy_on_cards(each.collect(), Content::Weights)?,
+        ))
+    }
+
     /// Makes spans from the copies of each part.
     fn join(&self, copies: Vec<Vec<AnyTensor>>) -> Vec<Updated> {
         let mut copies = copies.into_iter();
         let join = |parts: &[&Part]| {
             let mut own = Vec::from_iter(copies.by_ref().take(parts.len()));
-            let on =
-                |rank: usize| AnyTensor::cat(own.iter().map(|all| all[rank].clone()).collect());
+            let on = |rank: usize| {
+                cat(own
+                    .iter()
+                    .map(|all| all[rank].clone().into_flat())
+                    .collect())
+                .into()
+            };
             let copies = match own.len() {
                 1 => own.remove(0),
                 _ => (0..own[0].len()).map(on).collect(),

@@ -43,11 +43,13 @@ impl<'a> Executor<'a> {
         }
         let work = |replica, items| {
             let own = self.topology.endpoint_of(replica);
-            let results = self
-                .mesh
-                .transport
-                .compute(own, || work(own, items))
-                .wait()?;
+            let transport = &self.mesh.transport;
+            // The background of cards is one stream, and whatever takes a result off its card checks it.
+            let results = match self.is_background && transport.has_all_reduce(&self.topology.ranks)
+            {
+                true => work(own, items)?,
+                false => transport.compute(own, || work(own, items)).wait()?,
+            };
             Ok((replica, results.into_iter()))
         };
         let mut results = BTreeMap::from_iter(match self.is_background {

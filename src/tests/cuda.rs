@@ -1,19 +1,32 @@
 //! CUDA's rules, which the fake driver holds every run to.
 
+use std::time::Duration;
+
+use burn::optim::{SgdConfig, momentum::MomentumConfig};
+use burn::tensor::{DType, FloatDType, StreamId};
+
 use super::*;
+use crate::devices::Endpoint;
+use crate::tensor::Flat;
+use crate::transport::Driver;
+use crate::{Trainer, TrainerConfig, Update, autocast};
 
 #[test]
 fn every_path_keeps_the_rules_on_two_to_eight_cards() {
     for cards in 2..=8 {
         check_training(&DataParallelConfig::new(), devices(Kind::Cuda, cards));
         let fake = check_training(&ring(), devices(Kind::Cuda, cards));
-        // The links of one ring, and those from the home.
-        let pairs = &fake.world.lock().pairs;
-        assert!(
-            pairs.iter().all(|&[a, b]| a == 1 || b == a + 1),
-            "{pairs:?}"
-        );
+        assert!(count(&take_calls(&fake))[0] > 0);
     }
+}
+
+/// The all-reduces and the reads.
+fn count(calls: &[Call]) -> [usize; 2] {
+    let of = |is: fn(&&Call) -> bool| calls.iter().filter(is).count();
+    [
+        of(|call| matches!(call, Call::AllReduce { .. })),
+        of(|call| matches!(call, Call::Read { .. })),
+    ]
 }
 
 #[test]
@@ -24,13 +37,7 @@ fn replicas_that_share_a_card_hand_their_work_over() {
 }
 
 #[test]
-fn cards_in_different_pairs_transfer_at_the_same_time() {
-    let fake = check_training(&ring(), devices(Kind::Cuda, 8));
-    assert!(fake.world.lock().most_in_flight >= 3);
-}
-
-#[test]
-fn threads_that_share_the_cards_agree_on_the_order_of_transfers() {
+fn threads_that_share_the_cards_agree_on_the_order_of_all_reduces() {
     let (model, fake) = wrap(&ring(), linear(WIDTH, WIDTH, 0), devices(Kind::Cuda, 3));
     let step = || {
         model.par_backward(pattern([3, WIDTH], 0), |net, x| {
@@ -46,20 +53,13 @@ fn threads_that_share_the_cards_agree_on_the_order_of_transfers() {
 }
 
 #[test]
-fn types_that_nccl_refuses_still_travel() {
-    let (model, fake) = wrap(&ring(), linear(1, 1, 0).valid(), devices(Kind::Cuda, 3));
-    for dtype in [burn::tensor::DType::I16, burn::tensor::DType::U16] {
-        let ids = Tensor::<1, Int>::from_data([1, 2, 3], (&Device::flex(), dtype));
-        let output = model.par_run(ids.clone(), |_, ids| ids).unwrap();
-        assert_eq!(output.into_data(), ids.into_data());
-    }
-    fake.assert_sound();
-}
-
-#[test]
 fn without_nccl_the_report_says_so_with_the_cure() {
     for (kind, warnings) in [(Kind::Cuda, 0), (Kind::CudaWithoutNccl, 1)] {
-        let (model, fake) = wrap(&ring().with_report(true), Net::new(), devices(kind, 3));
+        let (model, fake) = wrap(
+            &ring().with_report(true).with_overlap(false),
+            Net::new(),
+            devices(kind, 3),
+        );
         gradients(&model, &fake, Path::Separate).unwrap();
         let report = model.take_report().unwrap();
         assert_eq!(report.warnings.len(), warnings);
@@ -67,43 +67,178 @@ fn without_nccl_the_report_says_so_with_the_cure() {
     }
 }
 
-/// The reads of a second step, in which no weights are left over to send or to compare.
-fn reads_per_step(cards: usize) -> (usize, usize) {
-    let (mut model, fake) = wrap(&ring(), linear(WIDTH, WIDTH, 0), devices(Kind::Cuda, cards));
-    for _ in 0..2 {
-        take_calls(&fake);
-        let step = model.par_backward(pattern([8, WIDTH], 0), |net, x| {
-            Loss::mean(net.forward(x).mean())
-        });
-        model = AdamConfig::new()
-            .init()
-            .step(0.1, model, step.unwrap().grads);
-    }
-    let calls = take_calls(&fake);
-    assert!(
-        calls
-            .iter()
-            .all(|call| matches!(call, Call::Copy { .. } | Call::Read { bytes: 4, .. }))
-    );
-    let transfers = calls
+const WIDE: usize = 32;
+
+fn layers() -> Vec<Linear> {
+    (0..8).map(|seed| linear(WIDE, WIDE, seed)).collect()
+}
+
+fn loss(layers: &[Linear], x: Tensor<2>) -> Tensor<1> {
+    let y = layers
         .iter()
-        .filter(|call| matches!(call, Call::Copy { .. }))
-        .count();
-    (calls.len() - transfers, transfers)
+        .fold(autocast(x), |x, layer| (layer.forward(x) * 0.3).tanh());
+    (y.cast(DType::F32) - 0.5).square().mean()
+}
+
+/// A bucket per layer.
+fn buckets() -> DataParallelConfig {
+    DataParallelConfig::new().with_bucket_bytes(4 * WIDE * WIDE)
+}
+
+fn step(trainer: &mut Trainer<Vec<Linear>>, fake: &Fake, scale: f32) -> Update {
+    let update = trainer.step(0.5, pattern([17, WIDE], 3), |net, x| {
+        fake.compute();
+        Loss::mean(loss(net, x) * scale)
+    });
+    update.unwrap()
 }
 
 #[test]
-fn the_host_reads_only_the_loss_and_the_fences() {
-    // The loss, and the check that the gradients were computed.
-    assert_eq!(reads_per_step(1), (2, 0));
-    for cards in [2, 4, 8] {
-        // Per card, the loss and its gradients' check, and a hand-over of the new weights. Per
-        // transfer, at most its source, and its target before and after.
-        let (reads, transfers) = reads_per_step(cards);
-        assert_eq!(transfers, 3 * (cards - 1));
-        assert!(
-            reads <= 3 * cards + 3 * transfers,
-            "{reads} reads on {cards} cards"
-        );
+fn a_step_of_eight_buckets_on_eight_cards_waits_little_and_never_in_a_replica() {
+    for config in [
+        TrainerConfig::new(),
+        TrainerConfig::new().with_compute_dtype(FloatDType::BF16),
+    ] {
+        let (model, fake) = wrap(&buckets(), layers(), devices(Kind::Cuda, 8));
+        let mut trainer = config.init(model, AdamConfig::new().init()).unwrap();
+        (0..2).for_each(|_| drop(step(&mut trainer, &fake, 1.0)));
+        take_calls(&fake);
+        let probes = fake.world.lock().probes;
+        step(&mut trainer, &fake, 1.0);
+        let [all_reduces, reads] = count(&take_calls(&fake));
+        // At a barrier, each card is probed.
+        let barriers = (fake.world.lock().probes - probes).div_ceil(8);
+        println!("{all_reduces} all-reduces, {reads} reads, {barriers} barriers");
+        assert!((9..=16).contains(&all_reduces) && reads <= 100 && barriers <= 4);
+        assert_eq!(fake.world.lock().reads_by_replicas, 0);
+        fake.assert_sound();
     }
+}
+
+#[test]
+fn work_ahead_is_dropped_when_an_update_is_clipped_or_skipped() {
+    let run = |replicas| {
+        let (model, fake) = wrap(&buckets(), layers(), replicas);
+        let sgd = SgdConfig::new()
+            .with_momentum(Some(MomentumConfig::new()))
+            .init();
+        let mut trainer = TrainerConfig::new()
+            .with_clip_norm(0.1)
+            .init(model, sgd)
+            .unwrap();
+        let norms = [0.01, 0.01, 0.01, 50.0, 0.01, 0.01, f32::NAN, 0.01]
+            .map(|scale| step(&mut trainer, &fake, scale).grad_norm);
+        assert!(
+            norms[2] < 0.1 && norms[3] > 0.1 && trainer.steps() == 7,
+            "{norms:?}"
+        );
+        fake.assert_sound();
+        state(trainer.model())
+    };
+    assert_close(&run(devices(Kind::Cuda, 3)), &run(devices(Kind::Cpu, 1)));
+}
+
+#[test]
+fn the_background_never_has_the_callers_stream() {
+    let (model, fake) = wrap(&buckets(), layers()[..2].to_vec(), devices(Kind::Cuda, 2));
+    for value in 1 << 20..(1 << 20) + 129 {
+        let step = || model.par_backward(pattern([2, WIDE], 0), |net, x| Loss::mean(loss(net, x)));
+        StreamId { value }.executes(step).unwrap();
+    }
+    assert!(count(&take_calls(&fake))[0] > 2 * 128);
+    fake.assert_sound();
+}
+
+#[test]
+fn a_copy_by_all_reduce_keeps_every_bit() {
+    let odd = [-0.0, 0.0, f32::INFINITY, 1e-45, f32::MAX];
+    let weight = Param::from_tensor(Tensor::<1>::from_floats(odd, &Device::flex()));
+    let (model, fake) = wrap(&ring().with_bucket_bytes(4), weight, devices(Kind::Cuda, 3));
+    let bits = model
+        .par_each(|weight, _, _| Vec::from_iter(weight.val().into_data().iter().map(f32::to_bits)));
+    assert_eq!(bits.unwrap(), [odd.map(f32::to_bits); 3]);
+    assert_eq!(count(&take_calls(&fake))[0], 1);
+}
+
+#[test]
+fn the_report_says_what_keeps_overlap_off() {
+    let says = |config: DataParallelConfig, replicas, cause: &str| {
+        let (model, fake) = wrap(&config.with_report(true), layers(), replicas);
+        model
+            .par_backward(pattern([17, WIDE], 0), |net, x| Loss::mean(loss(net, x)))
+            .unwrap();
+        fake.assert_sound();
+        let mut warnings = model.take_report().unwrap().warnings;
+        warnings.retain(|warning| warning.contains("without overlap"));
+        assert!(
+            warnings.len() == usize::from(!cause.is_empty()) && warnings.concat().contains(cause),
+            "{warnings:?}"
+        );
+    };
+    says(buckets(), devices(Kind::Cuda, 17), "");
+    says(buckets().with_overlap(false), devices(Kind::Wgpu, 2), "");
+    says(buckets(), devices(Kind::Wgpu, 2), "it needs workers");
+    says(buckets(), devices(Kind::Remote, 17), "more than 16");
+    says(
+        buckets(),
+        vec![(1, Kind::Remote), (2, Kind::Remote)],
+        "on a worker",
+    );
+    says(
+        buckets().with_adaptive_shares(true),
+        devices(Kind::Cuda, 2),
+        "adaptive shares",
+    );
+    let (model, fake) = wrap(
+        &ring().with_report(true),
+        Net::new(),
+        devices(Kind::Cuda, 2),
+    );
+    gradients(&model, &fake, Path::Separate).unwrap();
+    assert!(model.take_report().unwrap().warnings[0].contains("`SyncBatchNorm`"));
+}
+
+#[test]
+fn each_rule_fails_an_engine_that_breaks_it() {
+    let breaks = |rule: &str, wrong: fn(&Fake, &[Endpoint])| {
+        let fake = Fake::new(devices(Kind::Cuda, 2));
+        fake.world.lock().patience = Some(Duration::from_millis(1));
+        wrong(&fake, &fake.open(&[]));
+        let breaches = fake.take_breaches();
+        assert!(
+            breaches.iter().any(|breach| breach.contains(rule)),
+            "{breaches:?}"
+        );
+    };
+    fn ones() -> Flat {
+        Flat::ones([2], &Device::flex()) * 1.0
+    }
+    fn issue(fake: &Fake, cards: &[Endpoint], at: usize, buffer: Flat) {
+        fake.all_reduce(vec![buffer], &cards[at], cards);
+    }
+    breaks("waits for ever", |fake, cards| {
+        (0..2).for_each(|at| issue(fake, cards, at, ones()))
+    });
+    breaks("may have failed", |fake, cards| {
+        fake.expect_transfer(&cards[0], &cards[1]);
+        issue(fake, cards, 0, ones());
+    });
+    breaks("shared buffer", |fake, cards| {
+        [ones()]
+            .iter()
+            .for_each(|kept| issue(fake, cards, 0, kept.clone()))
+    });
+    breaks("different orders", |fake, cards| {
+        (0..2).for_each(|at| StreamId::allocate().executes(|| issue(fake, cards, at, ones())))
+    });
+    breaks("stream of a backward pass", |fake, cards| {
+        let (packed, value) = (
+            fake.pack(vec![ones()], &cards[0]),
+            StreamId::current().value + 128,
+        );
+        StreamId { value }.executes(|| issue(fake, cards, 0, packed));
+    });
+    breaks("out of memory", |fake, cards| {
+        drop(fake.copy(ones().into(), &cards[0], &cards[1]))
+    });
 }

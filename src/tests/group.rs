@@ -67,6 +67,13 @@ fn processes_with_any_numbers_of_cards_are_exact_and_one_that_is_full_is_named()
                 }
                 assert_close(&state(trainer.model()), &state(&bare));
             }
+            let has_sent =
+                |card| {
+                    fake.world.lock().calls.iter().any(
+                        |call| matches!(*call, Call::Read { from, bytes: 1000.. } if from == card),
+                    )
+                };
+            assert!(kind != Kind::Cuda || (1..=1 + group.rank()).all(has_sent));
             fake.assert_sound();
         });
     }

@@ -231,11 +231,7 @@ fn a_tensor_that_is_cut_across_chunks_is_exact() {
             &model.named_gradients(&step.grads).unwrap(),
             &bare.named_gradients(&oracle).unwrap(),
         );
-        let sizes = take_calls(&fake).into_iter().map(|call| match call {
-            Call::Copy { bytes, .. } | Call::Upload { bytes, .. } | Call::Read { bytes, .. } => {
-                bytes
-            }
-        });
+        let sizes = take_calls(&fake).into_iter().map(Call::bytes);
         assert_eq!(sizes.max(), Some(32 << 10));
         fake.assert_sound();
     }

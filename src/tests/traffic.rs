@@ -22,8 +22,8 @@ fn a_small_payload_goes_straight_to_each_rank_and_a_large_one_from_rank_to_rank(
     assert!(copies(Kind::Remote, 1).eq([(1, 2), (1, 3), (1, 4)]));
     // Among workers, the holders of a chunk double in each round.
     assert!(copies(Kind::Remote, 256).eq([(1, 2), (2, 4), (1, 3)]));
-    // Cards keep to their ring.
-    assert!(copies(Kind::Cuda, 8192).all(|(from, to)| to == from + 1));
+    // Cards under LibTorch keep to their ring.
+    assert!(copies(Kind::TorchGpu, 8192).all(|(from, to)| to == from + 1));
 }
 
 #[test]
@@ -63,11 +63,7 @@ fn no_message_to_or_from_a_worker_is_over_the_limit() {
     ));
     assert_close(&named(GradientsParams::from_grads(joined, &model)), &oracle);
     assert_close(&named(separate.unwrap().grads), &oracle);
-    for call in take_calls(&fake) {
-        let (Call::Copy { bytes, .. } | Call::Upload { bytes, .. } | Call::Read { bytes, .. }) =
-            call;
-        assert!(bytes <= 100);
-    }
+    assert!(take_calls(&fake).iter().all(|call| call.bytes() <= 100));
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn in_bf16_distinct_devices_keep_their_rules_and_agree_with_the_cores_of_one() {
 #[test]
 fn bf16_moves_under_six_tenths_of_the_bytes_on_eight_devices() {
     let bytes = |config: TrainerConfig| {
-        let replicas = devices(Kind::Cuda, 8);
+        let replicas = devices(Kind::TorchGpu, 8);
         let wrapper = DataParallelConfig::new().with_bucket_bytes(32 << 10);
         let (mut trainer, fake) = start((&wrapper, &config), 16_384, replicas);
         step(&mut trainer, &fake).unwrap();
@@ -103,7 +103,7 @@ fn bf16_moves_under_six_tenths_of_the_bytes_on_eight_devices() {
         step(&mut trainer, &fake).unwrap();
         let bytes = take_calls(&fake).into_iter().map(|call| match call {
             Call::Copy { bytes, .. } | Call::Upload { bytes, .. } => bytes,
-            Call::Read { .. } => 0,
+            _ => 0,
         });
         bytes.sum::<usize>() as f64
     };

@@ -18,7 +18,6 @@ pub(crate) struct Flight<'a> {
 impl<'a> Flight<'a> {
     /// Issues all that can be issued without a worker's answer. Fetches are left to the network.
     pub(crate) fn start(transport: &'a Transport, mut hops: Vec<Hop>) -> Result<Self, Error> {
-        nccl::exchange(transport, &mut hops)?;
         for hop in hops.iter_mut().filter(|hop| hop.takes(Path::Detour)) {
             hop.arrived = Some(by_detour(transport, hop)?);
         }

@@ -21,7 +21,7 @@ pub(crate) struct Links {
     pub(crate) round_bytes: usize,
     /// Whether some pair of neighbours after the home reach each other without the host.
     pub(crate) join_neighbours: bool,
-    /// Whether any rank can send to any other at no further cost. Each pair of cards would need a communicator.
+    /// Whether any rank can send to any other at no further cost.
     pub(crate) join_all: bool,
 }
 
@@ -50,13 +50,25 @@ impl Transport {
         })
     }
 
-    /// The fewest bytes per rank that are worth sending during a backward pass, if these ranks can do that.
+    /// The fewest bytes per rank that are worth sending during a backward pass, unless all ranks share the host's memory.
     pub(crate) fn least_worth_hiding(&self, ranks: &[Endpoint]) -> Option<usize> {
-        let has = |kind| ranks[1..].iter().any(|rank| rank.kind == kind);
+        match ranks {
+            [_] => None,
+            _ if ranks.iter().any(|rank| rank.kind == Kind::Remote) => Some(NETWORK_HIDDEN),
+            _ => ranks
+                .iter()
+                .any(|rank| !rank.kind.is_cpu())
+                .then_some(BUS_HIDDEN),
+        }
+    }
+
+    /// What keeps these ranks from sending during a backward pass.
+    pub(crate) fn obstacle_to_overlap(&self, ranks: &[Endpoint]) -> Option<&'static str> {
+        let is_able = |rank: &Endpoint| matches!(rank.kind, Kind::Remote | Kind::Cuda);
         match ranks[0].kind {
-            Kind::Remote => None,
-            _ if has(Kind::Remote) => Some(NETWORK_HIDDEN),
-            _ => has(Kind::Cuda).then_some(BUS_HIDDEN),
+            Kind::Remote => Some("the model's own device is on a worker"),
+            _ if ranks[1..].iter().any(is_able) => None,
+            _ => Some("it needs workers, CUDA cards with NCCL, or a group"),
         }
     }
 

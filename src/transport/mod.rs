@@ -12,7 +12,8 @@
 //! | `path` | the ways from one device to another |
 //! | `read` | reading and probing, and what kind of fault a failure is |
 //! | `work` | the handle, and the rules of streams |
-//! | `flight`, `nccl` | taking tensors along their paths |
+//! | `flight` | taking tensors along their paths |
+//! | `nccl` | the all-reduce among CUDA cards |
 //! | `send` | the transfers that callers ask for |
 //! | `links` | what the collectives need to know of the devices |
 //! | `int_types` | ints between back ends |
@@ -38,6 +39,7 @@ use burn::tensor::Device;
 pub(crate) use driver::Pending;
 pub(crate) use driver::{BurnDriver, Driver};
 pub(crate) use int_types::{convert_ints, default_int};
+pub(crate) use nccl::{ALIGNMENT, Term};
 pub(crate) use path::{Hop, Landing, Path};
 pub(crate) use send::Transfer;
 #[cfg(feature = "flex")]
@@ -53,6 +55,8 @@ use crate::tensor::AnyTensor;
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub(crate) const DEFAULT_CHUNK_BYTES: usize = 16 << 20;
+/// NCCL makes its own chunks. This keeps a buffer within what a kernel can index.
+const DEFAULT_ALL_REDUCE_BYTES: usize = 1 << 30;
 
 /// How one wrapper's transfers are made.
 #[derive(Debug)]
@@ -62,6 +66,7 @@ pub(crate) struct Transport {
     known: Vec<Endpoint>,
     pub(crate) timeout: Duration,
     pub(crate) chunk_bytes: usize,
+    pub(crate) all_reduce_bytes: usize,
     pub(crate) meter: Meter,
     watchdog: Option<Arc<dyn Watchdog>>,
 }
@@ -128,6 +133,7 @@ impl Transport {
             known: distinct(replicas).into_iter().cloned().collect(),
             timeout,
             chunk_bytes: DEFAULT_CHUNK_BYTES,
+            all_reduce_bytes: DEFAULT_ALL_REDUCE_BYTES,
             meter: Meter::default(),
             watchdog: None,
         };

@@ -1,7 +1,5 @@
 //! The ways in which a tensor gets from one device to another.
 
-use burn::tensor::DType;
-
 use crate::compat::{Kind, host, needs_bool_conversion};
 use crate::devices::Endpoint;
 use crate::error::Error;
@@ -13,8 +11,6 @@ pub(crate) enum Path {
     Direct,
     /// The tensor is read into host memory, with a deadline, and uploaded from there.
     Host,
-    /// One CUDA card sends it to another.
-    Nccl,
     /// One worker fetches it from another.
     Fetch,
     /// burn moves it by way of the CPU. This is for tracked tensors, whose gradients burn sends
@@ -27,7 +23,7 @@ impl Path {
     pub(crate) fn between(source: &Endpoint, target: &Endpoint) -> Self {
         match (source.kind, target.kind) {
             (from, to) if from.is_cpu() || (from.is_torch() && to.is_torch()) => Self::Direct,
-            (Kind::Cuda, Kind::Cuda) => Self::Nccl,
+
             _ if source.main() == target.main() => Self::Direct,
             (Kind::Remote, Kind::Remote) => Self::Fetch,
             _ => Self::Host,
@@ -41,7 +37,8 @@ impl Path {
     ///
     /// If the direct way could give wrong values, and there is no CPU back end to go through.
     pub(crate) fn detour(source: &Endpoint, target: &Endpoint) -> Result<Option<Endpoint>, Error> {
-        if source == target || !matches!(Self::between(source, target), Self::Nccl | Self::Fetch) {
+        let are_cards = [source.kind, target.kind] == [Kind::Cuda; 2];
+        if source == target || !(are_cards || Self::between(source, target) == Self::Fetch) {
             return Ok(None);
         }
         let host = host().ok_or_else(|| {
@@ -66,12 +63,11 @@ impl Path {
 
     pub(super) fn of(tensor: &AnyTensor, source: &Endpoint, target: &Endpoint) -> Self {
         let dtype = tensor.dtype();
-        let nccl_refuses = matches!(dtype, DType::I16 | DType::U16 | DType::Flex32);
         match Self::between(source, target) {
             _ if needs_bool_conversion(dtype, &target.device) => Self::Host,
             Self::Direct => Self::Direct,
             _ if tensor.is_tracked() || tensor.is_quantized() => Self::Detour,
-            Self::Nccl if nccl_refuses || tensor.len() == 0 => Self::Host,
+
             path => path,
         }
     }

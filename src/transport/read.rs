@@ -1,5 +1,6 @@
 //! Reading from devices with a deadline, and saying what kind of fault it is when that fails.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use burn::tensor::kind::Basic;
@@ -7,7 +8,7 @@ use burn::tensor::{Tensor, TensorData};
 
 use super::Transport;
 use super::driver::{Driver, Pending};
-use crate::compat::Kind;
+use crate::compat::{Kind, cat};
 use crate::devices::{Endpoint, distinct};
 use crate::error::{Error, FaultKind, catch};
 use crate::tensor::{AnyTensor, Flat};
@@ -37,10 +38,8 @@ impl Read<'_> {
 
     /// The data, if it comes in what is left of the timeout.
     fn wait_within(mut self, left: Duration) -> Result<TensorData, Error> {
-        self.wait_for(left)?.ok_or_else(|| {
-            let message = format!("it did not answer within {:?}", self.transport.timeout);
-            self.transport.blame(&self.source, FaultKind::Lost, message)
-        })
+        self.wait_for(left)?
+            .ok_or_else(|| self.transport.silence(&self.source))
     }
 }
 
@@ -67,6 +66,45 @@ impl Transport {
     ) -> Result<TensorData, Error> {
         let source = self.locate_near(&tensor.device(), likely);
         self.start_read(AnyTensor::new(tensor), &source)?.wait()
+    }
+
+    /// Reads each tensor from its device. All are read at once, and those on one GPU as one.
+    pub(crate) fn read_all(
+        &self,
+        tensors: Vec<(Flat, &Endpoint)>,
+    ) -> Result<Vec<TensorData>, Error> {
+        let (mut left, mut reads) = (
+            VecDeque::from_iter(tensors.into_iter().enumerate()),
+            Vec::new(),
+        );
+        while let Some((at, (first, on))) = left.pop_front() {
+            let (dtype, mut places, mut parts) =
+                (first.dtype(), vec![(at, first.dims()[0])], vec![first]);
+            if on.kind.is_cube() && places[0].1 > 0 {
+                left.retain(|(at, (tensor, other))| {
+                    let joins = *other == on && tensor.dtype() == dtype && tensor.dims() != [0];
+                    places.extend(joins.then(|| (*at, tensor.dims()[0])));
+                    parts.extend(joins.then(|| tensor.clone()));
+                    !joins
+                });
+            }
+            let joined = cat(parts);
+            reads.push((places, self.start_read(joined.into(), on)?));
+        }
+        let mut all = BTreeMap::new();
+        for (places, read) in reads {
+            let data = read.wait()?;
+            if let [(at, _)] = places[..] {
+                all.insert(at, data);
+                continue;
+            }
+            let (mut bytes, dtype) = (data.as_bytes(), data.dtype());
+            for (at, len) in places {
+                let own = bytes.split_off(..len * dtype.size()).unwrap_or_default();
+                all.insert(at, TensorData::from_bytes_vec(own.to_vec(), [len], dtype));
+            }
+        }
+        Ok(all.into_values().collect())
     }
 
     /// Reads a tensor of one element, which should be on `likely`.
@@ -177,6 +215,11 @@ impl Transport {
             };
             self.blame(endpoint, kind, message)
         })
+    }
+
+    pub(super) fn silence(&self, endpoint: &Endpoint) -> Error {
+        let message = format!("it did not answer within {:?}", self.timeout);
+        self.blame(endpoint, FaultKind::Lost, message)
     }
 
     fn blame(&self, endpoint: &Endpoint, kind: FaultKind, message: String) -> Error {

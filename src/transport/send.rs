@@ -8,6 +8,7 @@ use super::Transport;
 use super::flight::Flight;
 use super::path::{Hop, Landing, Path};
 use super::work::Work;
+use crate::compat::{Kind, host};
 use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::report::Content;
@@ -63,6 +64,32 @@ impl Transport {
             let land = self.start_round(vec![transfer], content)?;
             Ok(|| Ok(land()?.remove(0).into_tensor(shape)))
         })
+    }
+
+    /// A copy of `tensor` in host memory, and where that is, if its parts would pass through there one by one
+    /// on their way to `targets`.
+    pub(crate) fn read_once<'a, const D: usize, K: Basic>(
+        &self,
+        tensor: &Tensor<D, K>,
+        targets: impl Iterator<Item = &'a Endpoint>,
+    ) -> Result<Option<(Tensor<D, K>, Endpoint)>, Error> {
+        let (source, any) = (
+            self.locate(&tensor.device()),
+            AnyTensor::new(tensor.clone()),
+        );
+        let is_staged = |target: &&Endpoint| {
+            **target != source && Path::of(&any, &source, target) == Path::Host
+        };
+        let host =
+            host().filter(|_| source.kind == Kind::Cuda && targets.filter(is_staged).count() > 1);
+        let read = |host| {
+            Ok((
+                self.send_from(tensor.clone(), &source, &host, None)
+                    .wait()?,
+                host.clone(),
+            ))
+        };
+        host.as_ref().map(Endpoint::new).map(read).transpose()
     }
 
     fn start_round(

@@ -8,7 +8,7 @@
 //! - CubeCL makes a reader wait for the stream that *allocated* a buffer, and not for the one that
 //!   last wrote it. So one thread can read what another's stream has yet to write.
 
-use burn::tensor::{StreamId, Tensor};
+use burn::tensor::StreamId;
 
 use super::Transport;
 use crate::compat::Kind;
@@ -102,17 +102,18 @@ impl Transport {
         &self,
         tensors: impl IntoIterator<Item = (&'a Endpoint, AnyTensor)>,
     ) -> Result<(), Error> {
-        let mut groups: Vec<(&Endpoint, Vec<Flat>)> = Vec::new();
+        // Added up, since `cat` can hide a failure.
+        let mut groups: Vec<(&Endpoint, Flat)> = Vec::new();
         for (endpoint, tensor) in tensors.into_iter().filter(|(on, _)| on.kind.has_streams()) {
             let Some(corner) = self.on_device(endpoint, || Ok(tensor.corner()))? else {
                 continue;
             };
             match groups.iter_mut().find(|(known, _)| *known == endpoint) {
-                Some((_, corners)) => corners.push(corner),
-                None => groups.push((endpoint, vec![corner])),
+                Some((_, sum)) => *sum = self.on_device(endpoint, || Ok(sum.clone() + corner))?,
+                None => groups.push((endpoint, corner)),
             }
         }
-        let read = |(endpoint, corners)| self.start_read(Tensor::cat(corners, 0).into(), endpoint);
+        let read = |(endpoint, sum): (_, Flat)| self.start_read(sum.into(), endpoint);
         let reads: Vec<_> = groups.into_iter().map(read).collect::<Result<_, _>>()?;
         reads.into_iter().try_for_each(|read| read.wait().map(drop))
     }

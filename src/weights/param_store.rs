@@ -11,11 +11,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::module::ParamId;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::Device;
 use parking_lot::Mutex;
 
 use crate::collective::{Collective, Owned};
-use crate::compat::share_memory;
+use crate::compat::{cat, share_memory};
 use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::params::Visited;
@@ -220,7 +220,7 @@ impl ParamStore {
             });
         }
         if !verdicts.is_empty() {
-            let verdicts = transport.read_from(Tensor::cat(verdicts, 0), &ranks[HOME])?;
+            let verdicts = transport.read_from(cat(verdicts), &ranks[HOME])?;
             for (position, verdict) in compared.into_iter().zip(verdicts.iter::<f64>()) {
                 slots[position].take_if(|_| verdict == 0.0);
             }

@@ -19,7 +19,7 @@ use crate::group::ProcessGroup;
 use crate::params::Layout;
 use crate::report::Meter;
 use crate::runtime::{Mesh, ReplicaThreads};
-use crate::transport::{DEFAULT_CHUNK_BYTES, DEFAULT_TIMEOUT, Drivers, Transport};
+use crate::transport::{DEFAULT_TIMEOUT, Drivers, Transport};
 use crate::weights::WeightCache;
 
 /// The options of a [`DataParallel`]. They are checked by [`init`](Self::init).
@@ -45,7 +45,7 @@ pub struct DataParallelConfig {
     overlap: bool,
     report: bool,
     timeout: Duration,
-    bucket_bytes: usize,
+    bucket_bytes: Option<usize>,
     pub(super) group: ProcessGroup,
     /// The number of the collective call that made the wrapper, by which all processes know it.
     pub(super) wrapped_in: u64,
@@ -70,7 +70,7 @@ impl DataParallelConfig {
             overlap: true,
             report: false,
             timeout: DEFAULT_TIMEOUT,
-            bucket_bytes: DEFAULT_CHUNK_BYTES,
+            bucket_bytes: None,
             group: ProcessGroup::alone(),
             wrapped_in: 0,
         }
@@ -153,8 +153,8 @@ impl DataParallelConfig {
     /// weights too. It is on by default.
     ///
     /// It applies to `par_backward` and the `Trainer`, from the second call of a closure on, in a group,
-    /// or with workers or CUDA cards, for a model of a few megabytes or more. It does not apply with adaptive shares, whose
-    /// times it would blur, with `SyncBatchNorm`, or if the home is on a worker.
+    /// or with workers or CUDA cards, for a model of a few megabytes or more. Where something keeps such a model
+    /// from it, such as a `SyncBatchNorm` or adaptive shares, the report has a warning that says what.
     pub fn with_overlap(mut self, overlap: bool) -> Self {
         self.overlap = overlap;
         self
@@ -177,13 +177,14 @@ impl DataParallelConfig {
         self
     }
 
-    /// The most bytes of weights or gradients in one transfer between devices. The default is 16 MiB.
+    /// The most bytes of weights or gradients in one transfer between devices. The default is 16 MiB, and for an
+    /// all-reduce among CUDA cards 1 GiB.
     ///
     /// Smaller chunks are chosen where they pipeline better. Below 32 KiB this only limits how many
-    /// tensors are packed together, and a larger tensor travels by itself. It does not set the groups
-    /// in which [overlap](Self::with_overlap) sends gradients.
+    /// tensors are packed together, and a larger tensor travels by itself. [Overlap](Self::with_overlap) takes this
+    /// size to be worth a bucket, so a small one also turns it on for a small model.
     pub fn with_bucket_bytes(mut self, bytes: usize) -> Self {
-        self.bucket_bytes = bytes;
+        self.bucket_bytes = Some(bytes);
         self
     }
 
@@ -298,7 +299,9 @@ impl DataParallelConfig {
         let threads = ReplicaThreads::new(devices, endpoints, self.group.cores())?;
         let mut transport =
             Transport::new(drivers, (&threads.endpoints, home.as_ref()), self.timeout);
-        transport.chunk_bytes = self.bucket_bytes;
+        if let Some(bytes) = self.bucket_bytes {
+            (transport.chunk_bytes, transport.all_reduce_bytes) = (bytes, bytes);
+        }
         if self.report {
             transport.meter = Meter::on(&threads.devices);
         }
@@ -315,7 +318,7 @@ impl DataParallelConfig {
             learner_steps: Default::default(),
             shared: Default::default(),
             is_repeatable: self.repeatable,
-            overlap: (self.overlap && !self.adaptive_shares).then(Overlap::new),
+            overlap: self.overlap.then(|| Overlap::new(self.adaptive_shares)),
             idle_streams: Default::default(),
             awaits_weights: Default::default(),
             proven: Default::default(),
@@ -326,7 +329,7 @@ impl DataParallelConfig {
         for (is_zero, setter) in [
             (self.min_shard == 0, "with_min_shard"),
             (self.micro_batch == Some(0), "with_micro_batch"),
-            (self.bucket_bytes == 0, "with_bucket_bytes"),
+            (self.bucket_bytes == Some(0), "with_bucket_bytes"),
             (self.timeout.is_zero(), "with_timeout"),
         ] {
             if is_zero {

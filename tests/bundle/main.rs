@@ -2,6 +2,7 @@
 //! its own copy of burn. `DP_TEST_DEVICES` names the devices.
 #![allow(dead_code, unused_imports, reason = "it uses a part of each module")]
 
+mod all_reduce;
 #[path = "../../benches/common/mod.rs"]
 mod bench;
 #[path = "../suite/common/mod.rs"]
@@ -31,6 +32,12 @@ fn train_digits() {
 #[ignore = "the bundle's script runs it"]
 fn time_beside_bare() {
     speed::measure(&burn_data_parallel::parse_devices(&listed()).unwrap());
+}
+
+#[test]
+#[ignore = "the bundle's script runs it"]
+fn native_all_reduce() {
+    all_reduce::check(&burn_data_parallel::parse_devices(&listed()).unwrap());
 }
 
 #[test]

@@ -183,7 +183,9 @@ fn a_worker_killed_after_a_step() {
 fn a_killed_worker_leaves_the_running_statistics_as_they_were() {
     with_deadline(|| {
         let (servers, devices) = cluster(2);
-        let model = DataParallel::new(Normed::<BatchNorm>::new(&home()), devices.clone()).unwrap();
+        let model = shard_statistics()
+            .init(Normed::<BatchNorm>::new(&home()), devices.clone())
+            .unwrap();
         let before = state(&model);
         let output = model.par_run(batch(6, 0, &home()).0, |net, x| {
             let logits = net.logits(x);

@@ -259,6 +259,10 @@ impl Join<'_> {
         let bring = |(shard, part): (usize, Tensor<D, K>)| {
             let (shape, source) = (part.shape(), part.device());
             let part = self.bring(shard, part)?;
+            // Joining them can hide the failure of one.
+            if self.endpoint.kind.is_cube() {
+                self.joined.extend(AnyTensor::new(part.clone()).corner());
+            }
             if !converts {
                 return Ok(part);
             }

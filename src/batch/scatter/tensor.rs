@@ -45,17 +45,24 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
             let link = split.graph.link(tracked);
             self = rename_kind(link);
         }
+        let (transport, device) = (split.transport, self.device());
+        let source = transport.locate(&device);
+        let on_host =
+            transport.read_once(&self, split.pieces.iter().map(|piece| &piece.endpoint))?;
         let (mut start, mut shards) = (0, Vec::new());
         for ((rows, _), piece) in split.shards().zip(split.pieces) {
+            let (whole, source) = match &on_host {
+                Some((whole, host)) if piece.endpoint != source => (whole, host),
+                _ => (&self, &source),
+            };
             let shard = match split.pieces.len() {
-                1 => self.clone(),
-                _ => self.clone().narrow(split.dim, start, rows),
+                1 => whole.clone(),
+                _ => whole.clone().narrow(split.dim, start, rows),
             };
             start += rows;
-            let (shape, device) = (shard.shape(), shard.device());
-            let shard = split
-                .transport
-                .send(shard, &piece.endpoint, Some(Content::Batch))
+            let shape = shard.shape();
+            let shard = transport
+                .send_from(shard, source, &piece.endpoint, Some(Content::Batch))
                 .wait()?;
             let shard = match AnyTensor::new(shard) {
                 // A new node, so that a closure which makes it a leaf has not reached outside.

@@ -16,8 +16,8 @@ use crate::weights::Placement;
 
 /// A bucket has a fixed cost of its own, so among fewer ranks than this it is as large as for this many.
 const FEWEST_RANKS: usize = 4;
-/// The last bucket is never hidden, so more of them hide more. But each costs two transfers for every pair of
-/// ranks, and one thread issues them all.
+/// The last bucket is never hidden, so more of them hide more. But without NCCL each costs two transfers for
+/// every pair of ranks, and one thread issues them all.
 const MOST_BUCKETS: usize = 8;
 const MOST_PAIRS: usize = 512;
 
@@ -27,14 +27,18 @@ const GROUP_BUCKET_BYTES: usize = 256 << 10;
 const GROUP_BUCKETS: (usize, usize) = (4, 16);
 const GROUP_MESSAGES: usize = 2048;
 
+/// CubeCL has this many streams, and ids share them in turn.
+const STREAMS: u64 = 128;
+
 /// The order that the latest call of one closure has shown.
 type KnownOrder = Arc<Mutex<Option<Arc<GradientOrder>>>>;
 
 /// What an engine that overlaps keeps from call to call.
 pub(crate) struct Overlap {
     orders: Mutex<HashMap<ClosureId, KnownOrder>>,
-    /// The reducer's. A card keeps a pool of memory for each stream, so it is the same every time.
-    stream: StreamId,
+    /// For the reducer, which takes the first that is not the caller's. A card keeps a pool of memory for each.
+    streams: [StreamId; 2],
+    has_adaptive_shares: bool,
 }
 
 /// Where one call's gradients are reduced while its replicas compute.
@@ -46,11 +50,14 @@ pub(crate) struct Background {
 }
 
 impl Overlap {
-    pub(crate) fn new() -> Self {
-        let stream = std::thread::spawn(StreamId::current).join();
+    pub(crate) fn new(has_adaptive_shares: bool) -> Self {
+        let first = StreamId::allocate();
+        let second =
+            std::iter::repeat_with(StreamId::allocate).find(|other| !is_one_stream(*other, first));
         Self {
             orders: Mutex::default(),
-            stream: stream.unwrap_or_else(|_| StreamId::current()),
+            streams: [first, second.unwrap_or(first)],
+            has_adaptive_shares,
         }
     }
 
@@ -61,31 +68,64 @@ impl Overlap {
     /// The background for a call of `closure`, if overlap is safe there and pays.
     pub(crate) fn background(
         &self,
-        (closure, processes): (ClosureId, usize),
+        (closure, processes): (Option<ClosureId>, usize),
         placement: &Placement,
         transport: &Transport,
     ) -> Result<Option<Background>, Error> {
-        let buckets = count_buckets(placement, processes, transport);
-        // `SyncBatchNorm` has the backward passes wait for each other, which a hook must not hold up.
-        if buckets < 2 || placement.layout.synchronised {
+        let Topology { ranks, rank_of } = &placement.topology;
+        let (buckets, most) = count_buckets(placement, processes, transport);
+        if buckets < 2 {
             return Ok(None);
         }
-        let Topology { ranks, rank_of } = &placement.topology;
+        let obstacle = match closure {
+            None => Some("it needs `par_backward` or a `Trainer`"),
+            // A hook must not hold them up.
+            _ if placement.layout.synchronised => {
+                Some("`SyncBatchNorm` has the backward passes wait for each other")
+            }
+            _ if self.has_adaptive_shares => {
+                Some("it would blur the times that adaptive shares go by")
+            }
+            _ if most < 2 => {
+                Some("one process cannot issue the transfers of more than 16 devices in time")
+            }
+            _ => transport
+                .obstacle_to_overlap(ranks)
+                .filter(|_| processes == 1),
+        };
+        let (None, Some(closure)) = (obstacle, closure) else {
+            obstacle.inspect(|cause| warn_of_no_overlap(transport, cause));
+            return Ok(None);
+        };
         let background = |ranks| Background {
             topology: Topology {
                 ranks,
                 rank_of: rank_of.clone(),
             },
-            buckets,
-            stream: self.stream,
+            buckets: buckets.min(most),
+            stream: self.streams[usize::from(is_one_stream(self.streams[0], StreamId::current()))],
             order: self.orders.lock().entry(closure).or_default().clone(),
         };
-        Ok(transport.background(ranks)?.map(background))
+        let found = transport.background(ranks)?;
+        if found.is_none() {
+            warn_of_no_overlap(transport, "a worker allows no second session");
+        }
+        Ok(found.map(background))
     }
 }
 
-/// In a group, this must not depend on the process's own devices.
-fn count_buckets(placement: &Placement, processes: usize, transport: &Transport) -> usize {
+pub(crate) fn warn_of_no_overlap(transport: &Transport, cause: &str) {
+    transport.meter.warn(&format!(
+        "gradients are sent after the backward pass, without overlap: {cause}"
+    ));
+}
+
+fn is_one_stream(a: StreamId, b: StreamId) -> bool {
+    a.value % STREAMS == b.value % STREAMS
+}
+
+/// The buckets that the model could fill, and the most that there may be. In a group, this must not depend on the process's own devices.
+fn count_buckets(placement: &Placement, processes: usize, transport: &Transport) -> (usize, usize) {
     let (ranks, entries) = (&placement.topology.ranks, &placement.layout.entries);
     let trainable = || entries.iter().filter(|entry| entry.role == Role::Trainable);
     let (smallest, most) = if processes > 1 {
@@ -95,15 +135,21 @@ fn count_buckets(placement: &Placement, processes: usize, transport: &Transport)
             most.clamp(GROUP_BUCKETS.0, GROUP_BUCKETS.1),
         )
     } else if let Some(per_rank) = transport.least_worth_hiding(ranks) {
-        let most = MOST_BUCKETS.min(MOST_PAIRS / ranks.len().pow(2));
+        let pairs = if transport.has_all_reduce(ranks) {
+            1
+        } else {
+            ranks.len().pow(2)
+        };
+        let most = MOST_BUCKETS.min(MOST_PAIRS / pairs);
         (per_rank * ranks.len().max(FEWEST_RANKS), most)
     } else {
-        return 1;
+        return (1, 1);
     };
     let bytes: usize = trainable()
         .map(|entry| entry.len * entry.dtype.size())
         .sum();
-    (bytes / smallest.min(transport.chunk_bytes))
-        .min(most)
-        .min(trainable().count())
+    (
+        (bytes / smallest.min(transport.chunk_bytes)).min(trainable().count()),
+        most,
+    )
 }

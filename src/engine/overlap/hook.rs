@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::order::GradientOrder;
 use crate::collective::Sums;
-use crate::compat::{Event, Listener, share_memory};
+use crate::compat::{Event, Listener, cat, share_memory};
 use crate::devices::Endpoint;
 use crate::engine::denominators::{Count, Tally};
 use crate::error::Error;
@@ -121,10 +121,6 @@ impl GradientHook {
         for entries in &plan.buckets[state.next.0..] {
             state.deposit(sums.select(entries));
         }
-        if !state.checks.is_empty() {
-            let least = Flat::cat(std::mem::take(&mut state.checks), 0).min();
-            state.has_grown_since |= state.transport.read_number(least, &state.endpoint)? != 1.0;
-        }
         // This ends the replica at once. The caller gets the reducer's error in place of this one.
         match plan.has_failed.load(SeqCst) {
             true => Err(Error::loss("its gradients could not be sent")),
@@ -133,9 +129,13 @@ impl GradientHook {
     }
 
     /// The order that it has seen, and whether what it has handed in was final.
-    pub(super) fn finish(self) -> (GradientOrder, bool) {
+    pub(super) fn finish(self) -> Result<(GradientOrder, bool), Error> {
         let mut state = self.0.lock();
-        (std::mem::take(&mut state.order), !state.has_grown_since)
+        if !state.checks.is_empty() {
+            let least = cat(std::mem::take(&mut state.checks)).min();
+            state.has_grown_since |= state.transport.read_number(least, &state.endpoint)? != 1.0;
+        }
+        Ok((std::mem::take(&mut state.order), !state.has_grown_since))
     }
 }
 
@@ -203,15 +203,6 @@ impl Progress {
         let Some((_, outlet)) = &self.outlet else {
             return;
         };
-        // On a card the reducer has a stream of its own, which does not wait for this one.
-        let sums = match self.has_own_session {
-            true => Ok(sums),
-            false => self.transport.compute(&self.endpoint, || Ok(sums)).wait(),
-        };
-        // A card that has failed will say so again when the replica ends.
-        let Ok(sums) = sums else {
-            return drop(outlet.send(None));
-        };
         let _ = outlet.send(Some(Deposit {
             replica: self.replica,
             bucket,
@@ -237,7 +228,25 @@ pub(crate) struct Contribution {
     pub(crate) sums: Sums,
     /// The loss of each piece.
     pub(crate) tallies: Vec<Tally>,
+    /// On a CUDA card, the values of those, which its own thread does not wait for.
+    pub(crate) unread: Vec<Flat>,
     pub(crate) hook: Option<GradientHook>,
     /// Whether the closure has frozen a late weight, by freezing a clone of it.
     pub(crate) has_frozen: bool,
+}
+
+impl Contribution {
+    /// Completes its tallies.
+    pub(crate) fn read_losses(
+        &mut self,
+        transport: &Transport,
+        own: &Endpoint,
+    ) -> Result<(), Error> {
+        let losses =
+            transport.read_all(self.unread.drain(..).map(|losses| (losses, own)).collect())?;
+        for (tally, losses) in self.tallies.iter_mut().zip(losses) {
+            tally.losses = losses.iter().collect();
+        }
+        Ok(())
+    }
 }

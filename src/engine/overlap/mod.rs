@@ -22,8 +22,8 @@ mod hook;
 mod order;
 mod reducer;
 
-pub(super) use background::Background;
 pub(crate) use background::Overlap;
+pub(super) use background::{Background, warn_of_no_overlap};
 pub(super) use hook::{Contribution, GradientHook};
 pub(super) use order::GradientOrder;
 pub(crate) use order::into_buckets;

@@ -11,10 +11,11 @@ use std::time::Instant;
 
 use burn::tensor::StreamId;
 
-use super::background::Background;
+use super::background::{Background, warn_of_no_overlap};
 use super::hook::{BucketPlan, Contribution, Deposit, GradientHook};
 use super::order::GradientOrder;
 use crate::collective::Sums;
+use crate::compat::Kind;
 use crate::engine::agreement::Agreement;
 use crate::engine::denominators::{Count, Tally, Total};
 use crate::engine::destination::Destination;
@@ -78,12 +79,21 @@ impl Reducer<'_> {
         }
         drop(outlet);
         let ((done, mut all), has_all) = match plan {
-            Some(plan) => self.run_beside(&plan, (replicas.len(), deposits), || backward(all))?,
+            Some(plan) => self.run_beside(&plan, (replicas, deposits), || backward(all))?,
             None => (backward(all)?, false),
         };
 
         let finish = |own: &mut Contribution| own.hook.take().map(GradientHook::finish);
-        let (seen, are_final): (Vec<_>, Vec<_>) = all.iter_mut().filter_map(finish).unzip();
+        let (seen, are_final): (Vec<_>, Vec<_>) = all
+            .iter_mut()
+            .filter_map(finish)
+            .collect::<Result<_, _>>()?;
+        if are_final.contains(&false) {
+            warn_of_no_overlap(
+                &self.mesh.transport,
+                "a gradient grew after it had left, as when the layers that run change from call to call",
+            );
+        }
         // A pass that only counted its loss has shown no order.
         let has_gradients =
             |order: &GradientOrder| order.additions.iter().any(|(count, _)| *count > 0);
@@ -101,7 +111,7 @@ impl Reducer<'_> {
     fn run_beside<T>(
         &mut self,
         plan: &BucketPlan,
-        (replicas, deposits): (usize, Receiver<Option<Deposit>>),
+        (replicas, deposits): (&[usize], Receiver<Option<Deposit>>),
         backward: impl FnOnce() -> Result<T, Error>,
     ) -> Result<(T, bool), Error> {
         let (transport, main) = (&self.mesh.transport, &self.placement.topology);
@@ -109,12 +119,22 @@ impl Reducer<'_> {
             topology, stream, ..
         } = self.background;
         let (caller, call) = (StreamId::current(), &self.agreement.call);
+        // On a CUDA card, the caller's work comes with the first bucket.
+        let comes_along = |rank: usize| {
+            main.ranks[rank].kind == Kind::Cuda
+                && replicas.iter().any(|&at| main.rank_of[at] == rank)
+        };
+        let awaited = Vec::from_iter(
+            (0..main.ranks.len())
+                .filter(|&rank| !comes_along(rank))
+                .map(|rank| &topology.ranks[rank]),
+        );
         let reduce = move || {
             let _call = transport.begin_call();
             let run = || {
                 transport
-                    .queue_after(caller, &topology.ranks, || {
-                        self.run(plan, replicas, &deposits)
+                    .queue_after(caller, awaited, || {
+                        self.run(plan, replicas.len(), &deposits)
                     })
                     .wait()
             };
@@ -187,7 +207,8 @@ impl Reducer<'_> {
                 .into_iter()
                 .map(|(replica, sums)| (rank_of[replica], sums));
             self.destination.reduce(ranked.collect())?;
-            self.destination.work_ahead()?;
+            self.destination
+                .work_ahead(bucket + 1 == plan.buckets.len())?;
             spans.push(start..Instant::now());
         }
         Ok(Some(spans))
@@ -229,16 +250,15 @@ impl Reducer<'_> {
             }
             let [from, to] =
                 [main, &self.background.topology].map(|ranks| ranks.endpoint_of(deposit.replica));
-            deposit.stream.executes(|| {
-                deposit.sums.pass(transport, [from, to])?;
-                // If the replica's session has closed, the background would wait for ever.
-                probes.extend(
-                    (from != to)
-                        .then(|| transport.start_probe(from))
-                        .transpose()?,
-                );
-                Ok::<_, Error>(())
-            })?;
+            if from == to {
+                deposit.sums.take_from(deposit.stream, transport, from)?;
+            } else {
+                deposit.stream.executes(|| {
+                    deposit.sums.pass(transport, [from, to])?;
+                    // If the replica's session has closed, the background would wait for ever.
+                    transport.start_probe(from).map(|probe| probes.push(probe))
+                })?;
+            }
             drop(deposit.hold);
             all.insert(deposit.replica, (deposit.sums, deposit.counts));
         }

@@ -3,23 +3,23 @@
 //! It records each call, makes devices slow, silent, full or dead, and notes every breach of the
 //! rules that real devices have. The real ones would give no error, only wrong numbers or a hang.
 
+mod nccl;
 mod world;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use burn::backend::Flex;
-use burn::tensor::{DType, Device, StreamId, TensorData, read_sync};
+use burn::tensor::{Device, StreamId, TensorData, read_sync};
 use parking_lot::Mutex;
 
-use self::world::{FakeDevice, Flight, Request, World};
+use self::world::{FakeDevice, Request, World};
 use crate::compat::Kind;
 use crate::devices::Endpoint;
 use crate::error::FaultKind;
 use crate::remote::{Connector, MESSAGE_BYTES, Opening, Sessions};
 use crate::runtime::Member;
 use crate::tensor::{AnyTensor, Flat};
-use crate::transport::{Driver, Drivers, Pending};
+use crate::transport::{BurnDriver, Driver, Drivers, Pending};
 
 pub(crate) use world::Fault;
 
@@ -39,6 +39,20 @@ pub(crate) enum Call {
         from: usize,
         bytes: usize,
     },
+    /// One for all its cards.
+    AllReduce {
+        bytes: usize,
+    },
+}
+
+impl Call {
+    pub(crate) fn bytes(self) -> usize {
+        let (Self::Copy { bytes, .. }
+        | Self::Upload { bytes, .. }
+        | Self::Read { bytes, .. }
+        | Self::AllReduce { bytes }) = self;
+        bytes
+    }
 }
 
 #[derive(Debug)]
@@ -80,7 +94,7 @@ impl Fake {
     /// Takes all faults away, and says whether the one that was set had come.
     pub(crate) fn heal(&self) -> bool {
         let mut world = self.world.lock();
-        world.flights.clear();
+
         for device in &mut world.devices {
             *device = FakeDevice {
                 worker: device.worker,
@@ -140,33 +154,12 @@ impl Fake {
 
     #[track_caller]
     pub(crate) fn assert_sound(&self) {
-        let mut world = self.world.lock();
-        world.check_flights();
-        let devices = &mut world.devices;
-        // A transfer runs when it is first on both its cards.
-        while let Some(ready) = (devices
-            .iter()
-            .filter_map(|d| d.transfer_stream.front().copied()))
-        .find(|id| {
-            devices
-                .iter()
-                .filter(|d| d.transfer_stream.front() == Some(id))
-                .count()
-                == 2
-        }) {
-            devices
-                .iter_mut()
-                .for_each(|d| d.transfer_stream.retain(|id| *id != ready));
-        }
-        if devices
-            .iter()
-            .any(|device| !device.transfer_stream.is_empty())
-        {
-            world
-                .breaches
-                .insert("two cards got their transfers in different orders");
-        }
-        assert!(world.breaches.is_empty(), "{:?}", world.breaches);
+        let breaches = self.take_breaches();
+        assert!(breaches.is_empty(), "{breaches:?}");
+    }
+
+    pub(crate) fn take_breaches(&self) -> Vec<&'static str> {
+        Vec::from_iter(std::mem::take(&mut self.world.lock().breaches))
     }
 
     fn request(&self, tensor: AnyTensor, source: &Endpoint, is_probe: bool) -> Pending {
@@ -182,6 +175,8 @@ impl Fake {
             from,
             bytes: tensor.bytes(),
         });
+        self.world.lock().probes += usize::from(is_probe);
+        self.world.lock().reads_by_replicas += usize::from(is_replica());
         let world = self.world.clone();
         Box::new(move |patience| {
             let since = Instant::now();
@@ -193,48 +188,6 @@ impl Fake {
             }
             read_sync(tensor.clone().into_data()).map(Some)
         })
-    }
-
-    fn send_by_nccl(&self, tensor: &AnyTensor, from: usize, to: usize, id: usize) {
-        let (mut world, stream) = (self.world.lock(), StreamId::current());
-        let refused = matches!(tensor.dtype(), DType::I16 | DType::U16 | DType::Flex32);
-        let (source, target) = (&world.devices[from], &world.devices[to]);
-        let rules = [
-            (refused, "NCCL refuses the type"),
-            (
-                tensor.is_tracked(),
-                "the gradient would come back without fences",
-            ),
-            (
-                source.fault == Some(Fault::OutOfMemory),
-                "the source failed, so the receiver waits for ever",
-            ),
-            (
-                target.queued.contains(&stream),
-                "a receive overwrites memory that queued kernels may use",
-            ),
-        ];
-        world
-            .breaches
-            .extend(rules.iter().filter(|rule| rule.0).map(|rule| rule.1));
-        let source_memory = match tensor {
-            AnyTensor::Float(tensor) => tensor.clone().try_into_primitive::<Flex>().ok(),
-            _ => None,
-        };
-        let source_memory = source_memory.map(|tensor| Arc::downgrade(&tensor.data_arc()));
-        world.flights.push(Flight {
-            target: to,
-            stream,
-            source_memory,
-        });
-        world.most_in_flight = world.most_in_flight.max(world.flights.len());
-        world.pairs.insert([from.min(to), from.max(to)]);
-
-        // The two cards are told one after the other, with no common lock.
-        world.devices[from].transfer_stream.push_back(id);
-        drop(world);
-        std::thread::sleep(Duration::from_micros(50));
-        self.world.lock().devices[to].transfer_stream.push_back(id);
     }
 }
 
@@ -249,13 +202,11 @@ impl Driver for Fake {
     fn expect_transfer(&self, source: &Endpoint, target: &Endpoint) {
         let (mut world, stream) = (self.world.lock(), StreamId::current());
         world.tick();
-        world.check_flights();
+
         let others = &world.devices[number(source)].computing;
-        let is_replica = std::thread::current()
-            .name()
-            .is_some_and(|name| name.starts_with("replica"));
+
         let is_handed_over = source.main() == target.main();
-        if !is_replica && !is_handed_over && others.iter().any(|other| *other != stream) {
+        if !is_replica() && !is_handed_over && others.iter().any(|other| *other != stream) {
             world
                 .breaches
                 .insert("a transfer reads what a replica's stream may not have written");
@@ -284,21 +235,42 @@ impl Driver for Fake {
             bytes,
         };
         world.calls.push(call);
-        let id = world.calls.len();
+
         if [source.kind, target.kind] == [Kind::Remote; 2] {
             world.fetch(from, to);
         }
-        drop(world);
-        if [source.kind, target.kind] == [Kind::Cuda; 2] {
-            self.send_by_nccl(&tensor, from, to, id);
+        if [source.kind, target.kind] == [Kind::Cuda; 2] && from != to {
+            world.breaches.insert(
+                "a card sends to another, which leaves the send behind if it is out of memory",
+            );
         }
+        drop(world);
         match tensor {
-            // Memory of its own, so that the source's can be seen to go.
+            // Memory of its own, as on another device.
             AnyTensor::Float(_) if tensor.dtype().is_float() => {
                 (tensor.clone().into_flat() * 1.0).into()
             }
             other => other,
         }
+    }
+
+    fn all_reduce(&self, buffers: Vec<Flat>, own: &Endpoint, cards: &[Endpoint]) -> Vec<Flat> {
+        let cards = Vec::from_iter(cards.iter().map(number));
+        Vec::from_iter(
+            buffers
+                .into_iter()
+                .map(|buffer| nccl::all_reduce(&self.world, buffer, number(own), &cards)),
+        )
+    }
+
+    fn pack(&self, parts: Vec<Flat>, on: &Endpoint) -> Flat {
+        let (device, stream) = (
+            &mut self.world.lock().devices[number(on)],
+            StreamId::current(),
+        );
+        device.computing.remove(&stream);
+        device.in_backward = Some(stream);
+        BurnDriver.pack(parts, on)
     }
 
     fn upload(&self, data: TensorData, target: &Endpoint) -> AnyTensor {
@@ -368,4 +340,10 @@ fn endpoint(number: usize, kind: Kind) -> Endpoint {
 pub(crate) fn number(endpoint: &Endpoint) -> usize {
     let digits = endpoint.name.split_once("fake:");
     digits.map_or(0, |(_, digits)| digits.parse().unwrap())
+}
+
+fn is_replica() -> bool {
+    std::thread::current()
+        .name()
+        .is_some_and(|name| name.starts_with("replica"))
 }

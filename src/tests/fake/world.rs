@@ -1,16 +1,16 @@
 //! The state of the fake devices, and how time, faults and reads change it.
 //!
-//! A CUDA card has a stream per thread, recycles memory as soon as a tensor is dropped, and matches
-//! untagged sends and receives in the order in which it got them. A worker works in order, is
+//! A card has a stream per thread. A worker works in order, is
 //! blocked while it fetches, and loses its session if it uses a tensor whose fetch has failed.
 
-use std::collections::{BTreeSet, HashSet, VecDeque};
-use std::sync::Weak;
+use std::collections::{BTreeSet, HashSet};
+
 use std::time::{Duration, Instant};
 
-use burn::tensor::{Bytes, StreamId};
+use burn::tensor::StreamId;
 
 use super::Call;
+use super::nccl::AllReduce;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fault {
@@ -32,8 +32,8 @@ pub(super) struct FakeDevice {
     pub(super) queued: HashSet<StreamId>,
     /// Those of them that ran a replica's closure.
     pub(super) computing: HashSet<StreamId>,
-    /// Its sends and receives, in the order in which it got them.
-    pub(super) transfer_stream: VecDeque<usize>,
+    /// The stream that has just given up a bucket, and goes on with its backward pass.
+    pub(super) in_backward: Option<StreamId>,
     /// The worker that it is blocked on, and whether it holds a tensor that never came.
     pub(super) fetching_from: Option<usize>,
     pub(super) fetch_failed: bool,
@@ -56,24 +56,17 @@ pub(super) struct Request {
     pub(super) is_probe: bool,
 }
 
-/// An NCCL transfer that has not been waited for.
-#[derive(Debug)]
-pub(super) struct Flight {
-    pub(super) target: usize,
-    pub(super) stream: StreamId,
-    pub(super) source_memory: Option<Weak<Bytes>>,
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct World {
     pub(super) devices: Vec<FakeDevice>,
-    pub(super) flights: Vec<Flight>,
+    pub(super) all_reduces: Vec<AllReduce>,
     /// After so many more moments, this device gets this fault.
     pub(crate) countdown: Option<(usize, usize, Fault)>,
     pub(crate) calls: Vec<Call>,
-    /// The pairs of cards that have needed a communicator.
-    pub(crate) pairs: BTreeSet<[usize; 2]>,
-    pub(crate) most_in_flight: usize,
+    pub(crate) probes: usize,
+    pub(crate) reads_by_replicas: usize,
+    /// How long a card waits for the others in an all-reduce, if not for 10 s.
+    pub(crate) patience: Option<Duration>,
     pub(crate) refuses_inboxes: bool,
     pub(crate) message_bytes: Option<usize>,
     pub(super) breaches: BTreeSet<&'static str>,
@@ -95,14 +88,6 @@ impl World {
         if self.devices[id].fetch_failed {
             self.breaches
                 .insert("a worker uses a tensor whose fetch has failed");
-        }
-    }
-
-    pub(super) fn check_flights(&mut self) {
-        let mut memories = self.flights.iter().flat_map(|flight| &flight.source_memory);
-        if memories.any(|memory| memory.strong_count() == 0) {
-            self.breaches
-                .insert("a source was freed before it had left");
         }
     }
 
@@ -149,7 +134,7 @@ impl World {
     /// Whether a read has ended.
     pub(super) fn answers(&mut self, read: &Request) -> Result<bool, String> {
         let (id, stream, start) = (read.device, read.stream, read.start);
-        self.check_flights();
+
         let fault = self.devices[self.host(id)].fault;
         let device = &mut self.devices[id];
         match fault {
@@ -171,8 +156,6 @@ impl World {
         for inbox in &mut self.devices {
             inbox.taker.take_if(|taker| *taker == id);
         }
-        self.flights
-            .retain(|flight| (flight.target, flight.stream) != (id, stream));
         Ok(true)
     }
 }

@@ -4,6 +4,7 @@
 //! A device that is missing fails the suite.
 
 mod features;
+mod group;
 mod precision;
 mod training;
 

@@ -7,15 +7,20 @@
 //! In a group, the parts are those of this process's spans. Gradients come to it from the other processes
 //! before they go to their owners, and new weights go to the others from the home.
 
+mod ahead;
+mod spread;
+
 use std::collections::HashMap;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::DType;
 
+use self::ahead::Ahead;
+pub(crate) use self::spread::NewWeights;
 use super::clip::{Clip, squares};
 use super::owners::Owners;
 use super::state::OptimizerState;
-use super::task::{Stepped, Task, step_all};
+use super::task::{Task, step_all};
 use crate::collective::{Across, Addends, LateGather, RankedSums};
 use crate::engine::Destination;
 use crate::error::Error;
@@ -23,8 +28,8 @@ use crate::group::Call;
 use crate::params::Values;
 use crate::report::{Content, Stage};
 use crate::runtime::{Executor, HOME};
-use crate::tensor::{AnyTensor, Flat, Tensors, cast};
-use crate::weights::{Placement, Updated};
+use crate::tensor::AnyTensor;
+use crate::weights::Placement;
 
 /// Sees the parts of each bucket once their gradients have reached their owners. It may see a part again,
 /// and the last time counts.
@@ -45,6 +50,9 @@ pub(crate) struct ShardedUpdate<'o, 'a> {
     /// `None` if the process is alone.
     across: Option<Across<'a>>,
     buckets: Vec<Bucket<'a>>,
+    ahead: Ahead<'a>,
+    /// Whether the reducer has done all the work so far, and so has handed it over.
+    is_done_beside: bool,
 }
 
 struct Bucket<'a> {
@@ -56,30 +64,27 @@ struct Bucket<'a> {
     unclipped: Option<NewWeights<'a>>,
 }
 
-/// An update that only has to be put in place.
-#[derive(Default)]
-pub(crate) struct NewWeights<'a> {
-    pub(crate) parts: Vec<Stepped<'a>>,
-    /// In the compute type, on every rank. In a group they are at home alone.
-    pub(crate) everywhere: Vec<Updated>,
-    /// If that is another type, in their own too, at home.
-    pub(crate) masters: Vec<Updated>,
-    /// In place of both, if they are to arrive during the next call.
-    pub(crate) late: Option<LateGather>,
-}
-
 impl Destination for ShardedUpdate<'_, '_> {
     fn reduce(&mut self, sums: RankedSums) -> Result<(), Error> {
         if let Some(across) = &self.across {
-            return self.deal(across.reduce_scatter(sums, self.compute_dtype)?);
+            let grads = across.reduce_scatter(sums, self.compute_dtype)?;
+            let (owners, values) = self.select(|entry| grads[entry].is_some());
+            let grads = owners.scatter_from(&across.ports, &grads)?;
+            return self.add_bucket(owners, values, totals(grads));
         }
         let (owners, values) = self.select(|entry| sums.iter().any(|(_, sums)| sums.has(entry)));
-        let grads = owners.reduce(sums, self.compute_dtype)?;
+        let grads = match self.is_on_cards() {
+            true => self.reduce_with_weights(&owners, sums)?,
+            false => owners.reduce(sums, self.compute_dtype)?,
+        };
         self.add_bucket(owners, values, grads)
     }
 
     /// Measures the latest bucket, and steps on it unless it may yet be clipped.
-    fn work_ahead(&mut self) -> Result<(), Error> {
+    fn work_ahead(&mut self, is_last: bool) -> Result<(), Error> {
+        if self.is_on_cards() && self.across.is_none() && !is_last {
+            return self.step_unmeasured();
+        }
         let Some(Bucket { tasks, .. }) = self.buckets.pop_if(|bucket| bucket.square.is_none())
         else {
             return Ok(());
@@ -89,7 +94,10 @@ impl Destination for ShardedUpdate<'_, '_> {
             &*executor.mesh.transport,
             clip.steps_early(executor.is_background),
         );
-        let by_owner = tasks.into_iter().map(|task| (task.part.replica, task));
+        let (by_owner, ahead) = (
+            tasks.into_iter().map(|task| (task.part.replica, task)),
+            std::mem::take(&mut self.ahead),
+        );
         let measured = executor.map(by_owner, |own, mut tasks| {
             let grads = Vec::from_iter(tasks.iter_mut().map(|task| task.grad.total()));
             let squares = squares(&grads, transport, own)?;
@@ -97,27 +105,38 @@ impl Destination for ShardedUpdate<'_, '_> {
             let may_step = steps_early && squares.iter().all(|square| square.is_finite());
             let each = tasks.into_iter().zip(squares).map(|(task, square)| {
                 let kept = clip.is_on().then(|| task.clone());
-                let stepped = may_step.then(|| task.step(lr, 1.0, (transport, own)));
+                let is_left = !ahead.entries.contains(&task.part.of.entry);
+                let stepped = may_step.then(|| {
+                    is_left
+                        .then(|| task.step(lr, 1.0, (transport, own)))
+                        .transpose()
+                });
                 Ok((stepped.transpose()?, (square, kept)))
             });
             each.collect()
         })?;
         let (stepped, (squares, kept)): (Vec<_>, (Vec<f64>, Vec<_>)) = measured.into_iter().unzip();
         let stepped: Option<Vec<_>> = stepped.into_iter().collect();
+        let stepped = stepped
+            .map(|last| Vec::from_iter(ahead.unsent.into_iter().chain(last.into_iter().flatten())));
+        let mut unclipped = if steps_early {
+            self.spread(stepped)?
+        } else {
+            None
+        };
+        if let Some(new) = &mut unclipped {
+            new.append(ahead.sent);
+        }
         self.buckets.push(Bucket {
             tasks: kept.into_iter().flatten().collect(),
             square: Some(squares.iter().fold(0.0, |sum, square| sum + square)),
-            unclipped: if steps_early {
-                self.spread(stepped)?
-            } else {
-                None
-            },
+            unclipped,
         });
         Ok(())
     }
 
     fn reset(&mut self) {
-        self.buckets.clear();
+        (self.buckets, self.ahead) = Default::default();
     }
 }
 
@@ -128,11 +147,8 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
         state: &'o mut OptimizerState,
         lr: &'a ModuleLearningRate,
     ) -> Self {
-        let across = state.division().map(|division| Across {
-            call,
-            division,
-            executor: owners.executor,
-            entries: &placement.layout.entries,
+        let across = state.division().map(|division| {
+            Across::new(call, division, owners.executor, &placement.layout.entries)
         });
         Self {
             across,
@@ -145,6 +161,8 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
             clip: Clip::default(),
             observer: None,
             buckets: Vec::new(),
+            is_done_beside: false,
+            ahead: Ahead::default(),
         }
     }
 
@@ -159,24 +177,16 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
                 .send(grad.clone(), home, Some(Content::Gradients))
                 .wait()?;
         }
-        self.deal(grads)
-    }
-
-    /// Takes totals that are at home to their owners.
-    fn deal(&mut self, grads: Values) -> Result<(), Error> {
         let (owners, values) = self.select(|entry| grads[entry].is_some());
-        let grads = owners.scatter(&grads, Content::Gradients)?.into_iter();
-        self.add_bucket(
-            owners,
-            values,
-            grads.map(|grad| Some(grad.into_flat()).into()).collect(),
-        )
+        let grads = owners.scatter(&grads, Content::Gradients)?;
+        self.add_bucket(owners, values, totals(grads))
     }
 
     /// The norm of all gradients.
     pub(crate) fn norm(&mut self) -> Result<f64, Error> {
         let (mesh, ranks) = (self.owners.executor.mesh, &self.placement.topology.ranks);
-        mesh.stage(Stage::Update, ranks, || self.work_ahead())?;
+        self.is_done_beside = self.buckets.iter().all(|bucket| bucket.square.is_some());
+        mesh.stage(Stage::Update, ranks, || self.work_ahead(true))?;
         let squares = self.buckets.iter().filter_map(|bucket| bucket.square);
         let add = |sum, square| sum + square;
         let own = squares.fold(0.0, add);
@@ -197,6 +207,12 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
             }
         }
         let (executor, ranks) = (self.owners.executor, &self.placement.topology.ranks);
+        let is_published = self.is_done_beside && left.is_empty() && self.is_on_cards();
+        let away = if is_published {
+            &[]
+        } else {
+            &ranks[HOME + 1..]
+        };
         let step = || {
             // The next forward pass needs the last bucket first.
             let buckets = left.iter().rev().enumerate();
@@ -212,7 +228,7 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
             match self.across.as_ref().filter(|_| count > 1) {
                 Some(across) => {
                     let mut buckets = vec![Vec::new(); count];
-                    for span in self.spans(&stepped)? {
+                    for span in self.spans(across, &stepped)? {
                         buckets[turn_of[&span.0]].push(span);
                     }
                     new.late = Some(LateGather::prepare(across, buckets)?);
@@ -224,8 +240,12 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
         };
         let mesh = executor.mesh;
         mesh.compute(Stage::Update, ranks, || {
-            mesh.transport.queue(&ranks[HOME + 1..], step).publish()
+            mesh.transport.queue(away, step).publish()
         })
+    }
+
+    fn is_on_cards(&self) -> bool {
+        self.owners.collective().is_on_cards()
     }
 
     /// The parts of the entries that have a gradient, and their values.
@@ -261,6 +281,14 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
         self.observer
             .iter_mut()
             .try_for_each(|observe| observe(&mut tasks))?;
+        if let Some(open) = self
+            .buckets
+            .last_mut()
+            .filter(|bucket| bucket.square.is_none())
+        {
+            open.tasks.extend(tasks);
+            return Ok(());
+        }
         self.buckets.push(Bucket {
             tasks,
             square: None,
@@ -268,96 +296,8 @@ impl<'o, 'a> ShardedUpdate<'o, 'a> {
         });
         Ok(())
     }
-
-    /// Takes the new values to every rank, unless a process has none since its gradients are not finite.
-    fn spread(&self, parts: Option<Vec<Stepped<'a>>>) -> Result<Option<NewWeights<'a>>, Error> {
-        let Some(across) = &self.across else {
-            return parts.map(|parts| self.spread_here(parts)).transpose();
-        };
-        let spans = parts.as_ref().map(|parts| self.spans(parts)).transpose()?;
-        let Some((all, parts)) = across.all_gather(spans, Content::Weights)?.zip(parts) else {
-            return Ok(None);
-        };
-        // The next call takes them from the home to the other ranks.
-        let updated = |dtype: Option<DType>| {
-            let updated = |(index, value): &(usize, Flat)| Updated {
-                index: *index,
-                copies: vec![self.cast(*index, value, dtype)],
-            };
-            Vec::from_iter(all.iter().map(updated))
-        };
-        Ok(Some(NewWeights {
-            everywhere: updated(self.compute_dtype),
-            masters: self
-                .compute_dtype
-                .map(|_| updated(None))
-                .unwrap_or_default(),
-            parts,
-            late: None,
-        }))
-    }
-
-    /// The new value of each span that these parts make up, at home.
-    fn spans(&self, parts: &[Stepped<'a>]) -> Result<Vec<(usize, Flat)>, Error> {
-        let spans = self.owners_of(parts).gather(self.new_values(parts, None))?;
-        let at_home = |mut span: Updated| (span.index, span.copies.remove(HOME).into_flat());
-        Ok(spans.into_iter().map(at_home).collect())
-    }
-
-    fn owners_of(&self, parts: &[Stepped<'a>]) -> Owners<'a> {
-        Owners {
-            parts: parts.iter().map(|stepped| stepped.part).collect(),
-            ..self.owners
-        }
-    }
-
-    fn new_values(&self, parts: &[Stepped<'_>], dtype: Option<DType>) -> Vec<AnyTensor> {
-        Vec::from_iter(
-            parts
-                .iter()
-                .map(|new| self.cast(new.part.of.entry, &new.value, dtype)),
-        )
-    }
-
-    fn cast(&self, entry: usize, value: &Flat, compute_dtype: Option<DType>) -> AnyTensor {
-        cast(
-            value.clone(),
-            self.placement.layout.entries[entry].type_under(compute_dtype),
-        )
-        .into()
-    }
-
-    /// As `spread`, in a process that is alone.
-    fn spread_here(&self, parts: Vec<Stepped<'a>>) -> Result<NewWeights<'a>, Error> {
-        let owners = self.owners_of(&parts);
-        let mut everywhere = owners.all_gather(self.new_values(&parts, self.compute_dtype))?;
-        let Executor { mesh, topology, .. } = owners.executor;
-        for (rank, main) in self.placement.topology.ranks.iter().enumerate() {
-            let here = everywhere.iter_mut().map(|new| &mut new.copies[rank]);
-            mesh.transport.pass(here, [&topology.ranks[rank], main])?;
-        }
-        let masters = self
-            .compute_dtype
-            .map(|_| owners.gather(self.new_values(&parts, None)));
-        Ok(NewWeights {
-            masters: masters.transpose()?.unwrap_or_default(),
-            everywhere,
-            parts,
-            late: None,
-        })
-    }
 }
 
-impl NewWeights<'_> {
-    fn append(&mut self, other: Self) {
-        self.parts.extend(other.parts);
-        self.everywhere.extend(other.everywhere);
-        self.masters.extend(other.masters);
-    }
-}
-
-impl Tensors for NewWeights<'_> {
-    fn tensors(&self) -> Vec<AnyTensor> {
-        [self.everywhere.tensors(), self.masters.tensors()].concat()
-    }
+fn totals(grads: Vec<AnyTensor>) -> Vec<Addends> {
+    Vec::from_iter(grads.into_iter().map(|grad| Some(grad.into_flat()).into()))
 }

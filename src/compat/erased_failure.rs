@@ -1,0 +1,45 @@
+//! Keeping the mark of a failure on a buffer that is written in parts.
+//!
+//! CubeCL reports a lack of memory by marking the buffer, and each kernel that reads a marked one marks its own
+//! output. But a write that succeeds clears the mark on its whole buffer. So after `cat` or several `slice_assign`s,
+//! a part that failed would be stale memory with no error. Here a last write reads every part, and changes nothing.
+
+use burn::tensor::{Bool, Tensor};
+
+use super::device_kind::Kind;
+use crate::tensor::Flat;
+
+/// A number that has failed if any of `parts` has, on a device where that needs saying. They have one type.
+pub(crate) fn witness<'a>(parts: impl IntoIterator<Item = &'a Flat>) -> Option<Flat> {
+    let mut parts = parts
+        .into_iter()
+        .filter(|part| part.dims() != [0])
+        .peekable();
+    parts
+        .peek()
+        .filter(|first| Kind::printed(&first.device()).is_cube())?;
+    // Not a view, which would keep a part from being written in place.
+    let sum = parts
+        .map(|part| part.clone().without_autodiff().slice(0..1))
+        .reduce(|sum, first| sum + first)?;
+    Some(sum * 1.0)
+}
+
+/// `buffer`, which has failed if `witness` has.
+pub(crate) fn failing_with(buffer: Flat, witness: Option<Flat>) -> Flat {
+    let Some(witness) = witness else {
+        return buffer;
+    };
+    let never = Tensor::<1, Bool>::full([1], false, &witness.device());
+    let first = buffer.clone().slice(0..1).mask_where(never, witness);
+    buffer.slice_assign(0..1, first)
+}
+
+/// As burn's, for plain tensors, and it has failed if any part has.
+pub(crate) fn cat(mut parts: Vec<Flat>) -> Flat {
+    if parts.len() == 1 {
+        return parts.remove(0);
+    }
+    let witness = witness(&parts);
+    failing_with(Flat::cat(parts, 0), witness)
+}
