@@ -60,9 +60,17 @@ fn processes_with_any_numbers_of_cards_are_exact_and_one_that_is_full_is_named()
                     );
                     fake.heal();
                 } else {
-                    result.unwrap();
                     let grads =
                         GradientsParams::from_grads(loss(&bare, all.clone()).backward(), &bare);
+                    let named = bare.named_gradients(&grads).unwrap();
+                    let squares = (&named)
+                        .into_iter()
+                        .flat_map(|(_, grad)| grad.iter::<f64>())
+                        .map(|x| x * x);
+                    assert!(
+                        (result.unwrap().grad_norm / squares.sum::<f64>().sqrt() - 1.0).abs()
+                            < 1e-4
+                    );
                     bare = SgdConfig::new().init().step(0.5, bare, grads);
                 }
                 assert_close(&state(trainer.model()), &state(&bare));

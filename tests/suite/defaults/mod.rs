@@ -191,10 +191,11 @@ fn serving_inputs_from_an_autodiff_device_takes_flat_memory() {
 fn an_outside_tensor_with_sync_batch_norm_is_refused_at_once() {
     with_deadline(|| {
         let norm = SyncBatchNorm::from(BatchNormConfig::new(1).init(&home()));
-        let model = DataParallel::new(norm, vec![flex(); 2]).unwrap();
-        for outside in [model.gamma.val(), model.gamma.val() * 2.0] {
+        // The backward passes meet at the norm only if a weight comes before it.
+        let model = DataParallel::new((Scale::new(1.0, &home()), norm), vec![flex(); 2]).unwrap();
+        for outside in [model.1.gamma.val(), model.1.gamma.val() * 2.0] {
             let step = model.par_backward(column(&[1., 2., 3., 5.]), |net, x| {
-                Loss::mean(net.forward(x).square().mean() * outside.clone())
+                Loss::mean(net.1.forward(net.0.forward(x)).square().mean() * outside.clone())
             });
             assert_error(step, &["tracked tensor from outside"]);
         }

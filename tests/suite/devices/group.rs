@@ -19,7 +19,7 @@ fn layers(device: &Device) -> Vec<Linear> {
 fn loss(layers: &[Linear], x: Tensor<2>) -> Tensor<1> {
     let y = layers
         .iter()
-        .fold(x, |x, layer| (layer.forward(x) * 0.2).tanh());
+        .fold(x, |x, layer| (layer.forward(x) * 0.5).tanh());
     (y - 0.5).square().mean()
 }
 
