@@ -150,6 +150,7 @@ impl Planner {
     }
 
     /// Whether a large batch becomes several pieces.
+    #[cfg(feature = "train")]
     pub(crate) fn splits(&self) -> bool {
         self.micro_batch.is_some() || self.replicas_at_work() > 1
     }
