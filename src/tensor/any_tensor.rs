@@ -165,7 +165,7 @@ impl AnyTensor {
     }
 
     /// Undoes `slice`, for parts of one kind.
-    #[cfg(feature = "remote")]
+    #[cfg(any(feature = "remote", all(test, feature = "flex")))]
     pub(crate) fn cat(parts: Vec<Self>) -> Self {
         fn cat<K: Basic>(parts: Vec<AnyTensor>) -> AnyTensor {
             let typed = |part: AnyTensor| {
