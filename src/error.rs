@@ -38,6 +38,19 @@ pub enum Error {
     #[error("the batch is empty (0 rows); skip empty batches before the call")]
     EmptyBatch,
 
+    /// A `Loader`'s data set or batcher has failed.
+    #[error(
+        "cannot load {} of the data set: {message}; mend or remove the row, and go on from a checkpoint",
+        row_list(rows)
+    )]
+    #[non_exhaustive]
+    Dataset {
+        /// The row at fault, or if that is not known, those of its batch.
+        rows: Vec<usize>,
+        /// What went wrong.
+        message: String,
+    },
+
     /// The input cannot be split.
     #[error("cannot split `{path}`: {reason}")]
     #[non_exhaustive]
@@ -317,12 +330,34 @@ impl Error {
         }
     }
 
+    /// Refuses the first of these setters that was given 0.
+    pub(crate) fn unless_zero<const N: usize>(setters: [(bool, &str); N]) -> Result<(), Self> {
+        match setters.into_iter().find(|(is_zero, _)| *is_zero) {
+            Some((_, setter)) => Err(Self::config(format!(
+                "`{setter}` was given 0; give it more"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// A mismatch, unless there are no `problems`.
     pub(crate) fn unless_empty(problems: Vec<String>) -> Result<(), Self> {
         match problems.is_empty() {
             true => Ok(()),
             false => Err(Self::Mismatch { problems }),
         }
+    }
+}
+
+fn row_list(rows: &[usize]) -> String {
+    match rows {
+        [row] => format!("row {row}"),
+        _ if rows.len() <= PROBLEMS_SHOWN => format!("the rows {rows:?}"),
+        _ => format!(
+            "the rows {:?} and {} more",
+            &rows[..PROBLEMS_SHOWN],
+            rows.len() - PROBLEMS_SHOWN
+        ),
     }
 }
 

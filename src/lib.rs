@@ -61,9 +61,12 @@ mod exchange;
 mod expose;
 mod file;
 mod group;
+#[cfg(feature = "train")]
+mod loader;
 mod nn;
 mod optim;
 mod params;
+mod random;
 mod recovery;
 // The tests run its protocol on fake workers.
 #[cfg(any(feature = "remote", all(test, feature = "flex")))]
@@ -93,12 +96,14 @@ pub use error::{Error, FaultKind};
 pub use exchange::{Exchange, Imported, NamedTensors};
 pub use expose::{Expose, FieldInfo};
 pub use group::{ProcessGroup, Reduce};
+#[cfg(feature = "train")]
+pub use loader::{Loader, LoaderConfig};
 #[cfg(feature = "flex")]
 pub use nn::SyncBatchNorm;
 pub use nn::{all_reduce, autocast};
 pub use report::{ReplicaReport, Report, Traffic};
 pub use step::Update;
-pub use trainer::{Trainer, TrainerConfig};
+pub use trainer::{Evaluation, Trainer, TrainerConfig};
 pub use weights::replicate;
 pub use wrapper::{
     DataParallel, DataParallelConfig, Forward, NotWrapped, ShardedOptimizer, Snapshot, Watch,

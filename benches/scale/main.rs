@@ -1,11 +1,13 @@
 //! How time, memory and traffic grow, and what the heavier options cost.
 //!
 //! `cargo bench --bench scale`, or with `-- growth`, `counts`, `micro`, `sync`, `repeatable`,
-//! `shares`, `coupled` or, under `--features remote`, `traffic` for a part.
+//! `checkpoints`, `loader`, `shares`, `coupled` or, under `--features remote`, `traffic` for a part.
 
+mod checkpoints;
 #[path = "../common/mod.rs"]
 mod common;
 mod counts;
+mod loader;
 mod memory;
 mod options;
 #[cfg(feature = "remote")]
@@ -27,6 +29,8 @@ fn main() {
     let parts: &[(&str, fn())] = &[
         ("growth", memory::growth),
         ("counts", counts::measure),
+        ("checkpoints", checkpoints::measure),
+        ("loader", loader::measure),
         ("micro", memory::micro_batches),
         ("sync", options::sync_batch_norm),
         ("repeatable", options::repeatable),

@@ -8,7 +8,7 @@ use crate::common::{Data, Mlp, Transformer, Workload, take_turns, timed, wrapped
 use crate::{home, wrap};
 
 #[global_allocator]
-static HEAP: PeakAlloc = PeakAlloc;
+pub(crate) static HEAP: PeakAlloc = PeakAlloc;
 
 /// The megabytes that `call` needs, once the back end has its own buffers.
 pub(crate) fn peak_of(mut call: impl FnMut()) -> f64 {

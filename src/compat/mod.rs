@@ -5,6 +5,7 @@
 //! behaviour that needs a GPU cannot be, so the test below fails on any other version of burn.
 
 mod bool_storage;
+mod burnpack;
 mod device_kind;
 mod elementwise;
 mod erased_failure;
@@ -19,7 +20,7 @@ mod lazy_read;
 mod opengl;
 mod optimizer_mapper;
 mod optimizer_record;
-mod optimizer_split;
+mod optimizer_step;
 mod outside_gradients;
 mod plain_fields;
 mod proxy_leaf;
@@ -30,6 +31,7 @@ mod torch_threads;
 mod wide_lookups;
 
 pub(crate) use bool_storage::needs_bool_conversion;
+pub(crate) use burnpack::{Form, Pack, Source, write_index, write_padded};
 pub(crate) use device_kind::{Kind, host};
 pub(crate) use elementwise::{is_elementwise, trial_steps};
 pub(crate) use erased_failure::{cat, failing_with, witness};
@@ -43,7 +45,7 @@ pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};
 pub(crate) use opengl::refuse_opengl;
 pub(crate) use optimizer_mapper::is_optimizer;
 pub(crate) use optimizer_record::{SavedState, check_loading, loaded_type};
-pub(crate) use optimizer_split::{split_off, step_parameter};
+pub(crate) use optimizer_step::step_parameter;
 pub(crate) use outside_gradients::{Probes, Watermark};
 pub(crate) use plain_fields::{
     PlainFields, cells, fingerprint, float_settings, has_plain_int_tensor,

@@ -8,9 +8,10 @@ use std::ops::Range;
 
 use burn::module::ParamId;
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
-use burn::store::burn_pack::{Reader, Scalar, Tensor, Writer};
+use burn::store::burn_pack::{Scalar, Tensor};
 use burn::tensor::{Bytes, DType, Device, Shape};
 
+use super::burnpack::{Pack, Source};
 use super::label::Label;
 use crate::error::{Error, catch};
 use crate::tensor::Flat;
@@ -62,8 +63,8 @@ impl Fields {
     }
 }
 
-fn like(other: &Tensor, shape: impl Into<Shape>, bytes: Vec<u8>) -> Tensor {
-    let bytes = Bytes::from_bytes_vec(bytes);
+fn like(other: &Tensor, shape: impl Into<Shape>, bytes: Bytes) -> Tensor {
+    let bytes = bytes.shared();
     Tensor::new(
         other.name.clone(),
         other.dtype,
@@ -93,17 +94,44 @@ impl SavedState {
 
     /// Adds the state in the bytes of a record.
     pub(crate) fn add_bytes(&mut self, bytes: Bytes) -> Result<(), Error> {
-        let reader = Reader::from_bytes(bytes).map_err(unreadable)?;
-        for (key, value) in reader.scalars() {
-            self.fields(key)?.scalars.push((key.clone(), *value));
+        let (pack, _) = Pack::read(&Source::Memory(bytes.into()), 0).map_err(unreadable)?;
+        let mut new = Self::default();
+        new.add_pack(pack)?;
+        new.fetch().map(|new| self.append(new))
+    }
+
+    pub(crate) fn add_pack(&mut self, pack: Pack) -> Result<(), Error> {
+        for (key, value) in pack.scalars {
+            self.fields(&key)?.scalars.push((key, value));
         }
-        for (key, path) in reader.metadata() {
-            self.fields(key)?.paths.push((key.clone(), path.clone()));
+        for (key, path) in pack.metadata {
+            self.fields(&key)?.paths.push((key, path));
         }
-        for tensor in reader.into_tensors().map_err(unreadable)? {
+        for tensor in pack.tensors {
             self.fields(&tensor.name)?.tensors.push(tensor);
         }
         Ok(())
+    }
+
+    /// The same, with the bytes of its tensors in memory. Its clones share those.
+    pub(crate) fn fetch(mut self) -> Result<Self, Error> {
+        for tensor in self.0.values_mut().flat_map(|fields| &mut fields.tensors) {
+            *tensor = like(
+                tensor,
+                tensor.shape.clone(),
+                tensor.to_bytes().map_err(unreadable)?,
+            );
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn ids(&self) -> impl Iterator<Item = ParamId> {
+        self.0.keys().map(|&id| id.into())
+    }
+
+    /// The state of one parameter.
+    pub(crate) fn get(&self, id: ParamId) -> Option<Self> {
+        Some(Self([(id.val(), self.0.get(&id.val())?.clone())].into()))
     }
 
     /// Takes out the state of one parameter.
@@ -119,8 +147,9 @@ impl SavedState {
         self.0.values().any(|fields| !fields.tensors.is_empty())
     }
 
-    pub(crate) fn append(&mut self, mut other: Self) {
-        self.0.append(&mut other.0);
+    pub(crate) fn append(&mut self, other: Self) {
+        // `BTreeMap::append` would build the whole map anew.
+        self.0.extend(other.0);
     }
 
     /// The state of the parameters that `new_id` knows, under the ids that it gives them.
@@ -153,8 +182,11 @@ impl SavedState {
                 let width = tensor.dtype.size();
                 for (part, range) in cut.iter_mut().zip(ranges) {
                     let bytes = bytes.get(range.start * width..range.end * width)?;
-                    part.tensors
-                        .push(like(tensor, [range.len()], bytes.to_vec()));
+                    part.tensors.push(like(
+                        tensor,
+                        [range.len()],
+                        Bytes::from_bytes_vec(bytes.to_vec()),
+                    ));
                 }
             }
             for (part, fields) in parts.iter_mut().zip(cut) {
@@ -174,11 +206,13 @@ impl SavedState {
                     .iter()
                     .flat_map(|part| part.0.get(&id))
                     .flat_map(|f| &f.tensors);
-                let mut bytes = Vec::new();
+                let mut bytes = Vec::with_capacity(shape.num_elements() * tensor.dtype.size());
                 for part in all.filter(|part| part.name == tensor.name) {
                     bytes.extend_from_slice(&part.to_bytes().map_err(unreadable)?);
                 }
-                fields.tensors.push(like(tensor, shape.clone(), bytes));
+                fields
+                    .tensors
+                    .push(like(tensor, shape.clone(), Bytes::from_bytes_vec(bytes)));
             }
             whole.0.insert(id, fields);
         }
@@ -226,13 +260,24 @@ impl SavedState {
         Ok(kept)
     }
 
-    /// The parameters whose state `blank` would drop, in whole or in part, without a word.
-    pub(crate) fn foreign_to(&self, blank: &ModuleOptimizer) -> Result<Vec<ParamId>, Error> {
-        let kept = self.as_loaded_by(blank)?;
-        let ids = self.0.keys().map(|&id| ParamId::from(id));
-        Ok(Vec::from_iter(
-            ids.filter(|&id| kept.fields_of(id) != self.fields_of(id)),
-        ))
+    /// Whether `blank` would drop any of it without a word. It is for one parameter's, or a few.
+    pub(crate) fn is_foreign_to(&self, blank: &ModuleOptimizer) -> Result<bool, Error> {
+        let kept = self
+            .as_loaded_by(blank)
+            .map_err(|error| check_loading().err().unwrap_or(error))?;
+        Ok(self
+            .ids()
+            .any(|id| kept.fields_of(id) != self.fields_of(id)))
+    }
+
+    pub(crate) fn into_pack(self) -> Pack {
+        let mut pack = Pack::default();
+        for fields in self.0.into_values() {
+            pack.tensors.extend(fields.tensors);
+            pack.scalars.extend(fields.scalars);
+            pack.metadata.extend(fields.paths);
+        }
+        pack
     }
 
     pub(crate) fn into_record(self) -> Result<OptimizerRecord, Error> {
@@ -240,17 +285,9 @@ impl SavedState {
     }
 
     pub(crate) fn into_bytes(self) -> Result<Bytes, Error> {
-        let tensors = self.0.values().flat_map(|fields| &fields.tensors);
-        let mut writer = Writer::new(tensors.cloned().collect());
-        for fields in self.0.values() {
-            for (key, value) in &fields.scalars {
-                writer = writer.with_scalar(key, *value);
-            }
-            for (key, path) in &fields.paths {
-                writer = writer.with_metadata(key, path);
-            }
-        }
-        writer.into_bytes().map_err(unreadable)
+        let mut bytes = Vec::new();
+        self.into_pack().write(&mut bytes).map_err(unreadable)?;
+        Ok(Bytes::from_bytes_vec(bytes))
     }
 
     fn fields(&mut self, key: &str) -> Result<&mut Fields, Error> {

@@ -6,7 +6,10 @@
 use burn::tensor::DType;
 use serde::{Deserialize, Serialize};
 
+use super::loss::{Term, check_single};
+use crate::batch::Shard;
 use crate::error::Error;
+use crate::transport::Transport;
 
 /// What one term of one shard's loss counts for.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +60,31 @@ pub(crate) struct Tally {
     pub(super) dtype: DType,
 }
 
+impl Tally {
+    /// That of a loss which is not differentiated.
+    pub(crate) fn read(
+        terms: &[Term],
+        shard: &Shard<()>,
+        transport: &Transport,
+    ) -> Result<Self, Error> {
+        let read = |term: &Term| {
+            check_single("loss", &term.value)?;
+            Ok((
+                transport.read_number(term.value.clone(), &shard.endpoint)?,
+                term.count(shard, transport)?,
+            ))
+        };
+        let (losses, counts) = terms.iter().map(read).collect::<Result<_, Error>>()?;
+        Ok(Self {
+            losses,
+            counts,
+            divided_by: Vec::new(),
+            has_gradients: true,
+            dtype: terms[0].value.dtype(),
+        })
+    }
+}
+
 /// The loss of the whole batch.
 pub(crate) struct Total {
     pub(crate) loss: f64,
@@ -76,7 +104,7 @@ impl Total {
     }
 
     /// Without `tallies` there is nothing to divide by.
-    pub(super) fn of(tallies: &[Tally]) -> Result<Self, Error> {
+    pub(crate) fn of(tallies: &[Tally]) -> Result<Self, Error> {
         let counts = tallies.iter().map(|tally| tally.counts.as_slice());
         let denominators = Count::denominators(counts).map_err(Error::loss)?;
         let mut used = tallies

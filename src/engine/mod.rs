@@ -28,7 +28,7 @@ pub use apply::{Workers, parallel_apply};
 #[cfg(feature = "train")]
 pub(crate) use backward::{Backward, Objective};
 pub(crate) use coupling::Coupling;
-pub(crate) use denominators::unconnected;
+pub(crate) use denominators::{Tally, Total, unconnected};
 pub(crate) use destination::{AtHome, Destination};
 pub(crate) use loss::{Closure, ClosureId, Weighting, check_single, closure_id};
 pub use loss::{Loss, Step};

@@ -67,7 +67,10 @@ impl NamedTensors {
     ///
     /// As [`to_bytes`](Self::to_bytes), or if the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        file::replace(path.as_ref(), &[&self.to_bytes()?])
+        let (path, bytes) = (path.as_ref(), self.to_bytes()?);
+        file::replace(path, |out| {
+            out.write_all(&bytes).map_err(file::io_error(path))
+        })
     }
 }
 

@@ -76,10 +76,7 @@ impl Call {
     /// Fails the call in every process, and ends the waits of this one's other threads.
     pub(crate) fn fail(&self, error: &Error) {
         if let Some(Shared { post, number, .. }) = self.0.as_deref() {
-            let (call, failure) = (*number, Failure::of(error, post.rank));
-            if post.mailbox.fail(call, &failure) {
-                post.tell_all(&Head::Failed { call, failure });
-            }
+            post.fail(*number, error);
         }
     }
 

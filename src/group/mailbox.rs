@@ -172,6 +172,12 @@ impl Mailbox {
         Ok(state.open_next())
     }
 
+    /// The call that the program is in.
+    #[cfg(feature = "train")]
+    pub(super) fn current(&self) -> Option<u64> {
+        self.state.lock().current
+    }
+
     /// Gives the number of a call that runs beside the program's.
     pub(super) fn begin_aside(&self) -> u64 {
         self.state.lock().open_next()

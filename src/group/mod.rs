@@ -241,6 +241,17 @@ impl ProcessGroup {
         self.call_within(timeout, work)
     }
 
+    /// Fails the collective call that this process is in, or else the next, which it then does not make.
+    #[cfg(feature = "train")]
+    pub(crate) fn stop_all(&self, error: Error) -> Error {
+        let Some(call) = self.0.post.mailbox.current() else {
+            let Err(error) = self.call(|_| Err::<std::convert::Infallible, _>(error));
+            return error;
+        };
+        self.0.post.fail(call, &error);
+        error
+    }
+
     /// As `call`, with a timeout of its own.
     pub(crate) fn call_within<T>(
         &self,

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::mailbox::{Head, Mailbox, Message};
+use super::mailbox::{Failure, Head, Mailbox, Message};
+use crate::error::Error;
 
 /// It puts each message in its receiver's mailbox, in the order in which they were sent to that receiver.
 pub(super) trait Wire: Send + Sync {
@@ -33,6 +34,14 @@ impl Post {
     pub(super) fn tell_all(&self, head: &Head) {
         for to in (0..self.size).filter(|&to| to != self.rank) {
             self.wire.send(to, Message::from(head.clone()));
+        }
+    }
+
+    /// Fails `call` in every process.
+    pub(super) fn fail(&self, call: u64, error: &Error) {
+        let failure = Failure::of(error, self.rank);
+        if self.mailbox.fail(call, &failure) {
+            self.tell_all(&Head::Failed { call, failure });
         }
     }
 

@@ -31,7 +31,6 @@ pub(super) enum Location {
     Nowhere,
     /// It is still to be loaded, which burn does on its default device.
     Saved(SavedState),
-    Unknown,
     On(Endpoint),
 }
 
@@ -67,7 +66,7 @@ impl PartState {
         match &self.location {
             Location::Nowhere => {}
             Location::Saved(state) => saved.clone_from(state),
-            _ => saved.add(|| self.optimizer.to_record())?,
+            Location::On(_) => saved.add(|| self.optimizer.to_record())?,
         }
         Ok(saved)
     }
@@ -87,7 +86,6 @@ impl PartState {
                 self.optimizer = self.optimizer.clone().load_record(saved.into_record()?);
                 Path::detour(&transport.locate(&Device::default()), own)?
             }
-            Location::Unknown => Path::detour_from_anywhere(own)?,
         };
         let place = host.as_ref().unwrap_or(own);
         self.location = Location::On(place.clone());

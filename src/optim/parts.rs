@@ -13,6 +13,7 @@ use crate::engine::into_buckets;
 use crate::error::Error;
 use crate::params::{Layout, Role, places, visited_tensors};
 use crate::runtime::Topology;
+use crate::tensor::{AnyTensor, Flat};
 
 /// Replicas of one rank share its memory, so a cut among them pays only if it saves time.
 const SMALLEST_CUT_IN_A_RANK: usize = 1 << 17;
@@ -93,6 +94,14 @@ pub(crate) struct Part {
 pub(crate) type PartKey = (ParamId, Range<usize>);
 
 impl Part {
+    /// Its elements of `value`, which is the part or its whole parameter.
+    pub(crate) fn cut(&self, value: AnyTensor) -> Flat {
+        match value.len() == self.range.len() {
+            true => value.into_flat(),
+            false => value.slice(self.range.clone()).into_flat(),
+        }
+    }
+
     pub(crate) fn key(&self) -> PartKey {
         (self.of.id, self.range.clone())
     }

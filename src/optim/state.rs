@@ -15,9 +15,9 @@ use super::parts::{Parameter, Part, PartKey, by_parameter, divide};
 use super::sharing::Sharing;
 use super::task::Stepped;
 use crate::collective::Division;
-use crate::compat::{SavedState, check_loading, is_elementwise, split_off, trial_steps};
+use crate::compat::{SavedState, check_loading, is_elementwise, trial_steps};
 use crate::devices::{Endpoint, distinct};
-use crate::error::{Error, catch};
+use crate::error::Error;
 use crate::group::{Call, ProcessGroup};
 use crate::params::Layout;
 use crate::transport::Transport;
@@ -27,10 +27,7 @@ use crate::weights::Placement;
 pub(crate) struct OptimizerState {
     /// The settings, without state.
     pub(crate) blank: ModuleOptimizer,
-    /// The optimizer as it came, if it had state, for the parameters that have not stepped. burn does
-    /// not say on which device that is.
-    given: Option<ModuleOptimizer>,
-    /// The loaded state of the parameters that have not stepped.
+    /// The state that was given or loaded, of the parameters that have not stepped.
     saved: SavedState,
     stepped: HashMap<ParamId, ParameterState>,
     /// The parts as they were last divided, and for which placement.
@@ -49,11 +46,20 @@ struct ParameterState {
 }
 
 impl OptimizerState {
-    pub(crate) fn new(given: ModuleOptimizer) -> Self {
-        let has_state = catch(|| given.to_record().is_empty()) != Ok(true);
+    /// burn cannot divide an optimizer's state where it lies at less than quadratic cost, so that goes through its record.
+    pub(crate) fn new(given: &ModuleOptimizer) -> Result<Self, Error> {
+        let mut saved = SavedState::default();
+        saved.add(|| given.to_record())?;
+        Ok(Self {
+            saved,
+            ..Self::blank(given)
+        })
+    }
+
+    /// With the settings of `optimizer`, and none of its state.
+    pub(crate) fn blank(optimizer: &ModuleOptimizer) -> Self {
         Self {
-            blank: given.clone().load_record(OptimizerRecord::default()),
-            given: has_state.then_some(given),
+            blank: optimizer.clone().load_record(OptimizerRecord::default()),
             saved: SavedState::default(),
             stepped: HashMap::new(),
             parts: Default::default(),
@@ -62,21 +68,38 @@ impl OptimizerState {
         }
     }
 
-    pub(crate) fn loaded(blank: ModuleOptimizer, saved: SavedState) -> Self {
+    pub(crate) fn emptied(&self) -> Self {
         Self {
-            saved,
-            ..Self::new(blank)
+            can_cut: self.can_cut.clone(),
+            ..Self::blank(&self.blank)
         }
+    }
+
+    /// Adds the state of some parameters that have none. If it is shared, that is the main process's, and all call this.
+    pub(crate) fn take_in(&mut self, call: &Call, whole: SavedState) -> Result<(), Error> {
+        let own = match &self.sharing {
+            Some(sharing) => sharing.scatter(call, whole)?,
+            None => whole,
+        };
+        self.saved.append(own);
+        Ok(())
     }
 
     /// All that this process has of it, as the plain optimizer would record it.
     pub(crate) fn save(&self) -> Result<SavedState, Error> {
-        let mut all = self.saved.clone();
-        if let Some(given) = &self.given {
-            all.add(|| given.to_record())?;
-        }
-        for parameter in self.stepped.values() {
-            all.append(parameter.save()?);
+        self.save_of(&Vec::from_iter(
+            self.saved.ids().chain(self.stepped.keys().copied()),
+        ))
+    }
+
+    /// As `save`, of these parameters.
+    pub(crate) fn save_of(&self, ids: &[ParamId]) -> Result<SavedState, Error> {
+        let mut all = SavedState::default();
+        for &id in ids {
+            all.append(match self.stepped.get(&id) {
+                Some(parameter) => parameter.save()?,
+                None => self.saved.get(id).unwrap_or_default(),
+            });
         }
         Ok(all)
     }
@@ -84,6 +107,13 @@ impl OptimizerState {
     /// The devices that have some of it.
     pub(crate) fn holders(&self) -> impl Iterator<Item = &Endpoint> {
         self.stepped.values().flat_map(ParameterState::holders)
+    }
+
+    /// As `holders`, of these parameters.
+    pub(crate) fn holders_of(&self, ids: &[ParamId]) -> impl Iterator<Item = &Endpoint> {
+        ids.iter()
+            .filter_map(|id| self.stepped.get(id))
+            .flat_map(ParameterState::holders)
     }
 
     /// All of it, in every process that shares it. Each of them calls this.
@@ -200,7 +230,7 @@ impl OptimizerState {
             )?;
             let own = new.scatter(call, self.gather((group, call), self.save()?)?)?;
             call.vote()?;
-            (self.saved, self.given, self.sharing) = (own, None, Some(Arc::new(new)));
+            (self.saved, self.sharing) = (own, Some(Arc::new(new)));
             self.stepped.clear();
         }
         Ok(division)
@@ -215,15 +245,12 @@ impl OptimizerState {
     ) -> Result<(), Error> {
         let parameters = || by_parameter(parts).map(|parts| &parts[0].of);
         let new = Vec::from_iter(parameters().filter(|of| !self.stepped.contains_key(&of.id)));
-        let ids = Vec::from_iter(new.iter().map(|of| of.id));
-        let given = self.given.as_mut().map(|given| split_off(given, &ids));
-        let mut given = given.into_iter().flatten();
         for of in new {
-            let whole = match (self.saved.remove(of.id), given.next()) {
-                (Some(saved), _) => PartState::new(&self.blank, Location::Saved(saved)),
-                (None, Some(given)) => PartState::new(&given, Location::Unknown),
-                (None, None) => PartState::new(&self.blank, Location::Nowhere),
-            };
+            let location = self
+                .saved
+                .remove(of.id)
+                .map_or(Location::Nowhere, Location::Saved);
+            let whole = PartState::new(&self.blank, location);
             let state = ParameterState {
                 shape: of.shape_of(&of.span),
                 parts: vec![(of.span.clone(), whole)],

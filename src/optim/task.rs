@@ -48,10 +48,7 @@ impl<'a> Task<'a> {
             mut grad,
             mut state,
         } = self;
-        let mut value = match value.len() == part.range.len() {
-            true => value.into_flat(),
-            false => value.slice(part.range.clone()).into_flat(),
-        };
+        let mut value = part.cut(value);
         let total = grad.total();
         // With one handle left, the optimizer can work in the gradient's memory.
         drop(grad);

@@ -5,6 +5,7 @@
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 
+use crate::error::Error;
 use crate::tensor::AnyTensor;
 
 /// A tensor of any kind, in the layout that it is saved in.
@@ -21,9 +22,17 @@ pub(crate) fn recorded<M: Module>(module: &M) -> Vec<Recorded> {
     recorder.found
 }
 
-/// Puts in one value for each tensor that `recorded` lists. Each keeps its id and its type.
-pub(crate) fn load_recorded<M: Module>(module: M, values: Vec<TensorData>) -> M {
-    module.map(&mut Loader(values.into_iter()))
+/// Puts in `value(index)` for each tensor that `recorded` lists, in order. Each keeps its id and its type.
+pub(crate) fn load_recorded<M: Module>(
+    module: M,
+    mut value: impl FnMut(usize) -> Result<TensorData, Error>,
+) -> Result<M, Error> {
+    let mut loader = Loader {
+        value: &mut value,
+        next: Ok(0),
+    };
+    let module = module.map(&mut loader);
+    loader.next.map(|_| module)
 }
 
 #[derive(Default)]
@@ -56,12 +65,26 @@ impl ModuleVisitor for Recorder {
     record!(visit_float: burn::tensor::Float, visit_int: Int, visit_bool: Bool);
 }
 
-struct Loader(std::vec::IntoIter<TensorData>);
+struct Loader<'a> {
+    value: &'a mut dyn FnMut(usize) -> Result<TensorData, Error>,
+    next: Result<usize, Error>,
+}
+
+impl Loader<'_> {
+    /// `None` once one has failed.
+    fn take(&mut self) -> Option<TensorData> {
+        let index = *self.next.as_ref().ok()?;
+        self.next = Ok(index + 1);
+        (self.value)(index)
+            .map_err(|error| self.next = Err(error))
+            .ok()
+    }
+}
 
 macro_rules! load {
     ($($map:ident: $Kind:ty),*) => {$(
         fn $map<const D: usize>(&mut self, param: Param<Tensor<D, $Kind>>) -> Param<Tensor<D, $Kind>> {
-            let data = self.0.next().expect("`map` and `visit` meet the same fields");
+            let Some(data) = self.take() else { return param };
             let dtype = match (param.dtype(), data.dtype()) {
                 (DType::QFloat(_), saved) | (_, saved @ DType::QFloat(_)) => saved,
                 (own, _) => own,
@@ -72,6 +95,6 @@ macro_rules! load {
     )*};
 }
 
-impl ModuleMapper for Loader {
+impl ModuleMapper for Loader<'_> {
     load!(map_float: burn::tensor::Float, map_int: Int, map_bool: Bool);
 }

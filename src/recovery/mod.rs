@@ -8,7 +8,9 @@ mod backups;
 mod placement;
 mod rejoin;
 
-use burn::module::Module;
+use std::borrow::Cow;
+
+use burn::module::{Module, ParamId};
 use burn::tensor::Device;
 
 use self::backups::{BackupStep, Backups};
@@ -123,15 +125,15 @@ impl Recovery {
         }
     }
 
-    /// The optimizer's state, with backups in the place of what has been lost since the last step.
+    /// The optimizer's state of these parameters. Backups take the place of what has been lost since the last step.
     pub(crate) fn save(
         &self,
-        state: &OptimizerState,
+        state: &mut Cow<'_, OptimizerState>,
+        ids: &[ParamId],
         transport: &Transport,
     ) -> Result<SavedState, Error> {
-        let mut state = state.clone();
         loop {
-            let error = match reading(state.holders(), transport, || state.save()) {
+            let error = match reading(state.holders_of(ids), transport, || state.save_of(ids)) {
                 Ok(saved) => return Ok(saved),
                 Err(error) => error,
             };
@@ -140,7 +142,7 @@ impl Recovery {
                 .map(Endpoint::main)
                 .find(|on| on.is_blamed_by(&error))
                 .cloned();
-            if !failed.is_some_and(|failed| self.backups.restore(&mut state, &failed)) {
+            if !failed.is_some_and(|failed| self.backups.restore(state.to_mut(), &failed)) {
                 return Err(error);
             }
         }

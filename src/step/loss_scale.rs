@@ -9,7 +9,7 @@ const SMALLEST: f64 = 1.0 / 256.0;
 const LARGEST: f64 = 16_777_216.0;
 
 /// What the loss is multiplied by. It is a power of two, so that it rounds nothing.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct LossScale {
     pub(crate) value: f64,
     /// The updates since it last changed.

@@ -3,8 +3,8 @@
 //! All of it is prepared on copies of the running state and of the optimizer's state. Only once every device
 //! has what it needs does anything change, and that part cannot fail.
 
+mod average;
 mod loss_scale;
-
 mod precision;
 mod update;
 
@@ -12,7 +12,10 @@ use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
+use burn::optim::ModuleOptimizer;
+use burn::tensor::FloatDType;
 
+pub(crate) use average::Average;
 pub(crate) use loss_scale::LossScale;
 pub(crate) use precision::Precision;
 pub use update::Update;
@@ -21,6 +24,7 @@ use crate::batch::{Gather, Scatter};
 use crate::engine::{Agreement, Closure, NewState, Pipeline};
 use crate::error::Error;
 use crate::optim::{Clip, NewWeights, Observer, OptimizerState, Owners, Part, ShardedUpdate, Task};
+use crate::random::mix;
 use crate::report::Stage;
 use crate::weights::Placement;
 use crate::wrapper::DataParallel;
@@ -31,7 +35,10 @@ pub(crate) struct TrainState<M> {
     pub(crate) optimizer: OptimizerState,
     pub(crate) precision: Precision<M>,
     pub(crate) clip: Clip,
+    pub(crate) average: Average,
+    pub(crate) seed: Option<u64>,
     pub(crate) steps: u64,
+    pub(crate) attempts: u64,
 }
 
 /// What the user gives a step.
@@ -59,11 +66,30 @@ pub(crate) struct Prepared<'a, M, O> {
 struct Changes<'a, M> {
     weights: NewWeights<'a>,
     running_state: NewState,
+    average: Average,
     /// The module that the replicas have run, and its placement.
     computed: (M, Arc<Placement>),
 }
 
 impl<M: Module> TrainState<M> {
+    /// That of a new run without clipping, an average or a seed.
+    pub(crate) fn new(
+        model: DataParallel<M>,
+        optimizer: &ModuleOptimizer,
+        compute_dtype: Option<FloatDType>,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            precision: Precision::new(compute_dtype, &model)?,
+            optimizer: OptimizerState::new(optimizer)?,
+            clip: Clip::default(),
+            average: Average::default(),
+            seed: None,
+            steps: 0,
+            attempts: 0,
+            model,
+        })
+    }
+
     pub(crate) fn step<I: Scatter + Clone, O: Gather>(
         &mut self,
         input: &StepInput<'_, M, I, O>,
@@ -103,8 +129,23 @@ impl<M: Module> TrainState<M> {
         let owners = Owners::new(parts, pipeline.executor());
         let values = self.precision.values(&owners, model)?;
         let (precision, cache) = (&self.precision, self.precision.cache(model));
+        let average = self
+            .average
+            .next::<M>((model, placement), &owners, &values)?;
+        let seed = self
+            .seed
+            .map(|seed| mix(&[seed, self.attempts, model.group().rank() as u64]));
+        // Each run of the batches begins here, and how many runs an update takes depends on those before it.
         let module = || {
             mesh.stage(Stage::Replicate, ranks, || {
+                for (rank, seed) in ranks
+                    .iter()
+                    .zip(0..)
+                    .filter_map(|(rank, at)| Some((rank, mix(&[seed?, at]))))
+                {
+                    rank.device.seed(seed);
+                }
+
                 Ok(precision.module(model, layout))
             })
         };
@@ -144,6 +185,7 @@ impl<M: Module> TrainState<M> {
                 Ok::<_, Error>(Changes {
                     weights,
                     running_state,
+                    average,
                     computed: (module, placement),
                 })
             });
@@ -167,8 +209,10 @@ impl<M: Module> TrainState<M> {
             self.precision
                 .commit(changes.weights, model, &changes.computed);
             self.clip.observe(update.grad_norm);
+            self.average = changes.average;
             self.steps += 1;
         }
+        self.attempts += 1;
         if let (Some(scale), true) = (&mut self.precision.loss_scale, update.loss.is_finite()) {
             scale.observe(update.grad_norm.is_finite());
         }

@@ -167,7 +167,7 @@ impl<M: Module> Precision<M> {
     }
 
     /// What the ranks hold of that module.
-    pub(super) fn cache<'a>(&'a self, model: &'a DataParallel<M>) -> &'a WeightCache<M> {
+    pub(crate) fn cache<'a>(&'a self, model: &'a DataParallel<M>) -> &'a WeightCache<M> {
         self.dtype.map_or(model.cache(), |_| &self.cache)
     }
 
@@ -201,6 +201,12 @@ impl<M: Module> Precision<M> {
         if self.dtype.is_some() || !late.is_empty() {
             self.masters.extend(new.parts.iter().map(master));
         }
+    }
+
+    /// Frees what it holds of weights that have been replaced.
+    pub(crate) fn release(&mut self) {
+        (self.weights, self.masters, self.source) = Default::default();
+        self.cache = WeightCache::new(Arc::default());
     }
 
     pub(crate) fn keep_masters(&mut self, parts: &[Stepped<'_>]) {

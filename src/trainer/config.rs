@@ -6,9 +6,9 @@ use burn::tensor::FloatDType;
 
 use super::Trainer;
 use crate::error::Error;
-use crate::optim::{Clip, OptimizerState};
+use crate::optim::Clip;
 use crate::recovery::Recovery;
-use crate::step::{Precision, TrainState};
+use crate::step::{Average, TrainState};
 use crate::wrapper::DataParallel;
 
 /// The options of a [`Trainer`]. By default it does what the plain optimizer does, and no more.
@@ -18,6 +18,8 @@ pub struct TrainerConfig {
     clip_norm: Option<f64>,
     pub(super) compute_dtype: Option<FloatDType>,
     pub(super) recovery: bool,
+    seed: Option<u64>,
+    ema: Option<f64>,
 }
 
 impl TrainerConfig {
@@ -61,11 +63,29 @@ impl TrainerConfig {
         self
     }
 
+    /// Seeds the devices before each update, from `seed`, the [attempt](Trainer::attempts) and the process's rank. A resumed
+    /// run then draws the numbers of one that never stopped.
+    ///
+    /// Both have the same bits with one replica per process, or [`with_repeatable`](crate::DataParallelConfig::with_repeatable).
+    /// A back end has one generator per process, so no other thread may draw from it: neither a batcher, nor another thread of a group.
+    pub fn with_seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
+    /// Keeps an exponential moving average of the weights and the running state, in f32, which [`ema`](Trainer::ema) gives.
+    /// It begins at the first weights. Each update that is applied leaves `decay` of it, such as 0.999, and takes the rest from the new ones.
+    pub fn with_ema(mut self, decay: f64) -> Self {
+        self.ema = Some(decay);
+        self
+    }
+
     /// The options that the processes of a group must share.
     pub(super) fn facts(&self) -> Vec<String> {
         vec![
             format!("`with_clip_norm` as {:?}", self.clip_norm),
             format!("`with_compute_dtype` as {:?}", self.compute_dtype),
+            format!("`with_ema` as {:?}", self.ema),
         ]
     }
 
@@ -74,7 +94,7 @@ impl TrainerConfig {
     ///
     /// # Errors
     ///
-    /// If the clipping norm is not positive, a device cannot compute in the type asked for, or a
+    /// If the clipping norm or the decay is out of range, a device cannot compute in the type asked for, or a
     /// type is asked for and the weights are in half precision themselves. Also for recovery in a group.
     pub fn init<M: Module>(
         &self,
@@ -86,6 +106,11 @@ impl TrainerConfig {
                 "`with_clip_norm({max})` would erase every gradient; give a norm above 0, such as 1.0"
             )));
         }
+        if let Some(decay) = self.ema.filter(|decay| !(0.0..1.0).contains(decay)) {
+            return Err(Error::config(format!(
+                "`with_ema({decay})` is no average; give a decay of 0 or more and below 1, such as 0.999"
+            )));
+        }
         if self.recovery && !model.group().is_alone() {
             return Err(Error::config(
                 "`with_recovery` cannot be used in a group, whose job ends when a process dies; drop the \
@@ -93,11 +118,10 @@ impl TrainerConfig {
             ));
         }
         let state = TrainState {
-            precision: Precision::new(self.compute_dtype, &model)?,
-            optimizer: OptimizerState::new(optimizer),
             clip: Clip::new(self.clip_norm),
-            steps: 0,
-            model,
+            average: Average::new(self.ema, self.recovery || !model.group().is_alone()),
+            seed: self.seed,
+            ..TrainState::new(model, &optimizer, self.compute_dtype)?
         };
         Ok(Trainer {
             state,

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod config;
+mod evaluate;
 mod step;
 mod verify;
 
@@ -10,6 +11,7 @@ use std::fmt;
 use burn::module::Module;
 
 pub use config::TrainerConfig;
+pub use evaluate::Evaluation;
 
 use crate::recovery::Recovery;
 use crate::step::TrainState;
@@ -69,6 +71,11 @@ impl<M: Module> Trainer<M> {
     /// The updates that have been applied, with those before a checkpoint that was loaded.
     pub fn steps(&self) -> u64 {
         self.state.steps
+    }
+
+    /// The updates that have been applied or skipped, likewise. That is the place in the data.
+    pub fn attempts(&self) -> u64 {
+        self.state.attempts
     }
 }
 

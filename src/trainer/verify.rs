@@ -11,9 +11,9 @@ use crate::batch::{Gather, Scatter};
 use crate::engine::{Closure, ClosureId, Loss, Step, closure_id};
 use crate::error::Error;
 use crate::group::{Call, concatenate};
-use crate::optim::{Clip, OptimizerState, Task};
+use crate::optim::Task;
 use crate::params::{Values, register_gradients};
-use crate::step::{LossScale, Precision, StepInput, TrainState};
+use crate::step::{LossScale, StepInput, TrainState};
 use crate::tensor::AnyTensor;
 use crate::wrapper::DataParallel;
 
@@ -78,13 +78,8 @@ impl<M: Module> Trainer<M> {
         scale: &mut Option<LossScale>,
     ) -> Result<(DataParallel<M>, Step<O>), Error> {
         let model = self.state.model.twin()?;
-        let mut state = TrainState {
-            precision: Precision::new(self.config.compute_dtype, &model)?,
-            optimizer: OptimizerState::new(SgdConfig::new().init()),
-            clip: Clip::default(),
-            steps: 0,
-            model,
-        };
+        let mut state =
+            TrainState::new(model, &SgdConfig::new().init(), self.config.compute_dtype)?;
         state.precision.loss_scale = *scale;
         let (model, mut seen) = (&self.state.model, Seen::new());
         let (mut update, grads) = model.collectively(|call| {

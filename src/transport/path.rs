@@ -23,7 +23,6 @@ impl Path {
     pub(crate) fn between(source: &Endpoint, target: &Endpoint) -> Self {
         match (source.kind, target.kind) {
             (from, to) if from.is_cpu() || (from.is_torch() && to.is_torch()) => Self::Direct,
-
             _ if source.main() == target.main() => Self::Direct,
             (Kind::Remote, Kind::Remote) => Self::Fetch,
             _ => Self::Host,
@@ -51,23 +50,12 @@ impl Path {
         Ok(Some(Endpoint::new(&host)))
     }
 
-    /// As `detour`, for a tensor that may be on any device of the target's kind.
-    pub(crate) fn detour_from_anywhere(target: &Endpoint) -> Result<Option<Endpoint>, Error> {
-        let other = Endpoint {
-            name: "another device".into(),
-            main: None,
-            ..target.clone()
-        };
-        Self::detour(&other, target)
-    }
-
     pub(super) fn of(tensor: &AnyTensor, source: &Endpoint, target: &Endpoint) -> Self {
         let dtype = tensor.dtype();
         match Self::between(source, target) {
             _ if needs_bool_conversion(dtype, &target.device) => Self::Host,
             Self::Direct => Self::Direct,
             _ if tensor.is_tracked() || tensor.is_quantized() => Self::Detour,
-
             path => path,
         }
     }

@@ -326,18 +326,12 @@ impl DataParallelConfig {
     }
 
     fn check(&self, replicas: usize) -> Result<(), Error> {
-        for (is_zero, setter) in [
+        Error::unless_zero([
             (self.min_shard == 0, "with_min_shard"),
             (self.micro_batch == Some(0), "with_micro_batch"),
             (self.bucket_bytes == Some(0), "with_bucket_bytes"),
             (self.timeout.is_zero(), "with_timeout"),
-        ] {
-            if is_zero {
-                return Err(Error::config(format!(
-                    "`{setter}` was given 0; give it more"
-                )));
-            }
-        }
+        ])?;
         if self.repeatable && self.adaptive_shares {
             return Err(Error::config(
                 "`with_repeatable` cannot be used with `with_adaptive_shares`, whose shards depend \

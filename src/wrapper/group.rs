@@ -2,7 +2,7 @@
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::tensor::{DType, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -219,17 +219,13 @@ impl<M: Module> DataParallel<M> {
         let own = isolate(&self.module);
         let of_main = |tensor| {
             let read = || Ok(((), vec![self.mesh().transport.read_any(tensor)?]));
-            Ok(call
-                .broadcast((MAIN, "the main weights"), read)?
-                .1
-                .remove(0))
+            let sent = call.broadcast((MAIN, "the main weights"), read);
+            sent.map(|((), mut data)| data.remove(0))
         };
-        let values = recorded(&own)
-            .into_iter()
-            .map(|found| of_main(found.tensor));
-        let values: Vec<TensorData> = values.collect::<Result<_, Error>>()?;
+        let tensors = recorded(&own);
         // The main process loads them too, in case saving and loading a parameter rounds it.
-        self.replace(load_recorded(own, values));
+        let module = load_recorded(own, |at| of_main(tensors[at].tensor.clone()))?;
+        self.replace(module);
         *self.cache.compared.lock() = Compared::Fully;
         if !self.group().is_main() && self.group().has_own_generators() {
             self.reseed(call.rank())?;

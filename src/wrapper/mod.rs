@@ -4,6 +4,7 @@ mod backward;
 mod call;
 mod config;
 mod edit;
+mod evaluate;
 mod expose;
 mod gathered;
 mod group;

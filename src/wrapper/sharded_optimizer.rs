@@ -45,17 +45,32 @@ use crate::weights::{Placement, Updated};
 pub struct ShardedOptimizer {
     /// The settings, without state.
     blank: ModuleOptimizer,
-    /// `None` if a record could not be read.
-    state: Option<OptimizerState>,
+    state: Result<OptimizerState, BadRecord>,
+}
+
+#[derive(Clone, Copy)]
+enum BadRecord {
+    Unreadable,
+    Foreign,
+}
+
+impl BadRecord {
+    fn error(self) -> Error {
+        match self {
+            Self::Unreadable => Error::OptimizerStateLost,
+            Self::Foreign => Error::format(
+                "the record given to `load_record` is that of a model, or of another kind of optimizer; load one that this kind has recorded",
+            ),
+        }
+    }
 }
 
 impl ShardedOptimizer {
     /// Shards `optimizer`, with whatever state it has.
     pub fn new(optimizer: ModuleOptimizer) -> Self {
-        let state = OptimizerState::new(optimizer);
         Self {
-            blank: state.blank.clone(),
-            state: Some(state),
+            blank: OptimizerState::blank(&optimizer).blank,
+            state: OptimizerState::new(&optimizer).map_err(|_| BadRecord::Unreadable),
         }
     }
 
@@ -76,7 +91,7 @@ impl ShardedOptimizer {
     ) -> Result<(), Error> {
         let lr = &lr.into();
         let (placement, updated) = model.collectively(|call| {
-            let state = self.state.as_mut().ok_or(Error::OptimizerStateLost)?;
+            let state = self.state.as_mut().map_err(|bad| bad.error())?;
             let (placement, grads) = (model.placement()?, take_gradients::<M>(model, grads));
             let facts = || {
                 let paths = places::<M>(model)
@@ -103,17 +118,31 @@ impl ShardedOptimizer {
     ///
     /// If the state is lost, or cannot be read from a device.
     pub fn to_record(&self) -> Result<OptimizerRecord, Error> {
-        let state = self.state.as_ref().ok_or(Error::OptimizerStateLost)?;
+        let state = self.state.as_ref().map_err(|bad| bad.error())?;
         state.save_everywhere()?.into_record()
     }
 
     /// Replaces the state by that of a sharded or a plain optimizer. In a group every process calls it, and the
     /// main one's record counts.
+    ///
+    /// If it is the record of a model or of another kind of optimizer, the next step is an error.
     #[must_use]
     pub fn load_record(self, record: OptimizerRecord) -> Self {
-        let mut saved = SavedState::default();
-        let is_read = saved.add(|| record).is_ok();
-        let state = is_read.then(|| OptimizerState::loaded(self.blank.clone(), saved));
+        let load = || {
+            let (mut saved, mut state) =
+                (SavedState::default(), OptimizerState::blank(&self.blank));
+            saved.add(|| record).map_err(|_| BadRecord::Unreadable)?;
+            // Where burn cannot load any record, the step says why.
+            let is_foreign = |own: SavedState| own.is_foreign_to(&self.blank).unwrap_or(false);
+            if saved.ids().filter_map(|id| saved.get(id)).any(is_foreign) {
+                return Err(BadRecord::Foreign);
+            }
+            state
+                .take_in(&Call::default(), saved)
+                .map_err(|_| BadRecord::Unreadable)?;
+            Ok(state)
+        };
+        let state = load();
         Self { state, ..self }
     }
 }

@@ -352,3 +352,49 @@ fn edits_reach_the_model_that_a_learner_passes_along() {
     );
     assert_close(&model.head.weight.val(), &bare.head.weight.val());
 }
+
+/// Row `i` of a fixed batch.
+struct Pick;
+
+impl Batcher<usize, Labelled> for Pick {
+    fn batch(&self, rows: Vec<usize>, device: &Device) -> Labelled {
+        let (x, y) = batch(19, 0, device);
+        let rows = Tensor::<1, Int>::from_data(
+            &Vec::from_iter(rows.iter().map(|&row| row as i32))[..],
+            device,
+        );
+        (x.select(0, rows.clone()), y.select(0, rows))
+    }
+}
+
+#[test]
+fn a_loader_feeds_it_in_a_group() {
+    use burn_data_parallel::{DataParallelConfig, LoaderConfig, ProcessGroup};
+
+    let fit = |group: ProcessGroup| {
+        let config = LoaderConfig::new(7).with_shuffle(3).with_group(&group);
+        let loader = || {
+            Arc::new(
+                config
+                    .init(InMemDataset::new((0..19).collect()), Pick, &flex())
+                    .unwrap(),
+            )
+        };
+        let model = DataParallelConfig::new()
+            .with_group(&group)
+            .init(Mlp::new(&home()), [flex()])
+            .unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let training = SupervisedTraining::new(folder.path(), loader(), loader())
+            .with_application_logger(None);
+        let result =
+            training
+                .num_epochs(2)
+                .launch(Learner::new(model, AdamConfig::new().init(), 0.01));
+        assert!(result.error.is_none(), "{:?}", result.error);
+        result.model.into_inner()
+    };
+    let [alone, together] = [1, 3].map(|size| ProcessGroup::threads(size, fit).remove(0));
+    assert_same_state(&together, &alone);
+    assert_ne!(state(&alone), state(&Mlp::new(&home())));
+}

@@ -17,6 +17,8 @@ mod fixtures;
 mod group;
 #[cfg(feature = "train")]
 mod learner;
+#[cfg(feature = "train")]
+mod loader;
 mod loss_terms;
 mod losses;
 mod outside_gradients;

@@ -1,7 +1,7 @@
 //! The sharded optimizer against the plain one.
 
 use burn::module::ParamGroup;
-use burn::optim::{AdamConfig, ModuleOptimizer, Optimizer, OptimizerRecord};
+use burn::optim::{AdamConfig, ModuleOptimizer, Optimizer, OptimizerRecord, SgdConfig};
 use burn::prelude::*;
 use burn_data_parallel::{DataParallel, DataParallelConfig, ShardedOptimizer};
 
@@ -180,5 +180,28 @@ fn other_float_types_keep_their_state_through_new_devices_and_a_freeze() {
             }
         }
         assert!((0..2).all(|at| model[at].w.to_data() == bare[at].w.to_data()));
+    }
+}
+
+#[test]
+fn the_record_of_a_model_or_of_another_optimizer_is_refused() {
+    let momentum = Some(burn::optim::momentum::MomentumConfig::new());
+    let mut race = Race::new(SgdConfig::new().with_momentum(momentum).init());
+    race.steps(0..1);
+    let of_model = |bytes| OptimizerRecord::from_bytes(bytes).unwrap();
+    for record in [
+        race.plain.to_record(),
+        of_model(race.bare.clone().into_record().into_bytes().unwrap()),
+        of_model(vec![race.bare.clone()].into_record().into_bytes().unwrap()),
+    ] {
+        let mut adam = ShardedOptimizer::new(AdamConfig::new().init()).load_record(record);
+        let step = race
+            .model
+            .par_backward(batch(4, 0, &home()), Mlp::mean_loss)
+            .unwrap();
+        assert_error(
+            adam.step(0.1, &mut race.model, step.grads),
+            &["`load_record`"],
+        );
     }
 }

@@ -10,7 +10,7 @@ use rand::{Rng, RngExt};
 use crate::model::MaskedLm;
 
 /// The loss is a mean over masked tokens, and shards hold different numbers of those. The weight
-/// makes `Loss::mean` and `Mean` count tokens instead of rows.
+/// makes `Loss::mean` count tokens instead of rows.
 #[derive(Clone, Debug, Scatter)]
 #[scatter(weight = Self::masked_tokens)]
 pub(crate) struct Batch {
@@ -47,6 +47,7 @@ pub(crate) fn padded(rows: &[Vec<u32>], pad: u32, device: &Device) -> Tensor<2, 
     Tensor::from_data(TensorData::new(tokens, [rows.len(), width]), device)
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Masker {
     pub(crate) mask: u32,
     pub(crate) pad: u32,

@@ -114,7 +114,7 @@ fn trainer_config(args: &Args) -> TrainerConfig {
     };
     args.clip
         .into_iter()
-        .fold(config, TrainerConfig::with_clip_norm)
+        .fold(config.with_seed(0), TrainerConfig::with_clip_norm)
 }
 
 fn prepare(args: &Args) -> Result<(Checkpoint, Trainer<MaskedLm>, Course)> {
@@ -190,15 +190,15 @@ fn run(args: &Args) -> Result<()> {
 
     let (rows, replicas) = (course.rows.len(), trainer.model().replica_devices().len());
     println!("training on {rows} rows with {replicas} replicas");
-    println!("loss before {:.4}", course.measure(trainer.model())?);
+    println!("loss before {:.4}", course.measure(&trainer)?);
     let style = ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}, {eta} left")?;
-    let steps = (args.steps as u64).saturating_sub(trainer.steps());
+    let steps = (args.steps as u64).saturating_sub(trainer.attempts());
     let (bar, mut skipped) = (ProgressBar::new(steps).with_style(style), 0);
     course.train(&mut trainer, |trainer, update| {
         bar.set_message(format!("loss {:.4}", update.loss));
         bar.inc(1);
         skipped += u64::from(!update.applied);
-        if update.applied && trainer.steps() % args.save_every == 0 {
+        if trainer.attempts() % args.save_every == 0 {
             trainer.save(args.output.join(RUN))?;
         }
         Ok(())
@@ -209,7 +209,7 @@ fn run(args: &Args) -> Result<()> {
         eprintln!("{skipped} of them were skipped, since a loss or a gradient was not finite");
     }
 
-    let loss = course.measure(trainer.model())?;
+    let loss = course.measure(&trainer)?;
     ensure!(
         loss.is_finite(),
         "training diverged, so nothing is saved; lower --learning-rate"

@@ -251,7 +251,14 @@ fn robertas_losses_are_those_of_pytorch() {
         }
         (step.to_string(), TensorData::new(both, [2, rows, width]))
     };
-    let batches: NamedTensors = course.batches().take(8).enumerate().map(labelled).collect();
+    let batches: NamedTensors = course
+        .loader()
+        .unwrap()
+        .updates(..8)
+        .flat_map(Result::unwrap)
+        .enumerate()
+        .map(labelled)
+        .collect();
     let file = NamedTempFile::new().unwrap();
     batches.save(file.path()).unwrap();
     let theirs = reference("losses", &file, &["8", &course.rate.to_string(), "1"]);

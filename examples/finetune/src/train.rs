@@ -1,9 +1,12 @@
 //! The training loop and the measure of its result.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use anyhow::Result;
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::InMemDataset;
 use burn::prelude::*;
-use burn_data_parallel::{DataParallel, Loss, Mean, Trainer, Update};
-use rand::seq::SliceRandom;
+use burn_data_parallel::{Loader, LoaderConfig, Loss, Trainer, Update};
 use rand::{SeedableRng, rngs::StdRng};
 
 use crate::batch::{Batch, Masker};
@@ -25,44 +28,61 @@ pub(crate) struct Course {
     pub(crate) home: Device,
 }
 
+/// The masks follow from the rows and their order. So each epoch has others, and a resumed run has the same.
+impl Batcher<Vec<u32>, Batch> for Masker {
+    fn batch(&self, rows: Vec<Vec<u32>>, device: &Device) -> Batch {
+        let mut seed = DefaultHasher::new();
+        rows.hash(&mut seed);
+        Masker::batch(
+            self,
+            &rows,
+            &mut StdRng::seed_from_u64(seed.finish()),
+            device,
+        )
+    }
+}
+
 impl Course {
-    /// The same endless series in every run, so that a resumed one can find its place.
-    pub(crate) fn batches(&self) -> impl Iterator<Item = Batch> {
-        let (mut rng, mut unseen) = (StdRng::seed_from_u64(0), Vec::new());
-        std::iter::repeat_with(move || {
-            if unseen.is_empty() {
-                unseen = self.rows.clone();
-                unseen.shuffle(&mut rng);
-            }
-            let rows = unseen.split_off(unseen.len().saturating_sub(self.batch_size));
-            self.masker.batch(&rows, &mut rng, &self.home)
-        })
+    pub(crate) fn loader(&self) -> Result<Loader<Batch>> {
+        let config = LoaderConfig::new(self.batch_size.saturating_mul(self.accumulate))
+            .with_piece(self.batch_size);
+        Ok(config.with_shuffle(0).init(
+            InMemDataset::new(self.rows.clone()),
+            self.masker,
+            &self.home,
+        )?)
     }
 
-    /// Makes the steps that `trainer` has yet to make, and calls `after_step` after each.
+    /// Makes the updates that `trainer` has yet to make, and calls `after_step` after each.
     pub(crate) fn train(
         &self,
         trainer: &mut Trainer<MaskedLm>,
         mut after_step: impl FnMut(&Trainer<MaskedLm>, Update<Vec<()>>) -> Result<()>,
     ) -> Result<()> {
-        let first = trainer.steps() as usize;
-        let mut batches = self.batches().skip(first * self.accumulate);
-        for done in first..self.steps {
-            let rate = self.rate * (1.0 - done as f64 / self.steps as f64);
-            let batches = batches.by_ref().take(self.accumulate);
-            let update =
-                trainer.step_over(rate, batches, |net, batch| Loss::mean(batch.loss(net)))?;
+        for batches in self
+            .loader()?
+            .updates(trainer.attempts()..self.steps as u64)
+        {
+            let rate = self.rate * (1.0 - trainer.attempts() as f64 / self.steps as f64);
+            let update = trainer.step_over(rate, batches?, loss)?;
             after_step(trainer, update)?;
         }
         Ok(())
     }
 
     /// The loss on the first rows of the text, under masks of its own that never change.
-    pub(crate) fn measure(&self, model: &DataParallel<MaskedLm>) -> Result<f32> {
+    pub(crate) fn measure(&self, trainer: &Trainer<MaskedLm>) -> Result<f64> {
         let rows = &self.rows[..self.rows.len().min(MEASURED_ROWS)];
-        let home = self.home.clone().without_autodiff();
-        let batch = (self.masker).batch(rows, &mut StdRng::seed_from_u64(1), &home);
-        let Mean(loss) = (model.valid()).par_run(batch, |net, batch| Mean(batch.loss(net)))?;
-        Ok(loss.into_scalar())
+        let batch = Masker::batch(
+            &self.masker,
+            rows,
+            &mut StdRng::seed_from_u64(1),
+            &self.home,
+        );
+        Ok(trainer.evaluate([batch], loss)?.loss)
     }
+}
+
+fn loss(net: &MaskedLm, batch: Batch) -> Loss {
+    Loss::mean(batch.loss(net))
 }

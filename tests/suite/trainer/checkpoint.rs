@@ -10,13 +10,13 @@ use tempfile::TempDir;
 use super::precision::{in_type, linear_loss};
 use super::*;
 
-fn scratch() -> (TempDir, PathBuf) {
+pub(crate) fn scratch() -> (TempDir, PathBuf) {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("run.bpk");
     (folder, path)
 }
 
-fn train(trainer: &mut Trainer<Mlp>, until: u64) {
+pub(super) fn train(trainer: &mut Trainer<Mlp>, until: u64) {
     while trainer.steps() < until {
         let data = batch(7, trainer.steps() as usize, &home());
         assert!(trainer.step(RATE, data, Mlp::mean_loss).unwrap().applied);
@@ -131,13 +131,13 @@ fn a_file_that_does_not_fit_is_refused_and_changes_nothing() {
 
     let newer = Writer::new(Reader::from_file(&path).unwrap().into_tensors().unwrap());
     let newer = newer
-        .with_scalar("trainer.format", 2_u64.into())
+        .with_scalar("trainer.format", 3_u64.into())
         .into_bytes()
         .unwrap();
     std::fs::write(&path, &*newer).unwrap();
     assert_error(
         trainer.load(&path),
-        &["format 2", "update burn-data-parallel"],
+        &["format 3", "update burn-data-parallel"],
     );
     for len in (0..bytes.len()).step_by(397).chain([bytes.len() - 1]) {
         std::fs::write(&path, &bytes[..len]).unwrap();
@@ -172,40 +172,6 @@ fn a_file_that_does_not_fit_is_refused_and_changes_nothing() {
     assert_eq!(trainer.steps(), 3);
 }
 
-/// A limit on the size of files stands in for a full disk. Past it the system kills the process, or
-/// if that signal is ignored, fails the write.
-#[cfg(unix)]
-#[test]
-fn a_save_that_is_killed_or_finds_the_disk_full_leaves_the_old_checkpoint() {
-    let mut trainer = trainer(wide(), 1, adam());
-    if process::is_child() {
-        train(&mut trainer, 1);
-        assert_error(
-            trainer.save(std::env::var("DP_TEST_PATH").unwrap()),
-            &["cannot access"],
-        );
-        return;
-    }
-    let (folder, path) = scratch();
-    trainer.save(&path).unwrap();
-    let old = std::fs::read(&path).unwrap();
-    for (trap, survives) in [("trap '' XFSZ", true), ("ulimit -c 0", false)] {
-        let child = process::child(std::thread::current().name().unwrap());
-        let mut shell = std::process::Command::new("sh");
-        shell.args(["-c", &format!("{trap}; ulimit -f 8; exec \"$@\""), "sh"]);
-        shell.arg(child.get_program()).args(child.get_args());
-        shell.envs(
-            child
-                .get_envs()
-                .filter_map(|(name, value)| Some((name, value?))),
-        );
-        let output = shell.env("DP_TEST_PATH", &path).output().unwrap();
-        assert_eq!(output.status.code(), survives.then_some(0), "{output:?}");
-        assert_eq!(std::fs::read(&path).unwrap(), old);
-        assert!(!survives || folder.path().read_dir().unwrap().count() == 1);
-    }
-}
-
 /// The file never changes. It is an f16 run of Adam on `Scale::new(1.0)`, after one step at a rate of
 /// 0.5 on `linear_loss(10.0)`, which took four tries and left the loss scale at 2¹².
 #[test]
@@ -223,4 +189,98 @@ fn a_checkpoint_of_format_1_opens() {
             .applied
     );
     assert_values(&trainer.model().w.val(), &[0.5 + 0.5 / 19.0]);
+}
+
+/// The file never changes. It is the same run with `with_ema(0.75)`, after that step and one on `linear_loss(-10.0)`.
+/// It was saved with the pair `("best", 0.25)`.
+#[test]
+fn a_checkpoint_of_format_2_opens() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/trainer-2/run.bpk");
+    let start = |w| {
+        let config = TrainerConfig::new()
+            .with_compute_dtype(FloatDType::F16)
+            .with_ema(0.75);
+        config
+            .init(
+                DataParallelConfig::new()
+                    .init(Scale::new(w, &home()), [flex()])
+                    .unwrap(),
+                adam(),
+            )
+            .unwrap()
+    };
+    let step = |trainer: &mut Trainer<Scale>, slope| {
+        trainer
+            .step(0.5, column(&[1., 1.]), linear_loss(slope))
+            .unwrap()
+            .applied
+    };
+    let (mut expected, mut loaded) = (start(1.0), start(7.0));
+    while !step(&mut expected, 10.0) {}
+    step(&mut expected, -10.0);
+    assert_eq!(
+        loaded.load_with::<(String, f64)>(&path).unwrap(),
+        ("best".to_owned(), 0.25)
+    );
+    assert_eq!(
+        [loaded.steps(), loaded.attempts()],
+        [2, expected.attempts()]
+    );
+    assert!(step(&mut expected, 10.0) && step(&mut loaded, 10.0));
+    assert_eq!(state(loaded.model()), state(expected.model()));
+    assert_eq!(
+        state(&loaded.ema().unwrap()),
+        state(&expected.ema().unwrap())
+    );
+    assert_values(
+        &Scale::new(7.0, &home()).load_file(&path).w.val(),
+        &[0.5 + 0.5 / 19.0],
+    );
+}
+
+#[test]
+fn state_of_another_type_or_none_is_refused_and_changes_nothing() {
+    let (_folder, path) = scratch();
+    let mut trainer = trainer(wide(), 1, adam());
+    trainer.save(&path).unwrap();
+    assert_error(trainer.load_with::<u64>(&path), &["save_with"]);
+    trainer.save_with(&path, "text").unwrap();
+    train(&mut trainer, 1);
+    assert_error(trainer.load_with::<u64>(&path), &["`u64`"]);
+    assert_eq!(trainer.steps(), 1);
+    trainer.load(&path).unwrap();
+    assert_eq!(trainer.steps(), 0);
+}
+
+#[test]
+fn the_state_of_a_layer_that_has_been_replaced_is_left_out() {
+    let (_folder, path) = scratch();
+    let mut trainer = trainer(wide(), 2, adam());
+    let sizes = [1, 2, 3].map(|steps| {
+        trainer.model_mut().head = wide().head;
+        train(&mut trainer, steps);
+        trainer.save(&path).unwrap();
+        path.metadata().unwrap().len()
+    });
+    // A head's state has 4,800 bytes, and ids differ in length.
+    assert!(sizes[2] < sizes[0] + 1000, "{sizes:?}");
+}
+
+#[test]
+fn adamw_goes_on_from_the_state_of_adam() {
+    let (_folder, path) = scratch();
+    let without_decay = burn::optim::AdamWConfig::new()
+        .with_weight_decay(0.0)
+        .init();
+    let (mut first, mut second) = (
+        trainer(wide(), 1, adam()),
+        trainer(wide(), 1, without_decay),
+    );
+    train(&mut first, 2);
+    first.save(&path).unwrap();
+    second.load(&path).unwrap();
+    [&mut first, &mut second]
+        .into_iter()
+        .for_each(|trainer| train(trainer, 3));
+    assert_same_state(second.model(), first.model());
 }

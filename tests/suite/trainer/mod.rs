@@ -1,9 +1,13 @@
 //! The `Trainer`, beside a loop that is written out on one device.
 
 mod accumulation;
+mod average;
 mod checkpoint;
+mod damage;
+mod evaluate;
 mod half_state;
 mod precision;
+mod seed;
 mod verify;
 
 use burn::module::{Lora, ModuleMapper, Param};

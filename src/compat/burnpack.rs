@@ -1,0 +1,237 @@
+//! burn's file format, a tensor at a time.
+//!
+//! burn's own writer takes only a path or one buffer. Its reader starts at a file's first byte, opens the path anew
+//! for each tensor, and refuses over 100,000 tensors or 100 GiB, which its writer does not.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn::store::burn_pack::{
+    self, FORMAT_VERSION, HEADER_SIZE, Header, Scalar, TENSOR_ALIGNMENT, Tensor,
+    aligned_data_section_start,
+};
+use burn::tensor::{Bytes, DType, Shape};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+/// One record. Tensors that have been read are fetched only when their bytes are asked for.
+#[derive(Default)]
+pub(crate) struct Pack {
+    pub(crate) tensors: Vec<Tensor>,
+    pub(crate) scalars: BTreeMap<String, Scalar>,
+    pub(crate) metadata: BTreeMap<String, String>,
+}
+
+/// All that a pack says of a tensor before its bytes.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Form {
+    pub(crate) name: String,
+    pub(crate) dtype: DType,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) id: Option<u64>,
+    pub(crate) bytes: usize,
+}
+
+impl Form {
+    pub(crate) fn of(tensor: &Tensor) -> Self {
+        Self {
+            name: tensor.name.clone(),
+            dtype: tensor.dtype,
+            shape: tensor.shape.to_vec(),
+            id: tensor.param_id,
+            bytes: tensor.byte_len(),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Index {
+    tensors: BTreeMap<String, Descriptor>,
+    #[serde(default)]
+    metadata: BTreeMap<String, String>,
+    #[serde(default)]
+    scalars: BTreeMap<String, Scalar>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Descriptor {
+    dtype: DType,
+    shape: Vec<usize>,
+    data_offsets: (u64, u64),
+    #[serde(default)]
+    param_id: Option<u64>,
+}
+
+/// What packs are read from.
+#[derive(Clone)]
+pub(crate) enum Source {
+    /// With its length.
+    File(Arc<Mutex<File>>, u64),
+    Memory(Arc<Bytes>),
+}
+
+impl Source {
+    pub(crate) fn file(file: File) -> io::Result<Self> {
+        let len = file.metadata()?.len();
+        Ok(Self::File(Arc::new(Mutex::new(file)), len))
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        match self {
+            Self::File(_, len) => *len,
+            Self::Memory(bytes) => bytes.len() as u64,
+        }
+    }
+
+    pub(crate) fn read(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
+        self.check(&range)?;
+        match self {
+            Self::Memory(bytes) => Ok(bytes[range.start as usize..range.end as usize].to_vec()),
+            Self::File(file, _) => {
+                let (mut file, mut bytes) =
+                    (file.lock(), vec![0; (range.end - range.start) as usize]);
+                file.seek(SeekFrom::Start(range.start))?;
+                file.read_exact(&mut bytes).map(|()| bytes)
+            }
+        }
+    }
+
+    fn check(&self, range: &Range<u64>) -> io::Result<()> {
+        match range.start <= range.end && range.end <= self.len() {
+            true => Ok(()),
+            false => Err(io::Error::other("it ends too soon")),
+        }
+    }
+}
+
+impl Pack {
+    /// The pack at `start`, and where one that follows it would begin.
+    pub(crate) fn read(source: &Source, start: u64) -> io::Result<(Self, u64)> {
+        let after_header = start + HEADER_SIZE as u64;
+        let header =
+            Header::from_bytes(&source.read(start..after_header)?).map_err(io::Error::other)?;
+        if header.version > FORMAT_VERSION {
+            return Err(io::Error::other(burn_pack::Error::InvalidVersion));
+        }
+        let index = source.read(after_header..after_header + u64::from(header.metadata_size))?;
+        let data = start + aligned_data_section_start(index.len()) as u64;
+        let Index {
+            tensors,
+            metadata,
+            scalars,
+        } = ciborium::from_reader(&index[..]).map_err(io::Error::other)?;
+        let (mut pack, mut end) = (
+            Self {
+                tensors: Vec::new(),
+                scalars,
+                metadata,
+            },
+            0,
+        );
+        for (
+            name,
+            Descriptor {
+                dtype,
+                shape,
+                data_offsets,
+                param_id,
+            },
+        ) in tensors
+        {
+            let range = data.saturating_add(data_offsets.0)..data.saturating_add(data_offsets.1);
+            source.check(&range)?;
+            let len = (range.end - range.start) as usize;
+            let expected = || {
+                shape
+                    .iter()
+                    .try_fold(dtype.size(), |len, dim| len.checked_mul(*dim))
+            };
+            if !matches!(dtype, DType::QFloat(_)) && expected() != Some(len) {
+                return Err(io::Error::other(format!("`{name}` has the wrong length")));
+            }
+            let source = source.clone();
+            let fetch = move || {
+                let bytes = source.read(range.clone()).map(Bytes::from_bytes_vec);
+                bytes.map_err(|error| burn_pack::Error::IoError(error.to_string()))
+            };
+            pack.tensors.push(Tensor::deferred(
+                name,
+                dtype,
+                Shape::from(shape),
+                param_id,
+                len,
+                fetch,
+            ));
+            end = end.max(data_offsets.1);
+        }
+        Ok((pack, data + end.next_multiple_of(TENSOR_ALIGNMENT)))
+    }
+
+    pub(crate) fn write(self, out: &mut dyn Write) -> io::Result<()> {
+        write_index(
+            out,
+            self.tensors.iter().map(Form::of),
+            self.scalars,
+            self.metadata,
+        )?;
+        let write =
+            |tensor: Tensor| write_padded(out, &tensor.into_bytes().map_err(io::Error::other)?);
+        self.tensors.into_iter().try_for_each(write)
+    }
+}
+
+/// Begins a pack. The bytes of each of `forms` follow in order, through [`write_padded`].
+pub(crate) fn write_index(
+    out: &mut dyn Write,
+    forms: impl IntoIterator<Item = Form>,
+    scalars: BTreeMap<String, Scalar>,
+    metadata: BTreeMap<String, String>,
+) -> io::Result<()> {
+    let (mut tensors, mut start) = (BTreeMap::new(), 0);
+    for Form {
+        name,
+        dtype,
+        shape,
+        id,
+        bytes,
+    } in forms
+    {
+        let data_offsets = (start, start + bytes as u64);
+        start = data_offsets.1.next_multiple_of(TENSOR_ALIGNMENT);
+        if tensors
+            .insert(
+                name.clone(),
+                Descriptor {
+                    dtype,
+                    shape,
+                    data_offsets,
+                    param_id: id,
+                },
+            )
+            .is_some()
+        {
+            return Err(io::Error::other(format!("two tensors are named `{name}`")));
+        }
+    }
+    let mut index = Vec::new();
+    ciborium::into_writer(
+        &Index {
+            tensors,
+            metadata,
+            scalars,
+        },
+        &mut index,
+    )
+    .map_err(io::Error::other)?;
+    let header = Header::new(index.len().try_into().map_err(io::Error::other)?);
+    write_padded(out, &[&header.into_bytes()[..], &index].concat())
+}
+
+pub(crate) fn write_padded(out: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
+    const ZEROS: [u8; TENSOR_ALIGNMENT as usize] = [0; _];
+    out.write_all(bytes)?;
+    out.write_all(&ZEROS[..bytes.len().next_multiple_of(ZEROS.len()) - bytes.len()])
+}

@@ -1,0 +1,85 @@
+//! An optimizer's step on one parameter.
+//!
+//! burn's optimizers step on a whole module. So a parameter is stepped in a module of its own, under the path that
+//! groups and learning rates know it by.
+
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::optim::{GradientsParams, ModuleOptimizer};
+use burn::tensor::{Device, Shape, Tensor};
+
+use crate::tensor::{Flat, flatten, with_ndim};
+
+/// The new value of the parameter `id`, which has this `shape` and stands at `path` in its module.
+pub(crate) fn step_parameter(
+    optimizer: &mut ModuleOptimizer,
+    lr: &ModuleLearningRate,
+    (id, path): (ParamId, &str),
+    shape: &Shape,
+    operands: [Flat; 2],
+) -> Flat {
+    with_ndim!(shape.num_dims(), |D| {
+        let [value, grad] = operands.map(|flat| flat.reshape::<D, _>(shape.clone()));
+        let mut grads = GradientsParams::new();
+        grads.register(id, grad);
+        let (path, param) = (path.to_owned(), Param::initialized(id, value.autodiff()));
+        let stepped = optimizer.step(lr.clone(), AtPath { path, param }, grads);
+        flatten(stepped.param.into_value().without_autodiff())
+    })
+}
+
+#[derive(Clone, Debug)]
+struct AtPath<const D: usize> {
+    path: String,
+    param: Param<Tensor<D>>,
+}
+
+/// An optimizer calls only `map`.
+impl<const D: usize> Module for AtPath<D> {
+    fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
+        mapper.enter_module(&self.path, "");
+        self.param = mapper.map_float(self.param);
+        mapper.exit_module(&self.path, "");
+        self
+    }
+
+    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        self.param.visit(visitor);
+    }
+
+    fn collect_devices(&self, devices: Devices) -> Devices {
+        self.param.collect_devices(devices)
+    }
+
+    fn fork(self, device: &Device) -> Self {
+        Self {
+            param: self.param.fork(device),
+            ..self
+        }
+    }
+
+    fn to_device(self, device: &Device) -> Self {
+        Self {
+            param: self.param.to_device(device),
+            ..self
+        }
+    }
+
+    fn train(self) -> Self {
+        Self {
+            param: self.param.train(),
+            ..self
+        }
+    }
+
+    fn valid(&self) -> Self {
+        Self {
+            param: self.param.valid(),
+            path: self.path.clone(),
+        }
+    }
+
+    fn materialize(self) -> Self {
+        self
+    }
+}

@@ -1,0 +1,96 @@
+//! A loader as `Learner` takes it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use burn::data::dataloader::{DataLoader, DataLoaderIterator, Progress};
+use burn::data::dataset::DatasetError;
+use burn::tensor::Device;
+
+use super::Loader;
+use crate::error::Error;
+
+/// Each `iter` is the next epoch, with one batch per update whatever `with_piece` says. `Learner` needs a batch in every
+/// process, so a last update that has too few rows for that joins the one before.
+impl<B: Send + 'static> DataLoader<B> for Loader<B> {
+    fn iter<'a>(&'a self) -> Box<dyn DataLoaderIterator<B> + 'a> {
+        let (order, size) = (self.order.clone(), self.group.size());
+        let (len, per_epoch) = (order.rows.len(), order.updates_per_epoch());
+        let progress = Progress::new(0, len, None);
+        if len.min(order.batch_size) < size {
+            let error = Error::config(format!(
+                "`Learner` needs a row for each of the {size} processes; give the loader a larger batch size or more rows"
+            ));
+            return Box::new(Epoch {
+                batches: std::iter::once(Err(error)),
+                progress,
+            });
+        }
+        let first = self.epochs.fetch_add(1, Relaxed) * per_epoch;
+        let end = first + per_epoch - u64::from(order.update(per_epoch - 1).places.len() < size);
+        let stretch = move |update| {
+            let mut stretch = order.update(update);
+            stretch.places.end = if update + 1 == end {
+                len
+            } else {
+                stretch.places.end
+            };
+            stretch
+        };
+        let done = (first..end)
+            .map(stretch.clone())
+            .map(|stretch| stretch.places.end);
+        let batches = self.batches(first..end, stretch, usize::MAX).zip(done);
+        Box::new(Epoch {
+            batches: batches.map(|(own, done)| Ok((own?.remove(0), done))),
+            progress,
+        })
+    }
+
+    fn num_items(&self) -> usize {
+        self.order.rows.len()
+    }
+
+    fn to_device(&self, device: &Device) -> Arc<dyn DataLoader<B>> {
+        Arc::new(Self {
+            device: device.clone(),
+            ..self.clone()
+        })
+    }
+
+    fn slice(&self, start: usize, end: usize) -> Arc<dyn DataLoader<B>> {
+        let (mut slice, all) = (
+            Self {
+                epochs: Arc::default(),
+                ..self.clone()
+            },
+            &self.order.rows,
+        );
+        slice.order.rows = all.start + start..all.end.min(all.start + end);
+        Arc::new(slice)
+    }
+}
+
+struct Epoch<T> {
+    /// Each with the rows that all processes have then had.
+    batches: T,
+    progress: Progress,
+}
+
+impl<B, T: Iterator<Item = Result<(B, usize), Error>>> Iterator for Epoch<T> {
+    type Item = Result<B, DatasetError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let next = self.batches.next()?.map_err(DatasetError::new);
+        Some(next.map(|(batch, done)| {
+            self.progress.items_processed = done;
+            batch
+        }))
+    }
+}
+
+impl<B, T: Iterator<Item = Result<(B, usize), Error>>> DataLoaderIterator<B> for Epoch<T> {
+    fn progress(&self) -> Progress {
+        self.progress.clone()
+    }
+}

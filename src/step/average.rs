@@ -1,0 +1,256 @@
+//! The exponential moving average of the weights and the running state.
+//!
+//! It is kept one update behind: a step folds in the weights that it began with, and whoever asks for the average
+//! folds in the present ones. So it never waits for new weights, and does not care which had a gradient.
+//!
+//! Each part's average is with its owner, who has its master anyway. All else is at home. A tensor that has never
+//! trained has none, and is its own.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use burn::module::{Module, ParamId};
+use burn::tensor::TensorData;
+
+use crate::compat::cat;
+use crate::devices::Endpoint;
+use crate::error::Error;
+use crate::group::concatenate;
+use crate::optim::{Owners, Part};
+use crate::params::{Entry, Role, Values, overwrite, read};
+use crate::report::Stage;
+use crate::runtime::Mesh;
+use crate::tensor::{AnyTensor, Flat, Tensors, cast, widen};
+use crate::transport::Transport;
+use crate::weights::Placement;
+
+/// By default there is none.
+#[derive(Default)]
+pub(crate) struct Average {
+    decay: Option<f64>,
+    /// Whether all of it is at home: in a group, so that each process can ask for it alone, and with recovery, so
+    /// that no loss can reach it.
+    stays_home: bool,
+    /// In the order of the elements.
+    pieces: HashMap<ParamId, Vec<Piece>>,
+}
+
+struct Piece {
+    range: Range<usize>,
+    on: Endpoint,
+    value: Flat,
+}
+
+impl Tensors for Piece {
+    fn tensors(&self) -> Vec<AnyTensor> {
+        self.value.tensors()
+    }
+}
+
+impl Average {
+    pub(crate) fn new(decay: Option<f64>, stays_home: bool) -> Self {
+        Self {
+            decay,
+            stays_home,
+            pieces: HashMap::new(),
+        }
+    }
+
+    pub(crate) fn emptied(&self) -> Self {
+        Self::new(self.decay, self.stays_home)
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.decay.is_some()
+    }
+
+    /// Whether it has one for this tensor. One that has been resized begins again.
+    pub(crate) fn has(&self, id: ParamId, len: usize) -> bool {
+        let last = self.pieces.get(&id).and_then(|pieces| pieces.last());
+        last.is_some_and(|piece| piece.range.end == len)
+    }
+
+    /// What it is after an update of `module`. `values` are the weights of the parts of `owners`, before that update.
+    pub(super) fn next<M: Module>(
+        &self,
+        (module, placement): (&M, &Placement),
+        owners: &Owners<'_>,
+        values: &[AnyTensor],
+    ) -> Result<Self, Error> {
+        let mut next = self.emptied();
+        if !self.is_on() {
+            return Ok(next);
+        }
+        let (executor, entries) = (owners.executor, &placement.layout.entries);
+        let (mesh, parts) = (
+            executor.mesh,
+            if self.stays_home {
+                &[]
+            } else {
+                &owners.parts[..]
+            },
+        );
+        let fold_part = |own: &Endpoint, (part, value): (&Part, AnyTensor)| {
+            let value = self.fold(
+                &entries[part.of.entry],
+                (part.cut(value), &part.range),
+                own,
+                &mesh.transport,
+            )?;
+            Ok(Piece {
+                range: part.range.clone(),
+                on: own.clone(),
+                value,
+            })
+        };
+        let by_owner = parts
+            .iter()
+            .zip(values)
+            .map(|(part, value)| (part.replica, (*part, value.clone())));
+        let pieces = mesh.stage(Stage::Update, &placement.topology.ranks, || {
+            executor.map(by_owner, |own, parts| {
+                // Nothing else reads these, so a failure would show only at the next `save`.
+                let fold = || parts.into_iter().map(|part| fold_part(own, part)).collect();
+                mesh.transport.compute(own, fold).wait()
+            })
+        })?;
+        for (part, piece) in parts.iter().zip(pieces) {
+            next.pieces.entry(part.of.id).or_default().push(piece);
+        }
+
+        let owned = HashSet::<_>::from_iter(parts.iter().map(|part| part.of.entry));
+        let changes = |entry: &Entry| matches!(entry.role, Role::Trainable | Role::Statistic);
+        let is_left = |at: usize| {
+            !owned.contains(&at)
+                && (changes(&entries[at]) || self.has(entries[at].id, entries[at].len))
+        };
+        let at_home = self.fold_at_home((&module.valid(), placement), is_left, mesh)?;
+        for (entry, value) in entries.iter().zip(at_home) {
+            value
+                .into_iter()
+                .for_each(|value| next.set(entry.id, value, placement.topology.home()));
+        }
+        Ok(next)
+    }
+
+    /// `module` in validation mode, with the average in the place of its weights.
+    pub(crate) fn apply<M: Module>(
+        &self,
+        (module, placement): (&M, &Placement),
+        mesh: &Mesh,
+    ) -> Result<M, Error> {
+        let (module, entries) = (module.valid(), &placement.layout.entries);
+        let values = self.fold_at_home(
+            (&module, placement),
+            |at| self.has(entries[at].id, entries[at].len),
+            mesh,
+        )?;
+        let values = values
+            .into_iter()
+            .zip(entries)
+            .map(|(value, entry)| Some(cast(value?, entry.dtype)));
+        Ok(overwrite(module, values.collect()))
+    }
+
+    /// The average of the `wanted` entries with the weights of `module`, which is in validation mode.
+    fn fold_at_home<M: Module>(
+        &self,
+        (module, placement): (&M, &Placement),
+        wanted: impl Fn(usize) -> bool,
+        mesh: &Mesh,
+    ) -> Result<Values, Error> {
+        let fold = |(value, entry): (Option<Flat>, &Entry)| {
+            // Running state can change its size without a new layout.
+            let fold = |value: Flat| {
+                let [len] = value.dims();
+                self.fold(
+                    &Entry { len, ..*entry },
+                    (value, &(0..len)),
+                    placement.topology.home(),
+                    &mesh.transport,
+                )
+            };
+            value.map(fold).transpose()
+        };
+        mesh.compute(Stage::Update, &placement.topology.ranks, || {
+            read(module, false, wanted)
+                .into_iter()
+                .zip(&placement.layout.entries)
+                .map(fold)
+                .collect()
+        })
+    }
+
+    /// The average of these elements of `entry`, once their `weights`, which are on `own`, have gone into it.
+    fn fold(
+        &self,
+        entry: &Entry,
+        (weights, range): (Flat, &Range<usize>),
+        own: &Endpoint,
+        transport: &Transport,
+    ) -> Result<Flat, Error> {
+        let weights = widen(weights);
+        let Some(decay) = self
+            .decay
+            .filter(|_| self.has(entry.id, entry.len) && !range.is_empty())
+        else {
+            return Ok(weights);
+        };
+        let bring = |piece: &Piece| {
+            let (start, end) = (
+                range.start.max(piece.range.start),
+                range.end.min(piece.range.end),
+            );
+            (start < end).then(|| {
+                let common = AnyTensor::from(piece.value.clone())
+                    .slice(start - piece.range.start..end - piece.range.start);
+                transport
+                    .send_from(common.into_flat(), &piece.on, own, None)
+                    .wait()
+            })
+        };
+        let old = cat(self.pieces[&entry.id]
+            .iter()
+            .filter_map(bring)
+            .collect::<Result<_, _>>()?);
+        let old = cast(old, weights.dtype());
+        let new = old.clone() + (weights.clone() - old) * (1.0 - decay);
+        Ok(match entry.role {
+            // Such as a running minimum, which begins at infinity.
+            Role::Statistic => weights.mask_where(new.clone().is_finite(), new),
+            _ => new,
+        })
+    }
+
+    /// What is kept for a tensor that it [has](Self::has).
+    pub(crate) fn read(&self, id: ParamId, transport: &Transport) -> Result<TensorData, Error> {
+        let pieces = self.pieces[&id]
+            .iter()
+            .map(|piece| transport.read_from(piece.value.clone(), &piece.on));
+        let pieces: Vec<_> = pieces.collect::<Result<_, _>>()?;
+        Ok(concatenate(
+            &pieces,
+            [pieces.iter().map(TensorData::num_elements).sum::<usize>()].into(),
+        ))
+    }
+
+    /// Undoes `read`.
+    pub(crate) fn insert(
+        &mut self,
+        id: ParamId,
+        data: TensorData,
+        home: &Endpoint,
+        transport: &Transport,
+    ) -> Result<(), Error> {
+        let upload = || Ok(transport.drivers.devices.upload(data, home).into_flat());
+        transport
+            .compute(home, upload)
+            .wait()
+            .map(|value| self.set(id, value, home))
+    }
+
+    fn set(&mut self, id: ParamId, value: Flat, home: &Endpoint) {
+        let (range, on) = (0..value.dims()[0], home.clone());
+        self.pieces.insert(id, vec![Piece { range, on, value }]);
+    }
+}

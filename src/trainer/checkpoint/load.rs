@@ -1,0 +1,230 @@
+//! From the file to the devices of all processes.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::Path;
+
+use burn::module::{Module, ParamId};
+use burn::store::burn_pack::Tensor;
+use burn::tensor::{DType, TensorData};
+
+use super::format::{Checkpoint, Progress, cannot_load, damaged};
+use super::{form_of, rounds};
+use crate::compat::{Form, SavedState, isolate};
+use crate::error::{Error, catch_stage};
+use crate::group::{Call, MAIN};
+use crate::optim::OptimizerState;
+use crate::params::{load_recorded, visited_tensors};
+use crate::step::Average;
+use crate::trainer::Trainer;
+
+/// One process's part in a load.
+struct Load<'a> {
+    call: &'a Call,
+    path: &'a Path,
+    /// It is empty outside the main process.
+    file: Checkpoint,
+    /// The model's tensors.
+    own: Vec<Form>,
+}
+
+impl<M: Module> Trainer<M> {
+    pub(super) fn read<E>(
+        &mut self,
+        path: &Path,
+        decode: impl FnOnce(Option<&[u8]>) -> Result<E, Error>,
+    ) -> Result<E, Error> {
+        let model = &self.state.model;
+        let (progress, extra, module, average, optimizer) = model.collectively(|call| {
+            model.open((call, "`load`"), || Ok(Vec::new()), ())?;
+            let own = Vec::from_iter(self.tensors("load")?.iter().map(form_of));
+            let mut load = Load {
+                call,
+                path,
+                file: Checkpoint::default(),
+                own,
+            };
+            let (progress, averaged, extra) = load.open()?;
+            let extra = decode(extra.as_ref().map(TensorData::as_bytes))?;
+            let optimizer = self.read_optimizer(&mut load)?;
+            let module = self.read_weights(&load)?;
+            let average = self.read_average(&load, &averaged)?;
+            call.vote()
+                .map(|()| (progress, extra, module, average, optimizer))
+        })?;
+
+        self.recovery.forget_backups();
+        self.skipped = 0;
+        let state = &mut self.state;
+        state.model.replace(module);
+        state.precision.release();
+        (state.optimizer, state.average) = (optimizer, average);
+        (state.steps, state.attempts) = (progress.steps, progress.attempts);
+        if let Some(scale) = &mut state.precision.loss_scale {
+            *scale = progress.loss_scale.unwrap_or_default();
+        }
+        Ok(extra)
+    }
+
+    fn read_weights(&self, load: &Load<'_>) -> Result<M, Error> {
+        let model = &self.state.model;
+        let starts =
+            HashSet::<_>::from_iter(rounds(&load.own).into_iter().map(|round| round.start));
+        let next = |at: usize| {
+            if starts.contains(&at) {
+                load.call.all_gather("a round of weights", ())?;
+            }
+            load.broadcast(&load.file.weights, &load.own[at].name)
+        };
+        let fill = || {
+            let module = load_recorded(isolate::<M>(model), next)?;
+            let tensors = visited_tensors(&module)
+                .into_iter()
+                .map(|found| found.tensor);
+            Ok((Vec::from_iter(tensors), module))
+        };
+        let (placement, transport) = (model.placement()?, &model.mesh().transport);
+        let loaded = transport.compute(placement.topology.home(), || catch_stage("load", fill));
+        Ok(loaded.wait()?.1)
+    }
+
+    fn read_average(&self, load: &Load<'_>, averaged: &HashSet<String>) -> Result<Average, Error> {
+        let (model, mut average) = (&self.state.model, self.state.average.emptied());
+        let (placement, is_wanted) = (model.placement()?, average.is_on());
+        for round in rounds(&load.own).into_iter().filter(|_| is_wanted) {
+            load.call.all_gather("a round of the average", ())?;
+            for own in load.own[round]
+                .iter()
+                .filter(|own| averaged.contains(&own.name))
+            {
+                let data = load.broadcast(&load.file.average, &own.name)?;
+                catch_stage("load", || {
+                    average.insert(
+                        id_of(own),
+                        data,
+                        placement.topology.home(),
+                        &model.mesh().transport,
+                    )
+                })?;
+            }
+        }
+        Ok(average)
+    }
+
+    fn read_optimizer(&self, load: &mut Load<'_>) -> Result<OptimizerState, Error> {
+        let (model, mut optimizer) = (&self.state.model, self.state.optimizer.emptied());
+        if !load.call.is_alone() {
+            optimizer.divide::<M>(model, (&model.placement()?, 1), (model.group(), load.call))?;
+        }
+        for round in rounds(&load.own) {
+            load.call
+                .all_gather("a round of the optimizer's state", ())?;
+            let mut whole = SavedState::default();
+            for own in &load.own[round] {
+                let Some(state) = load.file.optimizer.remove(id_of(own)) else {
+                    continue;
+                };
+                if state.is_foreign_to(&optimizer.blank)? {
+                    return Err(cannot_load(
+                        load.path,
+                        format_args!(
+                            "its state for `{}` is of another kind of optimizer; resume with the one that it was saved with, \
+                         or take the weights alone with `load_file`",
+                            own.name
+                        ),
+                    ));
+                }
+                whole.append(state.fetch()?);
+            }
+            optimizer.take_in(load.call, whole)?;
+        }
+        Ok(optimizer)
+    }
+}
+
+fn id_of(own: &Form) -> ParamId {
+    own.id.expect("a module's tensors have ids").into()
+}
+
+impl Load<'_> {
+    /// Opens the file, and checks that it is this model's. It gives the paths that have an average, and the user's own state.
+    fn open(&mut self) -> Result<(Progress, HashSet<String>, Option<TensorData>), Error> {
+        let open = || {
+            let progress;
+            (self.file, progress) = Checkpoint::open(self.path)?;
+            let forms = Vec::from_iter(self.file.weights.values().map(Form::of));
+            let averaged = HashSet::<_>::from_iter(self.file.average.keys().cloned());
+            let extra = self.file.extra.take().map(|bytes| {
+                let len = bytes.len();
+                TensorData::from_bytes_vec(bytes, [len], DType::U8)
+            });
+            Ok(((progress, forms, averaged), Vec::from_iter(extra)))
+        };
+        let ((progress, forms, averaged), mut extra) =
+            self.call.broadcast((MAIN, "the checkpoint"), open)?;
+        check(&self.own, &forms)?;
+
+        // Ids are random, and the optimizer's groups may name those of this model.
+        let saved_id = |own: &Form| Some((self.file.weights.get(&own.name)?.param_id?, id_of(own)));
+        let ids = HashMap::<_, _>::from_iter(self.own.iter().filter_map(saved_id));
+        self.file.optimizer =
+            std::mem::take(&mut self.file.optimizer).rename(|id| ids.get(&id).copied());
+        Ok((progress, averaged, extra.pop()))
+    }
+
+    fn fetch(&self, tensor: &Tensor) -> Result<TensorData, Error> {
+        let bytes = tensor
+            .to_bytes()
+            .map_err(|error| cannot_load(self.path, error))?;
+        TensorData::try_from_bytes(bytes, tensor.shape.clone(), tensor.dtype)
+            .map_err(|error| cannot_load(self.path, damaged(error)))
+    }
+
+    fn broadcast(
+        &self,
+        tensors: &BTreeMap<String, Tensor>,
+        name: &str,
+    ) -> Result<TensorData, Error> {
+        let fetch = || Ok(((), vec![self.fetch(&tensors[name])?]));
+        Ok(self
+            .call
+            .broadcast((MAIN, "a saved tensor"), fetch)?
+            .1
+            .remove(0))
+    }
+}
+
+/// Refuses the checkpoint of another model.
+fn check(own: &[Form], saved: &[Form]) -> Result<(), Error> {
+    let kind = |dtype: DType| (dtype.is_bool(), dtype.is_int() || dtype.is_uint());
+    let mut unused = BTreeMap::from_iter(saved.iter().map(|form| (&form.name, form)));
+    let mut problems = Vec::new();
+    for Form {
+        name, dtype, shape, ..
+    } in own
+    {
+        match unused.remove(name) {
+            None => problems.push(format!(
+                "`{name}` is in the model, but not in the checkpoint"
+            )),
+            Some(saved) if saved.shape != *shape || kind(saved.dtype) != kind(*dtype) => problems
+                .push(format!(
+                    "`{name}` is {dtype:?} {shape:?} in the model, but {:?} {:?} in the checkpoint",
+                    saved.dtype, saved.shape
+                )),
+            Some(_) => {}
+        }
+    }
+    problems.extend(
+        unused
+            .into_keys()
+            .map(|name| format!("`{name}` is in the checkpoint, but not in the model")),
+    );
+    if !problems.is_empty() {
+        problems.insert(
+            0,
+            "the checkpoint is another model's; build the model as it was when it was saved"
+                .to_owned(),
+        );
+    }
+    Error::unless_empty(problems)
+}

@@ -1,0 +1,116 @@
+//! Saving a run, and going on with it.
+//!
+//! Only the main process touches the file. Tensors pass through it in *rounds*, each of which begins when all
+//! processes have ended the one before, so that nobody holds much more than its own share.
+
+mod format;
+mod load;
+mod save;
+
+use std::ops::Range;
+use std::path::Path;
+
+use burn::module::Module;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use self::format::cannot_load;
+use super::Trainer;
+use crate::compat::Form;
+use crate::error::{Error, catch_stage};
+use crate::params::{Recorded, recorded};
+
+const ROUNDS: usize = 64;
+/// In elements. A round costs each process a message to every other.
+const SMALLEST_ROUND: usize = 1 << 14;
+
+impl<M: Module> Trainer<M> {
+    /// Writes the run to one file: the weights, the optimizer's state, the average, the loss scale and the counts of
+    /// steps and attempts. Whatever happens meanwhile, the file is the old checkpoint or the new one, which is on disk
+    /// when this returns. The weights also open in a bare model, with burn's `load_file`.
+    ///
+    /// In a group every process calls it, and the main one writes the file.
+    ///
+    /// # Errors
+    ///
+    /// If a device does not answer, or the file cannot be written.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        self.write(path.as_ref(), || Ok(None))
+    }
+
+    /// As [`save`](Self::save), with state of your own, such as the best loss so far. In a group, the main process's counts.
+    ///
+    /// # Errors
+    ///
+    /// Also if `extra` cannot be serialized.
+    pub fn save_with<E: Serialize + ?Sized>(
+        &self,
+        path: impl AsRef<Path>,
+        extra: &E,
+    ) -> Result<(), Error> {
+        let unfit = |error| {
+            Error::format(format!(
+                "cannot serialize the state given to `save_with`: {error}"
+            ))
+        };
+        self.write(path.as_ref(), || {
+            rmp_serde::to_vec_named(extra).map(Some).map_err(unfit)
+        })
+    }
+
+    /// Goes on from a checkpoint of the same model and optimizer, saved with any number of devices and
+    /// processes. In a group every process calls it, and the main one reads the file.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be read, is damaged, comes from a later version of this crate, or belongs
+    /// to another model or to an optimizer that keeps other state. Nothing has changed then.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<(), Error> {
+        self.read(path.as_ref(), |_| Ok(()))
+    }
+
+    /// As [`load`](Self::load), and gives every process what [`save_with`](Self::save_with) was given.
+    ///
+    /// # Errors
+    ///
+    /// Also if the file has no such state, or that is no `E`.
+    pub fn load_with<E: DeserializeOwned>(&mut self, path: impl AsRef<Path>) -> Result<E, Error> {
+        let (path, name) = (path.as_ref(), std::any::type_name::<E>());
+        self.read(path, |extra| {
+            let extra = extra.ok_or_else(|| cannot_load(path, "it has no state of your own, which only `save_with` writes; use `load`"))?;
+            rmp_serde::from_slice(extra).map_err(|error| {
+                cannot_load(path, format_args!("your own state in it is no `{name}` ({error}); ask for the type that it was saved from, or use `load`"))
+            })
+        })
+    }
+
+    fn tensors(&self, stage: &'static str) -> Result<Vec<Recorded>, Error> {
+        // `valid` applies the updates that wait in running statistics.
+        catch_stage(stage, || Ok(recorded(&M::valid(&self.state.model))))
+    }
+}
+
+/// The tensors of each round.
+fn rounds(forms: &[Form]) -> Vec<Range<usize>> {
+    let len = |form: &Form| form.shape.iter().product::<usize>();
+    let least = SMALLEST_ROUND.max(forms.iter().map(len).sum::<usize>() / ROUNDS);
+    let (mut rounds, mut start, mut filled) = (Vec::new(), 0, 0);
+    for (at, form) in forms.iter().enumerate() {
+        filled += len(form);
+        if filled >= least || at + 1 == forms.len() {
+            rounds.push(start..at + 1);
+            (start, filled) = (at + 1, 0);
+        }
+    }
+    rounds
+}
+
+fn form_of(Recorded { path, id, tensor }: &Recorded) -> Form {
+    Form {
+        name: path.clone(),
+        dtype: tensor.dtype(),
+        shape: tensor.shape().to_vec(),
+        id: Some(id.val()),
+        bytes: tensor.bytes(),
+    }
+}

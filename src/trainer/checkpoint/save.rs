@@ -1,0 +1,127 @@
+//! From the devices of all processes to the file.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::Path;
+
+use burn::module::Module;
+
+use super::format::{Progress, Writer};
+use super::{form_of, rounds};
+use crate::compat::Form;
+use crate::error::{Error, catch_stage};
+use crate::file;
+use crate::group::Call;
+use crate::params::Recorded;
+use crate::tensor::{AnyTensor, wide};
+use crate::trainer::Trainer;
+
+impl<M: Module> Trainer<M> {
+    pub(super) fn write(
+        &self,
+        path: &Path,
+        extra: impl FnOnce() -> Result<Option<Vec<u8>>, Error>,
+    ) -> Result<(), Error> {
+        let model = &self.state.model;
+        model.collectively(|call| {
+            model.open((call, "`save`"), || Ok(Vec::new()), ())?;
+            model.check_same(call)?;
+            let write = |out: &mut dyn Write| {
+                let (mut file, tensors) = (Writer::new(out, path), self.tensors("save")?);
+                let forms = self.write_weights(&mut file, &tensors, call)?;
+                self.write_average(&mut file, &tensors)?;
+                file.extra(extra()?)?;
+                self.write_optimizer(&mut file, &forms, call)?;
+                file.finish()
+            };
+            catch_stage("save", || match model.group().is_main() {
+                true => file::replace(path, write),
+                false => write(&mut std::io::sink()),
+            })?;
+            call.vote()
+        })
+    }
+
+    fn write_weights(
+        &self,
+        file: &mut Writer<'_>,
+        tensors: &[Recorded],
+        call: &Call,
+    ) -> Result<Vec<Form>, Error> {
+        let (state, mut forms) = (&self.state, Vec::from_iter(tensors.iter().map(form_of)));
+        let read = |tensor: &AnyTensor| state.model.mesh().transport.read_any(tensor.clone());
+        for (form, Recorded { tensor, .. }) in forms.iter_mut().zip(tensors) {
+            // What these become on the host is up to their back end.
+            if tensor.is_quantized() || tensor.dtype().is_bool() {
+                let data = read(tensor)?;
+                (form.dtype, form.bytes) = (data.dtype(), data.as_bytes().len());
+            }
+        }
+        let progress = Progress {
+            steps: state.steps,
+            attempts: state.attempts,
+            loss_scale: state.precision.loss_scale,
+        };
+        file.begin_weights(forms.clone(), progress)?;
+        for round in rounds(&forms) {
+            call.all_gather("a round of weights", ())?;
+            for at in round.filter(|_| state.model.group().is_main()) {
+                let data = read(&tensors[at].tensor)?;
+                let data = if data.dtype() == forms[at].dtype {
+                    data
+                } else {
+                    data.convert_dtype(forms[at].dtype)
+                };
+                file.tensor(data.as_bytes())?;
+            }
+        }
+        Ok(forms)
+    }
+
+    fn write_average(&self, file: &mut Writer<'_>, tensors: &[Recorded]) -> Result<(), Error> {
+        let (model, average) = (&self.state.model, &self.state.average);
+        let is_kept =
+            |own: &&Recorded| model.group().is_main() && average.has(own.id, own.tensor.len());
+        let kept = || tensors.iter().filter(is_kept);
+        let form = |own: &Recorded| {
+            let (dtype, len) = (wide(own.tensor.dtype()), own.tensor.len());
+            Form {
+                dtype,
+                shape: vec![len],
+                bytes: len * dtype.size(),
+                ..form_of(own)
+            }
+        };
+        file.begin_average(kept().map(form).collect())?;
+        for own in kept() {
+            let data = average.read(own.id, &model.mesh().transport)?;
+            file.tensor(data.convert_dtype(form(own).dtype).as_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// The state of a parameter that the model no longer has is left out.
+    fn write_optimizer(
+        &self,
+        file: &mut Writer<'_>,
+        forms: &[Form],
+        call: &Call,
+    ) -> Result<(), Error> {
+        let (model, mut optimizer) = (&self.state.model, Cow::Borrowed(&self.state.optimizer));
+        let mut seen = HashSet::new();
+        for round in rounds(forms) {
+            call.all_gather("a round of the optimizer's state", ())?;
+            let ids = forms[round]
+                .iter()
+                .filter_map(|form| form.id)
+                .filter(|id| seen.insert(*id));
+            let ids = Vec::from_iter(ids.map(Into::into));
+            let own = self
+                .recovery
+                .save(&mut optimizer, &ids, &model.mesh().transport)?;
+            file.optimizer(optimizer.gather((model.group(), call), own)?)?;
+        }
+        Ok(())
+    }
+}
