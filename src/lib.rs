@@ -73,6 +73,8 @@ mod recovery;
 mod remote;
 mod report;
 mod runtime;
+mod sharded;
+mod spans;
 mod step;
 mod tensor;
 #[cfg(all(test, feature = "flex"))]
@@ -102,6 +104,7 @@ pub use loader::{Loader, LoaderConfig};
 pub use nn::SyncBatchNorm;
 pub use nn::{all_reduce, autocast};
 pub use report::{ReplicaReport, Report, Traffic};
+pub use sharded::ShardedTrainer;
 pub use step::Update;
 pub use trainer::{Evaluation, Trainer, TrainerConfig};
 pub use weights::replicate;

@@ -1,4 +1,4 @@
-"""One rank of PyTorch's DDP on the `links` workload: `ddp.py RANK HOSTS`.
+"""One rank of PyTorch's DDP and FSDP2 on the `links` workload: `ddp.py RANK HOSTS`.
 
 Rank 0 prints a line per contender, as the Rust side does: name, hosts and median milliseconds.
 """
@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 LAYERS, WIDTH, ROWS, COMPUTE_SECONDS, WARMUP, STEPS = 16, 256, 4, 0.6, 3, 7
@@ -35,11 +37,26 @@ class Layer(nn.Linear):
         return Wait.apply(super().forward(x).tanh())
 
 
-def step_ms(bucket_mb: float, compress: bool) -> int:
-    layers = nn.Sequential(*(Layer(WIDTH, WIDTH) for _ in range(LAYERS)))
-    model = DistributedDataParallel(layers, bucket_cap_mb=bucket_mb)
+def stack() -> nn.Sequential:
+    return nn.Sequential(*(Layer(WIDTH, WIDTH) for _ in range(LAYERS)))
+
+
+def ddp(bucket_mb: float, compress: bool) -> nn.Module:
+    model = DistributedDataParallel(stack(), bucket_cap_mb=bucket_mb)
     if compress:
         model.register_comm_hook(None, fp16_compress_hook)
+    return model
+
+
+def fsdp() -> nn.Module:
+    """With a unit per layer."""
+    layers, mesh = stack(), init_device_mesh("cpu", (dist.get_world_size(),))
+    for unit in (*layers, layers):
+        fully_shard(unit, mesh=mesh)
+    return layers
+
+
+def step_ms(model: nn.Module) -> int:
     optimizer = torch.optim.Adam(model.parameters())
     x, times = torch.randn(ROWS, WIDTH), []
     for _ in range(WARMUP + STEPS):
@@ -57,12 +74,13 @@ def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method="tcp://10.77.0.1:29500", rank=rank, world_size=hosts)
     # To overlap, the buckets are scaled to the model as DDP's default is to one of 200 MB.
-    for name, bucket_mb, compress in [
-        ("DDP, one bucket", 100, False),
-        ("DDP, overlapped", 0.5, False),
-        ("DDP, overlapped, f16", 0.5, True),
+    for name, make in [
+        ("DDP, one bucket", lambda: ddp(100, False)),
+        ("DDP, overlapped", lambda: ddp(0.5, False)),
+        ("DDP, overlapped, f16", lambda: ddp(0.5, True)),
+        ("FSDP2", fsdp),
     ]:
-        ms = step_ms(bucket_mb, compress)
+        ms = step_ms(make())
         if rank == 0:
             print(name, hosts, ms, sep="\t")
     dist.destroy_process_group()

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::train::{CLIPPED, HALF, PLAIN, SERIAL, TRAINER, WORKERS};
+use crate::train::{CLIPPED, HALF, PLAIN, SERIAL, SHARDED, TRAINER, WORKERS};
 use crate::wait::COMPUTE;
 
 pub(crate) const ONE_BUCKET: &str = "DDP, one bucket";
@@ -69,6 +69,7 @@ impl Table {
         for (ours, theirs) in [
             (SERIAL, ONE_BUCKET),
             (HALF, COMPRESSED),
+            (SHARDED, "FSDP2"),
             (WORKERS, OVERLAPPED),
             (PLAIN, OVERLAPPED),
             (CLIPPED, OVERLAPPED),

@@ -20,6 +20,8 @@ pub(crate) const WORKERS: &str = "workers, Trainer";
 pub(crate) const HALF: &str = "Trainer, bf16";
 pub(crate) const PLAIN: &str = "plain optimizer";
 
+pub(crate) const SHARDED: &str = "sharded weights";
+
 const WARM_UP: usize = 3;
 const STEPS: usize = 7;
 const RATE: f64 = 1e-3;
@@ -93,6 +95,21 @@ fn trainer(config: TrainerConfig, model: DataParallel<Stack>) -> Step {
     })
 }
 
+fn sharded_weights(group: &ProcessGroup, net: Stack) -> Step {
+    let trainer =
+        TrainerConfig::new().init_sharded(net, group, &Device::flex(), AdamConfig::new().init());
+    let mut trainer = trainer.expect("a trainer");
+    Box::new(move |x| {
+        assert!(
+            trainer
+                .step(RATE, x, Stack::loss)
+                .expect("an update")
+                .applied
+        );
+        None
+    })
+}
+
 /// Times the contenders in `group`, or on workers if there are several `devices`. The main process prints a line
 /// for each: its name, the number of hosts and its median step time. With `DP_BENCH_REPORT` set, that step's
 /// report goes to standard error. `DP_BENCH_ONLY` names the contenders to run, with `|` between them.
@@ -122,6 +139,7 @@ pub(crate) fn measure(group: &ProcessGroup, devices: &[Device]) {
             )
         }),
         ("ShardedOptimizer", stack(), sharded),
+        (SHARDED, stack(), |_| unreachable!("it has no wrapper")),
         (PLAIN, stack(), plain),
         ("plain, one tensor", one_tensor, plain),
         ("plain, 15 of 16 frozen", frozen, plain),
@@ -145,7 +163,10 @@ pub(crate) fn measure(group: &ProcessGroup, devices: &[Device]) {
             .with_group(group)
             .with_report(is_reporting())
             .with_overlap(name != SERIAL);
-        let mut step = start(config.init(net, devices.to_vec()).expect("a wrapper"));
+        let mut step = match name {
+            SHARDED => sharded_weights(group, net),
+            _ => start(config.init(net, devices.to_vec()).expect("a wrapper")),
+        };
         (0..WARM_UP).for_each(|_| drop(step(x.clone())));
         let mut steps = [(); STEPS].map(|()| {
             let start = Instant::now();

@@ -33,7 +33,14 @@ fn wait_on(device: &Device) {
 
 /// `x`, after a third of a layer's time. Its gradient takes the other two thirds.
 pub(crate) fn wait(x: Tensor<2>) -> Tensor<2> {
-    let device = x.device().without_autodiff();
+    let strategy = x
+        .device()
+        .gradient_checkpointing_strategy()
+        .expect("autodiff");
+    let (device, x) = (
+        x.device().without_autodiff(),
+        x.with_gradient_checkpointing_strategy(Default::default()),
+    );
     wait_on(&device);
     macro_rules! with_backward {
         ($B:ty) => {{
@@ -49,6 +56,7 @@ pub(crate) fn wait(x: Tensor<2>) -> Tensor<2> {
         true => with_backward!(Flex),
         false => with_backward!(Remote),
     }
+    .with_gradient_checkpointing_strategy(strategy)
 }
 
 #[derive(Debug)]

@@ -39,7 +39,7 @@ fn stepped(net: Tensors, optimizer: ModuleOptimizer) -> Trainer<Tensors> {
 }
 
 /// The heap's peak during `work`, and its size afterwards.
-fn heap(work: impl FnOnce()) -> [f64; 2] {
+pub(crate) fn heap(work: impl FnOnce()) -> [f64; 2] {
     HEAP.reset_peak_usage();
     work();
     [HEAP.peak_usage(), HEAP.current_usage()].map(|bytes| bytes as f64)

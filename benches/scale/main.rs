@@ -1,7 +1,7 @@
 //! How time, memory and traffic grow, and what the heavier options cost.
 //!
-//! `cargo bench --bench scale`, or with `-- growth`, `counts`, `micro`, `sync`, `repeatable`,
-//! `checkpoints`, `loader`, `shares`, `coupled` or, under `--features remote`, `traffic` for a part.
+//! `cargo bench --bench scale`, or for a part with `-- growth`, `counts`, `checkpoints`, `loader`, `micro`, `sync`,
+//! `repeatable`, `shares` or `coupled`. `traffic` needs `--features remote`, and `sharded` needs `--features mpi`.
 
 mod checkpoints;
 #[path = "../common/mod.rs"]
@@ -10,6 +10,8 @@ mod counts;
 mod loader;
 mod memory;
 mod options;
+#[cfg(feature = "mpi")]
+mod sharded;
 #[cfg(feature = "remote")]
 mod traffic;
 
@@ -36,6 +38,8 @@ fn main() {
         ("repeatable", options::repeatable),
         ("shares", options::adaptive_shares),
         ("coupled", options::coupled_loss),
+        #[cfg(feature = "mpi")]
+        ("sharded", sharded::measure),
         #[cfg(feature = "remote")]
         ("traffic", traffic::measure),
     ];

@@ -24,6 +24,10 @@ pub(crate) struct Args {
     #[command(flatten)]
     pub(crate) devices: DeviceArgs,
 
+    /// Share the weights among the processes, each of which then uses one device
+    #[arg(long)]
+    pub(crate) sharded: bool,
+
     /// Updates in the whole run
     #[arg(long, default_value_t = 1000)]
     pub(crate) steps: u64,

@@ -12,14 +12,15 @@ mod tests;
 mod text;
 #[path = "../common/text_file.rs"]
 mod text_file;
+mod trainer;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, ensure};
-use burn::optim::AdamWConfig;
+
 use burn::prelude::*;
-use burn_data_parallel::{DataParallelConfig, Loader, LoaderConfig, ProcessGroup, Reduce, Trainer};
+use burn_data_parallel::{Loader, LoaderConfig, ProcessGroup, Reduce};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -27,6 +28,7 @@ use args::Args;
 use log::Log;
 use model::Gpt;
 use text::{Stack, Windows};
+use trainer::{AnyTrainer, on};
 
 const CHECKPOINT: &str = "run.bpk";
 
@@ -40,7 +42,7 @@ fn main() -> Result<()> {
 struct Run {
     group: ProcessGroup,
     device: Device,
-    trainer: Trainer<Gpt>,
+    trainer: AnyTrainer,
     training: Loader<Tensor<2, Int>>,
     held_out: Loader<Tensor<2, Int>>,
     log: Log,
@@ -52,7 +54,7 @@ impl Run {
         let tokens = (args.batch_size.get() * args.context.get()) as f64;
         for batches in self.training.updates(first..args.steps) {
             let rate = args.rate(self.trainer.attempts());
-            let loss = self.trainer.step_over(rate, batches?, Gpt::loss)?.loss;
+            let loss = on!(&mut self.trainer, step_over(rate, batches?, Gpt::loss))?.loss;
             let done = self.trainer.attempts();
             self.log.training.push((done, loss));
             bar.inc(1);
@@ -67,13 +69,15 @@ impl Run {
             if is_due {
                 let all = self.held_out.updates(..self.held_out.updates_per_epoch());
                 let all: Vec<_> = all.collect::<Result<_, _>>()?;
-                let loss = self.trainer.evaluate(all.concat(), Gpt::loss)?.loss;
+                let loss = on!(&self.trainer, evaluate(all.concat(), Gpt::loss))?.loss;
                 self.log.held_out.push((done, loss));
                 bar.suspend(|| self.say(format!("update {done}: held-out loss {loss:.6}")));
             }
             if is_due || stops {
-                self.trainer
-                    .save_with(args.output.join(CHECKPOINT), &self.log)?;
+                on!(
+                    &self.trainer,
+                    save_with(args.output.join(CHECKPOINT), &self.log)
+                )?;
                 if self.group.is_main() {
                     self.log.draw(&args.output.join("loss.svg"))?;
                 }
@@ -114,11 +118,8 @@ impl Run {
             args.dropout,
             &device,
         );
-        let model = DataParallelConfig::new()
-            .with_group(group)
-            .init(net, devices)?;
         let mut run = Self {
-            trainer: args.trainer().init(model, AdamWConfig::new().init())?,
+            trainer: AnyTrainer::new(args, net, group, devices)?,
             held_out: loader.init(held_out, Stack, &device)?,
             training: loader
                 .with_shuffle(args.seed)
@@ -138,7 +139,7 @@ impl Run {
         }
         let checkpoint = args.output.join(CHECKPOINT);
         if run.in_any(group.is_main() && checkpoint.exists())? {
-            run.log = run.trainer.load_with(&checkpoint)?;
+            run.log = on!(&mut run.trainer, load_with(&checkpoint))?;
             ensure!(
                 run.log.data == data,
                 "{} is of a run with {}; give those, or another --output",

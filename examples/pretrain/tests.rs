@@ -26,9 +26,11 @@ fn train(args: &Args, size: usize, until: u64) -> (NamedTensors, Log) {
             made.replace(made.get() + 1) + 1 == until && group.rank() + 1 == size
         })
         .unwrap();
-        (run.trainer.model().named_parameters().unwrap(), run.log)
+        run.log
     };
-    ProcessGroup::threads(size, train).remove(0)
+    let log = ProcessGroup::threads(size, train).remove(0);
+    let net = Gpt::new([1, 32, 8], 0.0, &Device::flex()).load_file(args.output.join(CHECKPOINT));
+    (net.named_parameters().unwrap(), log)
 }
 
 fn folder() -> tempfile::TempDir {
@@ -38,7 +40,8 @@ fn folder() -> tempfile::TempDir {
 }
 
 #[test]
-fn a_run_that_moves_from_three_processes_to_two_ends_as_one_on_a_single_process() {
+fn a_run_that_moves_from_three_processes_to_two_with_sharded_weights_ends_as_one_on_a_single_process()
+ {
     let folder = folder();
     let [whole, moved] = ["whole", "moved"].map(|output| args(folder.path(), output, &[]));
     // Both begin from one checkpoint, since the tests share a generator.
@@ -47,7 +50,7 @@ fn a_run_that_moves_from_three_processes_to_two_ends_as_one_on_a_single_process(
     std::fs::copy(whole.output.join(CHECKPOINT), moved.output.join(CHECKPOINT)).unwrap();
     let (expected, whole_log) = train(&whole, 1, u64::MAX);
     assert_eq!(train(&moved, 3, 2).1.training.len(), 3);
-    let (weights, log) = train(&moved, 2, u64::MAX);
+    let (weights, log) = train(&args(folder.path(), "moved", &["--sharded"]), 2, u64::MAX);
     for (name, data) in &weights {
         assert!(
             data.iter::<f64>()

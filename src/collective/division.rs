@@ -31,18 +31,33 @@ struct Cut {
 }
 
 impl Division {
+    /// That of the trainable ones of `entries`.
     pub(crate) fn new(
         entries: &[Entry],
         processes: usize,
+        can_cut: impl FnMut(usize) -> bool,
+    ) -> Self {
+        let lens = entries
+            .iter()
+            .map(|entry| (entry.role == Role::Trainable).then_some(entry.len));
+        Self::of(&Vec::from_iter(lens), processes, can_cut)
+    }
+
+    /// That of the entries which have a length.
+    pub(crate) fn of(
+        lens: &[Option<usize>],
+        processes: usize,
         mut can_cut: impl FnMut(usize) -> bool,
     ) -> Self {
-        let cuts = vec![Cut::default(); entries.len()];
+        let cuts = vec![Cut::default(); lens.len()];
         let (mut all, mut loads, mut next) = (Self { processes, cuts }, vec![0; processes], 0);
-        let mut trainable =
-            Vec::from_iter((0..entries.len()).filter(|&at| entries[at].role == Role::Trainable));
-        trainable.sort_by_key(|&entry| std::cmp::Reverse(entries[entry].len));
-        for entry in trainable {
-            let len = entries[entry].len;
+        let mut divided = Vec::from_iter(
+            lens.iter()
+                .enumerate()
+                .filter_map(|(entry, len)| Some((entry, (*len)?))),
+        );
+        divided.sort_by_key(|&(_, len)| std::cmp::Reverse(len));
+        for (entry, len) in divided {
             let most = (len / SMALLEST_SPAN).min(processes);
             all.cuts[entry] = if most > 1 && can_cut(entry) {
                 let step = len.div_ceil(most).next_multiple_of(GRAIN);

@@ -6,13 +6,13 @@
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
-/// For each float tensor of `module`, in the order of a visit, whether it is a running statistic.
-pub(crate) fn find_statistics<M: Module>(module: &M) -> Vec<bool> {
+/// For each float tensor of `module`, in the order of a visit, whether it is a running statistic. No lazy parameter is drawn.
+pub(crate) fn find_statistics<M: Module>(module: M) -> Vec<bool> {
     let mut probe = Probe {
         marker: ParamId::new(),
         kept_id: Vec::new(),
     };
-    module.valid().map(&mut probe).visit(&mut probe);
+    module.map(&mut probe).visit(&mut probe);
     probe.kept_id
 }
 
@@ -43,6 +43,6 @@ mod tests {
     #[test]
     fn only_statistics_still_ignore_a_mappers_id() {
         let norm = BatchNormConfig::new(1).init(&Device::flex()).freeze();
-        assert_eq!(super::find_statistics(&norm), [false, false, true, true]);
+        assert_eq!(super::find_statistics(norm), [false, false, true, true]);
     }
 }

@@ -11,6 +11,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::module::Module;
+use burn::tensor::Shape;
 use parking_lot::Mutex;
 
 use super::graph::{Container, Graph, Leaf};
@@ -26,10 +27,12 @@ pub(crate) struct WideLookups {
     /// The tables that are used several times.
     tied: Vec<u64>,
     pub(crate) aside: Aside,
+    /// The nodes of sharded weights, with their shapes.
+    fetched: Vec<(u64, Shape)>,
 }
 
 impl WideLookups {
-    pub(crate) fn new<M: Module>(module: &M) -> Self {
+    pub(crate) fn new<M: Module>(module: &M, fetched: Vec<(u64, Shape)>) -> Self {
         let mut leaves = Leaf::all(module);
         leaves.retain(|_, leaf| leaf.shape.num_dims() == 2);
         Self {
@@ -37,12 +40,34 @@ impl WideLookups {
             lookups: HashMap::new(),
             tied: Vec::new(),
             aside: Aside::default(),
+            fetched,
         }
     }
 
     /// Looks at the graph, before the pass begins.
     pub(super) fn survey(&mut self, graph: &Graph) {
         let users = graph.users();
+        // Each use of such a weight is a node of its own, which reaches its gradient as its stand-in does.
+        if let Some(&Leaf {
+            entry, peek, put, ..
+        }) = self.leaves.values().next()
+        {
+            let is_table = |(node, shape): &(u64, Shape)| {
+                shape.num_dims() == 2 && users.get(node).is_some_and(|users| users.len() == 1)
+            };
+            let tables = self.fetched.drain(..).filter(is_table);
+            self.leaves.extend(tables.map(|(node, shape)| {
+                (
+                    node,
+                    Leaf {
+                        entry,
+                        shape,
+                        peek,
+                        put,
+                    },
+                )
+            }));
+        }
         for (table, own) in users.iter().filter(|(id, _)| self.leaves.contains_key(id)) {
             for (node, _) in own
                 .iter()

@@ -188,7 +188,9 @@ impl<'a, M: Module> Backward<'a, M> {
     fn differentiate(&mut self, term: Term, shard: &Shard<()>) -> Result<(), Error> {
         let (loss, shared) = (term.value.clone(), self.member.last_result());
         // Reading a count waits for the device. So unless the backward pass needs it, that is queued first.
-        let needs_count = shared.is_some() || self.last_hook().is_some();
+        let needs_count = shared.is_some()
+            || self.last_hook().is_some()
+            || !self.member.fetched_weights().is_empty();
         let queued = (!needs_count)
             .then(|| self.gradients(loss.clone(), None))
             .transpose()?;
@@ -206,6 +208,7 @@ impl<'a, M: Module> Backward<'a, M> {
                 (self.gradients(shared.sum() * 0.0, None)?, 1.0)
             }
             (None, _) => {
+                self.member.set_sum_weight(count.weight);
                 let counts = [vec![count]];
                 let early = (count.weight > 0.0).then_some((count.weight, &counts[..]));
                 (self.gradients(loss, early)?, count.weight)
@@ -300,7 +303,7 @@ impl<'a, M: Module> Backward<'a, M> {
             .member
             .compute_dtype()
             .filter(|dtype| is_half(*dtype))
-            .map(|_| WideLookups::new(self.net));
+            .map(|_| WideLookups::new(self.net, self.member.fetched_weights()));
         let aside = lookups.as_ref().map(|lookups| lookups.aside.clone());
         let looks_ahead = self.member.last_result().is_some();
         let grads = self.rules.since.backward(

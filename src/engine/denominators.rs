@@ -89,7 +89,7 @@ impl Tally {
 pub(crate) struct Total {
     pub(crate) loss: f64,
     /// What the sums of the gradients are still to be divided by.
-    pub(super) divisor: f64,
+    pub(crate) divisor: f64,
     pub(crate) dtype: DType,
 }
 

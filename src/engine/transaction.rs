@@ -128,6 +128,7 @@ impl<'a> Transaction<'a> {
             let mut split = Split::new(&plan.pieces, is_joined, transport);
             (split.stores, split.converts_ints) = (Some(shared), placement.converts_ints);
             (split.float, split.strips) = (setup.compute_dtype, stripped.is_some());
+            split.checkpoints = layout.checkpointing;
             split.run(input)
         })?;
         let templates = mesh.stage(Stage::Replicate, &ranks, || {

@@ -34,11 +34,9 @@ impl Catalog {
         let mut accepted = vec![None; self.items.len() + self.others.len()];
         for (name, data) in values {
             let checked = match by_name.get(name.as_str()) {
-                Some(&at) => match self.items.get(at) {
-                    Some(item) => fit(item, data, needs),
-                    None => fit_whole_numbers(&self.others[at - self.items.len()].1, data, needs),
-                }
-                .map(|data| accepted[at] = Some(data)),
+                Some(&at) => self
+                    .fit(at, data, needs)
+                    .map(|data| accepted[at] = Some(data)),
                 // The search for a near name takes time, so it is made only where it will be read.
                 None if problems.len() >= PROBLEMS_SHOWN => Err("is unknown".to_owned()),
                 None => Err(self.unknown(name, &by_name)),
@@ -70,7 +68,20 @@ impl Catalog {
         })
     }
 
-    fn unknown(&self, name: &str, by_name: &HashMap<&str, usize>) -> String {
+    /// `data` in the type of the tensor at this position, or what is wrong with it.
+    pub(super) fn fit(
+        &self,
+        at: usize,
+        data: &TensorData,
+        needs: Needs,
+    ) -> Result<TensorData, String> {
+        match self.items.get(at) {
+            Some(item) => fit(item, data, needs),
+            None => fit_whole_numbers(&self.others[at - self.items.len()].1, data, needs),
+        }
+    }
+
+    pub(super) fn unknown(&self, name: &str, by_name: &HashMap<&str, usize>) -> String {
         // No real name is longer, and the search would take time in proportion.
         let name = &name[..name.floor_char_boundary(256)];
         let mut splits = name

@@ -32,9 +32,15 @@ impl NamedTensors {
     ///
     /// If one is quantized, or is called `__metadata__`, which the format reserves.
     pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
+        let is_bool = |(_, data): &(&String, &TensorData)| data.dtype().is_bool();
+        let bools = self
+            .iter()
+            .filter(is_bool)
+            .map(|(name, data)| (name, data.clone().convert_dtype(portable(data.dtype()))));
+        let bools = Self::from_iter(bools);
         let views = self
             .iter()
-            .map(|(name, data)| Ok((name, view(name, data)?)));
+            .map(|(name, data)| Ok((name, view(name, bools.get(name).unwrap_or(data))?)));
         safetensors::serialize(views.collect::<Result<Vec<_>, Error>>()?, None)
             .map_err(|error| Error::format(format!("cannot write safetensors: {error}")))
     }
@@ -57,6 +63,7 @@ impl NamedTensors {
         })?;
         let tensors = file
             .iter()
+            .filter(|(_, view)| view.dtype() != Dtype::C64)
             .map(|(name, view)| Ok((name, data(name, &view)?)));
         tensors.collect()
     }
@@ -74,22 +81,47 @@ impl NamedTensors {
     }
 }
 
-fn view<'a>(name: &str, data: &'a TensorData) -> Result<TensorView<'a>, Error> {
-    let unfit = |why: &str| Error::format(format!("cannot write `{name}` as safetensors: {why}"));
-    if name == "__metadata__" {
-        return Err(unfit("the format reserves that name; choose another"));
-    }
-    let own = match data.dtype() {
+/// The type that a file has for values of `dtype`. A GPU keeps bools as bytes or words.
+pub(super) fn portable(dtype: DType) -> DType {
+    match dtype {
         DType::Flex32 => DType::F32,
+        DType::Bool(_) => DType::Bool(BoolStore::Native),
         dtype => dtype,
-    };
-    let (_, dtype) = (TYPES.iter().find(|(burn, _)| *burn == own))
-        .ok_or_else(|| unfit(&format!("it has no type {own:?}; convert it first")))?;
-    TensorView::new(*dtype, data.shape().to_vec(), data.as_bytes())
-        .map_err(|error| unfit(&error.to_string()))
+    }
 }
 
-fn data(name: &str, view: &TensorView<'_>) -> Result<TensorData, Error> {
+fn unwritable(name: &str, why: impl std::fmt::Display) -> Error {
+    Error::format(format!("cannot write `{name}` as safetensors: {why}"))
+}
+
+pub(super) fn stored_type(name: &str, dtype: DType) -> Result<Dtype, Error> {
+    if name == "__metadata__" {
+        return Err(unwritable(
+            name,
+            "the format reserves that name; choose another",
+        ));
+    }
+    let found = TYPES.iter().find(|(burn, _)| *burn == portable(dtype));
+    Ok(found
+        .ok_or_else(|| {
+            unwritable(
+                name,
+                format_args!("it has no type {dtype:?}; convert it first"),
+            )
+        })?
+        .1)
+}
+
+fn view<'a>(name: &str, data: &'a TensorData) -> Result<TensorView<'a>, Error> {
+    TensorView::new(
+        stored_type(name, data.dtype())?,
+        data.shape().to_vec(),
+        data.as_bytes(),
+    )
+    .map_err(|error| unwritable(name, error))
+}
+
+pub(super) fn data(name: &str, view: &TensorView<'_>) -> Result<TensorData, Error> {
     let unfit = |why: &str| Error::format(format!("cannot read the tensor `{name}`: {why}"));
     let stored = view.dtype();
     let (dtype, _) = (TYPES.iter().find(|(_, known)| *known == stored)).ok_or_else(|| {

@@ -1,9 +1,12 @@
 //! Reading named tensors from the files that checkpoints come in.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
 
 use super::NamedTensors;
+use super::stored::{self, Reader, Stored};
+use crate::compat::Source;
 use crate::error::Error;
 use crate::file;
 
@@ -19,13 +22,21 @@ impl NamedTensors {
     /// If a file cannot be read, is cut off or corrupt, or holds a type that burn lacks.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        match path
-            .extension()
-            .is_some_and(|it| it.eq_ignore_ascii_case("json"))
-        {
-            true => load_shards(path),
-            false => load_file(path),
-        }
+        let read = |(name, read): (String, Reader)| {
+            Ok((name, read().map_err(|error| unreadable(path, error))?))
+        };
+        open(path)?.into_iter().map(read).collect()
+    }
+}
+
+/// What [`NamedTensors::load`] would read.
+pub(super) fn open(path: &Path) -> Result<Stored, Error> {
+    match path
+        .extension()
+        .is_some_and(|it| it.eq_ignore_ascii_case("json"))
+    {
+        true => open_shards(path),
+        false => open_file(path),
     }
 }
 
@@ -33,17 +44,21 @@ fn unreadable(path: &Path, reason: impl std::fmt::Display) -> Error {
     Error::format(format!("cannot read {}: {reason}", path.display()))
 }
 
-fn load_file(path: &Path) -> Result<NamedTensors, Error> {
-    let bytes = file::read(path)?;
+fn open_file(path: &Path) -> Result<Stored, Error> {
+    let source = File::open(path)
+        .and_then(Source::file)
+        .map_err(file::io_error(path))?;
+    let bytes = source
+        .read(0..source.len().min(9))
+        .map_err(file::io_error(path))?;
     // `torch.save` writes a zip archive, and once wrote a bare pickle. The JSON of a safetensors file
     // follows a length that can begin like either.
     let is_torch =
         matches!(bytes[..], [b'P', b'K', ..] | [0x80, ..]) && bytes.get(8) != Some(&b'{');
     if !is_torch {
-        return NamedTensors::from_bytes(&bytes).map_err(|error| unreadable(path, error));
+        return stored::open(&source).map_err(|error| unreadable(path, error));
     }
-    drop(bytes);
-    load_torch(path).map_err(|reason| {
+    open_torch(path).map_err(|reason| {
         let cure = "if it is whole, convert it in Python with `safetensors.torch.save_file`";
         unreadable(
             path,
@@ -52,32 +67,32 @@ fn load_file(path: &Path) -> Result<NamedTensors, Error> {
     })
 }
 
-fn load_shards(index: &Path) -> Result<NamedTensors, Error> {
+fn open_shards(index: &Path) -> Result<Stored, Error> {
     let bytes = file::read(index)?;
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    let map = serde_json::from_slice::<serde_json::Value>(text).and_then(|json| {
-        serde_json::from_value::<BTreeMap<String, String>>(json["weight_map"].clone())
-    });
-    let map = map.map_err(|error| {
-        let cure = "give a checkpoint's `index.json`, in UTF-8";
+    let refuse = |what, error| {
         unreadable(
             index,
-            format_args!("it has no `weight_map` ({error}); {cure}"),
+            format_args!("{what} ({error}); give a checkpoint's `index.json`, in UTF-8"),
         )
-    })?;
+    };
+    let json: serde_json::Value =
+        serde_json::from_slice(text).map_err(|error| refuse("it is not valid JSON", error))?;
+    let map = serde_json::from_value::<BTreeMap<String, String>>(json["weight_map"].clone());
+    let map = map.map_err(|error| refuse("it has no `weight_map`", error))?;
     let mut shards = BTreeMap::<_, Vec<_>>::new();
     for (name, shard) in map {
         shards.entry(shard).or_default().push(name);
     }
 
-    let mut all = NamedTensors::new();
+    let mut all = Stored::new();
     for (shard, names) in shards {
         if Path::new(&shard).file_name() != Some(shard.as_ref()) {
             let reason =
                 format_args!("its shard `{shard}` is in another folder; put them side by side");
             return Err(unreadable(index, reason));
         }
-        let mut tensors = load_file(&index.with_file_name(&shard))?;
+        let mut tensors = open_file(&index.with_file_name(&shard))?;
         for name in names {
             let data = tensors.remove(&name).ok_or_else(|| {
                 let cure = "fetch the index and its shards again, from one version";
@@ -90,11 +105,11 @@ fn load_shards(index: &Path) -> Result<NamedTensors, Error> {
 }
 
 #[cfg(feature = "pytorch")]
-fn load_torch(path: &Path) -> Result<NamedTensors, String> {
+fn open_torch(path: &Path) -> Result<Stored, String> {
     use burn::tensor::{BoolStore, DType, TensorData};
     use pytorch_reader::{DType as Torch, PytorchReader, Tensor};
 
-    let read = |(name, tensor): (String, Tensor)| {
+    let stored = |(name, tensor): (String, Tensor)| {
         let dtype = match tensor.dtype() {
             Torch::F64 => DType::F64,
             Torch::F32 => DType::F32,
@@ -110,19 +125,27 @@ fn load_torch(path: &Path) -> Result<NamedTensors, String> {
             Torch::U8 => DType::U8,
             Torch::Bool => DType::Bool(BoolStore::Native),
         };
-        let broken = |error: &dyn std::fmt::Display| format!("`{name}` is broken ({error})");
-        let bytes = tensor.read().map_err(|error| broken(&error))?;
-        let data = TensorData::try_from_bytes_vec(bytes, tensor.shape().to_vec(), dtype);
-        Ok((name.clone(), data.map_err(|error| broken(&error))?))
+        let key = name.clone();
+        let read = move || {
+            let broken = |error: &dyn std::fmt::Display| {
+                Error::format(format!(
+                    "`{name}` is broken ({error}); fetch or save the file again"
+                ))
+            };
+            let bytes = tensor.read().map_err(|error| broken(&error))?;
+            TensorData::try_from_bytes_vec(bytes, tensor.shape().to_vec(), dtype)
+                .map_err(|error| broken(&error))
+        };
+        (key, Box::new(read) as _)
     };
     let reader = PytorchReader::new(path).map_err(|error| format!("it does not open ({error})"))?;
     if reader.is_empty() {
         return Err("it shows no tensors".to_owned());
     }
-    reader.into_tensors().into_iter().map(read).collect()
+    Ok(reader.into_tensors().into_iter().map(stored).collect())
 }
 
 #[cfg(not(feature = "pytorch"))]
-fn load_torch(_: &Path) -> Result<NamedTensors, String> {
+fn open_torch(_: &Path) -> Result<Stored, String> {
     Err("the `pytorch` feature of burn-data-parallel is off".to_owned())
 }

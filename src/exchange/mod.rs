@@ -7,12 +7,14 @@ mod load;
 mod mean;
 mod named;
 mod pytorch;
+mod stored;
 
 use burn::module::Module;
 use burn::optim::GradientsParams;
 
 pub use named::NamedTensors;
 pub use pytorch::Imported;
+pub(crate) use pytorch::{export_each, import_each};
 
 use self::catalog::{Catalog, Category};
 use self::check::{Accepted, Needs};

@@ -21,7 +21,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::MAIN;
-use super::mailbox::{Failure, Head, Message, Missing};
+use super::mailbox::{Failure, Head, Lane, Message, Missing};
 use super::wire::Post;
 use crate::error::{Error, catch_stage};
 
@@ -39,6 +39,7 @@ struct Shared {
     timeout: Duration,
     /// The processes that take part in its exchanges, in order.
     members: Vec<usize>,
+    lane: Lane,
 }
 
 impl Call {
@@ -48,6 +49,7 @@ impl Call {
             post: post.clone(),
             timeout,
             members: (0..post.size).collect(),
+            lane: Lane::Ordered,
         }))))
     }
 
@@ -141,7 +143,11 @@ impl Call {
         for to in targets {
             let (shared, topic) = (self.shared(), topic.to_owned());
             let (call, pieces) = (shared.number, pieces.clone());
-            let head = Head::Data { call, topic };
+            let head = Head::Data {
+                call,
+                lane: shared.lane,
+                topic,
+            };
             shared
                 .post
                 .wire
@@ -159,6 +165,7 @@ impl Call {
             number,
             timeout,
             members,
+            lane,
         } = self.shared();
         post.wire.expect();
         let (own, from) = (post.rank, members[from]);
@@ -168,8 +175,8 @@ impl Call {
                 .mailbox
                 .roll_call(suspect, || post.tell_all(&Head::Waiting { suspect })),
         };
-        let taken = post.mailbox.take((*number, from), *timeout);
-        let (found, mut pieces) = taken.map_err(|missing| failure(missing).into_error())?;
+        let taken = post.mailbox.take((*number, *lane, from), *timeout);
+        let (found, pieces) = taken.map_err(|missing| failure(missing).into_error())?;
 
         if found != topic {
             let mut both = [(own, topic), (from, &found)];
@@ -180,16 +187,31 @@ impl Call {
                  same calls in the same order, whatever its rows hold"
             )));
         }
-        let unreadable = |error| {
-            Error::differing(format!(
-                "rank {own} cannot read a message from rank {from} ({error}); run the same program in all"
-            ))
+        unpack(pieces)
+    }
+
+    pub(super) fn on(&self, lane: Lane) -> Self {
+        Self(Some(Arc::new(Shared {
+            lane,
+            ..self.shared().clone()
+        })))
+    }
+
+    /// `None` after `end_requests`.
+    pub(super) fn next_request<T: DeserializeOwned>(&self) -> Result<Option<Parcel<T>>, Error> {
+        let Shared { post, number, .. } = self.shared();
+        let pieces = post.mailbox.take_request(*number);
+        (!pieces.is_empty()).then(|| unpack(pieces)).transpose()
+    }
+
+    pub(super) fn end_requests(&self) {
+        let Shared { post, number, .. } = self.shared();
+        let end = Head::Data {
+            call: *number,
+            lane: Lane::Requests,
+            topic: String::new(),
         };
-        let last = pieces.pop().expect("the value is the last piece");
-        let (value, forms): (T, Vec<(Vec<usize>, DType)>) =
-            rmp_serde::from_slice(&last).map_err(unreadable)?;
-        let tensor = |(bytes, (shape, dtype))| TensorData::from_bytes(bytes, shape, dtype);
-        Ok((value, pieces.into_iter().zip(forms).map(tensor).collect()))
+        post.mailbox.deliver(post.rank, end.into());
     }
 
     /// The value of each process, in order.
@@ -254,8 +276,21 @@ impl Call {
     }
 }
 
+fn unpack<T: DeserializeOwned>(mut pieces: Vec<Bytes>) -> Result<Parcel<T>, Error> {
+    let unreadable = |error| {
+        Error::config(format!(
+            "it cannot read another process's message ({error}); run the same program in all"
+        ))
+    };
+    let last = pieces.pop().expect("the value is the last piece");
+    let (value, forms): (T, Vec<(Vec<usize>, DType)>) =
+        rmp_serde::from_slice(&last).map_err(unreadable)?;
+    let tensor = |(bytes, (shape, dtype))| TensorData::from_bytes(bytes, shape, dtype);
+    Ok((value, pieces.into_iter().zip(forms).map(tensor).collect()))
+}
+
 /// `data`, with clones that copy nothing.
-fn shareable(data: TensorData) -> TensorData {
+pub(crate) fn shareable(data: TensorData) -> TensorData {
     let (bytes, shape, dtype) = data.into_parts();
     TensorData::from_bytes(bytes.shared(), shape, dtype)
 }

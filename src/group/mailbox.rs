@@ -18,19 +18,24 @@ pub(super) struct Message {
 pub(super) enum Head {
     Data {
         call: u64,
+        lane: Lane,
         topic: String,
     },
     /// The sender will send no more in this call.
-    Failed {
-        call: u64,
-        failure: Failure,
-    },
+    Failed { call: u64, failure: Failure },
     /// The sender's answer to a roll call, which began with a wait for `suspect`.
-    Waiting {
-        suspect: usize,
-    },
+    Waiting { suspect: usize },
     /// The sender will send no more at all.
     Left,
+}
+
+/// A call has a queue of each kind. `requests.rs` has the use of the last two.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) enum Lane {
+    Ordered,
+    Replies,
+    /// All senders share one queue, under the receiver's rank.
+    Requests,
 }
 
 impl From<Head> for Message {
@@ -105,8 +110,8 @@ pub(super) struct Mailbox {
 
 #[derive(Default)]
 struct State {
-    /// By call and sender.
-    queues: HashMap<(u64, usize), VecDeque<Message>>,
+    /// By call, lane and sender.
+    queues: HashMap<(u64, Lane, usize), VecDeque<Message>>,
     /// The calls that are under way, each with the first failure that this process has met in it.
     open: HashMap<u64, Option<Failure>>,
     next_call: u64,
@@ -138,10 +143,15 @@ impl Mailbox {
     pub(super) fn deliver(&self, from: usize, message: Message) {
         let state = &mut *self.state.lock();
         match message.head {
-            Head::Data { call, .. } | Head::Failed { call, .. } => {
-                if call >= state.next_call || state.open.contains_key(&call) {
-                    let queue = state.queues.entry((call, from)).or_default();
-                    queue.push_back(message);
+            Head::Data {
+                call,
+                lane: Lane::Requests,
+                ..
+            } => state.push((call, Lane::Requests, self.rank), message),
+            Head::Data { call, lane, .. } => state.push((call, lane, from), message),
+            Head::Failed { call, .. } => {
+                for lane in [Lane::Ordered, Lane::Replies] {
+                    state.push((call, lane, from), message.head.clone().into());
                 }
             }
             Head::Waiting { suspect } => state.answer(from, suspect),
@@ -188,7 +198,7 @@ impl Mailbox {
         let mut state = self.state.lock();
         state.current.take_if(|current| *current == call);
         self.changed.notify_all();
-        state.queues.retain(|(of, _), _| *of != call);
+        state.queues.retain(|(of, ..), _| *of != call);
         state.open.remove(&call).flatten()
     }
 
@@ -203,16 +213,31 @@ impl Mailbox {
     /// The next data that `from` has sent in `call`, and its topic.
     pub(super) fn take(
         &self,
-        (call, from): (u64, usize),
+        (call, lane, from): (u64, Lane, usize),
         timeout: Duration,
     ) -> Result<(String, Vec<Bytes>), Missing> {
         let mut found = None;
         let is_pending = |state: &mut State| {
-            found = state.take(call, from);
+            found = state.take(call, lane, from);
             found.is_none()
         };
         (self.changed).wait_while_for(&mut self.state.lock(), is_pending, timeout);
         found.unwrap_or(Err(Missing::Silent(from)))
+    }
+
+    /// The next request in `call`. One without pieces ends them, so this needs no timeout.
+    pub(super) fn take_request(&self, call: u64) -> Vec<Bytes> {
+        let mut state = self.state.lock();
+        loop {
+            match state
+                .queues
+                .get_mut(&(call, Lane::Requests, self.rank))
+                .and_then(VecDeque::pop_front)
+            {
+                Some(message) => return message.pieces,
+                None => self.changed.wait(&mut state),
+            }
+        }
     }
 
     /// Answers a roll call through `answer`, waits for the others to, and names those that have not.
@@ -263,7 +288,18 @@ impl State {
         self.next_call - 1
     }
 
-    fn take(&mut self, call: u64, from: usize) -> Option<Result<(String, Vec<Bytes>), Missing>> {
+    fn push(&mut self, queue: (u64, Lane, usize), message: Message) {
+        if queue.0 >= self.next_call || self.open.contains_key(&queue.0) {
+            self.queues.entry(queue).or_default().push_back(message);
+        }
+    }
+
+    fn take(
+        &mut self,
+        call: u64,
+        lane: Lane,
+        from: usize,
+    ) -> Option<Result<(String, Vec<Bytes>), Missing>> {
         if let Some(Some(own)) = self.open.get(&call) {
             return Some(Err(Missing::Failed(own.clone())));
         }
@@ -272,7 +308,7 @@ impl State {
         }
         let next = self
             .queues
-            .get_mut(&(call, from))
+            .get_mut(&(call, lane, from))
             .and_then(VecDeque::pop_front);
         let failure = match next.map(|message| (message.head, message.pieces)) {
             Some((Head::Data { topic, .. }, pieces)) => return Some(Ok((topic, pieces))),

@@ -5,6 +5,7 @@
 //! | `call` | one collective call: exchanges, failure and the vote |
 //! | `agree` | finding out that processes differ, and in what |
 //! | `tensors` | `all_reduce` and `all_gather` |
+//! | `requests` | asking a process for something while it computes |
 //! | `mailbox` | messages that have arrived, and waiting for them |
 //! | `wire` | the seam under all that, and its threads. `mpi/` is the other side of it |
 //! | `launcher` | how this process was started |
@@ -17,6 +18,7 @@ mod machine;
 mod mailbox;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod requests;
 mod tensors;
 mod wire;
 
@@ -29,7 +31,7 @@ use std::time::Duration;
 use burn::tensor::Device;
 use parking_lot::Mutex;
 
-pub(crate) use call::{Call, Parcel};
+pub(crate) use call::{Call, Parcel, shareable};
 pub use tensors::Reduce;
 pub(crate) use tensors::concatenate;
 
@@ -231,14 +233,17 @@ impl ProcessGroup {
         self.0.post.wire.joins_processes()
     }
 
+    pub(crate) fn timeout(&self) -> Duration {
+        *self.0.timeout.lock()
+    }
+
     pub(crate) fn set_timeout(&self, timeout: Duration) {
         *self.0.timeout.lock() = timeout;
     }
 
     /// Runs a collective call. Its first exchange must be among all, and have its name as the topic.
     pub(crate) fn call<T>(&self, work: impl FnOnce(&Call) -> Result<T, Error>) -> Result<T, Error> {
-        let timeout = *self.0.timeout.lock();
-        self.call_within(timeout, work)
+        self.call_within(self.timeout(), work)
     }
 
     /// Fails the collective call that this process is in, or else the next, which it then does not make.

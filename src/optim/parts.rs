@@ -38,6 +38,23 @@ pub(crate) struct Parameter {
 }
 
 impl Parameter {
+    /// With all its elements.
+    pub(crate) fn new(
+        entry: usize,
+        (id, path): (ParamId, String),
+        shape: Shape,
+        dtype: DType,
+    ) -> Self {
+        Self {
+            entry,
+            id,
+            path,
+            span: 0..shape.num_elements(),
+            shape,
+            dtype,
+        }
+    }
+
     /// Those of `module`, each with all its elements.
     pub(super) fn all<M: Module>(module: &M, layout: &Layout) -> Vec<Self> {
         let found = layout
@@ -47,13 +64,13 @@ impl Parameter {
             .zip(visited_tensors(module));
         (found.enumerate())
             .filter(|(_, ((entry, _), _))| entry.role == Role::Trainable)
-            .map(|(index, ((entry, place), visited))| Self {
-                entry: index,
-                id: entry.id,
-                path: place.path,
-                shape: visited.tensor.shape(),
-                dtype: entry.dtype,
-                span: 0..entry.len,
+            .map(|(index, ((entry, place), visited))| {
+                Self::new(
+                    index,
+                    (entry.id, place.path),
+                    visited.tensor.shape(),
+                    entry.dtype,
+                )
             })
             .collect()
     }

@@ -1,15 +1,13 @@
 //! An optimizer's state, part by part, and where each part lies.
-//!
-//! When a parameter is cut in other places than before, its state is joined and cut in host memory.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::Range;
+
 use std::sync::{Arc, Weak};
 
 use burn::module::{Module, ParamId};
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
-use burn::tensor::Shape;
 
+use super::parameter_state::ParameterState;
 use super::part_state::{Location, PartState};
 use super::parts::{Parameter, Part, PartKey, by_parameter, divide};
 use super::sharing::Sharing;
@@ -35,14 +33,6 @@ pub(crate) struct OptimizerState {
     can_cut: HashMap<ParamId, bool>,
     /// `None` while this process has all of it.
     sharing: Option<Arc<Sharing>>,
-}
-
-/// That of this process's span of a parameter.
-#[derive(Clone)]
-struct ParameterState {
-    shape: Shape,
-    /// In order. There is one part, with that shape, or there are several flat ones.
-    parts: Vec<(Range<usize>, PartState)>,
 }
 
 impl OptimizerState {
@@ -73,6 +63,26 @@ impl OptimizerState {
             can_cut: self.can_cut.clone(),
             ..Self::blank(&self.blank)
         }
+    }
+
+    /// As `emptied`, and shared as before.
+    pub(crate) fn emptied_in_place(&self) -> Self {
+        Self {
+            sharing: self.sharing.clone(),
+            ..self.emptied()
+        }
+    }
+
+    pub(super) fn shared_as(&self, sharing: Sharing) -> Self {
+        Self {
+            sharing: Some(Arc::new(sharing)),
+            ..self.emptied()
+        }
+    }
+
+    /// Takes out the state of a parameter that has not stepped.
+    pub(crate) fn take_out(&mut self, id: ParamId) -> SavedState {
+        self.saved.remove(id).unwrap_or_default()
     }
 
     /// Adds the state of some parameters that have none. If it is shared, that is the main process's, and all call this.
@@ -281,7 +291,7 @@ impl OptimizerState {
     }
 
     /// The state of a part that has been prepared.
-    pub(super) fn of(&mut self, part: &Part) -> &mut PartState {
+    pub(crate) fn of(&mut self, part: &Part) -> &mut PartState {
         let parts = &mut self
             .stepped
             .get_mut(&part.of.id)
@@ -317,44 +327,4 @@ pub(crate) fn reading<'a, T>(
     let (holders, _call) = (distinct(holders), transport.begin_call());
     transport.sync(holders.clone())?;
     read().map_err(|error| transport.sync(holders).err().unwrap_or(error))
-}
-
-impl ParameterState {
-    fn holders(&self) -> impl Iterator<Item = &Endpoint> {
-        self.parts.iter().filter_map(|(_, state)| state.holder())
-    }
-
-    fn save(&self) -> Result<SavedState, Error> {
-        let parts = self.parts.iter().map(|(_, state)| state.save());
-        let mut parts = parts.collect::<Result<Vec<_>, _>>()?;
-        match parts.len() {
-            1 => Ok(parts.remove(0)),
-            _ => SavedState::join(&parts, &self.shape),
-        }
-    }
-
-    /// The same state in these parts.
-    fn cut(&self, parts: &[&Part], blank: &ModuleOptimizer) -> Result<Self, Error> {
-        let (of, whole) = (&parts[0].of, self.save()?);
-        let (shape, ranges) = (
-            of.shape_of(&of.span),
-            parts.iter().map(|part| part.range.clone()),
-        );
-        let cut = match parts {
-            [_] => Some(vec![whole]),
-            _ => whole.cut(
-                &shape,
-                &Vec::from_iter(ranges.clone().map(|range| of.in_span(&range))),
-            ),
-        };
-        let cut = cut.ok_or_else(|| of.resized())?;
-        let state = |saved: SavedState| match saved.is_empty() {
-            true => PartState::new(blank, Location::Nowhere),
-            false => PartState::new(blank, Location::Saved(saved)),
-        };
-        Ok(Self {
-            shape,
-            parts: ranges.zip(cut.into_iter().map(state)).collect(),
-        })
-    }
 }

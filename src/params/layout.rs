@@ -73,6 +73,8 @@ pub(crate) struct Layout {
     pub(crate) entries: Vec<Entry>,
     /// Whether any parameter is on an autodiff device.
     pub(crate) autodiff: bool,
+    /// Whether any has gradient checkpointing.
+    pub(crate) checkpointing: bool,
     /// Whether any layer's training flag is on.
     pub(crate) flag_on: bool,
     /// Whether there is a `SyncBatchNorm`.
@@ -89,7 +91,11 @@ impl Layout {
         module.visit(&mut survey);
 
         let mut layout = survey.layout;
-        for (entry, is_statistic) in layout.entries.iter_mut().zip(find_statistics(module)) {
+        for (entry, is_statistic) in layout
+            .entries
+            .iter_mut()
+            .zip(find_statistics(module.valid()))
+        {
             match is_statistic {
                 true => entry.role = Role::Statistic,
                 false => entry.layer = Layer::Other,
@@ -206,6 +212,7 @@ impl ModuleVisitor for Survey {
             (false, _) => Role::Constant,
         };
         self.layout.autodiff |= param.is_autodiff();
+        self.layout.checkpointing |= crate::tensor::is_checkpointing(&param.device());
         let norm = self
             .norm
             .filter(|(mean, _)| self.in_batch_norm && self.layout.entries.len() < mean + 2);

@@ -5,7 +5,7 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Shape, Tensor};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -43,6 +43,8 @@ struct Notes {
     has_all_reduced: bool,
     compute_dtype: Option<DType>,
     last_result: Option<Tensor<2>>,
+    fetched_weights: Vec<(u64, Shape)>,
+    sum_weight: f64,
 }
 
 thread_local! {
@@ -66,6 +68,8 @@ impl Member {
                 has_all_reduced: false,
                 compute_dtype: None,
                 last_result: None,
+                fetched_weights: Vec::new(),
+                sum_weight: 1.0,
             }),
         })
     }
@@ -181,6 +185,24 @@ impl Member {
 
     pub(crate) fn set_loss_weight(&self, weight: f64) {
         self.notes.lock().loss_weight = weight;
+    }
+
+    /// Notes the node of a sharded weight, whose gradient will leave during the backward pass.
+    pub(crate) fn note_fetched_weight(&self, node: u64, shape: Shape) {
+        self.notes.lock().fetched_weights.push((node, shape));
+    }
+
+    pub(crate) fn fetched_weights(&self) -> Vec<(u64, Shape)> {
+        self.notes.lock().fetched_weights.clone()
+    }
+
+    /// What the gradients of the current backward pass count for in the update's sum. It is known if a weight has been fetched.
+    pub(crate) fn sum_weight(&self) -> f64 {
+        self.notes.lock().sum_weight
+    }
+
+    pub(crate) fn set_sum_weight(&self, weight: f64) {
+        self.notes.lock().sum_weight = weight;
     }
 
     pub(crate) fn note_all_reduce(&self) {

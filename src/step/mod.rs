@@ -13,7 +13,7 @@ use std::sync::Arc;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
-use burn::tensor::FloatDType;
+use burn::tensor::{DType, FloatDType};
 
 pub(crate) use average::Average;
 pub(crate) use loss_scale::LossScale;
@@ -23,9 +23,12 @@ pub use update::Update;
 use crate::batch::{Gather, Scatter};
 use crate::engine::{Agreement, Closure, NewState, Pipeline};
 use crate::error::Error;
+use crate::group::Call;
 use crate::optim::{Clip, NewWeights, Observer, OptimizerState, Owners, Part, ShardedUpdate, Task};
+use crate::params::Layout;
 use crate::random::mix;
 use crate::report::Stage;
+use crate::spans::{NewSpans, SpanGradients, Spans};
 use crate::weights::Placement;
 use crate::wrapper::DataParallel;
 
@@ -36,6 +39,8 @@ pub(crate) struct TrainState<M> {
     pub(crate) precision: Precision<M>,
     pub(crate) clip: Clip,
     pub(crate) average: Average,
+    /// The large weights, if the model is hollow.
+    pub(crate) spans: Option<Spans>,
     pub(crate) seed: Option<u64>,
     pub(crate) steps: u64,
     pub(crate) attempts: u64,
@@ -67,6 +72,7 @@ struct Changes<'a, M> {
     weights: NewWeights<'a>,
     running_state: NewState,
     average: Average,
+    spans: Option<NewSpans>,
     /// The module that the replicas have run, and its placement.
     computed: (M, Arc<Placement>),
 }
@@ -83,6 +89,7 @@ impl<M: Module> TrainState<M> {
             optimizer: OptimizerState::new(optimizer)?,
             clip: Clip::default(),
             average: Average::default(),
+            spans: None,
             seed: None,
             steps: 0,
             attempts: 0,
@@ -160,13 +167,19 @@ impl<M: Module> TrainState<M> {
         let scale = precision.loss_scale.map_or(1.0, |scale| scale.value);
         let mut gradients = pipeline.accumulator(&mut sharded, scale);
 
-        let (module, output) =
-            gradients.add_batches((&module, cache), precision.dtype, input.batches, &input.f)?;
+        let call = &pipeline.agreement.call;
+        let run =
+            || gradients.add_batches((&module, cache), precision.dtype, input.batches, &input.f);
+        let ((module, output), mut of_spans) =
+            with_spans(self.spans.as_ref(), call, (layout, precision.dtype), run)?;
         let total = gradients.total()?;
-        let grad_norm = match total.loss.is_finite() {
-            true => gradients.reduce(&total).and_then(|()| sharded.norm())?,
-            false => f64::NAN,
-        };
+        let mut grad_norm = f64::NAN;
+        if total.loss.is_finite() {
+            grad_norm = gradients.reduce(&total).and_then(|()| sharded.norm())?;
+            if let Some(grads) = &mut of_spans {
+                grad_norm = grad_norm.hypot(grads.divide(total.divisor * scale, call)?);
+            }
+        }
         let running_state = mesh.stage(Stage::Update, ranks, || {
             NewState::if_finite::<M>((&module, model), placement, &mesh.transport)
         })?;
@@ -180,12 +193,20 @@ impl<M: Module> TrainState<M> {
         let changes = running_state
             .filter(|_| update.applied)
             .map(|running_state| {
-                let weights = sharded.finish(self.clip.factor(grad_norm))?;
+                let factor = self.clip.factor(grad_norm);
+                let weights = sharded.finish(factor)?;
+                let step = |(spans, grads): (&mut Spans, _)| {
+                    mesh.stage(Stage::Update, ranks, || {
+                        spans.step((grads, factor), (pipeline.executor(), call), input.lr)
+                    })
+                };
+                let spans = self.spans.as_mut().zip(of_spans).map(step).transpose()?;
                 let placement = cache.placement(&module, mesh)?;
                 Ok::<_, Error>(Changes {
                     weights,
                     running_state,
                     average,
+                    spans,
                     computed: (module, placement),
                 })
             });
@@ -210,6 +231,9 @@ impl<M: Module> TrainState<M> {
                 .commit(changes.weights, model, &changes.computed);
             self.clip.observe(update.grad_norm);
             self.average = changes.average;
+            if let Some((spans, new)) = self.spans.as_mut().zip(changes.spans) {
+                spans.commit(new);
+            }
             self.steps += 1;
         }
         self.attempts += 1;
@@ -224,5 +248,20 @@ impl<M: Module> TrainState<M> {
         self.model.distrust(&error);
         self.precision.after_failure(&mut error);
         error
+    }
+}
+
+/// Runs `work`, beside the service of sharded weights if there are any, and gives their gradients too.
+pub(crate) fn with_spans<T>(
+    spans: Option<&Spans>,
+    call: &Call,
+    types: (&Layout, Option<DType>),
+    work: impl FnOnce() -> Result<T, Error>,
+) -> Result<(T, Option<SpanGradients>), Error> {
+    match spans {
+        Some(spans) => spans
+            .during(call, types, work)
+            .map(|(result, grads)| (result, Some(grads))),
+        None => Ok((work()?, None)),
     }
 }

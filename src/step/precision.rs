@@ -220,6 +220,12 @@ impl<M: Module> Precision<M> {
             (_, Error::Device { .. }) => {
                 (self.source, self.cache) = (Weak::new(), WeightCache::new(Arc::default()))
             }
+            (_, Error::Replica { message, .. })
+                if message.contains("checkpointing strategy mismatch") =>
+            {
+                *message += " (a model with sharded weights always has gradient checkpointing; take the device for a new tensor from \
+        the batch, pass a captured tensor in `Shared`, and a second model in validation mode)";
+            }
             (Some(dtype), Error::Replica { message, .. })
                 if message.to_ascii_lowercase().contains("type") =>
             {

@@ -94,6 +94,12 @@ impl AnyTensor {
         self.into_tensor(shape)
     }
 
+    /// A float tensor as it is, for code that does not look at its number of dimensions.
+    pub(crate) fn into_unshaped(self) -> Flat {
+        let shape = self.shape();
+        self.into_tensor(shape)
+    }
+
     pub(crate) fn shape(&self) -> Shape {
         any!(self, |tensor| tensor.shape())
     }

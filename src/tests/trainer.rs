@@ -187,3 +187,35 @@ fn a_fault_at_any_moment_of_a_step_loses_nothing() {
         }
     }
 }
+
+#[test]
+fn the_average_is_with_the_owners_and_keeps_the_rules_of_their_devices() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |replicas, recovery| {
+        let config = TrainerConfig::new().with_ema(0.5).with_recovery(recovery);
+        let wrapper = DataParallelConfig::new().with_bucket_bytes(256);
+        let (mut trainer, fake) = start((&wrapper, &config), 300, replicas);
+        for round in 0..4 {
+            step(&mut trainer, &fake).unwrap();
+            if round == 1 {
+                trainer.save(folder.path().join("run")).unwrap();
+                trainer.load(folder.path().join("run")).unwrap();
+            }
+            if round == 2 && recovery {
+                fake.fail_after(0, 2, Fault::Dead);
+            }
+        }
+        let average = state(&trainer.ema().unwrap());
+        fake.assert_sound();
+        average
+    };
+    let expected = run(vec![(1, Kind::Cpu)], false);
+    for (kind, recovery) in [
+        (Kind::Cuda, false),
+        (Kind::Wgpu, false),
+        (Kind::Remote, false),
+        (Kind::Remote, true),
+    ] {
+        assert_close(&run(devices(kind, 3), recovery), &expected);
+    }
+}

@@ -17,9 +17,9 @@ use crate::wrapper::DataParallel;
 pub struct TrainerConfig {
     clip_norm: Option<f64>,
     pub(super) compute_dtype: Option<FloatDType>,
-    pub(super) recovery: bool,
+    pub(crate) recovery: bool,
     seed: Option<u64>,
-    ema: Option<f64>,
+    pub(crate) ema: Option<f64>,
 }
 
 impl TrainerConfig {

@@ -6,6 +6,7 @@ use super::Trainer;
 use crate::batch::{Gather, Scatter};
 use crate::engine::{Loss, Total, closure_id};
 use crate::error::Error;
+use crate::step::with_spans;
 
 /// What [`Trainer::evaluate`] has found.
 #[derive(Clone, Debug)]
@@ -50,11 +51,21 @@ impl<M: Module> Trainer<M> {
             model.check_same(call)?;
             let valid = model.valid_in(precision.dtype, precision.cache(model))?;
             let (mut output, mut tallies) = (Vec::new(), Vec::new());
-            for batch in batches {
-                output.push(valid.tally(batch, (closure, precision.dtype), &f, &mut tallies)?);
-            }
+            let run = || {
+                for batch in batches {
+                    output.push(valid.tally(
+                        batch,
+                        (closure, precision.dtype),
+                        &f,
+                        &mut tallies,
+                    )?);
+                }
+                call.all_gather("its losses", tallies)
+            };
+            let types = (&model.placement()?.layout, precision.dtype);
             let tallies = Vec::from_iter(
-                call.all_gather("its losses", tallies)?
+                with_spans(self.state.spans.as_ref(), call, types, run)?
+                    .0
                     .into_iter()
                     .flatten(),
             );

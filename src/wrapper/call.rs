@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::optim::GradientsParams;
+use burn::tensor::TensorData;
 
 use super::DataParallel;
 use super::history::News;
 use crate::batch::Scatter;
+use crate::compat::isolate;
 use crate::engine::{ClosureId, Engine, Job, PerReplica, Setup, Spread, Transaction};
-use crate::error::Error;
-use crate::params::{Role, Values, register_gradients};
+use crate::error::{Error, catch_stage};
+use crate::params::{Role, Values, load_recorded, register_gradients, visited_tensors};
 use crate::runtime::{Graphs, Mesh, refuse_nested_call};
 use crate::weights::{Placement, WeightCache};
 
@@ -34,6 +36,23 @@ impl<M: Module> DataParallel<M> {
 
     pub(crate) fn placement(&self) -> Result<Arc<Placement>, Error> {
         self.cache.placement(&self.module, self.mesh())
+    }
+
+    /// A copy of the module with `value(index)` for each tensor that it records.
+    pub(crate) fn with_recorded(
+        &self,
+        value: impl FnMut(usize) -> Result<TensorData, Error>,
+    ) -> Result<M, Error> {
+        let fill = || {
+            let module = load_recorded(isolate(&self.module), value)?;
+            let tensors = visited_tensors(&module)
+                .into_iter()
+                .map(|found| found.tensor);
+            Ok((Vec::from_iter(tensors), module))
+        };
+        let (placement, transport) = (self.placement()?, &self.mesh().transport);
+        let loaded = transport.compute(placement.topology.home(), || catch_stage("load", fill));
+        Ok(loaded.wait()?.1)
     }
 
     /// Runs a call.

@@ -7,12 +7,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::DataParallel;
-use crate::compat::{float_settings, isolate};
+use crate::compat::float_settings;
 
 use crate::engine::{Agreement, ClosureId};
 use crate::error::Error;
 use crate::group::{Call, MAIN, ProcessGroup};
-use crate::params::{Role, load_recorded, places, recorded, visited_tensors};
+use crate::params::{Role, places, recorded, visited_tensors};
 use crate::report::Stage;
 use crate::tensor::{AnyTensor, cast};
 use crate::weights::Compared;
@@ -216,15 +216,15 @@ impl<M: Module> DataParallel<M> {
     pub(super) fn join(&mut self, call: &Call) -> Result<(), Error> {
         call.agree("`init`", (&self.config.facts(), SAME_CALL), ())?;
         call.agree("its model", (&self.forms()?, SAME_MODEL), ())?;
-        let own = isolate(&self.module);
+
         let of_main = |tensor| {
             let read = || Ok(((), vec![self.mesh().transport.read_any(tensor)?]));
             let sent = call.broadcast((MAIN, "the main weights"), read);
             sent.map(|((), mut data)| data.remove(0))
         };
-        let tensors = recorded(&own);
+        let tensors = recorded(&self.module.valid());
         // The main process loads them too, in case saving and loading a parameter rounds it.
-        let module = load_recorded(own, |at| of_main(tensors[at].tensor.clone()))?;
+        let module = self.with_recorded(|at| of_main(tensors[at].tensor.clone()))?;
         self.replace(module);
         *self.cache.compared.lock() = Compared::Fully;
         if !self.group().is_main() && self.group().has_own_generators() {

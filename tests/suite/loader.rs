@@ -106,7 +106,7 @@ fn the_order_never_changes_and_needs_no_list() {
     );
     assert_eq!(
         format!("{:?}", rows(&shuffled(1_000_000_000), u64::MAX..)),
-        "PIN2"
+        "[[422221772, 159436572, 245136501, 879305786]]"
     );
     let plain = load(LoaderConfig::new(4), &numbers(6));
     assert_eq!(rows(&plain, 1..3), [&[4, 5][..], &[0, 1, 2, 3]]);

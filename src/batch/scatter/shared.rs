@@ -165,7 +165,7 @@ where
                 Some(found) => send_to_each(rename_kind(split.graph.link(found)), split)?,
                 // As a parameter, the store can see it.
                 None => {
-                    let param = Param::initialized(ParamId::new(), split.stripped(tensor));
+                    let param = Param::initialized(ParamId::new(), split.adapted(tensor));
                     Vec::from_iter(
                         constant_replicas(param, None, split)?
                             .iter()

@@ -58,6 +58,8 @@ pub struct Split<'a> {
     pub(super) duplicates: bool,
     /// Whether tensors leave autodiff.
     pub(crate) strips: bool,
+    /// Whether tensors on an autodiff device get gradient checkpointing, without which they could not meet the model.
+    pub(crate) checkpoints: bool,
     /// The type that the parameters of shared models are cast to, once they have arrived.
     pub(crate) float: Option<DType>,
     pub(crate) graph: SharedGraph,
@@ -79,6 +81,7 @@ impl<'a> Split<'a> {
             converts_ints: false,
             duplicates: false,
             strips: false,
+            checkpoints: false,
             float: None,
             graph: SharedGraph::default(),
             group: Call::default(),
@@ -121,12 +124,17 @@ impl<'a> Split<'a> {
         parts
     }
 
-    pub(super) fn stripped<const D: usize, K: Basic>(&self, tensor: Tensor<D, K>) -> Tensor<D, K> {
-        let shape = tensor.shape();
-        match self.strips {
-            true => AnyTensor::new(tensor).without_autodiff().into_tensor(shape),
-            false => tensor,
+    /// `tensor`, with the autodiff settings that the replicas need.
+    pub(super) fn adapted<const D: usize, K: Basic>(&self, tensor: Tensor<D, K>) -> Tensor<D, K> {
+        let (shape, device) = (tensor.shape(), tensor.device());
+        match AnyTensor::new(tensor) {
+            any if self.strips => any.without_autodiff(),
+            any if self.checkpoints && device.is_autodiff() => {
+                any.with_context(&device.gradient_checkpointing())
+            }
+            any => any,
         }
+        .into_tensor(shape)
     }
 
     /// `own`, with the rows of the group's other processes around it.

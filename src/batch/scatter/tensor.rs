@@ -40,7 +40,7 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
         if split.duplicates {
             return Ok(vec![self.clone(), self]);
         }
-        self = split.of_all(split.stripped(self))?;
+        self = split.of_all(split.adapted(self))?;
         if let Some(tracked) = tracked(&self) {
             let link = split.graph.link(tracked);
             self = rename_kind(link);

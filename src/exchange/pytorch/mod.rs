@@ -1,13 +1,16 @@
 //! PyTorch's names and layout.
 
 mod names;
+mod stream;
 mod table;
 mod wrappers;
 
 use std::collections::HashSet;
 
 use burn::module::Module;
+use burn::tensor::TensorData;
 
+pub(crate) use self::stream::{export_each, import_each};
 use self::table::{Naming, Table, join, split};
 use self::wrappers::{Reading, resolve};
 use super::catalog::Catalog;
@@ -102,6 +105,22 @@ fn twice(name: &str) -> String {
     format!("`{name}` is there under both its names; remove one")
 }
 
+/// What `data` is under the module's names, as far as its own name has a `meaning`.
+fn constituents<'a>(
+    meaning: Reading<'a>,
+    table: &Table<'a>,
+    data: &TensorData,
+) -> Result<Vec<(&'a str, TensorData)>, String> {
+    match meaning {
+        Reading::Known(found) => match &found[..] {
+            [only] => split(&table.0[only], data),
+            _ => Err(format!("could be `{}`; rename it", found.join("` or `"))),
+        },
+        Reading::Unknown(short) => Ok(vec![(short, data.clone())]),
+        Reading::Dropped => Ok(Vec::new()),
+    }
+}
+
 /// `theirs` under the module's names, and those of their names that the module has no place for.
 fn from_twin<M: Module>(
     theirs: &NamedTensors,
@@ -113,21 +132,10 @@ fn from_twin<M: Module>(
     let meanings = resolve(&Vec::from_iter(theirs.names()), &table);
     let (mut ours, mut skipped, mut problems) = (NamedTensors::new(), Vec::new(), Vec::new());
     for ((name, data), meaning) in theirs.iter().zip(meanings) {
-        let tensors = match meaning {
-            Reading::Known(found) => match &found[..] {
-                [only] => split(&table.0[only], data),
-                _ => Err(format!("could be `{}`; rename it", found.join("` or `"))),
-            },
-            Reading::Unknown(short) => {
-                skipped.extend((!own.contains(short)).then(|| name.clone()));
-                Ok(vec![(short, data.clone())])
-            }
-            Reading::Dropped => {
-                skipped.push(name.clone());
-                continue;
-            }
-        };
-        match tensors {
+        if !meaning.is_among(|path| own.contains(path)) {
+            skipped.push(name.clone());
+        }
+        match constituents(meaning, &table, data) {
             Err(problem) => problems.push(format!("`{name}` {problem}")),
             Ok(tensors) => {
                 for (path, data) in tensors {

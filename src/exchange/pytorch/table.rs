@@ -197,9 +197,9 @@ fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Constituent<'a>>, St
 /// PyTorch's tensor, from the parts that `take` gives.
 pub(super) fn join(
     stack: &Stack<'_>,
-    take: impl Fn(&str) -> Option<TensorData>,
+    mut take: impl FnMut(&str) -> Option<TensorData>,
 ) -> Result<TensorData, String> {
-    let convert = |part: &Constituent<'_>| {
+    let mut convert = |part: &Constituent<'_>| {
         let path = &part.place.path;
         let data = take(path).ok_or_else(|| {
             format!(
@@ -255,6 +255,11 @@ pub(super) fn split<'a>(
         Ok((part.place.path.as_str(), part.other_layout(data)?))
     };
     parts.into_iter().map(cut).collect()
+}
+
+/// The shape that [`join`] gives.
+pub(super) fn joined_shape(stack: &Stack<'_>) -> Result<Vec<usize>, String> {
+    complete(stack).map(|parts| stacked_shape(&parts))
 }
 
 fn stacked_shape(parts: &[&Constituent<'_>]) -> Vec<usize> {

@@ -32,6 +32,17 @@ pub(super) enum Reading<'n> {
     Dropped,
 }
 
+impl Reading<'_> {
+    /// Whether the module has a place for it. `is_own` knows the module's paths.
+    pub(super) fn is_among(&self, is_own: impl Fn(&str) -> bool) -> bool {
+        match self {
+            Self::Known(_) => true,
+            Self::Unknown(short) => is_own(short),
+            Self::Dropped => false,
+        }
+    }
+}
+
 pub(super) fn resolve<'n>(names: &[&'n str], table: &Table<'_>) -> Vec<Reading<'n>> {
     let is_known = |name: &str| table.0.contains_key(name);
     // A field may really be called `module`. An outer wrapper adds its level to every name, though,

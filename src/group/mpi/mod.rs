@@ -29,6 +29,9 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 /// A transfer that has begun moves only while it is polled.
 const LONGEST_SLEEP_IN_FLIGHT: Duration = Duration::from_micros(150);
 
+/// Once so much has been sent, new messages wait until it is out, so that its buffers can go.
+const MOST_HELD: usize = 4 << 20;
+
 enum Order {
     Send(usize, Message),
     Expect,
@@ -137,9 +140,21 @@ impl Poller {
         let (sent, received) = (Arena::new(), Arena::<Vec<u8>>::new());
         scope(|scope| {
             let (mut sends, mut receives) = (VecDeque::new(), BTreeMap::<_, VecDeque<_>>::new());
-            let mut longest_sleep = LONGEST_SLEEP;
+            let (mut longest_sleep, mut held) = (LONGEST_SLEEP, 0);
             loop {
-                for (to, message) in self.next_messages(longest_sleep) {
+                let messages = match held < MOST_HELD {
+                    true => self.next_messages(longest_sleep),
+                    false => {
+                        thread::sleep(SHORTEST_SLEEP);
+                        Vec::new()
+                    }
+                };
+                for (to, message) in messages {
+                    held += message
+                        .pieces
+                        .iter()
+                        .map(|piece| piece.len())
+                        .sum::<usize>();
                     let target = self.world.process_at_rank(to as Rank);
                     let frames = into_frames(message).into_iter();
                     sends.extend(

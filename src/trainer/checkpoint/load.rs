@@ -8,12 +8,12 @@ use burn::store::burn_pack::Tensor;
 use burn::tensor::{DType, TensorData};
 
 use super::format::{Checkpoint, Progress, cannot_load, damaged};
-use super::{form_of, rounds};
-use crate::compat::{Form, SavedState, isolate};
+use super::rounds;
+use crate::compat::{Form, SavedState};
 use crate::error::{Error, catch_stage};
 use crate::group::{Call, MAIN};
 use crate::optim::OptimizerState;
-use crate::params::{load_recorded, visited_tensors};
+use crate::spans::Spans;
 use crate::step::Average;
 use crate::trainer::Trainer;
 
@@ -25,6 +25,8 @@ struct Load<'a> {
     file: Checkpoint,
     /// The model's tensors.
     own: Vec<Form>,
+    /// What the sharded weights become.
+    spans: Option<Spans>,
 }
 
 impl<M: Module> Trainer<M> {
@@ -34,22 +36,23 @@ impl<M: Module> Trainer<M> {
         decode: impl FnOnce(Option<&[u8]>) -> Result<E, Error>,
     ) -> Result<E, Error> {
         let model = &self.state.model;
-        let (progress, extra, module, average, optimizer) = model.collectively(|call| {
+        let (progress, extra, module, average, optimizer, spans) = model.collectively(|call| {
             model.open((call, "`load`"), || Ok(Vec::new()), ())?;
-            let own = Vec::from_iter(self.tensors("load")?.iter().map(form_of));
+            let own = Vec::from_iter(self.tensors("load")?.iter().map(|own| self.form_of(own)));
             let mut load = Load {
                 call,
                 path,
                 file: Checkpoint::default(),
                 own,
+                spans: self.state.spans.clone(),
             };
             let (progress, averaged, extra) = load.open()?;
             let extra = decode(extra.as_ref().map(TensorData::as_bytes))?;
             let optimizer = self.read_optimizer(&mut load)?;
-            let module = self.read_weights(&load)?;
+            let module = self.read_weights(&mut load)?;
             let average = self.read_average(&load, &averaged)?;
             call.vote()
-                .map(|()| (progress, extra, module, average, optimizer))
+                .map(|()| (progress, extra, module, average, optimizer, load.spans))
         })?;
 
         self.recovery.forget_backups();
@@ -57,7 +60,7 @@ impl<M: Module> Trainer<M> {
         let state = &mut self.state;
         state.model.replace(module);
         state.precision.release();
-        (state.optimizer, state.average) = (optimizer, average);
+        (state.optimizer, state.average, state.spans) = (optimizer, average, spans);
         (state.steps, state.attempts) = (progress.steps, progress.attempts);
         if let Some(scale) = &mut state.precision.loss_scale {
             *scale = progress.loss_scale.unwrap_or_default();
@@ -65,26 +68,28 @@ impl<M: Module> Trainer<M> {
         Ok(extra)
     }
 
-    fn read_weights(&self, load: &Load<'_>) -> Result<M, Error> {
-        let model = &self.state.model;
+    fn read_weights(&self, load: &mut Load<'_>) -> Result<M, Error> {
         let starts =
             HashSet::<_>::from_iter(rounds(&load.own).into_iter().map(|round| round.start));
-        let next = |at: usize| {
+        let mut spans = load.spans.take();
+        let module = self.state.model.with_recorded(|at| {
             if starts.contains(&at) {
                 load.call.all_gather("a round of weights", ())?;
             }
-            load.broadcast(&load.file.weights, &load.own[at].name)
-        };
-        let fill = || {
-            let module = load_recorded(isolate::<M>(model), next)?;
-            let tensors = visited_tensors(&module)
-                .into_iter()
-                .map(|found| found.tensor);
-            Ok((Vec::from_iter(tensors), module))
-        };
-        let (placement, transport) = (model.placement()?, &model.mesh().transport);
-        let loaded = transport.compute(placement.topology.home(), || catch_stage("load", fill));
-        Ok(loaded.wait()?.1)
+            let own = &load.own[at];
+            let Some(spans) = spans
+                .as_mut()
+                .filter(|spans| spans.weight(id_of(own)).is_some())
+            else {
+                return load.broadcast(&load.file.weights, &own.name);
+            };
+            spans.scatter(load.call, id_of(own), || {
+                load.fetch(&load.file.weights[&own.name])
+            })?;
+            Ok(TensorData::zeros::<f32, _>(vec![1; own.shape.len()]))
+        });
+        load.spans = spans;
+        module
     }
 
     fn read_average(&self, load: &Load<'_>, averaged: &HashSet<String>) -> Result<Average, Error> {
@@ -115,10 +120,13 @@ impl<M: Module> Trainer<M> {
         if !load.call.is_alone() {
             optimizer.divide::<M>(model, (&model.placement()?, 1), (model.group(), load.call))?;
         }
+        if let Some(spans) = &mut load.spans {
+            spans.optimizer = spans.optimizer.emptied_in_place();
+        }
         for round in rounds(&load.own) {
             load.call
                 .all_gather("a round of the optimizer's state", ())?;
-            let mut whole = SavedState::default();
+            let [mut whole, mut large] = [(); 2].map(|()| SavedState::default());
             for own in &load.own[round] {
                 let Some(state) = load.file.optimizer.remove(id_of(own)) else {
                     continue;
@@ -133,7 +141,13 @@ impl<M: Module> Trainer<M> {
                         ),
                     ));
                 }
-                whole.append(state.fetch()?);
+                match self.sharded(id_of(own)) {
+                    Some(_) => large.append(state.fetch()?),
+                    None => whole.append(state.fetch()?),
+                }
+            }
+            if let Some(spans) = &mut load.spans {
+                spans.optimizer.take_in(load.call, large)?;
             }
             optimizer.take_in(load.call, whole)?;
         }

@@ -10,7 +10,8 @@ mod save;
 use std::ops::Range;
 use std::path::Path;
 
-use burn::module::Module;
+use burn::module::{Module, ParamId};
+use burn::tensor::TensorData;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -18,7 +19,9 @@ use self::format::cannot_load;
 use super::Trainer;
 use crate::compat::Form;
 use crate::error::{Error, catch_stage};
+use crate::group::{Call, MAIN};
 use crate::params::{Recorded, recorded};
+use crate::spans::{Spans, Weight};
 
 const ROUNDS: usize = 64;
 /// In elements. A round costs each process a message to every other.
@@ -84,7 +87,47 @@ impl<M: Module> Trainer<M> {
         })
     }
 
-    fn tensors(&self, stage: &'static str) -> Result<Vec<Recorded>, Error> {
+    /// A tensor as a record has it, in the main process. All call this.
+    pub(crate) fn gather(&self, call: &Call, own: &Recorded) -> Result<Option<TensorData>, Error> {
+        match self.sharded(own.id) {
+            Some((spans, weight)) => spans.gather(call, weight),
+            None => (call.rank() == MAIN)
+                .then(|| {
+                    self.state
+                        .model
+                        .mesh()
+                        .transport
+                        .read_any(own.tensor.clone())
+                })
+                .transpose(),
+        }
+    }
+
+    fn sharded(&self, id: ParamId) -> Option<(&Spans, &Weight)> {
+        let spans = self.state.spans.as_ref()?;
+        Some((spans, spans.weight(id)?))
+    }
+
+    fn form_of(&self, Recorded { path, id, tensor }: &Recorded) -> Form {
+        let (shape, dtype) = (
+            self.sharded(*id)
+                .map(|(_, weight)| weight.saved_shape.clone()),
+            tensor.dtype(),
+        );
+        let bytes = shape
+            .as_ref()
+            .map_or(tensor.bytes(), |shape| shape.num_elements() * dtype.size());
+        Form {
+            name: path.clone(),
+            dtype,
+            shape: shape.unwrap_or(tensor.shape()).to_vec(),
+            id: Some(id.val()),
+            bytes,
+        }
+    }
+
+    /// A sharded weight is its stand-in here.
+    pub(crate) fn tensors(&self, stage: &'static str) -> Result<Vec<Recorded>, Error> {
         // `valid` applies the updates that wait in running statistics.
         catch_stage(stage, || Ok(recorded(&M::valid(&self.state.model))))
     }
@@ -103,14 +146,4 @@ fn rounds(forms: &[Form]) -> Vec<Range<usize>> {
         }
     }
     rounds
-}
-
-fn form_of(Recorded { path, id, tensor }: &Recorded) -> Form {
-    Form {
-        name: path.clone(),
-        dtype: tensor.dtype(),
-        shape: tensor.shape().to_vec(),
-        id: Some(id.val()),
-        bytes: tensor.bytes(),
-    }
 }

@@ -8,13 +8,14 @@ use std::path::Path;
 use burn::module::Module;
 
 use super::format::{Progress, Writer};
-use super::{form_of, rounds};
+use super::rounds;
 use crate::compat::Form;
 use crate::error::{Error, catch_stage};
 use crate::file;
 use crate::group::Call;
+use crate::optim::reading;
 use crate::params::Recorded;
-use crate::tensor::{AnyTensor, wide};
+use crate::tensor::wide;
 use crate::trainer::Trainer;
 
 impl<M: Module> Trainer<M> {
@@ -49,12 +50,15 @@ impl<M: Module> Trainer<M> {
         tensors: &[Recorded],
         call: &Call,
     ) -> Result<Vec<Form>, Error> {
-        let (state, mut forms) = (&self.state, Vec::from_iter(tensors.iter().map(form_of)));
-        let read = |tensor: &AnyTensor| state.model.mesh().transport.read_any(tensor.clone());
+        let (state, mut forms) = (
+            &self.state,
+            Vec::from_iter(tensors.iter().map(|own| self.form_of(own))),
+        );
+
         for (form, Recorded { tensor, .. }) in forms.iter_mut().zip(tensors) {
             // What these become on the host is up to their back end.
             if tensor.is_quantized() || tensor.dtype().is_bool() {
-                let data = read(tensor)?;
+                let data = state.model.mesh().transport.read_any(tensor.clone())?;
                 (form.dtype, form.bytes) = (data.dtype(), data.as_bytes().len());
             }
         }
@@ -66,14 +70,18 @@ impl<M: Module> Trainer<M> {
         file.begin_weights(forms.clone(), progress)?;
         for round in rounds(&forms) {
             call.all_gather("a round of weights", ())?;
-            for at in round.filter(|_| state.model.group().is_main()) {
-                let data = read(&tensors[at].tensor)?;
-                let data = if data.dtype() == forms[at].dtype {
-                    data
-                } else {
-                    data.convert_dtype(forms[at].dtype)
-                };
-                file.tensor(data.as_bytes())?;
+            for at in round {
+                if let Some(data) = self.gather(call, &tensors[at])? {
+                    let is_same = data.dtype() == forms[at].dtype;
+                    file.tensor(
+                        if is_same {
+                            data
+                        } else {
+                            data.convert_dtype(forms[at].dtype)
+                        }
+                        .as_bytes(),
+                    )?;
+                }
             }
         }
         Ok(forms)
@@ -90,7 +98,7 @@ impl<M: Module> Trainer<M> {
                 dtype,
                 shape: vec![len],
                 bytes: len * dtype.size(),
-                ..form_of(own)
+                ..self.form_of(own)
             }
         };
         file.begin_average(kept().map(form).collect())?;
@@ -116,7 +124,16 @@ impl<M: Module> Trainer<M> {
                 .iter()
                 .filter_map(|form| form.id)
                 .filter(|id| seen.insert(*id));
-            let ids = Vec::from_iter(ids.map(Into::into));
+            let (large, ids): (Vec<_>, Vec<_>) = ids
+                .map(Into::into)
+                .partition(|&id| self.sharded(id).is_some());
+            if let Some(spans) = &self.state.spans {
+                let (transport, state) = (&model.mesh().transport, &spans.optimizer);
+                let own = reading(state.holders_of(&large), transport, || {
+                    state.save_of(&large)
+                })?;
+                file.optimizer(state.gather((model.group(), call), own)?)?;
+            }
             let own = self
                 .recovery
                 .save(&mut optimizer, &ids, &model.mesh().transport)?;

@@ -3,9 +3,9 @@
 use burn::nn::Linear;
 use burn::optim::SgdConfig;
 use burn::prelude::*;
-use burn_data_parallel::{DataParallelConfig, Loss, ProcessGroup, TrainerConfig};
+use burn_data_parallel::{DataParallelConfig, Loss, NamedTensors, ProcessGroup, TrainerConfig};
 
-use super::{listed, setups};
+use super::{Setup, listed, setups};
 use crate::common::*;
 
 const WIDE: usize = 72;
@@ -23,8 +23,8 @@ fn loss(layers: &[Linear], x: Tensor<2>) -> Tensor<1> {
     (y - 0.5).square().mean()
 }
 
-#[test]
-fn a_group_trains_with_overlap_as_the_bare_module_does() {
+/// Has two processes make three steps through `train`, on their rows, and compares the weights that it gives with the bare module's.
+fn compare(train: impl Fn(&ProcessGroup, &Setup, Tensor<2>) -> NamedTensors + Sync) {
     // A group takes no workers.
     if listed()
         .iter()
@@ -39,22 +39,47 @@ fn a_group_trains_with_overlap_as_the_bare_module_does() {
         let grads = gradients(&bare, loss(&bare, all(&home())));
         bare = SgdConfig::new().init().step(0.5, bare, grads);
     }
-    let states = ProcessGroup::threads(2, |group| {
+    let own = |rank| all(&setup.home).narrow(0, rank * setup.rows(), setup.rows());
+    let states = ProcessGroup::threads(2, |group| train(&group, &setup, own(group.rank())));
+    assert_eq!(states[0], states[1]);
+    assert_named_within(&states[0], &state(&bare), 1e-4);
+}
+
+#[test]
+fn a_group_trains_with_overlap_as_the_bare_module_does() {
+    compare(|group, setup, own| {
         let config = DataParallelConfig::new()
-            .with_group(&group)
+            .with_group(group)
             .with_bucket_bytes(4 * WIDE * WIDE);
-        let model = setup.wrap_with(config, layers);
         let mut trainer = TrainerConfig::new()
-            .init(model, SgdConfig::new().init())
+            .init(setup.wrap_with(config, layers), SgdConfig::new().init())
             .unwrap();
         for _ in 0..3 {
-            let own = all(&setup.home).narrow(0, group.rank() * setup.rows(), setup.rows());
             trainer
-                .step(0.5, own, |net, x| Loss::mean(loss(net, x)))
+                .step(0.5, own.clone(), |net, x| Loss::mean(loss(net, x)))
                 .unwrap();
         }
         state(trainer.model())
     });
-    assert_eq!(states[0], states[1]);
-    assert_named_within(&states[0], &state(&bare), 1e-4);
+}
+
+#[test]
+fn sharded_weights_train_and_resume_as_the_bare_module_does() {
+    let folder = tempfile::tempdir().unwrap();
+    compare(|group, setup, own| {
+        let (net, path) = (layers(&setup.home), folder.path().join("run"));
+        let mut trainer = TrainerConfig::new()
+            .init_sharded(net, group, &setup.home, SgdConfig::new().init())
+            .unwrap();
+        for _ in 0..3 {
+            trainer
+                .step(0.5, own.clone(), |net, x| Loss::mean(loss(net, x)))
+                .unwrap();
+            trainer
+                .save(&path)
+                .and_then(|()| trainer.load(&path))
+                .unwrap();
+        }
+        state(&trainer.into_model().unwrap())
+    });
 }

@@ -31,6 +31,8 @@ mod failures;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod properties;
+mod sharded;
+mod sharded_files;
 mod state;
 mod training;
 

@@ -79,6 +79,13 @@ fn calls_state_and_failures_are_as_on_threads() {
 }
 
 #[test]
+fn sharded_weights_are_as_on_threads() {
+    passes(SIZE, &[], |group| {
+        sharded::PROGRAMS.iter().for_each(|program| program(group))
+    });
+}
+
+#[test]
 fn processes_that_were_seeded_alike_draw_different_numbers() {
     passes(2, &[], |group| {
         assert_eq!(ProcessGroup::from_env().unwrap(), *group);

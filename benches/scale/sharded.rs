@@ -1,0 +1,120 @@
+//! The heap of each of 8 processes with sharded weights, beside that of one plain process.
+
+use std::process::Command;
+
+use burn::nn::transformer::{
+    TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
+};
+use burn::optim::{AdamWConfig, GradientsParams};
+use burn::prelude::*;
+use burn_data_parallel::{DataParallel, Loss, ProcessGroup, Reduce, TrainerConfig};
+
+use crate::checkpoints::heap;
+use crate::home;
+
+const PROCESSES: &str = "8";
+const WIDTH: usize = 512;
+
+fn net() -> TransformerEncoder {
+    TransformerEncoderConfig::new(WIDTH, 4 * WIDTH, 8, 12)
+        .with_dropout(0.0)
+        .init(&home())
+}
+
+fn rows() -> Tensor<3> {
+    Tensor::ones([1, 16, WIDTH], &home())
+}
+
+fn loss(net: &TransformerEncoder, x: Tensor<3>) -> Tensor<1> {
+    net.forward(TransformerEncoderInput::new(x)).tanh().mean()
+}
+
+fn show(name: &str, peak: f64) {
+    println!(
+        "{name:36}{:8.0} MB{:8.1} bytes per parameter",
+        peak / 1e6,
+        peak / net().num_params() as f64
+    );
+}
+
+pub(crate) fn measure() {
+    let group = ProcessGroup::from_env().expect("a group");
+    if group.size() > 1 {
+        return in_group(&group);
+    }
+    println!(
+        "Peak heap for a 12-layer transformer of {} parameters, with AdamW",
+        net().num_params()
+    );
+    let bare = heap(|| {
+        let (mut net, mut optimizer) = (net(), AdamWConfig::new().init());
+        for _ in 0..3 {
+            let grads = GradientsParams::from_grads(loss(&net, rows()).backward(), &net);
+            net = optimizer.step(1e-3, net, grads);
+        }
+    });
+    show("one process, bare burn", bare[0]);
+    let trainer = heap(|| {
+        let model = DataParallel::new(net(), [Device::flex()]).expect("a wrapper");
+        let mut trainer = TrainerConfig::new()
+            .init(model, AdamWConfig::new().init())
+            .expect("a trainer");
+        (0..3).for_each(|_| {
+            drop(
+                trainer
+                    .step(1e-3, rows(), |net, x| Loss::mean(loss(net, x)))
+                    .expect("a step"),
+            )
+        });
+    });
+    show("one process, Trainer", trainer[0]);
+    let mut launcher = Command::new("mpirun");
+    launcher.args("--allow-run-as-root --oversubscribe --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo -n".split(' '));
+    launcher
+        .arg(PROCESSES)
+        .arg(std::env::current_exe().expect("this program"))
+        .arg("sharded");
+    assert!(launcher.status().expect("Open MPI's `mpirun`").success());
+}
+
+fn in_group(group: &ProcessGroup) {
+    let folder = tempfile::tempdir().expect("a folder");
+    let [checkpoint, exported] =
+        ["run.bpk", "model.safetensors"].map(|name| folder.path().join(name));
+    let measure = |name: &str, work: &mut dyn FnMut()| {
+        let own = Tensor::<1>::from_floats([heap(work)[0]], &Device::flex());
+        let most = group
+            .all_reduce(own, Reduce::Max)
+            .expect("a maximum")
+            .into_scalar();
+        if group.is_main() {
+            show(&format!("the fullest of {PROCESSES}, {name}"), most);
+        }
+    };
+    let mut trainer = None;
+    measure("building", &mut || {
+        trainer = TrainerConfig::new()
+            .init_sharded(net(), group, &home(), AdamWConfig::new().init())
+            .ok()
+    });
+    let mut trainer = trainer.expect("a trainer");
+    measure("training", &mut || {
+        (0..3).for_each(|_| {
+            drop(
+                trainer
+                    .step(1e-3, rows(), |net, x| Loss::mean(loss(net, x)))
+                    .expect("a step"),
+            )
+        })
+    });
+    measure("saving", &mut || trainer.save(&checkpoint).expect("a save"));
+    measure("exporting", &mut || {
+        trainer.export_pytorch(&exported).expect("an export")
+    });
+    measure("importing", &mut || {
+        drop(trainer.import_pytorch(&exported).expect("an import"))
+    });
+    measure("loading", &mut || {
+        trainer.load(&checkpoint).expect("a load")
+    });
+}

@@ -1,0 +1,210 @@
+//! A weight that is in memory only while it is used.
+//!
+//! burn keeps each weight for the backward pass, and each gradient until that ends. Here a weight is the result of an
+//! operation which gradient checkpointing makes again when it is needed, and whose backward step hands the gradient on.
+//!
+//! burn runs the steps by their depth in the graph, so one on a leaf would run last, and the gradients would pile up.
+//! The k-th weight of a pass therefore gets a second parent, which is untracked and deeper than all layers before it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use burn::backend::autodiff::NodeId;
+use burn::backend::autodiff::checkpoint::base::Checkpointer;
+use burn::backend::autodiff::checkpoint::retro_forward::RetroForward;
+use burn::backend::autodiff::checkpoint::state::BackwardStates;
+use burn::backend::autodiff::checkpoint::strategy::{BalancedCheckpointing, NoCheckpointing};
+use burn::backend::autodiff::grads::Gradients;
+use burn::backend::autodiff::ops::{Backward, Ops};
+use burn::backend::{Autodiff, Backend};
+use burn::tensor::{Device, Tensor};
+
+use super::graph::for_each_backend;
+use crate::tensor::{AnyTensor, Flat, with_context};
+
+/// Layers take fewer operations than this per weight, on average. If they take more, gradients leave later.
+const DEPTH_PER_WEIGHT: usize = 64;
+
+/// Where a weight comes from, and where its gradient goes.
+pub(crate) trait Fetch: Send + Sync + 'static {
+    /// A plain tensor in the weight's shape.
+    fn value(&self) -> AnyTensor;
+
+    fn take_gradient(&self, grad: AnyTensor);
+}
+
+/// Untracked nodes at growing depths. It is built once, and serves every pass.
+#[derive(Default)]
+pub(crate) struct Depths(Vec<Flat>);
+
+#[allow(unused, reason = "it depends on the features")]
+impl Depths {
+    /// Whether `device` has one of this crate's back ends, without which there are no operations of our own.
+    pub(crate) fn work_on(device: &Device) -> bool {
+        let probe = Flat::zeros([1], &device.clone().without_autodiff());
+        for_each_backend!(|B| {
+            if probe.clone().try_into_primitive::<B>().is_ok() {
+                return true;
+            }
+        });
+        false
+    }
+
+    /// The parent of the `index`-th weight of a pass.
+    pub(crate) fn get(&mut self, index: usize, device: &Device) -> Flat {
+        while self.0.len() <= index {
+            let first = || Flat::zeros([1], &device.clone().without_autodiff().autodiff());
+            let mut last = self.0.last().cloned().unwrap_or_else(first);
+            for_each_backend!(|B| {
+                if let Ok(mut node) = last.clone().try_into_primitive::<Autodiff<B>>() {
+                    for _ in 0..DEPTH_PER_WEIGHT {
+                        let step =
+                            Backward::<B, 1>::prepare::<NoCheckpointing>(Deeper, [node.node()]);
+                        node = step.compute_bound().stateless(node.into_primitive());
+                    }
+                    last = Tensor::from_primitive::<Autodiff<B>>(node);
+                }
+            });
+            self.0.push(last);
+        }
+        self.0[index].clone()
+    }
+}
+
+#[derive(Debug)]
+#[allow(dead_code, reason = "it depends on the features")]
+struct Deeper;
+
+impl<B: Backend> Backward<B, 1> for Deeper {
+    type State = ();
+
+    fn backward(self, _: Ops<(), 1>, _: &mut Gradients, _: &mut Checkpointer) {}
+}
+
+/// The weight in the graph, and the number of its node. `leaf` is a tracked tensor on its device. If that is a
+/// parameter of the module, it gets a gradient of zero whenever the weight gets one.
+#[allow(unused, reason = "it depends on the features")]
+pub(crate) fn fetched_weight(
+    source: Arc<dyn Fetch>,
+    leaf: AnyTensor,
+    depth: Flat,
+) -> (AnyTensor, u64) {
+    let (device, leaf) = (
+        leaf.device(),
+        leaf.into_unshaped()
+            .with_gradient_checkpointing_strategy(Default::default()),
+    );
+    for_each_backend!(|B| {
+        if let [Ok(leaf), Ok(depth)] =
+            [&leaf, &depth].map(|it| it.clone().try_into_primitive::<Autodiff<B>>())
+        {
+            let source = source.clone();
+            let op = Op::<B> {
+                value: Arc::new({
+                    let source = source.clone();
+                    move || {
+                        source
+                            .value()
+                            .into_unshaped()
+                            .try_into_primitive::<B>()
+                            .expect("a weight is on its leaf's device")
+                    }
+                }),
+                take_gradient: Arc::new(move |grad| {
+                    source.take_gradient(Flat::from_primitive::<B>(grad).into())
+                }),
+            };
+            let (value, zero) = ((op.value)(), leaf.primitive().clone());
+            let step = Backward::<B, 2>::prepare::<BalancedCheckpointing>(
+                Step(op.clone(), zero),
+                [leaf.node(), depth.node()],
+            );
+            let weight = step
+                .memory_bound()
+                .retro_forward(op)
+                .parents([&leaf])
+                .stateless(value);
+            let node = weight.id().value;
+            return (
+                with_context(Flat::from_primitive::<Autodiff<B>>(weight), &device).into(),
+                node,
+            );
+        }
+    });
+    unreachable!("`Depths::work_on` has checked the back end")
+}
+
+#[derive(Clone)]
+struct Op<B: Backend> {
+    value: Arc<dyn Fn() -> B::FloatTensorPrimitive + Send + Sync>,
+    take_gradient: Arc<dyn Fn(B::FloatTensorPrimitive) + Send + Sync>,
+}
+
+impl<B: Backend> fmt::Debug for Op<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("FetchedWeight")
+    }
+}
+
+impl<B: Backend> RetroForward for Op<B> {
+    fn forward(&self, states: &mut BackwardStates, node: NodeId) {
+        states.save(node, (self.value)());
+    }
+}
+
+/// With the value of the leaf, which is zero.
+#[derive(Debug)]
+#[allow(dead_code, reason = "it depends on the features")]
+struct Step<B: Backend>(Op<B>, B::FloatTensorPrimitive);
+
+impl<B: Backend> Backward<B, 2> for Step<B> {
+    type State = ();
+
+    fn backward(self, ops: Ops<(), 2>, grads: &mut Gradients, _: &mut Checkpointer) {
+        (self.0.take_gradient)(grads.consume::<B>(&ops.node));
+        if let [Some(leaf), _] = ops.parents {
+            grads.register::<B>(leaf.id, self.1);
+        }
+    }
+}
+
+#[cfg(all(test, feature = "flex"))]
+mod tests {
+    use parking_lot::Mutex;
+
+    use super::*;
+
+    /// Notes each use, as its number for a value and as minus that for a gradient.
+    struct Noting(i32, Arc<Mutex<Vec<i32>>>);
+
+    impl Fetch for Noting {
+        fn value(&self) -> AnyTensor {
+            self.1.lock().push(self.0);
+            AnyTensor::new(Tensor::<2>::ones([2, 2], &Device::flex()))
+        }
+
+        fn take_gradient(&self, _: AnyTensor) {
+            self.1.lock().push(-self.0);
+        }
+    }
+
+    #[test]
+    fn a_weight_is_made_again_for_its_own_layer_and_its_gradient_leaves_before_the_next() {
+        let device = Device::flex().autodiff().gradient_checkpointing();
+        let (uses, mut depths) = (Arc::default(), Depths::default());
+        let layer = |x: Tensor<3>, at: usize| {
+            let (leaf, source) = (
+                Flat::zeros([1], &device).require_grad(),
+                Noting(at as i32 + 1, Arc::clone(&uses)),
+            );
+            let (weight, _) =
+                fetched_weight(Arc::new(source), leaf.into(), depths.get(at, &device));
+            burn::tensor::module::linear(x, weight.into_tensor([2, 2].into()), None).tanh()
+        };
+        (0..4)
+            .fold(Tensor::ones([2, 2, 2], &device), layer)
+            .sum()
+            .backward();
+        assert_eq!(*uses.lock(), [1, 2, 3, 4, 4, -4, 3, -3, 2, -2, -1]);
+    }
+}
