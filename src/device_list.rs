@@ -21,9 +21,10 @@ use crate::error::{Error, MAX_REPLICAS};
 /// | `metal`, `vulkan`, with the same endings | as for `wgpu`, through that API alone | `metal`, `vulkan` |
 /// | `tch-cpu`, `tch-cpu:4` | LibTorch on the CPU, counted as `cpu` is | `tch` |
 /// | `tch-gpu`, `tch-gpu:1` | LibTorch on every card, or the second | `tch` |
-/// | `ws://host:port` | every device of that worker | `remote` |
+/// | `ws://host:port`, `ws://host:port/1` | every device of that worker, or the second | `remote` |
 ///
-/// A worker is sent the token in the environment variable `BURN_REMOTE_TOKEN`, if it is set. Its
+/// A worker is sent the token in the environment variable `BURN_REMOTE_TOKEN`. If that is not set, one on
+/// loopback is sent the token that the user's own workers keep in `~/.burn-data-parallel-token`. Its
 /// devices are the same every time, until it has been restarted; then they are new ones that work.
 ///
 /// ```
@@ -70,7 +71,7 @@ fn parse_entry(entry: &str) -> Result<Vec<Device>, String> {
         #[cfg(feature = "vulkan")]
         ("vulkan", Some(which @ ("cpu" | "default"))) => adapter(Device::vulkan, which),
         #[cfg(feature = "remote")]
-        ("ws", Some(_)) => crate::remote::Worker::connect(&Address::parse(entry)),
+        ("ws", Some(_)) => of_worker(entry),
         ("ws", _) if !cfg!(feature = "remote") => Err(needs("remote")),
         (name, index) => {
             let backend = GPU_BACKENDS.iter().find(|backend| backend.name == name);
@@ -84,6 +85,29 @@ fn parse_entry(entry: &str) -> Result<Vec<Device>, String> {
             )
         }
     }
+}
+
+#[cfg(feature = "remote")]
+fn of_worker(url: &str) -> Result<Vec<Device>, String> {
+    let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
+    let path = rest
+        .find(['/', '?', '#'])
+        .map_or("", |at| &rest[at..])
+        .trim_end_matches('/');
+    let index = path
+        .strip_prefix('/')
+        .and_then(|index| index.parse::<usize>().ok());
+    if index.is_none() && !path.is_empty() {
+        return Err(
+            "only the number of a device may follow the port, as in ws://HOST:PORT/1".to_owned(),
+        );
+    }
+    let all = crate::remote::Worker::connect(&Address::parse(url))?;
+    let Some(index) = index else { return Ok(all) };
+    let device = all
+        .get(index)
+        .ok_or_else(|| format!("its devices are numbered 0 to {}", all.len() - 1))?;
+    Ok(vec![device.clone()])
 }
 
 fn needs(feature: &str) -> String {

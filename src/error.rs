@@ -136,6 +136,14 @@ pub enum Error {
         message: String,
     },
 
+    /// A [`Service`](crate::Service) has as many requests in its queue as it may. The request has not run.
+    #[error("the service has {limit} requests waiting; try again later, or raise `with_max_queue`")]
+    #[non_exhaustive]
+    Overloaded {
+        /// The most that may wait.
+        limit: usize,
+    },
+
     /// A parallel call was made from inside a replica.
     #[error(
         "a parallel call was made from inside a replica; wrap only the outermost model, and call \

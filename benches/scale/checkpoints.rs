@@ -1,5 +1,6 @@
 //! What saving and loading cost, in time and in heap.
 
+use std::path::Path;
 use std::time::Instant;
 
 use burn::module::Param;
@@ -48,38 +49,13 @@ pub(crate) fn heap(work: impl FnOnce()) -> [f64; 2] {
 pub(crate) fn measure() {
     let folder = tempfile::tempdir().expect("a folder");
     let path = &folder.path().join("run.bpk");
-    let least = |work: &mut dyn FnMut()| {
-        let time = |_| {
-            let start = Instant::now();
-            work();
-            start.elapsed().as_secs_f64()
-        };
-        (0..3).map(time).fold(f64::INFINITY, f64::min)
-    };
-    println!(
-        "{:>20}{:>10}{:>10}",
-        "tensors, with Adan", "save s", "load s"
-    );
-    for count in [2_500, 20_000, 50_000] {
-        let mut trainer = stepped(tensors(count), AdanConfig::new().init());
-        let save = least(&mut || trainer.save(path).expect("a save"));
-        let load = least(&mut || trainer.load(path).expect("a load"));
-        println!("{count:20}{save:10.2}{load:10.2}");
-    }
+    // In this order, since burn frees the graphs of many small tensors only later.
+    bytes(path);
+    given_state();
+    times(path);
+}
 
-    let (net, mut optimizer, before) = (
-        tensors(4000),
-        AdamWConfig::new().init(),
-        HEAP.current_usage() as f64,
-    );
-    let grads = GradientsParams::from_grads(total(&net).backward(), &net);
-    let net = optimizer.step(0.1, net, grads);
-    let [peak, _] = heap(|| drop(stepped(net, optimizer)));
-    println!(
-        "a trainer from an optimizer with state for 4,000 tensors peaks at {:.0} MB",
-        (peak - before) / 1e6
-    );
-
+fn bytes(path: &Path) {
     let (before, net) = (HEAP.current_usage() as f64, || {
         Mlp::with_hidden(&[784; 24], &home())
     });
@@ -122,4 +98,40 @@ pub(crate) fn measure() {
         heap(|| trainer.load(path).expect("a load")),
     );
     show("the step after that", heap(|| step(&mut trainer)));
+}
+
+fn given_state() {
+    let (net, mut optimizer, before) = (
+        tensors(4000),
+        AdamWConfig::new().init(),
+        HEAP.current_usage() as f64,
+    );
+    let grads = GradientsParams::from_grads(total(&net).backward(), &net);
+    let net = optimizer.step(0.1, net, grads);
+    let [peak, _] = heap(|| drop(stepped(net, optimizer)));
+    println!(
+        "a trainer from an optimizer with state for 4,000 tensors peaks at {:.0} MB",
+        (peak - before) / 1e6
+    );
+}
+
+fn times(path: &Path) {
+    let least = |work: &mut dyn FnMut()| {
+        let time = |_| {
+            let start = Instant::now();
+            work();
+            start.elapsed().as_secs_f64()
+        };
+        (0..3).map(time).fold(f64::INFINITY, f64::min)
+    };
+    println!(
+        "{:>20}{:>10}{:>10}",
+        "tensors, with Adan", "save s", "load s"
+    );
+    for count in [2_500, 20_000, 50_000] {
+        let mut trainer = stepped(tensors(count), AdanConfig::new().init());
+        let save = least(&mut || trainer.save(path).expect("a save"));
+        let load = least(&mut || trainer.load(path).expect("a load"));
+        println!("{count:20}{save:10.2}{load:10.2}");
+    }
 }

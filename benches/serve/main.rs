@@ -1,9 +1,10 @@
 //! Serving, against hand-made threads that each have a copy of the model.
 //!
-//! `cargo bench --bench serve -- [requests] [stream] [unequal] [kept]`
+//! `cargo bench --bench serve -- [service] [requests] [stream] [unequal] [kept]`
 
 #[path = "../common/mod.rs"]
 mod common;
+mod service;
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -17,7 +18,7 @@ use common::{
     Cnn, Job, Mlp, Transformer, Workload, is_wanted, on_threads, replicas, take_turns, timed,
 };
 
-const CLIENTS: usize = 8;
+const CLIENTS: usize = 32;
 const ROUNDS: usize = 21;
 const SMALL_BATCH: usize = 4;
 
@@ -91,7 +92,7 @@ fn percentiles(latencies: &Latencies) -> String {
     let mut times = latencies.lock().expect("no panic");
     times.sort_by(f64::total_cmp);
     let [median, worst] = [50, 99].map(|percent| times[times.len() * percent / 100]);
-    format!("{median:.2} and {worst:.2} ms")
+    format!("{median:.3} and {worst:.3} ms")
 }
 
 fn requests<W: Workload>() {
@@ -241,10 +242,19 @@ fn kept() {
 
 fn main() {
     type Runs<'a> = &'a [fn()];
-    let parts: [(_, _, Runs<'_>); 4] = [
+    let parts: [(_, _, Runs<'_>); 5] = [
+        (
+            "service",
+            "one-row requests from 32 threads to a Service",
+            &[
+                service::compare::<Mlp>,
+                service::compare::<Cnn>,
+                service::compare::<Transformer>,
+            ],
+        ),
         (
             "requests",
-            "one-row requests from 8 threads, as a share of hand-made threads' speed",
+            "one-row requests from 32 threads through par_run, as a share of hand-made threads' speed",
             &[requests::<Mlp>, requests::<Cnn>, requests::<Transformer>],
         ),
         (

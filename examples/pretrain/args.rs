@@ -53,7 +53,7 @@ pub(crate) struct Args {
     pub(crate) width: NonZero<usize>,
 
     /// The highest learning rate, which comes after a tenth of the run
-    #[arg(long, default_value_t = 3e-3)]
+    #[arg(long, default_value_t = 1e-3)]
     learning_rate: f64,
 
     /// The dropout after each layer's attention and feed-forward part

@@ -10,8 +10,7 @@ const TEXT: &str =
 
 fn args(folder: &Path, output: &str, more: &[&str]) -> Args {
     let [text, output] = ["text.txt", output].map(|name| folder.join(name).display().to_string());
-    let small =
-        "--steps 6 --batch-size 4 --piece 3 --context 8 --layers 1 --width 32 --devices cpu:1";
+    let small = "--steps 6 --batch-size 4 --piece 3 --context 8 --layers 1 --width 32 --learning-rate 3e-3 --devices cpu:1";
     let words = ["pretrain", &text, "--output", &output]
         .into_iter()
         .chain(small.split(' '));

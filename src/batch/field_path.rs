@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Write};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub(crate) struct FieldPath(String);
 
 impl FieldPath {

@@ -79,7 +79,7 @@ impl<T: Send> Gather for Kept<T> {
             ));
         }
         let shards = join.shards().iter();
-        let shards = shards.map(|shard| Some((shard.replica?, shard.rows)));
+        let shards = shards.map(|shard| Some((shard.replica.clone()?, shard.rows)));
         let shards = shards.collect::<Option<_>>();
         let Some(shards) = shards.filter(|_| !join.is_sample()) else {
             return Err(join.error(
@@ -112,8 +112,11 @@ impl<T: Send> Scatter for Kept<T> {
             reason: reason.to_owned(),
         };
         let Origin { shards, stream } = self.origin.ok_or_else(|| refuse(NOT_FROM_A_CALL))?;
-        let planned = split.pieces.iter().map(|piece| (piece.replica, piece.rows));
-        if !planned.eq(shards.iter().map(|&(replica, rows)| (Some(replica), rows))) {
+        let planned = split
+            .pieces
+            .iter()
+            .map(|piece| (piece.replica.as_ref(), piece.rows));
+        if !planned.eq(shards.iter().map(|(replica, rows)| (Some(replica), *rows))) {
             return Err(refuse(
                 "a `Kept` can only go back to the replicas that made it, which `par_verify`, \
                  `scatter` and `Samples` do not do; make it inside the closure instead",

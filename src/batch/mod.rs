@@ -10,6 +10,7 @@ mod field_path;
 mod gather;
 mod kept;
 mod markers;
+mod requests;
 mod scatter;
 mod shard;
 
@@ -18,6 +19,7 @@ pub use gather::{Gather, Join, gather};
 pub use kept::Kept;
 pub(crate) use kept::KeptShard;
 pub use markers::{Along, Apart, Mean, Rows, Samples, Shared, Sum};
+pub(crate) use requests::{join_requests, split_answers};
 pub use scatter::{Measure, Scatter, Split, scatter};
 pub(crate) use scatter::{Piece, by_share, duplicate, plan_pieces, plan_shards};
 pub use shard::Shard;

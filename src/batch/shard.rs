@@ -27,6 +27,19 @@ pub struct Shard<T> {
 }
 
 impl<T> Shard<T> {
+    /// So many rows on `endpoint`, for no replica.
+    pub(crate) fn at(endpoint: &Endpoint, value: T, rows: usize) -> Self {
+        Self {
+            value,
+            rows,
+            weight: rows as f64,
+            device: endpoint.device.clone(),
+            endpoint: endpoint.clone(),
+            replica: None,
+            graph: SharedGraph::default(),
+        }
+    }
+
     /// The same shard with another value.
     pub fn map<U>(self, f: impl FnOnce(T) -> U) -> Shard<U> {
         Shard {

@@ -104,5 +104,6 @@ pub fn parallel_apply<M: Module, I: Send, O: Send>(
             transport.finish(&member.endpoint, false)?;
             Ok(output)
         },
+        &drop,
     )
 }

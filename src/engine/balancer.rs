@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::batch::{by_share, plan_shards};
+use crate::batch::plan_shards;
 
 /// Calls per decision. The median of so many is not moved by warm-up or by a stray stall.
 const WINDOW: usize = 7;
@@ -25,13 +25,8 @@ impl Balancer {
         }
     }
 
-    pub(super) fn plan(&self, rows: usize, min: usize) -> Vec<usize> {
-        plan_shards(rows, &self.shares, min)
-    }
-
-    /// The replicas that have a share, the largest first.
-    pub(super) fn by_share(&self) -> Vec<usize> {
-        by_share(&self.shares)
+    pub(super) fn shares(&self) -> &[f64] {
+        &self.shares
     }
 
     /// Takes note of a call in which each replica needed `times` for its `rows`.
@@ -92,7 +87,7 @@ mod tests {
         seconds: impl Fn(usize, usize, f64) -> f64,
     ) -> Vec<Vec<usize>> {
         let call = |call| {
-            let rows = balancer.plan(64, 1);
+            let rows = plan_shards(64, balancer.shares(), 1);
             let time = |(r, &n)| Duration::from_secs_f64(seconds(call, r, n as f64));
             let times: Vec<_> = rows.iter().enumerate().map(time).collect();
             balancer.observe(&rows, &times, 1);

@@ -54,7 +54,7 @@ pub(crate) struct Engine {
     pub(crate) is_repeatable: bool,
     /// `None` if gradients wait for the end of the backward pass.
     pub(crate) overlap: Option<Overlap>,
-    /// The device streams that earlier `par_stream`s have left. A GPU keeps memory for each.
+    /// The device streams that earlier lanes have left. A GPU keeps memory for each.
     pub(crate) idle_streams: Mutex<Vec<StreamId>>,
     /// Whether a closure has shown that it cannot run on weights that are late.
     pub(crate) awaits_weights: AtomicBool,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::balancer::Balancer;
-use crate::batch::{KeptShard, Measure, Piece, plan_pieces};
+use crate::batch::{KeptShard, Measure, Piece, by_share, plan_pieces, plan_shards};
 use crate::error::Error;
 use crate::runtime::{Booking, Mesh, Request};
 use crate::weights::Placement;
@@ -92,7 +92,12 @@ impl Planner {
         let (shards, booking) = match batch.kept() {
             Some(shards) => (shards.to_vec(), book_kept(batch, floor, mesh)?),
             None => {
-                let (sizes, booking) = self.book(batch.total(), spread, min_rows, mesh);
+                let (sizes, booking) = std::iter::repeat_with(|| {
+                    self.book((batch.total(), spread), min_rows, (mesh, placement.epoch))
+                })
+                .flatten()
+                .next()
+                .expect("it is endless");
                 let pieces = |(replica, rows)| {
                     plan_pieces(rows, limit, floor).map(move |rows| (mesh.replica(replica), rows))
                 };
@@ -121,32 +126,49 @@ impl Planner {
         Ok((plan, booking))
     }
 
-    /// The rows of each replica that gets any, in the order of the replicas.
+    /// The rows of each replica that gets any, in the order of the replicas. `None` if one was lost during the wait.
     fn book<'a>(
         &self,
-        rows: usize,
-        spread: Spread,
+        (rows, spread): (usize, Spread),
         min_rows: usize,
-        mesh: &'a Mesh,
-    ) -> (Vec<(usize, usize)>, Booking<'a>) {
-        let balancer = self.balancer.lock();
-        let (mut among, is_whole) = (balancer.by_share(), spread == Spread::Whole);
-        let planned = balancer.plan(rows, if is_whole { rows } else { min_rows });
-        drop(balancer);
+        (mesh, epoch): (&'a Mesh, Option<u64>),
+    ) -> Option<(Vec<(usize, usize)>, Booking<'a>)> {
+        let (all, is_whole) = (
+            self.balancer.lock().shares().to_vec(),
+            spread == Spread::Whole,
+        );
+        let is_usable =
+            |replica| epoch.is_none_or(|epoch| mesh.transport.health.is_usable(replica, epoch));
+        let left = Vec::from_iter(
+            all.iter()
+                .enumerate()
+                .map(|(replica, &share)| if is_usable(replica) { share } else { 0.0 }),
+        );
+        // If none is left, the call fails with the fault of one, unless that has come back.
+        let (shares, epoch) = if left.iter().any(|&share| share > 0.0) {
+            (left, epoch)
+        } else {
+            (all, None)
+        };
+        let (mut among, planned) = (
+            by_share(&shares),
+            plan_shards(rows, &shares, if is_whole { rows } else { min_rows }),
+        );
         let sizes = among.iter().map(|&replica| planned[replica]);
         let sizes = Vec::from_iter(sizes.filter(|&rows| rows > 0));
         if !is_whole && sizes[0] / 2 >= min_rows {
             // The others are idle for their small shares, and are not meant for shards like these.
             among.truncate(sizes.len());
         }
-        let booking = mesh.bookings.book(Request {
+        let booking = mesh.book(Request {
             count: sizes.len(),
             among,
             ahead: is_whole.into(),
-        });
+            epoch,
+        })?;
         let mut sizes = Vec::from_iter(booking.replicas.iter().copied().zip(sizes));
         sizes.sort_unstable();
-        (sizes, booking)
+        Some((sizes, booking))
     }
 
     /// Whether a large batch becomes several pieces.
@@ -157,7 +179,12 @@ impl Planner {
 
     /// How many replicas have a share.
     pub(crate) fn replicas_at_work(&self) -> usize {
-        self.balancer.lock().by_share().len()
+        self.by_share().len()
+    }
+
+    /// The replicas that have a share, the largest first.
+    pub(crate) fn by_share(&self) -> Vec<usize> {
+        by_share(self.balancer.lock().shares())
     }
 }
 
@@ -179,9 +206,12 @@ fn book_kept<'a>(batch: &Measure, floor: usize, mesh: &'a Mesh) -> Result<Bookin
     }
     let mut among = Vec::from_iter(shards.iter().map(|(replica, _)| replica.index));
     among.dedup();
-    Ok(mesh.bookings.book(Request {
-        count: among.len(),
-        among,
-        ahead: 0,
-    }))
+    Ok(mesh
+        .book(Request {
+            count: among.len(),
+            among,
+            ahead: 0,
+            epoch: None,
+        })
+        .expect("it does not ask for their health"))
 }

@@ -233,12 +233,12 @@ impl<'a> Transaction<'a> {
             };
             let result = member.enter(|| work(&own, job))?;
             mesh.transport.finish(endpoint, is_timed)?;
-            if self.booking.finish(replica) {
-                mesh.threads.expect_job(replica);
-            }
+
             Ok((replica, start.elapsed() - member.waited(), result))
         };
-        let results = self.stage(Stage::Apply, || mesh.run(numbered.collect(), run))?;
+        let results = self.stage(Stage::Apply, || {
+            mesh.run_booked(Some(&self.booking), numbered.collect(), run)
+        })?;
         let note_time = |(replica, time, result): (usize, Duration, R)| {
             self.compute[replica] += time;
             result

@@ -5,16 +5,19 @@
 //! and between two CUDA cards or two workers it is not safe. There the first step under the new owner
 //! is taken on the CPU, from which the state goes on in the second.
 
+use std::sync::Arc;
+
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{DType, Device};
+use parking_lot::Mutex;
 
 use super::parts::Part;
 use crate::compat::{SavedState, loaded_type, step_parameter};
 use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::tensor::{Flat, cast};
-use crate::transport::{Path, Transport};
+use crate::transport::{Path, Resident, Transport};
 
 /// The optimizer of one part.
 #[derive(Clone)]
@@ -23,6 +26,8 @@ pub(crate) struct PartState {
     location: Location,
     /// The type of its tensors, if they were loaded.
     dtype: Option<DType>,
+    /// If it is on a worker.
+    resident: Option<Arc<Resident<SavedState>>>,
 }
 
 #[derive(Clone)]
@@ -40,13 +45,22 @@ impl PartState {
             optimizer: optimizer.clone(),
             location,
             dtype: None,
+            resident: None,
         }
     }
 
     pub(crate) fn holder(&self) -> Option<&Endpoint> {
         match &self.location {
-            Location::On(endpoint) => Some(endpoint),
+            Location::On(endpoint) if self.in_host_memory().is_none() => Some(endpoint),
             _ => None,
+        }
+    }
+
+    /// What has been loaded, or fetched from a worker that was let go.
+    fn in_host_memory(&self) -> Option<&SavedState> {
+        match &self.location {
+            Location::Saved(saved) => Some(saved),
+            _ => self.resident.as_ref()?.fetched(),
         }
     }
 
@@ -58,21 +72,37 @@ impl PartState {
 
     /// Whether its next step loads tensors.
     pub(super) fn is_to_load(&self) -> bool {
-        matches!(&self.location, Location::Saved(saved) if saved.has_tensors())
+        self.in_host_memory().is_some_and(SavedState::has_tensors)
     }
 
     pub(crate) fn save(&self) -> Result<SavedState, Error> {
-        let mut saved = SavedState::default();
-        match &self.location {
-            Location::Nowhere => {}
-            Location::Saved(state) => saved.clone_from(state),
-            Location::On(_) => saved.add(|| self.optimizer.to_record())?,
-        }
-        Ok(saved)
+        self.in_host_memory()
+            .cloned()
+            .map_or_else(|| record(&self.optimizer), Ok)
     }
 
     /// The new value of `part`, from its value and its gradient, which are on `own`.
     pub(super) fn step(
+        &mut self,
+        what: (&Part, &ModuleLearningRate),
+        operands: [Flat; 2],
+        (transport, own): (&Transport, &Endpoint),
+    ) -> Result<Flat, Error> {
+        if let Some(fetched) = self.resident.take().as_deref().and_then(Resident::fetched) {
+            self.location = Location::Saved(fetched.clone());
+        }
+        let new = self.step_here(what, operands, (transport, own))?;
+        let read = || {
+            let optimizer = Mutex::new(self.optimizer.clone());
+            move |_: &Transport| record(&optimizer.lock())
+        };
+        self.resident = self
+            .holder()
+            .and_then(|holder| transport.resident(holder, read));
+        Ok(new)
+    }
+
+    fn step_here(
         &mut self,
         (part, lr): (&Part, &ModuleLearningRate),
         [value, grad]: [Flat; 2],
@@ -108,4 +138,9 @@ impl PartState {
         let change = step(value.clone())? - cast(value.clone(), dtype);
         Ok(value.clone() + cast(change, value.dtype()))
     }
+}
+
+fn record(optimizer: &ModuleOptimizer) -> Result<SavedState, Error> {
+    let mut saved = SavedState::default();
+    saved.add(|| optimizer.to_record()).map(|()| saved)
 }

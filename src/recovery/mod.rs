@@ -48,8 +48,11 @@ impl Recovery {
         self.roster.take_in(&state.model);
         loop {
             self.roster.apply_to(&mut state.model)?;
+            let detours = state.model.mesh().transport.detours();
             match self.step_with_backups(state, input, !lost.is_empty()) {
                 Ok(update) => return Ok(Update { lost, ..update }),
+                // Two workers have been cut off from each other, and both are still there.
+                Err(Error::Config { .. }) if state.model.mesh().transport.detours() > detours => {}
                 Err(error) => {
                     let error = state.after_failure(error);
                     lost.push(self.give_up_device(state, error)?);

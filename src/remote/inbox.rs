@@ -94,6 +94,7 @@ impl<'a> Inbox<'a> {
             let involved = sources.iter().copied().chain([&self.taker]);
             transport.sync_within(involved, left().max(3 * MOMENT))?;
             if outcome.is_err() || left().is_zero() {
+                self.sessions.stop_fetching(self.taker.main());
                 return Err(cannot_reach(&self.taker, &sources));
             }
             for source in sources {
@@ -125,7 +126,8 @@ fn cannot_reach(target: &Endpoint, sources: &[&Endpoint]) -> Error {
     let sources = Vec::from_iter(sources.iter().map(|source| &*source.main().name));
     Error::config(format!(
         "{} cannot fetch a tensor from {}, though they all answer; the workers must be able to reach \
-         each other at the addresses in the device list",
+         each other at the addresses in the device list. From now on its tensors \
+         will go by way of this process",
         target.main().name,
         sources.join(" or "),
     ))

@@ -77,6 +77,10 @@ impl Network for sessions::Sessions {
         Parcel::new(tensors).pass(transport, ends)
     }
 
+    fn detours(&self) -> usize {
+        self.refusing.lock().len()
+    }
+
     fn suspect(&self, session: &Endpoint) {
         for (background, is_suspect) in self.backgrounds.lock().iter_mut() {
             *is_suspect |= background == session;

@@ -20,6 +20,9 @@ const REFUSED: &str = "a worker allows no second session, so tensors from other 
     of this process; serve with `burn-data-parallel-worker` over WebSocket, and give the token in \
     BURN_REMOTE_TOKEN";
 
+const CUT_OFF: &str = "a worker could not reach another, so tensors from other workers reach it by way of this \
+    process; mend the network between them, and restart that worker";
+
 #[derive(Debug)]
 pub(crate) struct Sessions {
     pub(super) connector: Arc<dyn Connector>,
@@ -27,8 +30,8 @@ pub(crate) struct Sessions {
     pub(super) idle: Mutex<Vec<InboxSession>>,
     /// Each with whether it has failed since it was last looked at.
     pub(super) backgrounds: Mutex<Vec<(Endpoint, bool)>>,
-    /// The workers that allow no second session.
-    refusing: Mutex<Vec<Endpoint>>,
+    /// The workers that fetch nothing, each with the warning that says why.
+    pub(super) refusing: Mutex<Vec<(Endpoint, &'static str)>>,
 }
 
 #[derive(Clone, Debug)]
@@ -63,7 +66,7 @@ impl Sessions {
         worker: &Endpoint,
     ) -> Result<bool, Error> {
         let is_ready = |inbox: &InboxSession| inbox.is_ready_for(worker.main());
-        if self.idle.lock().iter().any(is_ready) {
+        if self.refusal(worker.main()).is_none() && self.idle.lock().iter().any(is_ready) {
             return Ok(true);
         }
         let inbox = self.take_inbox(transport, worker.main())?;
@@ -76,7 +79,7 @@ impl Sessions {
         transport: &Transport,
         main: &Endpoint,
     ) -> Result<Option<InboxSession>, Error> {
-        if !self.refusing.lock().contains(main) {
+        if self.refusal(main).is_none() {
             let is_ready = |inbox: &mut InboxSession| inbox.is_ready_for(main);
             let idle = self.idle.lock().extract_if(.., is_ready).next();
             if let Some(inbox) = idle.or_else(|| self.recover_inbox(transport, main)) {
@@ -90,10 +93,23 @@ impl Sessions {
                     last_wait: Duration::ZERO,
                 }));
             }
-            self.refusing.lock().push(main.clone());
+            self.refusing.lock().push((main.clone(), REFUSED));
         }
-        transport.meter.warn(REFUSED);
+        self.refusal(main).inspect(|why| transport.meter.warn(why));
         Ok(None)
+    }
+
+    fn refusal(&self, main: &Endpoint) -> Option<&'static str> {
+        let all = self.refusing.lock();
+        all.iter()
+            .find(|(worker, _)| worker == main)
+            .map(|(_, why)| *why)
+    }
+
+    pub(super) fn stop_fetching(&self, main: &Endpoint) {
+        if self.refusal(main).is_none() {
+            self.refusing.lock().push((main.clone(), CUT_OFF));
+        }
     }
 
     /// Looks at the inboxes that a fault has left behind, and gives one that has got over it. Those from

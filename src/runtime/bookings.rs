@@ -1,18 +1,22 @@
 //! Choosing the replicas of a call, among calls from many threads.
 //!
-//! A request of one row needs one replica, and any will do. It must choose before it sends its input,
-//! and choosing a busy one would leave it behind a long call while another replica comes free. So it
-//! waits here for a free one, and *books* it. A call that has no choice, such as a large batch, books
-//! its replicas without waiting for them. Calls book in the order of their arrival, so none starves.
+//! A call must choose before it sends its input, and choosing a busy replica would leave it behind a long call while
+//! another comes free. So it waits here for free ones, and *books* them.
+//!
+//! Calls book in the order of their arrival. But while one waits for calls that came before it, later ones may take
+//! the replicas that are idle meanwhile. Once those earlier calls have ended nobody passes it, so none starves.
 //!
 //! A booking only steers other calls away. It is a lock that keeps two jobs off one replica's
 //! threads, and nothing that holds such a lock ever waits for a booking.
 
 use std::cell::Cell;
-use std::collections::{BTreeSet, VecDeque};
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
+
+use super::lanes::{may_block, own_replica};
+use super::mesh::Mesh;
 
 thread_local! {
     static BOOKINGS_HELD: Cell<usize> = const { Cell::new(0) };
@@ -25,102 +29,191 @@ pub(crate) struct Request {
     pub(crate) among: Vec<usize>,
     /// How many calls may be ahead of it on a replica. With one, its input travels during that call.
     pub(crate) ahead: usize,
+    /// That of its placement, if it is to get no replica that is lost.
+    pub(crate) epoch: Option<u64>,
 }
+
+/// A call's place in the order of arrival.
+type Ticket = u64;
 
 #[derive(Debug)]
 pub(crate) struct Bookings(Mutex<Queue>);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Queue {
     /// For each replica, the calls whose closure has yet to end there.
-    booked: Vec<usize>,
+    booked: Vec<Vec<Ticket>>,
     /// For each replica, the calls that have not returned. A GPU is still at work after the closure.
     open: Vec<usize>,
-    waiting: VecDeque<(Request, SyncSender<Vec<usize>>)>,
+    waiting: VecDeque<Waiter>,
+    answers: HashMap<Ticket, Option<Vec<usize>>>,
+    next: Ticket,
+}
+
+#[derive(Debug)]
+struct Waiter {
+    ticket: Ticket,
+    request: Request,
+    /// The replica whose work its thread can do itself.
+    own: Option<usize>,
+    bell: Arc<Condvar>,
+}
+
+impl Waiter {
+    fn usable(&self, mesh: &Mesh) -> impl Iterator<Item = usize> {
+        let is_usable = |replica: &usize| {
+            (self.request.epoch)
+                .is_none_or(|epoch| mesh.transport.health.is_usable(*replica, epoch))
+        };
+        self.request.among.iter().copied().filter(is_usable)
+    }
 }
 
 impl Queue {
-    /// The least busy replicas for `request`, unless it had better wait.
-    fn choose(&self, request: &Request, may_wait: bool) -> Option<Vec<usize>> {
-        let mut chosen = request.among.clone();
-        if chosen.len() > request.count {
-            chosen.retain(|&replica| !may_wait || self.booked[replica] <= request.ahead);
-            chosen.sort_by_key(|&replica| self.open[replica]);
-            chosen.truncate(request.count);
-            chosen.sort_by_key(|replica| request.among.iter().position(|other| other == replica));
-        }
-        (chosen.len() == request.count).then_some(chosen)
+    /// The calls on `replica` that came before this ticket.
+    fn calls(&self, replica: usize, before: Ticket) -> impl Iterator<Item = &Ticket> {
+        self.booked[replica]
+            .iter()
+            .filter(move |&&ticket| ticket < before)
     }
 
-    fn serve(&mut self, may_wait: bool) {
-        while let Some(chosen) =
-            (self.waiting.front()).and_then(|(request, _)| self.choose(request, may_wait))
-        {
-            for &replica in &chosen {
-                self.booked[replica] += 1;
-                self.open[replica] += 1;
+    /// Whether `waiter` need not wait for the calls that came `before` some ticket.
+    fn has_room(&self, waiter: &Waiter, before: Ticket, mesh: &Mesh) -> bool {
+        let Request {
+            count,
+            among,
+            ahead,
+            ..
+        } = &waiter.request;
+        let free = waiter
+            .usable(mesh)
+            .filter(|&replica| self.calls(replica, before).count() <= *ahead);
+        // With no choice, and the same calls on all its replicas, it keeps none of them idle by booking now.
+        let is_level = || {
+            among
+                .iter()
+                .all(|&replica| self.calls(replica, before).eq(self.calls(among[0], before)))
+        };
+        free.count() >= *count || (among.len() == *count && is_level())
+    }
+
+    /// Books the least busy replicas for the waiter at this place, or tells it that too few are left.
+    fn answer(&mut self, place: usize, mesh: &Mesh) {
+        let waiter = self.waiting.remove(place).expect("it is in the queue");
+        let (Request { count, ahead, .. }, mut chosen) = (
+            &waiter.request,
+            Vec::from_iter(waiter.usable(mesh).enumerate()),
+        );
+        chosen.sort_by_key(|&(_, at)| {
+            (
+                self.booked[at].len() > *ahead,
+                self.open[at],
+                waiter.own != Some(at),
+                mesh.handles(at),
+            )
+        });
+        chosen.truncate(*count);
+        chosen.sort_unstable();
+        let chosen = (chosen.len() == *count)
+            .then(|| Vec::from_iter(chosen.into_iter().map(|(_, replica)| replica)));
+        for &replica in chosen.iter().flatten() {
+            self.booked[replica].push(waiter.ticket);
+            self.open[replica] += 1;
+        }
+        self.answers.insert(waiter.ticket, chosen);
+        waiter.bell.notify_one();
+    }
+
+    fn serve(&mut self, mesh: &Mesh) {
+        let mut place = 0;
+        while let Some(waiter) = self.waiting.get(place) {
+            if self.has_room(waiter, Ticket::MAX, mesh)
+                || waiter.usable(mesh).count() < waiter.request.count
+            {
+                self.answer(place, mesh);
+            } else if self.has_room(waiter, waiter.ticket, mesh) {
+                return;
+            } else {
+                place += 1;
             }
-            let (_, caller) = self.waiting.pop_front().expect("it has just been read");
-            caller.send(chosen).expect("a caller waits for its answer");
         }
     }
 }
 
 impl Bookings {
-    pub(crate) fn new(replicas: usize) -> Self {
+    pub(super) fn new(replicas: usize) -> Self {
         Self(Mutex::new(Queue {
-            booked: vec![0; replicas],
+            booked: vec![Vec::new(); replicas],
             open: vec![0; replicas],
-            waiting: VecDeque::new(),
+            ..Queue::default()
         }))
     }
+}
 
-    pub(crate) fn book(&self, request: Request) -> Booking<'_> {
+impl Mesh {
+    /// `None` if so many replicas have been lost meanwhile that the call has to plan anew.
+    pub(crate) fn book(&self, request: Request) -> Option<Booking<'_>> {
+        let (mut queue, bell) = (self.bookings.0.lock(), Arc::<Condvar>::default());
+        let (ticket, place) = (queue.next, queue.waiting.len());
+        queue.next += 1;
+        queue.waiting.push_back(Waiter {
+            ticket,
+            request,
+            own: own_replica(&self.threads),
+            bell: bell.clone(),
+        });
         // Those who hold the bookings could be waiting for this very thread: they are its own outer
         // call, or their tensor operations need its rayon pool.
-        let may_wait = BOOKINGS_HELD.get() == 0 && rayon::current_thread_index().is_none();
-        let (caller, answer) = sync_channel(1);
-        let mut state = self.0.lock();
-        state.waiting.push_back((request, caller));
-        state.serve(may_wait);
-        drop(state);
-        let replicas = answer.recv().expect("every request is answered");
-        BOOKINGS_HELD.set(BOOKINGS_HELD.get() + 1);
-        Booking {
-            bookings: self,
-            unfinished: Mutex::new(replicas.iter().copied().collect()),
-            replicas,
+        match BOOKINGS_HELD.get() == 0 && may_block() {
+            true => queue.serve(self),
+            false => queue.answer(place, self),
         }
+        bell.wait_while(&mut queue, |queue| !queue.answers.contains_key(&ticket));
+        let replicas = queue.answers.remove(&ticket).flatten()?;
+        BOOKINGS_HELD.set(BOOKINGS_HELD.get() + 1);
+        Some(Booking {
+            mesh: self,
+            ticket,
+            replicas,
+        })
     }
 }
 
 /// The replicas of one call. It is dropped on the thread that made it.
 pub(crate) struct Booking<'a> {
-    bookings: &'a Bookings,
+    mesh: &'a Mesh,
+    ticket: Ticket,
     /// In the order of the request.
     pub(crate) replicas: Vec<usize>,
-    unfinished: Mutex<BTreeSet<usize>>,
 }
 
 impl Booking<'_> {
     /// Lets the next call have `replica`, and says whether one was waiting for it.
     pub(crate) fn finish(&self, replica: usize) -> bool {
-        if !self.unfinished.lock().remove(&replica) {
-            return false;
+        let mut queue = self.mesh.bookings.0.lock();
+        self.release(&mut queue, replica) && !queue.booked[replica].is_empty()
+    }
+
+    /// Says whether it still had `replica`.
+    fn release(&self, queue: &mut Queue, replica: usize) -> bool {
+        let had_it = queue.booked[replica]
+            .extract_if(.., |ticket| *ticket == self.ticket)
+            .count()
+            > 0;
+        if had_it {
+            queue.serve(self.mesh);
         }
-        let mut state = self.bookings.0.lock();
-        state.booked[replica] -= 1;
-        state.serve(true);
-        state.booked[replica] > 0
+        had_it
     }
 }
 
 impl Drop for Booking<'_> {
     fn drop(&mut self) {
         BOOKINGS_HELD.set(BOOKINGS_HELD.get() - 1);
+        let mut queue = self.mesh.bookings.0.lock();
         for &replica in &self.replicas {
-            self.bookings.0.lock().open[replica] -= 1;
-            self.finish(replica);
+            queue.open[replica] -= 1;
+            self.release(&mut queue, replica);
         }
     }
 }

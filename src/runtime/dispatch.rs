@@ -12,14 +12,15 @@ use async_lock::MutexGuard;
 use burn::tensor::StreamId;
 use rayon::Yield;
 
+use super::lanes::{may_block, own_replica};
 use super::member::Abort;
-use super::threads::{ReplicaThreads, refuse_nested_call};
+use super::threads::{ReplicaThreads, as_replica, refuse_nested_call};
 use crate::devices::STACK_BYTES;
 use crate::error::{Error, panic_message};
 use crate::transport::Transport;
 
-/// A job, with the index of its pool.
-type Closure<'a> = (usize, Box<dyn FnOnce() + Send + 'a>);
+/// A job, with the index of its pool. It is given the lock of that pool.
+type Closure<'a> = (usize, Box<dyn FnOnce(MutexGuard<'_, ()>) + Send + 'a>);
 
 /// Each job adds a few frames to the stack of the thread that waits.
 const JOBS_ON_CALLERS_STACK: usize = 32;
@@ -28,12 +29,13 @@ const STAY_AWAKE: Duration = Duration::from_millis(1);
 
 impl ReplicaThreads {
     /// Runs each job on the threads of the replica that it names, and waits for them all.
-    /// The failure reported is that of the first job.
+    /// The failure reported is that of the first job. After a job that has succeeded, `freed` is told that its replica can take another.
     pub(crate) fn run<J: Send, R: Send>(
         &self,
         transport: &Transport,
         jobs: Vec<(usize, J)>,
         work: impl Fn(usize, J) -> Result<R, Error> + Sync,
+        freed: &(dyn Fn(usize) + Sync),
     ) -> Result<Vec<R>, Error> {
         refuse_nested_call()?;
         let endpoints = || jobs.iter().map(|(index, _)| &self.endpoints[*index]);
@@ -54,10 +56,14 @@ impl ReplicaThreads {
         let work = &work;
         let tasks = jobs.into_iter().zip(&mut outcomes);
         let tasks = tasks.map(|((index, job), (_, outcome))| -> Closure<'_> {
-            let task = move || {
+            let task = move |lock: MutexGuard<'_, ()>| {
                 #[cfg(feature = "tracing")]
                 let _span = tracing::debug_span!("replica", index).entered();
                 *outcome = Some(catch_unwind(AssertUnwindSafe(|| work(index, job))));
+                drop(lock);
+                if matches!(outcome, Some(Ok(Ok(_)))) {
+                    freed(index);
+                }
             };
             (index, Box::new(task))
         });
@@ -80,11 +86,16 @@ impl ReplicaThreads {
         stranded.map_or(Ok(results), Err)
     }
 
-    /// Runs `work` on the thread that has no replica, and passes its panic on.
-    pub(super) fn run_aside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T, Error> {
+    /// Runs `work` on the thread that sends weights to this replica, or to several, and passes its panic on.
+    pub(super) fn run_aside<T: Send>(
+        &self,
+        replica: Option<usize>,
+        work: impl FnOnce() -> T + Send,
+    ) -> Result<T, Error> {
         let mut outcome = None;
-        let task = || outcome = Some(catch_unwind(AssertUnwindSafe(work)));
-        self.run_tasks(vec![(self.endpoints.len(), Box::new(task))])?;
+        let task = |_lock: MutexGuard<'_, ()>| outcome = Some(catch_unwind(AssertUnwindSafe(work)));
+        let pool = replica.map_or(self.endpoints.len(), |replica| self.senders[replica]);
+        self.run_tasks(vec![(pool, Box::new(task))])?;
         Ok(outcome
             .expect("the task has run")
             .unwrap_or_else(|panic| resume_unwind(panic)))
@@ -93,6 +104,9 @@ impl ReplicaThreads {
     /// Keeps a replica's thread awake for a job that is about to come. One that sleeps between short jobs
     /// is often woken on another's core, while its own stays idle.
     pub(crate) fn expect_job(&self, index: usize) {
+        if own_replica(self) == Some(index) {
+            return;
+        }
         self.pools[index].spawn(|| {
             let start = Instant::now();
             while rayon::yield_now() == Some(Yield::Idle) && start.elapsed() < STAY_AWAKE {
@@ -102,10 +116,16 @@ impl ReplicaThreads {
     }
 
     fn run_tasks(&self, mut tasks: Vec<Closure<'_>>) -> Result<(), Error> {
+        if let [(index, _)] = tasks[..]
+            && own_replica(self) == Some(index)
+        {
+            let (task, lock) = (tasks.remove(0).1, self.locks[index].lock_blocking());
+            as_replica(true, || task(lock));
+            return Ok(());
+        }
         // A rayon thread that waits in a scope takes on other jobs of its pool, which may call
         // here again until its stack overflows. A plain thread just waits.
-        let wait_here =
-            rayon::current_thread_index().is_none() && tasks.len() <= JOBS_ON_CALLERS_STACK;
+        let wait_here = may_block() && tasks.len() <= JOBS_ON_CALLERS_STACK;
         // The jobs of a call may wait for each other, as in a `SyncBatchNorm`, so none starts until
         // the call has all its threads. Every call locks them in the order of their indices.
         tasks.sort_by_key(|task| task.0);
@@ -128,10 +148,7 @@ impl ReplicaThreads {
     fn spawn_all<'a>(&self, tasks: &mut dyn Iterator<Item = (Closure<'a>, MutexGuard<'a, ()>)>) {
         if let Some(((index, task), lock)) = tasks.next() {
             self.pools[index].in_place_scope(|scope| {
-                scope.spawn(move |_| {
-                    task();
-                    drop(lock);
-                });
+                scope.spawn(move |_| task(lock));
                 self.spawn_all(tasks);
             });
         }

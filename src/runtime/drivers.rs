@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::transport::{BurnDriver, DEFAULT_TIMEOUT, Drivers, Transport};
+use crate::transport::{BurnDriver, DEFAULT_TIMEOUT, Drivers, Residents, Transport};
 
 impl Default for Drivers {
     fn default() -> Self {
         Self {
             devices: Arc::new(BurnDriver),
+            residents: Residents::default(),
             network: cfg_select! {
                 feature = "remote" => Some(crate::remote::network()),
                 _ => None,

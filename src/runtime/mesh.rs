@@ -1,12 +1,10 @@
 //! The replicas' devices, with their threads and the transport between them.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use burn::tensor::StreamId;
 
-use super::bookings::Bookings;
+use super::bookings::{Booking, Bookings};
 use super::threads::ReplicaThreads;
 use super::topology::HOME;
 use crate::devices::Endpoint;
@@ -20,31 +18,47 @@ use crate::transport::Transport;
 pub(crate) struct Mesh {
     pub(crate) threads: ReplicaThreads,
     pub(crate) transport: Arc<Transport>,
-    pub(crate) bookings: Bookings,
-    id: u64,
+    pub(super) bookings: Bookings,
+    /// One for each replica, of which each `ReplicaId` has a clone.
+    tokens: Vec<Arc<()>>,
 }
 
 /// One replica among those of all meshes.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub(crate) struct ReplicaId {
-    mesh: u64,
+    token: Arc<()>,
+    /// A worker that has been restarted is another.
+    since: u64,
     pub(crate) index: usize,
+}
+
+impl PartialEq for ReplicaId {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.token, &other.token) && self.since == other.since
+    }
 }
 
 impl Mesh {
     pub(crate) fn new(threads: ReplicaThreads, transport: Transport) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
             bookings: Bookings::new(threads.endpoints.len()),
+            tokens: threads.endpoints.iter().map(|_| Arc::default()).collect(),
             threads,
             transport: Arc::new(transport),
-            id: NEXT_ID.fetch_add(1, Relaxed),
         }
     }
 
     pub(crate) fn replica(&self, index: usize) -> ReplicaId {
-        let mesh = self.id;
-        ReplicaId { mesh, index }
+        ReplicaId {
+            token: self.tokens[index].clone(),
+            since: self.transport.health.since(index),
+            index,
+        }
+    }
+
+    /// It grows with each `Kept` that has a value on this replica.
+    pub(super) fn handles(&self, index: usize) -> usize {
+        Arc::strong_count(&self.tokens[index])
     }
 
     /// The device of each replica.
@@ -58,17 +72,37 @@ impl Mesh {
         jobs: Vec<(usize, J)>,
         work: impl Fn(usize, J) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
-        let _call = self.transport.begin_call();
-        self.threads.run(&self.transport, jobs, work)
+        self.run_booked(None, jobs, work)
     }
 
-    /// Runs `work` in the caller's stream, while no other thread does so. No replica is held up.
+    /// As `run`. Each replica is taken out of `booking` as soon as its job has succeeded.
+    pub(crate) fn run_booked<J: Send, R: Send>(
+        &self,
+        booking: Option<&Booking<'_>>,
+        jobs: Vec<(usize, J)>,
+        work: impl Fn(usize, J) -> Result<R, Error> + Sync,
+    ) -> Result<Vec<R>, Error> {
+        let _call = self.transport.begin_call();
+        let freed = |replica| {
+            if booking.is_some_and(|booking| booking.finish(replica)) {
+                self.threads.expect_job(replica);
+            }
+        };
+        self.threads.run(&self.transport, jobs, work, &freed)
+    }
+
+    /// Runs `work`, which sends weights to one replica's device or to several, in the caller's stream, while no other
+    /// thread sends there. No replica is held up.
     ///
     /// A lock would not do. Tensor operations may wait on rayon's global pool, whose threads may
     /// all be waiting for that lock in calls of their own. The thread used here has a pool to itself.
-    pub(crate) fn exclusively<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T, Error> {
+    pub(crate) fn exclusively<T: Send>(
+        &self,
+        replica: Option<usize>,
+        work: impl FnOnce() -> T + Send,
+    ) -> Result<T, Error> {
         let stream = StreamId::current();
-        self.threads.run_aside(|| stream.executes(work))
+        self.threads.run_aside(replica, || stream.executes(work))
     }
 
     /// Runs and times one stage of a call, which queues work on `ranks`. A panic becomes an error.

@@ -1,11 +1,11 @@
 //! The replicas at run time: their threads, who may use them, and where they wait for each other.
 
 mod bookings;
-
 mod dispatch;
 mod drivers;
 mod executor;
 mod heap;
+mod lanes;
 mod member;
 mod mesh;
 mod rendezvous;

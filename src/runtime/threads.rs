@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
 use burn::tensor::Device;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::compat::{Kind, Label};
-use crate::devices::{Endpoint, STACK_BYTES};
+use crate::devices::{Endpoint, STACK_BYTES, distinct};
 use crate::error::Error;
 
 thread_local! {
@@ -17,6 +18,13 @@ thread_local! {
 
 pub(super) fn is_replica_thread() -> bool {
     IS_REPLICA_THREAD.get()
+}
+
+/// Runs `work`, which does not unwind, with this thread counting as a replica's or not.
+pub(super) fn as_replica(is_replica: bool, work: impl FnOnce()) {
+    let before = IS_REPLICA_THREAD.replace(is_replica);
+    work();
+    IS_REPLICA_THREAD.set(before);
 }
 
 /// A replica that waited for replicas could be waiting for itself.
@@ -35,11 +43,14 @@ pub(crate) fn refuse_nested_call() -> Result<(), Error> {
 pub(crate) struct ReplicaThreads {
     pub(crate) devices: Vec<Device>,
     pub(crate) endpoints: Vec<Endpoint>,
-    /// One for each replica, and then one that sends weights.
+    /// One for each replica, and then those that send weights.
     pub(super) pools: Vec<ThreadPool>,
     threads: Vec<JoinHandle<()>>,
     /// One for each pool, held while that has a job.
     pub(super) locks: Vec<async_lock::Mutex<()>>,
+    /// For each replica, the pool that sends weights to it alone. A worker has its own, since it may stop answering.
+    pub(super) senders: Vec<usize>,
+    pub(super) id: u64,
 }
 
 impl ReplicaThreads {
@@ -49,6 +60,7 @@ impl ReplicaThreads {
         endpoints: Vec<Endpoint>,
         cores: usize,
     ) -> Result<Self, Error> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let kinds: Vec<_> = endpoints.iter().map(|endpoint| endpoint.kind).collect();
         let cpu_replicas = kinds.iter().filter(|kind| kind.is_cpu()).count();
         let cores = (cores / cpu_replicas.max(1)).max(1);
@@ -57,7 +69,9 @@ impl ReplicaThreads {
         }
 
         let mut all = Self {
-            locks: (0..=devices.len()).map(|_| Default::default()).collect(),
+            locks: Vec::new(),
+            senders: Vec::new(),
+            id: NEXT_ID.fetch_add(1, Relaxed),
             devices,
             endpoints,
             pools: Vec::new(),
@@ -65,15 +79,27 @@ impl ReplicaThreads {
         };
         for (index, kind) in kinds.into_iter().enumerate() {
             let threads = if kind == Kind::Cpu { cores } else { 1 };
-            let pool = all.start(&format!("replica-{index}"), threads)?;
+            let pool = start_pool(&format!("replica-{index}"), threads, &mut all.threads)?;
             #[cfg(feature = "tch")]
             if kind == Kind::TorchCpu {
                 crate::compat::limit_torch_threads(&pool, cores);
             }
             all.pools.push(pool);
         }
-        let pool = all.start("weights", 1)?;
-        all.pools.push(pool);
+        let mut workers = distinct(&all.endpoints);
+        workers.retain(|endpoint| endpoint.kind == Kind::Remote);
+        let sender = |own| {
+            all.endpoints.len()
+                + workers
+                    .iter()
+                    .position(|worker| *worker == own)
+                    .map_or(0, |at| at + 1)
+        };
+        all.senders = all.endpoints.iter().map(sender).collect();
+        for _ in 0..=workers.len() {
+            all.pools.push(start_pool("weights", 1, &mut all.threads)?);
+        }
+        all.locks.resize_with(all.pools.len(), Default::default);
         Ok(all)
     }
 
@@ -85,23 +111,6 @@ impl ReplicaThreads {
             name: self.endpoints[index].name.to_string(),
             message,
         }
-    }
-
-    fn start(&mut self, name: &str, threads: usize) -> Result<ThreadPool, Error> {
-        let spawn = |thread: rayon::ThreadBuilder| {
-            let builder = thread::Builder::new().name(name.to_owned());
-            self.threads.push(builder.stack_size(STACK_BYTES).spawn(|| {
-                IS_REPLICA_THREAD.set(true);
-                thread.run();
-            })?);
-            Ok(())
-        };
-        let pool = ThreadPoolBuilder::new().num_threads(threads);
-        pool.spawn_handler(spawn).build().map_err(|error| {
-            Error::config(format!(
-                "cannot start the thread {name}: {error}; use fewer replicas"
-            ))
-        })
     }
 }
 
@@ -123,4 +132,26 @@ impl fmt::Debug for ReplicaThreads {
         let devices = Vec::from_iter(self.devices.iter().map(Label));
         devices.fmt(f)
     }
+}
+
+/// Its threads count as a replica's, and are added to `handles`.
+pub(super) fn start_pool(
+    name: &str,
+    threads: usize,
+    handles: &mut Vec<JoinHandle<()>>,
+) -> Result<ThreadPool, Error> {
+    let spawn = |thread: rayon::ThreadBuilder| {
+        let builder = thread::Builder::new().name(name.to_owned());
+        handles.push(builder.stack_size(STACK_BYTES).spawn(|| {
+            IS_REPLICA_THREAD.set(true);
+            thread.run();
+        })?);
+        Ok(())
+    };
+    let pool = ThreadPoolBuilder::new().num_threads(threads);
+    pool.spawn_handler(spawn).build().map_err(|error| {
+        Error::config(format!(
+            "cannot start the thread {name}: {error}; use fewer replicas"
+        ))
+    })
 }

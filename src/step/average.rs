@@ -8,6 +8,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use burn::module::{Module, ParamId};
 use burn::tensor::TensorData;
@@ -21,7 +22,7 @@ use crate::params::{Entry, Role, Values, overwrite, read};
 use crate::report::Stage;
 use crate::runtime::Mesh;
 use crate::tensor::{AnyTensor, Flat, Tensors, cast, widen};
-use crate::transport::Transport;
+use crate::transport::{Resident, Transport};
 use crate::weights::Placement;
 
 /// By default there is none.
@@ -39,6 +40,27 @@ struct Piece {
     range: Range<usize>,
     on: Endpoint,
     value: Flat,
+    /// If that is a worker.
+    resident: Option<Arc<Resident<TensorData>>>,
+}
+
+impl Piece {
+    fn new(range: Range<usize>, (value, on): (Flat, &Endpoint), transport: &Transport) -> Self {
+        let read = || {
+            let (value, on) = (value.clone(), on.clone());
+            move |transport: &Transport| transport.read_from(value.clone(), &on)
+        };
+        Self {
+            resident: transport.resident(on, read),
+            range,
+            on: on.clone(),
+            value,
+        }
+    }
+
+    fn fetched(&self) -> Option<&TensorData> {
+        self.resident.as_ref()?.fetched()
+    }
 }
 
 impl Tensors for Piece {
@@ -97,11 +119,11 @@ impl Average {
                 own,
                 &mesh.transport,
             )?;
-            Ok(Piece {
-                range: part.range.clone(),
-                on: own.clone(),
-                value,
-            })
+            Ok(Piece::new(
+                part.range.clone(),
+                (value, own),
+                &mesh.transport,
+            ))
         };
         let by_owner = parts
             .iter()
@@ -202,11 +224,16 @@ impl Average {
                 range.end.min(piece.range.end),
             );
             (start < end).then(|| {
-                let common = AnyTensor::from(piece.value.clone())
-                    .slice(start - piece.range.start..end - piece.range.start);
-                transport
-                    .send_from(common.into_flat(), &piece.on, own, None)
-                    .wait()
+                let common = |all: AnyTensor| {
+                    all.slice(start - piece.range.start..end - piece.range.start)
+                        .into_flat()
+                };
+                match piece.fetched() {
+                    Some(data) => Ok(common(transport.drivers.devices.upload(data.clone(), own))),
+                    None => transport
+                        .send_from(common(piece.value.clone().into()), &piece.on, own, None)
+                        .wait(),
+                }
             })
         };
         let old = cat(self.pieces[&entry.id]
@@ -224,9 +251,12 @@ impl Average {
 
     /// What is kept for a tensor that it [has](Self::has).
     pub(crate) fn read(&self, id: ParamId, transport: &Transport) -> Result<TensorData, Error> {
-        let pieces = self.pieces[&id]
-            .iter()
-            .map(|piece| transport.read_from(piece.value.clone(), &piece.on));
+        let pieces = self.pieces[&id].iter().map(|piece| {
+            piece
+                .fetched()
+                .cloned()
+                .map_or_else(|| transport.read_from(piece.value.clone(), &piece.on), Ok)
+        });
         let pieces: Vec<_> = pieces.collect::<Result<_, _>>()?;
         Ok(concatenate(
             &pieces,
@@ -251,6 +281,14 @@ impl Average {
 
     fn set(&mut self, id: ParamId, value: Flat, home: &Endpoint) {
         let (range, on) = (0..value.dims()[0], home.clone());
-        self.pieces.insert(id, vec![Piece { range, on, value }]);
+        self.pieces.insert(
+            id,
+            vec![Piece {
+                range,
+                on,
+                value,
+                resident: None,
+            }],
+        );
     }
 }

@@ -1,11 +1,15 @@
 //! Serving on cards and workers.
 
 use std::sync::Barrier;
+use std::sync::mpsc::{Sender, channel};
 use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use super::*;
 use crate::tests::fake::Fault;
-use crate::{Kept, Rows};
+use crate::{Kept, Measure, Rows, Scatter, ServiceConfig, Split};
 
 fn row(seed: usize) -> Tensor<2> {
     pattern([1, WIDTH], seed).without_autodiff()
@@ -106,4 +110,79 @@ fn weights_and_a_shared_model_reach_each_device_once() {
         [weight_bytes(), weight_bytes()],
         [8 * 4 * (WIDTH * WIDTH) as u64, 0]
     );
+}
+
+#[test]
+fn a_lost_device_fails_one_call_and_no_request_of_a_service() {
+    for (kind, has_service) in [
+        (Kind::Cuda, false),
+        (Kind::Remote, false),
+        (Kind::Remote, true),
+    ] {
+        let bare = linear(WIDTH, WIDTH, 0).valid();
+        let (model, fake) = wrap(&ring(), bare.clone(), devices(kind, 4));
+        let service = ServiceConfig::new()
+            .init(model.clone(), |net, x| net.forward(x))
+            .unwrap();
+        let call = |seed| match has_service {
+            true => service.call(row(seed)),
+            false => model.par_run(row(seed), |net, x| net.forward(x)),
+        };
+        drop(one_on_each(&model));
+        fake.fail(3, Fault::Dead);
+        let client = |seed| {
+            let answers =
+                (0..30).map(|_| call(seed).map(|y| assert_same(y, bare.forward(row(seed)))));
+            answers.filter(Result::is_err).count()
+        };
+        let failed: usize = thread::scope(|scope| {
+            let clients = Vec::from_iter((0..16).map(|seed| scope.spawn(move || client(seed))));
+            clients
+                .into_iter()
+                .map(|client| client.join().unwrap())
+                .sum()
+        });
+        // The next call may have been given the replica before the first has said that it is lost.
+        assert!(
+            failed <= if has_service { 0 } else { 2 },
+            "{failed} calls failed"
+        );
+        let outputs = model.par_stream((0..40).map(row), |net, x| net.forward(x));
+        assert!(outputs.filter(Result::is_err).count() <= usize::from(failed == 0));
+    }
+}
+
+/// A batch that says when it is sent to its replica.
+struct Announced(Sender<()>);
+
+impl Scatter for Announced {
+    fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
+        batch.rows(1)
+    }
+
+    fn scatter(self, _: &mut Split<'_>) -> Result<Vec<Self>, Error> {
+        self.0.send(()).unwrap();
+        Ok(vec![self])
+    }
+}
+
+#[test]
+fn the_next_input_moves_while_a_card_computes() {
+    let (model, _fake) = wrap(
+        &ring(),
+        linear(WIDTH, WIDTH, 0).valid(),
+        devices(Kind::Wgpu, 1),
+    );
+    let (announce, sent) = channel();
+    let (batches, sent) = (
+        [(); 2].map(|()| Announced(announce.clone())),
+        Mutex::new(Some(sent)),
+    );
+    let stream = model.par_stream(batches, move |_, _| {
+        let sent = sent.lock().take();
+        sent.inspect(|sent| {
+            (0..2).for_each(|_| sent.recv_timeout(Duration::from_secs(60)).unwrap())
+        });
+    });
+    assert_eq!(stream.filter(Result::is_ok).count(), 2);
 }

@@ -16,16 +16,20 @@
 //! | `nccl` | the all-reduce among CUDA cards |
 //! | `send` | the transfers that callers ask for |
 //! | `links` | what the collectives need to know of the devices |
+//! | `health` | which replicas inference can use |
+//! | `residents` | state that has to be fetched from a worker that is let go |
 //! | `int_types` | ints between back ends |
 
 pub(crate) mod deadline;
 mod driver;
 mod flight;
+mod health;
 mod int_types;
 mod links;
 mod nccl;
 mod path;
 mod read;
+mod residents;
 mod send;
 mod work;
 
@@ -41,6 +45,7 @@ pub(crate) use driver::{BurnDriver, Driver};
 pub(crate) use int_types::{convert_ints, default_int};
 pub(crate) use nccl::{ALIGNMENT, Term};
 pub(crate) use path::{Hop, Landing, Path};
+pub(crate) use residents::{Resident, Residents};
 pub(crate) use send::Transfer;
 #[cfg(feature = "flex")]
 pub(crate) use send::cpu_hop;
@@ -68,6 +73,7 @@ pub(crate) struct Transport {
     pub(crate) chunk_bytes: usize,
     pub(crate) all_reduce_bytes: usize,
     pub(crate) meter: Meter,
+    pub(crate) health: health::Health,
     watchdog: Option<Arc<dyn Watchdog>>,
 }
 
@@ -77,6 +83,7 @@ pub(crate) struct Drivers {
     pub(crate) devices: Arc<dyn Driver>,
     /// Without it, a tensor goes from worker to worker by way of the host.
     pub(crate) network: Option<Arc<dyn Network>>,
+    pub(crate) residents: Residents,
 }
 
 /// All that workers need beyond what any device does. `remote/` provides it.
@@ -105,6 +112,9 @@ pub(crate) trait Network: Debug + Send + Sync {
         ends: [&Endpoint; 2],
     ) -> Result<Vec<AnyTensor>, Error>;
 
+    /// How many workers have been found unable to fetch.
+    fn detours(&self) -> usize;
+
     /// Learns that a session has failed or has been silent.
     fn suspect(&self, session: &Endpoint);
 
@@ -117,6 +127,9 @@ pub(crate) trait Network: Debug + Send + Sync {
 
 /// Ends the waits for a worker that burn gives no deadline.
 pub(crate) trait Watchdog: Debug + Send + Sync {
+    /// Watches `worker` too.
+    fn add(self: Arc<Self>, worker: &Endpoint);
+
     /// The call counts as under way until the result is dropped.
     fn begin_call(&self) -> Arc<Instant>;
 }
@@ -135,6 +148,7 @@ impl Transport {
             chunk_bytes: DEFAULT_CHUNK_BYTES,
             all_reduce_bytes: DEFAULT_ALL_REDUCE_BYTES,
             meter: Meter::default(),
+            health: health::Health::new(replicas),
             watchdog: None,
         };
         let home = home.map(|home| transport.locate(home));
@@ -164,9 +178,17 @@ impl Transport {
         self.network_of(lost)?.reconnect(lost)
     }
 
+    /// It grows when a call has failed on a route that later ones will avoid.
+    pub(crate) fn detours(&self) -> usize {
+        self.drivers
+            .network
+            .as_ref()
+            .map_or(0, |network| network.detours())
+    }
+
     /// Whether a replica is on `endpoint`.
     pub(crate) fn serves(&self, endpoint: &Endpoint) -> bool {
-        self.known.contains(endpoint)
+        self.known.contains(endpoint) || self.health.has(endpoint)
     }
 
     pub(crate) fn locate(&self, device: &Device) -> Endpoint {

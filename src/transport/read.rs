@@ -208,9 +208,12 @@ impl Transport {
                 _ if is_out_of_memory(&message) => (FaultKind::OutOfMemory, message),
                 _ if !self.has_closed(endpoint.main()) => (FaultKind::Panicked, message),
                 // burn says of a closed session only that a channel gave no answer.
-                Some(network) => network
-                    .why_closed(endpoint.main())
-                    .unwrap_or((FaultKind::Lost, "the connection is closed".to_owned())),
+                Some(network) => {
+                    self.health.mark_lost(endpoint.main());
+                    network
+                        .why_closed(endpoint.main())
+                        .unwrap_or((FaultKind::Lost, "the connection is closed".to_owned()))
+                }
                 None => (FaultKind::Lost, message),
             };
             self.blame(endpoint, kind, message)
@@ -225,6 +228,9 @@ impl Transport {
     fn blame(&self, endpoint: &Endpoint, kind: FaultKind, message: String) -> Error {
         self.network_of(endpoint)
             .inspect(|network| network.suspect(endpoint));
+        if kind == FaultKind::Lost {
+            self.health.mark_lost(endpoint.main());
+        }
         endpoint.fault(kind, message)
     }
 

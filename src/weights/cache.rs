@@ -15,7 +15,7 @@ use crate::compat::{Late, PlainFields, fingerprint};
 use crate::error::Error;
 use crate::params::{Edit, edit, visited_tensors};
 use crate::report::Stage;
-use crate::runtime::{HOME, Mesh};
+use crate::runtime::{HOME, Mesh, Topology};
 use crate::tensor::{AnyTensor, Tensors};
 
 /// What is known of one state of a module. It is replaced whenever the module can have changed, and
@@ -74,7 +74,15 @@ impl<M> WeightCache<M> {
     /// Stops trusting what is on a device that has failed.
     pub(crate) fn forget(&self, device: &Device) {
         self.forget_constants();
-        self.copies.lock().clear();
+        let placement = self.placement.lock().clone();
+        let is_elsewhere = |rank: usize| {
+            placement.as_ref().is_some_and(|it| {
+                [HOME, rank]
+                    .iter()
+                    .all(|&at| it.topology.ranks[at].device != *device)
+            })
+        };
+        self.copies.lock().retain(|&rank, _| is_elsewhere(rank));
         self.store.forget(device);
     }
 
@@ -86,11 +94,23 @@ impl<M> WeightCache<M> {
 
 impl<M: Module> WeightCache<M> {
     pub(crate) fn placement(&self, module: &M, mesh: &Mesh) -> Result<Arc<Placement>, Error> {
-        if let Some(known) = self.placement.lock().clone() {
-            return Ok(known);
+        let health = &mesh.transport.health;
+        let known = self.placement.lock().clone();
+        match known {
+            Some(known) if known.epoch.is_none_or(|epoch| epoch == health.epoch()) => {
+                return Ok(known);
+            }
+            // The store still has what the other devices hold.
+            Some(_) => (*self.copies.lock(), *self.templates.lock()) = Default::default(),
+            None => {}
         }
         let survey = || {
             let mut placement = Placement::new(module, mesh.endpoints(), &mesh.transport)?;
+            if !placement.layout.is_tracked() {
+                let (replicas, epoch) = health.endpoints();
+                placement.topology = Topology::new(placement.topology.home().clone(), &replicas);
+                placement.epoch = Some(epoch);
+            }
             placement.plain = PlainFields::of(module, &placement.layout.norm_statistics());
             Ok(placement)
         };
@@ -153,7 +173,11 @@ impl<M: Module> WeightCache<M> {
             return Ok(copies);
         }
         let module = module.clone();
-        mesh.exclusively(move || {
+        let only = match used {
+            [_, rank] => placement.topology.replicas_at(*rank).first().copied(),
+            _ => None,
+        };
+        mesh.exclusively(only, move || {
             let send =
                 || placement.copies((&module, used), |_| false, &self.store, &mesh.transport);
             let copies = known().map_or_else(send, Ok)?;

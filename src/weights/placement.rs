@@ -18,6 +18,8 @@ pub(crate) struct Placement {
     pub(crate) converts_ints: bool,
     /// Left empty for a `Shared` module, which is placed anew for each call.
     pub(crate) plain: PlainFields,
+    /// That of the transport's health, for inference, which goes without lost devices and takes restarted workers back.
+    pub(crate) epoch: Option<u64>,
 }
 
 impl Placement {
@@ -42,6 +44,7 @@ impl Placement {
             topology,
             converts_ints,
             plain: PlainFields::default(),
+            epoch: None,
         })
     }
 }

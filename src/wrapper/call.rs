@@ -55,6 +55,16 @@ impl<M: Module> DataParallel<M> {
         Ok(loaded.wait()?.1)
     }
 
+    /// Whether inference has a replica left that is not known to be lost.
+    pub(crate) fn has_usable_replica(&self) -> bool {
+        let health = &self.mesh().transport.health;
+        self.engine
+            .planner
+            .by_share()
+            .into_iter()
+            .any(|replica| health.is_usable(replica, u64::MAX))
+    }
+
     /// Runs a call.
     pub(crate) fn attempt<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         self.enter()?;

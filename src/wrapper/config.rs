@@ -250,16 +250,8 @@ impl DataParallelConfig {
             .into()
     }
 
-    pub(super) fn start<M: Module>(
-        &self,
-        module: &M,
-        devices: Vec<Device>,
-    ) -> Result<Engine, Error> {
-        self.start_with(module, devices, Drivers::default())
-    }
-
     /// Checks these options against `module` and `devices`, and starts the replicas' threads.
-    fn start_with<M: Module>(
+    pub(super) fn start_with<M: Module>(
         &self,
         module: &M,
         devices: Vec<Device>,

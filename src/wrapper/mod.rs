@@ -10,6 +10,7 @@ mod gathered;
 mod group;
 mod guard;
 mod history;
+mod lane;
 #[cfg(feature = "train")]
 mod learner;
 mod module;
@@ -31,6 +32,7 @@ use burn::tensor::Device;
 pub use config::DataParallelConfig;
 pub use guard::NotWrapped;
 pub use history::Snapshot;
+pub(crate) use lane::Origin;
 pub(crate) use regroup::ReplicaSpec;
 pub use run::Forward;
 pub use sharded_optimizer::ShardedOptimizer;
@@ -41,6 +43,7 @@ use crate::compat::Late;
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::report::{Report, Stage};
+use crate::transport::Drivers;
 use crate::weights::{Placement, Updated, WeightCache};
 
 /// A model that runs on several devices, with the answer that one would give.
@@ -123,6 +126,8 @@ impl<M: Module> DataParallel<M> {
     /// Moves the replicas to other devices, for instance to go on without one that failed. To take a
     /// restarted worker back, get its devices anew from [`parse_devices`](crate::parse_devices).
     ///
+    /// A worker that is left out hands over its part of an optimizer's state first, so it can be stopped afterwards.
+    ///
     /// Shares apply in order if there are as many devices as before. Otherwise each device keeps
     /// the share that it had. Learnt shares and the report start afresh.
     ///
@@ -132,7 +137,14 @@ impl<M: Module> DataParallel<M> {
     pub fn set_devices(&mut self, devices: impl IntoIterator<Item = Device>) -> Result<(), Error> {
         let devices = crate::devices::collect(devices)?;
         let config = self.config.moved(self.replica_devices(), &devices)?;
-        self.engine = Arc::new(config.start(&self.module, devices)?);
+        let old = &self.mesh().transport;
+        let drivers = Drivers {
+            residents: old.drivers.residents.clone(),
+            ..Drivers::default()
+        };
+        let engine = config.start_with(&self.module, devices, drivers)?;
+        old.fetch_from_leaving(engine.mesh.endpoints());
+        self.engine = Arc::new(engine);
         self.config = Arc::new(config);
         self.cache = self.cache.fork(false);
         Ok(())

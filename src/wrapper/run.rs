@@ -88,7 +88,7 @@ impl<M: Module> DataParallel<M> {
     /// [`par_backward_gathered`](Self::par_backward_gathered) are the fast ways to train.
     ///
     /// Many threads can run inference at once. A call takes only the replicas that it has rows for,
-    /// the free ones first.
+    /// the free ones first. A device that is lost fails the calls that it holds, and gets no more until it is back.
     ///
     /// `f` must not call `backward`, and tracked tensors must reach it through `input` and not by capture.
     ///
@@ -117,7 +117,7 @@ impl<M: Module> DataParallel<M> {
     }
 
     #[track_caller]
-    pub(super) fn run_spread<I: Scatter, O: Gather>(
+    pub(crate) fn run_spread<I: Scatter, O: Gather>(
         &self,
         input: (I, Spread),
         f: impl Fn(&M, I) -> O + Sync,
@@ -128,6 +128,9 @@ impl<M: Module> DataParallel<M> {
                  would stay in this process; train with a `Trainer`, `par_backward` or \
                  `par_backward_gathered`, and run inference on `model.valid()`",
             ));
+        }
+        if !self.attempt(|| self.placement())?.layout.is_tracked() {
+            self.mesh().transport.look_for_lost();
         }
         self.run_here(input, closure_id(&f), f)
     }

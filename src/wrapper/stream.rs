@@ -1,7 +1,7 @@
 //! Running a series of batches, each whole on one replica.
 //!
 //! The source stays on the caller's thread, so it can be any iterator. Its batches go to *lanes*:
-//! threads that each make one ordinary call at a time. There are two for each replica, so that one
+//! threads that each make one ordinary call at a time. A GPU or a worker has two, so that one
 //! moves its input or output while the other computes.
 
 use std::collections::VecDeque;
@@ -9,22 +9,19 @@ use std::iter::Fuse;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::thread::JoinHandle;
 
 use burn::module::Module;
-use burn::tensor::StreamId;
+
 use parking_lot::Mutex;
 
-use super::DataParallel;
+use super::{DataParallel, Origin};
 use crate::batch::{Gather, Measure, Scatter};
-use crate::devices::Endpoint;
-use crate::devices::STACK_BYTES;
-use crate::engine::{Engine, Spread};
-use crate::error::{Error, catch, catch_stage};
+use crate::engine::Spread;
+use crate::error::{Error, catch};
 
-const LANES_PER_REPLICA: usize = 2;
+const LANES_PER_DEVICE: usize = 2;
 
 /// Outputs leave in order, so a fast replica can only run this far ahead of a slow one.
 const BATCHES_PER_REPLICA: usize = 8;
@@ -75,31 +72,14 @@ impl<M: Module + 'static> DataParallel<M> {
         };
         error.into_iter().chain(stream.into_iter().flatten())
     }
-
-    /// Runs one batch on a lane, after the work that has made it, and publishes its output.
-    fn run_in_lane<I: Scatter, O: Gather>(
-        &self,
-        submission: (I, StreamId, Vec<Endpoint>),
-        f: &(impl Fn(&M, I) -> O + Sync),
-    ) -> Result<O, Error> {
-        let (batch, made_in, mut devices) = submission;
-        catch_stage("stream", || {
-            devices.push(self.placement()?.topology.home().clone());
-            let run = || self.run_spread((batch, Spread::Whole), f);
-            self.mesh()
-                .transport
-                .queue_after(made_in, &devices, run)
-                .publish()
-        })
-    }
 }
 
-/// A batch with the stream and the devices that it was made on, and where its output goes.
-type Submission<I, O> = ((I, StreamId, Vec<Endpoint>), SyncSender<Result<O, Error>>);
+/// A batch, where it was made, and where its output goes.
+type Submission<I, O> = ((I, Origin), SyncSender<Result<O, Error>>);
 
 struct Stream<B: Iterator, O> {
     batches: Fuse<B>,
-    engine: Arc<Engine>,
+
     /// The outputs of the batches that have been read, of which there may be `limit`.
     pending: VecDeque<Receiver<Result<O, Error>>>,
     limit: usize,
@@ -119,46 +99,50 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
         if placement.layout.is_tracked() {
             model.note_training();
         }
-        let replicas = model.engine.planner.replicas_at_work();
+        let (replicas, threads) = (model.engine.planner.by_share(), &model.mesh().threads);
         // burn's autodiff can deadlock if one thread extends a graph while another runs it backward.
         let (lanes, limit) = match placement.layout.is_tracked() || model.engine.is_repeatable {
-            true => (1, 1),
-            false => (replicas * LANES_PER_REPLICA, replicas * BATCHES_PER_REPLICA),
+            true => (replicas[..1].to_vec(), 1),
+            false => (
+                threads.plan_lanes(&replicas, LANES_PER_DEVICE),
+                replicas.len() * BATCHES_PER_REPLICA,
+            ),
         };
         let (submissions, queue) = mpsc::channel::<Submission<B::Item, O>>();
         let mut stream = Self {
             batches: batches.fuse(),
-            engine: model.engine.clone(),
+
             pending: VecDeque::new(),
             limit,
             submissions: Some(submissions),
             is_dropped: Arc::default(),
             lanes: Vec::new(),
         };
-        let shared = Arc::new((Mutex::new(queue), f));
-        for index in 0..lanes {
-            let (model, shared) = (model.clone(), shared.clone());
-            let is_dropped = stream.is_dropped.clone();
-            let lane = move || {
-                let (queue, f) = &*shared;
-                let next = || queue.lock().recv().ok();
-                let idle = &model.engine.idle_streams;
-                let stream = idle.lock().pop().unwrap_or_else(StreamId::current);
-                while let Some((batch, output)) = next().filter(|_| !is_dropped.load(Relaxed)) {
-                    // Nobody is left to tell if the stream has gone.
-                    let _ = output.send(stream.executes(|| model.run_in_lane(batch, f)));
-                }
-                idle.lock().push(stream);
+        let (queue, is_dropped) = (Mutex::new(queue), stream.is_dropped.clone());
+        let clones = Mutex::new(vec![model.clone(); lanes.len()]);
+        let lane = move || {
+            let model = clones.lock().pop().expect("there is one for each lane");
+            let next = || {
+                queue
+                    .lock()
+                    .recv()
+                    .ok()
+                    .filter(|_| !is_dropped.load(Relaxed))
             };
-            let builder = thread::Builder::new().name(format!("lane-{index}"));
-            let lane = builder.stack_size(STACK_BYTES).spawn(lane);
-            stream.lanes.push(lane.map_err(|error| {
-                Error::config(format!(
-                    "cannot start a thread for the stream: {error}; use fewer replicas or streams"
-                ))
-            })?);
-        }
-        Ok(stream)
+            model.engine.as_lane(|| {
+                while let Some(((batch, origin), output)) = next() {
+                    // Nobody is left to tell if the stream has gone.
+                    let _ =
+                        output
+                            .send(model.after([&origin], |_| {
+                                model.run_spread((batch, Spread::Whole), &f)
+                            }));
+                }
+            });
+        };
+        threads
+            .start_lanes(&lanes, &mut stream.lanes, lane)
+            .map(|()| stream)
     }
 
     /// Hands the next batch to the lanes, if there is one and there is room.
@@ -175,10 +159,9 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
             if measure.is_tracked {
                 self.limit = 1;
             }
-            let transport = &self.engine.mesh.transport;
-            devices.extend(measure.devices.iter().map(|on| transport.locate(on)));
+            devices = measure.devices;
         }
-        let batch = (batch, StreamId::current(), devices);
+        let batch = (batch, Origin::here(devices));
         let submissions = self.submissions.as_ref().expect("only `drop` takes it");
         submissions.send((batch, output)).is_ok()
     }
@@ -195,17 +178,12 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Iterator for Str
                 return Some(output);
             }
         }
-        let first = self.pending.pop_front()?;
-        loop {
-            match first.recv_timeout(Duration::from_millis(100)) {
-                Ok(output) => return Some(output),
-                // The lanes' tensor operations may need the rayon pool that this thread belongs to.
-                Err(RecvTimeoutError::Timeout) => _ = rayon::yield_now(),
-                Err(RecvTimeoutError::Disconnected) => {
-                    unreachable!("a lane answers every submission")
-                }
-            }
-        }
+        Some(
+            self.pending
+                .pop_front()?
+                .recv()
+                .expect("a lane answers every submission"),
+        )
     }
 }
 
@@ -214,10 +192,6 @@ impl<B: Iterator, O> Drop for Stream<B, O> {
         self.is_dropped.store(true, Relaxed);
         self.submissions = None;
         for lane in self.lanes.drain(..) {
-            // As in `next`.
-            while !lane.is_finished() && rayon::yield_now().is_some() {
-                thread::sleep(Duration::from_micros(100));
-            }
             // Panics in batches are caught, so there is nothing to learn here.
             let _ = lane.join();
         }

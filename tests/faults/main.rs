@@ -3,6 +3,7 @@
 //! `faults WORKER [SEED]`, where `WORKER` is the worker's program. The trainer is this program again. It
 //! reports every update, and each is compared with the bare model's on one device.
 
+mod cuts;
 mod processes;
 mod trainer;
 
@@ -58,12 +59,36 @@ fn inflict(fault: Fault, workers: &mut [Worker], run: &mut Run, rng: &mut StdRng
     update.finished - start
 }
 
+/// Trainers that end cleanly leave nothing behind in a worker.
+fn trainers_in_turn(program: &str) {
+    let workers = [(); 3].map(|()| Worker::start(program, "127.0.0.1:0"));
+    let devices = format!(
+        "cpu:1,{}",
+        workers
+            .each_ref()
+            .map(|worker| worker.url.as_str())
+            .join(",")
+    );
+    let run = |_| {
+        let mut run = Run::start(devices.clone(), BUCKETS[1], Oracle::new());
+        run.until(|update| update.step > 5);
+        let usage = workers[0].usage();
+        run.finish();
+        usage
+    };
+    let usage = Vec::from_iter((0..20).map(run));
+    println!("a worker's resident kB and open files under 20 trainers in turn: {usage:?}");
+    assert!(usage[19].0 < usage[4].0 + 10_000 && usage[19].1 <= usage[4].1 + 2);
+}
+
 fn main() {
     let args = Vec::from_iter(std::env::args().skip(1));
     let (program, seed) = match &Vec::from_iter(args.iter().map(String::as_str))[..] {
         ["train", devices, bucket, checkpoint] => {
             return trainer::train(devices, bucket.parse().unwrap(), checkpoint.as_ref());
         }
+        ["cuts"] => return cuts::run(),
+        [program, "turns"] => return trainers_in_turn(program),
         [program] => (*program, 0),
         [program, seed] => (*program, seed.parse().expect("a number as the seed")),
         _ => return println!("start this with .ci/faults"),

@@ -90,6 +90,20 @@ impl Worker {
         );
     }
 
+    /// Its resident kB, and its open files.
+    pub(crate) fn usage(&self) -> (usize, usize) {
+        let folder = format!("/proc/{}", self.process.0.id());
+        let status = std::fs::read_to_string(format!("{folder}/status")).unwrap();
+        let resident = status
+            .split_whitespace()
+            .skip_while(|word| *word != "VmRSS:")
+            .nth(1);
+        (
+            resident.unwrap().parse().unwrap(),
+            std::fs::read_dir(format!("{folder}/fd")).unwrap().count(),
+        )
+    }
+
     /// Whatever it has been through, it ends cleanly.
     pub(crate) fn terminate(mut self) {
         self.signal("TERM");

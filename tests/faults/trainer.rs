@@ -11,14 +11,14 @@ use burn::prelude::*;
 use burn_data_parallel::{DataParallelConfig, Exchange, Loss, TrainerConfig, parse_devices};
 
 const WIDTH: usize = 24;
-const RATE: f64 = 1e-3;
+pub(crate) const RATE: f64 = 1e-3;
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One update moves a weight by up to `RATE`, so one that is lost, doubled or made without the
 /// optimizer's state shows far above this.
 const TOLERANCE: f64 = RATE / 50.0;
 
-type Net = Vec<Linear>;
+pub(crate) type Net = Vec<Linear>;
 
 fn pattern(shape: [usize; 2], seed: u64) -> Tensor<2> {
     let value =
@@ -27,7 +27,7 @@ fn pattern(shape: [usize; 2], seed: u64) -> Tensor<2> {
     Tensor::from_data(TensorData::new(values, shape), &Device::flex().autodiff())
 }
 
-fn net() -> Net {
+pub(crate) fn net() -> Net {
     let weight = |seed| Param::from_tensor(pattern([WIDTH; 2], seed) * 0.2);
     (0..6)
         .map(|seed| Linear {
@@ -37,7 +37,7 @@ fn net() -> Net {
         .collect()
 }
 
-fn batch(step: u64) -> (Tensor<2>, Tensor<2>) {
+pub(crate) fn batch(step: u64) -> (Tensor<2>, Tensor<2>) {
     (
         pattern([23, WIDTH], 2 * step),
         pattern([23, WIDTH], 2 * step + 1),
@@ -46,7 +46,7 @@ fn batch(step: u64) -> (Tensor<2>, Tensor<2>) {
 
 /// The layers are side by side, which keeps the run from being chaotic.
 #[allow(clippy::ptr_arg, reason = "it is the module")]
-fn loss(net: &Net, (x, y): (Tensor<2>, Tensor<2>)) -> Tensor<1> {
+pub(crate) fn loss(net: &Net, (x, y): (Tensor<2>, Tensor<2>)) -> Tensor<1> {
     let errors = net
         .iter()
         .map(|layer| (layer.forward(x.clone()).tanh() - y.clone()).square());
@@ -166,13 +166,22 @@ impl Oracle {
         self.samples.len() as u64
     }
 
-    pub(crate) fn check(&mut self, update: &Update) {
-        for step in self.steps()..update.step {
+    fn advance_to(&mut self, steps: u64) {
+        for step in self.steps()..steps {
             let grads =
                 GradientsParams::from_grads(loss(&self.net, batch(step)).backward(), &self.net);
             self.net = self.adam.step(RATE, self.net.clone(), grads);
             self.samples.push(sample(&self.net));
         }
+    }
+
+    pub(crate) fn gap_after(mut self, steps: u64, net: &Net) -> f64 {
+        self.advance_to(steps);
+        gap(&weights(net), &weights(&self.net))
+    }
+
+    pub(crate) fn check(&mut self, update: &Update) {
+        self.advance_to(update.step);
         gap(&update.sample, &self.samples[update.step as usize - 1]);
     }
 

@@ -264,3 +264,14 @@ fn a_quantized_model_is_refused_with_the_name_of_the_server() {
         &["quantization", server.url.rsplit(':').next().unwrap()],
     );
 }
+
+#[test]
+fn a_number_after_the_address_picks_one_device() {
+    with_deadline(|| {
+        let server = Server::start(2, None);
+        let one = |path: &str| parse_devices(&format!("{}/{path}", server.url));
+        assert_eq!(one("1").unwrap(), server.devices()[1..]);
+        assert_error(one("2"), &[&server.url]);
+        assert_error(one("gpu"), &[&server.url]);
+    });
+}

@@ -5,8 +5,8 @@ use std::time::Duration;
 use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
 use burn_data_parallel::{
-    DataParallel, DataParallelConfig, Error, Loss, ShardedOptimizer, Trainer, TrainerConfig,
-    Update, parse_devices,
+    DataParallel, DataParallelConfig, Error, Loss, ServiceConfig, ShardedOptimizer, Trainer,
+    TrainerConfig, Update, parse_devices,
 };
 
 use crate::common::process::with_deadline;
@@ -156,5 +156,54 @@ fn nothing_waits_for_a_stopped_worker_for_ever() {
             server.signal("CONT");
             grads(&wrapped(&server.devices(), 60));
         }
+    });
+}
+
+#[test]
+fn a_service_answers_through_the_loss_of_a_worker_and_uses_it_when_it_returns() {
+    with_deadline(|| {
+        let ((mut servers, devices), bare) = (cluster(2), Mlp::new(&flex()));
+        let model = DataParallel::new(bare.clone(), devices).unwrap();
+        let service = ServiceConfig::new().init(model, Mlp::logits).unwrap();
+        let ask = || {
+            std::thread::scope(|scope| {
+                for seed in 0..8 {
+                    let (x, service, bare) = (batch(1, seed, &flex()).0, &service, &bare);
+                    scope.spawn(move || {
+                        assert_close(&service.call(x.clone()).unwrap(), &bare.logits(x))
+                    });
+                }
+            });
+        };
+        ask();
+        for victim in [0, 1, 0] {
+            servers[victim].kill();
+            (0..3).for_each(|_| ask());
+            servers[victim].restart();
+        }
+        servers.iter().for_each(|server| server.kill());
+        assert_error(service.call(batch(1, 0, &flex()).0), &["ws://"]);
+    });
+}
+
+#[test]
+fn a_worker_that_is_taken_out_leaves_the_state_of_frozen_layers_behind() {
+    with_deadline(|| {
+        let ((servers, devices), folder) = (cluster(3), tempfile::tempdir().unwrap());
+        let (mut first, path) = (trainer(&devices, false), folder.path().join("run"));
+        step(&mut first, |_| ()).unwrap();
+        let thawed = Mlp::clone(first.model());
+        **first.model_mut() = thawed.clone().no_grad();
+        first
+            .model_mut()
+            .set_devices(devices[..2].to_vec())
+            .unwrap();
+        servers[2].kill();
+        first.save(&path).unwrap();
+
+        let mut second = trainer(&[flex()], false);
+        second.load(&path).unwrap();
+        step(&mut second, |_| ()).unwrap();
+        assert_as_without_faults(&second);
     });
 }

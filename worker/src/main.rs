@@ -6,6 +6,7 @@
 //! WebSocket is not encrypted: weights, data and the token cross the network in the clear.
 
 mod clients;
+mod token;
 
 use std::error::Error;
 use std::io::IsTerminal;
@@ -25,18 +26,17 @@ use tracing_subscriber::EnvFilter;
 
 use self::clients::Clients;
 
-const TOKEN: &str = "BURN_REMOTE_TOKEN";
-
 /// What a trainer puts after its token to knock, before it opens its first session.
 const KNOCK: &[u8] = b"\0knock";
 
-/// Serves this machine's devices. Clients must send the token in BURN_REMOTE_TOKEN, if it is set.
+/// Serves this machine's devices. Clients must send the token in BURN_REMOTE_TOKEN. If that is not set, it listens on
+/// loopback alone, for programs of the same user, who share a token in ~/.burn-data-parallel-token.
 ///
 /// It logs connections and faults to standard error, as far as RUST_LOG says, and ends on SIGTERM.
 #[derive(Parser)]
 #[command(version)]
 pub(crate) struct Args {
-    /// The address to listen on. Any but loopback needs a token; port 0 picks a free one
+    /// The address to listen on. Any but loopback needs BURN_REMOTE_TOKEN; port 0 picks a free one
     #[arg(long, default_value = "127.0.0.1:3000")]
     listen: SocketAddr,
 
@@ -45,28 +45,12 @@ pub(crate) struct Args {
     devices: Option<String>,
 }
 
-/// Whoever can connect can run any computation here, so only loopback may go without a token.
-fn authorizer(
-    address: SocketAddr,
-    token: Option<String>,
-) -> Result<Option<TokenAuthorizer>, String> {
-    match token {
-        Some(token) => TokenAuthorizer::new(token)
-            .map(Some)
-            .map_err(|_| format!("{TOKEN} is empty; give it a long random value, or unset it")),
-        None if address.ip().is_loopback() => Ok(None),
-        None => Err(format!(
-            "{address} can be reached from other machines; set {TOKEN} here and on the client"
-        )),
-    }
-}
-
 fn is_knock(credential: &Credential) -> bool {
     credential.as_bytes().ends_with(KNOCK)
 }
 
 /// A client opens further sessions for transfers, with a zero byte and a number after its token.
-fn admit(token: Option<&TokenAuthorizer>, request: AuthorizationRequest<'_>) -> Result<(), String> {
+fn admit(token: &TokenAuthorizer, request: AuthorizationRequest<'_>) -> Result<(), String> {
     let mut parts = request.credential.as_bytes().splitn(2, |byte| *byte == 0);
     let credential = &Credential::from(parts.next().unwrap_or_default());
     let AuthorizationRequest {
@@ -74,11 +58,9 @@ fn admit(token: Option<&TokenAuthorizer>, request: AuthorizationRequest<'_>) -> 
         device_index,
         ..
     } = request;
-    token.map_or(Ok(()), |token| {
-        token.authorize(AuthorizationRequest {
-            credential,
-            ..request
-        })
+    token.authorize(AuthorizationRequest {
+        credential,
+        ..request
     })?;
     let purpose = parts.next().map_or("", |_| ", for transfers");
     if !is_knock(request.credential) {
@@ -90,14 +72,14 @@ fn admit(token: Option<&TokenAuthorizer>, request: AuthorizationRequest<'_>) -> 
 /// The authorizer of one server. It asks for the next server through `renew`, and holds the knock
 /// until `serve` has taken that message and dropped it.
 fn gate(
-    token: Option<TokenAuthorizer>,
+    token: TokenAuthorizer,
     port: u16,
     renew: UnboundedSender<SyncSender<()>>,
 ) -> impl PeerAuthorizer {
     let clients = Clients::default();
     move |request: AuthorizationRequest<'_>| {
         let (client, is_knock) = (request.client, is_knock(request.credential));
-        admit(token.as_ref(), request)?;
+        admit(&token, request)?;
         if is_knock && clients.have_all_left(port) {
             let (message, dropped) = sync_channel(0);
             drop(renew.send(message));
@@ -112,7 +94,7 @@ fn gate(
 /// Runs one server after another on `listener`; `clients` says why.
 async fn serve(
     devices: Vec<Device>,
-    token: Option<TokenAuthorizer>,
+    token: TokenAuthorizer,
     listener: TcpListener,
 ) -> Result<(), Box<dyn Error>> {
     let port = listener.local_addr()?.port();
@@ -120,10 +102,29 @@ async fn serve(
         let (renew, mut renewals) = unbounded_channel();
         let server =
             RemoteServer::new(devices.clone()).with_authorizer(gate(token.clone(), port, renew));
+        let transport = WebSocketTransport::from_listener(listener.try_clone()?);
+        let runtime = Detached(Some(tokio::runtime::Runtime::new()?));
+        let served = runtime
+            .0
+            .as_ref()
+            .expect("it is new")
+            .spawn(async move { server.serve_async(transport).await });
         tokio::select! {
-            served = server.serve_async(WebSocketTransport::from_listener(listener.try_clone()?)) => return Ok(served?),
-            _message = renewals.recv() => {}
+            served = served => return Ok(served??),
+            _message = renewals.recv() => drop(runtime),
         }
+    }
+}
+
+/// The runtime of one server. burn never ends the tasks that hold its channels to other workers, so they go with this.
+struct Detached(Option<tokio::runtime::Runtime>);
+
+impl Drop for Detached {
+    fn drop(&mut self) {
+        self.0
+            .take()
+            .into_iter()
+            .for_each(tokio::runtime::Runtime::shutdown_background);
     }
 }
 
@@ -142,7 +143,11 @@ async fn stop_signal() -> std::io::Result<()> {
 }
 
 pub(crate) fn run(args: &Args) -> Result<(), Box<dyn Error>> {
-    let authorizer = authorizer(args.listen, std::env::var(TOKEN).ok())?;
+    let authorizer = token::authorizer(
+        args.listen,
+        std::env::var(token::VARIABLE).ok(),
+        std::env::home_dir().as_deref(),
+    )?;
     let devices = match &args.devices {
         Some(list) => parse_devices(list)?,
         None => {
@@ -163,12 +168,15 @@ pub(crate) fn run(args: &Args) -> Result<(), Box<dyn Error>> {
         .with_writer(std::io::stderr);
     let _ = log.with_ansi(std::io::stderr().is_terminal()).try_init();
 
-    tokio::runtime::Runtime::new()?.block_on(async {
-        tokio::select! {
-        served = serve(devices, authorizer, listener) => served,
-        stopped = stop_signal() => Ok(stopped?),
-        }
-    })?;
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(async {
+            tokio::select! {
+            served = serve(devices, authorizer, listener) => served,
+            stopped = stop_signal() => Ok(stopped?),
+            }
+        })?;
     tracing::info!(target: "worker", "stopped");
     Ok(())
 }
@@ -179,21 +187,8 @@ fn main() -> ExitCode {
 }
 
 #[test]
-fn only_loopback_goes_without_a_token() {
-    let check = |address: &str, token: Option<&str>| {
-        let authorizer = authorizer(address.parse().unwrap(), token.map(str::to_owned));
-        authorizer.map(|authorizer| authorizer.is_some())
-    };
-    assert!(Args::parse_from(["worker"]).listen.ip().is_loopback());
-    assert_eq!(check("127.0.0.1:1", None), Ok(false));
-    assert_eq!(check("[::1]:1", Some("secret")), Ok(true));
-    assert_eq!(check("0.0.0.0:1", Some("secret")), Ok(true));
-    assert!(check("0.0.0.0:1", None).unwrap_err().contains(TOKEN));
-    assert!(check("[::]:1", Some("")).unwrap_err().contains("empty"));
-}
-
-#[test]
 fn a_session_for_transfers_needs_the_token_too() {
+    assert!(Args::parse_from(["worker"]).listen.ip().is_loopback());
     let token = TokenAuthorizer::new("secret").unwrap();
     let is_let_in = |credential: &str| {
         let request = AuthorizationRequest {
@@ -201,7 +196,7 @@ fn a_session_for_transfers_needs_the_token_too() {
             device_index: 0,
             credential: &credential.into(),
         };
-        admit(Some(&token), request).is_ok()
+        admit(&token, request).is_ok()
     };
     assert!(is_let_in("secret") && is_let_in("secret\x007"));
     assert!(

@@ -1,8 +1,9 @@
 //! Finding the size of a batch.
 
 use std::fmt::Display;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
 
 use super::Scatter;
 use crate::batch::{FieldPath, KeptShard};
@@ -33,6 +34,8 @@ pub struct Measure {
     pub(crate) is_opaque: bool,
     /// A checksum of its tensors' shapes but for their rows, if all its rows are in tensors that are split.
     pub(crate) form: Option<u32>,
+    /// A hash of all that must be the same for two values to be joined. `None` if it has more than rows.
+    pub(crate) signature: Option<u64>,
     /// Whether any tensor is tracked by autodiff.
     pub(crate) is_tracked: bool,
     /// The devices that its tensors are on.
@@ -56,6 +59,7 @@ impl Measure {
             has_modules: false,
             is_opaque: false,
             form: Some(0),
+            signature: Some(0),
             is_tracked: false,
             devices: Vec::new(),
             kept: None,
@@ -118,6 +122,7 @@ impl Measure {
     /// Measures a part that is split by itself.
     pub(crate) fn apart(&mut self, value: &impl Scatter) -> Result<(), Error> {
         let outer = self.first.take();
+        self.signature = None;
         value.measure(self)?;
         match std::mem::replace(&mut self.first, outer) {
             Some((rows, _)) if !self.is_whole => {
@@ -176,7 +181,7 @@ impl Measure {
 
     /// Declares that the batch must be split into these shards.
     pub(crate) fn keep_to(&mut self, shards: &[KeptShard]) -> Result<(), Error> {
-        (self.is_opaque, self.form) = (true, None);
+        (self.is_opaque, self.form, self.signature) = (true, None, None);
         match &self.kept {
             None => self.kept = Some((shards.to_vec(), self.path.clone())),
             Some((first, path)) if first != shards => {
@@ -203,6 +208,16 @@ impl Measure {
             path: path.text(),
             reason: reason.into(),
         }
+    }
+
+    /// Adds a tensor's place, its type and its `others` dimensions to the signature. Those of a sample may differ.
+    pub(super) fn sign(&mut self, dtype: DType, others: impl Iterator<Item = (usize, usize)>) {
+        let mut hasher = DefaultHasher::new();
+        (&self.path, dtype).hash(&mut hasher);
+        others.for_each(|dim| dim.hash(&mut hasher));
+        let own = if self.is_whole { 0 } else { hasher.finish() };
+        // A sum, since a hash map has another order each time.
+        self.signature = self.signature.map(|sum| sum.wrapping_add(own));
     }
 
     pub(super) fn note_device(&mut self, device: Device) {

@@ -19,6 +19,7 @@ use crate::weights::{Leaves, Placement, Templates};
 impl<T: Module + 'static> Scatter for Shared<T> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
         let layout = Layout::of(&self.0);
+        batch.signature = None;
         batch.shard_statistics |= layout.has_shard_statistics() && layout.flag_on;
         if let Some(layer) = layout.training_norm(&self.0) {
             batch

@@ -225,7 +225,7 @@ impl<'a> Split<'a> {
                 weight,
                 device: piece.device.clone(),
                 endpoint: piece.endpoint.clone(),
-                replica: piece.replica,
+                replica: piece.replica.clone(),
                 graph: self.graph.clone(),
             })
         };

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::worker::Worker;
+use crate::devices::Endpoint;
 use crate::transport::Watchdog;
 
 #[derive(Debug)]
@@ -29,6 +31,10 @@ impl Calls {
 }
 
 impl Watchdog for Calls {
+    fn add(self: Arc<Self>, main: &Endpoint) {
+        Worker::of(&main.device).inspect(|worker| worker.watched.add_calls(&self));
+    }
+
     fn begin_call(&self) -> Arc<Instant> {
         let (mut starts, start) = (self.starts.lock(), Arc::new(Instant::now()));
         starts.retain(|start| start.strong_count() > 0);

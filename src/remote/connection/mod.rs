@@ -5,6 +5,7 @@ mod calls;
 mod hang_up;
 mod idle_thread;
 mod pulse;
+mod token;
 mod watchdog;
 mod worker;
 
@@ -41,8 +42,7 @@ impl Connector for WebSocket {
 
     fn watch(&self, workers: &[&Endpoint], timeout: Duration) -> Option<Arc<dyn Watchdog>> {
         let calls = Calls::new(timeout);
-        let workers = workers.iter().filter_map(|main| Worker::of(&main.device));
-        workers.for_each(|worker| worker.watched.add_calls(&calls));
+        workers.iter().for_each(|worker| calls.clone().add(worker));
         Some(calls)
     }
 

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use super::calls::Calls;
 use super::hang_up::hang_up;
 use super::pulse::{Lifeline, Pulse, ping, resolve};
+use super::worker::answers;
 use crate::compat::Address;
 use crate::error::{FaultKind, catch};
 use crate::transport::DEFAULT_TIMEOUT;
@@ -25,6 +26,10 @@ const TICK: Duration = Duration::from_millis(250);
 
 /// How long after the timeout it acts, so that a wait with a deadline has ended first.
 const GRACE: Duration = Duration::from_secs(1);
+
+/// burn drops a connection whose keep-alive probes have gone unanswered for 15 s or more. Looks this far apart see that coming.
+const BETWEEN_IDLE_LOOKS: Duration = Duration::from_secs(3);
+const LONG_SILENCE: Duration = Duration::from_secs(8);
 
 /// What is watched of one worker.
 pub(super) struct Watched {
@@ -38,6 +43,8 @@ pub(super) struct Watched {
     /// When the write that is under way began.
     writing: Mutex<Option<Instant>>,
     was_hung_up: AtomicBool,
+    /// Whether it has had a long silence since its sessions last answered.
+    was_cut_off: AtomicBool,
 }
 
 impl Watched {
@@ -49,6 +56,7 @@ impl Watched {
             users: Mutex::new((Vec::new(), DEFAULT_TIMEOUT)),
             writing: Mutex::default(),
             was_hung_up: AtomicBool::new(false),
+            was_cut_off: AtomicBool::new(false),
         })
     }
 
@@ -79,6 +87,12 @@ impl Watched {
             let message = format!("it did not answer within {timeout:?}, so it was disconnected");
             return Some((FaultKind::Lost, message));
         }
+        if self.was_cut_off.load(Relaxed) {
+            return Some((
+                FaultKind::Lost,
+                "it was cut off for so long that its connection has closed".to_owned(),
+            ));
+        }
         let message = "an operation panicked there, which closed its session".to_owned();
         (self.lifeline.holds()).then_some((FaultKind::Panicked, message))
     }
@@ -98,7 +112,7 @@ fn write_now_and_then(worker: &Watched) {
 fn watch(worker: &Watched, address: &Address) {
     let peers = resolve(address);
     worker.lifeline.attach(&peers, GRACE);
-    let mut silent_since = None;
+    let (mut silent_since, mut looked) = (None, Instant::now());
     while !worker.is_replaced.load(Relaxed) {
         thread::sleep(TICK);
         let (users, timeout) = worker.users.lock().clone();
@@ -108,16 +122,27 @@ fn watch(worker: &Watched, address: &Address) {
         let write = worker.writing.lock().map(|since| since.elapsed());
         let waits = Vec::from_iter(calls);
         let mut lengths = waits.iter().map(|(length, _)| *length).chain(write);
-        if silent_since.is_none() && !lengths.any(|length| length > TICK) {
+        if silent_since.is_none()
+            && looked.elapsed() < BETWEEN_IDLE_LOOKS
+            && !lengths.any(|length| length > TICK)
+        {
             continue;
         }
 
-        let start = Instant::now();
+        looked = Instant::now();
         if ping(&peers, GRACE / 2) != Pulse::Silent {
             silent_since = None;
+            let devices = || worker.devices.lock().clone();
+            if worker.was_cut_off.load(Relaxed)
+                && waits.is_empty()
+                && devices().iter().all(|device| answers(device) == Ok(true))
+            {
+                worker.was_cut_off.store(false, Relaxed);
+            }
             continue;
         }
-        let silence = silent_since.get_or_insert(start).elapsed();
+        let silence = silent_since.get_or_insert(looked).elapsed();
+        worker.was_cut_off.fetch_or(silence > LONG_SILENCE, Relaxed);
         let is_due = |timeout: Duration| silence > timeout;
         let is_overdue = |&(length, timeout): &(Duration, Duration)| {
             is_due(timeout) && length > timeout.saturating_add(GRACE)

@@ -13,12 +13,12 @@ use parking_lot::Mutex;
 
 use super::idle_thread::{quieten, release_socket};
 use super::pulse;
+use super::token::{VARIABLE, token_for};
 use super::watchdog::Watched;
 use crate::compat::Address;
 use crate::error::{FaultKind, catch};
 use crate::transport::deadline;
 
-const TOKEN: &str = "BURN_REMOTE_TOKEN";
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
 
 const KNOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -40,8 +40,8 @@ pub(crate) struct Worker {
 impl Worker {
     fn new(address: Address, is_listed: bool) -> Arc<Self> {
         Arc::new(Self {
+            token: token_for(&address),
             address,
-            token: std::env::var(TOKEN).ok(),
             is_listed,
             watched: Watched::new(),
         })
@@ -66,7 +66,7 @@ impl Worker {
     /// The devices of the worker at `address`. They are the same as last time, unless one of those has
     /// lost its session.
     pub(crate) fn connect(address: &Address) -> Result<Vec<Device>, String> {
-        let token = std::env::var(TOKEN).ok();
+        let token = token_for(address);
         let is_current = |worker: &Self| {
             (&worker.address.authority, &worker.token) == (&address.authority, &token)
                 && worker.is_listed
@@ -78,7 +78,7 @@ impl Worker {
             worker.replace(&known);
             return Self::connect(address);
         }
-        let cure = format!("check that the worker runs there, and that {TOKEN} holds its token");
+        let cure = format!("check that the worker runs there, and that {VARIABLE} holds its token");
         if known.is_empty() {
             worker.knock();
         }
@@ -167,7 +167,7 @@ impl Worker {
 }
 
 /// Whether the session answers soon. It is an error if it has closed.
-fn answers(device: &Device) -> Result<bool, String> {
+pub(super) fn answers(device: &Device) -> Result<bool, String> {
     let read = || Tensor::<1>::zeros([1], device).into_data_async();
     match catch(|| deadline::wait(read(), ANSWER_PATIENCE))? {
         Some(Err(error)) => Err(error.to_string()),

@@ -82,6 +82,7 @@ impl Fake {
     pub(crate) fn drivers(self: &Arc<Self>) -> Drivers {
         Drivers {
             devices: self.clone(),
+            residents: Default::default(),
             network: Some(Sessions::new(self.clone())),
         }
     }

@@ -19,6 +19,9 @@ use crate::wrapper::{DataParallel, DataParallelConfig};
 /// Every step is checked up to this one, and then those whose number is a power of two.
 const FIRST_STEPS: u64 = 4;
 
+/// Two runs that draw random numbers agree by chance now and then, and so many do not.
+const REPEATS: usize = 5;
+
 const CURE: &str = "under `Learner` the loss must be a mean over the rows, or over what the batch declares \
     with `#[scatter(weight = …)]`: for padding the number of real tokens, and for class weights the sum of \
     the targets' weights; train any other loss with a `Trainer` or `par_backward`";
@@ -87,7 +90,7 @@ impl<M: Module> DataParallel<M> {
             &self.mesh().transport,
         );
         let mut copies = duplicate(batch, &home, transport)?;
-        for _ in 0..2 {
+        for _ in 0..=REPEATS {
             let more = duplicate(copies.remove(0), &home, transport)?;
             copies.extend(more);
         }
@@ -113,11 +116,16 @@ impl<M: Module> DataParallel<M> {
             })
         };
         let oracle = whole()?;
-        match split.loss_difference(&oracle) {
-            Some(_) if whole()?.loss_difference(&oracle).is_some() => Err(Error::config(
-                "it draws random numbers in validation mode too",
-            )),
-            difference => Ok(difference),
+        let Some(difference) = split.loss_difference(&oracle) else {
+            return Ok(None);
+        };
+        for _ in 0..REPEATS {
+            if whole()?.loss_difference(&oracle).is_some() {
+                return Err(Error::config(
+                    "it draws random numbers in validation mode too",
+                ));
+            }
         }
+        Ok(Some(difference))
     }
 }

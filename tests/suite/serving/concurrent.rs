@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use burn::nn::BatchNorm;
-use burn_data_parallel::{DataParallelConfig, Reduce, Rows, all_reduce};
+use burn_data_parallel::{DataParallelConfig, Kept, Reduce, Rows, all_reduce};
 
 use super::*;
 
@@ -187,4 +187,49 @@ fn a_request_sends_nothing_to_the_devices_that_it_does_not_use() {
         model.take_report().unwrap().traffic.len()
     };
     assert_eq!([transfers(1), transfers(2)], [0, 2]);
+}
+
+#[test]
+fn sessions_that_are_opened_in_turn_are_spread_over_the_replicas() {
+    let model = doubler(4);
+    let open = |_| {
+        model
+            .par_run(rows(&[1.]), |_, _| (Rows(vec![replica()]), Kept::new(())))
+            .unwrap()
+    };
+    let sessions = Vec::from_iter((0..16).map(open));
+    let on = |index| {
+        sessions
+            .iter()
+            .filter(|(name, _)| name[0] == format!("replica-{index}"))
+            .count()
+    };
+    assert_eq!([0, 1, 2, 3].map(on), [4; 4]);
+}
+
+#[test]
+fn a_small_call_passes_a_large_one_that_waits_and_does_not_starve_it() {
+    with_deadline(|| {
+        let (model, (gate, arrivals, latch)) = (doubler(4), Gate::new());
+        let is_done = AtomicBool::new(false);
+        let small = || assert_values(&model.forward(rows(&[3.])), &[6.]);
+        thread::scope(|scope| {
+            scope.spawn(|| model.par_run(rows(&[1.]), |_, _| gate.pass()).unwrap());
+            arrivals.recv().unwrap();
+            scope.spawn(|| {
+                assert_values(&model.forward(rows(&[1.; 4])), &[2.; 4]);
+                is_done.store(true, Relaxed);
+            });
+            thread::sleep(std::time::Duration::from_millis(100));
+            (0..3).for_each(|_| small());
+            for _ in 0..8 {
+                scope.spawn(|| {
+                    while !is_done.load(Relaxed) {
+                        small();
+                    }
+                });
+            }
+            drop(latch);
+        });
+    });
 }

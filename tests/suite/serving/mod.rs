@@ -2,6 +2,7 @@
 
 mod concurrent;
 mod kept;
+mod service;
 #[cfg(target_os = "linux")]
 mod soak;
 mod stream;

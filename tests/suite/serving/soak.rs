@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use burn::module::RunningState;
 use burn::nn::{BatchNorm, BatchNormConfig};
-use burn_data_parallel::{Error, Kept, Reduce, all_reduce};
+use burn_data_parallel::{Error, Kept, Reduce, Service, ServiceConfig, all_reduce};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -73,6 +73,20 @@ fn request(model: &DataParallel<Net>, version: f32, random: &mut StdRng) -> Resu
     Ok(())
 }
 
+/// Asks the service, whose version may change at any time, but not within an answer. One request in 20 is bad.
+fn ask(service: &Service<Tensor<2>, Tensor<2>>, random: &mut StdRng) {
+    let value = f32::from(random.random::<u8>());
+    match random.random_range(0..20) {
+        0 => drop(assert_error(service.call(rows(&[-1.0])), &[BAD])),
+        1 => drop(service.submit(rows(&[value]))),
+        _ => {
+            let y = service.call(rows(&[0.0, value])).unwrap();
+            let version = y.clone().min().into_scalar::<f32>();
+            assert_close(&y, &rows(&[version, version * (value + 1.0)]));
+        }
+    }
+}
+
 #[test]
 #[ignore = "it takes minutes"]
 fn mixed_requests_are_right_and_memory_stays_flat() {
@@ -82,19 +96,27 @@ fn mixed_requests_are_right_and_memory_stays_flat() {
             report(panic);
         }
     }));
-    let served = RwLock::new(Arc::new((wrap(Net::new(1.0), 4), 1.0)));
+    let model = wrap(Net::new(1.0), 4);
+    let checked = |net: &Net, x: Tensor<2>| {
+        assert!(x.clone().min().into_scalar::<f32>() >= 0.0, "{BAD}");
+        net.forward(x)
+    };
+    let service = ServiceConfig::new().init(model.valid(), checked).unwrap();
+    let served = RwLock::new(Arc::new((model, 1.0)));
     let (count, memory) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
     let client = |seed| {
         let mut random = StdRng::seed_from_u64(seed);
         while let number @ ..REQUESTS = count.fetch_add(1, Relaxed) {
             let current = served.read().unwrap().clone();
             request(&current.0, current.1, &mut random).unwrap();
+            ask(&service, &mut random);
             if number % 100 == 0 {
                 let version = f32::from(random.random_range(2..50_u8));
                 let next = current
                     .0
                     .clone()
                     .load_record(Net::new(version).into_record());
+                service.swap(next.valid()).unwrap();
                 *served.write().unwrap() = Arc::new((next, version));
             }
             if number % (REQUESTS / 10) == REQUESTS / 20 {
@@ -105,6 +127,8 @@ fn mixed_requests_are_right_and_memory_stays_flat() {
     std::thread::scope(|scope| (0..64).for_each(|seed| drop(scope.spawn(move || client(seed)))));
 
     let memory = memory.into_inner().unwrap();
-    println!("{REQUESTS} requests were right; resident kB along the way: {memory:?}");
+    println!(
+        "{REQUESTS} calls and as many requests to a service were right; resident kB along the way: {memory:?}"
+    );
     assert!(memory[9] as f64 <= 1.1 * memory[2] as f64);
 }

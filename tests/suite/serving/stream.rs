@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use burn_data_parallel::{DataParallelConfig, Error, Kept, Measure, Rows, Scatter, Split};
+use burn_data_parallel::{DataParallelConfig, Error, Kept, Rows};
 
 use super::*;
 
@@ -33,36 +33,6 @@ fn every_replica_works_at_once() {
             Vec::from_iter(stream.flat_map(|y| values(&y.unwrap()))),
             [2., 4., 6.]
         );
-    });
-}
-
-/// A batch that says when it is sent to its replica.
-struct Announced(Sender<()>);
-
-impl Scatter for Announced {
-    fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
-        batch.rows(1)
-    }
-
-    fn scatter(self, _: &mut Split<'_>) -> Result<Vec<Self>, Error> {
-        self.0.send(()).unwrap();
-        Ok(vec![self])
-    }
-}
-
-#[test]
-fn the_next_input_moves_while_a_replica_computes() {
-    with_deadline(|| {
-        let (announce, sent) = channel();
-        let (batches, sent) = (
-            [(); 2].map(|()| Announced(announce.clone())),
-            Mutex::new(Some(sent)),
-        );
-        let stream = doubler(1).par_stream(batches, move |_, _| {
-            let sent = sent.lock().unwrap().take();
-            sent.inspect(|sent| assert_eq!(sent.iter().take(2).count(), 2));
-        });
-        assert_eq!(stream.filter(Result::is_ok).count(), 2);
     });
 }
 

@@ -36,13 +36,8 @@ pub(crate) fn join_processes<O: Gather>(
         return Ok(output);
     }
     let shard = |(rows, weight)| Shard {
-        value: (),
-        rows,
         weight,
-        device: home.device.clone(),
-        endpoint: home.clone(),
-        replica: None,
-        graph: Default::default(),
+        ..Shard::at(home, (), rows)
     };
     let shards = group
         .all_gather("its output", (rows, weight))?

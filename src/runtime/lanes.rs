@@ -1,0 +1,70 @@
+//! Threads that make one call after another, for a stream or a service.
+//!
+//! Handing a job to a replica's thread and waking the caller again costs as much as a small batch. So the lane of a CPU
+//! replica has as many threads as that, and does its job itself while it holds its lock.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use super::threads::{ReplicaThreads, as_replica, start_pool};
+use crate::compat::Kind;
+use crate::error::Error;
+
+thread_local! {
+    /// Set in a lane: the replica whose work it can do, if any, by the id of its threads and its index.
+    static LANE: Cell<Option<Option<(u64, usize)>>> = const { Cell::new(None) };
+}
+
+/// Whether this thread can wait without holding up a rayon pool that others need.
+pub(super) fn may_block() -> bool {
+    rayon::current_thread_index().is_none() || LANE.get().is_some()
+}
+
+pub(super) fn own_replica(threads: &ReplicaThreads) -> Option<usize> {
+    let (id, index) = LANE.get()??;
+    (id == threads.id).then_some(index)
+}
+
+impl ReplicaThreads {
+    /// The replica of each lane: one for each of `replicas` that is a CPU, and `per_device` for each other.
+    pub(crate) fn plan_lanes(&self, replicas: &[usize], per_device: usize) -> Vec<usize> {
+        let count = |replica: usize| {
+            if self.endpoints[replica].kind == Kind::Cpu {
+                1
+            } else {
+                per_device
+            }
+        };
+        replicas
+            .iter()
+            .flat_map(|&replica| vec![replica; count(replica)])
+            .collect()
+    }
+
+    /// Runs `work` once on each of `lanes`. Their threads, which are added to `handles`, end when it returns.
+    pub(crate) fn start_lanes(
+        &self,
+        lanes: &[usize],
+        handles: &mut Vec<JoinHandle<()>>,
+        work: impl Fn() + Send + Sync + 'static,
+    ) -> Result<(), Error> {
+        let work = Arc::new(work);
+        for &replica in lanes {
+            let own = (self.endpoints[replica].kind == Kind::Cpu).then_some((self.id, replica));
+            let (name, threads) = match own {
+                Some(_) => (
+                    format!("replica-{replica}"),
+                    self.pools[replica].current_num_threads(),
+                ),
+                None => (format!("lane-{replica}"), 1),
+            };
+            let work = work.clone();
+            start_pool(&name, threads, handles)?.spawn(move || {
+                LANE.set(Some(own));
+                as_replica(false, || work());
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,107 @@
+//! The requests that wait, and which of them make the next batch.
+
+use std::collections::VecDeque;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::reply::Reply;
+use crate::error::Error;
+use crate::wrapper::Origin;
+
+pub(super) struct Request<I, O> {
+    pub(super) input: I,
+    pub(super) rows: usize,
+    /// Requests can be joined if this is the same. `None` for one that runs alone.
+    pub(super) signature: Option<u64>,
+    /// Whether it can run only on the replicas that it names.
+    pub(super) is_kept: bool,
+    pub(super) origin: Origin,
+    pub(super) reply: Reply<O>,
+}
+
+pub(super) struct Queue<I, O> {
+    state: Mutex<State<I, O>>,
+    arrived: Condvar,
+    pub(super) max_batch: usize,
+    max_queue: usize,
+}
+
+struct State<I, O> {
+    waiting: VecDeque<Request<I, O>>,
+    idle_lanes: usize,
+    is_closed: bool,
+}
+
+impl<I, O> Queue<I, O> {
+    pub(super) fn new(max_batch: usize, max_queue: usize) -> Self {
+        let state = State {
+            waiting: VecDeque::new(),
+            idle_lanes: 0,
+            is_closed: false,
+        };
+        Self {
+            state: Mutex::new(state),
+            arrived: Condvar::new(),
+            max_batch,
+            max_queue,
+        }
+    }
+
+    pub(super) fn push(&self, request: Request<I, O>) {
+        let mut state = self.state.lock();
+        if state.waiting.len() >= self.max_queue {
+            state.waiting.retain(|request| request.reply.is_wanted());
+        }
+        if state.waiting.len() >= self.max_queue {
+            drop(state);
+            return request.reply.send(Err(Error::Overloaded {
+                limit: self.max_queue,
+            }));
+        }
+        state.waiting.push_back(request);
+        drop(state);
+        self.arrived.notify_one();
+    }
+
+    /// Waits for a request, and gives it with those that can join it now. `None` once all are answered and no more can come.
+    pub(super) fn next_batch(&self) -> Option<Vec<Request<I, O>>> {
+        let mut state = self.state.lock();
+        let first = loop {
+            match state.waiting.pop_front() {
+                Some(request) if request.reply.is_wanted() => break request,
+                Some(_) => {}
+                None if state.is_closed => return None,
+                None => {
+                    state.idle_lanes += 1;
+                    self.arrived.wait(&mut state);
+                    state.idle_lanes -= 1;
+                }
+            }
+        };
+        // Idle lanes have been woken for the others, and get their share.
+        let share = (state.waiting.len() + 1).div_ceil(state.idle_lanes + 1);
+        let (signature, mut rows, mut batch, mut place) =
+            (first.signature, first.rows, vec![first], 0);
+        while signature.is_some()
+            && batch.len() < share
+            && rows < self.max_batch
+            && let Some(other) = state.waiting.get(place)
+        {
+            if other.signature == signature
+                && rows + other.rows <= self.max_batch
+                && other.reply.is_wanted()
+            {
+                rows += other.rows;
+                batch.extend(state.waiting.remove(place));
+            } else {
+                place += 1;
+            }
+        }
+        Some(batch)
+    }
+
+    pub(super) fn close(&self) {
+        self.state.lock().is_closed = true;
+        self.arrived.notify_all();
+    }
+}

@@ -1,0 +1,63 @@
+//! The place where a request's answer arrives, for a thread or a task.
+
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::error::Error;
+
+type Answer<O> = Option<Result<O, Error>>;
+
+struct Slot<O> {
+    state: Mutex<(Answer<O>, Option<Waker>)>,
+    filled: Condvar,
+}
+
+/// The client's end.
+pub(super) struct Pending<O>(Arc<Slot<O>>);
+
+/// The service's end.
+pub(super) struct Reply<O>(Weak<Slot<O>>);
+
+pub(super) fn channel<O>() -> (Reply<O>, Pending<O>) {
+    let slot = Arc::new(Slot {
+        state: Mutex::new((None, None)),
+        filled: Condvar::new(),
+    });
+    (Reply(Arc::downgrade(&slot)), Pending(slot))
+}
+
+impl<O> Reply<O> {
+    pub(super) fn is_wanted(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub(super) fn send(self, answer: Result<O, Error>) {
+        let Some(slot) = self.0.upgrade() else { return };
+        let (_, waker) = std::mem::replace(&mut *slot.state.lock(), (Some(answer), None));
+        slot.filled.notify_one();
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl<O> Pending<O> {
+    pub(super) fn wait(self) -> Result<O, Error> {
+        let mut state = self.0.state.lock();
+        self.0
+            .filled
+            .wait_while(&mut state, |(answer, _)| answer.is_none());
+        state.0.take().expect("it has come")
+    }
+}
+
+impl<O> Future for Pending<O> {
+    type Output = Result<O, Error>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut state = self.0.state.lock();
+        state.1 = Some(context.waker().clone());
+        state.0.take().map_or(Poll::Pending, Poll::Ready)
+    }
+}

@@ -1,0 +1,113 @@
+//! Answering one batch of requests.
+
+use burn::module::Module;
+
+use super::queue::Request;
+use crate::batch::{Gather, Scatter, join_requests, split_answers};
+use crate::engine::Spread;
+use crate::error::{Error, FaultKind};
+use crate::wrapper::DataParallel;
+
+/// One set of weights, and what is run on it.
+pub(super) struct Runner<'a, M, F> {
+    pub(super) model: &'a DataParallel<M>,
+    pub(super) f: &'a F,
+    pub(super) max_batch: usize,
+}
+
+impl<M: Module, F> Runner<'_, M, F> {
+    /// Answers each request once. If the batch fails, its halves are run, until those at fault are alone.
+    pub(super) fn answer<I: Scatter + Gather + Clone, O: Gather + Scatter>(
+        &self,
+        mut batch: Vec<Request<I, O>>,
+    ) where
+        F: Fn(&M, I) -> O + Sync,
+    {
+        // Each loss takes a replica out, so one try for each is enough.
+        let tries = if batch[0].is_kept {
+            1
+        } else {
+            self.model.replica_devices().len() + 1
+        };
+        let mut result = self.run(&batch);
+        for _ in 1..tries {
+            if !result.as_ref().is_err_and(is_loss) || !self.model.has_usable_replica() {
+                break;
+            }
+            result = self.run(&batch);
+        }
+        match result {
+            Ok(outputs) => batch
+                .into_iter()
+                .zip(outputs)
+                .for_each(|(request, output)| request.reply.send(Ok(output))),
+            Err(Error::Device {
+                device,
+                name,
+                kind: kind @ FaultKind::Lost,
+                message,
+            }) => {
+                let error = || Error::Device {
+                    device: device.clone(),
+                    name: name.clone(),
+                    kind,
+                    message: message.clone(),
+                };
+                batch
+                    .into_iter()
+                    .for_each(|request| request.reply.send(Err(error())));
+            }
+            Err(error) if batch.len() == 1 => batch.remove(0).reply.send(Err(error)),
+            Err(_) => {
+                let second = batch.split_off(batch.len() / 2);
+                self.answer(batch);
+                self.answer(second);
+            }
+        }
+    }
+
+    fn run<I: Scatter + Gather + Clone, O: Gather + Scatter>(
+        &self,
+        batch: &[Request<I, O>],
+    ) -> Result<Vec<O>, Error>
+    where
+        F: Fn(&M, I) -> O + Sync,
+    {
+        let (model, transport) = (self.model, &self.model.mesh().transport);
+        model.after(batch.iter().map(|request| &request.origin), |home| {
+            if let [only] = batch {
+                let spread = if only.rows > self.max_batch {
+                    Spread::Split
+                } else {
+                    Spread::Whole
+                };
+                return Ok(vec![
+                    model.run_spread((only.input.clone(), spread), self.f)?,
+                ]);
+            }
+            let inputs = batch
+                .iter()
+                .map(|request| (request.input.clone(), request.rows));
+            let output = model.run_spread(
+                (join_requests(inputs, home, transport)?, Spread::Whole),
+                self.f,
+            )?;
+            split_answers(
+                output,
+                batch.iter().map(|request| request.rows),
+                home,
+                transport,
+            )
+        })
+    }
+}
+
+fn is_loss(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::Device {
+            kind: FaultKind::Lost,
+            ..
+        }
+    )
+}

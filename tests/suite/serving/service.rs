@@ -1,0 +1,181 @@
+//! Requests that are joined into batches.
+
+use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Poll, Waker};
+
+use burn_data_parallel::{Error, Gather, Rows, Scatter, Service, ServiceConfig};
+
+use super::*;
+
+type Doubling = Service<Tensor<2>, Tensor<2>>;
+
+fn wait<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap()
+        .block_on(future)
+}
+
+/// A service on one replica that is busy until the latch is dropped, and the shapes of the batches after that.
+/// A negative number makes it panic.
+fn busy(config: ServiceConfig) -> (Doubling, Sender<()>, Receiver<[usize; 2]>) {
+    let ((gate, arrivals, latch), (ran, shapes)) = (Gate::new(), channel());
+    let f = move |net: &Scale, x: Tensor<2>| {
+        gate.pass();
+        let _ = ran.send(x.dims());
+        assert!(
+            x.clone().min().into_scalar::<f32>() >= 0.0,
+            "a negative number"
+        );
+        net.forward(x)
+    };
+    let service = config.init(doubler(1), f).unwrap();
+    let first = service.submit(rows(&[0.0]));
+    arrivals.recv().unwrap();
+    drop(first);
+    (service, latch, shapes)
+}
+
+fn batches_after_the_first(service: Doubling, shapes: &Receiver<[usize; 2]>) -> Vec<[usize; 2]> {
+    drop(service);
+    shapes.iter().skip(1).collect()
+}
+
+#[test]
+fn waiting_requests_are_joined_by_shape_up_to_the_limit_and_each_gets_its_own_rows() {
+    with_deadline(|| {
+        let (service, latch, shapes) = busy(ServiceConfig::new().with_max_batch(4));
+        let wide = |value: f32| Tensor::<2>::full([1, 2], value, &flex());
+        let inputs = [
+            rows(&[1.]),
+            wide(2.),
+            rows(&[3., 4.]),
+            rows(&[5., 6.]),
+            wide(7.),
+            rows(&[8.]),
+            rows(&[9.; 5]),
+        ];
+        let answers = inputs.clone().map(|x| service.submit(x));
+        drop(latch);
+        for (answer, x) in answers.into_iter().zip(inputs) {
+            assert_close(&wait(answer).unwrap(), &(x * 2.0));
+        }
+        assert_eq!(
+            batches_after_the_first(service, &shapes),
+            [[4, 1], [2, 2], [2, 1], [5, 1]]
+        );
+    });
+}
+
+#[test]
+fn a_request_that_fails_does_so_alone() {
+    with_deadline(|| {
+        let (service, latch, _) = busy(ServiceConfig::new());
+        let values = [1., 2., -3., 4., 5., -6., 7.];
+        let answers = values.map(|value| service.submit(rows(&[value])));
+        drop(latch);
+        for (answer, value) in answers.into_iter().zip(values) {
+            match value < 0.0 {
+                true => drop(assert_error(wait(answer), &["a negative number"])),
+                false => assert_values(&wait(answer).unwrap(), &[2.0 * f64::from(value)]),
+            }
+        }
+    });
+}
+
+#[test]
+fn a_full_queue_refuses_at_once_and_a_dropped_request_makes_room_and_never_runs() {
+    with_deadline(|| {
+        let (service, latch, shapes) = busy(ServiceConfig::new().with_max_queue(2));
+        let [dropped, second] = [rows(&[1.; 7]), rows(&[2.])].map(|x| service.submit(x));
+        let refused =
+            pin!(service.submit(rows(&[3.]))).poll(&mut Context::from_waker(Waker::noop()));
+        assert!(matches!(
+            refused,
+            Poll::Ready(Err(Error::Overloaded { limit: 2, .. }))
+        ));
+        drop(dropped);
+        drop(service.submit(rows(&[4.; 11])));
+        let third = service.submit(rows(&[5.]));
+        // What is queued is answered without it.
+        drop((service, latch));
+        assert_values(&wait(second).unwrap(), &[4.]);
+        assert_values(&wait(third).unwrap(), &[10.]);
+        assert_eq!(Vec::from_iter(shapes.iter().skip(1)), [[2, 1]]);
+    });
+}
+
+#[derive(Clone, Scatter, Gather)]
+struct Question {
+    x: Tensor<2>,
+    names: Rows<String>,
+}
+
+#[test]
+fn clients_of_mixed_devices_get_their_own_fields_from_one_set_of_weights() {
+    with_deadline(|| {
+        let version = |value| {
+            DataParallel::new([(); 2].map(|()| Scale::new(value, &flex())), mixed(3)).unwrap()
+        };
+        let f = |[a, b]: &[Scale; 2], Question { x, names }| Question {
+            x: b.forward(a.forward(x)),
+            names,
+        };
+        let (service, swapped) = (
+            ServiceConfig::new().init(version(2.0), f).unwrap(),
+            AtomicUsize::new(0),
+        );
+        let factor = |value: f32| {
+            let answer = service
+                .call(Question {
+                    x: rows(&[value]),
+                    names: Rows(vec![value.to_string()]),
+                })
+                .unwrap();
+            assert_eq!(answer.names.0, [value.to_string()]);
+            answer.x.into_scalar::<f32>() / value
+        };
+        std::thread::scope(|scope| {
+            for client in 1..9_u8 {
+                let (factor, swapped) = (&factor, &swapped);
+                scope.spawn(move || {
+                    while swapped.load(Relaxed) < 10 {
+                        assert!([4.0, 9.0].contains(&factor(client.into())));
+                    }
+                });
+            }
+            for value in [3.0, 2.0].repeat(5) {
+                service.swap(version(value)).unwrap();
+                swapped.fetch_add(1, Relaxed);
+                assert_eq!(factor(1.0), value * value);
+            }
+        });
+    });
+}
+
+#[test]
+fn what_cannot_be_served_is_refused() {
+    with_deadline(|| {
+        let training = || wrap(Scale::new(2.0, &home()), 2);
+        assert_error(
+            ServiceConfig::new().init(training(), Scale::forward),
+            &["`model.valid()`"],
+        );
+        assert_error(
+            ServiceConfig::new()
+                .with_max_batch(0)
+                .init(doubler(1), Scale::forward),
+            &["with_max_batch"],
+        );
+        let service: Doubling = ServiceConfig::new()
+            .init(doubler(2), Scale::forward)
+            .unwrap();
+        assert_error(service.swap(training()), &["`model.valid()`"]);
+        assert_error(
+            service.swap(wrap(Mlp::new(&flex()), 1)),
+            &["Mlp", "start another"],
+        );
+        assert_values(&service.call(rows(&[1.])).unwrap(), &[2.]);
+    });
+}
