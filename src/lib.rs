@@ -3,7 +3,7 @@
 //!
 //! ```
 //! use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
-//! use burn_data_parallel::{DataParallel, Loss, available_devices};
+//! use burn_data_parallel::prelude::*;
 //!
 //! let devices = available_devices();
 //! let device = devices[0].clone().autodiff();
@@ -18,27 +18,33 @@
 //! # Ok::<(), burn_data_parallel::Error>(())
 //! ```
 //!
+//! The [`prelude`] has what most programs need. This is all of the crate, by task:
+//!
 //! | To | See |
 //! |---|---|
-//! | wrap a model, run it and train it | [`DataParallel`], [`DataParallelConfig`], [`Loss`] |
-//! | train with mixed precision, clipping, accumulation and checkpoints | [`Trainer`], [`TrainerConfig`], [`autocast`] |
-//! | train with a process on each machine or card | [`ProcessGroup`] |
-//! | serve requests, data sets and decoders | [`DataParallel::par_run`], [`DataParallel::par_stream`], [`Kept`] |
-//! | check the answer on your own model | [`DataParallel::par_verify`], [`DataParallel::par_verify_backward`], [`Trainer::verify`] |
-//! | keep running state exact | [`all_reduce`], `SyncBatchNorm` |
+//! | wrap a model and run it | [`DataParallel`], [`DataParallelConfig`], [`Forward`], [`NotWrapped`] |
 //! | choose devices | [`available_devices`], [`parse_devices`] |
-//! | pass batches in and get outputs back | [`Scatter`](trait@Scatter), [`Gather`](trait@Gather) and their derives |
-//! | reach a model's fields and state | [`Expose`](trait@Expose), [`DataParallel::watch`] |
-//! | read and set weights by name, also PyTorch's | [`Exchange`], [`NamedTensors`] |
-//! | go faster | [`ShardedOptimizer`], [`Report`] |
-//! | build something else from the parts | [`scatter`], [`replicate`], [`parallel_apply`], [`gather`] |
+//! | train | [`Trainer`], [`TrainerConfig`], [`Loss`], [`Update`], [`Evaluation`], [`autocast`], `Loader`, `LoaderConfig` |
+//! | train with a process on each machine or card | [`ProcessGroup`] |
+//! | train a model that is larger than a device | [`ShardedTrainer`] |
+//! | train in a loop with your own optimizer | [`DataParallel::par_backward`], [`Step`], [`ShardedOptimizer`] |
+//! | serve requests, data sets and decoders | [`Service`], [`ServiceConfig`], [`DataParallel::par_run`], [`DataParallel::par_stream`], [`Kept`] |
+//! | check the answer on your own model | [`Trainer::verify`], [`DataParallel::par_verify`], [`DataParallel::par_verify_backward`] |
+//! | pass batches in | [`Scatter`](trait@Scatter) and its derive, [`Shared`], [`Along`], [`Rows`], [`Samples`]; by hand, [`Measure`] and [`Split`] |
+//! | get outputs back | [`Gather`](trait@Gather) and its derive, [`Mean`], [`Sum`], [`Apart`]; by hand, [`Join`] |
+//! | keep running state exact | `SyncBatchNorm`, [`all_reduce`], [`Reduce`] |
+//! | reach a model's fields and state | [`Expose`](trait@Expose), [`FieldInfo`], [`Watch`], [`Snapshot`] |
+//! | read and set weights by name, also PyTorch's | [`Exchange`], [`NamedTensors`], [`Imported`] |
+//! | see where the time goes | [`Report`], [`ReplicaReport`], [`Traffic`] |
+//! | handle a failure | [`Error`], [`FaultKind`] |
+//! | build something else from the parts | [`scatter`], [`replicate`], [`parallel_apply`], [`gather`], [`Shard`], [`Workers`] |
 //!
 //! # Features
 //!
 //! | Feature | Gives |
 //! |---|---|
 //! | `flex` (default) | the CPU back end with SIMD and threads, and `SyncBatchNorm` on every back end |
-//! | `train` (default) | `TrainStep` and `InferenceStep`, for burn's `Learner` |
+//! | `train` (default) | the `Loader`, and `TrainStep` and `InferenceStep` for burn's `Learner` |
 //! | `pytorch` (default) | reading the files of `torch.save` |
 //! | `cuda`, `rocm` | NVIDIA's and AMD's GPUs, with fusion and autotune |
 //! | `wgpu` | any vendor's GPUs, likewise |
@@ -66,6 +72,7 @@ mod loader;
 mod nn;
 mod optim;
 mod params;
+pub mod prelude;
 mod random;
 mod recovery;
 // The tests run its protocol on fake workers.
@@ -129,6 +136,8 @@ mod manual {
     struct Serving;
     #[doc = include_str!("../docs/groups.md")]
     struct Groups;
+    #[doc = include_str!("../docs/sharded.md")]
+    struct Sharded;
     #[doc = include_str!("../docs/exchange.md")]
     struct Exchange;
     #[cfg(feature = "remote")]

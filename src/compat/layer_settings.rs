@@ -30,6 +30,15 @@ pub(crate) fn norms_come_first(module: &impl Debug) -> Vec<bool> {
     layers.filter_map(setting).collect()
 }
 
+/// For each `Gru` in `module`, in order, whether it lacks `reset_after`.
+pub(crate) fn resets_come_first(module: &impl Debug) -> Vec<bool> {
+    let text = format!("{module:?}");
+    let setting = |layer: &str| Some(layer.split_once("reset_after: ")?.1.starts_with("false"));
+    text.split("Gru { update_gate: ")
+        .skip(1)
+        .filter_map(setting)
+        .collect()
+}
 #[cfg(all(test, feature = "flex"))]
 mod tests {
     use burn::nn::transformer::{TransformerDecoderConfig, TransformerEncoderConfig};

@@ -42,7 +42,9 @@ pub(crate) use gradient_hook::{Event, Listener};
 pub(crate) use isolate::isolate;
 pub(crate) use label::Label;
 pub(crate) use late_param::Late;
-pub(crate) use layer_settings::{layer_norm_epsilon, norms_come_first, set_layer_norm_epsilon};
+pub(crate) use layer_settings::{
+    layer_norm_epsilon, norms_come_first, resets_come_first, set_layer_norm_epsilon,
+};
 pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};
 pub(crate) use opengl::refuse_opengl;
 pub(crate) use optimizer_mapper::is_optimizer;

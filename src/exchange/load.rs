@@ -19,7 +19,8 @@ impl NamedTensors {
     ///
     /// # Errors
     ///
-    /// If a file cannot be read, is cut off or corrupt, or holds a type that burn lacks.
+    /// If a file cannot be read, is cut off or corrupt, or holds a type that burn lacks. If a file of `torch.save` has
+    /// entries that only Python can read, the error names them.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let read = |(name, read): (String, Reader)| {
@@ -59,10 +60,9 @@ fn open_file(path: &Path) -> Result<Stored, Error> {
         return stored::open(&source).map_err(|error| unreadable(path, error));
     }
     open_torch(path).map_err(|reason| {
-        let cure = "if it is whole, convert it in Python with `safetensors.torch.save_file`";
         unreadable(
             path,
-            format_args!("it looks like `torch.save`, but {reason}; {cure}"),
+            format_args!("it looks like `torch.save`, but {reason}"),
         )
     })
 }
@@ -104,10 +104,12 @@ fn open_shards(index: &Path) -> Result<Stored, Error> {
     Ok(all)
 }
 
+const CONVERT: &str = "if it is whole, convert it in Python with `safetensors.torch.save_file`";
+
 #[cfg(feature = "pytorch")]
 fn open_torch(path: &Path) -> Result<Stored, String> {
     use burn::tensor::{BoolStore, DType, TensorData};
-    use pytorch_reader::{DType as Torch, PytorchReader, Tensor};
+    use pytorch_reader::{DType as Torch, PickleError, PytorchError, PytorchReader, Tensor};
 
     let stored = |(name, tensor): (String, Tensor)| {
         let dtype = match tensor.dtype() {
@@ -138,14 +140,25 @@ fn open_torch(path: &Path) -> Result<Stored, String> {
         };
         (key, Box::new(read) as _)
     };
-    let reader = PytorchReader::new(path).map_err(|error| format!("it does not open ({error})"))?;
+    let reader = PytorchReader::new(path).map_err(|error| {
+    let refused = match &error {
+        PytorchError::Pickle(PickleError::UnsupportedType(name)) => name,
+        _ => "",
+    };
+    match super::pickle::entries_at_fault(path, refused) {
+        Some(entries) => format!("only Python can read its {}; if you trust the file, `torch.load` it with `weights_only=False`, delete that, and `torch.save` it again", entries.join(", ")),
+        None => format!("it does not open ({error}); {CONVERT}"),
+    }
+})?;
     if reader.is_empty() {
-        return Err("it shows no tensors".to_owned());
+        return Err(format!("it shows no tensors; {CONVERT}"));
     }
     Ok(reader.into_tensors().into_iter().map(stored).collect())
 }
 
 #[cfg(not(feature = "pytorch"))]
 fn open_torch(_: &Path) -> Result<Stored, String> {
-    Err("the `pytorch` feature of burn-data-parallel is off".to_owned())
+    Err(format!(
+        "the `pytorch` feature of burn-data-parallel is off; turn it on, or {CONVERT}"
+    ))
 }

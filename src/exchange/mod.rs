@@ -6,6 +6,8 @@ mod format;
 mod load;
 mod mean;
 mod named;
+#[cfg(feature = "pytorch")]
+mod pickle;
 mod pytorch;
 mod stored;
 

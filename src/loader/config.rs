@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use burn::config::Config;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn::tensor::Device;
+use serde::{Deserialize, Serialize};
 
 use super::order::Order;
 use super::{Loader, read};
@@ -12,15 +14,21 @@ use crate::error::Error;
 use crate::group::ProcessGroup;
 
 /// The options of a [`Loader`].
-#[derive(Clone, Debug, PartialEq)]
+///
+/// It is a burn [`Config`], so it can be saved and loaded, without its group.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 #[must_use = "call `init` to make the loader"]
 pub struct LoaderConfig {
     batch_size: usize,
     shuffle: Option<u64>,
     piece: Option<usize>,
     threads: usize,
+    #[serde(skip, default = "ProcessGroup::alone")]
     group: ProcessGroup,
 }
+
+impl Config for LoaderConfig {}
 
 impl LoaderConfig {
     /// For updates of `batch_size` rows, of all processes together. The last of an epoch has the rows that are left.

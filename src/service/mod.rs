@@ -11,8 +11,10 @@ use std::any::{Any, type_name};
 use std::fmt;
 use std::sync::Arc;
 
+use burn::config::Config;
 use burn::module::Module;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use self::queue::{Queue, Request};
 use self::reply::Pending;
@@ -24,12 +26,17 @@ use crate::runtime::refuse_nested_call;
 use crate::wrapper::{DataParallel, Origin};
 
 /// The options of a [`Service`].
-#[derive(Clone, Debug, PartialEq)]
+///
+/// It is a burn [`Config`], so it can be saved and loaded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[must_use = "call `init` to start the service"]
 pub struct ServiceConfig {
     max_batch: usize,
     max_queue: usize,
 }
+
+impl Config for ServiceConfig {}
 
 impl Default for ServiceConfig {
     fn default() -> Self {

@@ -1,8 +1,10 @@
 //! The options of a trainer.
 
+use burn::config::Config;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
 use burn::tensor::FloatDType;
+use serde::{Deserialize, Serialize};
 
 use super::Trainer;
 use crate::error::Error;
@@ -12,7 +14,10 @@ use crate::step::{Average, TrainState};
 use crate::wrapper::DataParallel;
 
 /// The options of a [`Trainer`]. By default it does what the plain optimizer does, and no more.
-#[derive(Clone, Debug, Default)]
+///
+/// It is a burn [`Config`], so it can be saved and loaded.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[must_use = "call `init` to make the trainer"]
 pub struct TrainerConfig {
     clip_norm: Option<f64>,
@@ -21,6 +26,8 @@ pub struct TrainerConfig {
     seed: Option<u64>,
     pub(crate) ema: Option<f64>,
 }
+
+impl Config for TrainerConfig {}
 
 impl TrainerConfig {
     /// The defaults.

@@ -5,8 +5,10 @@ use std::marker::PhantomPinned;
 use std::sync::Arc;
 use std::time::Duration;
 
+use burn::config::Config;
 use burn::module::Module;
 use burn::tensor::Device;
+use serde::{Deserialize, Serialize};
 
 use super::DataParallel;
 use super::guard::NotWrapped;
@@ -33,7 +35,10 @@ use crate::weights::WeightCache;
 ///     .init(layer, vec![Device::flex(); 2])?;
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq)]
+///
+/// It is a burn [`Config`], so it can be saved and loaded, without its group.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[must_use = "options do nothing until `init` is called"]
 pub struct DataParallelConfig {
     min_shard: usize,
@@ -46,10 +51,14 @@ pub struct DataParallelConfig {
     report: bool,
     timeout: Duration,
     bucket_bytes: Option<usize>,
+    #[serde(skip, default = "ProcessGroup::alone")]
     pub(super) group: ProcessGroup,
     /// The number of the collective call that made the wrapper, by which all processes know it.
+    #[serde(skip)]
     pub(super) wrapped_in: u64,
 }
+
+impl Config for DataParallelConfig {}
 
 impl Default for DataParallelConfig {
     fn default() -> Self {

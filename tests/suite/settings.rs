@@ -318,3 +318,40 @@ fn a_load_in_the_middle_of_a_step_applies_no_edit() {
     assert_eq!(model.gain, 1.0);
     assert_eq!(SgdConfig::new().init().step(1.0, model, grads).gain, 5.0);
 }
+
+#[test]
+fn configs_are_saved_and_loaded_as_burns_are() {
+    use burn::config::Config;
+    use burn_data_parallel::prelude::*;
+
+    fn check<C: Config>(config: C) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        config.save(file.path()).unwrap();
+        assert_eq!(
+            format!("{:?}", C::load(file.path()).unwrap()),
+            format!("{config:?}")
+        );
+        assert!(
+            C::load_binary(b"{\"misspelt\": 1}")
+                .unwrap_err()
+                .to_string()
+                .contains("misspelt")
+        );
+    }
+    check(
+        DataParallelConfig::new()
+            .with_shares(vec![1.0, 2.0])
+            .with_min_shard(3),
+    );
+    check(
+        TrainerConfig::new()
+            .with_compute_dtype(burn::tensor::FloatDType::BF16)
+            .with_seed(u64::MAX),
+    );
+    check(LoaderConfig::new(8).with_shuffle(1));
+    check(ServiceConfig::new().with_max_batch(5));
+    assert_eq!(
+        ServiceConfig::load_binary(b"{}").unwrap(),
+        ServiceConfig::new()
+    );
+}

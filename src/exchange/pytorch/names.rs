@@ -14,6 +14,8 @@ pub(super) struct Key {
     pub(super) name: String,
     pub(super) part: usize,
     pub(super) parts: usize,
+    /// Whether PyTorch's layer would compute something else with it.
+    pub(super) is_unlike: bool,
 }
 
 /// What a tensor's place does not tell about its layer.
@@ -23,6 +25,8 @@ pub(super) struct Settings {
     pub(super) norm_first: bool,
     /// Whether its attention layer takes keys of another width than queries.
     pub(super) has_other_context: bool,
+    /// Whether it is in a `Gru` without `reset_after`.
+    pub(super) resets_first: bool,
 }
 
 /// A field's name, after the type that has the field.
@@ -34,18 +38,25 @@ const SIGNS: [(&str, &[&str]); 4] = [
     ("CrossAttention", PROJECTIONS),
     (
         "TransformerEncoderLayer",
-        &["mha.key.bias", "pwff.linear_inner.weight", "norm_2.gamma"],
+        &["mha.key.weight", "pwff.linear_inner.weight", "norm_2.gamma"],
     ),
     (
         "TransformerDecoderLayer",
         &[
-            "cross_attn.key.bias",
+            "cross_attn.key.weight",
             "pwff.linear_inner.weight",
             "norm_3.gamma",
         ],
     ),
 ];
-const PROJECTIONS: &[&str] = &["query.bias", "key.bias", "value.bias", "output.bias"];
+const PROJECTIONS: &[&str] = &[
+    "query.weight",
+    "key.weight",
+    "value.weight",
+    "output.weight",
+];
+/// PyTorch's attention has all of these or none. A layer with some keeps the names of its fields.
+const BIASES: [&str; 4] = ["query.bias", "key.bias", "value.bias", "output.bias"];
 
 /// The path that follows `place` for `depth` levels, and goes on with `rest`.
 pub(super) fn path_below(place: &Place, depth: usize, rest: &str) -> String {
@@ -58,9 +69,10 @@ pub(super) fn levels<'a>(place: &'a Place, paths: &HashSet<&str>) -> Vec<Level<'
     let level = |(depth, (container, name)): (usize, (&'a String, &'a String))| {
         let container = container.strip_prefix("Struct:").unwrap_or(container);
         let has = |sign: &&str| paths.contains(&*path_below(place, depth, sign));
-        let is_namesake = SIGNS
-            .iter()
-            .any(|(layer, signs)| *layer == container && !signs.iter().all(has));
+        let is_namesake = SIGNS.iter().any(|(layer, signs)| {
+            *layer == container
+                && (!signs.iter().all(has) || BIASES.iter().any(has) != BIASES.iter().all(has))
+        });
         (if is_namesake { "" } else { container }, name.as_str())
     };
     place
@@ -76,6 +88,14 @@ pub(super) fn levels<'a>(place: &'a Place, paths: &HashSet<&str>) -> Vec<Level<'
 pub(super) fn transformer_layer<'l, 'a>(levels: &'l [Level<'a>]) -> Option<&'l [Level<'a>]> {
     let is_layer = |(container, _): &Level<'_>| norm_count(container) > 0;
     Some(&levels[..levels.iter().position(is_layer)?])
+}
+
+/// The levels down to the `Gru`, if `levels` end in one.
+pub(super) fn gru<'l, 'a>(levels: &'l [Level<'a>]) -> Option<&'l [Level<'a>]> {
+    match levels {
+        [outer @ .., ("Gru", _), ("GateController", _), _] => Some(outer),
+        _ => None,
+    }
 }
 
 /// The norms in a transformer layer of this type, or 0 if it is none.
@@ -118,6 +138,7 @@ pub(super) fn keys(levels: &[Level<'_>], settings: Settings) -> Vec<Key> {
             name: names.join("."),
             part,
             parts,
+            is_unlike: settings.resets_first && parts > 1,
         }
     };
     let whole = |name| key(&[], name, (0, 1));

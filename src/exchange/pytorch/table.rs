@@ -6,8 +6,8 @@ use burn::module::Module;
 use burn::store::{BurnToPyTorchAdapter, ModuleAdapter, ModuleContext, bridge};
 use burn::tensor::TensorData;
 
-use super::names::{Key, Level, Settings, keys, levels, path_below, transformer_layer};
-use crate::compat::norms_come_first;
+use super::names::{Key, Level, Settings, gru, keys, levels, path_below, transformer_layer};
+use crate::compat::{norms_come_first, resets_come_first};
 use crate::error::Error;
 use crate::exchange::catalog::Catalog;
 use crate::exchange::check::reshape_scalar;
@@ -20,6 +20,8 @@ pub(super) struct Constituent<'a> {
     /// Its shape in PyTorch's layout.
     shape: Vec<usize>,
     is_transposed: bool,
+    /// As in its [`Key`].
+    is_unlike: bool,
 }
 
 /// A tensor of PyTorch, as parts along its first dimension. `None` is one that the module lacks.
@@ -76,7 +78,10 @@ fn stacks<'a>(
             .entry(key.name.clone())
             .or_insert(vec![None; key.parts]);
         if stack.len() == key.parts && stack[key.part].is_none() {
-            stack[key.part] = Some(part.clone());
+            stack[key.part] = Some(Constituent {
+                is_unlike: key.is_unlike,
+                ..part.clone()
+            });
             continue;
         }
         let other = stack
@@ -111,12 +116,14 @@ fn parts(catalog: &Catalog) -> Vec<Constituent<'_>> {
             place: &item.place,
             shape,
             is_transposed,
+            is_unlike: false,
         }
     });
     let others = catalog.others.iter().map(|(place, tensor)| Constituent {
         place,
         shape: tensor.shape().to_vec(),
         is_transposed: false,
+        is_unlike: false,
     });
     floats.chain(others).collect()
 }
@@ -126,11 +133,30 @@ fn settings(
     parts: &[Constituent<'_>],
     levels: &[Vec<Level<'_>>],
 ) -> Result<Vec<Settings>, Error> {
-    let mut layers = HashMap::new();
-    for layer in levels.iter().filter_map(|levels| transformer_layer(levels)) {
-        let count = layers.len();
-        layers.entry(layer).or_insert(count);
+    let (mut layers, mut grus) = (HashMap::new(), HashMap::new());
+    for levels in levels {
+        for (known, layer) in [
+            (&mut layers, transformer_layer(levels)),
+            (&mut grus, gru(levels)),
+        ] {
+            let count = known.len();
+            if let Some(layer) = layer {
+                known.entry(layer).or_insert(count);
+            }
+        }
     }
+    let resets = match grus.is_empty() {
+        true => Vec::new(),
+        false => resets_come_first(module),
+    };
+    // A `Debug` of the user's own may not show each.
+    let resets_first = |index: usize| {
+        if resets.len() == grus.len() {
+            resets[index]
+        } else {
+            resets.contains(&true)
+        }
+    };
     let norm_first = match layers.is_empty() {
         true => Vec::new(),
         false => norms_come_first(module),
@@ -151,6 +177,7 @@ fn settings(
         Settings {
             norm_first: transformer_layer(levels).is_some_and(|layer| norm_first[layers[layer]]),
             has_other_context: width("query.weight") != width("key.weight"),
+            resets_first: gru(levels).is_some_and(|gru| resets_first(grus[gru])),
         }
     };
     Ok(parts.iter().zip(levels).map(of).collect())
@@ -175,6 +202,9 @@ impl Constituent<'_> {
 }
 
 fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Constituent<'a>>, String> {
+    if stack.iter().flatten().any(|part| part.is_unlike) {
+        return Err("belongs to a `Gru` without `reset_after`, and PyTorch has no such layer; build it `with_reset_after(true)`".to_owned());
+    }
     let parts = stack.iter().map(Option::as_ref).collect::<Option<Vec<_>>>();
     if parts
         .iter()

@@ -1,12 +1,12 @@
 //! The options and layers beyond plain training.
 
-use burn::module::RunningState;
+use burn::module::{Module, Param, ParamId, RunningState};
 use burn::nn::BatchNorm;
 use burn::optim::AdamConfig;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Bool, Device, Tensor};
 use burn_data_parallel::{
-    DataParallel, DataParallelConfig, Exchange, Forward, Loss, Reduce, Samples, ShardedOptimizer,
-    SyncBatchNorm, all_reduce,
+    DataParallel, DataParallelConfig, Exchange, Forward, Loss, NamedTensors, Reduce, Samples,
+    ServiceConfig, ShardedOptimizer, SyncBatchNorm, all_reduce,
 };
 
 use super::setups;
@@ -151,5 +151,38 @@ fn a_gradient_for_a_tensor_from_outside_is_noticed() {
             Loss::mean(x.mean() * net.w.val() * field.clone())
         });
         assert_error(step, &["outside the closure"]);
+    }
+}
+
+#[test]
+fn a_service_gives_each_client_its_rows() {
+    for setup in setups() {
+        let (model, bare) = (setup.wrap(Mlp::new).valid(), Mlp::new(&flex()));
+        let service = ServiceConfig::new().init(model, Mlp::logits).unwrap();
+        let home = setup.home.clone().without_autodiff();
+        let ask = |seed: usize| {
+            let [x, same] = [&home, &flex()].map(|device| batch(1 + seed % 3, seed, device).0);
+            assert_close(&service.call(x).unwrap(), &bare.logits(same));
+        };
+        std::thread::scope(|scope| {
+            (0..8).for_each(|seed| drop(scope.spawn(move || (0..3).for_each(|_| ask(seed)))))
+        });
+    }
+}
+
+#[test]
+fn a_bool_parameter_is_saved_from_any_device() {
+    for setup in setups() {
+        let mask = Tensor::<1, Bool>::from_data([true, false], &setup.home);
+        let file = [Param::initialized(ParamId::new(), mask)]
+            .export_pytorch()
+            .unwrap()
+            .to_bytes()
+            .unwrap();
+        assert!(
+            NamedTensors::from_bytes(&file).unwrap()["0"]
+                .iter::<bool>()
+                .eq([true, false])
+        );
     }
 }

@@ -63,6 +63,23 @@ fn every_kind_of_file_gives_pytorchs_output_on_every_replica() {
 }
 
 #[test]
+fn what_stands_beside_the_weights_is_passed_over_or_named() {
+    let weights = |file| load(file).from_pytorch(&Net::new()).unwrap();
+    assert_eq!(weights("extras.safetensors"), weights(INDEX));
+    if cfg!(feature = "pytorch") {
+        let entries = "its `settings` (__main__.Settings), `state_dict.phases` (torch.ComplexFloatStorage), \
+            `log.counts` (collections.defaultdict), `log.losses` (collections.deque), `optimizer` (torch.optim.adam.Adam);";
+        for file in ["extras.pt", "extras_legacy.pt"] {
+            assert_error(
+                NamedTensors::load(fixture(file)),
+                &[entries, "`weights_only=False`"],
+            );
+        }
+        assert_eq!(weights("extras_cured.pt"), weights(INDEX));
+    }
+}
+
+#[test]
 fn an_import_reaches_frozen_parameters_and_says_what_it_left() {
     let mut net = Net::new().train().freeze();
     let theirs = load(INDEX)
@@ -155,6 +172,11 @@ fn broken_files_are_named_with_their_fault() {
     assert_error(
         load("config.json", b"[1]"),
         &["config.json", "`weight_map`"],
+    );
+
+    assert_error(
+        load("index.json", b"{\n\"weight_map\": {,}}"),
+        &["not valid JSON", "line 2 column"],
     );
 
     let index =

@@ -269,3 +269,50 @@ fn a_stack_that_does_not_fit_is_an_error() {
         &["`bias_ih_l0`", "`cell_gate.input_transform.bias`"],
     );
 }
+
+#[test]
+fn attention_without_biases() {
+    let mut theirs = NamedTensors::load(fixture("no_bias.safetensors")).unwrap();
+    let [x, y] =
+        ["x", "y"].map(|name| Tensor::<3>::from_data(theirs.remove(name).unwrap(), &flex()));
+    let some = MultiHeadAttentionConfig::new(4, 2).with_key_bias(false);
+    let mut layer = some
+        .clone()
+        .with_query_bias(false)
+        .with_value_bias(false)
+        .with_output_bias(false)
+        .init(&flex());
+    assert!(layer.import_pytorch(&theirs).unwrap().missing.is_empty());
+    assert_close(&layer.forward(MhaInput::self_attn(x)).context, &y);
+    assert_eq!(layer.export_pytorch().unwrap(), theirs);
+    assert!(
+        some.init(&flex())
+            .export_pytorch()
+            .unwrap()
+            .contains("query.bias")
+    );
+}
+
+#[test]
+fn a_gru_that_resets_first_has_no_twin_but_by_its_fields() {
+    let mut both = [true, false].map(|after| {
+        GruConfig::new(3, 3, true)
+            .with_reset_after(after)
+            .init(&flex())
+    });
+    let theirs = case("gru").0;
+    assert_eq!(
+        both.import_pytorch(&prefixed(&theirs, "0."))
+            .unwrap()
+            .loaded
+            .len(),
+        12
+    );
+    assert_error(
+        both.import_pytorch(&prefixed(&theirs, "1.")),
+        &["`1.weight_ih_l0`", "`reset_after`"],
+    );
+    assert_error(both.export_pytorch(), &["`reset_after`"]);
+    let by_field = state(&both).to_pytorch_by_field(&both).unwrap();
+    assert_eq!(by_field.from_pytorch(&both).unwrap(), state(&both));
+}
