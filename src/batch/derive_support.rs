@@ -13,8 +13,8 @@ use crate::error::Error;
 pub struct Cloned<T>(pub T);
 
 impl<T: Clone + Send> Scatter for Cloned<T> {
-    fn measure(&self, _: &mut Measure) -> Result<(), Error> {
-        Ok(())
+    fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
+        measure_clone(batch, "", self)
     }
 
     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
@@ -116,6 +116,12 @@ pub fn measure_shared(
     value: &impl Shareable,
 ) -> Result<(), Error> {
     batch.within(name, |batch| value.clone().measure_whole(batch))
+}
+
+/// Measures a field marked `clone`. It belongs to no row, so a service joins no requests that have one.
+pub fn measure_clone<T>(batch: &mut Measure, _name: &str, _value: &T) -> Result<(), Error> {
+    batch.signature = None;
+    Ok(())
 }
 
 /// Measures a field marked `rows`.

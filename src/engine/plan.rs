@@ -191,7 +191,9 @@ impl Planner {
 /// Books the replicas of the batch's `Kept`, if it fits this mesh and shards of `floor` rows.
 fn book_kept<'a>(batch: &Measure, floor: usize, mesh: &'a Mesh) -> Result<Booking<'a>, Error> {
     let shards = batch.kept().unwrap_or_default();
-    let is_foreign = |(replica, _): &KeptShard| *replica != mesh.replica(replica.index);
+    let is_foreign = |(replica, _): &KeptShard| {
+        replica.index >= mesh.endpoints().len() || *replica != mesh.replica(replica.index)
+    };
     if shards.iter().any(is_foreign) {
         return Err(batch.kept_error(
             "it was kept by another model, or this model's devices have changed since; drop it, \

@@ -35,8 +35,8 @@ impl Value {
     fn hold(&mut self, key: Option<&str>, value: Self) {
         let nest = |(path, kind): (String, String)| match key {
             Some(key) if path.is_empty() => (key.to_owned(), kind),
-            Some(key) => (format!("{key}.{path}"), kind),
-            None => (path, kind),
+            Some(key) if path.len() < LONGEST_NAME as usize => (format!("{key}.{path}"), kind),
+            _ => (path, kind),
         };
         self.faults.extend(value.faults.into_iter().map(nest));
         self.faults.truncate(MOST_ENTRIES);

@@ -107,7 +107,7 @@ impl ServiceConfig {
                     Runner {
                         model: &model,
                         f: &f,
-                        max_batch: queue.max_batch,
+                        queue: &queue,
                     }
                     .answer(batch);
                 }

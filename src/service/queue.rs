@@ -8,6 +8,12 @@ use super::reply::Reply;
 use crate::error::Error;
 use crate::wrapper::Origin;
 
+/// How many requests that do not fit are passed in the search for those that do.
+const MOST_PASSED: usize = 256;
+
+/// How many requests run alone after an output could not be cut, before another batch is tried.
+const ALONE_AFTER_REFUSAL: usize = 1024;
+
 pub(super) struct Request<I, O> {
     pub(super) input: I,
     pub(super) rows: usize,
@@ -29,6 +35,7 @@ pub(super) struct Queue<I, O> {
 struct State<I, O> {
     waiting: VecDeque<Request<I, O>>,
     idle_lanes: usize,
+    to_run_alone: usize,
     is_closed: bool,
 }
 
@@ -37,6 +44,7 @@ impl<I, O> Queue<I, O> {
         let state = State {
             waiting: VecDeque::new(),
             idle_lanes: 0,
+            to_run_alone: 0,
             is_closed: false,
         };
         Self {
@@ -78,6 +86,10 @@ impl<I, O> Queue<I, O> {
                 }
             }
         };
+        if state.to_run_alone > 0 {
+            state.to_run_alone -= 1;
+            return Some(vec![first]);
+        }
         // Idle lanes have been woken for the others, and get their share.
         let share = (state.waiting.len() + 1).div_ceil(state.idle_lanes + 1);
         let (signature, mut rows, mut batch, mut place) =
@@ -85,6 +97,7 @@ impl<I, O> Queue<I, O> {
         while signature.is_some()
             && batch.len() < share
             && rows < self.max_batch
+            && place < MOST_PASSED
             && let Some(other) = state.waiting.get(place)
         {
             if other.signature == signature
@@ -98,6 +111,10 @@ impl<I, O> Queue<I, O> {
             }
         }
         Some(batch)
+    }
+
+    pub(super) fn pause_joining(&self) {
+        self.state.lock().to_run_alone = ALONE_AFTER_REFUSAL;
     }
 
     pub(super) fn close(&self) {

@@ -2,27 +2,24 @@
 
 use burn::module::Module;
 
-use super::queue::Request;
+use super::queue::{Queue, Request};
 use crate::batch::{Gather, Scatter, join_requests, split_answers};
 use crate::engine::Spread;
 use crate::error::{Error, FaultKind};
 use crate::wrapper::DataParallel;
 
 /// One set of weights, and what is run on it.
-pub(super) struct Runner<'a, M, F> {
+pub(super) struct Runner<'a, M, F, I, O> {
     pub(super) model: &'a DataParallel<M>,
     pub(super) f: &'a F,
-    pub(super) max_batch: usize,
+    pub(super) queue: &'a Queue<I, O>,
 }
 
-impl<M: Module, F> Runner<'_, M, F> {
+impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather + Scatter>
+    Runner<'_, M, F, I, O>
+{
     /// Answers each request once. If the batch fails, its halves are run, until those at fault are alone.
-    pub(super) fn answer<I: Scatter + Gather + Clone, O: Gather + Scatter>(
-        &self,
-        mut batch: Vec<Request<I, O>>,
-    ) where
-        F: Fn(&M, I) -> O + Sync,
-    {
+    pub(super) fn answer(&self, mut batch: Vec<Request<I, O>>) {
         // Each loss takes a replica out, so one try for each is enough.
         let tries = if batch[0].is_kept {
             1
@@ -46,7 +43,7 @@ impl<M: Module, F> Runner<'_, M, F> {
                 name,
                 kind: kind @ FaultKind::Lost,
                 message,
-            }) => {
+            }) if !self.model.has_usable_replica() => {
                 let error = || Error::Device {
                     device: device.clone(),
                     name: name.clone(),
@@ -58,6 +55,13 @@ impl<M: Module, F> Runner<'_, M, F> {
                     .for_each(|request| request.reply.send(Err(error())));
             }
             Err(error) if batch.len() == 1 => batch.remove(0).reply.send(Err(error)),
+            // The output is no row for each row, as when it has a `Kept`, so no halves would do better.
+            Err(Error::Scatter { .. }) => {
+                self.queue.pause_joining();
+                batch
+                    .into_iter()
+                    .for_each(|request| self.answer(vec![request]));
+            }
             Err(_) => {
                 let second = batch.split_off(batch.len() / 2);
                 self.answer(batch);
@@ -66,17 +70,11 @@ impl<M: Module, F> Runner<'_, M, F> {
         }
     }
 
-    fn run<I: Scatter + Gather + Clone, O: Gather + Scatter>(
-        &self,
-        batch: &[Request<I, O>],
-    ) -> Result<Vec<O>, Error>
-    where
-        F: Fn(&M, I) -> O + Sync,
-    {
+    fn run(&self, batch: &[Request<I, O>]) -> Result<Vec<O>, Error> {
         let (model, transport) = (self.model, &self.model.mesh().transport);
         model.after(batch.iter().map(|request| &request.origin), |home| {
             if let [only] = batch {
-                let spread = if only.rows > self.max_batch {
+                let spread = if only.rows > self.queue.max_batch {
                     Spread::Split
                 } else {
                     Spread::Whole

@@ -27,7 +27,7 @@ pub(crate) fn scatter(input: &DeriveInput) -> Result<TokenStream> {
     let header = batch_header(input, "Scatter", &variants);
 
     let measures = variants.iter().map(|variant| {
-        let measures = variant.bindings().filter_map(measure);
+        let measures = variant.bindings().map(measure);
         quote!(#(#measures?;)*)
     });
     let splits = variants.iter().map(split_variant);
@@ -86,15 +86,14 @@ fn split_variant(variant: &Variant<'_>) -> TokenStream {
 }
 
 /// Measuring has only a borrow of the field, so it cannot use the wrapper types.
-fn measure((field, value): (&Field<'_>, Ident)) -> Option<TokenStream> {
+fn measure((field, value): (&Field<'_>, Ident)) -> TokenStream {
     let (name, support) = (field.label(), quote!(::burn_data_parallel::derive_support));
-    Some(match (field.attrs.mode, field.attrs.dim) {
-        (Some("clone"), _) => return None,
+    match (field.attrs.mode, field.attrs.dim) {
         (Some(mode), _) => {
             let measure = format_ident!("measure_{mode}");
             quote!(#support::#measure(__batch, #name, #value))
         }
         (None, Some(dim)) => quote!(#support::measure_along(__batch, #name, #dim, #value)),
         (None, None) => quote!(__batch.field(#name, #value)),
-    })
+    }
 }

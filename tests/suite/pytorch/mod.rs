@@ -1,6 +1,7 @@
 //! PyTorch's names and layout, and a real PyTorch party.
 
 mod checkpoints;
+mod hub;
 mod layers;
 
 use std::path::{Path, PathBuf};

@@ -205,6 +205,9 @@ fn sessions_that_are_opened_in_turn_are_spread_over_the_replicas() {
             .count()
     };
     assert_eq!([0, 1, 2, 3].map(on), [4; 4]);
+    for (_, kept) in sessions {
+        assert_error(doubler(1).par_run(kept, |_, _| ()), &["another model"]);
+    }
 }
 
 #[test]

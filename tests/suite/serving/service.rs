@@ -179,3 +179,51 @@ fn what_cannot_be_served_is_refused() {
         assert_values(&service.call(rows(&[1.])).unwrap(), &[2.]);
     });
 }
+
+#[derive(Clone, Scatter, Gather)]
+struct Scaled {
+    x: Tensor<2>,
+    #[scatter(clone)]
+    #[gather(mean)]
+    factor: f32,
+}
+
+#[test]
+fn what_belongs_to_no_row_is_never_mixed_among_requests() {
+    with_deadline(|| {
+        let ((gate, arrivals, latch), runs) = (Gate::new(), Arc::new(AtomicUsize::new(0)));
+        let (other, counter) = (gate.clone(), runs.clone());
+        let inputs = ServiceConfig::new().init(doubler(1), move |_, Scaled { x, factor }| {
+            other.pass();
+            x * factor
+        });
+        let outputs = ServiceConfig::new().init(doubler(1), move |_, x: Tensor<2>| {
+            gate.pass();
+            counter.fetch_add(1, Relaxed);
+            Scaled {
+                factor: x.clone().sum().into_scalar(),
+                x,
+            }
+        });
+        let (inputs, outputs) = (inputs.unwrap(), outputs.unwrap());
+        let submit = |factor| {
+            (
+                factor,
+                inputs.submit(Scaled {
+                    x: rows(&[1.]),
+                    factor,
+                }),
+                outputs.submit(rows(&[factor])),
+            )
+        };
+        let mut answers = vec![submit(1.0)];
+        assert_eq!(arrivals.iter().take(2).count(), 2);
+        answers.extend([2., 3., 4., 5.].map(submit));
+        drop(latch);
+        for (factor, first, second) in answers {
+            assert_values(&wait(first).unwrap(), &[factor.into()]);
+            assert_eq!(wait(second).unwrap().factor, factor);
+        }
+        assert_eq!(runs.load(Relaxed), 6, "each alone, and one batch in vain");
+    });
+}
