@@ -5,6 +5,7 @@
 //!
 //! burn runs the steps by their depth in the graph, so one on a leaf would run last, and the gradients would pile up.
 //! The k-th weight of a pass therefore gets a second parent, which is untracked and deeper than all layers before it.
+#![allow(unused, reason = "a build without a back end uses little of it")]
 
 use std::fmt;
 use std::sync::Arc;
@@ -37,7 +38,6 @@ pub(crate) trait Fetch: Send + Sync + 'static {
 #[derive(Default)]
 pub(crate) struct Depths(Vec<Flat>);
 
-#[allow(unused, reason = "it depends on the features")]
 impl Depths {
     /// Whether `device` has one of this crate's back ends, without which there are no operations of our own.
     pub(crate) fn work_on(device: &Device) -> bool {
@@ -72,7 +72,6 @@ impl Depths {
 }
 
 #[derive(Debug)]
-#[allow(dead_code, reason = "it depends on the features")]
 struct Deeper;
 
 impl<B: Backend> Backward<B, 1> for Deeper {
@@ -83,7 +82,6 @@ impl<B: Backend> Backward<B, 1> for Deeper {
 
 /// The weight in the graph, and the number of its node. `leaf` is a tracked tensor on its device. If that is a
 /// parameter of the module, it gets a gradient of zero whenever the weight gets one.
-#[allow(unused, reason = "it depends on the features")]
 pub(crate) fn fetched_weight(
     source: Arc<dyn Fetch>,
     leaf: AnyTensor,
@@ -154,7 +152,6 @@ impl<B: Backend> RetroForward for Op<B> {
 
 /// With the value of the leaf, which is zero.
 #[derive(Debug)]
-#[allow(dead_code, reason = "it depends on the features")]
 struct Step<B: Backend>(Op<B>, B::FloatTensorPrimitive);
 
 impl<B: Backend> Backward<B, 2> for Step<B> {

@@ -26,9 +26,13 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
         } else {
             self.model.replica_devices().len() + 1
         };
-        let mut result = self.run(&batch);
+        let (mut result, mut is_none_left) = (self.run(&batch), false);
         for _ in 1..tries {
-            if !result.as_ref().is_err_and(is_loss) || !self.model.has_usable_replica() {
+            if !result.as_ref().is_err_and(is_loss) {
+                break;
+            }
+            is_none_left = !self.model.finds_usable_replica();
+            if is_none_left {
                 break;
             }
             result = self.run(&batch);
@@ -43,7 +47,7 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
                 name,
                 kind: kind @ FaultKind::Lost,
                 message,
-            }) if !self.model.has_usable_replica() => {
+            }) if is_none_left => {
                 let error = || Error::Device {
                     device: device.clone(),
                     name: name.clone(),

@@ -55,8 +55,9 @@ impl<M: Module> DataParallel<M> {
         Ok(loaded.wait()?.1)
     }
 
-    /// Whether inference has a replica left that is not known to be lost.
-    pub(crate) fn has_usable_replica(&self) -> bool {
+    /// Whether inference has a replica left that is not known to be lost, or one that has just come back.
+    pub(crate) fn finds_usable_replica(&self) -> bool {
+        self.mesh().transport.look_for_lost();
         let health = &self.mesh().transport.health;
         self.engine
             .planner

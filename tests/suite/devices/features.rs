@@ -158,10 +158,14 @@ fn a_gradient_for_a_tensor_from_outside_is_noticed() {
 fn a_service_gives_each_client_its_rows() {
     for setup in setups() {
         let (model, bare) = (setup.wrap(Mlp::new).valid(), Mlp::new(&flex()));
-        let service = ServiceConfig::new().init(model, Mlp::logits).unwrap();
+        // Few shapes, since a GPU tunes its kernels for each.
+        let service = ServiceConfig::new()
+            .with_max_batch(2)
+            .init(model, Mlp::logits)
+            .unwrap();
         let home = setup.home.clone().without_autodiff();
         let ask = |seed: usize| {
-            let [x, same] = [&home, &flex()].map(|device| batch(1 + seed % 3, seed, device).0);
+            let [x, same] = [&home, &flex()].map(|device| batch(1, seed, device).0);
             assert_close(&service.call(x).unwrap(), &bare.logits(same));
         };
         std::thread::scope(|scope| {
