@@ -8,7 +8,7 @@ use bunsen::kits::images::swin::v2::{
 use bunsen::prelude::ModuleInit;
 use burn::prelude::*;
 use burn::tensor::Distribution;
-use burn_data_parallel::{DataParallel, Error, Loss};
+use burn_data_parallel::{DataParallel, DataParallelConfig, Error, Loss};
 
 fn loss<const D: usize>(logits: Tensor<D>) -> Loss<Tensor<D>> {
     Loss::mean((logits.clone() - 1.0).square().mean()).with_output(logits)
@@ -40,12 +40,16 @@ fn main() -> Result<(), Error> {
         .par_verify_backward(tokens, |net, x| loss(net.forward(x, &mut None)))?;
 
     let resnet: ResNet = ResNetContractConfig::new(vec![1; 4], 4).init(&device);
-    let resnet = DataParallel::new(resnet, devices())?;
-    (resnet.valid()).par_verify(images(32).without_autodiff(), |net, x| net.forward(x))?;
-    let error = resnet
+    let model = DataParallel::new(resnet.clone(), devices())?;
+    (model.valid()).par_verify(images(32).without_autodiff(), |net, x| net.forward(x))?;
+    model.par_verify_backward(images(32), |net, x| loss(net.forward(x)))?;
+
+    let error = DataParallelConfig::new()
+        .with_shard_statistics(true)
+        .init(resnet, devices())?
         .par_verify_backward(images(32), |net, x| loss(net.forward(x)))
         .unwrap_err();
     assert!(error.to_string().contains("BatchNorm"), "{error}");
-    println!("Swin and GPT give one device's answer, and of ResNet in training it says: {error}");
+    println!("All give one device's answer. Of ResNet on shard statistics it says: {error}");
     Ok(())
 }
