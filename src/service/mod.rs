@@ -21,6 +21,7 @@ use self::reply::Pending;
 use self::run::Runner;
 use crate::batch::{Gather, Measure, Scatter};
 use crate::error::{Error, catch_stage};
+use crate::group::ProcessGroup;
 use crate::report::Stage;
 use crate::runtime::refuse_nested_call;
 use crate::wrapper::{DataParallel, Origin};
@@ -90,10 +91,12 @@ impl ServiceConfig {
             model.engine().clone(),
             Arc::new(Queue::new(self.max_batch, self.max_queue)),
         );
-        let served = Arc::new(Mutex::new(model));
+        let group = model.group().clone();
+        let served = Arc::new(Mutex::new(model.without_group()));
         let service = Service(Arc::new(Handle {
             queue: queue.clone(),
             served: served.clone(),
+            _group: group,
         }));
         let threads = &engine.mesh.threads;
         let (lanes, engine) = (
@@ -153,6 +156,8 @@ struct Handle<I, O> {
     queue: Arc<Queue<I, O>>,
     /// A `Mutex<DataParallel<M>>`.
     served: Arc<dyn Any + Send + Sync>,
+    /// Held here, so that it is one of the user's threads that leaves it.
+    _group: ProcessGroup,
 }
 
 impl<I, O> Drop for Handle<I, O> {
@@ -198,6 +203,7 @@ impl<I: Scatter, O: Send> Service<I, O> {
                 ))
             })?;
         check_servable(&model)?;
+        let model = model.without_group();
         let old = std::mem::replace(&mut *served.lock(), model);
         drop(old);
         Ok(())

@@ -32,6 +32,12 @@ impl<M: Module> DataParallel<M> {
         &self.config.group
     }
 
+    /// For threads that may outlive `main`. If one of them had the last handle, the process would end without leaving its group.
+    pub(crate) fn without_group(mut self) -> Self {
+        std::sync::Arc::make_mut(&mut self.config).group = ProcessGroup::alone();
+        self
+    }
+
     /// Waits for the weights that are late.
     pub(crate) fn await_weights(&self) {
         if !self.group().is_alone() {

@@ -3,6 +3,7 @@
 use std::process::{Command, Output};
 
 use burn::tensor::Distribution;
+use burn_data_parallel::ServiceConfig;
 
 use super::*;
 use crate::common::process::{alone, child, is_child};
@@ -103,6 +104,28 @@ fn processes_that_were_seeded_alike_draw_different_numbers() {
 #[test]
 fn a_process_that_returns_early_is_named_and_the_job_ends() {
     passes(SIZE, &[], failures::leave_early);
+}
+
+#[test]
+fn a_service_that_is_still_at_work_does_not_keep_its_process_in_the_group() {
+    passes(2, &[], |group| {
+        let model = || join(group, Mlp::new(&home())).valid();
+        for is_swapped in [false, true] {
+            let (begin, has_begun) = std::sync::mpsc::channel();
+            let never_ends = move |_: &Mlp, _: Tensor<2>| -> Tensor<2> {
+                begin.send(()).unwrap();
+                loop {
+                    std::thread::park();
+                }
+            };
+            let service = ServiceConfig::new().init(model(), never_ends).unwrap();
+            if is_swapped {
+                service.swap(model()).unwrap();
+            }
+            let _pending = service.submit(batch(1, 0, &flex()).0);
+            has_begun.recv().unwrap();
+        }
+    });
 }
 
 #[test]
