@@ -108,12 +108,15 @@ impl PartState {
         [value, grad]: [Flat; 2],
         (transport, own): (&Transport, &Endpoint),
     ) -> Result<Flat, Error> {
+        // Loaded tensors are views of the record's bytes. Changed in place, they would keep those beside a copy.
+        let _second_handle;
         let host = match std::mem::replace(&mut self.location, Location::Nowhere) {
             Location::Nowhere => None,
             Location::On(holder) => Path::detour(&holder, own)?,
             Location::Saved(saved) => {
                 self.dtype = saved.has_tensors().then(loaded_type);
                 self.optimizer = self.optimizer.clone().load_record(saved.into_record()?);
+                _second_handle = self.optimizer.clone();
                 Path::detour(&transport.locate(&Device::default()), own)?
             }
         };
