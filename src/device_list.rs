@@ -142,7 +142,7 @@ fn adapter(open: fn(DeviceKind) -> Device, which: &str) -> Result<Vec<Device>, S
     });
     refuse_opengl(&device)?;
     // The adapter is looked for on first use, with a panic if there is none.
-    crate::error::catch(|| device.identity()).map_err(|panic| {
+    crate::panics::catch(|| device.identity()).map_err(|panic| {
         format!("wgpu finds no such adapter; install a Vulkan, Metal or DX12 driver ({panic})")
     })?;
     Ok(vec![device])

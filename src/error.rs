@@ -1,6 +1,5 @@
 //! The crate's one error type.
 
-use std::any::Any;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -384,24 +383,4 @@ fn first_lines(problems: &[String]) -> String {
     let (shown, rest) = problems.split_at(problems.len().min(PROBLEMS_SHOWN));
     let more = (!rest.is_empty()).then(|| format!("and {} more", rest.len()));
     Vec::from_iter(shown.iter().cloned().chain(more)).join("\n  ")
-}
-
-/// Runs `work`, and returns the message of its panic if it has one.
-pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
-        .map_err(|payload| panic_message(payload.as_ref()))
-}
-
-pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
-    let text = payload.downcast_ref::<&str>().copied();
-    let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
-    text.unwrap_or("(the panic carries no text)").to_owned()
-}
-
-/// Runs a `stage` of a call on this thread, and makes an error of its panic.
-pub(crate) fn catch_stage<T>(
-    stage: &'static str,
-    work: impl FnOnce() -> Result<T, Error>,
-) -> Result<T, Error> {
-    catch(work).unwrap_or_else(|message| Err(Error::Panic { stage, message }))
 }

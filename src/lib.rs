@@ -71,6 +71,7 @@ mod group;
 mod loader;
 mod nn;
 mod optim;
+mod panics;
 mod params;
 pub mod prelude;
 mod random;

@@ -34,7 +34,7 @@ impl Kind {
         #[cfg(feature = "cuda")]
         if let (Self::Cuda, burn::backend::DispatchDevice::Cube(card)) = (kind, device.as_dispatch())
             // A card that cannot be opened says so where it is first used.
-            && crate::error::catch(|| card.client().has_device_transport()) == Ok(false)
+            && crate::panics::catch(|| card.client().has_device_transport()) == Ok(false)
         {
             return Self::CudaWithoutNccl;
         }

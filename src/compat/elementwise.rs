@@ -11,7 +11,7 @@ use burn::optim::ModuleOptimizer;
 use burn::tensor::{DType, Shape, Tensor};
 
 use super::{SavedState, loaded_type, step_parameter};
-use crate::error::catch;
+use crate::panics::catch;
 use crate::tensor::Flat;
 
 const SGD: &[&str] = &["momentum.velocity"];

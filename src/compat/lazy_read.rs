@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver};
 
 use burn::tensor::{StreamId, Tensor, TensorData, read_sync};
 
-use crate::error::catch;
+use crate::panics::catch;
 use crate::tensor::AnyTensor;
 
 /// Starts to read `tensor`. If its device never answers, the helper thread is left behind.

@@ -13,7 +13,8 @@ use burn::tensor::{Bytes, DType, Device, Shape};
 
 use super::burnpack::{Pack, Source};
 use super::label::Label;
-use crate::error::{Error, catch};
+use crate::error::Error;
+use crate::panics::catch;
 use crate::tensor::Flat;
 
 /// The number that says which rank a parameter has.

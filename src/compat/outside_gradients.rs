@@ -22,7 +22,8 @@ use burn::tensor::{Gradients, Tensor};
 
 use super::graph::{Graph, for_each_backend};
 use super::{Listener, WideLookups};
-use crate::error::{Error, panic_message};
+use crate::error::Error;
+use crate::panics::panic_message;
 
 /// A moment. Tensors that were made before it are from outside.
 #[derive(Clone, Copy, Debug)]

@@ -12,7 +12,8 @@ pub(crate) use endpoint::{Endpoint, distinct};
 pub(crate) use gpus::GPU_BACKENDS;
 
 use crate::compat::{Label, refuse_opengl};
-use crate::error::{Error, FaultKind, MAX_REPLICAS, catch};
+use crate::error::{Error, FaultKind, MAX_REPLICAS};
+use crate::panics::catch;
 
 /// What a main thread has on Linux and macOS, so that a model which runs bare runs here too.
 pub(crate) const STACK_BYTES: usize = 8 << 20;

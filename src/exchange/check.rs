@@ -6,7 +6,8 @@ use burn::tensor::{Shape, TensorData};
 
 use super::NamedTensors;
 use super::catalog::{Catalog, Category, Listed};
-use crate::error::{Error, PROBLEMS_SHOWN, catch};
+use crate::error::{Error, PROBLEMS_SHOWN};
+use crate::panics::catch;
 use crate::params::{Replacement, Values};
 use crate::tensor::AnyTensor;
 

@@ -23,7 +23,8 @@ use serde::de::DeserializeOwned;
 use super::MAIN;
 use super::mailbox::{Failure, Head, Lane, Message, Missing};
 use super::wire::Post;
-use crate::error::{Error, catch_stage};
+use crate::error::Error;
+use crate::panics::catch_stage;
 
 /// A small value, and tensors whose bytes travel as they are.
 pub(crate) type Parcel<T> = (T, Vec<TensorData>);

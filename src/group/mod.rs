@@ -40,7 +40,8 @@ use self::machine::Machine;
 
 use self::wire::{Post, Threads};
 use crate::devices::{STACK_BYTES, available_devices};
-use crate::error::{Error, catch_stage};
+use crate::error::Error;
+use crate::panics::catch_stage;
 use crate::transport::DEFAULT_TIMEOUT;
 
 /// The rank of the main process.

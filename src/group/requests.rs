@@ -11,7 +11,8 @@ use serde::de::DeserializeOwned;
 
 use super::call::{Call, Parcel};
 use super::mailbox::Lane;
-use crate::error::{Error, catch_stage};
+use crate::error::Error;
+use crate::panics::catch_stage;
 
 const TOPIC: &str = "a request";
 

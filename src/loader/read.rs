@@ -8,7 +8,8 @@ use burn::data::dataset::Dataset;
 use burn::tensor::Device;
 
 use crate::devices::STACK_BYTES;
-use crate::error::{Error, catch};
+use crate::error::Error;
+use crate::panics::catch;
 
 /// The batch of `rows`, of which there is at least one.
 pub(super) fn batch<I, B>(

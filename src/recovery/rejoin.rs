@@ -8,7 +8,8 @@ use burn::module::Module;
 
 use crate::devices::Endpoint;
 use crate::engine::Engine;
-use crate::error::{Error, catch};
+use crate::error::Error;
+use crate::panics::catch;
 use crate::transport::Transport;
 use crate::wrapper::{DataParallel, ReplicaSpec};
 

@@ -16,7 +16,8 @@ use super::lanes::{may_block, own_replica};
 use super::member::Abort;
 use super::threads::{ReplicaThreads, as_replica, refuse_nested_call};
 use crate::devices::STACK_BYTES;
-use crate::error::{Error, panic_message};
+use crate::error::Error;
+use crate::panics::panic_message;
 use crate::transport::Transport;
 
 /// A job, with the index of its pool. It is given the lock of that pool.

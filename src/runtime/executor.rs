@@ -8,7 +8,8 @@ use burn::tensor::StreamId;
 use super::mesh::Mesh;
 use super::topology::Topology;
 use crate::devices::Endpoint;
-use crate::error::{Error, catch};
+use crate::error::Error;
+use crate::panics::catch;
 use crate::tensor::Tensors;
 
 /// The ranks of a call, and the threads that work on them.

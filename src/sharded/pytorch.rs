@@ -7,10 +7,11 @@ use burn::module::Module;
 use burn::tensor::TensorData;
 
 use super::ShardedTrainer;
-use crate::error::{Error, catch_stage};
+use crate::error::Error;
 use crate::exchange::{Imported, export_each, import_each};
 use crate::file;
 use crate::group::{Call, MAIN};
+use crate::panics::catch_stage;
 use crate::params::Recorded;
 
 impl<M: Module> ShardedTrainer<M> {

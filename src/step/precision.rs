@@ -18,8 +18,9 @@ use crate::collective::LateGather;
 use crate::compat::Late;
 use crate::devices::Endpoint;
 
-use crate::error::{Error, FaultKind, catch};
+use crate::error::{Error, FaultKind};
 use crate::optim::{NewWeights, Owners, Part, Stepped};
+use crate::panics::catch;
 use crate::params::{Edit, Entry, Layout, Role, cast_values, edit, places, read};
 use crate::report::{Content, Stage};
 use crate::runtime::HOME;

@@ -11,7 +11,7 @@ use parking_lot::RwLock;
 
 use super::Transport;
 use crate::devices::{Endpoint, distinct};
-use crate::error::catch;
+use crate::panics::catch;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
 

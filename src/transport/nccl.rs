@@ -21,7 +21,8 @@ use parking_lot::Mutex;
 use super::Transport;
 use crate::compat::{Kind, failing_with, witness};
 use crate::devices::Endpoint;
-use crate::error::{Error, catch};
+use crate::error::Error;
+use crate::panics::catch;
 use crate::report::Content;
 use crate::tensor::{AnyTensor, Flat};
 

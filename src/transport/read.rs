@@ -10,7 +10,8 @@ use super::Transport;
 use super::driver::{Driver, Pending};
 use crate::compat::{Kind, cat};
 use crate::devices::{Endpoint, distinct};
-use crate::error::{Error, FaultKind, catch};
+use crate::error::{Error, FaultKind};
+use crate::panics::catch;
 use crate::tensor::{AnyTensor, Flat};
 
 /// How long a device that has failed is given to show that it is gone.

@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 use super::Transport;
 use crate::compat::Kind;
 use crate::devices::{Endpoint, distinct};
-use crate::error::{Error, catch};
+use crate::error::Error;
+use crate::panics::catch;
 
 /// A worker that is let go has nothing to do, so one that takes longer is gone.
 const PATIENCE: Duration = Duration::from_secs(5);

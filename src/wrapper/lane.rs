@@ -6,7 +6,8 @@ use burn::tensor::{Device, StreamId};
 use super::DataParallel;
 use crate::devices::Endpoint;
 use crate::engine::Engine;
-use crate::error::{Error, catch_stage};
+use crate::error::Error;
+use crate::panics::catch_stage;
 
 /// Where a batch was made, which was on another thread.
 #[derive(Clone, PartialEq)]

@@ -19,7 +19,8 @@ use parking_lot::Mutex;
 use super::{DataParallel, Origin};
 use crate::batch::{Gather, Measure, Scatter};
 use crate::engine::Spread;
-use crate::error::{Error, catch};
+use crate::error::Error;
+use crate::panics::catch;
 
 const LANES_PER_DEVICE: usize = 2;
 

@@ -2,7 +2,8 @@
 
 use super::{Measure, Piece, Scatter, Split};
 use crate::devices::Endpoint;
-use crate::error::{Error, catch_stage};
+use crate::error::Error;
+use crate::panics::catch_stage;
 use crate::report::Stage;
 use crate::transport::Transport;
 

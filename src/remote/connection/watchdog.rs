@@ -19,7 +19,8 @@ use super::hang_up::hang_up;
 use super::pulse::{Lifeline, Pulse, ping, resolve};
 use super::worker::answers;
 use crate::compat::Address;
-use crate::error::{FaultKind, catch};
+use crate::error::FaultKind;
+use crate::panics::catch;
 use crate::transport::DEFAULT_TIMEOUT;
 
 const TICK: Duration = Duration::from_millis(250);

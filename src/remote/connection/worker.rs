@@ -16,7 +16,8 @@ use super::pulse;
 use super::token::{VARIABLE, token_for};
 use super::watchdog::Watched;
 use crate::compat::Address;
-use crate::error::{FaultKind, catch};
+use crate::error::FaultKind;
+use crate::panics::catch;
 use crate::transport::deadline;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);

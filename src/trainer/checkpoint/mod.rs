@@ -18,8 +18,9 @@ use serde::de::DeserializeOwned;
 use self::format::cannot_load;
 use super::Trainer;
 use crate::compat::Form;
-use crate::error::{Error, catch_stage};
+use crate::error::Error;
 use crate::group::{Call, MAIN};
+use crate::panics::catch_stage;
 use crate::params::{Recorded, recorded};
 use crate::spans::{Spans, Weight};
 
