@@ -18,6 +18,7 @@ mod label;
 mod late_param;
 mod layer_settings;
 mod lazy_read;
+mod loaded_views;
 mod opengl;
 mod optimizer_mapper;
 mod optimizer_record;
@@ -46,6 +47,7 @@ pub(crate) use layer_settings::{
     layer_norm_epsilon, norms_come_first, resets_come_first, set_layer_norm_epsilon,
 };
 pub(crate) use lazy_read::{read_on_helper_thread, read_tracked_now};
+pub(crate) use loaded_views::load_for_step;
 pub(crate) use opengl::refuse_opengl;
 pub(crate) use optimizer_mapper::is_optimizer;
 pub(crate) use optimizer_record::{SavedState, check_loading, loaded_type};

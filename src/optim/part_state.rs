@@ -13,7 +13,7 @@ use burn::tensor::{DType, Device};
 use parking_lot::Mutex;
 
 use super::parts::Part;
-use crate::compat::{SavedState, loaded_type, step_parameter};
+use crate::compat::{SavedState, load_for_step, loaded_type, step_parameter};
 use crate::devices::Endpoint;
 use crate::error::Error;
 use crate::tensor::{Flat, cast};
@@ -108,15 +108,13 @@ impl PartState {
         [value, grad]: [Flat; 2],
         (transport, own): (&Transport, &Endpoint),
     ) -> Result<Flat, Error> {
-        // Loaded tensors are views of the record's bytes. Changed in place, they would keep those beside a copy.
-        let _second_handle;
+        let _until_stepped;
         let host = match std::mem::replace(&mut self.location, Location::Nowhere) {
             Location::Nowhere => None,
             Location::On(holder) => Path::detour(&holder, own)?,
             Location::Saved(saved) => {
                 self.dtype = saved.has_tensors().then(loaded_type);
-                self.optimizer = self.optimizer.clone().load_record(saved.into_record()?);
-                _second_handle = self.optimizer.clone();
+                _until_stepped = load_for_step(&mut self.optimizer, saved.into_record()?);
                 Path::detour(&transport.locate(&Device::default()), own)?
             }
         };
