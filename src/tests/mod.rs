@@ -9,6 +9,7 @@ mod layout;
 mod overlap;
 mod pause;
 mod recovery;
+mod rounding;
 mod serving;
 mod traffic;
 mod trainer;

@@ -175,11 +175,13 @@ impl Answer {
         let (ours, tolerance) = (self.by_name(), (8.0 * oracle.resolution).max(1e-4));
         means()
             .filter(|value| !has_loss || value.name.contains("loss"))
-            .find_map(|Value { name, data, .. }| {
+            .find_map(|value| {
+                let Value { name, data, .. } = value;
                 let [split, whole] = [&ours.get(name.as_str())?.data, data]
                     .map(|data| data.iter::<f64>().sum::<f64>());
                 // The constant is for a loss that is zero but for rounding.
-                let is_near = (split - whole).abs() <= tolerance * size(data) + 1e-6;
+                let allowed = (tolerance * size(data) + 1e-6).max(4.0 * value.noise);
+                let is_near = (split - whole).abs() <= allowed;
                 (whole.is_finite() && !is_near).then(|| {
                     format!("`{name}` is {whole} for the whole batch, but {split} from its shards")
                 })

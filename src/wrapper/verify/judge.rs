@@ -12,6 +12,10 @@ use crate::params::{Edit, Role, edit, places, read, visited_tensors};
 use crate::tensor::{Flat, cast, widen};
 use crate::wrapper::DataParallel;
 
+/// The seed of the directions in which the weights are moved, and by what part of a step. With the last seed all
+/// shrink, which is for TF32 alone: some kernels cut its bits off, and do not round.
+pub(super) const NUDGES: [(f64, f64); 3] = [(2.0, 1.0), (3.0, 1.0), (0.0, 0.5)];
+
 /// What one device makes of a module.
 type Oracle<'a, M> = &'a dyn Fn(M) -> Result<Answer, Error>;
 
@@ -25,7 +29,8 @@ impl<M: Module> DataParallel<M> {
         bare: impl Fn(M) -> Result<Answer, Error>,
         misdeclared: impl FnOnce(&Answer) -> Option<Cause>,
     ) -> Result<(), Error> {
-        let found = self.compare(&parallel, &bare, compute_dtype);
+        let rounded_to = compute_dtype.or(self.product_type(group)?);
+        let found = self.compare(&parallel, &bare, rounded_to);
         let is_in_loss = matches!(&found, Ok(Some((first, _))) if first.quantity == Quantity::Loss);
         let is_in_loss = in_all(group, is_in_loss)?;
         let verdict = found.and_then(|found| {
@@ -65,30 +70,51 @@ impl<M: Module> DataParallel<M> {
         if plain()?.differences(&oracle).next().is_some() {
             return Err(Cause::Randomness.explain(first));
         }
-        // Moving each weight by about the least that its type allows shows how far rounding alone moves the answer.
+        self.measure_rounding(&mut oracle, bare, compute_dtype)?;
+        let first = parallel.differences(&oracle).next();
+        Ok(first.map(|first| (first, oracle)))
+    }
+
+    /// The type to which the factors of a product may be rounded, if that is not their own.
+    ///
+    /// NVIDIA's cards can multiply f32 in TF32, which keeps ten bits as `Flex32` does. burn decides on that for each
+    /// shape by timing, so a shard may be rounded where the whole batch is not. A worker may have such a card.
+    pub(super) fn product_type(&self, group: &ProcessGroup) -> Result<Option<DType>, Error> {
+        let placement = self.placement()?;
+        let (ranks, entries) = (&placement.topology.ranks, &placement.layout.entries);
+        let is_exact = ranks.iter().all(|on| on.kind.is_cpu())
+            || entries.iter().all(|of| of.dtype != DType::F32);
+        Ok((!in_all(group, is_exact)?).then_some(DType::Flex32))
+    }
+
+    /// Finds how far rounding alone moves `oracle`, by moving each weight by about the least that its type and `compute_dtype` allow.
+    pub(super) fn measure_rounding(
+        &self,
+        oracle: &mut Answer,
+        bare: Oracle<'_, M>,
+        compute_dtype: Option<DType>,
+    ) -> Result<(), Error> {
         let exempt = compute_dtype
             .map(|_| self.frozen_vectors())
             .transpose()?
             .unwrap_or_default();
         let mut moved = Vec::from_iter(0..self.placement()?.layout.entries.len());
         moved.retain(|at| exempt.binary_search(at).is_err());
-        for seed in [2.0, 3.0] {
+        let count = NUDGES.len() - usize::from(compute_dtype != Some(DType::Flex32));
+        for &(seed, part) in &NUDGES[..count] {
             let nudge = |at: usize, weight: Flat| {
                 let (dtype, weight) = (weight.dtype(), widen(weight));
                 let places = Tensor::arange(0..weight.dims()[0] as i64, &weight.device()).float();
                 let signs = cast(
-                    ((places + at as f64 + 0.5) * seed).sin().sign(),
+                    ((places + at as f64 + 0.5) * seed - 1.0).sin().sign(),
                     weight.dtype(),
                 );
-                cast(
-                    weight * (signs * resolution(compute_dtype.unwrap_or(dtype)) + 1.0),
-                    dtype,
-                )
+                let step = resolution(dtype).max(compute_dtype.map_or(0.0, resolution));
+                cast(weight * (signs * (step * part) + 1.0), dtype)
             };
             oracle.allow_for(&bare(self.bare(&moved, nudge)?)?);
         }
-        let first = parallel.differences(&oracle).next();
-        Ok(first.map(|first| (first, oracle)))
+        Ok(())
     }
 
     /// The entries of the frozen parameters that may be constants and not weights, such as a table of frequencies.

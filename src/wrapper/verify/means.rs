@@ -4,15 +4,16 @@
 //! combine to that of the whole batch, so do their gradients. That takes forward passes alone, in validation mode.
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::Module;
 
-use super::answer::Answer;
+use super::judge::NUDGES;
 use crate::batch::{Gather, Measure, Scatter, duplicate};
 use crate::engine::{Spread, closure_id};
 use crate::error::Error;
-use crate::group::Call;
+use crate::group::{Call, ProcessGroup};
 use crate::transport::Drivers;
 use crate::wrapper::{DataParallel, DataParallelConfig};
 
@@ -90,7 +91,7 @@ impl<M: Module> DataParallel<M> {
             &self.mesh().transport,
         );
         let mut copies = duplicate(batch, &home, transport)?;
-        for _ in 0..=REPEATS {
+        for _ in 0..=REPEATS + NUDGES.len() {
             let more = duplicate(copies.remove(0), &home, transport)?;
             copies.extend(more);
         }
@@ -109,23 +110,30 @@ impl<M: Module> DataParallel<M> {
         let split = self.at_home(copies.remove(0), |shard| {
             self.answer(&twin.module, shard.map(|_| output))
         })?;
-        let mut whole = || -> Result<Answer, Error> {
-            let net = self.module.valid();
-            self.at_home(copies.remove(0), |shard| {
+        let copies = RefCell::new(copies);
+        let whole = |net: M| {
+            let (net, batch) = (net.valid(), copies.borrow_mut().remove(0));
+            self.at_home(batch, |shard| {
                 self.answer(&net, shard.map(|x| infer(&net, x)))
             })
         };
-        let oracle = whole()?;
-        let Some(difference) = split.loss_difference(&oracle) else {
+        let mut oracle = whole(self.module.clone())?;
+        if split.loss_difference(&oracle).is_none() {
             return Ok(None);
-        };
+        }
         for _ in 0..REPEATS {
-            if whole()?.loss_difference(&oracle).is_some() {
+            if whole(self.module.clone())?
+                .loss_difference(&oracle)
+                .is_some()
+            {
                 return Err(Error::config(
                     "it draws random numbers in validation mode too",
                 ));
             }
         }
-        Ok(Some(difference))
+        // A small loss is a difference of larger numbers, and moves by much of its size when those are rounded.
+        let product_type = self.product_type(&ProcessGroup::alone())?;
+        self.measure_rounding(&mut oracle, &whole, product_type)?;
+        Ok(split.loss_difference(&oracle))
     }
 }
