@@ -11,6 +11,9 @@ mod common;
 mod devices;
 #[path = "../../examples/digits.rs"]
 mod digits;
+mod full_card;
+mod races;
+mod rounding;
 mod speed;
 #[path = "../../worker/src/main.rs"]
 mod worker;
@@ -19,6 +22,10 @@ use clap::Parser;
 
 fn listed() -> String {
     std::env::var("DP_TEST_DEVICES").unwrap_or_else(|_| "cpu:2".to_owned())
+}
+
+fn cards() -> Vec<burn::tensor::Device> {
+    burn_data_parallel::parse_devices(&listed()).unwrap()
 }
 
 #[test]
@@ -30,14 +37,8 @@ fn train_digits() {
 
 #[test]
 #[ignore = "the bundle's script runs it"]
-fn time_beside_bare() {
-    speed::measure(&burn_data_parallel::parse_devices(&listed()).unwrap());
-}
-
-#[test]
-#[ignore = "the bundle's script runs it"]
 fn native_all_reduce() {
-    all_reduce::check(&burn_data_parallel::parse_devices(&listed()).unwrap());
+    all_reduce::check(&cards());
 }
 
 #[test]

@@ -1,17 +1,21 @@
-//! The wrapper on all devices beside the bare model on the first, with a whole batch on each.
+//! The wrapper and a `Trainer` on all devices beside the bare model on the first, with a whole batch on each.
 
 use burn::prelude::*;
-use burn_data_parallel::DataParallel;
 
 use crate::bench::{
-    Cnn, Job, Mlp, Transformer, Workload, bare_step, config, take_turns, timed, wrapped_step,
+    Cnn, Job, Mlp, Transformer, Workload, bare_step, config, take_turns, timed, trainer_step,
+    wrapped_step,
 };
+use crate::cards;
 
 /// Steps per turn. A GPU's queue hides the host's time only if it is not emptied after each.
 const STEPS: usize = 4;
 
-fn compare<W: Workload>(devices: &[Device]) {
-    let home = devices[0].clone().autodiff();
+/// The workloads are made for CPUs, so a card is also given so many of their batches at once.
+const LARGE: usize = 32;
+
+fn compare<W: Workload>() {
+    let (devices, home) = (cards(), cards()[0].clone().autodiff());
     let turn = |mut step: Job| {
         let home = home.clone();
         timed(Box::new(move || {
@@ -19,18 +23,35 @@ fn compare<W: Workload>(devices: &[Device]) {
             home.sync().unwrap();
         }))
     };
-    let bare = bare_step(W::new(&home), W::data(W::ROWS, &home));
-    let model = config().init(W::new(&home), devices.to_vec()).unwrap();
-    let wrapped = wrapped_step(model, W::data(W::ROWS * devices.len(), &home));
-    let times = take_turns(7, vec![("bare", turn(bare)), ("wrapper", turn(wrapped))]);
-    let [bare, wrapper] = ["bare", "wrapper"].map(|name| times.median(name) / STEPS as f64);
-    let ratio = times.speed("wrapper", "bare");
-    println!("{:12}{bare:9.2}{wrapper:12.2}  {ratio}", W::NAME);
+    for rows in [W::ROWS, LARGE * W::ROWS] {
+        let model = || config().init(W::new(&home), devices.clone()).unwrap();
+        let data = || W::data(rows * devices.len(), &home);
+        let contenders = vec![
+            ("bare", turn(bare_step(W::new(&home), W::data(rows, &home)))),
+            ("wrapper", turn(wrapped_step(model(), data()))),
+            ("trainer", turn(trainer_step(model(), data()))),
+        ];
+        let times = take_turns(15, contenders);
+        let bare = times.median("bare") / STEPS as f64;
+        let [wrapper, trainer] = ["wrapper", "trainer"].map(|name| times.speed(name, "bare"));
+        println!(
+            "speed of the {} on {rows} rows: bare {bare:.2} ms, wrapper {wrapper} of that, Trainer {trainer}",
+            W::NAME
+        );
+    }
 }
 
-pub(crate) fn measure(devices: &[Device]) {
-    println!("\nworkload      bare ms  wrapper ms  speed per replica");
-    compare::<Mlp>(devices);
-    compare::<Cnn>(devices);
-    compare::<Transformer>(devices);
+#[test]
+fn mlp() {
+    compare::<Mlp>();
+}
+
+#[test]
+fn cnn() {
+    compare::<Cnn>();
+}
+
+#[test]
+fn transformer() {
+    compare::<Transformer>();
 }

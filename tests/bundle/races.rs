@@ -1,0 +1,128 @@
+//! Long runs with large tensors, in which a stream that does not wait for another gives wrong weights.
+//!
+//! The model has no matrix product, whose rounding on a card would hide a small error.
+
+use burn::module::Param;
+use burn::optim::{ModuleOptimizer, SgdConfig, momentum::MomentumConfig};
+use burn::prelude::*;
+use burn::tensor::{DType, FloatDType};
+use burn_data_parallel::{
+    DataParallel, DataParallelConfig, Loss, ShardedOptimizer, TrainerConfig, autocast,
+};
+
+use crate::cards;
+use crate::common::*;
+
+const LEN: usize = 1 << 19;
+const STEPS: usize = 60;
+
+type Net = Vec<Param<Tensor<1>>>;
+
+fn net(device: &Device) -> Net {
+    let layer = |seed| Param::from_tensor((pattern([LEN], seed, device) * 0.3 + 1.0).detach());
+    (0..8).map(layer).collect()
+}
+
+fn loss(net: &Net, x: Tensor<2>) -> Tensor<1> {
+    let layer = |x: Tensor<2>, weight: &Param<Tensor<1>>| (x * weight.val().unsqueeze()).tanh();
+    let y = net.iter().fold(autocast(x), layer).cast(DType::F32);
+    (y - 0.2).square().sum_dim(1).mean()
+}
+
+fn mean_loss(net: &Net, x: Tensor<2>) -> Loss {
+    Loss::mean(loss(net, x))
+}
+
+fn optimizer() -> ModuleOptimizer {
+    let momentum = Some(MomentumConfig::new());
+    SgdConfig::new().with_momentum(momentum).init()
+}
+
+/// Compares the steps that `train` makes on the batches with those of the bare model on the first card.
+fn compare(
+    (clip, tolerance): (f64, f64),
+    train: impl FnOnce(DataParallel<Net>, &mut dyn Iterator<Item = Tensor<2>>) -> DataParallel<Net>,
+) {
+    let (cards, home) = (cards(), cards()[0].clone().autodiff());
+    let rows = 2 * cards.len();
+    let batch = |seed| pattern([rows, 1], seed, &home);
+    let config = DataParallelConfig::new().with_bucket_bytes(4 * LEN);
+    let mut held = Vec::new();
+    let mut batches = (0..STEPS).map(batch).inspect(|_| {
+        let pools = cards.iter().filter_map(Device::memory_pool_usage);
+        held.push(pools.map(|pool| pool.bytes_in_use >> 20).sum::<u64>());
+    });
+    let model = train(
+        config.init(net(&home), cards.clone()).unwrap(),
+        &mut batches,
+    );
+
+    let mut bare = Bare::new(net(&home), optimizer());
+    bare.clip = clip;
+    for seed in 0..STEPS {
+        bare.step(|net| loss(net, batch(seed)));
+    }
+    let largest = |a: &Net, b: &Net| {
+        let gaps = a
+            .iter()
+            .zip(b)
+            .map(|(a, b)| (a.val() - b.val()).abs().max());
+        values(&Tensor::cat(gaps.collect(), 0).max())[0]
+    };
+    let [gap, moved] = [&*model, &net(&home)].map(|net| largest(net, &bare.net));
+    let [early, late] = [10..20, STEPS - 10..STEPS].map(|steps| held[steps].iter().max().copied());
+    println!("weights moved by {moved:.1e}, off by {gap:.1e}; MB in use: {early:?}, then {late:?}");
+    assert!(gap <= tolerance * moved);
+    assert!(late <= early.map(|megabytes| megabytes * 3 / 2));
+}
+
+fn compare_trainer(config: TrainerConfig, limits: (f64, f64)) {
+    compare(limits, |model, batches| {
+        let mut trainer = config.init(model, optimizer()).unwrap();
+        for x in batches {
+            assert!(trainer.step(RATE, x, mean_loss).unwrap().applied);
+        }
+        trainer.into_model()
+    });
+}
+
+const EXACT: (f64, f64) = (f64::INFINITY, 1e-3);
+
+#[test]
+fn a_trainer() {
+    compare_trainer(TrainerConfig::new(), EXACT);
+}
+
+#[test]
+fn a_trainer_that_clips() {
+    compare_trainer(TrainerConfig::new().with_clip_norm(20.0), (20.0, EXACT.1));
+}
+
+#[test]
+fn a_trainer_in_bf16() {
+    let config = TrainerConfig::new().with_compute_dtype(FloatDType::BF16);
+    compare_trainer(config, (EXACT.0, 0.1));
+}
+
+#[test]
+fn a_plain_optimizer() {
+    compare(EXACT, |model, batches| {
+        let mut optimizer = optimizer();
+        batches.fold(model, |model, x| {
+            let step = model.par_backward(x, mean_loss).unwrap();
+            optimizer.step(RATE, model, step.grads)
+        })
+    });
+}
+
+#[test]
+fn a_sharded_optimizer() {
+    compare(EXACT, |mut model, batches| {
+        let mut optimizer = ShardedOptimizer::new(optimizer());
+        for x in batches {
+            let step = model.par_backward(x, mean_loss).unwrap();
+            optimizer.step(RATE, &mut model, step.grads).unwrap();
+        }
+        model
+    });
+}
