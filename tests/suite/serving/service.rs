@@ -106,6 +106,17 @@ fn a_full_queue_refuses_at_once_and_a_dropped_request_makes_room_and_never_runs(
     });
 }
 
+#[test]
+fn a_dropped_request_does_not_run_wherever_it_waits() {
+    with_deadline(|| {
+        let (service, latch, shapes) = busy(ServiceConfig::new());
+        let [first, kept, last] = [3, 1, 5].map(|len| service.submit(rows(&vec![1.; len])));
+        drop((first, last, latch));
+        assert_values(&wait(kept).unwrap(), &[2.]);
+        assert_eq!(batches_after_the_first(service, &shapes), [[1, 1]]);
+    });
+}
+
 #[derive(Clone, Scatter, Gather)]
 struct Question {
     x: Tensor<2>,
