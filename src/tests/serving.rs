@@ -1,6 +1,8 @@
 //! Serving on cards and workers.
 
 use std::sync::Barrier;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Sender, channel};
 use std::thread;
 use std::time::Duration;
@@ -113,7 +115,7 @@ fn weights_and_a_shared_model_reach_each_device_once() {
 }
 
 #[test]
-fn a_lost_device_fails_one_call_and_no_request_of_a_service() {
+fn a_lost_device_fails_no_later_call_and_no_request_of_a_service() {
     for (kind, has_service) in [
         (Kind::Cuda, false),
         (Kind::Remote, false),
@@ -128,27 +130,27 @@ fn a_lost_device_fails_one_call_and_no_request_of_a_service() {
             true => service.call(row(seed)),
             false => model.par_run(row(seed), |net, x| net.forward(x)),
         };
-        drop(one_on_each(&model));
+        let places = one_on_each(&model);
         fake.fail(3, Fault::Dead);
+        // Any number of calls may be given the replica before the first has said that it is lost.
+        let is_reported = AtomicBool::new(false);
         let client = |seed| {
-            let answers =
-                (0..30).map(|_| call(seed).map(|y| assert_same(y, bare.forward(row(seed)))));
-            answers.filter(Result::is_err).count()
+            for _ in 0..30 {
+                let may_fail = !has_service && !is_reported.load(SeqCst);
+                match call(seed) {
+                    Ok(y) => assert_same(y, bare.forward(row(seed))),
+                    Err(Error::Device { .. }) if may_fail => is_reported.store(true, SeqCst),
+                    Err(error) => panic!("{error}"),
+                }
+            }
         };
-        let failed: usize = thread::scope(|scope| {
-            let clients = Vec::from_iter((0..16).map(|seed| scope.spawn(move || client(seed))));
-            clients
-                .into_iter()
-                .map(|client| client.join().unwrap())
-                .sum()
-        });
-        // The next call may have been given the replica before the first has said that it is lost.
-        assert!(
-            failed <= if has_service { 0 } else { 2 },
-            "{failed} calls failed"
-        );
+        thread::scope(|scope| (0..16).for_each(|seed| drop(scope.spawn(move || client(seed)))));
+
+        // The clients may all have missed it.
+        let there = model.par_run((row(0), places[2].clone()), |net, (x, _)| net.forward(x));
+        assert!(matches!(there, Err(Error::Device { .. })));
         let outputs = model.par_stream((0..40).map(row), |net, x| net.forward(x));
-        assert!(outputs.filter(Result::is_err).count() <= usize::from(failed == 0));
+        assert_eq!(outputs.filter(Result::is_ok).count(), 40);
     }
 }
 
