@@ -14,3 +14,39 @@ pub(crate) fn load_for_step(
     *optimizer = optimizer.clone().load_record(record);
     optimizer.clone()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use burn::module::ParamId;
+    use burn::optim::AdamConfig;
+    use burn::tensor::{AllocationProperty, Bytes, Device, Tensor};
+
+    use super::*;
+    use crate::compat::step_parameter;
+
+    /// Whether an optimizer holds its record's bytes after a step.
+    fn holds_bytes(has_second_handle: bool) -> bool {
+        let (id, mut optimizer) = (ParamId::new(), AdamConfig::new().init());
+        let step = |optimizer: &mut ModuleOptimizer| {
+            let operands = [(); 2].map(|()| Tensor::ones([1024], &Device::flex()));
+            step_parameter(optimizer, &0.1.into(), (id, "w"), &[1024].into(), operands)
+        };
+        step(&mut optimizer);
+        let saved = Arc::<[u8]>::from(&optimizer.to_record().into_bytes().unwrap()[..]);
+        let bytes = bytes::Bytes::from_owner(saved.clone());
+        let bytes = Bytes::from_shared(bytes, AllocationProperty::Native);
+
+        let second = load_for_step(&mut optimizer, OptimizerRecord::from_bytes(bytes).unwrap());
+        let second = has_second_handle.then_some(second);
+        step(&mut optimizer);
+        drop(second);
+        Arc::strong_count(&saved) > 1
+    }
+
+    #[test]
+    fn burn_still_keeps_the_bytes_unless_there_is_a_second_handle() {
+        assert_eq!([false, true].map(holds_bytes), [true, false]);
+    }
+}
