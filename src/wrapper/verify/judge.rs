@@ -14,7 +14,7 @@ use crate::wrapper::DataParallel;
 
 /// The seed of the directions in which the weights are moved, and by what part of a step. With the last seed all
 /// shrink, which is for TF32 alone: some kernels cut its bits off, and do not round.
-pub(super) const NUDGES: [(f64, f64); 3] = [(2.0, 1.0), (3.0, 1.0), (0.0, 0.5)];
+const NUDGES: [(f64, f64); 3] = [(2.0, 1.0), (3.0, 1.0), (0.0, 0.5)];
 
 /// What one device makes of a module.
 type Oracle<'a, M> = &'a dyn Fn(M) -> Result<Answer, Error>;

@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::Module;
 
-use super::judge::NUDGES;
 use crate::batch::{Gather, Measure, Scatter, duplicate};
 use crate::engine::{Spread, closure_id};
 use crate::error::Error;
@@ -90,30 +89,30 @@ impl<M: Module> DataParallel<M> {
             self.placement()?.topology.home().clone(),
             &self.mesh().transport,
         );
-        let mut copies = duplicate(batch, &home, transport)?;
-        for _ in 0..=REPEATS + NUDGES.len() {
-            let more = duplicate(copies.remove(0), &home, transport)?;
-            copies.extend(more);
-        }
+        let spare = RefCell::new(vec![batch]);
+        let copy = || {
+            let mut spare = spare.borrow_mut();
+            *spare = duplicate(spare.remove(0), &home, transport)?;
+            Ok::<_, Error>(spare.remove(0))
+        };
         let twin = match self.engine.planner.splits() {
             true => self.valid().twin()?,
             false => {
                 let config = DataParallelConfig::new().with_shard_statistics(true);
                 config.init_with(
                     self.module.valid(),
-                    vec![home.device; 2],
+                    vec![home.device.clone(); 2],
                     Drivers::default(),
                 )?
             }
         };
-        let output = twin.run_here((copies.remove(0), Spread::Split), closure_id(infer), infer)?;
-        let split = self.at_home(copies.remove(0), |shard| {
+        let output = twin.run_here((copy()?, Spread::Split), closure_id(infer), infer)?;
+        let split = self.at_home(copy()?, |shard| {
             self.answer(&twin.module, shard.map(|_| output))
         })?;
-        let copies = RefCell::new(copies);
         let whole = |net: M| {
-            let (net, batch) = (net.valid(), copies.borrow_mut().remove(0));
-            self.at_home(batch, |shard| {
+            let net = net.valid();
+            self.at_home(copy()?, |shard| {
                 self.answer(&net, shard.map(|x| infer(&net, x)))
             })
         };
