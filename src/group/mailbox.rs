@@ -260,12 +260,19 @@ impl Mailbox {
         state.broken.get_or_insert(failure).clone()
     }
 
-    /// Takes this process out, once its calls have ended. It says whether that is news.
-    pub(super) fn leave(&self) -> bool {
+    /// Whether its calls have all ended after this time at the latest.
+    pub(super) fn is_idle_within(&self, patience: Duration) -> bool {
+        let mut state = self.state.lock();
+        (self.changed).wait_while_for(&mut state, |state| !state.open.is_empty(), patience);
+        state.open.is_empty()
+    }
+
+    /// Takes this process out, once its calls have ended.
+    pub(super) fn leave(&self) {
         let mut state = self.state.lock();
         self.changed
             .wait_while(&mut state, |state| !state.open.is_empty());
-        state.present.remove(&self.rank)
+        state.present.remove(&self.rank);
     }
 
     /// Waits until all have left, but for those that have not answered a roll call, which it gives.

@@ -9,10 +9,12 @@
 //! | `mailbox` | messages that have arrived, and waiting for them |
 //! | `wire` | the seam under all that, and its threads. `mpi/` is the other side of it |
 //! | `launcher` | how this process was started |
+//! | `farewell` | leaving when `main` ends |
 //! | `machine` | sharing a machine's cards and cores |
 
 mod agree;
 mod call;
+mod farewell;
 mod launcher;
 mod machine;
 mod mailbox;
@@ -74,8 +76,8 @@ pub(crate) const MAIN: usize = 0;
 /// process makes the same such calls, in the same order and one at a time. If a call fails in one process,
 /// it gives an [`Error::Group`] in all, and has changed nothing.
 ///
-/// A process leaves when its last handle is dropped, of which each wrapped model has one. Under MPI it
-/// waits there for the others.
+/// A process leaves when its last handle is dropped, of which each wrapped model has one, or else when
+/// `main` ends. Under MPI it waits there for the others.
 #[derive(Clone)]
 pub struct ProcessGroup(Arc<Membership>);
 
@@ -120,6 +122,7 @@ impl ProcessGroup {
         let machines = group.call(|call| call.all_gather("`from_env`", Machine::here(host)))?;
         Arc::get_mut(&mut group.0).expect("it is new").machines = machines;
         *joined = Some(Arc::downgrade(&group.0));
+        farewell::leave_when_main_ends(&group.0.post);
         Ok(group)
     }
 

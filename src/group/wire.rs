@@ -1,6 +1,6 @@
 //! How messages get from one process to another.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use super::mailbox::{Failure, Head, Mailbox, Message};
 use crate::error::Error;
@@ -28,6 +28,7 @@ pub(super) struct Post {
     pub(super) size: usize,
     pub(super) mailbox: Arc<Mailbox>,
     pub(super) wire: Box<dyn Wire>,
+    pub(super) left: Once,
 }
 
 impl Post {
@@ -45,11 +46,13 @@ impl Post {
         }
     }
 
+    /// If another thread is at it, this waits for that one, so that the process does not end in the middle.
     pub(super) fn leave(&self) {
-        if self.mailbox.leave() {
+        self.left.call_once(|| {
+            self.mailbox.leave();
             self.tell_all(&Head::Left);
             self.wire.close();
-        }
+        });
     }
 }
 
@@ -71,6 +74,7 @@ impl Threads {
                 rank,
                 mailboxes: all.clone(),
             }),
+            left: Once::new(),
         })
     }
 }

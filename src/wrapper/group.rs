@@ -32,7 +32,7 @@ impl<M: Module> DataParallel<M> {
         &self.config.group
     }
 
-    /// For threads that may outlive `main`. If one of them had the last handle, the process would end without leaving its group.
+    /// For threads that may outlive their owner, and must not keep the process in its group.
     pub(crate) fn without_group(mut self) -> Self {
         std::sync::Arc::make_mut(&mut self.config).group = ProcessGroup::alone();
         self

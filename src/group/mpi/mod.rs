@@ -6,8 +6,8 @@
 mod frames;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Once};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -87,6 +87,7 @@ pub(super) fn start() -> Result<(Post, String), Error> {
             size,
             mailbox,
             wire,
+            left: Once::new(),
         },
         host,
     ))

@@ -1,6 +1,7 @@
 //! Real processes. Each test starts itself under `mpirun`, or the launcher that `DP_TEST_LAUNCHER` gives.
 
 use std::process::{Command, Output};
+use std::time::Duration;
 
 use burn::tensor::Distribution;
 use burn_data_parallel::ServiceConfig;
@@ -126,6 +127,55 @@ fn a_service_that_is_still_at_work_does_not_keep_its_process_in_the_group() {
             has_begun.recv().unwrap();
         }
     });
+}
+
+/// As `launch`, on a thread that passes for the main one, which no test runs on.
+fn launch_on_main(program: fn(ProcessGroup)) -> Option<Output> {
+    if !is_child() {
+        return launch(2, &[], |_| {});
+    }
+    with_deadline(move || {
+        let main = std::thread::Builder::new().name("main".to_owned());
+        let main = main.spawn(move || program(ProcessGroup::from_env().unwrap()));
+        main.unwrap().join().unwrap();
+    });
+    None
+}
+
+#[test]
+fn a_handle_that_outlives_main_is_no_crash() {
+    if let Some(output) = launch_on_main(std::mem::forget) {
+        assert!(output.status.success(), "{}", text(&output));
+    }
+}
+
+#[test]
+fn main_waits_for_a_thread_that_is_leaving() {
+    let program = |group: ProcessGroup| {
+        // The thread of rank 0 cannot be done before rank 1 leaves, by when its `main` has ended.
+        let nap = Duration::from_millis(if group.is_main() { 100 } else { 1000 });
+        if group.is_main() {
+            std::thread::spawn(move || drop(group));
+        }
+        std::thread::sleep(nap);
+    };
+    if let Some(output) = launch_on_main(program) {
+        assert!(output.status.success(), "{}", text(&output));
+    }
+}
+
+#[test]
+fn an_exit_in_the_middle_of_a_call_ends_the_job() {
+    let program = |group: ProcessGroup| {
+        let _ = join(&group, Mlp::new(&home())).par_backward_gathered(
+            batch(2, 0, &home()).0,
+            |net, x| net.hidden.forward(x),
+            |_, _| std::process::exit(7),
+        );
+    };
+    if let Some(output) = launch_on_main(program) {
+        assert_eq!(output.status.code(), Some(7), "{}", text(&output));
+    }
 }
 
 #[test]
