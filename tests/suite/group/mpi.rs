@@ -10,7 +10,9 @@ use super::*;
 use crate::common::process::{alone, child, is_child};
 
 /// Open MPI's settings for any user and any number of cores, on loopback alone.
-const SETTINGS: [(&str, &str); 5] = [
+const SETTINGS: [(&str, &str); 6] = [
+    // A process that hangs on its way out is past its own deadline.
+    ("MPIEXEC_TIMEOUT", "180"),
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
