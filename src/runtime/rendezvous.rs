@@ -147,16 +147,17 @@ impl Rendezvous {
 
     /// Says that the member `index` will not come again.
     pub(super) fn leave(&self, index: usize) {
-        self.close(ENDED);
+        self.close(&mut self.state.lock(), ENDED);
         self.turns.iter().for_each(|turns| turns.retire(index));
     }
 
-    fn close(&self, reason: &str) {
-        let mut state = self.state.lock();
-        if state.closed.is_none() {
-            state.closed = Some(reason.to_owned());
-            self.changed.notify_all();
-        }
+    /// Gives the first reason for which it was closed, since later ones follow from that.
+    fn close(&self, state: &mut Exchanges, reason: &str) -> String {
+        self.changed.notify_all();
+        state
+            .closed
+            .get_or_insert_with(|| reason.to_owned())
+            .clone()
     }
 
     /// Waits for every member, and gives what `combine` makes of their contributions in order.
@@ -168,10 +169,6 @@ impl Rendezvous {
         combine: impl FnOnce(Vec<C>) -> R,
     ) -> Result<R, String> {
         const SAME_TYPES: &str = "one topic has one type";
-        let fail = |reason: String| {
-            self.close(&reason);
-            Err(reason)
-        };
         let mut state = self.state.lock();
         let first = state.topic.get_or_insert_with(|| topic.clone());
         if first != topic {
@@ -179,8 +176,7 @@ impl Rendezvous {
                 true => ENDED,
                 false => "the replicas reached different layers or calls",
             };
-            drop(state);
-            return fail(reason.to_owned());
+            return Err(self.close(&mut state, reason));
         }
         let exchange = state.exchanges;
         state.arrived.push((index, Box::new(contribution)));
@@ -201,8 +197,8 @@ impl Rendezvous {
         if let Some(result) = state.result.as_ref().filter(|_| state.exchanges > exchange) {
             return Ok(result.downcast_ref::<R>().expect(SAME_TYPES).clone());
         }
-        let reason = state.closed.clone();
-        drop(state);
-        fail(reason.unwrap_or_else(|| format!("a replica did not arrive within {timeout:?}")))
+        let late =
+            format!("a replica did not arrive within {timeout:?}, which `with_timeout` sets");
+        Err(self.close(&mut state, &late))
     }
 }

@@ -99,7 +99,15 @@ type Net = Normed<SyncBatchNorm>;
 /// Replica 1 runs `odd_one_out`, and the others the whole model.
 #[track_caller]
 fn fails(odd_one_out: fn(&Net, Tensor<2>) -> Tensor<2>, words: &[&str]) {
-    let config = DataParallelConfig::new().with_timeout(Duration::from_secs(1));
+    fails_with(DataParallelConfig::new(), odd_one_out, words);
+}
+
+#[track_caller]
+fn fails_with(
+    config: DataParallelConfig,
+    odd_one_out: fn(&Net, Tensor<2>) -> Tensor<2>,
+    words: &[&str],
+) {
     let model = config.init(Net::new(&home()), mixed(3)).unwrap();
     let (before, x) = (state(&model), batch(6, 0, &home()).0);
     let step = model.par_backward(x.clone(), |net, x| {
@@ -132,13 +140,20 @@ fn a_replica_that_does_not_take_part_is_an_error_and_no_hang() {
             |net, x| net.norms[1].forward(net.layers[0].forward(x)),
             &["different layers"],
         );
-        fails(
-            |net, x| {
-                std::thread::sleep(Duration::from_secs(3));
-                net.logits(x)
-            },
-            &["did not arrive within 1s"],
-        );
+    });
+}
+
+#[test]
+fn a_replica_that_is_late_for_either_pass_is_said_to_be_late() {
+    fn late(x: Tensor<2>) -> Tensor<2> {
+        std::thread::sleep(Duration::from_secs(3));
+        x
+    }
+    with_deadline(|| {
+        let hasty = || DataParallelConfig::new().with_timeout(Duration::from_secs(1));
+        let words = &["did not arrive within 1s", "`with_timeout`"];
+        fails_with(hasty(), |net, x| net.logits(late(x)), words);
+        fails_with(hasty(), |net, x| late(net.logits(x)), words);
     });
 }
 
