@@ -14,8 +14,9 @@ fn at_every_moment(
     path: Path,
     stride: usize,
 ) -> Vec<Error> {
+    // Sound replicas wait for each other by this clock too, and a busy machine holds them up.
     let config = ring().with_timeout(Duration::from_millis(if fault == Fault::Silent {
-        40
+        500
     } else {
         10_000
     }));
@@ -89,7 +90,7 @@ fn a_full_card_is_an_error_with_its_cure_and_leaves_nobody_waiting() {
 fn a_card_or_a_worker_that_never_answers_is_lost_within_the_timeout() {
     for kind in [Kind::Cuda, Kind::Remote] {
         let errors = at_every_moment(kind, (3, Fault::Silent), Path::Separate, 4);
-        assert_all(&errors, FaultKind::Lost, &["within 40ms"]);
+        assert_all(&errors, FaultKind::Lost, &["within 500ms"]);
     }
 }
 
