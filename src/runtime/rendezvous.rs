@@ -152,12 +152,9 @@ impl Rendezvous {
     }
 
     /// Gives the first reason for which it was closed, since later ones follow from that.
-    fn close(&self, state: &mut Exchanges, reason: &str) -> String {
+    fn close<'a>(&self, state: &'a mut Exchanges, reason: &str) -> &'a str {
         self.changed.notify_all();
-        state
-            .closed
-            .get_or_insert_with(|| reason.to_owned())
-            .clone()
+        state.closed.get_or_insert_with(|| reason.to_owned())
     }
 
     /// Waits for every member, and gives what `combine` makes of their contributions in order.
@@ -176,7 +173,7 @@ impl Rendezvous {
                 true => ENDED,
                 false => "the replicas reached different layers or calls",
             };
-            return Err(self.close(&mut state, reason));
+            return Err(self.close(&mut state, reason).to_owned());
         }
         let exchange = state.exchanges;
         state.arrived.push((index, Box::new(contribution)));
@@ -199,6 +196,6 @@ impl Rendezvous {
         }
         let late =
             format!("a replica did not arrive within {timeout:?}, which `with_timeout` sets");
-        Err(self.close(&mut state, &late))
+        Err(self.close(&mut state, &late).to_owned())
     }
 }
