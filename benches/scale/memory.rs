@@ -43,9 +43,10 @@ pub(crate) fn growth() {
             "parameters (one layer of 1,024)",
             [(64, vec![1024]), (64, vec![10_240])],
         ),
+        // Much deeper, the gradients vanish into subnormal numbers, which are slow on some processors.
         (
-            "layers (10 of 784)",
-            [(64, vec![784; 10]), (64, vec![784; 100])],
+            "layers (3 of 784)",
+            [(64, vec![784; 3]), (64, vec![784; 30])],
         ),
     ] {
         let [small, large] = sizes.map(|(rows, widths)| {
