@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use burn::module::Lora;
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
 };
@@ -112,11 +113,21 @@ fn in_group(group: &ProcessGroup) {
             trainer.into_model();
         });
     }
+    let sharded = |config: TrainerConfig| {
+        let trainer = config.init_sharded(net(), group, &home(), AdamWConfig::new().init());
+        trainer.expect("a trainer")
+    };
+    measure("sharded, in place: training", &mut || {
+        train(&mut sharded(TrainerConfig::new().with_in_place(true)));
+    });
+    measure("sharded, LoRA: training", &mut || {
+        let mut trainer = sharded(TrainerConfig::new());
+        trainer.apply_lora(Lora::new(8, 16.0)).expect("adapters");
+        train(&mut trainer);
+    });
     let mut trainer = None;
     measure("sharded: building", &mut || {
-        trainer = TrainerConfig::new()
-            .init_sharded(net(), group, &home(), AdamWConfig::new().init())
-            .ok()
+        trainer = Some(sharded(TrainerConfig::new()));
     });
     let mut trainer = trainer.expect("a trainer");
     measure("sharded: training", &mut || train(&mut trainer));

@@ -4,6 +4,9 @@
 //! tells no hook of that. But the pass then never reaches the fetched weight, and does reach a newer leaf of its shape.
 
 use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::Module;
 use burn::tensor::Shape;
@@ -18,6 +21,8 @@ pub(crate) struct CopiedWeights {
     leaves: HashSet<u64>,
     /// Any parameter of the module, for its way to the gradients of its back end.
     access: Leaf,
+    /// This is set once the pass has reached such a copy.
+    pub(crate) found: Arc<AtomicBool>,
 }
 
 impl CopiedWeights {
@@ -28,6 +33,7 @@ impl CopiedWeights {
             fetched,
             leaves: HashSet::new(),
             access: Leaf::all(module).into_values().next()?,
+            found: Arc::default(),
         })
     }
 
@@ -40,8 +46,8 @@ impl CopiedWeights {
         }
     }
 
-    /// Whether `node`, which has just got a gradient, is such a copy.
-    pub(super) fn is_copy(&self, node: u64, container: &Container) -> bool {
+    /// Looks whether `node`, which has just got a gradient, is such a copy.
+    pub(super) fn on_register(&self, node: u64, container: &Container) {
         let may_be = !self.fetched.is_empty() && self.leaves.contains(&node);
         let grad = may_be
             .then(|| (self.access.peek)(container, node))
@@ -49,6 +55,6 @@ impl CopiedWeights {
         let is_of = |grad: AnyTensor| {
             (self.fetched.iter()).any(|(weight, shape)| *weight < node && *shape == grad.shape())
         };
-        grad.is_some_and(is_of)
+        self.found.fetch_or(grad.is_some_and(is_of), Relaxed);
     }
 }

@@ -31,7 +31,8 @@ pub(crate) trait Fetch: Send + Sync + 'static {
     /// A plain tensor in the weight's shape.
     fn value(&self) -> AnyTensor;
 
-    fn take_gradient(&self, grad: AnyTensor);
+    /// Takes the weight's gradient, and gives the gradients of the weight's parents, in their order.
+    fn take_gradient(&self, grad: AnyTensor) -> Vec<AnyTensor>;
 }
 
 /// Untracked nodes at growing depths. It is built once, and serves every pass.
@@ -66,40 +67,40 @@ impl Depths {
     }
 }
 
-/// The weight in the graph, and the number of its node. `leaf` is a tracked tensor on its device. If that is a
-/// parameter of the module, it gets a gradient of zero whenever the weight gets one.
+/// The weight in the graph, and the number of its node. It has at most three `parents`, which are leaves on its
+/// device, and of which the first is tracked.
 pub(crate) fn fetched_weight(
     source: Arc<dyn Fetch>,
-    leaf: AnyTensor,
+    parents: Vec<AnyTensor>,
     depth: Flat,
 ) -> (AnyTensor, u64) {
-    let device = leaf.device();
-    let leaf = leaf
-        .into_unshaped()
-        .with_gradient_checkpointing_strategy(Default::default());
+    let device = parents[0].device();
+    let parent = |at: usize| {
+        let parent = parents
+            .get(at)
+            .cloned()
+            .map_or(depth.clone(), AnyTensor::into_unshaped);
+        parent.with_gradient_checkpointing_strategy(Default::default())
+    };
     for_each_backend!(|B| {
-        if let [Ok(leaf), Ok(depth)] =
-            [&leaf, &depth].map(|it| it.clone().try_into_primitive::<Autodiff<B>>())
-        {
+        let primitives = [0, 1, 2, 3].map(|at| parent(at).try_into_primitive::<Autodiff<B>>());
+        if let [Ok(first), Ok(second), Ok(third), Ok(depth)] = primitives {
             let op = Op::<B> {
                 source,
-                zero: leaf.primitive().clone(),
-                to_primitive: |value| value.try_into_primitive::<B>().ok(),
+                to_primitive: |value| value.into_unshaped().try_into_primitive::<B>().ok(),
                 from_primitive: Flat::from_primitive::<B>,
             };
-            let value = op.value();
-            let parents = [leaf.node(), depth.node()];
-            let step = Backward::<B, 2>::prepare::<BalancedCheckpointing>(op.clone(), parents);
+            let (value, all) = (op.value(), [&first, &second, &third, &depth]);
+            let nodes = all.map(|parent| parent.node());
+            let step = Backward::<B, 4>::prepare::<BalancedCheckpointing>(op.clone(), nodes);
             let weight = step
                 .memory_bound()
                 .retro_forward(op)
-                .parents([&leaf])
+                .parents(all[..parents.len()].iter().copied())
                 .stateless(value);
             let node = weight.id().value;
-            return (
-                with_context(Flat::from_primitive::<Autodiff<B>>(weight), &device).into(),
-                node,
-            );
+            let weight = with_context(Flat::from_primitive::<Autodiff<B>>(weight), &device);
+            return (weight.into(), node);
         }
     });
     unreachable!("`Depths::work_on` has checked the back end")
@@ -109,16 +110,14 @@ pub(crate) fn fetched_weight(
 #[derive(Clone)]
 struct Op<B: Backend> {
     source: Arc<dyn Fetch>,
-    /// The value of the leaf, which is also its gradient.
-    zero: B::FloatTensorPrimitive,
     /// burn converts tensors only for a back end that is named, so generic code is given these two.
-    to_primitive: fn(Flat) -> Option<B::FloatTensorPrimitive>,
+    to_primitive: fn(AnyTensor) -> Option<B::FloatTensorPrimitive>,
     from_primitive: fn(B::FloatTensorPrimitive) -> Flat,
 }
 
 impl<B: Backend> Op<B> {
     fn value(&self) -> B::FloatTensorPrimitive {
-        let value = (self.to_primitive)(self.source.value().into_unshaped());
+        let value = (self.to_primitive)(self.source.value());
         value.expect("a weight is on its leaf's device")
     }
 }
@@ -135,14 +134,19 @@ impl<B: Backend> RetroForward for Op<B> {
     }
 }
 
-impl<B: Backend> Backward<B, 2> for Op<B> {
+impl<B: Backend> Backward<B, 4> for Op<B> {
     type State = ();
 
-    fn backward(self, ops: Ops<(), 2>, grads: &mut Gradients, _: &mut Checkpointer) {
+    fn backward(self, ops: Ops<(), 4>, grads: &mut Gradients, _: &mut Checkpointer) {
         let grad = (self.from_primitive)(grads.consume::<B>(&ops.node));
-        self.source.take_gradient(grad.into());
-        if let [Some(leaf), _] = ops.parents {
-            grads.register::<B>(leaf.id, self.zero);
+        for (parent, grad) in ops
+            .parents
+            .into_iter()
+            .zip(self.source.take_gradient(grad.into()))
+        {
+            if let Some((parent, grad)) = parent.zip((self.to_primitive)(grad)) {
+                grads.register::<B>(parent.id, grad);
+            }
         }
     }
 }
@@ -163,8 +167,9 @@ mod tests {
             AnyTensor::new(Tensor::<2>::ones([2, 2], &Device::flex()))
         }
 
-        fn take_gradient(&self, _: AnyTensor) {
+        fn take_gradient(&self, _: AnyTensor) -> Vec<AnyTensor> {
             self.1.lock().push(-self.0);
+            Vec::new()
         }
     }
 
@@ -178,7 +183,7 @@ mod tests {
                 Noting(at as i32 + 1, Arc::clone(&uses)),
             );
             let (weight, _) =
-                fetched_weight(Arc::new(source), leaf.into(), depths.get(at, &device));
+                fetched_weight(Arc::new(source), vec![leaf.into()], depths.get(at, &device));
             burn::tensor::module::linear(x, weight.into_tensor([2, 2].into()), None).tanh()
         };
         (0..4)

@@ -40,19 +40,14 @@ impl Watermark {
 
     /// The backward pass of `root`, which is tracked. It fails if that reaches outside.
     pub(crate) fn backward(self, root: Tensor<1>, probes: Probes) -> Result<Gradients, Error> {
-        let [reached, has_copy] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+        let reached = Arc::new(AtomicBool::new(false));
         let hook = Hook {
             since: self.0,
             reached: reached.clone(),
-            has_copy: has_copy.clone(),
             probes,
         };
         let root = hook.install(root.with_gradient_checkpointing_strategy(Default::default()));
         match catch_unwind(AssertUnwindSafe(|| root.backward())) {
-            Ok(_) if has_copy.load(Relaxed) => Err(Error::loss(
-                "it trains a copy of a sharded weight, as `materialize()` makes, whose gradient would be \
-                 lost; run the closure's own model, or use `val()` as it is",
-            )),
             Ok(grads) if !reached.load(Relaxed) => Ok(grads),
             // Otherwise another replica's pass has been through the outside tensor's graph.
             Err(panic)
@@ -74,7 +69,6 @@ impl Watermark {
 struct Hook {
     since: NodeId,
     reached: Arc<AtomicBool>,
-    has_copy: Arc<AtomicBool>,
     probes: Probes,
 }
 
@@ -103,8 +97,7 @@ impl DistributedRegistration for Hook {
             mute.on_register(node.value, grads);
         }
         if let Some(copies) = &self.probes.copies {
-            self.has_copy
-                .fetch_or(copies.is_copy(node.value, grads), Relaxed);
+            copies.on_register(node.value, grads);
         }
         let aside = self
             .probes

@@ -74,9 +74,8 @@ impl Accumulator<'_> {
                 .retry(closure, &placement.layout, || run_each(self))?,
             false => run_each(self)?,
         };
-        if self.has_frozen {
+        if self.needs_weights {
             engine.awaits_weights.store(true, Relaxed);
-
             first = run_each(self)?;
         }
         if !self.is_only_counting() {

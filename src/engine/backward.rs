@@ -4,6 +4,8 @@
 //! replicas need not wait for each other. Terms with different denominators have to be weighted
 //! before the backward pass, which mixes them. So there the replicas first add up their counts.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use burn::module::Module;
 use burn::tensor::Tensor;
 
@@ -343,6 +345,8 @@ impl<'a, M: Module> Backward<'a, M> {
             .filter(|dtype| is_half(*dtype))
             .map(|_| WideLookups::new(self.net, self.member.fetched_weights()));
         let aside = lookups.as_ref().map(|lookups| lookups.aside.clone());
+        let copies = CopiedWeights::new(self.net, self.member.fetched_weights());
+        let has_copy = copies.as_ref().map(|copies| copies.found.clone());
         let probes = Probes {
             listener,
             lookups,
@@ -350,11 +354,12 @@ impl<'a, M: Module> Backward<'a, M> {
             mute: matches!(share, Share::OthersOnly)
                 .then(|| self.mute())
                 .flatten(),
-            copies: CopiedWeights::new(self.net, self.member.fetched_weights()),
+            copies,
         };
         self.member.notes.lock().sum_weight = Some(weight);
         let grads = self.rules.since.backward(root, probes);
         self.member.notes.lock().sum_weight = None;
+        self.member.notes.lock().needs_weights |= has_copy.is_some_and(|it| it.load(Relaxed));
         let mut grads = collect_gradients(self.net, grads?);
         for (entry, grad) in aside
             .map(|aside| std::mem::take(&mut *aside.lock()))

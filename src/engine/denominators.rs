@@ -80,7 +80,7 @@ impl Tally {
             counts,
             divided_by: Vec::new(),
             has_gradients: true,
-            dtype: terms[0].value.dtype(),
+            dtype: terms.first().map_or(DType::F32, |term| term.value.dtype()),
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use burn::tensor::DType;
 
-use crate::comm::collective::{Addends, Communicator, RankedSums, Share};
+use crate::comm::collective::{Addends, Communicator, Handle, RankedSums, Share};
 use crate::device::report::Content;
 use crate::error::Error;
 use crate::params::{Entry, Values};
@@ -17,6 +17,8 @@ pub(crate) struct Destination<'a> {
     /// Whether whole gradients are put together in `totals`, as `par_backward` needs for a plain optimizer. If not,
     /// each part stays in `buckets`, on the device that will update it.
     pub(crate) gathers: bool,
+    /// The reduce-scatters that are under way.
+    travelling: Vec<Handle<'a, Vec<Share<Addends>>>>,
     /// The gradients that are with their owners.
     pub(crate) buckets: Vec<Vec<Share<Addends>>>,
     /// The whole gradients that are at home, in their entries' types.
@@ -30,6 +32,7 @@ impl<'a> Destination<'a> {
             entries,
             dtype: None,
             gathers: false,
+            travelling: Vec::new(),
             buckets: Vec::new(),
             totals: vec![None; entries.len()],
         }
@@ -37,17 +40,19 @@ impl<'a> Destination<'a> {
 
     /// Takes sums that add up to the gradients of some parameters.
     pub(super) fn reduce(&mut self, bucket: RankedSums) -> Result<(), Error> {
-        let shares = self.communicator.reduce_scatter(bucket, self.dtype)?;
-        if self.gathers && !self.communicator.is_asynchronous() {
-            return self.gather(shares);
+        let handle = self.communicator.reduce_scatter(bucket, self.dtype)?;
+        self.travelling.push(handle);
+        match self.communicator.is_asynchronous() {
+            true => Ok(()),
+            false => self.finish(),
         }
-        self.buckets.push(shares);
-        Ok(())
     }
 
-    /// Follows the last bucket, and waits until all have arrived.
+    /// Waits until all buckets so far have arrived.
     pub(super) fn finish(&mut self) -> Result<(), Error> {
-        self.communicator.wait()?;
+        for handle in self.travelling.drain(..) {
+            self.buckets.push(handle()?);
+        }
         if self.gathers && !self.buckets.is_empty() {
             let shares = self.buckets.drain(..).flatten().collect();
             self.gather(shares)?;
@@ -62,7 +67,7 @@ impl<'a> Destination<'a> {
             Some(Share { part, value })
         };
         let shares = shares.into_iter().filter_map(total).collect();
-        for whole in self.communicator.gather(shares, Content::Gradients)? {
+        for whole in self.communicator.gather(shares, Content::Gradients)?()? {
             self.totals[whole.index] = Some(whole.at_home());
         }
         Ok(())
@@ -70,6 +75,7 @@ impl<'a> Destination<'a> {
 
     /// Forgets what it has been given, which will come again.
     pub(super) fn reset(&mut self) {
+        self.travelling.clear();
         self.buckets.clear();
         self.totals.fill(None);
     }

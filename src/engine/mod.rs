@@ -66,7 +66,7 @@ pub(crate) struct Engine {
     pub(crate) is_repeatable: bool,
     /// `None` if gradients wait for the end of the backward pass.
     pub(crate) overlap: Option<Overlap>,
-    /// Whether a closure has shown that it cannot run on weights that are late.
+    /// Whether a closure has shown that it needs all weights in place before it starts, so that none may be late or sharded.
     pub(crate) awaits_weights: AtomicBool,
     /// The training closures that have succeeded.
     pub(crate) proven: Mutex<HashSet<ClosureId>>,

@@ -89,7 +89,7 @@ impl<'p> Pipeline<'p> {
             at_home: None,
             tallies: Vec::new(),
             is_reduced: false,
-            has_frozen: false,
+            needs_weights: false,
         }
     }
 }
@@ -105,8 +105,8 @@ pub(crate) struct Accumulator<'a> {
     pub(super) tallies: Vec<Tally>,
     /// Whether overlap has given them all to the destination already.
     is_reduced: bool,
-    /// Whether any replica's closure has frozen a late weight.
-    pub(super) has_frozen: bool,
+    /// Whether any replica's closure has shown that it needs all weights in place before it starts.
+    pub(super) needs_weights: bool,
 }
 
 impl<'a> Accumulator<'a> {
@@ -136,7 +136,8 @@ impl<'a> Accumulator<'a> {
                 |objective: T, shard: &Shard<()>| objective.differentiate(&mut backward, shard);
             let done = replica.each_piece(&net, job.pieces, forward, differentiate)?;
             backward.finish()?;
-            own.has_frozen = may_be_late && replica.has_frozen(&net);
+            let needs_weights = member.notes.lock().needs_weights;
+            own.needs_weights = needs_weights || (may_be_late && replica.has_frozen(&net));
             Ok(done)
         })?;
         call.gather(module, done, Tracking::Drop)
@@ -218,7 +219,7 @@ impl<'a> Accumulator<'a> {
             )?;
             self.sums.insert(replica, own.sums);
             self.tallies.extend(own.tallies);
-            self.has_frozen |= own.has_frozen;
+            self.needs_weights |= own.needs_weights;
         }
         Ok(results)
     }
@@ -230,13 +231,20 @@ impl<'a> Accumulator<'a> {
             .add(grads, 1.0 / self.pipeline.agreement.call.size() as f64);
     }
 
+    /// Drops the gradients of these entries.
+    pub(crate) fn discard(&mut self, entries: &[usize]) {
+        self.sums
+            .values_mut()
+            .for_each(|sums| drop(sums.take(entries)));
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.sums.values().chain(&self.at_home).all(Sums::is_empty)
     }
 
     /// Drops all that has been added.
     pub(super) fn clear(&mut self) {
-        (self.sums, self.tallies, self.has_frozen) = Default::default();
+        (self.sums, self.tallies, self.needs_weights) = Default::default();
     }
 
     /// Follows the last batch: takes in the other processes' losses, and learns whether their overlap held too.
@@ -244,9 +252,9 @@ impl<'a> Accumulator<'a> {
         let own = (
             std::mem::take(&mut self.tallies),
             self.is_reduced,
-            self.has_frozen,
+            self.needs_weights,
         );
-        for (tallies, is_reduced, has_frozen) in self
+        for (tallies, is_reduced, needs_weights) in self
             .pipeline
             .agreement
             .call
@@ -254,7 +262,7 @@ impl<'a> Accumulator<'a> {
         {
             self.tallies.extend(tallies);
             self.is_reduced &= is_reduced;
-            self.has_frozen |= has_frozen;
+            self.needs_weights |= needs_weights;
         }
         Ok(())
     }

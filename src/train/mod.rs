@@ -6,7 +6,7 @@
 //! | `step` | the plain step, the type that it computes in, and its average |
 //! | `optim` | the owners' update and the optimizer's state, which `sharded_optimizer` uses too |
 //! | `recovery` | making a step again without a device, and taking that device back |
-//! | `sharded`, `spans` | `ShardedTrainer`, and its weights, which are nowhere whole |
+//! | `sharded`, `sharded_weights` | `ShardedTrainer`, and its weights, which are nowhere whole |
 //! | `loader` | the batches of each update |
 
 #[cfg(feature = "train")]
@@ -15,7 +15,7 @@ mod optim;
 mod recovery;
 mod sharded;
 mod sharded_optimizer;
-mod spans;
+mod sharded_weights;
 mod step;
 mod trainer;
 

@@ -158,7 +158,7 @@ fn update<M: Module>(
     }
     layout.check_untied(module)?;
     mesh.stage(Stage::Update, &[], || {
-        state.divide(module, placement, model.group(), call)
+        state.divide(module, placement, Default::default(), model.group(), call)
     })?;
     state.check_rates(lr)?;
     let update = ShardedUpdate::new(state, mesh, placement, call, false)?;

@@ -96,7 +96,7 @@ impl<M: Module> DataParallel<M> {
                 let pipeline = Pipeline::new(&self.engine, call.placement.clone(), &agreement);
                 let placement = &*pipeline.placement;
                 let lens = placement.layout.trainable_lens();
-                let partition = Partition::among_processes(&lens, group.size(), true).into();
+                let partition = Partition::among_processes(&lens, group.size()).into();
                 let local = placement.communicator(self.mesh(), group, partition, vec![HOME]);
                 let communicator = local.join(group, false)?;
                 let mut destination = Destination::new(&*communicator, &placement.layout.entries);

@@ -107,8 +107,16 @@ impl<M: Module> DataParallel<M> {
     /// Makes a new wrapper one with those of the other processes: it takes the main one's weights and state.
     pub(super) fn join(&mut self, call: &Call) -> Result<(), Error> {
         call.agree("`init`", (&self.config.facts(), SAME_CALL), ())?;
-        self.check_forms(call)?;
+        self.take_main_weights(call)?;
+        if !self.group().is_main() && self.group().has_own_generators() {
+            self.reseed(call.rank())?;
+        }
+        call.vote()
+    }
 
+    /// Gives every process the main one's weights and state, if their modules are alike.
+    pub(crate) fn take_main_weights(&mut self, call: &Call) -> Result<(), Error> {
+        self.check_forms(call)?;
         let of_main = |tensor| {
             let read = || Ok(((), vec![self.mesh().transport.read_any(tensor)?]));
             let sent = call.broadcast((MAIN, "the main weights"), read);
@@ -119,10 +127,7 @@ impl<M: Module> DataParallel<M> {
         let module = self.with_recorded(|at| of_main(tensors[at].tensor.clone()))?;
         self.replace(module);
         *self.cache.compared.lock() = Compared::Fully;
-        if !self.group().is_main() && self.group().has_own_generators() {
-            self.reseed(call.rank())?;
-        }
-        call.vote()
+        Ok(())
     }
 
     /// Gives each device a random stream that follows from its seed, and that no other process has.

@@ -1,9 +1,11 @@
 //! Training in a group of processes on NCCL. Where there is one card they share it, under `one-card`.
 
-use burn::module::Param;
+use burn::module::{Lora, Param};
 use burn::optim::{ModuleOptimizer, SgdConfig, momentum::MomentumConfig};
 use burn::prelude::*;
-use burn_data_parallel::{DataParallelConfig, Loss, ProcessGroup, Trainer, TrainerConfig};
+use burn_data_parallel::{
+    DataParallelConfig, Loss, ProcessGroup, Reduce, Trainer, TrainerConfig, all_reduce,
+};
 
 use crate::common::launch::passes;
 use crate::common::*;
@@ -130,5 +132,82 @@ fn par_backward_gives_the_bare_gradients() {
 fn statistics_are_those_of_all_rows() {
     passes(size(), &[], |group| {
         nccl::share_statistics(group, devices(group))
+    });
+}
+
+#[test]
+fn sharded_weights_train_as_the_bare_ones_whatever_branches_the_processes_take() {
+    type Matrices = Vec<Param<Tensor<2>>>;
+    let matrices = |device: &Device| {
+        let matrix =
+            |seed| Param::from_tensor((pattern([101, 203], seed, device) * 0.3 + 1.0).detach());
+        Vec::from_iter((0..3).map(matrix))
+    };
+    // A row above 0.5 skips the second layer. The maximum is an exchange among the weights' collectives.
+    let loss = |net: &Matrices, row: f32, largest: Tensor<1>| {
+        let layers = net
+            .iter()
+            .enumerate()
+            .filter(|(at, _)| *at != 1 || row < 0.5);
+        let y = layers.fold(largest.reshape([1, 1]) * row, |x, (_, weight)| {
+            (x * weight.val()).tanh()
+        });
+        (y - 0.2).square().sum() * 0.01
+    };
+    passes(size(), &[], |group| {
+        let (card, folder) = (
+            devices(group).remove(0).autodiff(),
+            tempfile::tempdir().unwrap(),
+        );
+        let config = TrainerConfig::new().with_ema(0.0);
+        let mut trainer = config
+            .init_sharded(matrices(&card), group, &card, optimizer())
+            .unwrap();
+        let mut bare = Bare::new(matrices(&home()), optimizer());
+        let path = folder.path().join("run.bpk");
+        for (step, rows) in [
+            [0.3, 0.4],
+            [0.3, 0.7],
+            [0.8, 0.2],
+            [0.3, 0.0],
+            [0.3, 0.7],
+            [0.3, 0.4],
+        ]
+        .iter()
+        .enumerate()
+        {
+            if step == 4 {
+                trainer.apply_lora(Lora::new(2, 4.0)).unwrap();
+                let start = trainer.ema().unwrap().unwrap().into_model().unwrap();
+                bare.net = bare
+                    .net
+                    .apply_lora(Lora::new(2, 4.0))
+                    .load_record(start.into_record());
+                trainer
+                    .save(&path)
+                    .and_then(|()| trainer.load(&path))
+                    .unwrap();
+            }
+            // A process whose row is 0 has no batch.
+            let rows = Vec::from_iter(rows.iter().copied().filter(|row| *row > 0.0));
+            let own = rows.get(group.rank()).copied();
+            let batch = own.map(|row| Tensor::<1>::from_floats([row], &card));
+            let f =
+                |net: &Matrices, x| Loss::mean(loss(net, own.unwrap(), all_reduce(x, Reduce::Max)));
+            assert!(trainer.step_over(RATE, batch, f).unwrap().applied);
+            let largest = Tensor::from_floats([rows.iter().copied().fold(0.0, f32::max)], &home());
+            bare.step(|net| {
+                Tensor::cat(
+                    rows.iter()
+                        .map(|&row| loss(net, row, largest.clone()))
+                        .collect(),
+                    0,
+                )
+                .mean()
+            });
+        }
+        let [found, expected] =
+            [trainer.into_model().unwrap(), bare.net].map(|net| state(&net.unfreeze()));
+        assert_named_within(&found, &expected, for_products(1e-4));
     });
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use burn::tensor::{DType, TensorData};
 use serde::{Deserialize, Serialize};
 
-use super::communicator::{Communicator, NewWeights, Share, Updated};
+use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
 use super::late::LateGather;
 use super::local::Local;
 use super::partial::{Addends, Partial, RankedSums};
@@ -19,11 +19,12 @@ use crate::device::report::Content;
 use crate::device::transport::Transport;
 use crate::device::{Endpoint, HOME};
 use crate::error::Error;
-use crate::params::{Entry, Values};
+use crate::params::Values;
 use crate::util::heap::keep_heap;
 use crate::util::tensor::{AnyTensor, Flat};
 
 const GRADIENTS: &str = "its gradients";
+const PARTS: &str = "the results of its gradients";
 
 pub(super) struct Across<'a> {
     pub(super) call: &'a Call,
@@ -46,8 +47,8 @@ impl Communicator for Across<'_> {
         &self,
         bucket: RankedSums,
         dtype: Option<DType>,
-    ) -> Result<Vec<Share<Addends>>, Error> {
-        let (call, transport) = (self.call, self.transport);
+    ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
+        let call = self.call;
         let mut labels = vec![Vec::new(); call.size()];
         let mut terms = vec![Vec::new(); call.size()];
         for (summand, sum) in self.add_replicas(bucket, dtype)? {
@@ -61,7 +62,7 @@ impl Communicator for Across<'_> {
                 });
             }
         }
-        let mut kept = std::mem::take(&mut terms[call.rank()]).into_iter();
+        let kept = std::mem::take(&mut terms[call.rank()]);
         let leaving = call.peers().flat_map(|to| std::mem::take(&mut terms[to]));
         let mut leaving = self
             .read(leaving.collect(), Content::Gradients, 1)?
@@ -70,38 +71,8 @@ impl Communicator for Across<'_> {
             let data = leaving.by_ref().take(labels[to].len()).collect();
             call.send([to], GRADIENTS, (&labels[to], data));
         }
-
-        let own = (labels.swap_remove(call.rank()), Vec::new());
-        let mut all = BTreeMap::new();
-        for (labels, data) in call.receive_all(GRADIENTS, own)? {
-            let mut data = data.into_iter();
-            for Label {
-                part,
-                scale,
-                weight,
-            } in labels
-            {
-                let owner = self.endpoint(self.local.rank_of(&part));
-                let tensor = match data.next() {
-                    Some(data) => self.upload(data, owner, Content::Gradients),
-                    None => {
-                        let (term, source) = kept.next().expect("a term without data was kept");
-                        transport.send_from(term, source, owner, Some(Content::Gradients))?
-                    }
-                };
-                let share = all.entry((part.entry, part.range.start));
-                let share = share.or_insert_with(|| Share::new(&part, Addends::default()));
-                share.value.terms.push(Partial {
-                    tensor,
-                    scale,
-                    weight,
-                });
-            }
-        }
-        // The terms take as much memory as a whole gradient, and their total an Nth of that.
-        all.values_mut()
-            .for_each(|share| drop(share.value.add_up()));
-        Ok(all.into_values().collect())
+        let own = labels.swap_remove(call.rank());
+        Ok(Box::new(|| self.add_processes(own, kept)))
     }
 
     fn all_gather(
@@ -113,7 +84,7 @@ impl Communicator for Across<'_> {
         if !self.overlaps {
             let mut masters = Vec::new();
             for bucket in buckets {
-                masters.extend(self.gather(bucket, Content::Weights)?);
+                masters.extend(self.gather(bucket, Content::Weights)?()?);
             }
             return Ok(NewWeights::from_masters(masters, local.entries, dtype));
         }
@@ -146,18 +117,24 @@ impl Communicator for Across<'_> {
         })
     }
 
-    fn gather(&self, shares: Vec<Share<Flat>>, content: Content) -> Result<Vec<Updated>, Error> {
+    fn gather(
+        &self,
+        shares: Vec<Share<Flat>>,
+        content: Content,
+    ) -> Result<Handle<'_, Vec<Updated>>, Error> {
         let driver = &self.transport.drivers.devices;
-        let upload = |(index, parts): (usize, Vec<_>)| {
+        let upload = move |(index, parts): (usize, Vec<_>)| {
             self.count_arrival(index, content);
-            let Entry { len, dtype, .. } = self.local.entries[index];
-            keep_heap(len * dtype.size());
+            let len = self.local.partition.len_of(index);
+            keep_heap(len * self.local.entries[index].dtype.size());
             let data = concatenate(&parts, [len].into());
             let copies = vec![driver.upload(data, self.endpoint(HOME))];
             Updated { index, copies }
         };
-        let all = all_gather_parts(self.call, self.read_shares(shares, content)?)?;
-        Ok(all.into_iter().map(upload).collect())
+        let arrival = all_gather_parts(self.call, self.read_shares(shares, content)?);
+        Ok(Box::new(move || {
+            Ok(arrival()?.into_iter().map(upload).collect())
+        }))
     }
 
     fn scatter(&self, values: Values, content: Content) -> Result<Vec<Share<Flat>>, Error> {
@@ -176,7 +153,7 @@ impl Across<'_> {
         let used = BTreeSet::from_iter(bucket.iter().flat_map(|(_, sums)| sums.entries()));
         let summands = Vec::from_iter(used.into_iter().map(|entry| Summand {
             entry,
-            range: 0..entries[entry].len,
+            range: 0..self.local.partition.len_of(entry),
             dtype: dtype.unwrap_or(entries[entry].dtype),
             owner: HOME,
         }));
@@ -186,6 +163,47 @@ impl Across<'_> {
             Some((summand, sum))
         };
         Ok(summands.into_iter().zip(terms).filter_map(narrow).collect())
+    }
+
+    /// Receives the other processes' terms of this one's parts, and adds them to the `kept` terms, which `own` describes.
+    fn add_processes(
+        &self,
+        own: Vec<Label>,
+        kept: Vec<(Flat, &Endpoint)>,
+    ) -> Result<Vec<Share<Addends>>, Error> {
+        // A kept term is a view of a whole gradient. This handle keeps the sum from being made in that memory.
+        let mut kept = kept.iter().cloned();
+        let mut all = BTreeMap::new();
+        for (labels, data) in self.call.receive_all(GRADIENTS, (own, Vec::new()))? {
+            let mut data = data.into_iter();
+            for label in labels {
+                let part = &label.part;
+                let owner = self.endpoint(self.local.rank_of(part));
+                let tensor = match data.next() {
+                    Some(data) => self.upload(data, owner, Content::Gradients),
+                    None => {
+                        let (term, source) = kept.next().expect("a term without data was kept");
+                        self.transport
+                            .send_from(term, source, owner, Some(Content::Gradients))?
+                    }
+                };
+                let share = all.entry((part.entry, part.range.start));
+                let share = share.or_insert_with(|| Share::new(part, Addends::default()));
+                share.value.terms.push(Partial {
+                    tensor,
+                    scale: label.scale,
+                    weight: label.weight,
+                });
+            }
+        }
+        // The terms take as much memory as a whole gradient, and their total an Nth of that.
+        for share in all.values_mut() {
+            if let [only] = &mut share.value.terms[..] {
+                only.tensor = only.tensor.zeros_like() + only.tensor.clone();
+            }
+            share.value.add_up();
+        }
+        Ok(all.into_values().collect())
     }
 
     /// `shares` as a message to all other processes.
@@ -227,7 +245,10 @@ impl Across<'_> {
 
     /// Counts the other processes' parts of `entry`, which come home in its own type.
     fn count_arrival(&self, entry: usize, content: Content) {
-        let Entry { len, dtype, .. } = self.local.entries[entry];
+        let (len, dtype) = (
+            self.local.partition.len_of(entry),
+            self.local.entries[entry].dtype,
+        );
         let parts = self.local.own_parts(entry);
         let own: usize = parts.iter().map(|part| part.range.len()).sum();
         self.count(self.endpoint(HOME), content, (len - own) * dtype.size());
@@ -242,17 +263,20 @@ impl Across<'_> {
     }
 }
 
-/// The parts of each entry of which the processes have any, in the order of the elements.
+/// Sends this process's parts to all others. The handle gives the parts of each entry, in the order of the elements.
 pub(super) fn all_gather_parts(
     call: &Call,
     own: Parcel<Vec<Part>>,
-) -> Result<BTreeMap<usize, Vec<TensorData>>, Error> {
-    // Within an entry, the order of the processes is that of the elements.
-    let mut by_entry = BTreeMap::<_, Vec<_>>::new();
-    for (parts, data) in call.all_gather_parcels("the results of its gradients", own)? {
-        for (part, data) in parts.into_iter().zip(data) {
-            by_entry.entry(part.entry).or_default().push(data);
+) -> Handle<'_, BTreeMap<usize, Vec<TensorData>>> {
+    let own = call.send_to_all(PARTS, own);
+    Box::new(|| {
+        // Within an entry, the order of the processes is that of the elements.
+        let mut by_entry = BTreeMap::<_, Vec<_>>::new();
+        for (parts, data) in call.receive_all(PARTS, own)? {
+            for (part, data) in parts.into_iter().zip(data) {
+                by_entry.entry(part.entry).or_default().push(data);
+            }
         }
-    }
-    Ok(by_entry)
+        Ok(by_entry)
+    })
 }

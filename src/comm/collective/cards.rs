@@ -7,14 +7,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use burn::tensor::DType;
-use parking_lot::Mutex;
 
-use super::communicator::{Communicator, NewWeights, Share, Updated};
+use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
 use super::local::Local;
 use super::partial::{Addends, Partial, RankedSums};
 use super::partition::Part;
 use crate::comm::group::Call;
-use crate::comm::nccl::{Clique, Job, Kind, Operation, Place, Running};
+use crate::comm::nccl::{Clique, Job, Kind, Operation, Place};
 use crate::device::report::Content;
 use crate::device::transport::Transport;
 use crate::error::Error;
@@ -28,8 +27,6 @@ pub(super) struct Cards<'a> {
     clique: Arc<Clique>,
     /// The rank in the clique of each owner, by process.
     ranks: Vec<Vec<usize>>,
-    /// The reduce-scatters that have not been waited for.
-    running: Mutex<Vec<Running>>,
 }
 
 /// Some elements of an entry that travel in one call.
@@ -51,7 +48,7 @@ impl Communicator for Cards<'_> {
         &self,
         bucket: RankedSums,
         dtype: Option<DType>,
-    ) -> Result<Vec<Share<Addends>>, Error> {
+    ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
         let (cards, entries) = (&self.clique.cards, self.local.entries);
         let mut terms = BTreeMap::<_, Addends>::new();
         for (card, sums) in bucket {
@@ -73,7 +70,7 @@ impl Communicator for Cards<'_> {
             let on = |card: usize| (&cards[card].device, dtype);
             let whole = |card| match terms.remove(&(entry, card)) {
                 Some(term) => term.divide(scale, dtype),
-                None => Flat::zeros([entries[entry].len], on(card)),
+                None => Flat::zeros([self.local.partition.len_of(entry)], on(card)),
             };
             let wholes = Vec::from_iter((0..cards.len()).map(whole));
             let room = |part: &Part| {
@@ -93,18 +90,11 @@ impl Communicator for Cards<'_> {
                 shares.push(Share::new(&share.part, Addends::new([sum])));
             }
         }
-        let running = self.clique.submit(job, self.call, self.transport)?;
-        self.running.lock().push(running);
-        Ok(shares)
+        self.start(job, shares)
     }
 
     fn is_asynchronous(&self) -> bool {
         true
-    }
-
-    fn wait(&self) -> Result<(), Error> {
-        let mut jobs = std::mem::take(&mut *self.running.lock()).into_iter();
-        jobs.try_for_each(|job| self.clique.wait(job, self.transport))
     }
 
     fn all_gather(
@@ -113,20 +103,22 @@ impl Communicator for Cards<'_> {
         dtype: Option<DType>,
     ) -> Result<NewWeights, Error> {
         let masters =
-            self.gather_on_all(buckets.into_iter().flatten().collect(), Content::Weights)?;
+            self.gather_on_all(buckets.into_iter().flatten().collect(), Content::Weights)?()?;
         Ok(NewWeights {
             are_computed: dtype.is_none(),
             ..NewWeights::from_masters(masters, self.local.entries, dtype)
         })
     }
 
-    fn gather(&self, shares: Vec<Share<Flat>>, content: Content) -> Result<Vec<Updated>, Error> {
+    fn gather(
+        &self,
+        shares: Vec<Share<Flat>>,
+        content: Content,
+    ) -> Result<Handle<'_, Vec<Updated>>, Error> {
         if self.call.is_alone() {
             return self.local.gather(shares, content);
         }
-        let mut all = self.gather_on_all(shares, content)?;
-        all.iter_mut().for_each(|whole| whole.copies.truncate(1));
-        Ok(all)
+        self.gather_on_all(shares, content)
     }
 
     fn scatter(&self, values: Values, content: Content) -> Result<Vec<Share<Flat>>, Error> {
@@ -148,7 +140,6 @@ impl<'a> Cards<'a> {
             transport: local.collective.transport,
             local,
             clique,
-            running: Mutex::default(),
         })
     }
 
@@ -181,7 +172,7 @@ impl<'a> Cards<'a> {
         &self,
         shares: Vec<Share<Flat>>,
         content: Content,
-    ) -> Result<Vec<Updated>, Error> {
+    ) -> Result<Handle<'_, Vec<Updated>>, Error> {
         let mut by_entry = BTreeMap::<_, Vec<_>>::new();
         for share in shares {
             by_entry.entry(share.part.entry).or_default().push(share);
@@ -190,19 +181,28 @@ impl<'a> Cards<'a> {
         let entries = self.call.all_gather("the results of its gradients", own)?;
         let (mut job, mut all) = (self.clique.new_job(), Vec::new());
         for index in BTreeSet::from_iter(entries.concat()) {
-            let entry = &self.local.entries[index];
-            let cards = self.clique.cards.iter();
-            let wholes = Vec::from_iter(
-                cards.map(|card| Flat::empty([entry.len], (&card.device, entry.dtype))),
+            let (len, dtype) = (
+                self.local.partition.len_of(index),
+                self.local.entries[index].dtype,
             );
+            let cards = self.clique.cards.iter();
+            let wholes =
+                Vec::from_iter(cards.map(|card| Flat::empty([len], (&card.device, dtype))));
             let own = by_entry.remove(&index).unwrap_or_default();
             self.add_operations(&mut job, index, &wholes, &own, Way::FromOwners);
             self.clique.count_lap(&wholes[0], content, self.transport);
             let copies = wholes.into_iter().map(AnyTensor::from).collect();
             all.push(Updated { index, copies });
         }
-        self.clique.run(job, self.call, self.transport)?;
-        Ok(all)
+        self.start(job, all)
+    }
+
+    /// Gives `job` to NCCL, which writes the tensors of `result`.
+    fn start<T: Send + 'a>(&self, job: Job, result: T) -> Result<Handle<'_, T>, Error> {
+        let running = self.clique.submit(job, self.call, self.transport)?;
+        Ok(Box::new(|| {
+            self.clique.wait(running, self.transport).map(|()| result)
+        }))
     }
 
     /// Adds the calls that take `entry` between `wholes`, of which each card has one, and this process's `shares` of it.

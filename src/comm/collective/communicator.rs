@@ -35,6 +35,9 @@ impl<T> Share<T> {
     }
 }
 
+/// A collective that has begun. Calling it waits for the result. Collectives are waited for in the order in which they began.
+pub(crate) type Handle<'a, T> = Box<dyn FnOnce() -> Result<T, Error> + Send + 'a>;
+
 /// The collectives among all owners of a partition. Each method takes and gives the shares of this process alone,
 /// in the order of the partition, and every process of a group calls it.
 pub(crate) trait Communicator: Send + Sync {
@@ -44,17 +47,11 @@ pub(crate) trait Communicator: Send + Sync {
         &self,
         bucket: RankedSums,
         dtype: Option<DType>,
-    ) -> Result<Vec<Share<Addends>>, Error>;
+    ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error>;
 
-    /// Whether `reduce_scatter` returns while the gradients are still travelling. The tensors that it gives then
-    /// hold their values only after `wait`.
+    /// Whether a collective may still be under way while its call makes other exchanges.
     fn is_asynchronous(&self) -> bool {
         false
-    }
-
-    /// Waits for the reduce-scatters that are under way.
-    fn wait(&self) -> Result<(), Error> {
-        Ok(())
     }
 
     /// Puts new weights together for every replica, which computes in `dtype`. The first bucket is needed first.
@@ -65,7 +62,11 @@ pub(crate) trait Communicator: Send + Sync {
     ) -> Result<NewWeights, Error>;
 
     /// Puts whole entries together at the home of every process.
-    fn gather(&self, shares: Vec<Share<Flat>>, content: Content) -> Result<Vec<Updated>, Error>;
+    fn gather(
+        &self,
+        shares: Vec<Share<Flat>>,
+        content: Content,
+    ) -> Result<Handle<'_, Vec<Updated>>, Error>;
 
     /// Gives the owners their parts of `values`, which every process has at home.
     fn scatter(&self, values: Values, content: Content) -> Result<Vec<Share<Flat>>, Error>;

@@ -52,7 +52,7 @@ impl LateGather {
         self.call.follow_up(move |call| {
             // A send fails if the model has been dropped, and then nobody waits.
             let result = self.buckets.into_iter().try_for_each(|own| {
-                for (entry, parts) in all_gather_parts(call, own)? {
+                for (entry, parts) in all_gather_parts(call, own)()? {
                     let _ = senders.remove(&entry).map(|sender| sender.send(Ok(parts)));
                 }
                 Ok(())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use burn::tensor::DType;
 
 use super::Collective;
-use super::communicator::{Communicator, NewWeights, Share, Updated};
+use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
 use super::copy::Owned;
 use super::partial::{Addends, RankedSums};
 use super::partition::{Part, Partition};
@@ -32,7 +32,7 @@ impl Communicator for Local<'_> {
         &self,
         bucket: RankedSums,
         dtype: Option<DType>,
-    ) -> Result<Vec<Share<Addends>>, Error> {
+    ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
         let used = BTreeSet::from_iter(bucket.iter().flat_map(|(_, sums)| sums.entries()));
         let parts = Vec::from_iter(used.into_iter().flat_map(|entry| self.own_parts(entry)));
         let summands = Vec::from_iter(parts.iter().map(|part| Summand {
@@ -42,7 +42,7 @@ impl Communicator for Local<'_> {
             owner: self.rank_of(part),
         }));
         let terms = self.collective.reduce_scatter(bucket, &summands)?;
-        Ok(Share::zip(parts, terms))
+        Ok(Box::new(|| Ok(Share::zip(parts, terms))))
     }
 
     fn all_gather(
@@ -66,21 +66,23 @@ impl Communicator for Local<'_> {
         }
         Ok(NewWeights {
             computed: all_gather(dtype)?,
-            masters: self.gather(shares, Content::Weights)?,
+            masters: self.gather(shares, Content::Weights)?()?,
             ..NewWeights::default()
         })
     }
 
-    fn gather(&self, shares: Vec<Share<Flat>>, content: Content) -> Result<Vec<Updated>, Error> {
+    fn gather(
+        &self,
+        shares: Vec<Share<Flat>>,
+        content: Content,
+    ) -> Result<Handle<'_, Vec<Updated>>, Error> {
         let owned =
             |share: &Share<Flat>| Owned::new(share.value.clone(), self.rank_of(&share.part));
         let at_home = self
             .collective
             .gather(shares.iter().map(owned).collect(), content)?;
-        Ok(join(
-            &shares,
-            at_home.into_iter().map(|value| vec![value]).collect(),
-        ))
+        let copies = at_home.into_iter().map(|value| vec![value]).collect();
+        Ok(Box::new(move || Ok(join(&shares, copies))))
     }
 
     fn scatter(&self, values: Values, content: Content) -> Result<Vec<Share<Flat>>, Error> {

@@ -40,7 +40,7 @@ mod unpack;
 
 use std::collections::HashMap;
 
-pub(crate) use communicator::{Communicator, NewWeights, Share, Updated};
+pub(crate) use communicator::{Communicator, Handle, NewWeights, Share, Updated};
 pub(crate) use copy::Owned;
 pub(crate) use late::LateGather;
 pub(crate) use local::Local;

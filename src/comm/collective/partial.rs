@@ -29,6 +29,14 @@ impl Partial {
         }
     }
 
+    /// As `new`. A `tensor` of weight 0 may be NaN, so zeros take its place.
+    fn weighted(tensor: Flat, weight: f64) -> Self {
+        match weight == 0.0 {
+            true => Self::new(tensor.zeros_like(), NEGLIGIBLE),
+            false => Self::new(tensor, weight),
+        }
+    }
+
     pub(super) fn map(self, f: impl FnOnce(Flat) -> Flat) -> Self {
         Self {
             tensor: f(self.tensor),
@@ -102,14 +110,15 @@ impl Sums {
     /// optimizer decays a parameter whose gradient is zero, and leaves one without a gradient alone.
     pub(crate) fn add(&mut self, values: Values, weight: f64) {
         for (entry, value) in values.into_iter().enumerate() {
-            match value {
-                Some(value) if weight == 0.0 => {
-                    self.add_term(entry, Partial::new(value.zeros_like(), NEGLIGIBLE))
-                }
-                Some(value) => self.add_term(entry, Partial::new(value, weight)),
-                None => {}
+            if let Some(value) = value {
+                self.add_term(entry, Partial::weighted(value, weight));
             }
         }
+    }
+
+    /// The sums that have one term, `weight * value`.
+    pub(crate) fn of(entry: usize, value: Flat, weight: f64) -> Self {
+        Self(BTreeMap::from([(entry, Partial::weighted(value, weight))]))
     }
 
     fn add_term(&mut self, entry: usize, term: Partial) {
@@ -197,6 +206,23 @@ impl Addends {
         Self {
             terms: Vec::from_iter(terms),
             squares: None,
+        }
+    }
+
+    /// Adds `other` to the total.
+    pub(crate) fn absorb(&mut self, other: Self) {
+        let terms = std::mem::take(&mut self.terms);
+        *self = match terms.is_empty() {
+            true => other,
+            false => Self::new(terms.into_iter().chain(other.terms).reduce(Partial::add)),
+        };
+    }
+
+    /// Divides the total by `divisor`, which is not 0.
+    pub(crate) fn divide(&mut self, divisor: f64) {
+        for term in &mut self.terms {
+            term.scale /= divisor;
+            term.weight /= divisor;
         }
     }
 

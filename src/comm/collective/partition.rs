@@ -54,7 +54,7 @@ pub(crate) struct OwnerCount {
 }
 
 /// The parts are in the order of their entries and elements. Within an entry that is also the order of their processes.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct Partition(Vec<Part>);
 
 impl Partition {
@@ -80,20 +80,35 @@ impl Partition {
                 }
             }
         }
+        Self::from_parts(parts)
+    }
+
+    pub(crate) fn from_parts(parts: impl IntoIterator<Item = Part>) -> Self {
+        let mut parts = Vec::from_iter(parts);
         parts.sort_by_key(|part| (part.entry, part.range.start));
         Self(parts)
     }
 
-    /// The partition in which each process is one owner.
-    pub(crate) fn among_processes(
-        lens: &[Option<usize>],
-        processes: usize,
-        wants_even_parts: bool,
-    ) -> Self {
+    pub(crate) fn parts(&self) -> impl Iterator<Item = Part> {
+        self.0.iter().cloned()
+    }
+
+    /// The number of elements in all parts of `entry`. A module has only a stand-in of a sharded weight.
+    pub(crate) fn len_of(&self, entry: usize) -> usize {
+        self.parts_of(entry).last().map_or(0, |part| part.range.end)
+    }
+
+    /// Whether `entry` has any part.
+    pub(crate) fn has(&self, entry: usize) -> bool {
+        !self.parts_of(entry).is_empty()
+    }
+
+    /// The partition in which each process is one owner, and each large entry is cut evenly.
+    pub(crate) fn among_processes(lens: &[Option<usize>], processes: usize) -> Self {
         let one = OwnerCount {
             count: 1,
             share_memory: false,
-            wants_even_parts,
+            wants_even_parts: true,
             wants_small_parts: false,
         };
         Self::new(lens, &vec![one; processes], |_| true)

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use burn::tensor::{Bytes, DType, TensorData};
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -41,7 +42,12 @@ struct Shared {
     /// The processes that take part in its exchanges, in order.
     members: Vec<usize>,
     lane: Lane,
+    /// All clones of the call share this.
+    watcher: Arc<Mutex<Option<Watcher>>>,
 }
+
+/// A function that is told the members of an exchange, before the program waits for them.
+pub(super) type Watcher = Box<dyn Fn(&[usize]) + Send>;
 
 impl Call {
     pub(super) fn begin(post: &Arc<Post>, timeout: Duration) -> Result<Self, Error> {
@@ -51,6 +57,7 @@ impl Call {
             timeout,
             members: (0..post.size).collect(),
             lane: Lane::Ordered,
+            watcher: Arc::default(),
         }))))
     }
 
@@ -167,6 +174,7 @@ impl Call {
             timeout,
             members,
             lane,
+            ..
         } = self.shared();
         post.wire.expect();
         let from = members[from];
@@ -186,28 +194,25 @@ impl Call {
         unpack(pieces)
     }
 
-    pub(super) fn on(&self, lane: Lane) -> Self {
-        Self(Some(Arc::new(Shared {
-            lane,
-            ..self.shared().clone()
-        })))
+    /// The same call, with its messages in another lane.
+    pub(crate) fn on(&self, lane: Lane) -> Self {
+        let shared = self.0.as_deref().cloned();
+        Self(shared.map(|shared| Arc::new(Shared { lane, ..shared })))
     }
 
-    /// `None` after `end_requests`.
-    pub(super) fn next_request<T: DeserializeOwned>(&self) -> Result<Option<Parcel<T>>, Error> {
-        let Shared { post, number, .. } = self.shared();
-        let pieces = post.mailbox.take_request(*number);
-        (!pieces.is_empty()).then(|| unpack(pieces)).transpose()
+    /// Has `watcher` told of each exchange that the program makes in this call from now on.
+    pub(super) fn watch(&self, watcher: Option<Watcher>) {
+        if let Some(shared) = &self.0 {
+            *shared.watcher.lock() = watcher;
+        }
     }
 
-    pub(super) fn end_requests(&self) {
-        let Shared { post, number, .. } = self.shared();
-        let end = Head::Data {
-            call: *number,
-            lane: Lane::Requests,
-            topic: String::new(),
-        };
-        post.mailbox.deliver(post.rank, end.into());
+    fn tell_watcher(&self) {
+        if let Some(shared) = self.0.as_ref().filter(|it| it.lane == Lane::Ordered)
+            && let Some(watcher) = &*shared.watcher.lock()
+        {
+            watcher(&shared.members);
+        }
     }
 
     /// The value of each process, in order.
@@ -224,14 +229,20 @@ impl Call {
     pub(crate) fn all_gather_parcels<T: Serialize + DeserializeOwned>(
         &self,
         topic: &str,
-        (value, tensors): Parcel<T>,
+        own: Parcel<T>,
     ) -> Result<Vec<Parcel<T>>, Error> {
+        self.receive_all(topic, self.send_to_all(topic, own))
+    }
+
+    /// Sends `own` to every other process, and gives it back.
+    pub(crate) fn send_to_all<T: Serialize>(&self, topic: &str, own: Parcel<T>) -> Parcel<T> {
         if self.is_alone() {
-            return Ok(vec![(value, tensors)]);
+            return own;
         }
+        let (value, tensors) = own;
         let tensors = Vec::from_iter(tensors.into_iter().map(shareable));
         self.send(self.peers(), topic, (&value, tensors.clone()));
-        self.receive_all(topic, (value, tensors))
+        (value, tensors)
     }
 
     /// What each process has sent to this one, in order, with `own` in its place.
@@ -240,6 +251,7 @@ impl Call {
         topic: &str,
         own: Parcel<T>,
     ) -> Result<Vec<Parcel<T>>, Error> {
+        self.tell_watcher();
         let others = (0..self.size()).filter(|&from| from != self.rank());
         let mut all: Vec<_> = others
             .map(|from| self.receive(from, topic))
@@ -257,6 +269,7 @@ impl Call {
         if self.is_alone() {
             return make();
         }
+        self.tell_watcher();
         let size = self.size();
         let (place, rank_at) = ((self.rank() + size - root) % size, |place| {
             (place + root) % size
@@ -284,11 +297,10 @@ impl Call {
         failure.map_or(Ok(()), |failure| Err(failure.into_error()))
     }
 
-    /// Whether every process of its group takes part.
-    pub(crate) fn has_all(&self) -> bool {
-        self.0
-            .as_ref()
-            .is_none_or(|it| it.members.len() == it.post.size)
+    /// Whether the call can give NCCL jobs: every process of the group takes part, and no other thread decides their order.
+    pub(crate) fn may_use_nccl(&self) -> bool {
+        let is_free = |it: &Shared| it.members.len() == it.post.size && it.watcher.lock().is_none();
+        self.0.as_deref().is_none_or(is_free)
     }
 
     /// Whether a process of the group has waited beyond the timeout, and is now asking who still answers.
@@ -323,7 +335,7 @@ fn unpack<T: DeserializeOwned>(mut pieces: Vec<Bytes>) -> Result<Parcel<T>, Erro
 }
 
 /// `data`, with clones that copy nothing.
-pub(crate) fn shareable(data: TensorData) -> TensorData {
+fn shareable(data: TensorData) -> TensorData {
     let (bytes, shape, dtype) = data.into_parts();
     TensorData::from_bytes(bytes.shared(), shape, dtype)
 }

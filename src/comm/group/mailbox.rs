@@ -38,13 +38,15 @@ pub(super) enum Head {
     Pong,
 }
 
-/// A call has a queue of each kind. `requests.rs` has the use of the last two.
+/// A call has a queue of messages for each lane, so that several threads of a process can take part in it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) enum Lane {
+pub(crate) enum Lane {
+    /// The exchanges that the program makes.
     Ordered,
-    Replies,
-    /// All senders share one queue, under the receiver's rank.
-    Requests,
+    /// The collectives that each process asks for; see `order.rs`.
+    Wishes,
+    /// Sharded weights and their gradients.
+    Shards,
 }
 
 impl From<Head> for Message {
@@ -159,11 +161,6 @@ impl Mailbox {
     pub(super) fn deliver(&self, from: usize, message: Message) {
         let state = &mut *self.state.lock();
         match message.head {
-            Head::Data {
-                call,
-                lane: Lane::Requests,
-                ..
-            } => state.push((call, Lane::Requests, self.rank), message),
             Head::Data { call, lane, .. } => {
                 state.push((call, lane, from), message);
                 // Among many processes, most messages come while their reader waits for another sender.
@@ -172,7 +169,7 @@ impl Mailbox {
                 }
             }
             Head::Failed { call, .. } => {
-                for lane in [Lane::Ordered, Lane::Replies] {
+                for lane in [Lane::Ordered, Lane::Wishes, Lane::Shards] {
                     state.push((call, lane, from), message.head.clone().into());
                 }
             }
@@ -282,17 +279,6 @@ impl Mailbox {
     #[cfg(feature = "cuda")]
     pub(super) fn has_roll_call(&self) -> bool {
         self.state.lock().roll_call.is_some()
-    }
-
-    /// The next request in `call`. One without pieces ends them, so this needs no timeout.
-    pub(super) fn take_request(&self, call: u64) -> Vec<Bytes> {
-        let mut state = self.state.lock();
-        loop {
-            match state.pop((call, Lane::Requests, self.rank)) {
-                Some(message) => return message.pieces,
-                None => self.changed.wait(&mut state),
-            }
-        }
     }
 
     /// Answers a roll call through `answer`, waits for the others to, and names those that have not. If none is

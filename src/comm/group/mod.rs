@@ -5,7 +5,7 @@
 //! | `call` | one collective call: exchanges, failure and the vote |
 //! | `agree` | finding out that processes differ, and in what |
 //! | `tensors` | `all_reduce` and `all_gather` |
-//! | `requests` | asking a process for something while it computes |
+//! | `order` | one order for collectives that each process asks for when it needs them |
 //! | `mailbox` | messages that have arrived, and waiting for them |
 //! | `wire` | the seam under all that, and its threads. `mpi/` is the other side of it |
 //! | `launcher` | how this process was started |
@@ -20,7 +20,7 @@ mod machine;
 mod mailbox;
 #[cfg(feature = "mpi")]
 mod mpi;
-mod requests;
+mod order;
 mod tensors;
 mod wire;
 
@@ -34,7 +34,9 @@ use std::time::Duration;
 use burn::tensor::Device;
 use parking_lot::Mutex;
 
-pub(crate) use call::{Call, Parcel, shareable};
+pub(crate) use call::{Call, Parcel};
+pub(crate) use mailbox::Lane;
+pub(crate) use order::{Announcer, Order, Wish};
 pub use tensors::Reduce;
 pub(crate) use tensors::concatenate;
 

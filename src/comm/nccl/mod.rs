@@ -24,7 +24,7 @@ mod operation;
 mod trial;
 mod vote;
 
-pub(crate) use clique::{Clique, Job, Running};
+pub(crate) use clique::{Clique, Job};
 pub(crate) use operation::{Kind, Operation, Place};
 pub(crate) use vote::connect;
 

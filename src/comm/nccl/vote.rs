@@ -50,7 +50,7 @@ pub(crate) fn connect(
     cards: &[Endpoint],
     transport: &Transport,
 ) -> Result<Option<Arc<Clique>>, Error> {
-    let is_enough = cards.len() > usize::from(call.is_alone()) && call.has_all();
+    let is_enough = cards.len() > usize::from(call.is_alone()) && call.may_use_nccl();
     let are_cards = is_enough && cards.iter().all(|card| ordinal(card).is_some());
     let state = are_cards.then(|| state_of(call, cards, transport));
     let mut state = state.as_deref().map(Mutex::lock);

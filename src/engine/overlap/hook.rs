@@ -203,8 +203,8 @@ pub(crate) struct Contribution {
     /// On a CUDA card, the values of those, which its own thread does not wait for.
     pub(crate) unread: Vec<Flat>,
     pub(crate) hook: Option<GradientHook>,
-    /// Whether the closure has frozen a late weight, by freezing a clone of it.
-    pub(crate) has_frozen: bool,
+    /// Whether the closure has to run again with all weights in place, as after it has frozen a clone of a late one.
+    pub(crate) needs_weights: bool,
 }
 
 impl Contribution {

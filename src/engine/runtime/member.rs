@@ -51,6 +51,8 @@ pub(crate) struct Notes {
     pub(crate) last_exchange: Option<Watermark>,
     /// The node of each sharded weight, whose gradient will leave during the backward pass.
     pub(crate) fetched_weights: Vec<(u64, Shape)>,
+    /// Whether the closure has reached a sharded weight in a way that cannot fetch it, and so has to run again on whole weights.
+    pub(crate) needs_weights: bool,
     /// What the gradients of the current backward pass count for in the update's sum. `None` if the closure itself has begun that pass.
     pub(crate) sum_weight: Option<f64>,
 }

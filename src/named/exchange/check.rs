@@ -41,7 +41,7 @@ impl Catalog {
                     .map(|data| accepted[at] = Some(data)),
                 // The search for a near name takes time, so it is made only where it will be read.
                 None if problems.len() >= PROBLEMS_SHOWN => Err("is unknown".to_owned()),
-                None => Err(self.unknown(name, &by_name)),
+                None => Err(unknown(name, &by_name)),
             };
             problems.extend(checked.err().map(|problem| format!("`{name}` {problem}")));
         }
@@ -79,30 +79,32 @@ impl Catalog {
             None => fit_whole_numbers(&self.others[at - self.items.len()].1, data, needs),
         }
     }
+}
 
-    pub(super) fn unknown(&self, name: &str, by_name: &HashMap<&str, usize>) -> String {
-        // No real name is longer, and the search would take time in proportion.
-        let name = &name[..name.floor_char_boundary(256)];
-        let mut splits = name
-            .match_indices('.')
-            .map(|(dot, _)| name.split_at(dot + 1));
-        let (nearest, prefix) = match splits.find(|(_, rest)| by_name.contains_key(rest)) {
-            Some((prefix, rest)) => (Some(rest), format!(", without the prefix `{prefix}`")),
-            None => (
-                self.paths()
-                    .min_by_key(|known| strsim::levenshtein(name, known)),
-                String::new(),
-            ),
-        };
-        let Some(nearest) = nearest else {
-            return "is unknown; the module has no parameters".to_owned();
-        };
-        let hint = match name.starts_with("module.") {
-            true => " (names from PyTorch go through `from_pytorch` first)",
-            false => "",
-        };
-        format!("is unknown; the nearest known name is `{nearest}`{prefix}{hint}")
-    }
+/// Says of `name` that it is not in `by_name`, and which name there is nearest.
+pub(super) fn unknown(name: &str, by_name: &HashMap<&str, usize>) -> String {
+    // No real name is longer, and the search would take time in proportion.
+    let name = &name[..name.floor_char_boundary(256)];
+    let mut splits = name
+        .match_indices('.')
+        .map(|(dot, _)| name.split_at(dot + 1));
+    let (nearest, prefix) = match splits.find(|(_, rest)| by_name.contains_key(rest)) {
+        Some((prefix, rest)) => (Some(rest), format!(", without the prefix `{prefix}`")),
+        None => (
+            (by_name.iter())
+                .min_by_key(|(known, at)| (strsim::levenshtein(name, known), **at))
+                .map(|(known, _)| *known),
+            String::new(),
+        ),
+    };
+    let Some(nearest) = nearest else {
+        return "is unknown; the module has no parameters".to_owned();
+    };
+    let hint = match name.starts_with("module.") {
+        true => " (names from PyTorch go through `from_pytorch` first)",
+        false => "",
+    };
+    format!("is unknown; the nearest known name is `{nearest}`{prefix}{hint}")
 }
 
 /// The clones of a `given` parameter that are `missing`, and would come untied.
@@ -133,7 +135,6 @@ fn fit(item: &Listed, data: &TensorData, needs: Needs) -> Result<TensorData, Str
     if !data.dtype().is_float() {
         return Err(format!("has type {:?}; give floats", data.dtype()));
     }
-    let is_finite = |data: &TensorData| data.iter::<f64>().all(f64::is_finite);
     if !is_finite(data) {
         return Err("holds NaN or infinite values; its source may have diverged".to_owned());
     }
@@ -142,6 +143,10 @@ fn fit(item: &Listed, data: &TensorData, needs: Needs) -> Result<TensorData, Str
         return Err(format!("holds values too large for {:?}", item.dtype));
     }
     Ok(converted)
+}
+
+pub(super) fn is_finite(data: &TensorData) -> bool {
+    data.iter::<f64>().all(f64::is_finite)
 }
 
 /// As `fit`, for an int or a bool parameter.

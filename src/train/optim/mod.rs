@@ -18,9 +18,6 @@ mod state;
 mod step;
 mod update;
 
-pub(crate) use parameter::Parameter;
-pub(crate) use part_state::PartState;
-pub(crate) use sharing::Sharing;
 pub(crate) use state::OptimizerState;
-pub(crate) use step::{Operands, Rate, check_rate};
+pub(crate) use step::{Rate, check_rate};
 pub(crate) use update::{Gradients, ShardedUpdate, Stepped};

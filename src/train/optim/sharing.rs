@@ -1,8 +1,8 @@
 //! How an optimizer's state is divided, and its way between the processes of a group.
 //!
 //! Each process keeps the state of its own span of each trainable parameter, as if that were a flat parameter. The
-//! main process keeps all other state, such as that of a parameter which has been frozen. Whenever the spans change,
-//! the state passes through the main process, so its ids say which state belongs to which parameter.
+//! main process keeps all other state, such as that of a parameter which has been frozen. Whenever a parameter's spans
+//! change, its state passes through the main process, so its ids say which state belongs to which parameter.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,6 +25,8 @@ pub(crate) struct Sharing {
     /// The trainable parameters, in the order of their entries.
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) partition: Arc<Partition>,
+    /// The parts of the sharded weights, whether they train or not. They are in `partition` too.
+    pub(crate) sharded: Arc<Partition>,
 }
 
 impl Sharing {
@@ -32,14 +34,20 @@ impl Sharing {
         &self.parameters[self.parameters.partition_point(|of| of.entry < entry)]
     }
 
-    /// Whether `other` gives each process the same elements, so that no optimizer state has to move between processes.
-    /// A process may still divide its elements differently among its own owners.
-    pub(super) fn has_same_spans(&self, other: &Self) -> bool {
-        let spans = |of: &Parameter| self.partition.spans(of.entry);
+    /// Whether `other` gives each process the same elements of the parameter `of`, so that its state need not move
+    /// between processes. A process may still divide its elements differently among its own owners.
+    pub(super) fn has_same_spans(&self, other: &Self, of: &Parameter) -> bool {
+        let has = |it: &Self| {
+            let at = it.parameters.partition_point(|own| own.entry < of.entry);
+            it.parameters.get(at) == Some(of)
+        };
         self.group == other.group
-            && self.ids == other.ids
-            && self.parameters == other.parameters
-            && (self.parameters.iter()).all(|of| spans(of).eq(other.partition.spans(of.entry)))
+            && has(self)
+            && has(other)
+            && self
+                .partition
+                .spans(of.entry)
+                .eq(other.partition.spans(of.entry))
     }
 
     /// What this process keeps of the main one's `whole` state.

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use burn::module::{Module, ParamId};
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
+use burn::tensor::DType;
 
 use super::parameter::Parameter;
 use super::parameter_state::ParameterState;
@@ -63,13 +64,12 @@ impl OptimizerState {
         }
     }
 
-    /// The same settings and options with no state, which will be divided as `sharing` says, or else anew.
-    pub(crate) fn emptied(&self, sharing: Option<Arc<Sharing>>) -> Self {
+    /// The same settings and options with no state, which will be divided anew.
+    pub(crate) fn emptied(&self) -> Self {
         Self {
             stays_home: self.stays_home,
             steps_in_place: self.steps_in_place,
             can_cut: self.can_cut.clone(),
-            sharing,
             ..Self::blank(&self.blank)
         }
     }
@@ -111,9 +111,12 @@ impl OptimizerState {
 
     /// All that this process has of it, as the plain optimizer would record it.
     fn save(&self) -> Result<SavedState, Error> {
-        self.read(&Vec::from_iter(
-            self.saved.ids().chain(self.stepped.keys().copied()),
-        ))
+        self.read(&Vec::from_iter(self.ids()))
+    }
+
+    /// The parameters of which this process has state.
+    fn ids(&self) -> impl Iterator<Item = ParamId> {
+        self.saved.ids().chain(self.stepped.keys().copied())
     }
 
     /// As `save`, of these parameters. burn reads without a deadline and does not say which device failed, so the
@@ -189,12 +192,13 @@ impl OptimizerState {
         self.can_cut.retain(|id, _| ids.contains(id));
     }
 
-    /// Divides the trainable parameters of `module` among the owners of all processes. If that changes the spans of any
-    /// process, the state moves, in all of them or in none.
+    /// Divides the trainable parameters of `module` among the owners of all processes. The `sharded` weights
+    /// keep the parts that they have, and `module` has their whole shapes.
     pub(crate) fn divide<M: Module>(
         &mut self,
         module: &M,
         placement: &Arc<Placement>,
+        sharded: Arc<Partition>,
         group: &ProcessGroup,
         call: &Call,
     ) -> Result<(), Error> {
@@ -211,6 +215,11 @@ impl OptimizerState {
         if !call.is_alone() {
             self.agree_on_cuts(&parameters, call)?;
         }
+        let mut lens = layout.trainable_lens();
+        for of in parameters.iter().filter(|of| sharded.has(of.entry)) {
+            self.check_sharded(of)?;
+            lens[of.entry] = None;
+        }
         let owners = self.owners(topology);
         let own = OwnerCount {
             count: owners.len(),
@@ -222,29 +231,68 @@ impl OptimizerState {
         };
         let by_entry = HashMap::<_, _>::from_iter(parameters.iter().map(|of| (of.entry, of)));
         let can_cut = |entry| self.can_cut(by_entry[&entry]);
-        let partition = Partition::new(
-            &layout.trainable_lens(),
-            &call.all_gather("its owners", own)?,
-            can_cut,
-        );
+        let partition = Partition::new(&lens, &call.all_gather("its owners", own)?, can_cut);
         let new = Sharing {
             group: group.clone(),
             ids: layout.entries.iter().map(|entry| entry.id).collect(),
             parameters,
-            partition: Arc::new(partition),
+            partition: Arc::new(Partition::from_parts(
+                partition.parts().chain(sharded.parts()),
+            )),
+            sharded,
         };
-        let is_news = self
-            .shared()
-            .map_or(!call.is_alone(), |old| !old.has_same_spans(&new));
-        if call
-            .all_gather("its optimizer's parts", is_news)?
-            .contains(&true)
-        {
-            let own = new.scatter(call, self.gather(group, call, self.save()?)?)?;
-            call.vote()?;
-            (self.saved, self.stepped) = (own, HashMap::new());
-        }
+        self.move_to(&new, call)?;
         (self.sharing, self.divided_for) = (Some(Arc::new(new)), Arc::downgrade(placement));
+        Ok(())
+    }
+
+    /// Moves the state of the parameters whose spans are others in `new`, in all processes or in none.
+    fn move_to(&mut self, new: &Sharing, call: &Call) -> Result<(), Error> {
+        let old = self.shared();
+        if old.is_none() && call.is_alone() {
+            return Ok(());
+        }
+        let stays = |of: &&Parameter| old.is_some_and(|old| old.has_same_spans(new, of));
+        let all = old
+            .iter()
+            .flat_map(|old| &old.parameters)
+            .chain(&new.parameters);
+        let own = Vec::from_iter(all.filter(|of| !stays(of)).map(|of| of.entry));
+        let moving =
+            HashSet::<_>::from_iter(call.all_gather("its optimizer's parts", own)?.concat());
+        if moving.is_empty() {
+            return Ok(());
+        }
+        let staying = new
+            .parameters
+            .iter()
+            .filter(|of| !moving.contains(&of.entry));
+        let staying = HashSet::<_>::from_iter(staying.map(|of| of.id));
+        let own = self.read(&Vec::from_iter(
+            self.ids().filter(|id| !staying.contains(id)),
+        ))?;
+        let own = new.scatter(call, self.gather(&new.group, call, own)?)?;
+        call.vote()?;
+        self.stepped.retain(|id, _| staying.contains(id));
+        self.saved.retain(|id| staying.contains(&id));
+        self.saved.append(own);
+        Ok(())
+    }
+
+    /// Refuses to train a sharded weight that the optimizer cannot step on in parts.
+    fn check_sharded(&mut self, of: &Parameter) -> Result<(), Error> {
+        let Parameter { path, dtype, .. } = of;
+        if *dtype != DType::F32 {
+            return Err(Error::config(format!(
+                "`{path}` is {dtype:?}, and a sharded weight trains only in f32; freeze it, or cast it and use `with_compute_dtype`"
+            )));
+        }
+        if !self.can_cut(of) {
+            return Err(Error::config(format!(
+                "the optimizer needs the whole of `{path}`, as Muon, LAMB, Adafactor and clipping by a tensor's norm \
+                 do; use one that goes element by element, such as AdamW, and `with_clip_norm`"
+            )));
+        }
         Ok(())
     }
 
@@ -254,21 +302,15 @@ impl OptimizerState {
         *self.can_cut.entry(of.id).or_insert_with(test)
     }
 
-    /// For each of `parameters`, whether the optimizer can step on it in parts. The processes must have the same optimizer.
-    pub(crate) fn agree_on_cuts(
-        &mut self,
-        parameters: &[Parameter],
-        call: &Call,
-    ) -> Result<Vec<bool>, Error> {
+    /// Learns which of `parameters` the optimizer can step on in parts. The processes must have the same optimizer.
+    fn agree_on_cuts(&mut self, parameters: &[Parameter], call: &Call) -> Result<(), Error> {
         let fact = |of: &Parameter| {
             let end = trial_steps(&self.blank, (of.id, &of.path), of.shape.num_dims());
             format!("an optimizer for `{}` whose trial steps {end}", of.path)
         };
-        if !call.is_alone() {
-            let facts = Vec::from_iter(parameters.iter().map(fact));
-            let cure = "give all processes the same optimizer, and freeze the same layers";
-            call.agree("a new optimizer", (&facts, cure), ())?;
-        }
+        let facts = Vec::from_iter(parameters.iter().map(fact));
+        let cure = "give all processes the same optimizer, and freeze the same layers";
+        call.agree("a new optimizer", (&facts, cure), ())?;
         // The test opens burn's default device, which is the first card. The other processes keep off it.
         let test = || {
             let cuts = parameters.iter().map(|of| self.can_cut(of));
@@ -276,8 +318,8 @@ impl OptimizerState {
         };
         let (cuts, _) = call.broadcast((MAIN, "what its optimizer can cut"), test)?;
         let ids = parameters.iter().map(|of| of.id);
-        self.can_cut.extend(ids.zip(cuts.iter().copied()));
-        Ok(cuts)
+        self.can_cut.extend(ids.zip(cuts));
+        Ok(())
     }
 
     /// Gives each of `parts` a state of its own, for a step on `ranks`. A failure loses nothing.

@@ -10,9 +10,10 @@ use burn::tensor::DType;
 
 use super::norm::squares;
 use super::part_state::PartState;
+use super::sharing::Sharing;
 use super::state::OptimizerState;
 use super::step::{Operands, Rate};
-use crate::comm::collective::{Addends, Communicator, NewWeights, Part, Partition, Share};
+use crate::comm::collective::{Addends, Communicator, NewWeights, Part, Share};
 use crate::comm::group::Call;
 use crate::device::report::Stage;
 use crate::device::{HOME, Owner};
@@ -32,7 +33,7 @@ pub(crate) struct ShardedUpdate<'a> {
     pub(crate) placement: &'a Placement,
     pub(crate) call: &'a Call,
     owners: Vec<Owner>,
-    partition: Arc<Partition>,
+    sharing: Arc<Sharing>,
 }
 
 /// An update that only has to be put in place.
@@ -40,6 +41,8 @@ pub(crate) struct Stepped {
     pub(crate) weights: NewWeights,
     /// If there is a compute type, the new values in their own types, on their owners.
     pub(crate) masters: Vec<Share<Flat>>,
+    /// The new values of the sharded weights' parts, which stay with their owners.
+    pub(crate) sharded: Vec<Share<Flat>>,
     pub(crate) states: Vec<Share<PartState>>,
 }
 
@@ -52,12 +55,9 @@ impl<'a> ShardedUpdate<'a> {
         call: &'a Call,
         overlaps: bool,
     ) -> Result<Self, Error> {
-        let (owners, partition) = (
-            state.owners(&placement.topology),
-            state.sharing().partition.clone(),
-        );
+        let (owners, sharing) = (state.owners(&placement.topology), state.sharing());
         let ranks = owners.iter().map(|owner| owner.rank).collect();
-        let local = placement.communicator(mesh, call, partition.clone(), ranks);
+        let local = placement.communicator(mesh, call, sharing.partition.clone(), ranks);
         let join = || local.join(call, overlaps);
         Ok(Self {
             communicator: mesh.stage(Stage::Replicate, &[], join)?,
@@ -65,14 +65,15 @@ impl<'a> ShardedUpdate<'a> {
             placement,
             call,
             owners,
-            partition,
+            sharing,
         })
     }
 
-    /// This process's parts.
+    /// This process's parts of the parameters that the module has whole.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &Part> {
         let entries = 0..self.placement.layout.entries.len();
-        entries.flat_map(|entry| self.partition.parts_in(entry, self.call.rank()))
+        let entries = entries.filter(|&entry| !self.sharing.sharded.has(entry));
+        entries.flat_map(|entry| self.sharing.partition.parts_in(entry, self.call.rank()))
     }
 
     pub(crate) fn owner_of(&self, part: &Part) -> Owner {
@@ -88,9 +89,7 @@ impl<'a> ShardedUpdate<'a> {
         let replicas = Vec::from_iter(self.owners.iter().filter_map(|owner| owner.replica));
         let ranks = self.placement.topology.ranks_of(&replicas);
         let away = cache.copies((module, &ranks), self.placement, self.mesh)?;
-        let at_home = read(module, false, |entry| {
-            !self.partition.parts_of(entry).is_empty()
-        });
+        let at_home = read(module, false, |entry| self.sharing.partition.has(entry));
         let value = |part: &Part| {
             let whole = match self.owner_of(part).rank {
                 HOME => at_home[part.entry].clone().map(AnyTensor::from),
@@ -132,18 +131,25 @@ impl<'a> ShardedUpdate<'a> {
         let mut values =
             HashMap::<_, _>::from_iter(values.into_iter().map(|it| (it.part, it.value)));
         // The next forward pass needs the last bucket first.
-        let lens = Vec::from_iter(gradients.iter().rev().map(Vec::len));
+        let is_sharded = |part: &Part| self.sharing.sharded.has(part.entry);
+        let len = |bucket: &Vec<Share<_>>| bucket.iter().filter(|it| !is_sharded(&it.part)).count();
+        let lens = Vec::from_iter(gradients.iter().rev().map(len));
         let operands = |Share { part, value: grad }| {
             let value = values.remove(&part).expect("each part has a value");
             Share::new(&part, Operands { value, grad })
         };
         let shares = gradients.into_iter().rev().flatten().map(operands);
         let (mesh, topology) = (self.mesh, &self.placement.topology);
-        let (mut masters, mut states) = (Vec::new(), Vec::new());
+        let (mut masters, mut sharded, mut states) = (Vec::new(), Vec::new(), Vec::new());
         let step = || {
             let mut new = Vec::new();
             for (value, state) in state.step(shares.collect(), rate, mesh, topology)? {
-                new.push(Share::new(&state.part, value));
+                let list = if is_sharded(&state.part) {
+                    &mut sharded
+                } else {
+                    &mut new
+                };
+                list.push(Share::new(&state.part, value));
                 states.push(state);
             }
             masters.extend(new.iter().filter(|_| dtype.is_some()).cloned());
@@ -161,6 +167,7 @@ impl<'a> ShardedUpdate<'a> {
         Ok(Stepped {
             weights,
             masters,
+            sharded,
             states,
         })
     }

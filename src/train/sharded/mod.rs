@@ -1,18 +1,22 @@
-//! `ShardedTrainer`: a `Trainer` of a hollow module, whose large weights are in `spans/`.
+//! `ShardedTrainer`: a `Trainer` of a module with stand-ins, whose large weights are in `sharded_weights/`.
 
 mod pytorch;
 
-use burn::module::Module;
+use std::sync::atomic::Ordering::Relaxed;
+
+use burn::module::{Lora, Module, ParamGroup};
 use burn::optim::ModuleOptimizer;
 use burn::tensor::Device;
 
 use crate::comm::group::ProcessGroup;
 use crate::compat::Kind;
 use crate::error::Error;
-use crate::train::spans::{Spans, cut};
+use crate::params::overwrite;
+use crate::train::sharded_weights::{ShardedWeights, cut};
+use crate::train::step::divide;
 use crate::train::trainer::{Sharded, Trainer, TrainerConfig};
 use crate::util::panics::catch_stage;
-use crate::wrapper::{DataParallelConfig, NotWrapped};
+use crate::wrapper::{DataParallel, DataParallelConfig, NotWrapped};
 
 /// Trains a model that is larger than one device, as PyTorch's FSDP does.
 ///
@@ -44,8 +48,8 @@ impl TrainerConfig {
     ///
     /// # Errors
     ///
-    /// As [`init`](Self::init), and for what needs whole weights: a LoRA adapter, an optimizer such as Muon, `with_ema`
-    /// or `with_recovery`. Also for a plain `BatchNorm` that trains, and for a worker's device.
+    /// As [`init`](Self::init), and for what needs whole weights: an optimizer such as Muon, or `with_recovery`.
+    /// Also for a plain `BatchNorm` that trains, and for a worker's device.
     pub fn init_sharded<M: NotWrapped>(
         &self,
         net: M,
@@ -53,38 +57,75 @@ impl TrainerConfig {
         device: &Device,
         optimizer: ModuleOptimizer,
     ) -> Result<ShardedTrainer<M>, Error> {
-        let (hollow, mut spans, mut rest) = group.call(|call| {
+        let timeout = self
+            .timeout
+            .filter(|it| !it.is_zero())
+            .unwrap_or(group.timeout());
+        let (module, sharded) = group.call_within(timeout, |call| {
             self.check_sharded(device)?;
-            let cut = catch_stage("replicate", || cut(net, &optimizer, group, call, device))?;
+            let cut = catch_stage("replicate", || cut(net, call, device))?;
             call.vote().map(|()| cut)
         })?;
-        // The small tensors are too few to be worth buckets.
+        // The small tensors are too few to be worth overlap.
         let config = DataParallelConfig::new()
             .with_group(group)
             .with_overlap(false)
-            .with_timeout(group.timeout());
-        let model = config.init(hollow, [device.clone()])?;
-        let layout = &model.placement()?.layout;
-        layout.check_untied::<M>(&model)?;
-        if let Some(layer) = layout
-            .training_norm::<M>(&model)
-            .filter(|_| group.size() > 1)
-        {
-            return Err(Error::config(format!(
-                "{layer} would go by each process's own rows; make it a `SyncBatchNorm`, or freeze it"
-            )));
-        }
-        let mut trainer = self.build(model, &rest.blank)?;
-        (rest.steps_in_place, spans.optimizer.steps_in_place) = (self.in_place, self.in_place);
-        (trainer.state.optimizer, trainer.state.spans) = (rest, Some(spans));
+            .with_timeout(self.timeout.unwrap_or(timeout));
+        let model = config.init(module, [device.clone()])?;
+        model.placement()?.layout.check_untied::<M>(&model)?;
+        self.check_norms(&model, &sharded)?;
+        let mut trainer = self.build_sharded(model, sharded, &optimizer)?;
+        let state = &mut trainer.state;
+        state.model.collectively(|call| {
+            divide(
+                &mut state.optimizer,
+                &state.model,
+                state.sharded.as_ref(),
+                call,
+            )?;
+            call.vote()
+        })?;
         Ok(trainer)
+    }
+
+    fn build_sharded<M: Module>(
+        &self,
+        model: DataParallel<M>,
+        sharded: ShardedWeights,
+        optimizer: &ModuleOptimizer,
+    ) -> Result<ShardedTrainer<M>, Error> {
+        model
+            .engine()
+            .awaits_weights
+            .fetch_or(self.gather_once, Relaxed);
+        let mut trainer = self.build(model, optimizer)?;
+        (trainer.state.sharded, trainer.state.gathers_once) = (Some(sharded), self.gather_once);
+        Ok(trainer)
+    }
+
+    /// Refuses a plain `BatchNorm` that trains, where it would go wrong.
+    fn check_norms<M: Module>(
+        &self,
+        model: &DataParallel<M>,
+        sharded: &ShardedWeights,
+    ) -> Result<(), Error> {
+        // In a compute type the layer has a hook of its own, which would come off with the adapters.
+        let loses_its_hook = sharded.has_adapters() && self.compute_dtype.is_some();
+        let Some(layer) = model.placement()?.layout.training_norm::<M>(model) else {
+            return Ok(());
+        };
+        let reason = match () {
+            () if !model.group().is_alone() => "would go by each process's own rows",
+            () if loses_its_hook => "cannot keep its statistics beside LoRA in a compute type",
+            () => return Ok(()),
+        };
+        Err(Error::config(format!(
+            "{layer} {reason}; make it a `SyncBatchNorm`, or freeze it"
+        )))
     }
 
     fn check_sharded(&self, device: &Device) -> Result<(), Error> {
         let reason = match () {
-            () if self.ema.is_some() => {
-                "`with_ema` gives a whole model, so sharded weights cannot have it; drop the option"
-            }
             () if self.recovery => {
                 "`with_recovery` needs whole weights at home; drop the option, and `save` now and then"
             }
@@ -100,17 +141,77 @@ impl TrainerConfig {
 impl<M: Module> ShardedTrainer<M> {
     /// Ends training, and gives every process the whole model, which has to fit its device.
     pub fn into_model(self) -> Result<M, Error> {
-        let (model, spans) = (self.state.model(), self.spans());
-        model.collectively(|call| {
-            model.open((call, "`into_model`"), || Ok(Vec::new()), ())?;
-            let whole = catch_stage("gather", || spans.whole(M::clone(model), call))?;
-            call.vote().map(|()| whole)
-        })
+        self.sharded_weights()
+            .gather_model(self.state.model(), "`into_model`")
     }
 
-    fn spans(&self) -> &Spans {
+    /// Stops training the parameters in `group`, as burn's `freeze_group` does. Every process makes the same change
+    /// between the same two updates. The optimizer's state of those parameters waits in the main process's host memory.
+    pub fn freeze_group(&mut self, group: ParamGroup) {
+        let model = self.state.model_mut();
+        model.replace(M::clone(model).freeze_group(group));
+    }
+
+    /// Undoes [`freeze_group`](Self::freeze_group), also for parameters that were frozen from the start.
+    pub fn unfreeze_group(&mut self, group: ParamGroup) {
+        let model = self.state.model_mut();
+        model.replace(M::clone(model).unfreeze_group(group));
+    }
+
+    /// Freezes the model and gives it LoRA adapters, as burn's `apply_lora` does. That one draws every weight, so
+    /// use this for a model that is too large to be whole. Every process has the whole adapters, with the main one's values.
+    ///
+    /// # Errors
+    ///
+    /// If the processes differ in `lora`. Nothing has changed then.
+    pub fn apply_lora(&mut self, lora: Lora) -> Result<(), Error> {
+        let (model, old) = (self.state.model(), self.sharded_weights());
+        let mut adapted = model.twin()?;
+        let sharded = model.collectively(|call| {
+            let facts = || Ok(vec![format!("LoRA with an alpha of {}", lora.alpha)]);
+            model.open((call, "`apply_lora`"), facts, ())?;
+            let apply = || Ok(old.change_outline(M::clone(&adapted), |net| net.apply_lora(lora)));
+            let module = catch_stage("replicate", apply)?;
+            let sharded = old.renumbered(&module)?;
+            adapted.replace(module);
+            self.config.check_norms(&adapted, &sharded)?;
+            adapted.take_main_weights(call)?;
+            call.vote().map(|()| sharded)
+        })?;
+        self.state.model_mut().replace(M::clone(&adapted));
+        self.state.sharded = Some(sharded);
+        Ok(())
+    }
+
+    /// A trainer whose weights are the average that [`with_ema`](TrainerConfig::with_ema) keeps, and are sharded alike. Use its
+    /// `evaluate`, `infer`, `export_pytorch` or `into_model`. It has no optimizer state. `None` without that option.
+    ///
+    /// # Errors
+    ///
+    /// If this process's device has failed. It is no collective call.
+    pub fn ema(&self) -> Result<Option<Self>, Error> {
+        let (model, mut sharded) = (self.state.model(), self.sharded_weights().clone());
+        if !self.state.average.is_on() {
+            return Ok(None);
+        }
+        let mut values = model.attempt(|| self.state.average.values(&self.state.weights()?))?;
+        for entry in sharded.entries() {
+            if let Some(span) = values[entry]
+                .take()
+                .filter(|_| sharded.span_len(entry).is_some())
+            {
+                sharded.set_span(entry, span);
+            }
+        }
+        let mut twin = model.twin()?;
+        twin.replace(overwrite(M::clone(&twin), values));
+        let blank = &self.state.optimizer.blank;
+        self.config.build_sharded(twin, sharded, blank).map(Some)
+    }
+
+    fn sharded_weights(&self) -> &ShardedWeights {
         self.state
-            .spans
+            .sharded
             .as_ref()
             .expect("`init_sharded` has made them")
     }

@@ -4,50 +4,68 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use burn::module::Module;
-use burn::tensor::TensorData;
+use burn::tensor::{FloatDType, TensorData};
 
 use super::ShardedTrainer;
 use crate::comm::group::{Call, MAIN};
 use crate::error::Error;
 use crate::named::exchange::{Imported, export_each, import_each};
-use crate::params::Recorded;
-use crate::train::spans::distribute;
+use crate::params::{Recorded, recorded};
+use crate::train::sharded_weights::distribute;
 use crate::util::file;
 use crate::util::panics::catch_stage;
 
 impl<M: Module> ShardedTrainer<M> {
     /// Loads a PyTorch checkpoint, as [`NamedTensors::load`](crate::NamedTensors::load) and
-    /// [`Exchange::import_pytorch`](crate::Exchange::import_pytorch) would together. `path` is a safetensors file or the
-    /// `index.json` of several, and only the main process reads it. The optimizer's state stays.
+    /// [`Exchange::import_pytorch`](crate::Exchange::import_pytorch) would together. `path` is a safetensors file, a file
+    /// of `torch.save` or the `index.json` of several, and only the main process reads it. The optimizer's state stays.
     ///
     /// # Errors
     ///
-    /// As those two. Nothing has changed then.
+    /// As those two, and if the model has no place for most tensors of the file. Nothing has changed then.
     pub fn import_pytorch(&mut self, path: impl AsRef<Path>) -> Result<Imported, Error> {
-        let (model, mut spans) = (self.state.model(), self.spans().clone());
+        self.import_pytorch_with(path, |name| Some(name.to_owned()))
+    }
+
+    /// As [`import_pytorch`](Self::import_pytorch), with each tensor of the file under the name that `rename` gives for its
+    /// own. `None` leaves it out, as you would the old head of a model that gets a new one.
+    ///
+    /// # Errors
+    ///
+    /// Also if two tensors get one name.
+    pub fn import_pytorch_with(
+        &mut self,
+        path: impl AsRef<Path>,
+        rename: impl Fn(&str) -> Option<String>,
+    ) -> Result<Imported, Error> {
+        let (model, mut sharded) = (self.state.model(), self.sharded_weights().clone());
+        let transport = &model.mesh().transport;
         let (lists, module) = model.collectively(|call| {
             model.open((call, "`import_pytorch`"), || Ok(Vec::new()), ())?;
-            let (tensors, outline) = (self.tensors("load")?, spans.outline::<M>(model));
+            let (tensors, outline) = (self.tensors("load")?, sharded.outline::<M>(model));
             let mut values = HashMap::new();
             let put = |at: usize, data: Option<TensorData>| {
                 let data = || Ok(data.expect("the main process has read it"));
-                let value = distribute(call, Some(&mut spans), &tensors[at].path, data)?;
+                let value =
+                    distribute(call, Some(&mut sharded), &tensors[at].path, transport, data)?;
                 values.insert(at, value);
                 Ok(())
             };
             let imported = lead(call, &tensors, put, |put| {
-                import_each(&outline, path.as_ref(), |path, data| put(path, Some(data)))
+                import_each(&outline, path.as_ref(), &rename, |path, data| {
+                    put(path, Some(data))
+                })
             })?;
             let lists = imported.map(|it| [it.loaded, it.skipped, it.missing]);
             let parcel = || Ok((lists.unwrap_or_default(), Vec::new()));
             let (lists, _) = call.broadcast((MAIN, "what was imported"), parcel)?;
-            let unchanged = |at: usize| model.mesh().transport.read_any(tensors[at].tensor.clone());
+            let unchanged = |at: usize| transport.read_any(tensors[at].tensor.clone());
             let module =
                 model.with_recorded(|at| values.remove(&at).map_or_else(|| unchanged(at), Ok))?;
             call.vote().map(|()| (lists, module))
         })?;
-        self.state.model.replace(module);
-        self.state.spans = Some(spans);
+        self.state.model_mut().replace(module);
+        self.state.sharded = Some(sharded);
         let [loaded, skipped, missing] = lists;
         Ok(Imported {
             loaded,
@@ -63,16 +81,45 @@ impl<M: Module> ShardedTrainer<M> {
     ///
     /// As that, or if the file cannot be written.
     pub fn export_pytorch(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let (model, spans, path) = (self.state.model(), self.spans(), path.as_ref());
+        self.export_pytorch_with(path, None, |name| Some(name.to_owned()))
+    }
+
+    /// As [`export_pytorch`](Self::export_pytorch), with the floats in `dtype` if that is given, and each tensor under the
+    /// name that `rename` gives for PyTorch's. `None` leaves it out.
+    ///
+    /// # Errors
+    ///
+    /// Also if two tensors get one name, or a value is too large for `dtype`.
+    pub fn export_pytorch_with(
+        &self,
+        path: impl AsRef<Path>,
+        dtype: Option<FloatDType>,
+        rename: impl Fn(&str) -> Option<String>,
+    ) -> Result<(), Error> {
+        let (model, sharded, path) = (self.state.model(), self.sharded_weights(), path.as_ref());
+        let transport = &model.mesh().transport;
         model.collectively(|call| {
             model.open((call, "`export_pytorch`"), || Ok(Vec::new()), ())?;
-            let tensors = self.tensors("save")?;
-            let get = |at: usize, _| self.gather(call, &tensors[at]);
+            let merged = catch_stage("save", || Ok(sharded.merged::<M>(model)))?;
+            let tensors = recorded(&merged.outline);
+            let get = |at: usize, _| {
+                let Recorded { path, tensor, .. } = &tensors[at];
+                let Some(weight) = sharded.weight(path) else {
+                    return (call.rank() == MAIN)
+                        .then(|| transport.read_any(tensor.clone()))
+                        .transpose();
+                };
+                let base = sharded.gather(call, weight, transport)?;
+                base.map(|base| merged.value(path, weight, base, transport))
+                    .transpose()
+            };
             lead(call, &tensors, get, |get| {
                 let get =
                     |path: &str| Ok(get(path, None)?.expect("the main process has gathered it"));
                 file::replace(path, |out| {
-                    export_each(&spans.outline::<M>(model), out, path, get)
+                    let mut write =
+                        |bytes: &[u8]| out.write_all(bytes).map_err(file::io_error(path));
+                    export_each(&merged.outline, dtype, &rename, get, &mut write)
                 })
             })?;
             call.vote()

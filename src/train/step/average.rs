@@ -5,10 +5,11 @@
 //! changes the weights between two steps, it catches up.
 //!
 //! Each part's average is with its owner, who has its master anyway. All else is at home. A tensor that has never
-//! trained has none, and is its own.
+//! trained has none, and is its own. Of a sharded weight, each process averages its own span as if that were the tensor.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::TensorData;
@@ -22,12 +23,13 @@ use crate::device::transport::Transport;
 use crate::engine::runtime::Mesh;
 use crate::engine::weights::Placement;
 use crate::error::Error;
-use crate::params::{Entry, Key, Role, Values, overwrite, places, read};
+use crate::params::{Entry, Key, Role, Values, places, read};
 use crate::train::optim::ShardedUpdate;
+use crate::train::sharded_weights::ShardedWeights;
 use crate::util::tensor::{AnyTensor, Flat, cast, widen};
 
 /// By default there is none.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Average {
     decay: Option<f64>,
     /// Whether all of it is at home, as it is in a group, so that each process can ask for it alone.
@@ -38,6 +40,15 @@ pub(crate) struct Average {
     pieces: HashMap<Key, Vec<Piece>>,
 }
 
+/// The tensors of a model.
+pub(crate) struct Weights<'a, M> {
+    pub(super) module: &'a M,
+    pub(super) sharded: Option<&'a ShardedWeights>,
+    pub(super) placement: Arc<Placement>,
+    pub(super) mesh: &'a Mesh,
+}
+
+#[derive(Clone)]
 struct Piece {
     range: Range<usize>,
     on: Endpoint,
@@ -68,10 +79,10 @@ impl Average {
         last.is_some_and(|piece| piece.range.end == len)
     }
 
-    /// What the average is after an update of `module`. `values` are the weights of the owners' parts before that update.
+    /// What the average is after an update of `weights`. `values` are those of the owners' parts before that update.
     pub(super) fn next<M: Module>(
         &self,
-        module: &M,
+        weights: &Weights<'_, M>,
         update: &ShardedUpdate<'_>,
         values: &[Share<Flat>],
     ) -> Result<Self, Error> {
@@ -83,7 +94,7 @@ impl Average {
             mesh, placement, ..
         } = *update;
         let (entries, ranks) = (&placement.layout.entries, &placement.topology.ranks);
-        let (keys, transport) = (keys(module, placement), &*mesh.transport);
+        let (keys, transport) = (weights.keys(), &*mesh.transport);
         let mut shares = Vec::from_iter(values.iter().filter(|_| !self.stays_home));
         shares.sort_by_key(|share| share.part.range.start);
         let fold = |own: &Endpoint, Share { part, value }: &Share<Flat>| {
@@ -111,54 +122,52 @@ impl Average {
         let owned = HashSet::<_>::from_iter(shares.iter().map(|share| share.part.entry));
         let changes = |entry: &Entry| matches!(entry.role, Role::Trainable | Role::Statistic);
         let is_left = |at, is_kept| !owned.contains(&at) && (is_kept || changes(&entries[at]));
-        let at_home = self.fold_at_home(&module.valid(), placement, is_left, mesh)?;
+        let at_home = self.fold_at_home(weights, is_left)?;
         next.set_all(keys, at_home, placement.topology.home());
         Ok(next)
     }
 
-    /// Folds in the weights of `module`, which the latest update has left and the user is about to change.
-    pub(crate) fn catch_up<M: Module>(
-        &mut self,
-        module: &M,
-        placement: &Placement,
-        mesh: &Mesh,
-    ) -> Result<(), Error> {
+    /// The average with `weights` folded in, which the latest update has left and the user is about to change.
+    pub(super) fn caught_up<M: Module>(&self, weights: &Weights<'_, M>) -> Result<Self, Error> {
+        let mut next = self.clone();
         if !self.is_current && !self.pieces.is_empty() {
-            let values =
-                self.fold_at_home(&module.valid(), placement, |_, is_kept| is_kept, mesh)?;
-            self.set_all(keys(module, placement), values, placement.topology.home());
-            self.is_current = true;
+            let values = self.fold_at_home(weights, |_, is_kept| is_kept)?;
+            next.set_all(weights.keys(), values, weights.placement.topology.home());
+            next.is_current = true;
         }
-        Ok(())
+        Ok(next)
     }
 
-    /// `module` in validation mode, with the average in the place of its weights.
-    pub(crate) fn apply<M: Module>(
-        &self,
-        (module, placement): (&M, &Placement),
-        mesh: &Mesh,
-    ) -> Result<M, Error> {
-        let (module, entries) = (module.valid(), &placement.layout.entries);
-        let values = self.fold_at_home(&module, placement, |_, is_kept| is_kept, mesh)?;
-        let values = values
-            .into_iter()
-            .zip(entries)
-            .map(|(value, entry)| Some(cast(value?, entry.dtype)));
-        Ok(overwrite(module, values.collect()))
+    /// The average of each entry that has one, in that entry's type.
+    pub(crate) fn values<M: Module>(&self, weights: &Weights<'_, M>) -> Result<Values, Error> {
+        let values = self.fold_at_home(weights, |_, is_kept| is_kept)?;
+        let values = values.into_iter().zip(&weights.placement.layout.entries);
+        Ok(Vec::from_iter(
+            values.map(|(value, entry)| Some(cast(value?, entry.dtype))),
+        ))
     }
 
-    /// The average of the `wanted` entries with the weights of `module`, which is in validation mode. `wanted` is
-    /// given the index of each entry, and whether an average is kept for it already.
+    /// The average of the `wanted` entries with `weights` folded in. `wanted` is given the index of each entry, and
+    /// whether an average is kept for it already.
     fn fold_at_home<M: Module>(
         &self,
-        module: &M,
-        placement: &Placement,
+        weights: &Weights<'_, M>,
         wanted: impl Fn(usize, bool) -> bool,
-        mesh: &Mesh,
     ) -> Result<Values, Error> {
+        let Weights {
+            placement,
+            mesh,
+            sharded,
+            ..
+        } = weights;
         let (home, transport) = (placement.topology.home(), &mesh.transport);
-        let (keys, entries) = (keys(module, placement), &placement.layout.entries);
-        let wanted = |at| wanted(at, self.has(&keys[at], entries[at].len));
+        let (keys, entries) = (weights.keys(), &placement.layout.entries);
+        let len = |at: usize| {
+            sharded
+                .and_then(|it| it.span_len(at))
+                .unwrap_or(entries[at].len)
+        };
+        let wanted = |at| wanted(at, self.has(&keys[at], len(at)));
         let fold = |(at, value): (usize, Option<Flat>)| {
             let fold = |weights: Flat| {
                 // Running state can change its size without a new layout.
@@ -172,10 +181,11 @@ impl Average {
                     _ => new,
                 })
             };
-            value.map(fold).transpose()
+            let span = |stand_in| sharded.and_then(|it| it.span(at)).unwrap_or(stand_in);
+            value.map(span).map(fold).transpose()
         };
         mesh.compute(Stage::Update, &placement.topology.ranks, || {
-            read(module, false, wanted)
+            read(&weights.module.valid(), false, wanted)
                 .into_iter()
                 .enumerate()
                 .map(fold)
@@ -244,8 +254,12 @@ impl Average {
     }
 }
 
-/// The key of each entry of `module`.
-fn keys<M: Module>(module: &M, placement: &Placement) -> Vec<Key> {
-    let entries = places(module).into_iter().zip(&placement.layout.entries);
-    Vec::from_iter(entries.map(|(place, entry)| (place.path, entry.id)))
+impl<M: Module> Weights<'_, M> {
+    /// The key of each entry.
+    fn keys(&self) -> Vec<Key> {
+        let entries = places(self.module)
+            .into_iter()
+            .zip(&self.placement.layout.entries);
+        Vec::from_iter(entries.map(|(place, entry)| (place.path, entry.id)))
+    }
 }

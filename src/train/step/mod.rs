@@ -15,6 +15,7 @@ mod pass;
 mod precision;
 mod update;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
@@ -24,19 +25,19 @@ use burn::tensor::FloatDType;
 
 pub(crate) use average::Average;
 pub(crate) use loss_scale::LossScale;
-
-pub(crate) use pass::with_spans;
 pub(crate) use precision::Precision;
 pub use update::Update;
 
+use self::average::Weights;
 use self::pass::Pass;
+use crate::comm::group::Call;
 use crate::device::report::Stage;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::weights::Placement;
 use crate::engine::{Agreement, Closure, NewState, Pipeline};
 use crate::error::Error;
 use crate::train::optim::{OptimizerState, Rate, ShardedUpdate, Stepped};
-use crate::train::spans::{NewSpans, Spans};
+use crate::train::sharded_weights::ShardedWeights;
 use crate::wrapper::DataParallel;
 
 /// All that a step changes.
@@ -46,8 +47,12 @@ pub(crate) struct TrainState<M> {
     pub(crate) precision: Precision<M>,
     pub(crate) clip_norm: Option<f64>,
     pub(crate) average: Average,
-    /// The large weights, if the model is hollow.
-    pub(crate) spans: Option<Spans>,
+    /// The large weights, if the model has only their stand-ins.
+    pub(crate) sharded: Option<ShardedWeights>,
+    /// Whether the user has asked for sharded weights to be gathered once for each call.
+    pub(crate) gathers_once: bool,
+    /// The paths of the tensors that have trained or have come from a checkpoint, and so are in every later one.
+    pub(crate) trained: HashSet<String>,
     pub(crate) seed: Option<u64>,
     /// A checksum of the first weights. It goes into the seed, so that two models with one seed draw different numbers.
     pub(crate) seed_salt: u64,
@@ -67,7 +72,6 @@ pub(crate) struct StepInput<'a, M, I, O> {
 /// An update that only has to be put in place.
 struct Changes<M> {
     stepped: Stepped,
-    spans: Option<NewSpans>,
     running_state: NewState,
     average: Average,
     /// The module that the replicas have run, and its placement.
@@ -86,7 +90,9 @@ impl<M: Module> TrainState<M> {
             optimizer: OptimizerState::new(optimizer)?,
             clip_norm: None,
             average: Average::default(),
-            spans: None,
+            sharded: None,
+            gathers_once: false,
+            trained: HashSet::new(),
             seed: None,
             seed_salt: 0,
             steps: 0,
@@ -135,9 +141,6 @@ impl<M: Module> TrainState<M> {
     ) -> Result<Pipeline<'a>, Error> {
         let (model, optimizer) = (&self.model, &mut self.optimizer);
         optimizer.check_whole()?;
-        self.spans
-            .iter()
-            .try_for_each(|spans| spans.optimizer.check_whole())?;
         let placement = model.placement()?;
         if self.seed.is_some() && self.attempts == 0 {
             self.seed_salt = model.fingerprint()?;
@@ -145,10 +148,20 @@ impl<M: Module> TrainState<M> {
         let has_changed = !optimizer.is_divided_for(&placement);
         // Since the agreement, only an edit can have changed the placement, and an edit is due in all processes or in none.
         if has_changed || !input.agreement.are_divided {
-            optimizer.divide::<M>(model, &placement, model.group(), &input.agreement.call)?;
+            divide(
+                optimizer,
+                model,
+                self.sharded.as_ref(),
+                &input.agreement.call,
+            )?;
         }
         if has_changed {
             optimizer.forget_removed(&placement.layout);
+        }
+        for of in &optimizer.sharing().parameters {
+            if !self.trained.contains(&of.path) {
+                self.trained.insert(of.path.clone());
+            }
         }
         optimizer.check_rates(input.lr)?;
         let refresh = || self.precision.refresh(model);
@@ -182,24 +195,21 @@ impl<M: Module> TrainState<M> {
         let topology = &owners.placement.topology;
         let (model, dtype) = (&self.model, self.precision.dtype);
         let computed = self.precision.cache(model).placement(&pass.module, mesh)?;
-        let values = mesh.stage(Stage::Update, &topology.ranks, || {
+        let mut values = mesh.stage(Stage::Update, &topology.ranks, || {
             self.precision.values(owners, model)
         })?;
-        let average = self.average.next::<M>(model, owners, &values)?;
+        let average = self.average.next(&self.weights()?, owners, &values)?;
+        if let Some(sharded) = &self.sharded {
+            values.extend(
+                sharded
+                    .entries()
+                    .into_iter()
+                    .flat_map(|it| sharded.shares(it)),
+            );
+        }
         let stepped = owners.step(&mut self.optimizer, values, pass.gradients, rate, dtype)?;
-        let step_spans = |(spans, grads): (&mut Spans, _)| {
-            mesh.stage(Stage::Update, &topology.ranks, || {
-                spans.step(grads, rate, mesh, topology, owners.call)
-            })
-        };
         Ok(Changes {
             stepped,
-            spans: self
-                .spans
-                .as_mut()
-                .zip(pass.span_gradients)
-                .map(step_spans)
-                .transpose()?,
             running_state: pass.running_state.unwrap_or_default(),
             average,
             computed: (pass.module, computed),
@@ -210,6 +220,7 @@ impl<M: Module> TrainState<M> {
         let Stepped {
             weights,
             masters,
+            sharded,
             states,
         } = changes.stepped;
         changes.running_state.write_to::<M>(&*self.model);
@@ -223,8 +234,8 @@ impl<M: Module> TrainState<M> {
             &changes.computed,
         );
         self.average = changes.average;
-        if let Some((spans, new)) = self.spans.as_mut().zip(changes.spans) {
-            spans.commit(new);
+        if let Some(weights) = &mut self.sharded {
+            weights.commit(sharded);
         }
         self.steps += 1;
     }
@@ -248,14 +259,25 @@ impl<M: Module> TrainState<M> {
         &self.model
     }
 
+    /// What an average is taken of.
+    pub(crate) fn weights(&self) -> Result<Weights<'_, M>, Error> {
+        Ok(Weights {
+            module: &self.model,
+            sharded: self.sharded.as_ref(),
+            placement: self.model.placement()?,
+            mesh: self.model.mesh(),
+        })
+    }
+
     /// The model, for a change that no update makes.
     pub(crate) fn model_mut(&mut self) -> &mut DataParallel<M> {
-        let (model, average) = (&self.model, &mut self.average);
-        model.await_weights();
-        if average.is_on() {
+        self.model.await_weights();
+        if self.average.is_on() {
             // This fails only if a device with a part of the average has, which every later use of the average reports.
-            let _ =
-                model.attempt(|| average.catch_up::<M>(model, &*model.placement()?, model.mesh()));
+            let caught_up = self
+                .model
+                .attempt(|| self.average.caught_up(&self.weights()?));
+            self.average = caught_up.unwrap_or_else(|_| std::mem::take(&mut self.average));
         }
         &mut self.model
     }
@@ -268,9 +290,25 @@ impl<M: Module> TrainState<M> {
     }
 
     /// Follows a step that has failed: nothing that a device at fault holds of the weights is used again.
-    pub(crate) fn after_failure(&mut self, mut error: Error) -> Error {
+    pub(crate) fn after_failure(&mut self, error: Error) -> Error {
         self.model.distrust(&error);
-        self.precision.after_failure(&mut error);
+        self.precision.after_failure(&error);
         error
     }
+}
+
+/// Divides the trainable parameters of `model` and its `sharded` weights among the owners of all processes.
+pub(crate) fn divide<M: Module>(
+    optimizer: &mut OptimizerState,
+    model: &DataParallel<M>,
+    sharded: Option<&ShardedWeights>,
+    call: &Call,
+) -> Result<(), Error> {
+    let outline = sharded.map(|sharded| sharded.outline::<M>(model));
+    let parts = sharded
+        .map(ShardedWeights::partition)
+        .cloned()
+        .unwrap_or_default();
+    let module = outline.as_ref().unwrap_or(model);
+    optimizer.divide(module, &model.placement()?, parts, model.group(), call)
 }

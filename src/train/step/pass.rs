@@ -1,18 +1,18 @@
 //! The first stages of a step: the forward and backward passes, and the norm of their gradients.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
 use burn::module::Module;
-use burn::tensor::DType;
 
 use super::{StepInput, TrainState};
-use crate::comm::group::Call;
 use crate::device::Endpoint;
 use crate::device::report::Stage;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::{Destination, NewState, Pipeline};
 use crate::error::Error;
-use crate::params::Layout;
 use crate::train::optim::{Gradients, ShardedUpdate};
-use crate::train::spans::{SpanGradients, Spans};
+use crate::train::sharded_weights::{self, Setting, attached, with_pass};
 use crate::util::random::mix;
 
 /// What the forward and backward passes of an update have left.
@@ -23,7 +23,6 @@ pub(crate) struct Pass<M, O> {
     pub(crate) output: Vec<O>,
     /// There are none if the loss is not finite.
     pub(crate) gradients: Gradients,
-    pub(super) span_gradients: Option<SpanGradients>,
     /// `None` if the new running state is not finite.
     pub(crate) running_state: Option<NewState>,
 }
@@ -44,34 +43,45 @@ impl<M: Module> TrainState<M> {
         } = *owners;
         let (model, precision, dtype) = (&self.model, &self.precision, self.precision.dtype);
         let (layout, ranks) = (&placement.layout, &placement.topology.ranks);
-        // Each run of the batches begins here, and how many runs an update takes depends on those before it.
-        let module = || {
-            mesh.stage(Stage::Replicate, ranks, || {
-                self.seed_devices(ranks);
-                Ok(precision.module(model, layout))
-            })
-        };
         let scale = precision.loss_scale.map_or(1.0, |scale| scale.value);
         let mut destination = Destination::new(&*owners.communicator, &layout.entries);
         destination.dtype = dtype;
         let mut sums = pipeline.accumulator(destination, scale);
-        let run = || {
-            sums.add_batches(
-                (&module, precision.cache(model)),
-                dtype,
-                input.batches,
-                &input.f,
-            )
+        let run = |pass: Option<&Arc<sharded_weights::Pass>>| {
+            // Each run of the batches begins here, and how many runs an update takes depends on those before it.
+            let module = || {
+                mesh.stage(Stage::Replicate, ranks, || {
+                    self.seed_devices(ranks);
+                    self.make_whole_if_needed(precision.module(model, layout), pass)
+                })
+            };
+            let f = attached(pass, input.f);
+            sums.add_batches((&module, precision.cache(model)), dtype, input.batches, &f)
         };
-        let ((module, output), mut span_gradients) =
-            with_spans(self.spans.as_ref(), call, (layout, dtype), run)?;
+        let setting = Setting {
+            call,
+            mesh,
+            placement,
+            compute_dtype: dtype,
+        };
+        let ((module, output), mut of_sharded) = with_pass(self.sharded.as_ref(), setting, run)?;
+        match &self.sharded {
+            // The gradients of whole weights are in `sums`. Any others are from a run that has been given up.
+            Some(_) if self.needs_whole_weights() => of_sharded.clear(),
+            Some(sharded) => sums.discard(&sharded.entries()),
+            None => {}
+        }
         let total = sums.total()?;
         let mut gradients = Vec::new();
         if total.loss.is_finite() {
             gradients = sums.reduce(&total)?.buckets;
-            span_gradients
-                .iter_mut()
-                .for_each(|grads| grads.divide(total.divisor * scale));
+            if let Some(bucket) = gradients.first_mut().filter(|_| total.divisor != 0.0) {
+                let divisor = total.divisor * scale;
+                of_sharded
+                    .iter_mut()
+                    .for_each(|share| share.value.divide(divisor));
+                bucket.extend(of_sharded);
+            }
         }
         let running_state =
             || NewState::if_finite::<M>((&module, model), placement, &mesh.transport);
@@ -81,8 +91,30 @@ impl<M: Module> TrainState<M> {
             loss: total.loss,
             output,
             gradients,
-            span_gradients,
         })
+    }
+
+    /// Whether closures get whole weights, even if those are kept sharded.
+    pub(crate) fn needs_whole_weights(&self) -> bool {
+        self.model.engine().awaits_weights.load(Relaxed)
+    }
+
+    /// `module`, with its sharded weights gathered by `pass` if closures need them whole.
+    pub(crate) fn make_whole_if_needed(
+        &self,
+        module: M,
+        pass: Option<&Arc<sharded_weights::Pass>>,
+    ) -> Result<M, Error> {
+        let Some(pass) = pass.filter(|_| self.needs_whole_weights()) else {
+            return Ok(module);
+        };
+        if !self.gathers_once {
+            self.model.mesh().transport.meter.alert(
+                "a closure has run a visitor, a mapper or `materialize()` on sharded weights, so each call now gathers the \
+                 whole model first; to save that memory, reach the weights through `val()` alone",
+            );
+        }
+        pass.whole(module)
     }
 
     fn seed_devices(&self, ranks: &[Endpoint]) {
@@ -101,25 +133,6 @@ impl<M, O> Pass<M, O> {
         if !self.loss.is_finite() {
             return Ok(f64::NAN);
         }
-        let norm = owners.norm(&mut self.gradients)?;
-        match &self.span_gradients {
-            Some(grads) => Ok(norm.hypot(grads.norm(owners.call)?)),
-            None => Ok(norm),
-        }
-    }
-}
-
-/// Runs `work`, beside the service of sharded weights if there are any, and gives their gradients too.
-pub(crate) fn with_spans<T>(
-    spans: Option<&Spans>,
-    call: &Call,
-    types: (&Layout, Option<DType>),
-    work: impl FnOnce() -> Result<T, Error>,
-) -> Result<(T, Option<SpanGradients>), Error> {
-    match spans {
-        Some(spans) => spans
-            .during(call, types, work)
-            .map(|(result, grads)| (result, Some(grads))),
-        None => Ok((work()?, None)),
+        owners.norm(&mut self.gradients)
     }
 }

@@ -1,6 +1,7 @@
 //! The options of a trainer.
 
 use std::marker::PhantomData;
+use std::time::Duration;
 
 use burn::config::Config;
 use burn::module::Module;
@@ -22,11 +23,14 @@ use crate::wrapper::DataParallel;
 #[must_use = "call `init` to make the trainer"]
 pub struct TrainerConfig {
     clip_norm: Option<f64>,
-    pub(super) compute_dtype: Option<FloatDType>,
+    pub(crate) compute_dtype: Option<FloatDType>,
     pub(crate) recovery: bool,
     seed: Option<u64>,
-    pub(crate) ema: Option<f64>,
-    pub(crate) in_place: bool,
+    ema: Option<f64>,
+    in_place: bool,
+    pub(super) leaves_frozen_out: bool,
+    pub(crate) gather_once: bool,
+    pub(crate) timeout: Option<Duration>,
 }
 
 impl Config for TrainerConfig {}
@@ -99,12 +103,40 @@ impl TrainerConfig {
         self
     }
 
+    /// Whether checkpoints have the frozen weights, as they do by default. Without them, that of a LoRA run has little
+    /// more than the adapters. A weight that has ever trained in the run is always saved.
+    ///
+    /// To resume from such a checkpoint, give the model the same frozen weights first. [`load`](Trainer::load) compares a
+    /// sample of each.
+    pub fn with_save_frozen(mut self, save_frozen: bool) -> Self {
+        self.leaves_frozen_out = !save_frozen;
+        self
+    }
+
+    /// Has [sharded weights](Self::init_sharded) gathered once for each call and kept until it ends, rather than at each
+    /// use. A process then needs room for the whole model and its gradients, but not for the optimizer's state. It saves
+    /// traffic where a call has many batches, or uses a weight many times.
+    pub fn with_gather_once(mut self, gather_once: bool) -> Self {
+        self.gather_once = gather_once;
+        self
+    }
+
+    /// How long a trainer of [sharded weights](Self::init_sharded) waits for another process or for its device. A wrapped
+    /// model has [its own timeout](crate::DataParallelConfig::with_timeout). By default it is that of the model which was
+    /// wrapped last in the group.
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
     /// The options that the processes of a group must share.
     pub(super) fn facts(&self) -> Vec<String> {
         vec![
             format!("`with_clip_norm` as {:?}", self.clip_norm),
             format!("`with_compute_dtype` as {:?}", self.compute_dtype),
             format!("`with_ema` as {:?}", self.ema),
+            format!("`with_save_frozen` as {}", !self.leaves_frozen_out),
+            format!("`with_gather_once` as {}", self.gather_once),
         ]
     }
 
@@ -138,6 +170,14 @@ impl TrainerConfig {
             return Err(Error::config(format!(
                 "`with_ema({decay})` is no average; give a decay of 0 or more and below 1, such as 0.999"
             )));
+        }
+        if self
+            .timeout
+            .is_some_and(|it| it != model.mesh().transport.timeout)
+        {
+            return Err(Error::config(
+                "a wrapped model has a timeout of its own; give `with_timeout` to its `DataParallelConfig`",
+            ));
         }
         if self.recovery && self.in_place {
             return Err(Error::config(

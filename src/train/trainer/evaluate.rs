@@ -1,14 +1,17 @@
-//! Measuring the model, and its average.
+//! Running the model without training it, and its average.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::Module;
 
 use super::Trainer;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::runtime::Graphs;
-use crate::engine::{Loss, Setup, Total, closure_id};
+use crate::engine::{ClosureId, Loss, Setup, Tally, Total, closure_id};
 use crate::error::Error;
-use crate::train::spans::attached;
-use crate::train::step::with_spans;
+use crate::params::overwrite;
+use crate::train::sharded_weights::{Pass, Setting, attached, with_pass};
 
 /// What [`Trainer::evaluate`] has found.
 #[derive(Clone, Debug)]
@@ -18,6 +21,14 @@ pub struct Evaluation<O = ()> {
     pub loss: f64,
     /// What the closure passed to [`Loss::with_output`], for each of this process's batches.
     pub output: Vec<O>,
+}
+
+/// What running a closure in validation mode has given.
+struct Validated<O> {
+    /// That of each of this process's batches.
+    output: Vec<O>,
+    /// The losses of all processes.
+    tallies: Vec<Tally>,
 }
 
 impl<M: Module, W> Trainer<M, W> {
@@ -48,17 +59,80 @@ impl<M: Module, W> Trainer<M, W> {
         batches: impl IntoIterator<Item = I>,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Evaluation<O>, Error> {
-        let (model, precision, closure) =
-            (self.state.model(), &self.state.precision, closure_id(&f));
-        let f = attached(self.state.spans.as_ref(), &f);
+        let found = self.validate("`evaluate`", batches, closure_id(&f), &f)?;
+        let Validated { output, tallies } = found.ok_or_else(|| {
+            Error::config(
+                "the closure runs a visitor or a mapper, which needs whole weights, and `evaluate` cannot read its batches \
+                 twice; call it again, or make the trainer `with_gather_once(true)`",
+            )
+        })?;
+        if tallies.is_empty() {
+            return Err(Error::EmptyBatch);
+        }
+        let loss = Total::of(&tallies)?.loss;
+        Ok(Evaluation { loss, output })
+    }
+
+    /// What `f` makes of each of `inputs`, with the model in validation mode and in the compute type. It serves to sample
+    /// or to score during training, also with sharded weights.
+    ///
+    /// In a group every process calls it, with any number of inputs, or none. Each gets the outputs of its own.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
+    /// # use burn_data_parallel::{ProcessGroup, TrainerConfig};
+    /// # let (group, device) = (ProcessGroup::from_env()?, Device::flex().autodiff());
+    /// # let net = LinearConfig::new(64, 64).init(&device);
+    /// let trainer = TrainerConfig::new().init_sharded(net, &group, &device, AdamConfig::new().init())?;
+    /// let prompt = group.is_main().then(|| Tensor::<2>::ones([1, 64], &device));
+    /// for output in trainer.infer(prompt, |net, x| net.forward(x))? {
+    ///     assert_eq!(output.dims(), [1, 64]);
+    /// }
+    /// # Ok::<(), burn_data_parallel::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`par_run`](crate::DataParallel::par_run).
+    #[track_caller]
+    pub fn infer<I: Scatter + Clone, O: Gather>(
+        &self,
+        inputs: impl IntoIterator<Item = I>,
+        f: impl Fn(&M, I) -> O + Sync,
+    ) -> Result<Vec<O>, Error> {
+        let (inputs, closure) = (Vec::from_iter(inputs), closure_id(&f));
+        let without_loss = |net: &M, input| Loss {
+            terms: Vec::new(),
+            output: f(net, input),
+        };
+        loop {
+            if let Some(found) = self.validate("`infer`", inputs.clone(), closure, &without_loss)? {
+                return Ok(found.output);
+            }
+        }
+    }
+
+    /// Makes the collective call `name`. It gives `None` if the closure has shown that it needs whole weights, which
+    /// the next call then has.
+    fn validate<I: Scatter, O: Gather>(
+        &self,
+        name: &str,
+        batches: impl IntoIterator<Item = I>,
+        closure: ClosureId,
+        f: &(impl Fn(&M, I) -> Loss<O> + Sync),
+    ) -> Result<Option<Validated<O>>, Error> {
+        let (model, precision) = (self.state.model(), &self.state.precision);
         model.collectively(|call| {
-            model.open((call, "`evaluate`"), || Ok(self.config.facts()), ())?;
+            model.open((call, name), || Ok(self.config.facts()), ())?;
             model.check_same(call)?;
-            let valid = model.valid_in(precision.dtype, precision.cache(model))?;
+            let mut valid = model.valid_in(precision.dtype, precision.cache(model))?;
             let setup = Setup::new(closure, Graphs::Joined, precision.dtype);
             let (mut output, mut tallies) = (Vec::new(), Vec::new());
-            let run = || {
-                let mut batches = batches.into_iter();
+            let run = |pass: Option<&Arc<Pass>>| {
+                if pass.is_some() {
+                    valid.replace(self.state.make_whole_if_needed(M::clone(&valid), pass)?);
+                }
+                let (mut batches, f) = (batches.into_iter(), attached(pass, f));
                 loop {
                     let batch = batches.next();
                     let have_batch = call.all_gather("its next batch", batch.is_some())?;
@@ -71,18 +145,25 @@ impl<M: Module, W> Trainer<M, W> {
                     output.push(own);
                     tallies.extend(pieces);
                 }
-                call.all_gather("its losses", tallies)
+                let was_visited = pass.is_some_and(|pass| pass.was_visited.load(Relaxed));
+                call.all_gather("its losses", (tallies, was_visited))
             };
-            let types = (&model.placement()?.layout, precision.dtype);
-            let (by_process, _) = with_spans(self.state.spans.as_ref(), call, types, run)?;
-            let tallies = Vec::from_iter(by_process.into_iter().flatten());
-            if tallies.is_empty() {
-                return Err(Error::EmptyBatch);
+            let setting = Setting {
+                call,
+                mesh: model.mesh(),
+                placement: &*model.placement()?,
+                compute_dtype: precision.dtype,
+            };
+            let (all, _) = with_pass(self.state.sharded.as_ref(), setting, run)?;
+            if self.state.sharded.is_some() {
+                call.vote()?;
             }
-            Ok(Evaluation {
-                loss: Total::of(&tallies)?.loss,
-                output,
-            })
+            if all.iter().any(|(_, was_visited)| *was_visited) {
+                model.engine().awaits_weights.store(true, Relaxed);
+                return Ok(None);
+            }
+            let tallies = all.into_iter().flat_map(|(tallies, _)| tallies).collect();
+            Ok(Some(Validated { output, tallies }))
         })
     }
 }
@@ -96,7 +177,12 @@ impl<M: Module> Trainer<M> {
     /// If a device that holds a part of the average has failed.
     pub fn ema(&self) -> Option<M> {
         let (model, average) = (self.model(), &self.state.average);
-        let apply = || average.apply::<M>((model, &*model.placement()?), model.mesh());
+        let apply = || {
+            Ok(overwrite(
+                M::valid(model),
+                average.values(&self.state.weights()?)?,
+            ))
+        };
         average.is_on().then(|| {
             model
                 .attempt(apply)

@@ -44,7 +44,7 @@ use crate::wrapper::DataParallel;
 /// `W` says whether its weights are [`Whole`] or [`Sharded`], so a loop that is generic over `W` serves both.
 pub struct Trainer<M, W = Whole> {
     pub(crate) state: TrainState<M>,
-    config: TrainerConfig,
+    pub(crate) config: TrainerConfig,
     /// It stays empty unless the option is on.
     recovery: Recovery,
     /// The updates that have been skipped since the last one was applied.

@@ -9,15 +9,13 @@ use crate::engine::batch::{Gather, Scatter};
 use crate::engine::{Agreement, ClosureId, Intent, Loss, closure_id};
 use crate::error::Error;
 use crate::train::optim::check_rate;
-use crate::train::spans::attached;
 use crate::train::step::{StepInput, Update};
 
 /// A run that skips so many updates in a row will not recover. The loss scale runs through its range in a third of them.
 const MOST_SKIPPED: u32 = 100;
 
 impl<M: Module, W> Trainer<M, W> {
-    /// Trains on one batch. `f` is as for [`par_backward`](crate::DataParallel::par_backward). With sharded weights it
-    /// must reach each weight through `val()`, as burn's layers do.
+    /// Trains on one batch. `f` is as for [`par_backward`](crate::DataParallel::par_backward).
     ///
     /// # Errors
     ///
@@ -83,7 +81,7 @@ impl<M: Module, W> Trainer<M, W> {
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
     ) -> Result<Update<Vec<O>>, Error> {
         self.state.model.enter()?;
-        let (model, f) = (&self.state.model, &attached(self.state.spans.as_ref(), f));
+        let model = &self.state.model;
         let (group, timeout) = (model.group().clone(), model.mesh().transport.timeout);
         let update = group.call_within(timeout, |call| {
             let agreement = &self.open(call, lr, closure, batches.len())?;
@@ -100,7 +98,8 @@ impl<M: Module, W> Trainer<M, W> {
                     .step(input)
                     .map_err(|error| state.after_failure(error)),
             }
-        })?;
+        });
+        let update = update.map_err(|error| self.state.precision.explain(error))?;
         self.state.apply_edits();
         self.skipped = if update.applied { 0 } else { self.skipped + 1 };
         if self.skipped >= MOST_SKIPPED {

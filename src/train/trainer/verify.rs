@@ -13,12 +13,13 @@ use crate::params::register_gradients;
 use crate::train::step::{LossScale, StepInput, TrainState};
 use crate::wrapper::DataParallel;
 
-impl<M: Module> Trainer<M> {
+impl<M: Module, W> Trainer<M, W> {
     /// Checks that a [`step`](Self::step) on `batch` has the outputs, the loss, the gradients and the running state
     /// of one device in f32, to the rounding of the compute type. Nothing changes, but `f` runs several times.
     ///
     /// It takes the trainer's own path, with its compute type, its overlap and its group, which
     /// [`par_verify_backward`](DataParallel::par_verify_backward) does not. What it shows holds for this batch.
+    /// With sharded weights, each device needs room for the whole model and two copies of its gradients.
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*, tensor::{DType, FloatDType}};
@@ -40,14 +41,18 @@ impl<M: Module> Trainer<M> {
         batch: I,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<(), Error> {
-        let (model, closure, dtype) = (self.model(), closure_id(&f), self.state.precision.dtype);
+        let (closure, dtype) = (closure_id(&f), self.state.precision.dtype);
+        let mut model = self.state.model().twin()?;
+        if let Some(sharded) = &self.state.sharded {
+            model.replace(sharded.gather_model(&model, "`verify`")?);
+        }
         let verdict = model.verify_path(batch.clone(), &f, dtype, |f| {
             // The first step shows overlap its order. In f16, more may be needed to find the loss scale.
             let mut scale = self.state.precision.loss_scale;
-            self.trial(&batch, f, closure, &mut scale)?;
+            self.trial(&model, &batch, f, closure, &mut scale)?;
             loop {
                 let before = scale;
-                let tried = self.trial(&batch, f, closure, &mut scale)?;
+                let tried = self.trial(&model, &batch, f, closure, &mut scale)?;
                 if scale
                     .zip(before)
                     .is_none_or(|(now, before)| now.value >= before.value)
@@ -63,18 +68,21 @@ impl<M: Module> Trainer<M> {
         }
     }
 
-    /// A step of a trainer like this one on a twin of the model, up to the optimizer. It gives that twin, and the
-    /// gradients that would be stepped on.
+    /// A step of a trainer like this one up to the optimizer. It gives a twin of the `whole` model with the step's
+    /// running state, and the gradients that would be stepped on.
     fn trial<I: Scatter + Clone, O: Gather>(
         &self,
+        whole: &DataParallel<M>,
         batch: &I,
         f: Closure<'_, M, I, O>,
         closure: ClosureId,
         scale: &mut Option<LossScale>,
     ) -> Result<(DataParallel<M>, Step<O>), Error> {
-        let twin = self.state.model.twin()?;
+        let (twin, whole) = (self.state.model.twin()?, whole.twin()?);
         let mut state = TrainState::new(twin, &SgdConfig::new().init(), self.config.compute_dtype)?;
         state.precision.loss_scale = *scale;
+        state.sharded = self.state.sharded.clone();
+        state.gathers_once = self.state.gathers_once;
         let step = self.state.model.collectively(|call| {
             let facts = || Ok(self.config.facts());
             let agreement = &state.model.open_training(
@@ -89,40 +97,38 @@ impl<M: Module> Trainer<M> {
                 f,
                 agreement,
             };
-            let step = up_to_the_optimizer(&mut state, &input)
+            let step = up_to_the_optimizer(&mut state, &input, &whole)
                 .map_err(|error| state.after_failure(error))?;
             call.vote().map(|()| step)
-        })?;
+        });
+        let step = step.map_err(|error| state.precision.explain(error))?;
         *scale = state.precision.loss_scale;
-        Ok((state.model, step))
+        Ok((whole, step))
     }
 }
 
-/// Makes the first stages of a step, and brings its gradients home.
+/// Makes the first stages of a step, and brings its gradients and its running state to the `whole` model.
 fn up_to_the_optimizer<M: Module, I: Scatter + Clone, O: Gather>(
     state: &mut TrainState<M>,
     input: &StepInput<'_, M, I, O>,
+    whole: &M,
 ) -> Result<Step<O>, Error> {
     let pipeline = state.plan(input)?;
     let (owners, placement) = (state.owners(&pipeline)?, &pipeline.placement);
     let mut pass = state.forward_backward(&pipeline, &owners, input)?;
     state.count_attempt(pass.loss, pass.norm(&owners)?);
-    pass.running_state
-        .unwrap_or_default()
-        .write_to::<M>(&*state.model);
+    pass.running_state.unwrap_or_default().write_to(whole);
 
     let mut at_home = Destination::new(&*owners.communicator, &placement.layout.entries);
-    let gather = || {
-        at_home
-            .gather(pass.gradients.concat())
-            .map(|()| at_home.totals)
-    };
+    let mut shares = pass.gradients.concat();
+    shares.sort_by_key(|share| share.part.entry);
+    let gather = || at_home.gather(shares).map(|()| at_home.totals);
     let grads = owners
         .mesh
         .compute(Stage::Reduce, &placement.topology.ranks, gather)?;
     Ok(Step {
         loss: Tensor::from_data([pass.loss], &placement.topology.home().device),
-        grads: register_gradients::<M>(&state.model, grads),
+        grads: register_gradients(whole, grads),
         output: pass.output.remove(0),
     })
 }

@@ -26,6 +26,13 @@ fn mlp(dtype: DType, device: &Device) -> Vec<Linear> {
     (0..9).map(layer).collect()
 }
 
+fn loss(net: &[Linear], x: Tensor<2>) -> Loss {
+    let y = net
+        .iter()
+        .fold(autocast(x), |x, layer| layer.forward(x).tanh());
+    Loss::mean(y.cast(DType::F32).square().mean())
+}
+
 /// Checks a step with weights in `dtype`, in which NCCL is to move `share` of the bytes that it moves for DDP in f32.
 fn check(group: &ProcessGroup, dtype: DType, config: TrainerConfig, share: f64) {
     let devices = if group.size() == 1 {
@@ -43,12 +50,7 @@ fn check(group: &ProcessGroup, dtype: DType, config: TrainerConfig, share: f64) 
         .unwrap();
     let mut trainer = config.init(model, AdamWConfig::new().init()).unwrap();
     let mut step = || {
-        let update = trainer.step(1e-3, x.clone(), |net, x| {
-            let y = net
-                .iter()
-                .fold(autocast(x), |x, layer| layer.forward(x).tanh());
-            Loss::mean(y.cast(DType::F32).square().mean())
-        });
+        let update = trainer.step(1e-3, x.clone(), |net, x| loss(net, x));
         assert!(update.unwrap().applied);
     };
     // A kernel that is new is tuned first, so the cheapest of some steps is the steady one.
@@ -89,6 +91,47 @@ fn check(group: &ProcessGroup, dtype: DType, config: TrainerConfig, share: f64) 
     }
 }
 
+/// Checks that a step on sharded weights moves them from card to card alone.
+#[cfg(feature = "mpi")]
+fn check_sharded(group: &ProcessGroup, config: TrainerConfig) {
+    let home = group.devices()[0].clone().autodiff();
+    let (net, x) = (
+        mlp(DType::F32, &home),
+        pattern([2, WIDTH], group.rank(), &home),
+    );
+    let mut trainer = config
+        .init_sharded(net, group, &home, AdamWConfig::new().init())
+        .unwrap();
+    let mut step = || {
+        assert!(
+            trainer
+                .step(1e-3, x.clone(), |net, x| loss(net, x))
+                .unwrap()
+                .applied
+        )
+    };
+    let steps = Vec::from_iter((0..4).map(|_| cost_of(&mut step).remove(0)));
+    let least = |cost: fn(&Counters) -> u64| steps[2..].iter().map(cost).min().unwrap();
+    let bytes = least(|of| of["to_host_bytes"] + of["to_card_bytes"]);
+    println!(
+        "cost of a sharded step on rank {} of {}: {} launches, {} waits, {bytes} bytes through the host, {} jobs",
+        group.rank(),
+        group.size(),
+        least(|of| of["launches"]),
+        least(|of| of["syncs"] - of["nccl_jobs"]),
+        least(|of| of["nccl_jobs"]),
+    );
+    assert!(bytes < 5000);
+    // The first layer's input needs no gradient, so its weight is gathered only once.
+    assert_eq!(
+        [
+            least(|of| of["all_gathers"]),
+            least(|of| of["reduce_scatters"])
+        ],
+        [17, 9]
+    );
+}
+
 fn check_each_type(group: &ProcessGroup) {
     check(group, DType::F32, TrainerConfig::new(), 1.0);
     check(group, DType::BF16, TrainerConfig::new(), 0.5);
@@ -106,4 +149,16 @@ fn in_one_process() {
 #[test]
 fn in_a_group() {
     launch::passes(cards().len(), &[COUNTING], check_each_type);
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn with_sharded_weights() {
+    launch::passes(cards().len(), &[COUNTING], |group| {
+        check_sharded(group, TrainerConfig::new());
+        check_sharded(
+            group,
+            TrainerConfig::new().with_compute_dtype(FloatDType::BF16),
+        );
+    });
 }

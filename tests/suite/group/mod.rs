@@ -35,6 +35,7 @@ mod properties;
 mod recipes;
 mod sharded;
 mod sharded_files;
+mod sharded_tuning;
 mod state;
 mod training;
 

@@ -41,7 +41,8 @@ fn calls_state_and_failures_are_as_on_threads() {
 #[test]
 fn sharded_weights_are_as_on_threads() {
     passes(SIZE, &[], |group| {
-        sharded::PROGRAMS.iter().for_each(|program| program(group))
+        let programs = [sharded::PROGRAMS, sharded_tuning::PROGRAMS].concat();
+        programs.iter().for_each(|program| program(group))
     });
 }
 

@@ -3,7 +3,7 @@
 use burn::module::{ModuleMapper, ModuleVisitor, Param};
 use burn::optim::{LambConfig, MuonConfig, SgdConfig};
 use burn::tensor::DType;
-use burn_data_parallel::{Reduce, ShardedTrainer, all_reduce};
+use burn_data_parallel::{Reduce, ShardedTrainer, Sum, all_reduce};
 
 use super::*;
 use crate::common::optimizers::{Matrix, two_rows};
@@ -15,7 +15,7 @@ programs!(
     optimizers_that_need_whole_tensors_are_told_apart,
     settings_are_compared_inside_containers,
     a_backward_pass_inside_the_closure_adds_nothing_to_sharded_weights,
-    sharded_weights_refuse_what_would_miss_their_values,
+    visitors_and_mappers_see_the_values_of_sharded_weights,
     sharded_gradients_whose_sum_overflows_skip_the_update,
 );
 
@@ -139,11 +139,13 @@ fn a_backward_pass_inside_the_closure_adds_nothing_to_sharded_weights(group: &Pr
     assert_same_state(&trainer.into_model().unwrap(), &bare.net);
 }
 
-fn sharded_weights_refuse_what_would_miss_their_values(group: &ProcessGroup) {
+fn visitors_and_mappers_see_the_values_of_sharded_weights(group: &ProcessGroup) {
     struct Squares(Tensor<1>);
     impl ModuleVisitor for Squares {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0 = self.0.clone() + param.val().square().sum();
+            if param.is_require_grad() || !param.is_autodiff() {
+                self.0 = self.0.clone() + param.val().square().mean();
+            }
         }
     }
     struct Prune;
@@ -152,31 +154,49 @@ fn sharded_weights_refuse_what_would_miss_their_values(group: &ProcessGroup) {
             param.map(|weight| weight.clone().mask_fill(weight.abs().lower_elem(0.1), 0.0))
         }
     }
-    let mut trainer = sharded(group, Net::new());
-    let mut refuses = |loss: fn(&Net, Batch) -> Tensor<1>, word| {
-        let update = trainer.step(RATE, rows(group, 0).1, |net, batch| {
-            Loss::mean(loss(net, batch))
-        });
-        assert_error(update, &[word, "`val()`"]);
+    let with_squares = |net: &Net, batch| {
+        let mut squares = Squares(net.loss(batch));
+        net.visit(&mut squares);
+        squares.0
     };
-    refuses(
-        |net, batch| {
-            let mut squares = Squares(net.loss(batch));
-            net.visit(&mut squares);
-            squares.0
-        },
-        "a visitor",
-    );
-    refuses(
+    let losses: [fn(&Net, Batch) -> Tensor<1>; 3] = [
+        with_squares,
         |net, batch| net.clone().map(&mut Prune).loss(batch),
-        "a mapper",
-    );
-    refuses(
         |net, batch| net.clone().materialize().loss(batch),
-        "`materialize()`",
-    );
+    ];
+    for loss in losses {
+        let mut trainer = sharded(group, Net::new());
+        let mut bare = Bare::new(Net::new(), SgdConfig::new().init());
+        for seed in 0..2 {
+            // The first process has no rows, and so cannot see for itself what the closure does.
+            let (all, own) = deal(&[0, 5, 3], group.rank(), seed);
+            let update = trainer.step_over(RATE, own, |net, batch| Loss::mean(loss(net, batch)));
+            let (update, expected) = (update.unwrap(), bare.step(|net| loss(net, all)));
+            assert_within(&[update.loss, update.grad_norm], &expected, TOLERANCE);
+        }
+        assert_same_state(&trainer.into_model().unwrap(), &bare.net);
+    }
 
-    // A teacher in validation mode, and a weight that is only looked at, are no such mistakes.
+    let plain = || batch(3, 0, &flex());
+    let expected = values(&with_squares(&Net::new().valid(), plain()));
+    let evaluate = |trainer: &ShardedTrainer<Net>| {
+        let found = trainer.evaluate([plain()], |net, batch| Loss::mean(with_squares(net, batch)));
+        found.map(|found| assert_within(&[found.loss], &expected, TOLERANCE))
+    };
+    let trainer = sharded(group, Net::new());
+    assert_error(
+        evaluate(&trainer),
+        &["a visitor", "`with_gather_once(true)`"],
+    );
+    evaluate(&trainer).unwrap();
+    let once = TrainerConfig::new().with_gather_once(true);
+    evaluate(&super::sharded::shard(group, once, Net::new())).unwrap();
+    let found =
+        sharded(group, Net::new()).infer([plain()], |net, batch| Sum(with_squares(net, batch)));
+    assert_values(&found.unwrap()[0].0, &expected);
+
+    let mut trainer = sharded(group, Net::new());
+    // A teacher in validation mode, and a weight that is only looked at, need no whole weights.
     let update = trainer.step(RATE, rows(group, 0).1, |net, (x, y)| {
         let teacher = net.valid().logits(x.clone().inner()).mean();
         let size = net.expert.weight.val().detach().mean();

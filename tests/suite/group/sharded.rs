@@ -1,6 +1,6 @@
 //! Training with sharded weights, beside the bare module.
 
-use burn::module::{Lora, Param};
+use burn::module::{Param, Reparameterization, Reparameterizer};
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
 };
@@ -331,6 +331,29 @@ fn an_optimizer_goes_on_from_its_state_and_shared_tensors_meet_the_weights() {
     });
 }
 
+#[derive(Module, Debug)]
+struct Doubled {}
+
+impl Reparameterization for Doubled {
+    const NAME: &str = "doubled";
+
+    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
+        base * 2.0
+    }
+}
+
+impl Reparameterizer for Doubled {
+    type Reparam = Self;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        _: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<Self>) {
+        (param, Some(Self {}))
+    }
+}
+
 #[test]
 fn what_cannot_work_is_refused_by_name() {
     on_threads(2, |group| {
@@ -340,14 +363,17 @@ fn what_cannot_work_is_refused_by_name() {
             config.init_sharded(net, group, &home(), optimizer)
         };
         assert_error(
-            init(config(), layer().apply_lora(Lora::new(2, 4.0)), sgd()),
-            &["LoRA", "materialize"],
+            init(
+                config(),
+                layer().apply_reparameterization(Doubled {}),
+                sgd(),
+            ),
+            &["reparameterization", "materialize"],
         );
         assert_error(
             init(config(), layer(), MuonConfig::new().init()),
             &["`weight`", "Muon"],
         );
-        assert_error(init(config().with_ema(0.9), layer(), sgd()), &["with_ema"]);
         assert_error(
             init(config().with_recovery(true), layer(), sgd()),
             &["with_recovery"],

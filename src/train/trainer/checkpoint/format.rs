@@ -10,6 +10,7 @@ use burn::store::burn_pack::{Scalar, Tensor};
 use burn::tensor::TensorData;
 use serde::{Deserialize, Serialize};
 
+use super::frozen::LeftOut;
 use crate::compat::{Form, Pack, SavedState, Source, write_index, write_padded};
 use crate::error::Error;
 use crate::train::step::LossScale;
@@ -26,6 +27,8 @@ const GOOD_STEPS: &str = "trainer.good_steps";
 /// From format 3 on.
 const SEED_SALT: &str = "trainer.seed_salt";
 const AVERAGE_IS_CURRENT: &str = "trainer.average_is_current";
+/// The path of a frozen weight follows this, and the value is its checksum.
+const LEFT_OUT: &str = "trainer.left_out.";
 /// In format 1.
 const OPTIMIZER_BYTES: &str = "trainer.optimizer_bytes";
 
@@ -42,6 +45,7 @@ pub(super) struct Progress {
     pub(super) loss_scale: Option<LossScale>,
     pub(super) seed_salt: u64,
     pub(super) is_average_current: bool,
+    pub(super) left_out: LeftOut,
 }
 
 impl Progress {
@@ -61,7 +65,9 @@ impl Progress {
             scalars.extend([(LOSS_SCALE, value.into()), (GOOD_STEPS, good_steps.into())]);
         }
         let owned = |(key, value): (&str, Scalar)| (key.to_owned(), value);
-        scalars.into_iter().map(owned).collect()
+        let left_out = (self.left_out.iter())
+            .map(|(path, &sum)| (format!("{LEFT_OUT}{path}"), u64::from(sum).into()));
+        scalars.into_iter().map(owned).chain(left_out).collect()
     }
 }
 
@@ -193,7 +199,14 @@ impl Checkpoint {
             _ => None,
         };
         let attempts = count(if format == 1 { STEPS } else { ATTEMPTS })?;
+        let mut left_out = LeftOut::new();
+        for key in model.scalars.keys() {
+            if let Some(path) = key.strip_prefix(LEFT_OUT) {
+                left_out.insert(path.to_owned(), count(key)? as u32);
+            }
+        }
         let progress = Progress {
+            left_out,
             steps: steps?,
             attempts,
             loss_scale,

@@ -13,11 +13,13 @@ use super::{id_of, rounds};
 use crate::comm::group::{Call, MAIN};
 use crate::compat::{Form, SavedState};
 use crate::error::Error;
+use crate::params::places;
 use crate::train::optim::OptimizerState;
-use crate::train::spans::{Spans, distribute};
-use crate::train::step::Average;
+use crate::train::sharded_weights::{ShardedWeights, distribute};
+use crate::train::step::{Average, divide};
 use crate::train::trainer::Trainer;
 use crate::util::panics::catch_stage;
+use crate::util::tensor::Flat;
 
 /// One process's part in a load.
 struct Load<'a> {
@@ -37,7 +39,7 @@ impl<M: Module, W> Trainer<M, W> {
     ) -> Result<E, Error> {
         let model = &self.state.model;
         // The sharded weights are loaded into a clone, so that a failure changes nothing.
-        let mut spans = self.state.spans.clone();
+        let mut sharded = self.state.sharded.clone();
         let (progress, extra, module, average, optimizer) = model.collectively(|call| {
             model.open((call, "`load`"), || Ok(Vec::new()), ())?;
             let own = Vec::from_iter(self.tensors("load")?.iter().map(|own| self.form_of(own)));
@@ -48,9 +50,10 @@ impl<M: Module, W> Trainer<M, W> {
                 own,
             };
             let (progress, averaged, extra) = load.open()?;
+            self.check_left_out(&progress.left_out, call)?;
             let extra = decode(extra.as_ref().map(TensorData::as_bytes))?;
-            let optimizer = self.read_optimizer(&mut load, &mut spans)?;
-            let module = self.read_weights(&load, &mut spans)?;
+            let optimizer = self.read_optimizer(&mut load)?;
+            let module = self.read_weights(&load, &progress, &mut sharded)?;
             let average = self.read_average(&load, &averaged)?;
             call.vote()
                 .map(|()| (progress, extra, module, average, optimizer))
@@ -60,7 +63,13 @@ impl<M: Module, W> Trainer<M, W> {
         let state = &mut self.state;
         state.model.replace(module);
         state.precision.release();
-        (state.optimizer, state.average, state.spans) = (optimizer, average, spans);
+        (state.optimizer, state.average, state.sharded) = (optimizer, average, sharded);
+        let paths = places::<M>(&state.model)
+            .into_iter()
+            .map(|place| place.path);
+        state
+            .trained
+            .extend(paths.filter(|path| !progress.left_out.contains_key(path)));
         (state.steps, state.attempts) = (progress.steps, progress.attempts);
         state.seed_salt = progress.seed_salt;
         state.average.is_current = progress.is_average_current;
@@ -70,7 +79,13 @@ impl<M: Module, W> Trainer<M, W> {
         Ok(extra)
     }
 
-    fn read_weights(&self, load: &Load<'_>, spans: &mut Option<Spans>) -> Result<M, Error> {
+    fn read_weights(
+        &self,
+        load: &Load<'_>,
+        progress: &Progress,
+        sharded: &mut Option<ShardedWeights>,
+    ) -> Result<M, Error> {
+        let (tensors, transport) = (self.tensors("load")?, &self.state.model.mesh().transport);
         let starts =
             HashSet::<_>::from_iter(rounds(&load.own).into_iter().map(|round| round.start));
         self.state.model.with_recorded(|at| {
@@ -78,8 +93,11 @@ impl<M: Module, W> Trainer<M, W> {
                 load.call.all_gather("a round of weights", ())?;
             }
             let name = &load.own[at].name;
+            if progress.left_out.contains_key(name) {
+                return transport.read_any(tensors[at].tensor.clone());
+            }
             let saved = || load.fetch(&load.file.weights[name]);
-            distribute(load.call, spans.as_mut(), name, saved)
+            distribute(load.call, sharded.as_mut(), name, transport, saved)
         })
     }
 
@@ -94,31 +112,40 @@ impl<M: Module, W> Trainer<M, W> {
                 .filter(|own| averaged.contains(&own.name))
             {
                 let saved = || load.fetch(&load.file.average[&own.name]);
-                let data = distribute(load.call, None, &own.name, saved)?;
-                let upload = || Ok(transport.drivers.devices.upload(data, home).into_flat());
-                let value = catch_stage("load", || transport.compute(home, upload))?;
+                let value = catch_stage("load", || match self.sharded(&own.name) {
+                    Some((sharded, weight)) => {
+                        let whole = (load.call.rank() == MAIN).then(saved).transpose()?;
+                        let span = sharded.scatter(load.call, weight.entry, whole, transport)?;
+                        // A process without a span averages its stand-in.
+                        Ok(span.unwrap_or_else(|| Flat::zeros([1], &home.device)))
+                    }
+                    None => {
+                        let data = distribute(load.call, None, &own.name, transport, saved)?;
+                        let upload =
+                            || Ok(transport.drivers.devices.upload(data, home).into_flat());
+                        transport.compute(home, upload)
+                    }
+                })?;
                 average.set((own.name.clone(), id_of(own)), value, home);
             }
         }
         Ok(average)
     }
 
-    fn read_optimizer(
-        &self,
-        load: &mut Load<'_>,
-        spans: &mut Option<Spans>,
-    ) -> Result<OptimizerState, Error> {
-        let (model, mut optimizer) = (&self.state.model, self.state.optimizer.emptied(None));
+    fn read_optimizer(&self, load: &mut Load<'_>) -> Result<OptimizerState, Error> {
+        let (model, mut optimizer) = (&self.state.model, self.state.optimizer.emptied());
         if !load.call.is_alone() {
-            optimizer.divide::<M>(model, &model.placement()?, model.group(), load.call)?;
-        }
-        if let Some(spans) = spans {
-            spans.optimizer = spans.optimizer.emptied(Some(spans.optimizer.sharing()));
+            divide(
+                &mut optimizer,
+                model,
+                self.state.sharded.as_ref(),
+                load.call,
+            )?;
         }
         for round in rounds(&load.own) {
             load.call
                 .all_gather("a round of the optimizer's state", ())?;
-            let [mut whole, mut large] = [(); 2].map(|()| SavedState::default());
+            let mut whole = SavedState::default();
             for own in &load.own[round] {
                 let Some(mut state) = load.file.optimizer.remove(id_of(own)) else {
                     continue;
@@ -133,13 +160,7 @@ impl<M: Module, W> Trainer<M, W> {
                         ),
                     ));
                 }
-                match self.sharded(&own.name) {
-                    Some(_) => large.append(state.fetch()?),
-                    None => whole.append(state.fetch()?),
-                }
-            }
-            if let Some(spans) = spans {
-                spans.optimizer.take_in(load.call, large)?;
+                whole.append(state.fetch()?);
             }
             optimizer.take_in(load.call, whole)?;
         }
@@ -160,7 +181,8 @@ impl Load<'_> {
         };
         let ((progress, forms, averaged), mut extra) =
             self.call.broadcast((MAIN, "the checkpoint"), open)?;
-        check(&self.own, &forms)?;
+        let is_saved = |own: &&Form| !progress.left_out.contains_key(&own.name);
+        check(self.own.iter().filter(is_saved), &forms)?;
 
         // Ids are random, and the optimizer's groups may name those of this model.
         // Among clones, which share an id, the state belongs to the one whose path it has.
@@ -186,7 +208,7 @@ impl Load<'_> {
 }
 
 /// Refuses the checkpoint of another model.
-fn check(own: &[Form], saved: &[Form]) -> Result<(), Error> {
+fn check<'a>(own: impl Iterator<Item = &'a Form>, saved: &[Form]) -> Result<(), Error> {
     let kind = |dtype: DType| (dtype.is_bool(), dtype.is_int() || dtype.is_uint());
     let mut unused = BTreeMap::from_iter(saved.iter().map(|form| (&form.name, form)));
     let mut problems = Vec::new();

@@ -4,6 +4,7 @@
 //! processes have ended the one before, so that nobody holds much more than its own share.
 
 mod format;
+mod frozen;
 mod load;
 mod save;
 
@@ -21,7 +22,7 @@ use crate::comm::group::{Call, MAIN};
 use crate::compat::Form;
 use crate::error::Error;
 use crate::params::{Recorded, recorded};
-use crate::train::spans::{Spans, Weight};
+use crate::train::sharded_weights::{ShardedWeights, Weight};
 use crate::util::panics::catch_stage;
 
 const ROUNDS: usize = 64;
@@ -89,18 +90,21 @@ impl<M: Module, W> Trainer<M, W> {
     }
 
     /// A tensor as a record has it, in the main process. All call this.
-    pub(crate) fn gather(&self, call: &Call, own: &Recorded) -> Result<Option<TensorData>, Error> {
+    fn gather(&self, call: &Call, own: &Recorded) -> Result<Option<TensorData>, Error> {
         let transport = &self.state.model.mesh().transport;
         match self.sharded(&own.path) {
-            Some((spans, weight)) => spans.gather(call, weight),
+            Some((sharded, weight)) => {
+                let whole = sharded.gather(call, weight, transport)?;
+                whole.map(|whole| weight.to_saved(whole)).transpose()
+            }
             None if call.rank() == MAIN => transport.read_any(own.tensor.clone()).map(Some),
             None => Ok(None),
         }
     }
 
-    fn sharded(&self, path: &str) -> Option<(&Spans, &Weight)> {
-        let spans = self.state.spans.as_ref()?;
-        Some((spans, spans.weight(path)?))
+    fn sharded(&self, path: &str) -> Option<(&ShardedWeights, &Weight)> {
+        let sharded = self.state.sharded.as_ref()?;
+        Some((sharded, sharded.weight(path)?))
     }
 
     fn form_of(&self, Recorded { path, id, tensor }: &Recorded) -> Form {

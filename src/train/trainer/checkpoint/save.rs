@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::path::Path;
 
-use burn::module::{Module, ParamId};
+use burn::module::Module;
 
 use super::format::{Progress, Writer};
+use super::frozen::LeftOut;
 use super::{id_of, rounds};
 use crate::comm::group::Call;
 use crate::compat::Form;
 use crate::error::Error;
 use crate::params::Recorded;
-use crate::train::optim::OptimizerState;
+use crate::train::sharded_weights::ShardedWeights;
 use crate::train::trainer::Trainer;
 use crate::util::file;
 use crate::util::panics::catch_stage;
@@ -26,12 +27,14 @@ impl<M: Module, W> Trainer<M, W> {
     ) -> Result<(), Error> {
         let model = &self.state.model;
         model.collectively(|call| {
-            model.open((call, "`save`"), || Ok(Vec::new()), ())?;
+            model.open((call, "`save`"), || Ok(self.config.facts()), ())?;
             model.check_same(call)?;
+            let (mut tensors, left_out) = (self.tensors("save")?, self.left_out(call)?);
+            tensors.retain(|own| !left_out.contains_key(&own.path));
             let write = |out: &mut dyn Write| {
-                let (mut file, tensors) = (Writer::new(out, path), self.tensors("save")?);
-                let forms = self.write_weights(&mut file, &tensors, call)?;
-                self.write_average(&mut file, &tensors)?;
+                let mut file = Writer::new(out, path);
+                let forms = self.write_weights(&mut file, &tensors, left_out, call)?;
+                self.write_average(&mut file, &tensors, call)?;
                 file.extra(extra()?)?;
                 self.write_optimizer(&mut file, &forms, call)?;
                 file.finish()
@@ -48,6 +51,7 @@ impl<M: Module, W> Trainer<M, W> {
         &self,
         file: &mut Writer<'_>,
         tensors: &[Recorded],
+        left_out: LeftOut,
         call: &Call,
     ) -> Result<Vec<Form>, Error> {
         let state = &self.state;
@@ -65,6 +69,7 @@ impl<M: Module, W> Trainer<M, W> {
             loss_scale: state.precision.loss_scale,
             seed_salt: state.seed_salt,
             is_average_current: state.average.is_current,
+            left_out,
         };
         file.begin(forms.clone(), progress.scalars())?;
         for round in rounds(&forms) {
@@ -78,26 +83,41 @@ impl<M: Module, W> Trainer<M, W> {
         Ok(forms)
     }
 
-    fn write_average(&self, file: &mut Writer<'_>, tensors: &[Recorded]) -> Result<(), Error> {
-        let model = &self.state.model;
-        let average = &self.state.average;
+    fn write_average(
+        &self,
+        file: &mut Writer<'_>,
+        tensors: &[Recorded],
+        call: &Call,
+    ) -> Result<(), Error> {
+        let (model, average) = (&self.state.model, &self.state.average);
+        let span_len = |own: &Recorded| {
+            let (sharded, weight) = self.sharded(&own.path)?;
+            sharded.span_len(weight.entry)
+        };
         let is_kept =
-            |own: &&Recorded| model.group().is_main() && average.has(&own.key(), own.tensor.len());
+            |own: &&Recorded| average.has(&own.key(), span_len(own).unwrap_or(own.tensor.len()));
         let kept = || tensors.iter().filter(is_kept);
         let form = |own: &Recorded| {
-            let dtype = wide(own.tensor.dtype());
-            let len = own.tensor.len();
+            let (whole, dtype) = (self.form_of(own), wide(own.tensor.dtype()));
+            let len = whole.shape.iter().product();
             Form {
                 dtype,
                 shape: vec![len],
                 bytes: len * dtype.size(),
-                ..self.form_of(own)
+                ..whole
             }
         };
         file.begin(kept().map(form).collect(), BTreeMap::new())?;
         for own in kept() {
-            let data = average.read(&own.key(), &model.mesh().transport)?;
-            file.tensor(data, &form(own))?;
+            let read = || average.read(&own.key(), &model.mesh().transport);
+            let whole = match self.sharded(&own.path) {
+                Some((_, weight)) => {
+                    call.all_gather("the average of a weight", ())?;
+                    ShardedWeights::join(call, weight, span_len(own).map(|_| read()).transpose()?)?
+                }
+                None => model.group().is_main().then(read).transpose()?,
+            };
+            whole.map_or(Ok(()), |whole| file.tensor(whole, &form(own)))?;
         }
         Ok(())
     }
@@ -109,27 +129,15 @@ impl<M: Module, W> Trainer<M, W> {
         forms: &[Form],
         call: &Call,
     ) -> Result<(), Error> {
-        let model = &self.state.model;
+        let (model, optimizer) = (&self.state.model, &self.state.optimizer);
         let mut seen = HashSet::new();
         for round in rounds(forms) {
             call.all_gather("a round of the optimizer's state", ())?;
-            let mut large = Vec::new();
-            let mut ids = Vec::new();
-            for form in forms[round].iter().filter(|form| seen.insert(form.id)) {
-                match self.sharded(&form.name) {
-                    Some(_) => large.push(id_of(form)),
-                    None => ids.push(id_of(form)),
-                }
-            }
-            let mut write = |state: &OptimizerState, ids: &[ParamId]| {
-                let own = state.save_of(ids, &model.mesh().transport)?;
-                let whole = state.gather(model.group(), call, own)?;
-                file.record(whole.labelled(&state.blank).into_pack())
-            };
-            if let Some(spans) = &self.state.spans {
-                write(&spans.optimizer, &large)?;
-            }
-            write(&self.state.optimizer, &ids)?;
+            let new = forms[round].iter().filter(|form| seen.insert(form.id));
+            let own =
+                optimizer.save_of(&Vec::from_iter(new.map(id_of)), &model.mesh().transport)?;
+            let whole = optimizer.gather(model.group(), call, own)?;
+            file.record(whole.labelled(&optimizer.blank).into_pack())?;
         }
         Ok(())
     }

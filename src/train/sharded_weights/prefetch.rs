@@ -6,7 +6,7 @@ const BYTES_AHEAD: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Prefetch {
-    /// The entries that the batch before has fetched, forward and backward, and those of this batch so far.
+    /// The uses of weights in the batch before, forward and backward, and those of this batch so far.
     before: Vec<usize>,
     so_far: Vec<usize>,
     /// The place in `before` that this batch has come to, and the first that has not been asked for.

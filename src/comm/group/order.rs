@@ -1,0 +1,183 @@
+//! One order for collectives that each process asks for when it needs them.
+//!
+//! Processes may take different branches, or have no rows, but a collective needs them all. So each announces its
+//! *wishes* to all others, and a thread in every process merges these lists by one rule: of the wishes that head
+//! the lists, take the earliest, for all processes that have it there. That thread makes the collective whether or not its own process
+//! has asked for it. The merged order depends on the lists alone, and not on timing.
+//!
+//! A process that waits in an exchange, such as an `all_reduce`, cannot announce more until the others have come
+//! there. So each exchange is announced too, and the merge passes over a list that it heads until they have.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::call::Call;
+use super::mailbox::Lane;
+use crate::error::Error;
+
+const TOPIC: &str = "the collectives that it asks for";
+
+/// A collective that a process asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Wish<T> {
+    pub(crate) collective: T,
+    /// How far the process has come. The one that is behind goes first, so that it catches up and shares later collectives.
+    pub(crate) progress: (usize, usize),
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+enum Announcement<T> {
+    Wish(Wish<T>),
+    /// The process waits for these members of an exchange.
+    Exchange(Vec<usize>),
+    End,
+}
+
+/// This process's list.
+#[derive(Clone)]
+pub(crate) struct Announcer<T> {
+    call: Call,
+    /// The lock keeps the order the same for all readers, if several threads announce.
+    own: Arc<Mutex<Sender<Announcement<T>>>>,
+}
+
+/// The merged order of all lists.
+pub(crate) struct Order<T> {
+    call: Call,
+    own: Receiver<Announcement<T>>,
+    /// The first announcement of each process that is still open, once it has arrived.
+    heads: Vec<Option<Announcement<T>>>,
+}
+
+impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
+    /// Begins the lists in `call`, in all its processes.
+    pub(crate) fn begin(call: &Call) -> (Self, Order<T>) {
+        let (sender, own) = mpsc::channel();
+        let announcer = Self {
+            call: call.on(Lane::Wishes),
+            own: Arc::new(Mutex::new(sender)),
+        };
+        let clone = announcer.clone();
+        let watcher =
+            move |members: &[usize]| clone.announce(Announcement::Exchange(members.to_vec()));
+        call.watch(Some(Box::new(watcher)));
+        let order = Order {
+            call: announcer.call.clone(),
+            own,
+            heads: vec![None; call.size()],
+        };
+        (announcer, order)
+    }
+
+    pub(crate) fn wish(&self, wish: Wish<T>) {
+        self.announce(Announcement::Wish(wish));
+    }
+
+    /// Ends this process's list.
+    pub(crate) fn end(&self) {
+        self.call.watch(None);
+        self.announce(Announcement::End);
+    }
+
+    fn announce(&self, announcement: Announcement<T>) {
+        let own = self.own.lock();
+        let (announcement, _) = self.call.send_to_all(TOPIC, (announcement, Vec::new()));
+        // The order is dropped only after a failure, which the call reports.
+        let _ = own.send(announcement);
+    }
+}
+
+impl<T: Copy + PartialEq + DeserializeOwned> Order<T> {
+    /// The next collective, and whether this process has asked for it. `None` once all lists have ended.
+    pub(crate) fn next(&mut self) -> Result<Option<(T, bool)>, Error> {
+        loop {
+            self.receive_heads()?;
+            if self.end_an_exchange() {
+                continue;
+            }
+            let wishes = self.heads.iter().filter_map(wish_of);
+            // If no wish is left, the lists have ended, or the processes are at different exchanges, which fails the call.
+            let Some(Wish { collective, .. }) = wishes.min_by_key(|wish| wish.progress) else {
+                return Ok(None);
+            };
+            for head in &mut self.heads {
+                if wish_of(head).is_some_and(|wish| wish.collective == collective) {
+                    *head = None;
+                }
+            }
+            return Ok(Some((collective, self.heads[self.call.rank()].is_none())));
+        }
+    }
+
+    /// This process's own head comes first, so that a process which is stuck does not answer a roll call.
+    fn receive_heads(&mut self) -> Result<(), Error> {
+        let own = || self.own.recv().unwrap_or(Announcement::End);
+        self.heads[self.call.rank()].get_or_insert_with(own);
+        for from in self.call.peers() {
+            if self.heads[from].is_none() {
+                self.heads[from] = Some(self.call.receive(from, TOPIC)?.0);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes off the heads an exchange that all its members have come to, and says whether there was one.
+    fn end_an_exchange(&mut self) -> bool {
+        let complete = self.heads.iter().find_map(|head| match head {
+            Some(Announcement::Exchange(members)) => {
+                let has_all = members.iter().all(|&member| self.heads[member] == *head);
+                has_all.then(|| members.clone())
+            }
+            _ => None,
+        });
+        for &member in complete.iter().flatten() {
+            self.heads[member] = None;
+        }
+        complete.is_some()
+    }
+}
+
+fn wish_of<T: Copy>(head: &Option<Announcement<T>>) -> Option<Wish<T>> {
+    match head {
+        Some(Announcement::Wish(wish)) => Some(*wish),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::comm::group::ProcessGroup;
+
+    #[test]
+    fn all_get_one_order_in_which_a_process_that_is_behind_catches_up() {
+        // A 0 is an exchange between the first two processes.
+        let lists: [&[usize]; 3] = [&[1, 2, 0, 4, 5], &[1, 3, 0, 5], &[]];
+        let orders = ProcessGroup::threads(3, |group| {
+            let merge = |call: &Call| {
+                let (announcer, mut order) = Announcer::begin(call);
+                for &collective in lists[call.rank()] {
+                    let progress = (0, collective);
+                    match collective {
+                        0 => drop(call.among(|rank| rank < 2).all_gather("a sum", ())?),
+                        _ => announcer.wish(Wish {
+                            collective,
+                            progress,
+                        }),
+                    }
+                }
+                call.vote()?;
+                announcer.end();
+                std::iter::from_fn(|| order.next().transpose()).collect::<Result<Vec<_>, _>>()
+            };
+            group.call(merge).unwrap()
+        });
+        for (order, list) in orders.iter().zip(lists) {
+            assert_eq!(*order, [1, 2, 3, 4, 5].map(|it| (it, list.contains(&it))));
+        }
+    }
+}

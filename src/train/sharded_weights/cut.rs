@@ -1,0 +1,216 @@
+//! Making the stand-ins and the parts.
+//!
+//! The main process alone draws the lazy parameters, in the order of a visit, so the size of the group does not matter.
+//! Each is cut and dropped before the next is drawn.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamMapper};
+use burn::tensor::{Bool, Device, Int, Shape, Tensor};
+use parking_lot::Mutex;
+
+use super::{Convert, Plan, ShardedWeights, Weight, lora};
+use crate::comm::collective::{OwnerCount, Partition};
+use crate::comm::group::{Call, MAIN};
+use crate::compat::{Depths, Kind, Label, find_statistics, isolate};
+use crate::device::Endpoint;
+use crate::device::transport::Transport;
+use crate::error::Error;
+use crate::params::places;
+use crate::util::tensor::{is_checkpointing, with_context};
+
+/// In elements. Anything smaller costs more to fetch than to keep.
+const SMALLEST_MATRIX: usize = 1 << 12;
+/// Biases and the scales of norms stay whole, however wide the model is.
+const SMALLEST_VECTOR: usize = 1 << 16;
+
+/// The module with stand-ins, on `device`, and this process's parts of its large weights.
+pub(crate) fn cut<M: Module>(
+    module: M,
+    call: &Call,
+    device: &Device,
+) -> Result<(M, ShardedWeights), Error> {
+    if !Depths::work_on(device) {
+        return Err(Error::config(format!(
+            "weights cannot be sharded on {}; turn on the feature of burn-data-parallel for its back end, or use another device",
+            Label(device)
+        )));
+    }
+    let paths = Vec::from_iter(places(&module).into_iter().map(|place| place.path));
+    let (mut survey, adapted) = (survey(&module), lora::adapted(&module)?);
+    // An adapter's factors stay whole.
+    for factor in adapted.keys().flat_map(|entry| [entry + 1, entry + 2]) {
+        survey[factor].1 = false;
+    }
+    let fact = |(path, (len, _)): (&String, &(usize, bool))| format!("{len} elements in `{path}`");
+    let facts = Vec::from_iter(paths.iter().zip(&survey).map(fact));
+    let cure = "build the same model in all processes";
+    let home = Endpoint::new(&device.clone().without_autodiff());
+    let own = OwnerCount {
+        count: 1,
+        share_memory: false,
+        wants_even_parts: home.kind == Kind::Cuda,
+        wants_small_parts: home.kind == Kind::Cpu && !call.is_alone(),
+    };
+    let owners = call.agree("`init_sharded`", (&facts, cure), own)?;
+    let lens = Vec::from_iter(
+        survey
+            .iter()
+            .map(|&(len, is_large)| is_large.then_some(len)),
+    );
+    let plan = Plan {
+        weights: HashMap::new(),
+        adapted,
+        partition: Arc::new(Partition::new(&lens, &owners, |_| true)),
+        process: call.rank(),
+        home,
+        had_checkpointing: module.devices().iter().any(is_checkpointing),
+        prefetch: Mutex::default(),
+        depths: Mutex::default(),
+    };
+    let mut cutter = Cutter {
+        call,
+        sharded: ShardedWeights {
+            plan: Arc::new(plan),
+            parts: HashMap::new(),
+        },
+        paths: paths.into_iter().enumerate(),
+        failure: None,
+    };
+    let module = module.map(&mut cutter);
+    cutter.failure.map_or(Ok(()), Err)?;
+    // Plain constants, which is what `isolate` leaves, meet tensors of any checkpointing strategy.
+    let module = isolate(&module.fork(device).map(&mut Checkpointing(true)));
+    Ok((module, cutter.sharded))
+}
+
+/// The length of each entry, and whether it is to be sharded. Nothing is drawn for this.
+fn survey<M: Module>(module: &M) -> Vec<(usize, bool)> {
+    struct Shapes(Vec<Shape>);
+    impl ModuleVisitor for Shapes {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(param.lazy_shape());
+        }
+    }
+    let mut shapes = Shapes(Vec::new());
+    module.visit(&mut shapes);
+    let judge = |(shape, is_statistic): (Shape, bool)| {
+        let smallest = if shape.num_dims() == 1 {
+            SMALLEST_VECTOR
+        } else {
+            SMALLEST_MATRIX
+        };
+        (
+            shape.num_elements(),
+            !is_statistic && shape.num_elements() >= smallest,
+        )
+    };
+    shapes
+        .0
+        .into_iter()
+        .zip(find_statistics(module.clone()))
+        .map(judge)
+        .collect()
+}
+
+struct Cutter<'a> {
+    call: &'a Call,
+    /// The weights that have been cut so far.
+    sharded: ShardedWeights,
+    /// The entries that are still to come, and their paths.
+    paths: std::iter::Enumerate<std::vec::IntoIter<String>>,
+    failure: Option<Error>,
+}
+
+impl ModuleMapper for Cutter<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if self.failure.is_some() {
+            return param;
+        }
+        self.cut(&param).unwrap_or_else(|error| {
+            self.failure = Some(error);
+            param
+        })
+    }
+}
+
+impl Cutter<'_> {
+    fn cut<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Result<Param<Tensor<D>>, Error> {
+        let (entry, path) = self.paths.next().expect("each tensor has a path");
+        let is_main = self.call.rank() == MAIN;
+        let form = is_main.then(|| {
+            (
+                param.shape().to_vec(),
+                param.valid().transform_for_save().shape().to_vec(),
+                param.dtype(),
+            )
+        });
+        // Among all, so that the main process cannot run ahead with the whole model in its queue.
+        let form = self
+            .call
+            .all_gather("the next of its weights", form)?
+            .swap_remove(MAIN);
+        let (shape, saved_shape, dtype) = form.expect("the main process has drawn it");
+        // Loading is the one way to fill a lazy parameter that keeps its mappers and draws nothing.
+        let filled = |shape: Vec<usize>| {
+            param.clone().transform_for_load(
+                Tensor::zeros(shape, (&param.lazy_device(), dtype)),
+                param.id,
+            )
+        };
+        if !self.sharded.partition().has(entry) {
+            // Wrapping gives it the main process's values.
+            return Ok(if param.is_initialized() {
+                param.clone()
+            } else {
+                filled(saved_shape)
+            });
+        }
+        if !dtype.is_float() {
+            return Err(Error::config(format!(
+                "`{path}` is quantized, and cannot be sharded; dequantize it first"
+            )));
+        }
+        let stand_in = filled(vec![1; D]);
+        let transport = &Transport::default();
+        let whole = is_main.then(|| transport.read(param.val())).transpose()?;
+        self.sharded.set(self.call, entry, whole, transport)?;
+
+        let plan = Arc::get_mut(&mut self.sharded.plan).expect("it has no clone yet");
+        let convert = |apply: fn(&ParamMapper<Tensor<D>>, Tensor<D>) -> Tensor<D>| -> Arc<Convert> {
+            let (mapper, device) = (stand_in.clone().consume().2, plan.home.device.clone());
+            Arc::new(move |data| {
+                let on = (&device, data.dtype());
+                Transport::default().read(apply(&mapper, Tensor::from_data(data, on)))
+            })
+        };
+        let weight = Weight {
+            entry,
+            shape: shape.into(),
+            dtype,
+            saved_shape: saved_shape.into(),
+            to_saved: convert(ParamMapper::on_save),
+            from_saved: convert(ParamMapper::on_load),
+        };
+        plan.weights.insert(path, weight);
+        Ok(stand_in)
+    }
+}
+
+/// Turns gradient checkpointing on or off, for the tensors that are on an autodiff device.
+pub(crate) struct Checkpointing(pub(crate) bool);
+
+macro_rules! set_strategy {
+    ($($map:ident: $Kind:ty),*) => {$(
+        fn $map<const D: usize>(&mut self, param: Param<Tensor<D, $Kind>>) -> Param<Tensor<D, $Kind>> {
+            let device = param.device().without_autodiff().autodiff();
+            let device = if self.0 { device.gradient_checkpointing() } else { device };
+            param.map(|tensor| if tensor.is_autodiff() { with_context(tensor, &device) } else { tensor })
+        }
+    )*};
+}
+
+impl ModuleMapper for Checkpointing {
+    set_strategy!(map_float: burn::tensor::Float, map_int: Int, map_bool: Bool);
+}

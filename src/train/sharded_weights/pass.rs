@@ -1,0 +1,292 @@
+//! The all-gathers and reduce-scatters of one call.
+//!
+//! The replica asks for each weight a little before it needs it, and hands in each gradient as soon as that is made.
+//! Two threads work beside it. One starts the collectives that any process has asked for, in an order that all
+//! processes share. The other waits for them in turn, so that several can be under way.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+
+use burn::tensor::{DType, StreamId};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{Plan, ShardedWeights};
+use crate::comm::collective::{Addends, Communicator, Handle, Share, Sums, Updated};
+use crate::comm::group::{Announcer, Call, Lane, Order, Wish};
+use crate::device::HOME;
+use crate::device::report::Content;
+use crate::engine::runtime::Mesh;
+use crate::engine::weights::Placement;
+use crate::error::Error;
+use crate::util::panics::catch_stage;
+use crate::util::tensor::{Flat, cast};
+
+/// Each names the entry of a weight.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Collective {
+    AllGather(usize),
+    ReduceScatter(usize),
+}
+
+/// A collective that is under way.
+enum Started<'a> {
+    Weight {
+        handle: Handle<'a, Vec<Updated>>,
+        is_wanted: bool,
+    },
+    Gradient(Handle<'a, Vec<Share<Addends>>>),
+}
+
+/// Where a pass runs.
+#[derive(Clone, Copy)]
+pub(crate) struct Setting<'a> {
+    pub(crate) call: &'a Call,
+    pub(crate) mesh: &'a Mesh,
+    /// That of the module with stand-ins.
+    pub(crate) placement: &'a Placement,
+    pub(crate) compute_dtype: Option<DType>,
+}
+
+/// The replica's side of the collectives.
+pub(crate) struct Pass {
+    pub(super) plan: Arc<Plan>,
+    /// The size of each entry as it travels.
+    bytes: Vec<usize>,
+    /// Whether the closure gets whole weights, and so asks for none.
+    pub(super) is_whole: AtomicBool,
+    /// Whether the closure has run a visitor or a mapper on weights that were not whole.
+    pub(crate) was_visited: AtomicBool,
+    /// `None` once the pass has ended.
+    queues: Mutex<Option<Queues>>,
+}
+
+struct Queues {
+    announcer: Announcer<Collective>,
+    /// The number of batches that have begun.
+    batches: usize,
+    /// The entries that have been asked for and not yet taken, in the order in which they come from `weights`.
+    asked: VecDeque<usize>,
+    weights: Receiver<Flat>,
+    gradients: Sender<Sums>,
+}
+
+/// Runs `work`, with a pass if there are `sharded` weights. It also gives the weighted sums of the gradients of this process's parts.
+pub(crate) fn with_pass<T>(
+    sharded: Option<&ShardedWeights>,
+    setting: Setting<'_>,
+    work: impl FnOnce(Option<&Arc<Pass>>) -> Result<T, Error>,
+) -> Result<(T, Vec<Share<Addends>>), Error> {
+    match sharded {
+        Some(sharded) => sharded.with_pass(setting, |pass| work(Some(pass))),
+        None => Ok((work(None)?, Vec::new())),
+    }
+}
+
+impl ShardedWeights {
+    pub(crate) fn with_pass<T>(
+        &self,
+        setting: Setting<'_>,
+        work: impl FnOnce(&Arc<Pass>) -> Result<T, Error>,
+    ) -> Result<(T, Vec<Share<Addends>>), Error> {
+        let (call, placement) = (setting.call, setting.placement);
+        // A weight travels in the narrower of its own type and the compute type.
+        let mut entries = placement.layout.entries.clone();
+        for weight in self.plan.weights.values() {
+            let entry = &mut entries[weight.entry];
+            let computed = entry.type_under(setting.compute_dtype);
+            entry.dtype = std::cmp::min_by_key(weight.dtype, computed, DType::size);
+            entry.len = weight.shape.num_elements();
+        }
+        let (lane, partition) = (call.on(Lane::Shards), self.plan.partition.clone());
+        let mut local = placement.communicator(setting.mesh, call, partition, vec![HOME]);
+        local.entries = &entries;
+        let communicator = &*local.join(&lane, false)?;
+
+        let (announcer, order) = Announcer::begin(call);
+        let (weight_sender, weights) = mpsc::channel();
+        let (gradients, gradient_receiver) = mpsc::channel();
+        let (started_sender, started) = mpsc::channel();
+        let pass = Arc::new(Pass {
+            plan: self.plan.clone(),
+            bytes: entries.iter().map(|it| it.len * it.dtype.size()).collect(),
+            is_whole: AtomicBool::new(false),
+            was_visited: AtomicBool::new(false),
+            queues: Mutex::new(Some(Queues {
+                announcer: announcer.clone(),
+                batches: 0,
+                asked: VecDeque::new(),
+                weights,
+                gradients,
+            })),
+        });
+        let starter = Starter {
+            sharded: self,
+            communicator,
+            dtypes: entries.iter().map(|entry| entry.dtype).collect(),
+            compute_dtype: setting.compute_dtype,
+            gradients: gradient_receiver,
+        };
+        // A second stream would get a second pool of a card's memory.
+        let stream = StreamId::current();
+        thread::scope(|scope| {
+            // Each thread keeps its channel open until it has reported its failure, which then counts as the first.
+            let starter = scope.spawn(move || {
+                stream.executes(|| or_fail(call, || starter.run(order, &started_sender)))
+            });
+            let finisher = scope.spawn(move || {
+                stream.executes(|| or_fail(call, || finish(&started, &weight_sender)))
+            });
+            let result = or_fail(call, || work(&pass));
+            pass.queues.lock().take();
+            announcer.end();
+            let started = starter.join().expect("panics are caught");
+            let sums = finisher.join().expect("panics are caught");
+            started.and(sums).and_then(|sums| Ok((result?, sums)))
+        })
+    }
+}
+
+/// Runs `work`. If that fails, so does `call`, which ends the waits of all other threads and processes.
+fn or_fail<T>(call: &Call, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    catch_stage("collective", work).inspect_err(|error| call.fail(error))
+}
+
+/// What the thread that starts the collectives needs.
+struct Starter<'a> {
+    sharded: &'a ShardedWeights,
+    communicator: &'a dyn Communicator,
+    /// The type that each entry travels in.
+    dtypes: Vec<DType>,
+    compute_dtype: Option<DType>,
+    /// The replica's gradients, in the order in which it has asked to reduce them.
+    gradients: Receiver<Sums>,
+}
+
+impl<'a> Starter<'a> {
+    fn run(
+        self,
+        mut order: Order<Collective>,
+        finisher: &Sender<Started<'a>>,
+    ) -> Result<(), Error> {
+        while let Some((collective, is_wanted)) = order.next()? {
+            let started = match collective {
+                Collective::AllGather(entry) => {
+                    let narrow =
+                        |Share { part, value }| Share::new(&part, cast(value, self.dtypes[entry]));
+                    let shares = self.sharded.shares(entry).map(narrow).collect();
+                    let handle = self.communicator.gather(shares, Content::Weights)?;
+                    Started::Weight { handle, is_wanted }
+                }
+                Collective::ReduceScatter(_) => {
+                    let own = self.gradients.try_iter().take(usize::from(is_wanted));
+                    let bucket = own.map(|sums| (HOME, sums)).collect();
+                    Started::Gradient(
+                        self.communicator
+                            .reduce_scatter(bucket, self.compute_dtype)?,
+                    )
+                }
+            };
+            if finisher.send(started).is_err() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Waits for each collective. It passes the weights on to the `replica`, and gives the sums of the gradients.
+fn finish(
+    all: &Receiver<Started<'_>>,
+    replica: &Sender<Flat>,
+) -> Result<Vec<Share<Addends>>, Error> {
+    let mut sums = BTreeMap::new();
+    for started in all {
+        match started {
+            Started::Weight { handle, is_wanted } => {
+                let whole = handle()?[0].at_home();
+                // A replica that has ended needs no more weights.
+                if is_wanted {
+                    let _ = replica.send(whole);
+                }
+            }
+            Started::Gradient(handle) => {
+                for Share { part, value } in handle()? {
+                    let sum = sums.entry((part.entry, part.range.start));
+                    let sum = sum.or_insert_with(|| Share::new(&part, Addends::default()));
+                    sum.value.absorb(value);
+                }
+            }
+        }
+    }
+    Ok(sums.into_values().collect())
+}
+
+impl Pass {
+    pub(super) fn begin_batch(&self) {
+        self.plan.prefetch.lock().restart();
+        self.with_queues(|queues| queues.batches += 1);
+    }
+
+    /// The whole of a weight, flat and in the type that it travels in.
+    pub(super) fn gather(&self, entry: usize, is_backward: bool) -> Result<Flat, Error> {
+        self.with_queues(|queues| {
+            let found = queues.asked.iter().position(|&other| other == entry);
+            let wrong_guesses = found.unwrap_or(queues.asked.len());
+            let (place, mut prefetch) = (self.place(entry, is_backward), self.plan.prefetch.lock());
+            let bytes = |place| self.bytes[self.entry_at(place)];
+            let ahead = prefetch.advance(place, found.is_some(), bytes);
+            for &place in found.is_none().then_some(place).iter().chain(ahead) {
+                queues.ask(Collective::AllGather(self.entry_at(place)), place);
+                queues.asked.push_back(self.entry_at(place));
+            }
+            queues.asked.drain(..=wrong_guesses);
+            let whole = queues.weights.iter().nth(wrong_guesses);
+            whole.ok_or_else(|| Error::config("a sharded weight could not be gathered"))
+        })
+    }
+
+    /// Sends `grad`, which counts `sum_weight` times, to the owners of its parts.
+    pub(super) fn reduce(&self, entry: usize, grad: Flat, sum_weight: f64) {
+        self.with_queues(|queues| {
+            // If the thread has failed, the call reports why.
+            let _ = queues.gradients.send(Sums::of(entry, grad, sum_weight));
+            queues.ask(Collective::ReduceScatter(entry), self.place(entry, true));
+        });
+    }
+
+    /// A number that grows through a batch, if layers run in the order of their fields. Any other order only costs time.
+    fn place(&self, entry: usize, is_backward: bool) -> usize {
+        if is_backward {
+            2 * self.bytes.len() - entry
+        } else {
+            entry
+        }
+    }
+
+    /// Undoes `place`.
+    fn entry_at(&self, place: usize) -> usize {
+        place.min(2 * self.bytes.len() - place)
+    }
+
+    fn with_queues<T>(&self, work: impl FnOnce(&mut Queues) -> T) -> T {
+        let mut queues = self.queues.lock();
+        work(
+            queues.as_mut().expect(
+                "a sharded model was used after its closure had returned; use it only inside",
+            ),
+        )
+    }
+}
+
+impl Queues {
+    fn ask(&self, collective: Collective, place: usize) {
+        self.announcer.wish(Wish {
+            collective,
+            progress: (self.batches, place),
+        });
+    }
+}
