@@ -123,10 +123,10 @@ impl Communicator for Across<'_> {
         content: Content,
     ) -> Result<Handle<'_, Vec<Updated>>, Error> {
         let driver = &self.transport.drivers.devices;
-        let upload = move |(index, parts): (usize, Vec<_>)| {
+        let upload = move |(index, parts): (usize, Vec<TensorData>)| {
             self.count_arrival(index, content);
             let len = self.local.partition.len_of(index);
-            keep_heap(len * self.local.entries[index].dtype.size());
+            keep_heap(parts[0].as_bytes().len());
             let data = concatenate(&parts, [len].into());
             let copies = vec![driver.upload(data, self.endpoint(HOME))];
             Updated { index, copies }

@@ -14,7 +14,7 @@ use mpi::traits::Communicator;
 use super::speed::Speed;
 use super::tasks::Tasks;
 use super::transfer::{self, Arrival};
-use crate::comm::group::mailbox::{Head, Mailbox, Message};
+use crate::comm::group::mailbox::{Head, Lane, Mailbox, Message};
 
 /// The thread sleeps for an eighth of the time since anything last happened, within these bounds.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(30);
@@ -42,6 +42,9 @@ pub(super) struct Poller {
     speed: Speed,
     /// The bytes that have arrived in frames since `speed` was last told.
     arrived: Rc<Cell<usize>>,
+    /// Whether the latest message that was sent belongs to sharded weights. Each of those is needed within a layer's
+    /// time. A thread that has yielded gets a shared core back too late for that, and one that has slept gets it at once.
+    is_beside_compute: bool,
     is_stopped: bool,
 }
 
@@ -59,6 +62,7 @@ impl Poller {
             receives: Tasks::default(),
             speed: Speed::default(),
             arrived: Rc::default(),
+            is_beside_compute: false,
             is_stopped: false,
         }
     }
@@ -92,7 +96,7 @@ impl Poller {
 
     /// Leaves the core to others for a while, or until an order comes. Nothing has happened for `quiet`.
     fn rest(&self, inbox: &Receiver<Order>, quiet: Duration) -> Option<Order> {
-        if self.speed.is_fast() && quiet < AWAKE {
+        if self.speed.is_fast() && quiet < AWAKE && !self.is_beside_compute {
             thread::yield_now();
             return inbox.try_recv().ok();
         }
@@ -107,6 +111,8 @@ impl Poller {
     fn obey(&mut self, order: Order) {
         match order {
             Order::Send(to, message) => {
+                self.is_beside_compute =
+                    matches!(message.head, Head::Data { lane, .. } if lane != Lane::Ordered);
                 let (world, frame_bytes) = (self.world.clone(), self.speed.frame_bytes());
                 // The queues take turns from the next process on, so that no link is everyone's first.
                 let distance = (to as Rank - world.rank()).rem_euclid(world.size());
