@@ -137,24 +137,24 @@ fn statistics_are_those_of_all_rows() {
 
 #[test]
 fn sharded_weights_train_as_the_bare_ones_whatever_branches_the_processes_take() {
-    type Matrices = Vec<Param<Tensor<2>>>;
-    let matrices = |device: &Device| {
-        let matrix =
-            |seed| Param::from_tensor((pattern([101, 203], seed, device) * 0.3 + 1.0).detach());
-        Vec::from_iter((0..3).map(matrix))
-    };
-    // A row above 0.5 skips the second layer. The maximum is an exchange among the weights' collectives.
-    let loss = |net: &Matrices, row: f32, largest: Tensor<1>| {
-        let layers = net
-            .iter()
-            .enumerate()
-            .filter(|(at, _)| *at != 1 || row < 0.5);
-        let y = layers.fold(largest.reshape([1, 1]) * row, |x, (_, weight)| {
-            (x * weight.val()).tanh()
-        });
-        (y - 0.2).square().sum() * 0.01
-    };
     passes(size(), &[], |group| {
+        type Matrices = Vec<Param<Tensor<2>>>;
+        let matrices = |device: &Device| {
+            let matrix =
+                |seed| Param::from_tensor((pattern([101, 203], seed, device) * 0.3 + 1.0).detach());
+            Vec::from_iter((0..3).map(matrix))
+        };
+        // A row above 0.5 skips the second layer. The maximum is an exchange among the weights' collectives.
+        let loss = |net: &Matrices, row: f32, largest: Tensor<1>| {
+            let layers = net
+                .iter()
+                .enumerate()
+                .filter(|(at, _)| *at != 1 || row < 0.5);
+            let y = layers.fold(largest.reshape([1, 1]) * row, |x, (_, weight)| {
+                (x * weight.val()).tanh()
+            });
+            (y - 0.2).square().sum() * 0.01
+        };
         let (card, folder) = (
             devices(group).remove(0).autodiff(),
             tempfile::tempdir().unwrap(),
