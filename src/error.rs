@@ -37,9 +37,15 @@ pub enum Error {
     #[error("the batch is empty (0 rows); skip empty batches before the call")]
     EmptyBatch,
 
+    /// No process has given the call a batch. With streams of data, that means that all of them have ended.
+    #[error(
+        "the list of batches is empty in every process; if they come from a stream, it has ended"
+    )]
+    NoBatch,
+
     /// A `Loader`'s data set or batcher has failed.
     #[error(
-        "cannot load {} of the data set: {message}; mend or remove the row, and go on from a checkpoint",
+        "cannot load {} of the data set: {message}; mend or remove the row, or go on with the next update",
         row_list(rows)
     )]
     #[non_exhaustive]

@@ -95,7 +95,7 @@ pub use train::{
     Evaluation, Sharded, ShardedOptimizer, ShardedTrainer, Trainer, TrainerConfig, Update, Whole,
 };
 #[cfg(feature = "train")]
-pub use train::{Loader, LoaderConfig};
+pub use train::{Loader, LoaderConfig, Run, RunConfig};
 pub use wrapper::{DataParallel, DataParallelConfig, Forward, NotWrapped, Snapshot, Watch};
 
 /// The code in the manual is tested with the rest.
@@ -109,6 +109,8 @@ mod manual {
     struct Options;
     #[doc = include_str!("../docs/trainer.md")]
     struct Trainer;
+    #[doc = include_str!("../docs/run.md")]
+    struct Run;
     #[doc = include_str!("../docs/serving.md")]
     struct Serving;
     #[doc = include_str!("../docs/groups.md")]

@@ -11,6 +11,6 @@ pub use crate::named::expose::Expose;
 pub use crate::nn::autocast;
 pub use crate::serve::ServiceConfig;
 #[cfg(feature = "train")]
-pub use crate::train::LoaderConfig;
+pub use crate::train::{LoaderConfig, RunConfig};
 pub use crate::train::{Trainer, TrainerConfig};
 pub use crate::wrapper::{DataParallel, DataParallelConfig, Forward};

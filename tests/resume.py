@@ -20,7 +20,7 @@ WEIGHTS = 256 * 64 + 2 * (12 * 64 * 64 + 4 * 64) + 2 * 64
 
 def weights(folder: Path) -> array:
     """In burn's format, 10 bytes end with the length of an index, and the tensors follow that."""
-    data = (folder / "run.bpk").read_bytes()
+    data = (folder / "update-00000060.bpk").read_bytes()
     start = -(-(10 + int.from_bytes(data[6:10], "little")) // 256) * 256
     return array("f", data[start : start + 4 * WEIGHTS])
 
@@ -50,7 +50,8 @@ def gap(reference: tuple[int, list[str]], killed: tuple[int, list[str]], resumed
         for stop in [signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGKILL]:
             run(broken, *killed, stop)
         run(broken, *resumed)
-        assert sorted(file.name for file in broken.iterdir()) == ["loss.svg", "run.bpk"]
+        names = sorted(file.name for file in broken.iterdir())
+        assert names[:4] == [".lock", "best.bpk", "loss.svg", "losses.json"] and len(names) == 6, names
         return max(abs(a - b) for a, b in zip(weights(whole), weights(broken), strict=True))
 
 

@@ -14,7 +14,8 @@ use burn::train::{
     InferenceStep, Learner, RegressionOutput, SupervisedTraining, TrainOutput, TrainStep,
 };
 use burn_data_parallel::{
-    DataParallel, DataParallelConfig, Loss, ProcessGroup, TrainerConfig, autocast,
+    DataParallel, DataParallelConfig, LoaderConfig, Loss, ProcessGroup, RunConfig, TrainerConfig,
+    autocast,
 };
 
 use crate::common::Ratio;
@@ -184,6 +185,58 @@ pub(crate) fn measure(group: &ProcessGroup, name: &str, way: &str) {
     let times = Ratio::of(starts[WARM_UP..].windows(2).map(ms).collect());
     if group.is_main() {
         println!("step: {:.1} ms", times.median);
+    }
+}
+
+/// Prints what a checkpoint every 20 steps adds to a `Run` on `bulk`. Stretches with and without checkpoints take turns.
+pub(crate) fn measure_saving(group: &ProcessGroup, folder: &str) {
+    const SAVE_EVERY: u64 = 20;
+    let start = |name: &str, save_every| {
+        let net = Stack::named("bulk");
+        let rows = LoaderConfig::new(group.size()).with_group(group);
+        let rows = rows.init(
+            InMemDataset::new(vec![(); 1000]),
+            Repeat(net.rows()),
+            &home(),
+        );
+        let trainer = TrainerConfig::new().init(wrap(group, net), adamw());
+        let config = RunConfig::new(format!("{folder}/{name}")).with_save_every(save_every);
+        let run = config.init(trainer.expect("a trainer"), rows.expect("a loader"), RATE);
+        run.expect("a run")
+    };
+    let mut runs = [start("never", u64::MAX), start("often", SAVE_EVERY)];
+    if group.size() == 1 {
+        // The replicas' threads stay on the first core. This thread, and those that it starts to save, get the second too.
+        let own = std::process::id().to_string();
+        let widened = std::process::Command::new("taskset")
+            .args(["-pc", "0,1", &own])
+            .output();
+        assert!(widened.expect("`taskset`").status.success());
+    }
+    let mut time = |run: usize, steps| {
+        let start = Instant::now();
+        for _ in 0..steps {
+            runs[run].step(Stack::timed_loss).expect("an update");
+        }
+        start.elapsed().as_secs_f64()
+    };
+    // Each stretch then begins just before a checkpoint, and has all of its writing.
+    for run in [0, 1] {
+        time(run, SAVE_EVERY - 1);
+    }
+    let rounds = Vec::from_iter((0..9).map(|_| [0, 1].map(|run| time(run, SAVE_EVERY))));
+    if group.is_main() {
+        let step = Ratio::of(
+            rounds
+                .iter()
+                .map(|[never, _]| never * 1e3 / SAVE_EVERY as f64)
+                .collect(),
+        );
+        let cost = Ratio::of(rounds.iter().map(|[never, often]| often / never).collect());
+        println!(
+            "a step takes {:.0} ms, and with checkpoints {cost} times that",
+            step.median
+        );
     }
 }
 

@@ -36,6 +36,7 @@ fn main() {
         ["train", list] => train::measure(&group(), &devices(list)),
         ["bulk", model, way] => bulk::measure(&group(), model, way),
         ["bulk-calls", folder] => bulk::measure_calls(&group(), folder),
+        ["bulk-saving", folder] => bulk::measure_saving(&group(), folder),
         ["threads", count] => bulk::measure_threads(count.parse().expect("a number")),
         ["bulk-table"] => bulk::print_table(),
         ["cores"] => cores::measure(),

@@ -3,7 +3,13 @@
 use std::num::NonZero;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, ensure};
+use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
+use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::lr_scheduler::sequential::SequentialLrSchedulerConfig;
+use burn::module::ParamGroup;
+use burn::optim::{AdamWConfig, ModuleOptimizer};
 use burn::tensor::FloatDType;
 use burn_data_parallel::TrainerConfig;
 use clap::{Parser, ValueEnum};
@@ -17,7 +23,7 @@ pub(crate) struct Args {
     /// A text file
     pub(crate) text: PathBuf,
 
-    /// The folder for the checkpoint and the chart of the loss
+    /// The folder for the checkpoints and the chart of the loss
     #[arg(long, default_value = "pretrained")]
     pub(crate) output: PathBuf,
 
@@ -31,6 +37,10 @@ pub(crate) struct Args {
     /// Updates in the whole run
     #[arg(long, default_value_t = 1000)]
     pub(crate) steps: u64,
+
+    /// Save and stop after this update, as on SIGTERM
+    #[arg(long)]
+    pub(crate) stop_at: Option<u64>,
 
     /// Rows per update, of all processes together
     #[arg(long, default_value = "32")]
@@ -92,8 +102,8 @@ impl Args {
             "--width is {width}; give a multiple of {HEAD_WIDTH}"
         );
         ensure!(
-            rate.is_finite() && rate > 0.0,
-            "--learning-rate is {rate}; give a number above 0"
+            rate > 0.0 && rate <= 1.0,
+            "--learning-rate is {rate}; give a number above 0, and at most 1"
         );
         ensure!(
             (0.0..1.0).contains(&dropout),
@@ -112,11 +122,25 @@ impl Args {
         }
     }
 
+    pub(crate) fn sizes(&self) -> [usize; 3] {
+        [self.layers, self.width.get(), self.context.get()]
+    }
+
+    /// AdamW, without weight decay on norms and biases.
+    pub(crate) fn optimizer(&self) -> ModuleOptimizer {
+        let undecayed = ParamGroup::from_any_predicates(vec!["bias", "gamma", "beta"]);
+        let without_decay = AdamWConfig::new().with_weight_decay(0.0).build();
+        let optimizer = AdamWConfig::new().with_weight_decay(0.1).init();
+        optimizer.with_group(undecayed, without_decay, None)
+    }
+
     /// A linear warm-up, and a cosine down to 0.
-    pub(crate) fn rate(&self, update: u64) -> f64 {
-        let done = (update as f64 + 0.5) / self.steps as f64;
-        self.learning_rate
-            * (10.0 * done).min(1.0)
-            * (0.5 + 0.5 * (done * std::f64::consts::PI).cos())
+    pub(crate) fn schedule(&self) -> Result<ModuleLrScheduler> {
+        let (rate, steps) = (self.learning_rate, self.steps as usize);
+        let warm = steps.div_ceil(10).max(1);
+        let up = LinearLrSchedulerConfig::new(rate / (warm + 1) as f64, rate, warm);
+        let down = CosineAnnealingLrSchedulerConfig::new(rate, steps.saturating_sub(warm).max(1));
+        let both = SequentialLrSchedulerConfig::new(vec![up.into(), down.into()], vec![warm]);
+        both.init().map_err(Error::msg)
     }
 }

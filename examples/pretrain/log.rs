@@ -1,28 +1,105 @@
-//! What a run remembers besides its trainer, and the chart of that.
+//! The progress bar, and the losses of a run with their chart.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
 use plotters::prelude::*;
 use serde::{Deserialize, Serialize};
 
-#[derive(Default, Serialize, Deserialize)]
+use crate::args::Args;
+
 pub(crate) struct Log {
-    /// All that decides which rows an update gets, in words.
-    pub(crate) data: String,
-    /// Losses, each with the number of its update.
+    /// `None` outside the main process, which alone shows and writes anything.
+    folder: Option<PathBuf>,
+    bar: ProgressBar,
+    losses: Losses,
+    tokens_per_row: u64,
+    /// The rows of this job.
+    rows: u64,
+}
+
+/// Each loss has the number of its update.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Losses {
     pub(crate) training: Vec<(u64, f64)>,
     pub(crate) held_out: Vec<(u64, f64)>,
 }
 
 impl Log {
-    pub(crate) fn draw(&self, path: &Path) -> Result<()> {
-        let finite = |losses: &[(u64, f64)]| {
-            Vec::from_iter(losses.iter().copied().filter(|(_, loss)| loss.is_finite()))
+    /// The log of a job that begins after the update `done`.
+    pub(crate) fn open(args: &Args, is_main: bool, done: u64) -> Result<Self> {
+        let style = ProgressStyle::with_template("{wide_bar} {msg}, {eta} left")?;
+        let bar = match is_main {
+            true => ProgressBar::new(args.steps.saturating_sub(done)).with_style(style),
+            false => ProgressBar::hidden(),
         };
+        // The chart is no reason to stop a run, and a killed job may have left half a file.
+        let mut losses = Losses::read(&args.output).unwrap_or_default();
+        losses.training.retain(|(update, _)| *update <= done);
+        losses.held_out.retain(|(update, _)| *update <= done);
+        if is_main && done > 0 {
+            println!("going on after update {done}");
+        }
+        Ok(Self {
+            folder: is_main.then(|| args.output.clone()),
+            bar,
+            losses,
+            tokens_per_row: args.context.get() as u64,
+            rows: 0,
+        })
+    }
+
+    pub(crate) fn trained(&mut self, done: u64, loss: f64, rows: u64) {
+        self.losses
+            .training
+            .extend(loss.is_finite().then_some((done, loss)));
+        self.rows += rows;
+        let speed = (self.rows * self.tokens_per_row) as f64 / self.bar.elapsed().as_secs_f64();
+        self.bar
+            .set_message(format!("loss {loss:.4}, {speed:.0} tokens/s"));
+        self.bar.inc(1);
+    }
+
+    pub(crate) fn evaluated(&mut self, done: u64, loss: f64) -> Result<()> {
+        self.losses
+            .held_out
+            .extend(loss.is_finite().then_some((done, loss)));
+        let Some(folder) = &self.folder else {
+            return Ok(());
+        };
+        self.bar
+            .suspend(|| println!("update {done}: held-out loss {loss:.6}"));
+        self.losses.write(folder)
+    }
+
+    pub(crate) fn close(self, done: u64) -> Result<()> {
+        self.bar.abandon();
+        let Some(folder) = &self.folder else {
+            return Ok(());
+        };
+        println!("saved in {} after update {done}", folder.display());
+        self.losses.write(folder)
+    }
+}
+
+impl Losses {
+    pub(crate) fn read(folder: &Path) -> Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(
+            folder.join("losses.json"),
+        )?)?)
+    }
+
+    fn write(&self, folder: &Path) -> Result<()> {
+        fs::write(folder.join("losses.json"), serde_json::to_vec(self)?)?;
+        self.draw(&folder.join("loss.svg"))
+    }
+
+    fn draw(&self, path: &Path) -> Result<()> {
         let lines = [
-            ("training", finite(&self.training), RGBColor(140, 188, 228)),
-            ("held out", finite(&self.held_out), RGBColor(216, 96, 32)),
+            ("training", self.training.clone(), RGBColor(140, 188, 228)),
+            ("held out", self.held_out.clone(), RGBColor(216, 96, 32)),
         ];
         let points = lines.iter().flat_map(|(_, points, _)| points);
         let (last, highest) = points.fold((1, 1.0), |(last, highest), &(at, loss)| {

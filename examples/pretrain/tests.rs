@@ -1,8 +1,8 @@
-use std::cell::Cell;
 use std::path::Path;
 
 use burn_data_parallel::{Exchange, NamedTensors};
 
+use super::log::Losses;
 use super::*;
 
 const TEXT: &str =
@@ -17,16 +17,18 @@ fn args(folder: &Path, output: &str, more: &[&str]) -> Args {
     Args::parse_from(words.chain(more.iter().copied()))
 }
 
-/// Trains in a group of `size`, whose last process gets the signal after so many updates.
-fn train(args: &Args, size: usize, until: u64) -> (NamedTensors, Log) {
-    let train = |group: ProcessGroup| {
-        let made = Cell::new(0);
-        let must_stop = || made.replace(made.get() + 1) + 1 == until && group.rank() + 1 == size;
-        pretrain(args, &group, must_stop).unwrap()
-    };
-    let log = ProcessGroup::threads(size, train).remove(0);
-    let net = Gpt::new([1, 32, 8], 0.0, &Device::flex()).load_file(args.output.join(CHECKPOINT));
-    (net.named_parameters().unwrap(), log)
+fn checkpoint(args: &Args) -> std::path::PathBuf {
+    let last = args.stop_at.unwrap_or(args.steps);
+    args.output.join(format!("update-{last:08}.bpk"))
+}
+
+fn train(args: &Args, processes: usize) -> (NamedTensors, Losses) {
+    ProcessGroup::threads(processes, |group| pretrain(args, &group).unwrap());
+    let net = Gpt::new(args.sizes(), 0.0, &Device::flex()).load_file(checkpoint(args));
+    (
+        net.named_parameters().unwrap(),
+        Losses::read(&args.output).unwrap(),
+    )
 }
 
 fn folder() -> tempfile::TempDir {
@@ -39,14 +41,21 @@ fn folder() -> tempfile::TempDir {
 fn a_run_that_moves_from_three_processes_to_two_with_sharded_weights_ends_as_one_on_a_single_process()
  {
     let folder = folder();
-    let [whole, moved] = ["whole", "moved"].map(|output| args(folder.path(), output, &[]));
+    let args = |output, more: &[&str]| args(folder.path(), output, more);
     // Both begin from one checkpoint, since the tests share a generator.
-    train(&whole, 1, 1);
+    let [whole, moved] = ["whole", "moved"].map(|output| args(output, &["--stop-at", "1"]));
+    train(&whole, 1);
     std::fs::create_dir(&moved.output).unwrap();
-    std::fs::copy(whole.output.join(CHECKPOINT), moved.output.join(CHECKPOINT)).unwrap();
-    let (expected, whole_log) = train(&whole, 1, u64::MAX);
-    assert_eq!(train(&moved, 3, 2).1.training.len(), 3);
-    let (weights, log) = train(&args(folder.path(), "moved", &["--sharded"]), 2, u64::MAX);
+    std::fs::copy(checkpoint(&whole), checkpoint(&moved)).unwrap();
+    let (expected, whole_log) = train(&args("whole", &[]), 1);
+    assert_eq!(
+        train(&args("moved", &["--stop-at", "3"]), 3)
+            .1
+            .training
+            .len(),
+        2
+    );
+    let (weights, log) = train(&args("moved", &["--sharded"]), 2);
     for (name, data) in &weights {
         assert!(
             data.iter::<f64>()
@@ -55,9 +64,9 @@ fn a_run_that_moves_from_three_processes_to_two_with_sharded_weights_ends_as_one
             "{name}"
         );
     }
-    assert_eq!((log.training.len(), log.held_out.len()), (6, 1));
+    assert_eq!((log.training.len(), log.held_out.len()), (5, 1));
     assert!((log.held_out[0].1 - whole_log.held_out[0].1).abs() < 1e-5);
-    assert!(log.held_out[0].1 < log.training[0].1 - 0.1);
+    assert!(log.held_out[0].1 < whole_log.training[0].1 - 0.1);
     assert!(
         std::fs::read_to_string(moved.output.join("loss.svg"))
             .unwrap()
@@ -75,15 +84,19 @@ fn it_learns_in_bf16_and_does_not_go_on_with_other_rows() {
             &["--precision", "bf16", "--dropout", "0.1"],
         ),
         1,
-        u64::MAX,
     );
     assert!(log.held_out[0].1 < log.training[0].1 - 0.1);
     let other = pretrain(
         &args(folder.path(), "run", &["--seed", "1"]),
         &ProcessGroup::from_env().unwrap(),
-        || false,
     );
-    assert!(other.err().unwrap().to_string().contains("--seed 0"));
+    assert!(
+        other
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("`with_shuffle` as Some(0)")
+    );
 }
 
 #[test]

@@ -8,10 +8,27 @@ use anyhow::{Result, ensure};
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::{Dataset, DatasetError};
 use burn::prelude::*;
+use burn_data_parallel::{Loader, LoaderConfig, ProcessGroup};
 
+use crate::args::Args;
 use crate::text_file;
 
 const MOST_HELD_OUT: usize = 256;
+
+type Rows = Loader<Tensor<2, Int>>;
+
+/// The rows to train on, and those that are held out.
+pub(crate) fn loaders(args: &Args, group: &ProcessGroup, device: &Device) -> Result<(Rows, Rows)> {
+    let [training, held_out] = Windows::split(&read(&args.text)?, args.context.get())?;
+    let config = LoaderConfig::new(args.batch_size.get())
+        .with_piece(args.piece.get())
+        .with_group(group);
+    let held_out = config.init(held_out, Stack, device)?;
+    let training = config
+        .with_shuffle(args.seed)
+        .init(training, Stack, device)?;
+    Ok((training, held_out))
+}
 
 /// The lines that are not blank, each ended in the same way.
 pub(crate) fn read(path: &Path) -> Result<Arc<[u8]>> {
@@ -22,7 +39,7 @@ pub(crate) fn read(path: &Path) -> Result<Arc<[u8]>> {
 }
 
 /// Each row has `context` bytes, and the one after them.
-pub(crate) struct Windows {
+struct Windows {
     text: Arc<[u8]>,
     context: usize,
     rows: Range<usize>,
@@ -30,7 +47,7 @@ pub(crate) struct Windows {
 
 impl Windows {
     /// Those to train on, and the last twentieth to evaluate on.
-    pub(crate) fn split(text: &Arc<[u8]>, context: usize) -> Result<[Self; 2]> {
+    fn split(text: &Arc<[u8]>, context: usize) -> Result<[Self; 2]> {
         let all = text.len().saturating_sub(1) / context;
         ensure!(
             all >= 2,
@@ -56,7 +73,7 @@ impl Dataset<Vec<u8>> for Windows {
     }
 }
 
-pub(crate) struct Stack;
+struct Stack;
 
 impl Batcher<Vec<u8>, Tensor<2, Int>> for Stack {
     fn batch(&self, rows: Vec<Vec<u8>>, device: &Device) -> Tensor<2, Int> {

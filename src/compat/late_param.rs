@@ -35,15 +35,21 @@ impl Late {
         let value = move |device: &Device, is_tracked| {
             with_context(self.wait().reshape(dims), device).set_require_grad(is_tracked)
         };
-        let text = format!("{param:?}");
-        if text.contains("load: false, save: false") {
-            Param::uninitialized(param.id, value, device, true, shape)
-        } else if text.contains("load: true") || text.contains("save: true") {
-            param.map(|_| value(&device, true))
-        } else {
-            unknown_text("whether a parameter has mappers", &text)
+        match has_mappers(&param) {
+            false => Param::uninitialized(param.id, value, device, true, shape),
+            true => param.map(|_| value(&device, true)),
         }
     }
+}
+
+/// Whether `param` is changed when it is saved or loaded.
+pub(crate) fn has_mappers<const D: usize>(param: &Param<Tensor<D>>) -> bool {
+    let text = format!("{param:?}");
+    let has_any = text.contains("load: true") || text.contains("save: true");
+    if !has_any && !text.contains("load: false, save: false") {
+        unknown_text("whether a parameter has mappers", &text)
+    }
+    has_any
 }
 
 #[cfg(all(test, feature = "flex"))]

@@ -63,7 +63,7 @@ pub(crate) use fusion_break::end_fusion;
 pub(crate) use gradient_hook::{Event, Listener};
 pub(crate) use isolate::isolate;
 pub(crate) use label::Label;
-pub(crate) use late_param::Late;
+pub(crate) use late_param::{Late, has_mappers};
 pub(crate) use layer_settings::{
     layer_norm_epsilon, norms_come_first, resets_come_first, set_layer_norm_epsilon,
 };

@@ -20,6 +20,8 @@ pub(crate) struct Intent {
     /// Whether this process's optimizer state is already divided among the devices that it has now. A call without
     /// an optimizer says no.
     pub(crate) is_divided: bool,
+    /// Whether this process has something to settle with the others first, such as a stop.
+    pub(crate) pauses: bool,
 }
 
 impl Intent {
@@ -28,6 +30,7 @@ impl Intent {
             closure,
             batches: 1,
             is_divided: false,
+            pauses: false,
         }
     }
 }
@@ -37,6 +40,7 @@ impl Intent {
 pub(crate) struct Proposal {
     batches: usize,
     is_divided: bool,
+    pauses: bool,
     /// A hash of the order in which its gradients were ready last time.
     order: Option<u64>,
 }
@@ -50,6 +54,8 @@ pub(crate) struct Agreement {
     /// Whether every process has already divided its optimizer's state among its devices. The step then skips the
     /// exchange about dividing it, which would queue behind the last update's weights and delay the forward pass.
     pub(crate) are_divided: bool,
+    /// Whether any process has asked that the call go no further.
+    pub(crate) pauses: bool,
     /// The order that the buckets of a group follow: that of the first process which knows one.
     pub(super) order: Option<Arc<GradientOrder>>,
 }
@@ -76,6 +82,7 @@ impl Agreement {
         let all = exchange(Proposal {
             batches: intent.batches,
             is_divided: intent.is_divided,
+            pauses: intent.pauses,
             order,
         })?;
         let order = match all.iter().position(|other| other.order.is_some()) {
@@ -91,6 +98,7 @@ impl Agreement {
             call: call.clone(),
             closure: intent.closure,
             are_divided: all.iter().all(|other| other.is_divided),
+            pauses: all.iter().any(|other| other.pauses),
             batches: all.iter().map(|other| other.batches).collect(),
             order,
         })

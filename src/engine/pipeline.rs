@@ -88,6 +88,7 @@ impl<'p> Pipeline<'p> {
             sums: BTreeMap::new(),
             at_home: None,
             tallies: Vec::new(),
+            rows: 0,
             is_reduced: false,
             needs_weights: false,
         }
@@ -103,6 +104,8 @@ pub(crate) struct Accumulator<'a> {
     sums: BTreeMap<usize, Sums>,
     at_home: Option<Sums>,
     pub(super) tallies: Vec<Tally>,
+    /// The rows of the batches so far. After the last, those of all processes.
+    pub(crate) rows: u64,
     /// Whether overlap has given them all to the destination already.
     is_reduced: bool,
     /// Whether any replica's closure has shown that it needs all weights in place before it starts.
@@ -120,6 +123,7 @@ impl<'a> Accumulator<'a> {
         f: &(impl Fn(&M, I) -> T + Sync),
     ) -> Result<T::Output, Error> {
         (self.rules.since, self.rules.batch_weight) = (call.since, call.weight);
+        self.rows += call.rows() as u64;
         self.rules.is_careful |= call.has_modules;
         let (rules, may_be_late) = (
             &self.rules.clone(),
@@ -244,23 +248,25 @@ impl<'a> Accumulator<'a> {
 
     /// Drops all that has been added.
     pub(super) fn clear(&mut self) {
-        (self.sums, self.tallies, self.needs_weights) = Default::default();
+        (self.sums, self.tallies, self.rows, self.needs_weights) = Default::default();
     }
 
     /// Follows the last batch: takes in the other processes' losses, and learns whether their overlap held too.
     pub(crate) fn end_batches(&mut self) -> Result<(), Error> {
         let own = (
             std::mem::take(&mut self.tallies),
+            std::mem::take(&mut self.rows),
             self.is_reduced,
             self.needs_weights,
         );
-        for (tallies, is_reduced, needs_weights) in self
+        for (tallies, rows, is_reduced, needs_weights) in self
             .pipeline
             .agreement
             .call
             .all_gather("the end of its rows", own)?
         {
             self.tallies.extend(tallies);
+            self.rows += rows;
             self.is_reduced &= is_reduced;
             self.needs_weights |= needs_weights;
         }

@@ -226,7 +226,8 @@ impl<'a> Transaction<'a> {
         self.peers = Peers { call, ids };
     }
 
-    fn rows(&self) -> usize {
+    /// The number of rows in this process's batch.
+    pub(crate) fn rows(&self) -> usize {
         self.plan.rows.iter().sum()
     }
 

@@ -8,11 +8,14 @@
 //! | `recovery` | making a step again without a device, and taking that device back |
 //! | `sharded`, `sharded_weights` | `ShardedTrainer`, and its weights, which are nowhere whole |
 //! | `loader` | the batches of each update |
+//! | `run` | `Run`, which owns a trainer, a loader and a schedule, and resumes them together |
 
 #[cfg(feature = "train")]
 mod loader;
 mod optim;
 mod recovery;
+#[cfg(feature = "train")]
+mod run;
 mod sharded;
 mod sharded_optimizer;
 mod sharded_weights;
@@ -21,6 +24,8 @@ mod trainer;
 
 #[cfg(feature = "train")]
 pub use loader::{Loader, LoaderConfig};
+#[cfg(feature = "train")]
+pub use run::{Run, RunConfig};
 pub use sharded::ShardedTrainer;
 pub use sharded_optimizer::ShardedOptimizer;
 pub use step::Update;

@@ -30,17 +30,42 @@ pub(crate) fn replace(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let target = follow_links(path).map_err(io_error(path))?;
-    let folder = target
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty());
-    let folder = folder.unwrap_or(Path::new("."));
-    fs::create_dir_all(folder).map_err(io_error(path))?;
-    clear_abandoned(folder);
-    let file = begin(folder, &target).map_err(io_error(path))?;
-    let mut writer = BufWriter::new(file);
-    write(&mut writer)?;
-    finish(writer, folder, &target).map_err(io_error(path))
+    let mut file = NewFile::create(path)?;
+    write(&mut file.writer)?;
+    file.commit()
+}
+
+/// A file under a temporary name, which is removed unless it is committed.
+pub(crate) struct NewFile {
+    pub(crate) writer: BufWriter<NamedTempFile>,
+    /// The path that the user has given, and the file that it leads to.
+    pub(crate) path: PathBuf,
+    target: PathBuf,
+}
+
+impl NewFile {
+    /// Begins the file that is to replace `path`, and makes its folder.
+    pub(crate) fn create(path: &Path) -> Result<Self, Error> {
+        let target = follow_links(path).map_err(io_error(path))?;
+        let folder = folder_of(&target);
+        fs::create_dir_all(folder).map_err(io_error(path))?;
+        clear_abandoned(folder);
+        Ok(Self {
+            writer: BufWriter::new(begin(folder, &target).map_err(io_error(path))?),
+            path: path.to_owned(),
+            target,
+        })
+    }
+
+    /// Puts the file in place, and waits until it is on disk.
+    pub(crate) fn commit(self) -> Result<(), Error> {
+        finish(self.writer, &self.target).map_err(io_error(&self.path))
+    }
+}
+
+fn folder_of(file: &Path) -> &Path {
+    let folder = file.parent().filter(|it| !it.as_os_str().is_empty());
+    folder.unwrap_or(Path::new("."))
 }
 
 /// The file that `path` leads to, which need not exist yet.
@@ -92,12 +117,12 @@ fn begin(folder: &Path, target: &Path) -> io::Result<NamedTempFile> {
     }
 }
 
-fn finish(writer: BufWriter<NamedTempFile>, folder: &Path, target: &Path) -> io::Result<()> {
+fn finish(writer: BufWriter<NamedTempFile>, target: &Path) -> io::Result<()> {
     let file = writer.into_inner()?;
     file.as_file().sync_all()?;
     file.persist(target)?;
     // The new name is the folder's data. Some systems cannot open or sync a folder.
-    File::open(folder)
+    File::open(folder_of(target))
         .and_then(|folder| folder.sync_all())
         .or_else(|error| match error.kind() {
             ErrorKind::InvalidInput | ErrorKind::Unsupported | ErrorKind::PermissionDenied => {

@@ -33,14 +33,14 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Runs `f` on `batch`, beside the batches of `peers`. It gives the output, and the loss of each piece.
+    /// Runs `f` on `batch`, beside the batches of `peers`. It gives the output, the loss of each piece, and the number of rows.
     pub(crate) fn tally<I: Scatter, O: Gather>(
         &self,
         batch: I,
         setup: Setup,
         peers: &Call,
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
-    ) -> Result<(O, Vec<Tally>), Error> {
+    ) -> Result<(O, Vec<Tally>, u64), Error> {
         let transport = &self.mesh().transport;
         self.exactly(batch, setup, |input, setup| {
             let (mut call, jobs) =
@@ -61,7 +61,11 @@ impl<M: Module> DataParallel<M> {
             })?;
             let (done, own): (_, Vec<_>) = all.into_iter().unzip();
             let output = call.gather(&self.module, done, Tracking::Drop)?;
-            Ok((output, own.into_iter().flatten().collect()))
+            Ok((
+                output,
+                own.into_iter().flatten().collect(),
+                call.rows() as u64,
+            ))
         })
     }
 }

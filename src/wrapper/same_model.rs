@@ -93,14 +93,6 @@ impl<M: Module> DataParallel<M> {
         Ok(all_round)
     }
 
-    /// A number that tells this model from one with other layers or other weights.
-    pub(crate) fn fingerprint(&self) -> Result<u64, Error> {
-        let sample = || self.sampled_checksums();
-        let checksums = self.mesh().stage(Stage::Replicate, &[], sample)?;
-        let paths = Vec::from_iter(places(&self.module).into_iter().map(|place| place.path));
-        Ok(crc32fast::hash(format!("{paths:?}{checksums:?}").as_bytes()).into())
-    }
-
     /// Refuses to go on unless all processes have tensors of the same forms, and the same settings.
     pub(super) fn check_forms(&self, call: &Call) -> Result<(), Error> {
         let facts = self.forms()?;

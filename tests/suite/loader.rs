@@ -208,3 +208,81 @@ fn for_learner_every_process_has_a_batch_in_every_step() {
         assert_eq!(all, Vec::from_iter(0..10));
     }
 }
+
+proptest! {
+    #![proptest_config(seeded(60))]
+
+    #[test]
+    fn with_blocks_an_epoch_has_each_row_once_but_for_those_that_are_dropped(
+        (len, block, seed) in (20..90_usize, 1..100_usize, any::<u64>()),
+        (batch_size, drop_last, threads) in (1..20_usize, any::<bool>(), 1..4_usize),
+    ) {
+        let config = LoaderConfig::new(batch_size).with_shuffle(seed).with_block(block);
+        let loader = load(config.with_drop_last(drop_last).with_threads(threads), &numbers(len));
+        let per_epoch = loader.updates_per_epoch();
+        let epoch = rows(&loader, per_epoch..2 * per_epoch);
+        prop_assert_eq!(&epoch[1..], rows(&loader, per_epoch + 1..2 * per_epoch));
+        let distinct = std::collections::BTreeSet::from_iter(epoch.concat());
+        let kept = if drop_last { len - len % batch_size } else { len };
+        prop_assert_eq!([distinct.len(), epoch.concat().len()], [kept; 2]);
+        prop_assert!(distinct.last() < Some(&len));
+    }
+}
+
+#[test]
+fn with_blocks_few_files_are_open_at_a_time_and_the_rows_are_still_mixed() {
+    let changes = |rows: &[usize]| {
+        rows.windows(2)
+            .filter(|it| it[0] / 32 != it[1] / 32)
+            .count()
+    };
+    let all = numbers(640);
+    let loader = load(LoaderConfig::new(10).with_block(32), &all);
+    let epoch = rows(&loader, ..loader.updates_per_epoch()).concat();
+    let read = changes(&all.read.lock().unwrap());
+    assert!(read < 48 && changes(&epoch) > 380, "{read}");
+    assert_ne!(rows(&loader, ..1), rows(&loader, 64..65));
+
+    let broken = Numbers {
+        broken: Some(epoch[15]),
+        ..numbers(640)
+    };
+    let loader = load(LoaderConfig::new(10).with_block(32), &broken);
+    let are_read = Vec::from_iter(loader.updates(..3).map(|update| update.is_ok()));
+    assert_eq!(are_read, [true, false, true]);
+}
+
+/// A resumed run relies on both, so these numbers never change.
+#[test]
+fn the_order_of_blocks_and_the_seeds_of_rows_are_stored_data() {
+    struct Seeded;
+    impl Batcher<(usize, u64), Vec<(usize, u64)>> for Seeded {
+        fn batch(&self, rows: Vec<(usize, u64)>, _: &Device) -> Vec<(usize, u64)> {
+            rows
+        }
+    }
+    let config = LoaderConfig::new(22).with_shuffle(7).with_block(3);
+    assert_eq!(
+        rows(&load(config.clone(), &numbers(22)), 1..2)[0],
+        [
+            16, 12, 1, 17, 8, 2, 7, 13, 0, 15, 6, 14, 20, 10, 9, 5, 11, 3, 19, 18, 21, 4
+        ]
+    );
+    let seed_of_first = |config: LoaderConfig, update| {
+        let loader = config.init_seeded(numbers(22), Seeded, &flex()).unwrap();
+        let all = loader.updates(update..).next().unwrap().unwrap().concat();
+        all.into_iter().find(|(row, _)| *row == 0).unwrap().1
+    };
+    assert_eq!(
+        [0, 1].map(|epoch| seed_of_first(config.clone(), epoch)),
+        [12035550249420947055, 6791897765849424158]
+    );
+    assert_eq!(
+        seed_of_first(LoaderConfig::new(1), 22),
+        seed_of_first(config, 1)
+    );
+    let too_few = LoaderConfig::new(9)
+        .with_drop_last(true)
+        .init(numbers(8), Same, &flex());
+    assert_error(too_few, &["8 rows", "`with_drop_last`"]);
+}

@@ -1,11 +1,13 @@
 //! Batches with some of their tokens masked.
 
+use burn::data::dataloader::batcher::Batcher;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_data_parallel::Scatter;
+use rand::rngs::StdRng;
 use rand::seq::index::sample;
-use rand::{Rng, RngExt};
+use rand::{RngExt, SeedableRng};
 
 use crate::model::MaskedLm;
 
@@ -54,12 +56,14 @@ pub(crate) struct Masker {
     pub(crate) vocabulary: u32,
 }
 
-impl Masker {
+/// Each row comes with a seed. So each epoch has other masks, and a resumed run has the same.
+impl Batcher<(Vec<u32>, u64), Batch> for Masker {
     /// Masks as BERT does: 15% of each row, of which a tenth is swapped and a tenth kept.
-    pub(crate) fn batch(&self, rows: &[Vec<u32>], rng: &mut impl Rng, device: &Device) -> Batch {
-        let mut rows = rows.to_vec();
+    fn batch(&self, rows: Vec<(Vec<u32>, u64)>, device: &Device) -> Batch {
+        let (mut rows, seeds): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
         let mut answers = Vec::new();
-        for row in &mut rows {
+        for (row, seed) in rows.iter_mut().zip(seeds) {
+            let rng = &mut StdRng::seed_from_u64(seed);
             let words = row.len() - 2;
             let places = sample(rng, words, (words * 15).div_ceil(100));
             let mut mask = |word: usize| {

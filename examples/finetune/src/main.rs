@@ -29,10 +29,10 @@ use checkpoint::Checkpoint;
 use model::MaskedLm;
 use train::Course;
 
-/// The file in the output folder that `--resume` goes on from.
-const RUN: &str = "run.bpk";
+/// The folder within the output that has the checkpoints, until the run has ended.
+const CHECKPOINTS: &str = "checkpoints";
 
-/// Continues RoBERTa's masked-language training on a text, on every device.
+/// Continues RoBERTa's masked-language training on a text, on every device. If it is interrupted, start it again with the same flags.
 #[derive(Parser)]
 struct Args {
     /// A text file with one passage per line [default: a small built-in text]
@@ -93,10 +93,6 @@ struct Args {
     /// Save the run in the output folder after this many steps each time
     #[arg(long, default_value = "100")]
     save_every: NonZero<u64>,
-
-    /// Go on with the run that is saved in the output folder; give the same flags as before
-    #[arg(long)]
-    resume: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -120,8 +116,8 @@ fn trainer_config(args: &Args) -> TrainerConfig {
 fn prepare(args: &Args) -> Result<(Checkpoint, Trainer<MaskedLm>, Course)> {
     let (rate, dropout) = (args.learning_rate, args.dropout);
     ensure!(
-        rate.is_finite() && rate > 0.0,
-        "--learning-rate is {rate}; give a number above 0"
+        rate > 0.0 && rate <= 1.0,
+        "--learning-rate is {rate}; give a number above 0, and at most 1"
     );
     ensure!(
         (0.0..1.0).contains(&dropout),
@@ -162,11 +158,7 @@ fn prepare(args: &Args) -> Result<(Checkpoint, Trainer<MaskedLm>, Course)> {
     if let Some(rank) = args.lora {
         model = model.apply_lora(model::lora(rank.get(), frozen..layers));
     }
-    let mut trainer = trainer_config(args).init(model, AdamWConfig::new().init())?;
-    if args.resume {
-        let loaded = trainer.load(args.output.join(RUN));
-        loaded.context("--resume needs a run that --save-every has saved, with the same flags")?;
-    }
+    let trainer = trainer_config(args).init(model, AdamWConfig::new().init())?;
 
     let course = Course {
         rows,
@@ -174,6 +166,7 @@ fn prepare(args: &Args) -> Result<(Checkpoint, Trainer<MaskedLm>, Course)> {
         batch_size: args.batch_size.get(),
         accumulate: args.accumulate.get(),
         steps: args.steps,
+        save_every: args.save_every.get(),
         rate,
         home,
     };
@@ -181,42 +174,36 @@ fn prepare(args: &Args) -> Result<(Checkpoint, Trainer<MaskedLm>, Course)> {
 }
 
 fn run(args: &Args) -> Result<()> {
-    let (checkpoint, mut trainer, course) = prepare(args)?;
+    let (checkpoint, trainer, course) = prepare(args)?;
     let cannot_save = || format!("cannot save in {}", args.output.display());
-    // Found out now, and not when the training is over.
-    let writable = std::fs::create_dir_all(&args.output);
-    let writable = writable.and_then(|()| tempfile::tempdir_in(&args.output).map(drop));
-    writable.with_context(cannot_save)?;
-
     let (rows, replicas) = (course.rows.len(), trainer.model().replica_devices().len());
-    println!("training on {rows} rows with {replicas} replicas");
-    println!("loss before {:.4}", course.measure(&trainer)?);
+    let mut run = course.start(trainer, &args.output.join(CHECKPOINTS))?;
+    let done = run.trainer().attempts();
+    println!("training on {rows} rows with {replicas} replicas, from step {done}");
+    println!("loss before {:.4}", course.measure(&run)?);
     let style = ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}, {eta} left")?;
-    let steps = (args.steps as u64).saturating_sub(trainer.attempts());
+    let steps = (args.steps as u64).saturating_sub(done);
     let (bar, mut skipped) = (ProgressBar::new(steps).with_style(style), 0);
-    course.train(&mut trainer, |trainer, update| {
+    while let Some(update) = run.step(train::loss)? {
         bar.set_message(format!("loss {:.4}", update.loss));
         bar.inc(1);
         skipped += u64::from(!update.applied);
-        if trainer.attempts() % args.save_every == 0 {
-            trainer.save(args.output.join(RUN))?;
-        }
-        Ok(())
-    })?;
+    }
     bar.finish();
     eprintln!("{steps} steps took {:.1?}", bar.elapsed());
     if skipped > 0 {
         eprintln!("{skipped} of them were skipped, since a loss or a gradient was not finite");
     }
 
-    let loss = course.measure(&trainer)?;
+    let loss = course.measure(&run)?;
     ensure!(
         loss.is_finite(),
-        "training diverged, so nothing is saved; lower --learning-rate"
+        "training diverged, so no model is saved; lower --learning-rate, and give another --output"
     );
     checkpoint
-        .save(trainer.into_model().materialize(), &args.output)
+        .save(run.into_trainer().into_model().materialize(), &args.output)
         .with_context(cannot_save)?;
+    std::fs::remove_dir_all(args.output.join(CHECKPOINTS))?;
     println!("saved in {}", args.output.display());
     println!("loss after {loss:.4}");
     Ok(())

@@ -50,13 +50,11 @@ fn largest_gap(a: impl IntoIterator<Item = f32>, b: impl IntoIterator<Item = f32
 
 /// The loss of each step.
 fn curve(flags: &[&str]) -> Vec<f32> {
-    let (_, mut trainer, course) = prepare(&args(flags)).unwrap();
-    let mut curve = Vec::new();
-    let trained = course.train(&mut trainer, |_, update| {
-        curve.push(update.loss as f32);
-        Ok(())
-    });
-    trained.map(|()| curve).unwrap()
+    let (_, trainer, course) = prepare(&args(flags)).unwrap();
+    let folder = TempDir::new().unwrap();
+    let mut run = course.start(trainer, folder.path()).unwrap();
+    let updates = std::iter::from_fn(|| run.step(train::loss).unwrap());
+    updates.map(|update| update.loss as f32).collect()
 }
 
 /// The largest gap between the loss curves of one replica and of two.
@@ -118,8 +116,14 @@ fn a_resumed_run_with_every_option_ends_where_the_whole_one_did() {
                  --precision bf16 --clip 1 --accumulate 2 --lora 2";
     let mut flags = Vec::from_iter(flags.split(' '));
     flags.extend(["--model", name(&start), "--output", name(&output)]);
-    run(&args(&flags)).unwrap();
-    let (before, whole) = (weights(&start), weights(&output));
+    // This job makes all three steps, and is lost before it has saved the third.
+    let (_, trainer, course) = prepare(&args(&flags)).unwrap();
+    let mut first = course
+        .start(trainer, &output.path().join(CHECKPOINTS))
+        .unwrap();
+    (0..3).for_each(|_| drop(first.step(train::loss).unwrap()));
+    let whole = first.into_trainer().into_model().materialize().unfreeze();
+    let (before, whole) = (weights(&start), whole.named_parameters().unwrap());
     // The adapters have been folded in.
     assert!(before.names().eq(whole.names()));
     let changed = before.names().filter(|name| before[*name] != whole[*name]);
@@ -127,10 +131,9 @@ fn a_resumed_run_with_every_option_ends_where_the_whole_one_did() {
         ["query", "value"].map(|n| format!("transformer.encoder.layers.2.mha.{n}.weight"));
     assert_eq!(Vec::from_iter(changed), expected);
 
-    flags.push("--resume");
-    assert_eq!(curve(&flags).len(), 1);
     run(&args(&flags)).unwrap();
     assert_eq!(weights(&output), whole);
+    assert!(!output.path().join(CHECKPOINTS).exists());
 }
 
 #[test]
@@ -177,7 +180,7 @@ fn text_reads_alike_however_it_was_saved() {
 #[test]
 fn bad_flags_are_named() {
     let folder = tiny_model();
-    let flags = "--freeze=4 --max-tokens=129 --learning-rate=NaN --clip=0 --lora=9 --resume";
+    let flags = "--freeze=4 --max-tokens=129 --learning-rate=NaN --clip=0 --lora=9";
     for flag in flags.split(' ') {
         let error = prepare(&args(&["--model", name(&folder), flag])).err();
         let error = error.unwrap().to_string();

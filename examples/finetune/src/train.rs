@@ -1,13 +1,12 @@
-//! The training loop and the measure of its result.
+//! What a run trains on, and the measure of its result.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
 
-use anyhow::Result;
-use burn::data::dataloader::batcher::Batcher;
+use anyhow::{Error, Result};
 use burn::data::dataset::InMemDataset;
+use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
 use burn::prelude::*;
-use burn_data_parallel::{Loader, LoaderConfig, Loss, Trainer, Update};
-use rand::{SeedableRng, rngs::StdRng};
+use burn_data_parallel::{Loader, LoaderConfig, Loss, Run, RunConfig, Trainer};
 
 use crate::batch::{Batch, Masker};
 use crate::model::MaskedLm;
@@ -23,66 +22,49 @@ pub(crate) struct Course {
     /// The batches of one update.
     pub(crate) accumulate: usize,
     pub(crate) steps: usize,
+    pub(crate) save_every: u64,
     pub(crate) rate: f64,
     /// The model's own device.
     pub(crate) home: Device,
-}
-
-/// The masks follow from the rows and their order. So each epoch has others, and a resumed run has the same.
-impl Batcher<Vec<u32>, Batch> for Masker {
-    fn batch(&self, rows: Vec<Vec<u32>>, device: &Device) -> Batch {
-        let mut seed = DefaultHasher::new();
-        rows.hash(&mut seed);
-        Masker::batch(
-            self,
-            &rows,
-            &mut StdRng::seed_from_u64(seed.finish()),
-            device,
-        )
-    }
 }
 
 impl Course {
     pub(crate) fn loader(&self) -> Result<Loader<Batch>> {
         let config = LoaderConfig::new(self.batch_size.saturating_mul(self.accumulate))
             .with_piece(self.batch_size);
-        Ok(config.with_shuffle(0).init(
+        Ok(config.with_shuffle(0).init_seeded(
             InMemDataset::new(self.rows.clone()),
             self.masker,
             &self.home,
         )?)
     }
 
-    /// Makes the updates that `trainer` has yet to make, and calls `after_step` after each.
-    pub(crate) fn train(
+    /// A new run, or the one that has its checkpoints in `folder`.
+    pub(crate) fn start(
         &self,
-        trainer: &mut Trainer<MaskedLm>,
-        mut after_step: impl FnMut(&Trainer<MaskedLm>, Update<Vec<()>>) -> Result<()>,
-    ) -> Result<()> {
-        for batches in self
-            .loader()?
-            .updates(trainer.attempts()..self.steps as u64)
-        {
-            let rate = self.rate * (1.0 - trainer.attempts() as f64 / self.steps as f64);
-            let update = trainer.step_over(rate, batches?, loss)?;
-            after_step(trainer, update)?;
-        }
-        Ok(())
+        trainer: Trainer<MaskedLm>,
+        folder: &Path,
+    ) -> Result<Run<MaskedLm, Batch>> {
+        let schedule = LinearLrSchedulerConfig::new(self.rate, 0.0, self.steps.max(1));
+        let schedule = schedule.init().map_err(Error::msg)?;
+        let config = RunConfig::new(folder)
+            .with_updates(self.steps as u64)
+            .with_save_every(self.save_every);
+        Ok(config.init(trainer, self.loader()?, schedule)?)
     }
 
-    /// The loss on the first rows of the text, under masks of its own that never change.
-    pub(crate) fn measure(&self, trainer: &Trainer<MaskedLm>) -> Result<f64> {
-        let rows = &self.rows[..self.rows.len().min(MEASURED_ROWS)];
-        let batch = Masker::batch(
-            &self.masker,
-            rows,
-            &mut StdRng::seed_from_u64(1),
+    /// The loss on the first rows of the text, under masks that never change.
+    pub(crate) fn measure(&self, run: &Run<MaskedLm, Batch>) -> Result<f64> {
+        let rows = self.rows.iter().take(MEASURED_ROWS).cloned().collect();
+        let loader = LoaderConfig::new(MEASURED_ROWS).init_seeded(
+            InMemDataset::new(rows),
+            self.masker,
             &self.home,
-        );
-        Ok(trainer.evaluate([batch], loss)?.loss)
+        )?;
+        Ok(run.evaluate(&loader, loss)?.loss)
     }
 }
 
-fn loss(net: &MaskedLm, batch: Batch) -> Loss {
+pub(crate) fn loss(net: &MaskedLm, batch: Batch) -> Loss {
     Loss::mean(batch.loss(net))
 }

@@ -49,7 +49,8 @@ impl LateGather {
             senders.insert(entry, sender);
             values.push((entry, Late::new(wait)));
         }
-        self.call.follow_up(move |call| {
+        let call = self.call.follow_up();
+        let all_gather = move |call: &Call| {
             // A send fails if the model has been dropped, and then nobody waits.
             let result = self.buckets.into_iter().try_for_each(|own| {
                 for (entry, parts) in all_gather_parts(call, own)()? {
@@ -62,7 +63,8 @@ impl LateGather {
                     let _ = sender.send(Err(error.to_string()));
                 }
             })
-        });
+        };
+        std::thread::spawn(move || call.run(all_gather));
         values
     }
 }

@@ -61,22 +61,26 @@ impl Call {
         }))))
     }
 
-    /// Runs `work` as a call of its own, on another thread, while the program goes on. Every process does so right
-    /// after the same vote.
-    pub(crate) fn follow_up(&self, work: impl FnOnce(&Self) -> Result<(), Error> + Send + 'static) {
-        let shared = Shared {
-            number: self.shared().post.mailbox.begin_aside(),
-            ..self.shared().clone()
+    /// A call of its own, for another thread to `run` while the program goes on. Every process makes it right after the same vote.
+    pub(crate) fn follow_up(&self) -> Self {
+        let next = |shared: &Shared| Shared {
+            number: shared.post.mailbox.begin_aside(),
+            ..shared.clone()
         };
-        let call = Self(Some(Arc::new(shared)));
-        std::thread::spawn(move || {
-            let result = catch_stage("collective", || work(&call));
-            call.end(result)
-        });
+        Self(self.0.as_deref().map(next).map(Arc::new))
+    }
+
+    /// Runs `work`, and ends the call.
+    pub(crate) fn run<T>(self, work: impl FnOnce(&Self) -> Result<T, Error>) -> Result<T, Error> {
+        if self.is_alone() {
+            return work(&self);
+        }
+        let result = catch_stage("collective", || work(&self));
+        self.end(result)
     }
 
     /// An error is replaced by the call's first failure, of which it may be a consequence.
-    pub(super) fn end<T>(self, result: Result<T, Error>) -> Result<T, Error> {
+    fn end<T>(self, result: Result<T, Error>) -> Result<T, Error> {
         let result = result.inspect_err(|error| self.fail(error));
         let Shared { post, number, .. } = self.shared();
         let first = post.mailbox.end(*number);

@@ -14,7 +14,7 @@ use crate::device::{self, GPU_BACKENDS, backends_of};
 /// A machine as one process sees it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Machine {
-    host: String,
+    pub(super) host: String,
     /// Those that the process may run on.
     cores: Vec<usize>,
     /// Those of `CUDA_VISIBLE_DEVICES` and its like that are set.

@@ -46,7 +46,6 @@ use self::machine::Machine;
 use self::wire::{Post, Threads};
 use crate::device::{STACK_BYTES, available_devices};
 use crate::error::Error;
-use crate::util::panics::catch_stage;
 
 /// The rank of the main process.
 pub(crate) const MAIN: usize = 0;
@@ -272,6 +271,16 @@ impl ProcessGroup {
         }
     }
 
+    /// The share of the processes that run on this one's machine.
+    #[cfg(feature = "train")]
+    pub(crate) fn local_share(&self) -> f64 {
+        let machines = &self.0.machines;
+        let local = machines
+            .iter()
+            .filter(|it| it.host == machines[self.rank()].host);
+        local.count().max(1) as f64 / self.size() as f64
+    }
+
     /// Threads draw from their process's generators, and so get different numbers as it is.
     pub(crate) fn has_own_generators(&self) -> bool {
         self.0.post.wire.joins_processes()
@@ -310,9 +319,7 @@ impl ProcessGroup {
         if self.is_alone() {
             return work(&Call::default());
         }
-        let call = Call::begin(&self.0.post, timeout)?;
-        let result = catch_stage("collective", || work(&call));
-        call.end(result)
+        Call::begin(&self.0.post, timeout)?.run(work)
     }
 }
 

@@ -73,6 +73,17 @@ impl ProcessGroup {
         })
     }
 
+    /// The sum of the `values` of all processes, each of which may have any number. It suits a metric that
+    /// [`evaluate`](crate::Trainer::evaluate) has given for each batch. All get the same bits.
+    ///
+    /// # Errors
+    ///
+    /// As [`barrier`](Self::barrier).
+    pub fn sum(&self, values: impl IntoIterator<Item = f64>) -> Result<f64, Error> {
+        let own = values.into_iter().fold(0.0, |sum, value| sum + value);
+        self.call(|call| Ok(call.all_gather("`sum`", own)?.iter().sum()))
+    }
+
     /// The rows of all processes, in the order of their ranks and without a gradient. Their numbers may differ.
     ///
     /// # Errors

@@ -26,6 +26,9 @@ pub struct LoaderConfig {
     shuffle: Option<u64>,
     piece: Option<usize>,
     threads: usize,
+    #[serde(default)]
+    drop_last: bool,
+    block: Option<usize>,
     #[serde(skip, default = "ProcessGroup::unset")]
     group: ProcessGroup,
 }
@@ -40,6 +43,8 @@ impl LoaderConfig {
             shuffle: None,
             piece: None,
             threads: 2,
+            drop_last: false,
+            block: None,
             group: ProcessGroup::unset(),
         }
     }
@@ -47,6 +52,22 @@ impl LoaderConfig {
     /// Gives each epoch an order of its own, which follows from `seed`. By default rows come in the data set's order.
     pub fn with_shuffle(mut self, seed: u64) -> Self {
         self.shuffle = Some(seed);
+        self
+    }
+
+    /// Leaves out the rows at the end of each epoch that do not fill an update, so that all updates have one size.
+    pub fn with_drop_last(mut self, drop_last: bool) -> Self {
+        self.drop_last = drop_last;
+        self
+    }
+
+    /// Shuffles blocks of so many neighbouring rows, and mixes the rows of four blocks at a time. It suits a data set in
+    /// many files, whose rows are cheap to read only in order. Give it the number of rows in a file.
+    ///
+    /// Each thread reads this process's rows of four blocks in the data set's order, and holds them in memory. The seed
+    /// is that of [`with_shuffle`](Self::with_shuffle), or else 0.
+    pub fn with_block(mut self, rows: usize) -> Self {
+        self.block = Some(rows);
         self
     }
 
@@ -72,28 +93,45 @@ impl LoaderConfig {
     ///
     /// # Errors
     ///
-    /// If a number is 0, the data set is empty, or the processes differ in its length, the batch size or the seed.
+    /// If a number is 0, the data set has no update's worth of rows, or the processes differ in its length or in the order.
     pub fn init<I: 'static, B>(
         &self,
         dataset: impl Dataset<I> + 'static,
         batcher: impl Batcher<I, B> + 'static,
         device: &Device,
     ) -> Result<Loader<B>, Error> {
-        let len = dataset.len();
-        let (batch_size, shuffle) = (self.batch_size, self.shuffle);
+        self.init_seeded(dataset, Unseeded(batcher), device)
+    }
+
+    /// As [`init`](Self::init), for a batcher that augments or masks its rows. It gets each with a seed, which follows from
+    /// the row's index and the epoch alone. So it makes the same of a row in a resumed run, and in any process.
+    ///
+    /// # Errors
+    ///
+    /// As `init`.
+    pub fn init_seeded<I: 'static, B>(
+        &self,
+        dataset: impl Dataset<I> + 'static,
+        batcher: impl Batcher<(I, u64), B> + 'static,
+        device: &Device,
+    ) -> Result<Loader<B>, Error> {
+        let (len, batch_size) = (dataset.len(), self.batch_size);
+        let order = Order {
+            rows: 0..len,
+            batch_size,
+            seed: self.shuffle.or(self.block.map(|_| 0)),
+            block: self.block.map(|block| block.min(len)),
+            drop_last: self.drop_last,
+        };
         self.group.call(|call| {
             self.check(len)?;
-            let facts = [format!("a data set of {len} rows"), format!("a batch size of {batch_size}"), format!("`with_shuffle` as {shuffle:?}")];
+            let facts = [order.describe(), format!("a batch size of {batch_size}"), format!("`with_drop_last` as {}", self.drop_last)];
             let cure = "give every process the whole data set and the same options; each reads only its own rows";
             call.agree("a new loader", (&facts, cure), ())
         })?;
         Ok(Loader {
-            read: Arc::new(move |rows, device| read::batch((&dataset, &batcher), rows, device)),
-            order: Order {
-                rows: 0..len,
-                batch_size,
-                seed: shuffle,
-            },
+            read: read::reader(dataset, batcher),
+            order,
             piece: self.piece.unwrap_or(usize::MAX),
             threads: self.threads,
             group: self.group.clone(),
@@ -107,6 +145,7 @@ impl LoaderConfig {
             (self.batch_size == 0, "LoaderConfig::new"),
             (self.piece == Some(0), "with_piece"),
             (self.threads == 0, "with_threads"),
+            (self.block == Some(0), "with_block"),
         ];
         Error::unless_zero(zeros)?;
         self.group.check_given("the loader")?;
@@ -120,7 +159,21 @@ impl LoaderConfig {
             0 => Err(Error::config(
                 "the data set is empty; give the loader at least one row",
             )),
+            _ if self.drop_last && len < self.batch_size => Err(Error::config(format!(
+                "the data set has {len} rows, and `with_drop_last` would drop them all; lower the batch size of {}",
+                self.batch_size
+            ))),
             _ => Ok(()),
         }
+    }
+}
+
+/// A batcher that has no use for the seeds.
+struct Unseeded<T>(T);
+
+impl<I, B, T: Batcher<I, B>> Batcher<(I, u64), B> for Unseeded<T> {
+    fn batch(&self, rows: Vec<(I, u64)>, device: &Device) -> B {
+        self.0
+            .batch(rows.into_iter().map(|(row, _)| row).collect(), device)
     }
 }

@@ -27,11 +27,12 @@ impl<B: Send + 'static> DataLoader<B> for Loader<B> {
             });
         }
         let first = self.epochs.fetch_add(1, Relaxed) * per_epoch;
-        let end = first + per_epoch - u64::from(order.update(per_epoch - 1).places.len() < size);
+        let last = order.update(per_epoch - 1).places;
+        let end = first + per_epoch - u64::from(last.len() < size);
         let stretches = (first..end).map(move |update| {
             let mut stretch = order.update(update);
             if update + 1 == end {
-                stretch.places.end = len;
+                stretch.places.end = last.end;
             }
             stretch
         });
@@ -59,6 +60,9 @@ impl<B: Send + 'static> DataLoader<B> for Loader<B> {
         let mut slice = self.clone();
         slice.epochs = Arc::default();
         slice.order.rows = all.start + start..all.end.min(all.start + end);
+        let len = slice.order.rows.len();
+        slice.order.block = self.order.block.map(|block| block.min(len));
+        slice.order.drop_last &= len >= self.order.batch_size;
         Arc::new(slice)
     }
 }

@@ -14,7 +14,9 @@ use burn::tensor::Device;
 
 pub use config::LoaderConfig;
 
-use self::order::{Order, Stretch};
+use self::order::Order;
+pub(crate) use self::order::Stretch;
+use self::read::{Job, Outlet, Read};
 use crate::comm::group::ProcessGroup;
 use crate::engine::batch::plan_pieces;
 use crate::error::Error;
@@ -49,17 +51,14 @@ use crate::error::Error;
 /// In an `Arc` it is also a `DataLoader` for burn's `Learner`.
 pub struct Loader<B> {
     read: Arc<Read<B>>,
-    order: Order,
+    pub(crate) order: Order,
     piece: usize,
     threads: usize,
-    group: ProcessGroup,
+    pub(crate) group: ProcessGroup,
     device: Device,
-    /// Those that `Learner` has begun.
+    /// The number of epochs that `Learner` has begun.
     epochs: Arc<AtomicU64>,
 }
-
-/// Makes the batch of some rows.
-type Read<B> = dyn Fn(&[usize], &Device) -> Result<B, Error> + Send + Sync;
 
 impl<B: Send + 'static> Loader<B> {
     /// The number of updates in one pass over the data set.
@@ -88,29 +87,61 @@ impl<B: Send + 'static> Loader<B> {
         self.batches(updates.map(move |update| order.update(update)), self.piece)
     }
 
-    /// This process's share of each of `stretches`, in batches of at most `piece` rows.
+    /// This process's batches for `first` and every update after it. An error is this process's alone.
+    pub(crate) fn updates_from(
+        &self,
+        first: Stretch,
+    ) -> impl Iterator<Item = Result<Vec<B>, Error>> + use<B> {
+        let order = self.order.clone();
+        let all = std::iter::successors(Some(first), move |update| Some(order.after(update)));
+        self.own_batches(all, self.piece)
+    }
+
+    /// As `own_batches`, and an error also fails the next collective call of the other processes.
     fn batches<S: Iterator<Item = Stretch> + Clone + Send + 'static>(
         &self,
         stretches: S,
         piece: usize,
     ) -> impl Iterator<Item = Result<Vec<B>, Error>> + use<B, S> {
-        // The threads have no handle of the group, which would keep this process from leaving it.
-        let read = self.read.clone();
-        let order = self.order.clone();
-        let device = self.device.clone();
-        let rank = self.group.rank();
-        let size = self.group.size();
-        let make = move |stretch: Stretch| {
-            let own = stretch.share(rank, size);
-            let pieces = plan_pieces(own.places.len(), piece, 1);
-            let mut rows = order.rows(own);
-            pieces
-                .map(|len| read(&Vec::from_iter(rows.by_ref().take(len)), &device))
-                .collect()
-        };
         let group = self.group.clone();
-        read::ahead(stretches, self.threads, make)
+        self.own_batches(stretches, piece)
             .map(move |own| own.map_err(|error| group.stop_all(error)))
+    }
+
+    /// This process's share of each of `stretches`, in batches of at most `piece` rows.
+    fn own_batches<S: Iterator<Item = Stretch> + Clone + Send + 'static>(
+        &self,
+        stretches: S,
+        piece: usize,
+    ) -> impl Iterator<Item = Result<Vec<B>, Error>> + use<B, S> {
+        let (order, mut stretches) = (self.order.clone(), stretches.peekable());
+        let windows = std::iter::from_fn(move || {
+            let mut window = vec![stretches.next()?];
+            while let Some(next) = stretches.next_if(|next| order.share_window(&window[0], next)) {
+                window.push(next);
+            }
+            Some(window)
+        });
+        // The threads have no handle of the group, which would keep this process from leaving it.
+        let (read, order, device) = (self.read.clone(), self.order.clone(), self.device.clone());
+        let (rank, size) = (self.group.rank(), self.group.size());
+        let make = move |window: Vec<Stretch>, outlet: Outlet<'_, Vec<B>>| {
+            let batches = |stretch: Stretch| {
+                let own = stretch.share(rank, size);
+                let pieces = plan_pieces(own.places.len(), piece, 1);
+                let mut rows = order.rows(own);
+                pieces
+                    .map(|len| rows.by_ref().take(len).collect())
+                    .collect()
+            };
+            let job = Job {
+                epoch: window[0].epoch,
+                updates: window.into_iter().map(batches).collect(),
+                reads_in_order: order.block.is_some(),
+            };
+            read(job, &device, outlet);
+        };
+        read::ahead(windows, self.threads, make)
     }
 }
 

@@ -8,18 +8,25 @@ const FEISTEL_ROUNDS: u64 = 8;
 /// Narrower halves would make some orders of a few rows likelier than others.
 const FEWEST_BITS: u32 = 4;
 
+/// With blocks, the rows of this many are mixed.
+const BLOCKS_PER_WINDOW: usize = 4;
+
 #[derive(Clone, Debug)]
-pub(super) struct Order {
+pub(crate) struct Order {
     /// Those of the data set that are used. There is at least one.
     pub(super) rows: Range<usize>,
     pub(super) batch_size: usize,
     pub(super) seed: Option<u64>,
+    /// The number of neighbouring rows that the shuffle keeps near each other. It is at most the number of rows.
+    pub(super) block: Option<usize>,
+    pub(super) drop_last: bool,
 }
 
 /// Some places in the order of one epoch.
-pub(super) struct Stretch {
-    pub(super) epoch: u64,
-    pub(super) places: Range<usize>,
+#[derive(Clone)]
+pub(crate) struct Stretch {
+    pub(crate) epoch: u64,
+    pub(crate) places: Range<usize>,
 }
 
 impl Stretch {
@@ -36,25 +43,83 @@ impl Stretch {
 
 impl Order {
     pub(super) fn updates_per_epoch(&self) -> u64 {
-        self.rows.len().div_ceil(self.batch_size) as u64
+        let updates = match self.drop_last {
+            true => self.rows.len() / self.batch_size,
+            false => self.rows.len().div_ceil(self.batch_size),
+        };
+        updates as u64
     }
 
-    pub(super) fn update(&self, update: u64) -> Stretch {
+    pub(crate) fn update(&self, update: u64) -> Stretch {
         let start = (update % self.updates_per_epoch()) as usize * self.batch_size;
-        let end = start.saturating_add(self.batch_size).min(self.rows.len());
-        Stretch {
-            epoch: update / self.updates_per_epoch(),
-            places: start..end,
-        }
+        self.update_from(update / self.updates_per_epoch(), start)
+    }
+
+    /// The update that begins at the place `start` of `epoch`, or else the first of the next epoch.
+    pub(crate) fn update_from(&self, epoch: u64, start: usize) -> Stretch {
+        let fewest = if self.drop_last { self.batch_size } else { 1 };
+        let (epoch, start) = match self.rows.len().saturating_sub(start) < fewest {
+            true => (epoch + 1, 0),
+            false => (epoch, start),
+        };
+        let places = start..start.saturating_add(self.batch_size).min(self.rows.len());
+        Stretch { epoch, places }
+    }
+
+    pub(crate) fn after(&self, update: &Stretch) -> Stretch {
+        self.update_from(update.epoch, update.places.end)
+    }
+
+    /// What decides the row at each place, in words. Checkpoints store and compare this text, so it never changes.
+    pub(crate) fn describe(&self) -> String {
+        let (len, seed, block) = (self.rows.len(), self.seed, self.block);
+        format!(
+            "a data set of {len} rows, `with_shuffle` as {seed:?} and `with_block` as {block:?}"
+        )
+    }
+
+    /// Whether two updates begin among the same few blocks, so that their rows are best read together.
+    pub(super) fn share_window(&self, first: &Stretch, second: &Stretch) -> bool {
+        let window =
+            |it: &Stretch| Some((it.epoch, it.places.start / self.block? / BLOCKS_PER_WINDOW));
+        window(first).is_some() && window(first) == window(second)
     }
 
     pub(super) fn rows(&self, Stretch { epoch, places }: Stretch) -> impl Iterator<Item = usize> {
-        let (first, len) = (self.rows.start, self.rows.len() as u64);
+        let (first, len) = (self.rows.start, self.rows.len());
         let key = self.seed.map(|seed| mix(&[seed, epoch]));
-        places.map(move |place| {
-            first + key.map_or(place, |key| permute(place as u64, len, key) as usize)
-        })
+        let row = move |place| match (key, self.block) {
+            (None, _) => place,
+            (Some(key), None) => shuffle(place, len, key),
+            (Some(key), Some(block)) => shuffle_blocks(place, len, block, key),
+        };
+        places.map(move |place| first + row(place))
     }
+}
+
+fn shuffle(place: usize, len: usize, key: u64) -> usize {
+    permute(place as u64, len as u64, key) as usize
+}
+
+/// As `shuffle`. The blocks are put in an order, and the rows are mixed within each *window* of a few blocks.
+fn shuffle_blocks(place: usize, len: usize, block: usize, key: u64) -> usize {
+    let window = block.saturating_mul(BLOCKS_PER_WINDOW);
+    let start = place - place % window;
+    let place = start
+        + shuffle(
+            place - start,
+            window.min(len - start),
+            mix(&[key, start as u64]),
+        );
+    // The last block may be short, so it is put in between two of the others.
+    let (whole_blocks, rest) = (len / block, len % block);
+    let rest_start = (key % (whole_blocks as u64 + 1)) as usize * block;
+    let place = match place.checked_sub(rest_start) {
+        Some(in_rest) if in_rest < rest => return whole_blocks * block + in_rest,
+        Some(_) => place - rest,
+        None => place,
+    };
+    shuffle(place / block, whole_blocks, key) * block + place % block
 }
 
 /// Where a shuffle of `0..len` takes `place`. A Feistel network permutes the next power of four, and is applied

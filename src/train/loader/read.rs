@@ -1,64 +1,113 @@
 //! Reading rows, ahead of the step and on other threads.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread;
 
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn::tensor::Device;
+use parking_lot::Mutex;
 
 use crate::compat::StreamPool;
 use crate::device::STACK_BYTES;
 use crate::error::Error;
 use crate::util::panics::catch;
+use crate::util::random::mix;
 
 static LOADER_STREAMS: StreamPool = StreamPool::new();
 
-/// The batch of `rows`, of which there is at least one.
-pub(super) fn batch<I, B>(
-    (dataset, batcher): (&impl Dataset<I>, &impl Batcher<I, B>),
-    rows: &[usize],
-    device: &Device,
-) -> Result<B, Error> {
-    let get = |rows: &[usize]| {
-        catch(|| {
-            dataset
-                .get_many(rows.to_vec())
-                .map_err(|error| error.to_string())
-        })
-        .flatten()
-    };
-    let blame = |message| {
-        let culprit = rows
-            .iter()
-            .find_map(|&row| Some((vec![row], get(&[row]).err()?)));
-        let (rows, message) = culprit.unwrap_or((rows.to_vec(), message));
-        Error::Dataset { rows, message }
-    };
-    let items = get(rows).map_err(blame)?;
-    catch(|| batcher.batch(items, device)).map_err(|message| Error::Dataset {
-        rows: rows.to_vec(),
-        message: format!("the batcher panicked: {message}"),
+/// The updates of one epoch that a thread reads together.
+pub(super) struct Job {
+    pub(super) epoch: u64,
+    /// The rows of each batch of each update.
+    pub(super) updates: Vec<Vec<Vec<usize>>>,
+    /// Whether all their rows are read first, in the data set's order.
+    pub(super) reads_in_order: bool,
+}
+
+/// It takes the next result, and says whether more are wanted.
+pub(super) type Outlet<'a, T> = &'a dyn Fn(Result<T, Error>) -> bool;
+
+/// Makes the batches of each update of a job on a device.
+pub(super) type Read<B> = dyn Fn(Job, &Device, Outlet<'_, Vec<B>>) + Send + Sync;
+
+pub(super) fn reader<I: 'static, B>(
+    dataset: impl Dataset<I> + 'static,
+    batcher: impl Batcher<(I, u64), B> + 'static,
+) -> Arc<Read<B>> {
+    // Two threads that read in order at once would send the data set back and forth between their files.
+    let turn = Mutex::new(());
+    Arc::new(move |job, device, outlet| {
+        let mut ready = HashMap::new();
+        if job.reads_in_order {
+            let (mut rows, _turn) = (job.updates.concat().concat(), turn.lock());
+            rows.sort_unstable();
+            // After a failure each batch reads its own rows, so that only the update with the bad row fails.
+            let items = try_get(&dataset, &rows).unwrap_or_default();
+            ready.extend(rows.into_iter().zip(items));
+        }
+        let mut batch = |rows: Vec<usize>| {
+            let items: Option<Vec<_>> = rows.iter().map(|row| ready.remove(row)).collect();
+            let items = items.map_or_else(|| get(&dataset, &rows), Ok)?;
+            let seeds = rows.iter().map(|&row| mix(&[job.epoch, row as u64]));
+            let items = items.into_iter().zip(seeds).collect();
+            catch(|| batcher.batch(items, device)).map_err(|message| Error::Dataset {
+                rows,
+                message: format!("the batcher panicked: {message}"),
+            })
+        };
+        for update in job.updates {
+            // The stream goes back before the batches are handed over, so that the next epoch finds it.
+            let batches = (LOADER_STREAMS.borrow().id)
+                .executes(|| update.into_iter().map(&mut batch).collect());
+            if !outlet(batches) {
+                break;
+            }
+        }
     })
 }
 
-/// `make` of each of `jobs`, in order. The threads take turns, and each waits until its result is taken. They end once
-/// the iterator is dropped.
+fn try_get<I>(dataset: &impl Dataset<I>, rows: &[usize]) -> Result<Vec<I>, String> {
+    let get = || {
+        dataset
+            .get_many(rows.to_vec())
+            .map_err(|error| error.to_string())
+    };
+    catch(get).flatten()
+}
+
+/// The items of `rows`, or an error that names the one at fault.
+fn get<I>(dataset: &impl Dataset<I>, rows: &[usize]) -> Result<Vec<I>, Error> {
+    try_get(dataset, rows).map_err(|message| {
+        let culprit = |&row: &usize| Some((vec![row], try_get(dataset, &[row]).err()?));
+        let (rows, message) = rows
+            .iter()
+            .find_map(culprit)
+            .unwrap_or((rows.to_vec(), message));
+        Error::Dataset { rows, message }
+    })
+}
+
+/// The results of `jobs`, in order. `make` gives one for each element of a job. The threads take turns, and each waits
+/// until its result is taken. They end once the iterator is dropped.
 pub(super) fn ahead<J, T: Send + 'static>(
-    jobs: impl Iterator<Item = J> + Clone + Send + 'static,
+    jobs: impl Iterator<Item = Vec<J>> + Clone + Send + 'static,
     threads: usize,
-    make: impl Fn(J) -> Result<T, Error> + Clone + Send + 'static,
+    make: impl Fn(Vec<J>, Outlet<'_, T>) + Clone + Send + 'static,
 ) -> impl Iterator<Item = Result<T, Error>> {
     let start = |first: usize| {
         let ((sender, receiver), jobs, make) = (sync_channel(0), jobs.clone(), make.clone());
         let work = move || {
-            for job in jobs.skip(first).step_by(threads) {
-                // The stream goes back before the batch is handed over, so that the next epoch finds it.
-                let made = LOADER_STREAMS.borrow().id.executes(|| make(job));
-                if sender.send(made).is_err() {
-                    break;
-                }
-            }
+            let is_wanted = std::cell::Cell::new(true);
+            let outlet = |made| {
+                is_wanted.set(sender.send(made).is_ok());
+                is_wanted.get()
+            };
+            let own = jobs.skip(first).step_by(threads);
+            own.take_while(|_| is_wanted.get())
+                .for_each(|job| make(job, &outlet));
         };
         let builder = thread::Builder::new()
             .name(format!("loader-{first}"))
@@ -67,8 +116,10 @@ pub(super) fn ahead<J, T: Send + 'static>(
     };
     let started: std::io::Result<Vec<Receiver<_>>> =
         (0..jobs.clone().take(threads).count()).map(start).collect();
-    jobs.zip((0..threads).cycle())
-        .map(move |(_, turn)| match &started {
+    let turns = jobs.zip((0..threads).cycle());
+    turns
+        .flat_map(|(job, turn)| std::iter::repeat_n(turn, job.len()))
+        .map(move |turn| match &started {
             Ok(receivers) => receivers[turn]
                 .recv()
                 .expect("a loader's thread catches panics"),

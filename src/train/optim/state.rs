@@ -138,6 +138,14 @@ impl OptimizerState {
             .map_err(|error| transport.sync(holders()).err().unwrap_or(error))
     }
 
+    /// Moves all that this process has of the state to host memory.
+    #[cfg(feature = "train")]
+    pub(crate) fn move_to_host(&mut self, transport: &Transport) -> Result<(), Error> {
+        self.saved = self.save_of(&Vec::from_iter(self.ids()), transport)?;
+        self.stepped.clear();
+        Ok(())
+    }
+
     fn read(&self, ids: &[ParamId]) -> Result<SavedState, Error> {
         let mut all = SavedState::default();
         for &id in ids {

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::{Convert, Plan, ShardedWeights, Weight, lora};
 use crate::comm::collective::{OwnerCount, Partition};
 use crate::comm::group::{Call, MAIN};
-use crate::compat::{Depths, Kind, Label, find_statistics, isolate};
+use crate::compat::{Depths, Kind, Label, find_statistics, has_mappers, isolate};
 use crate::device::Endpoint;
 use crate::device::transport::Transport;
 use crate::error::Error;
@@ -179,6 +179,9 @@ impl Cutter<'_> {
 
         let plan = Arc::get_mut(&mut self.sharded.plan).expect("it has no clone yet");
         let convert = |apply: fn(&ParamMapper<Tensor<D>>, Tensor<D>) -> Tensor<D>| -> Arc<Convert> {
+            if !has_mappers(param) {
+                return Arc::new(Ok);
+            }
             let (mapper, device) = (stand_in.clone().consume().2, plan.home.device.clone());
             Arc::new(move |data| {
                 let on = (&device, data.dtype());

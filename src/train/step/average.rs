@@ -12,10 +12,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use burn::module::Module;
-use burn::tensor::TensorData;
 
 use crate::comm::collective::Share;
-use crate::comm::group::concatenate;
 use crate::compat::cat;
 use crate::device::Endpoint;
 use crate::device::report::Stage;
@@ -227,15 +225,9 @@ impl Average {
         })
     }
 
-    /// What is kept for a tensor that it [has](Self::has).
-    pub(crate) fn read(&self, key: &Key, transport: &Transport) -> Result<TensorData, Error> {
-        let read = |piece: &Piece| transport.read_from(piece.value.clone(), &piece.on);
-        let pieces = self.pieces[key].iter().map(read);
-        let pieces: Vec<_> = pieces.collect::<Result<_, _>>()?;
-        Ok(concatenate(
-            &pieces,
-            [pieces.iter().map(TensorData::num_elements).sum::<usize>()].into(),
-        ))
+    /// What is kept for a tensor that it [has](Self::has), in the order of the elements.
+    pub(crate) fn pieces(&self, key: &Key) -> impl Iterator<Item = Flat> {
+        self.pieces[key].iter().map(|piece| piece.value.clone())
     }
 
     /// Keeps the `values` that there are, which are at home.

@@ -13,6 +13,7 @@ mod average;
 mod loss_scale;
 mod pass;
 mod precision;
+mod sample;
 mod update;
 
 use std::collections::HashSet;
@@ -112,6 +113,7 @@ impl<M: Module> TrainState<M> {
         let grad_norm = pass.norm(&owners)?;
         let update = Update {
             loss: pass.loss,
+            rows: pass.rows,
             grad_norm,
             applied: grad_norm.is_finite() && pass.running_state.is_some(),
             lost: Vec::new(),
@@ -142,9 +144,6 @@ impl<M: Module> TrainState<M> {
         let (model, optimizer) = (&self.model, &mut self.optimizer);
         optimizer.check_whole()?;
         let placement = model.placement()?;
-        if self.seed.is_some() && self.attempts == 0 {
-            self.seed_salt = model.fingerprint()?;
-        }
         let has_changed = !optimizer.is_divided_for(&placement);
         // Since the agreement, only an edit can have changed the placement, and an edit is due in all processes or in none.
         if has_changed || !input.agreement.are_divided {
@@ -164,6 +163,11 @@ impl<M: Module> TrainState<M> {
             }
         }
         optimizer.check_rates(input.lr)?;
+        if self.seed.is_some() && self.attempts == 0 {
+            let sample = || self.checksums(&self.trained, &input.agreement.call);
+            let checksums = model.mesh().stage(Stage::Replicate, &[], sample)?;
+            self.seed_salt = crc32fast::hash(format!("{checksums:?}").as_bytes()).into();
+        }
         let refresh = || self.precision.refresh(model);
         model
             .mesh()

@@ -20,6 +20,7 @@ pub(crate) struct Pass<M, O> {
     /// The module that the replicas have run.
     pub(super) module: M,
     pub(crate) loss: f64,
+    pub(super) rows: u64,
     pub(crate) output: Vec<O>,
     /// There are none if the loss is not finite.
     pub(crate) gradients: Gradients,
@@ -51,7 +52,7 @@ impl<M: Module> TrainState<M> {
             // Each run of the batches begins here, and how many runs an update takes depends on those before it.
             let module = || {
                 mesh.stage(Stage::Replicate, ranks, || {
-                    self.seed_devices(ranks);
+                    self.seed_devices(ranks, self.attempts);
                     self.make_whole_if_needed(precision.module(model, layout), pass)
                 })
             };
@@ -71,7 +72,7 @@ impl<M: Module> TrainState<M> {
             Some(sharded) => sums.discard(&sharded.entries()),
             None => {}
         }
-        let total = sums.total()?;
+        let (total, rows) = (sums.total()?, sums.rows);
         let mut gradients = Vec::new();
         if total.loss.is_finite() {
             gradients = sums.reduce(&total)?.buckets;
@@ -89,6 +90,7 @@ impl<M: Module> TrainState<M> {
             running_state: mesh.stage(Stage::Update, ranks, running_state)?,
             module,
             loss: total.loss,
+            rows,
             output,
             gradients,
         })
@@ -117,10 +119,11 @@ impl<M: Module> TrainState<M> {
         pass.whole(module)
     }
 
-    fn seed_devices(&self, ranks: &[Endpoint]) {
+    /// Seeds the devices for one `moment` of the run, if there is a seed. An update's moment is the number of its attempt.
+    pub(crate) fn seed_devices(&self, ranks: &[Endpoint], moment: u64) {
         let Some(seed) = self.seed else { return };
         let process = self.model.group().rank() as u64;
-        let seed = mix(&[seed ^ self.seed_salt, self.attempts, process]);
+        let seed = mix(&[seed ^ self.seed_salt, moment, process]);
         for (rank, at) in ranks.iter().zip(0..) {
             rank.device.seed(mix(&[seed, at]));
         }

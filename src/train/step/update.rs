@@ -8,6 +8,8 @@ use burn::tensor::Device;
 pub struct Update<O = ()> {
     /// The loss of all rows together, before the update.
     pub loss: f64,
+    /// The number of rows in all batches of all processes.
+    pub rows: u64,
     /// The L2 norm of all gradients together, before clipping. NaN if the loss is not finite.
     pub grad_norm: f64,
     /// False if the loss, a gradient or new running state was not finite. The weights, the optimizer's state, the

@@ -19,6 +19,8 @@ use crate::train::sharded_weights::{Pass, Setting, attached, with_pass};
 pub struct Evaluation<O = ()> {
     /// The loss of all batches of all processes, as if they were one batch.
     pub loss: f64,
+    /// The number of rows in all those batches.
+    pub rows: u64,
     /// What the closure passed to [`Loss::with_output`], for each of this process's batches.
     pub output: Vec<O>,
 }
@@ -29,6 +31,7 @@ struct Validated<O> {
     output: Vec<O>,
     /// The losses of all processes.
     tallies: Vec<Tally>,
+    rows: u64,
 }
 
 impl<M: Module, W> Trainer<M, W> {
@@ -60,17 +63,17 @@ impl<M: Module, W> Trainer<M, W> {
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Evaluation<O>, Error> {
         let found = self.validate("`evaluate`", batches, closure_id(&f), &f)?;
-        let Validated { output, tallies } = found.ok_or_else(|| {
+        let Validated { output, tallies, rows } = found.ok_or_else(|| {
             Error::config(
                 "the closure runs a visitor or a mapper, which needs whole weights, and `evaluate` cannot read its batches \
                  twice; call it again, or make the trainer `with_gather_once(true)`",
             )
         })?;
         if tallies.is_empty() {
-            return Err(Error::EmptyBatch);
+            return Err(Error::NoBatch);
         }
         let loss = Total::of(&tallies)?.loss;
-        Ok(Evaluation { loss, output })
+        Ok(Evaluation { loss, rows, output })
     }
 
     /// What `f` makes of each of `inputs`, with the model in validation mode and in the compute type. It serves to sample
@@ -127,7 +130,7 @@ impl<M: Module, W> Trainer<M, W> {
             model.check_same(call)?;
             let mut valid = model.valid_in(precision.dtype, precision.cache(model))?;
             let setup = Setup::new(closure, Graphs::Joined, precision.dtype);
-            let (mut output, mut tallies) = (Vec::new(), Vec::new());
+            let (mut output, mut tallies, mut rows) = (Vec::new(), Vec::new(), 0);
             let run = |pass: Option<&Arc<Pass>>| {
                 if pass.is_some() {
                     valid.replace(self.state.make_whole_if_needed(M::clone(&valid), pass)?);
@@ -141,12 +144,13 @@ impl<M: Module, W> Trainer<M, W> {
                     }
                     let Some(batch) = batch else { continue };
                     let peers = call.among(|process| have_batch[process]);
-                    let (own, pieces) = valid.tally(batch, setup, &peers, &f)?;
+                    let (own, pieces, own_rows) = valid.tally(batch, setup, &peers, &f)?;
                     output.push(own);
                     tallies.extend(pieces);
+                    rows += own_rows;
                 }
                 let was_visited = pass.is_some_and(|pass| pass.was_visited.load(Relaxed));
-                call.all_gather("its losses", (tallies, was_visited))
+                call.all_gather("its losses", (tallies, rows, was_visited))
             };
             let setting = Setting {
                 call,
@@ -158,12 +162,17 @@ impl<M: Module, W> Trainer<M, W> {
             if self.state.sharded.is_some() {
                 call.vote()?;
             }
-            if all.iter().any(|(_, was_visited)| *was_visited) {
+            if all.iter().any(|(.., was_visited)| *was_visited) {
                 model.engine().awaits_weights.store(true, Relaxed);
                 return Ok(None);
             }
-            let tallies = all.into_iter().flat_map(|(tallies, _)| tallies).collect();
-            Ok(Some(Validated { output, tallies }))
+            let rows = all.iter().map(|(_, rows, _)| rows).sum();
+            let tallies = all.into_iter().flat_map(|(tallies, ..)| tallies).collect();
+            Ok(Some(Validated {
+                output,
+                tallies,
+                rows,
+            }))
         })
     }
 }

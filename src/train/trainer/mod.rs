@@ -11,6 +11,8 @@ use std::marker::PhantomData;
 
 use burn::module::Module;
 
+#[cfg(feature = "train")]
+pub(crate) use checkpoint::{is_damaged, read_extra};
 pub use config::TrainerConfig;
 pub use evaluate::Evaluation;
 

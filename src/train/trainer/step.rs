@@ -28,10 +28,11 @@ impl<M: Module, W> Trainer<M, W> {
         batch: I,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Update<O>, Error> {
-        let mut update = self.update(&lr.into(), &[batch], closure_id(&f), &f)?;
+        let mut update = self.step_over(lr, [batch], f)?;
         Ok(Update {
             output: update.output.remove(0),
             loss: update.loss,
+            rows: update.rows,
             grad_norm: update.grad_norm,
             applied: update.applied,
             lost: update.lost,
@@ -62,7 +63,7 @@ impl<M: Module, W> Trainer<M, W> {
     ///
     /// # Errors
     ///
-    /// As [`step`](Self::step), and if no process has a batch.
+    /// As [`step`](Self::step), and [`Error::NoBatch`] in every process if none has a batch.
     #[track_caller]
     pub fn step_over<I: Scatter + Clone, O: Gather>(
         &mut self,
@@ -70,21 +71,30 @@ impl<M: Module, W> Trainer<M, W> {
         batches: impl IntoIterator<Item = I>,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Update<Vec<O>>, Error> {
-        self.update(&lr.into(), &Vec::from_iter(batches), closure_id(&f), &f)
+        let (batches, closure) = (Vec::from_iter(batches), closure_id(&f));
+        let update = self.update(&lr.into(), Some(&batches), closure, &f)?;
+        update.ok_or(Error::NoBatch)
     }
 
-    fn update<I: Scatter + Clone, O: Gather>(
+    /// Makes an update, unless no process has a batch, or any gives `None` for its `batches`.
+    pub(crate) fn update<I: Scatter + Clone, O: Gather>(
         &mut self,
         lr: &ModuleLearningRate,
-        batches: &[I],
+        batches: Option<&[I]>,
         closure: ClosureId,
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
-    ) -> Result<Update<Vec<O>>, Error> {
+    ) -> Result<Option<Update<Vec<O>>>, Error> {
         self.state.model.enter()?;
         let model = &self.state.model;
         let (group, timeout) = (model.group().clone(), model.mesh().transport.timeout);
         let update = group.call_within(timeout, |call| {
-            let agreement = &self.open(call, lr, closure, batches.len())?;
+            let agreement = &self.open(call, lr, closure, batches.map(<[I]>::len))?;
+            let Some(batches) = batches.filter(|_| !agreement.pauses && agreement.batches() > 0)
+            else {
+                return Ok(None);
+            };
+            self.state.apply_edits();
+            self.state.model.check_same(call)?;
             let state = &mut self.state;
             let input = &StepInput {
                 lr,
@@ -98,8 +108,11 @@ impl<M: Module, W> Trainer<M, W> {
                     .step(input)
                     .map_err(|error| state.after_failure(error)),
             }
+            .map(Some)
         });
-        let update = update.map_err(|error| self.state.precision.explain(error))?;
+        let Some(update) = update.map_err(|error| self.state.precision.explain(error))? else {
+            return Ok(None);
+        };
         self.state.apply_edits();
         self.skipped = if update.applied { 0 } else { self.skipped + 1 };
         if self.skipped >= MOST_SKIPPED {
@@ -110,16 +123,16 @@ impl<M: Module, W> Trainer<M, W> {
                 self.skipped
             )));
         }
-        Ok(update)
+        Ok(Some(update))
     }
 
-    /// Checks what a step has been given, here and against the other processes, and applies the edits that wait.
+    /// Checks what a step has been given, here and against the other processes.
     fn open(
-        &mut self,
+        &self,
         call: &Call,
         lr: &ModuleLearningRate,
         closure: ClosureId,
-        batches: usize,
+        batches: Option<usize>,
     ) -> Result<Agreement, Error> {
         check_rate(lr.base(), "")?;
         let (model, steps) = (&self.state.model, self.state.steps);
@@ -134,14 +147,10 @@ impl<M: Module, W> Trainer<M, W> {
         let is_divided = |placement| self.state.optimizer.is_divided_for(&placement);
         let intent = Intent {
             closure: Some(closure),
-            batches,
+            batches: batches.unwrap_or(0),
+            pauses: batches.is_none(),
             is_divided: !call.is_alone() && model.placement().is_ok_and(is_divided),
         };
-        let agreement = model.open_training((call, "`step`"), facts, intent)?;
-        if agreement.batches() == 0 {
-            return Err(Error::EmptyBatch);
-        }
-        self.state.apply_edits();
-        self.state.model.check_same(call).map(|()| agreement)
+        model.open_training((call, "`step`"), facts, intent)
     }
 }

@@ -46,7 +46,8 @@ fn a_failure_in_one_process_names_it_and_the_next_step_works(group: &ProcessGrou
             Some(2),
             &["cannot split"],
         );
-        assert_error(trainer.step_over(RATE, [], Net::mean_loss), &["empty"]);
+        let ended = trainer.step_over(RATE, [], Net::mean_loss);
+        assert!(matches!(ended, Err(Error::NoBatch)));
         assert_blames(
             trainer.save("Cargo.toml/run.bpk"),
             Some(0),

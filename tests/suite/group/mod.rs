@@ -33,6 +33,8 @@ mod large;
 mod mpi;
 mod properties;
 mod recipes;
+#[cfg(feature = "train")]
+mod run;
 mod sharded;
 mod sharded_files;
 mod sharded_tuning;

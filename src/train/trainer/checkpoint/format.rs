@@ -37,6 +37,11 @@ const END: &[u8] = b"BDP-END\n";
 const TRAILER: u64 = 4 + END.len() as u64;
 const CHECKED_AT_ONCE: u64 = 1 << 16;
 
+/// State beside the trainer's, in MessagePack: the user's own under the name `extra`, or that of a `Run` under `run`.
+pub(crate) type Extra = Option<(&'static str, Vec<u8>)>;
+
+pub(super) const USER_STATE: &str = "extra";
+
 /// How far a run has come.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Progress {
@@ -118,13 +123,13 @@ impl<'a> Writer<'a> {
         pack.write(self).map_err(io_error(self.path))
     }
 
-    /// Writes the record with the user's own state, which is empty if there is none.
-    pub(super) fn extra(&mut self, extra: Option<Vec<u8>>) -> Result<(), Error> {
+    /// Writes the record with the state beside the trainer's, which is empty if there is none.
+    pub(super) fn extra(&mut self, extra: Extra) -> Result<(), Error> {
         let mut pack = Pack::default();
-        if let Some(bytes) = extra {
+        if let Some((name, bytes)) = extra {
             let data = TensorData::from(&bytes[..]);
             pack.tensors
-                .push(bridge::from_data(data, "extra".to_owned(), None));
+                .push(bridge::from_data(data, name.to_owned(), None));
         }
         self.record(pack)
     }
@@ -141,7 +146,8 @@ pub(super) struct Checkpoint {
     /// Both by path.
     pub(super) weights: BTreeMap<String, Tensor>,
     pub(super) average: BTreeMap<String, Tensor>,
-    pub(super) extra: Option<TensorData>,
+    /// By name.
+    pub(super) extra: BTreeMap<String, Tensor>,
     pub(super) optimizer: SavedState,
 }
 
@@ -163,6 +169,12 @@ impl Checkpoint {
             checked => Self::parse(&source, checked.is_some()),
         };
         parsed.map_err(|reason| cannot_load(path, reason))
+    }
+
+    /// The state beside the trainer's that the file at `path` has under this `name`.
+    pub(super) fn extra(&self, name: &str, path: &Path) -> Result<Option<TensorData>, Error> {
+        let data = self.extra.get(name).map(bridge::to_data).transpose();
+        data.map_err(|error| cannot_load(path, damaged(error)))
     }
 
     fn parse(source: &Source, has_checksum: bool) -> Result<(Self, Progress), String> {
@@ -228,8 +240,7 @@ impl Checkpoint {
                 .map_err(damaged)?;
         } else if has_checksum {
             checkpoint.average = by_path(read(&mut next)?);
-            let extra = read(&mut next)?.tensors.pop().map(bridge::into_data);
-            checkpoint.extra = extra.transpose().map_err(damaged)?;
+            checkpoint.extra = by_path(read(&mut next)?);
             while next < source.len() - TRAILER {
                 checkpoint
                     .optimizer
@@ -242,6 +253,19 @@ impl Checkpoint {
         checkpoint.weights = by_path(model);
         Ok((checkpoint, progress))
     }
+}
+
+/// What the checkpoint at `path` has beside the trainer's state under this `name`. It checks the whole file.
+#[cfg(feature = "train")]
+pub(crate) fn read_extra(path: &Path, name: &str) -> Result<Option<TensorData>, Error> {
+    Checkpoint::open(path)?.0.extra(name, path)
+}
+
+/// Whether a file that was written with a checksum lacks that, or has another.
+#[cfg(feature = "train")]
+pub(crate) fn is_damaged(path: &Path) -> bool {
+    let checked = Source::open(path).and_then(|source| is_intact(&source));
+    matches!(checked, Ok(None | Some(false)))
 }
 
 fn by_path(pack: Pack) -> BTreeMap<String, Tensor> {

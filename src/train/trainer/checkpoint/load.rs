@@ -8,7 +8,7 @@ use burn::store::bridge;
 use burn::store::burn_pack::Tensor;
 use burn::tensor::{DType, TensorData};
 
-use super::format::{Checkpoint, Progress, cannot_load, damaged};
+use super::format::{Checkpoint, Progress, USER_STATE, cannot_load, damaged};
 use super::{id_of, rounds};
 use crate::comm::group::{Call, MAIN};
 use crate::compat::{Form, SavedState};
@@ -176,7 +176,7 @@ impl Load<'_> {
             (self.file, progress) = Checkpoint::open(self.path)?;
             let forms = Vec::from_iter(self.file.weights.values().map(Form::of));
             let averaged = HashSet::<_>::from_iter(self.file.average.keys().cloned());
-            let extra = Vec::from_iter(self.file.extra.take());
+            let extra = Vec::from_iter(self.file.extra(USER_STATE, self.path)?);
             Ok(((progress, forms, averaged), extra))
         };
         let ((progress, forms, averaged), mut extra) =

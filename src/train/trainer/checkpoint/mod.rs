@@ -12,13 +12,14 @@ use std::ops::Range;
 use std::path::Path;
 
 use burn::module::{Module, ParamId};
-use burn::tensor::TensorData;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::format::cannot_load;
+#[cfg(feature = "train")]
+pub(crate) use self::format::{is_damaged, read_extra};
+
+use self::format::{USER_STATE, cannot_load};
 use super::Trainer;
-use crate::comm::group::{Call, MAIN};
 use crate::compat::Form;
 use crate::error::Error;
 use crate::params::{Recorded, recorded};
@@ -59,7 +60,10 @@ impl<M: Module, W> Trainer<M, W> {
             ))
         };
         self.write(path.as_ref(), || {
-            rmp_serde::to_vec_named(extra).map(Some).map_err(unfit)
+            Ok(Some((
+                USER_STATE,
+                rmp_serde::to_vec_named(extra).map_err(unfit)?,
+            )))
         })
     }
 
@@ -87,19 +91,6 @@ impl<M: Module, W> Trainer<M, W> {
                 cannot_load(path, format_args!("your own state in it is no `{name}` ({error}); ask for the type that it was saved from, or use `load`"))
             })
         })
-    }
-
-    /// A tensor as a record has it, in the main process. All call this.
-    fn gather(&self, call: &Call, own: &Recorded) -> Result<Option<TensorData>, Error> {
-        let transport = &self.state.model.mesh().transport;
-        match self.sharded(&own.path) {
-            Some((sharded, weight)) => {
-                let whole = sharded.gather(call, weight, transport)?;
-                whole.map(|whole| weight.to_saved(whole)).transpose()
-            }
-            None if call.rank() == MAIN => transport.read_any(own.tensor.clone()).map(Some),
-            None => Ok(None),
-        }
     }
 
     fn sharded(&self, path: &str) -> Option<(&ShardedWeights, &Weight)> {

@@ -1,144 +1,247 @@
 //! From the devices of all processes to the file.
+//!
+//! A save begins with a *snapshot*, which holds on to the run's tensors as they are. Nothing writes into a tensor that
+//! has a second handle, so another thread can write the snapshot while training goes on.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::path::Path;
+use std::sync::Arc;
 
 use burn::module::Module;
+use burn::tensor::TensorData;
 
-use super::format::{Progress, Writer};
-use super::frozen::LeftOut;
+use super::format::{Extra, Progress, Writer};
 use super::{id_of, rounds};
-use crate::comm::group::Call;
+use crate::comm::group::{Call, ProcessGroup, concatenate};
 use crate::compat::Form;
+use crate::device::transport::Transport;
 use crate::error::Error;
 use crate::params::Recorded;
-use crate::train::sharded_weights::ShardedWeights;
+use crate::train::optim::OptimizerState;
+use crate::train::sharded_weights::{ShardedWeights, Weight};
 use crate::train::trainer::Trainer;
-use crate::util::file;
+use crate::util::file::NewFile;
 use crate::util::panics::catch_stage;
-use crate::util::tensor::wide;
+use crate::util::tensor::{AnyTensor, wide};
+
+/// All that one process adds to a checkpoint.
+pub(crate) struct Snapshot {
+    progress: Progress,
+    weights: Vec<Item>,
+    average: Vec<Item>,
+    extra: Extra,
+    optimizer: OptimizerState,
+    group: ProcessGroup,
+    transport: Arc<Transport>,
+}
+
+/// One tensor of the file.
+struct Item {
+    form: Form,
+    sharded: Option<Weight>,
+    /// What this process has of the tensor, in the order of the elements, until that is read into `data`.
+    pieces: Vec<AnyTensor>,
+    data: Option<TensorData>,
+}
 
 impl<M: Module, W> Trainer<M, W> {
-    pub(super) fn write(
+    pub(crate) fn write(
         &self,
         path: &Path,
-        extra: impl FnOnce() -> Result<Option<Vec<u8>>, Error>,
+        extra: impl FnOnce() -> Result<Extra, Error>,
     ) -> Result<(), Error> {
         let model = &self.state.model;
         model.collectively(|call| {
-            model.open((call, "`save`"), || Ok(self.config.facts()), ())?;
-            model.check_same(call)?;
-            let (mut tensors, left_out) = (self.tensors("save")?, self.left_out(call)?);
-            tensors.retain(|own| !left_out.contains_key(&own.path));
-            let write = |out: &mut dyn Write| {
-                let mut file = Writer::new(out, path);
-                let forms = self.write_weights(&mut file, &tensors, left_out, call)?;
-                self.write_average(&mut file, &tensors, call)?;
-                file.extra(extra()?)?;
-                self.write_optimizer(&mut file, &forms, call)?;
-                file.finish()
-            };
-            catch_stage("save", || match model.group().is_main() {
-                true => file::replace(path, write),
-                false => write(&mut std::io::sink()),
-            })?;
+            let snapshot = self.snapshot(call, extra)?;
+            let file = model
+                .group()
+                .is_main()
+                .then(|| NewFile::create(path))
+                .transpose()?;
+            snapshot
+                .write(call, file)?
+                .map_or(Ok(()), NewFile::commit)?;
             call.vote()
         })
     }
 
-    fn write_weights(
+    /// Opens `call`, and takes a snapshot. It copies no tensor.
+    pub(crate) fn snapshot(
         &self,
-        file: &mut Writer<'_>,
-        tensors: &[Recorded],
-        left_out: LeftOut,
         call: &Call,
-    ) -> Result<Vec<Form>, Error> {
-        let state = &self.state;
-        let mut forms = Vec::from_iter(tensors.iter().map(|own| self.form_of(own)));
-        for (form, Recorded { tensor, .. }) in forms.iter_mut().zip(tensors) {
-            // What these become on the host is up to their back end.
-            if tensor.is_quantized() || tensor.dtype().is_bool() {
-                let data = state.model.mesh().transport.read_any(tensor.clone())?;
-                (form.dtype, form.bytes) = (data.dtype(), data.as_bytes().len());
-            }
-        }
-        let progress = Progress {
-            steps: state.steps,
-            attempts: state.attempts,
-            loss_scale: state.precision.loss_scale,
-            seed_salt: state.seed_salt,
-            is_average_current: state.average.is_current,
-            left_out,
+        extra: impl FnOnce() -> Result<Extra, Error>,
+    ) -> Result<Snapshot, Error> {
+        let (state, model) = (&self.state, &self.state.model);
+        model.open((call, "`save`"), || Ok(self.config.facts()), ())?;
+        model.check_same(call)?;
+        state.optimizer.check_whole()?;
+        let (mut tensors, left_out) = (self.tensors("save")?, self.left_out(call)?);
+        tensors.retain(|own| !left_out.contains_key(&own.path));
+        Ok(Snapshot {
+            weights: tensors
+                .iter()
+                .map(|own| self.weight_item(own))
+                .collect::<Result<_, _>>()?,
+            average: tensors
+                .iter()
+                .filter_map(|own| self.average_item(own))
+                .collect(),
+            progress: Progress {
+                steps: state.steps,
+                attempts: state.attempts,
+                loss_scale: state.precision.loss_scale,
+                seed_salt: state.seed_salt,
+                is_average_current: state.average.is_current,
+                left_out,
+            },
+            extra: extra()?,
+            optimizer: state.optimizer.clone(),
+            group: model.group().clone(),
+            transport: model.mesh().transport.clone(),
+        })
+    }
+
+    fn weight_item(&self, own: &Recorded) -> Result<Item, Error> {
+        let mut item = match self.sharded(&own.path) {
+            Some((sharded, weight)) => self.item(
+                own,
+                sharded.shares(weight.entry).map(|share| share.value.into()),
+            ),
+            None => self.item(own, [own.tensor.clone()].into_iter()),
         };
-        file.begin(forms.clone(), progress.scalars())?;
+        // What these become on the host is up to their back end.
+        if own.tensor.is_quantized() || own.tensor.dtype().is_bool() {
+            let data = self
+                .state
+                .model
+                .mesh()
+                .transport
+                .read_any(own.tensor.clone())?;
+            (item.form.dtype, item.form.bytes) = (data.dtype(), data.as_bytes().len());
+        }
+        Ok(item)
+    }
+
+    /// `None` if no average is kept of this tensor.
+    fn average_item(&self, own: &Recorded) -> Option<Item> {
+        let (average, sharded) = (&self.state.average, self.sharded(&own.path));
+        let span_len = sharded.and_then(|(sharded, weight)| sharded.span_len(weight.entry));
+        let key =
+            Some(own.key()).filter(|key| average.has(key, span_len.unwrap_or(own.tensor.len())))?;
+        let pieces = average
+            .pieces(&key)
+            .filter(|_| sharded.is_none() || span_len.is_some());
+        let mut item = self.item(own, pieces.map(AnyTensor::from));
+        let (len, dtype) = (item.form.shape.iter().product(), wide(item.form.dtype));
+        (item.form.shape, item.form.dtype, item.form.bytes) =
+            (vec![len], dtype, len * dtype.size());
+        Some(item)
+    }
+
+    /// Of a tensor that every process has whole, only the main one keeps the `pieces`.
+    fn item(&self, own: &Recorded, pieces: impl Iterator<Item = AnyTensor>) -> Item {
+        let sharded = self.sharded(&own.path).map(|(_, weight)| weight.clone());
+        let is_kept = sharded.is_some() || self.state.model.group().is_main();
+        Item {
+            form: self.form_of(own),
+            sharded,
+            pieces: pieces.filter(|_| is_kept).collect(),
+            data: None,
+        }
+    }
+}
+
+impl Item {
+    fn read(&mut self, transport: &Transport) -> Result<(), Error> {
+        let all = self.pieces.drain(..).map(|piece| transport.read_any(piece));
+        let mut all: Vec<_> = all.collect::<Result<_, _>>()?;
+        if all.len() > 1 {
+            let len: usize = all.iter().map(TensorData::num_elements).sum();
+            all = vec![concatenate(&all, [len].into())];
+        }
+        self.data = self.data.take().or(all.pop());
+        Ok(())
+    }
+
+    /// The whole tensor, in the main process. All call this.
+    fn gather(&mut self, call: &Call, transport: &Transport) -> Result<Option<TensorData>, Error> {
+        self.read(transport)?;
+        match &self.sharded {
+            Some(weight) => ShardedWeights::join(call, weight, self.data.take()),
+            None => Ok(self.data.take()),
+        }
+    }
+}
+
+impl Snapshot {
+    /// About the size of the file, with an optimizer like Adam.
+    #[cfg(feature = "train")]
+    pub(crate) fn bytes(&self) -> usize {
+        let bytes = |items: &[Item]| items.iter().map(|item| item.form.bytes).sum::<usize>();
+        3 * bytes(&self.weights) + bytes(&self.average)
+    }
+
+    /// Copies all tensors to host memory, so that the snapshot holds none of a device's.
+    #[cfg(feature = "train")]
+    pub(crate) fn move_to_host(&mut self) -> Result<(), Error> {
+        for item in self.weights.iter_mut().chain(&mut self.average) {
+            item.read(&self.transport)?;
+        }
+        self.optimizer.move_to_host(&self.transport)
+    }
+
+    /// Fills the `file` that the main process has, and gives it back. All call this.
+    pub(crate) fn write(
+        self,
+        call: &Call,
+        mut file: Option<NewFile>,
+    ) -> Result<Option<NewFile>, Error> {
+        let mut nowhere = std::io::sink();
+        let (out, path): (&mut dyn Write, _) = match &mut file {
+            Some(file) => (&mut file.writer, &*file.path),
+            None => (&mut nowhere, Path::new("")),
+        };
+        catch_stage("save", || self.write_records(call, Writer::new(out, path)))?;
+        Ok(file)
+    }
+
+    fn write_records(mut self, call: &Call, mut file: Writer<'_>) -> Result<(), Error> {
+        let forms_of = |items: &[Item]| Vec::from_iter(items.iter().map(|item| item.form.clone()));
+        let (forms, averaged) = (forms_of(&self.weights), forms_of(&self.average));
+        file.begin(forms.clone(), self.progress.scalars())?;
         for round in rounds(&forms) {
             call.all_gather("a round of weights", ())?;
-            for at in round {
-                if let Some(data) = self.gather(call, &tensors[at])? {
-                    file.tensor(data, &forms[at])?;
+            for item in &mut self.weights[round] {
+                if let Some(mut data) = item.gather(call, &self.transport)? {
+                    if let Some(weight) = &item.sharded {
+                        data = weight.to_saved(data)?;
+                    }
+                    file.tensor(data, &item.form)?;
                 }
             }
         }
-        Ok(forms)
-    }
-
-    fn write_average(
-        &self,
-        file: &mut Writer<'_>,
-        tensors: &[Recorded],
-        call: &Call,
-    ) -> Result<(), Error> {
-        let (model, average) = (&self.state.model, &self.state.average);
-        let span_len = |own: &Recorded| {
-            let (sharded, weight) = self.sharded(&own.path)?;
-            sharded.span_len(weight.entry)
-        };
-        let is_kept =
-            |own: &&Recorded| average.has(&own.key(), span_len(own).unwrap_or(own.tensor.len()));
-        let kept = || tensors.iter().filter(is_kept);
-        let form = |own: &Recorded| {
-            let (whole, dtype) = (self.form_of(own), wide(own.tensor.dtype()));
-            let len = whole.shape.iter().product();
-            Form {
-                dtype,
-                shape: vec![len],
-                bytes: len * dtype.size(),
-                ..whole
-            }
-        };
-        file.begin(kept().map(form).collect(), BTreeMap::new())?;
-        for own in kept() {
-            let read = || average.read(&own.key(), &model.mesh().transport);
-            let whole = match self.sharded(&own.path) {
-                Some((_, weight)) => {
-                    call.all_gather("the average of a weight", ())?;
-                    ShardedWeights::join(call, weight, span_len(own).map(|_| read()).transpose()?)?
+        file.begin(averaged.clone(), BTreeMap::new())?;
+        for round in rounds(&averaged) {
+            call.all_gather("a round of the average", ())?;
+            for item in &mut self.average[round] {
+                if let Some(data) = item.gather(call, &self.transport)? {
+                    file.tensor(data, &item.form)?;
                 }
-                None => model.group().is_main().then(read).transpose()?,
-            };
-            whole.map_or(Ok(()), |whole| file.tensor(whole, &form(own)))?;
+            }
         }
-        Ok(())
-    }
-
-    /// The state of a parameter that the model no longer has is left out.
-    fn write_optimizer(
-        &self,
-        file: &mut Writer<'_>,
-        forms: &[Form],
-        call: &Call,
-    ) -> Result<(), Error> {
-        let (model, optimizer) = (&self.state.model, &self.state.optimizer);
+        file.extra(self.extra)?;
+        // The state of a parameter that the model no longer has is left out.
         let mut seen = HashSet::new();
-        for round in rounds(forms) {
+        for round in rounds(&forms) {
             call.all_gather("a round of the optimizer's state", ())?;
             let new = forms[round].iter().filter(|form| seen.insert(form.id));
-            let own =
-                optimizer.save_of(&Vec::from_iter(new.map(id_of)), &model.mesh().transport)?;
-            let whole = optimizer.gather(model.group(), call, own)?;
-            file.record(whole.labelled(&optimizer.blank).into_pack())?;
+            let own = self
+                .optimizer
+                .save_of(&Vec::from_iter(new.map(id_of)), &self.transport)?;
+            let whole = self.optimizer.gather(&self.group, call, own)?;
+            file.record(whole.labelled(&self.optimizer.blank).into_pack())?;
         }
-        Ok(())
+        file.finish()
     }
 }

@@ -1,0 +1,162 @@
+//! The options of a run, and finding out where it stands.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use burn::config::Config;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::module::Module;
+use serde::{Deserialize, Serialize};
+
+use super::Run;
+use super::folder::Folder;
+use super::freezing::Freezing;
+use super::saving::Saver;
+use super::schedule::Schedule;
+use crate::comm::group::MAIN;
+use crate::error::Error;
+use crate::train::{Loader, Trainer};
+
+/// The options of a [`Run`].
+///
+/// It is a burn [`Config`], so it can be saved and loaded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use = "call `init` to make the run"]
+pub struct RunConfig {
+    folder: PathBuf,
+    pub(super) updates: Option<u64>,
+    pub(super) epochs: Option<u64>,
+    pub(super) save_every: u64,
+    keep_last: usize,
+    new_data: bool,
+}
+
+impl Config for RunConfig {}
+
+impl RunConfig {
+    /// For a run that keeps its checkpoints in `folder`. Without a length, it goes on until it is [stopped](Run::stop_flag).
+    pub fn new(folder: impl AsRef<Path>) -> Self {
+        Self {
+            folder: folder.as_ref().to_owned(),
+            updates: None,
+            epochs: None,
+            save_every: 1000,
+            keep_last: 2,
+            new_data: false,
+        }
+    }
+
+    /// Ends the run after so many updates, in all its jobs together. Those that were skipped or could not be read count too.
+    pub fn with_updates(mut self, updates: u64) -> Self {
+        self.updates = Some(updates);
+        self
+    }
+
+    /// Ends the run after so many passes over the data set, unless [`with_updates`](Self::with_updates) ends it earlier.
+    pub fn with_epochs(mut self, epochs: u64) -> Self {
+        self.epochs = Some(epochs);
+        self
+    }
+
+    /// Saves a checkpoint after this many updates each time. The default is 1,000. The run also saves when it ends or stops.
+    pub fn with_save_every(mut self, updates: u64) -> Self {
+        self.save_every = updates;
+        self
+    }
+
+    /// Keeps so many checkpoints, and deletes older ones. The default is 2, so that one is left if the latest is damaged.
+    pub fn with_keep_last(mut self, checkpoints: usize) -> Self {
+        self.keep_last = checkpoints;
+        self
+    }
+
+    /// Lets the run go on although its data set has another length or another shuffle than when it saved. Its epoch
+    /// then begins again, on the new data.
+    pub fn with_new_data(mut self, new_data: bool) -> Self {
+        self.new_data = new_data;
+        self
+    }
+
+    /// Makes a run, which goes on from the folder's latest sound checkpoint if there is one. In a group every process
+    /// calls it, and only the main one uses the folder.
+    ///
+    /// `schedule` is a learning rate or one of burn's schedulers, as it is before its first step. The run steps it once
+    /// for each update that has been applied, those of earlier jobs included.
+    ///
+    /// # Errors
+    ///
+    /// If a number is 0, another job is using the folder, or all checkpoints are damaged. Also as
+    /// [`Trainer::load`], and if the checkpoint was saved on other data.
+    pub fn init<M: Module, B: Send + 'static, W>(
+        &self,
+        mut trainer: Trainer<M, W>,
+        loader: Loader<B>,
+        schedule: impl Into<ModuleLrScheduler>,
+    ) -> Result<Run<M, B, W>, Error> {
+        let (model, mut folder) = (&trainer.state.model, None);
+        let (latest, best) = model.collectively(|call| {
+            Error::unless_zero([(self.save_every == 0, "with_save_every"), (self.keep_last == 0, "with_keep_last")])?;
+            if loader.group != *model.group() {
+                return Err(Error::config(
+                    "the loader and the model have different groups; give both `with_group(&group)`, or both the group \
+                     `ProcessGroup::alone()`",
+                ));
+            }
+            let facts = [
+                format!("`with_updates` as {:?}", self.updates),
+                format!("`with_epochs` as {:?}", self.epochs),
+                format!("`with_save_every` as {}", self.save_every),
+                format!("`with_new_data` as {}", self.new_data),
+            ];
+            call.agree("a new run", (&facts, "give all processes the same `RunConfig`"), ())?;
+            let open = || {
+                let folder = folder.insert(Arc::new(Folder::take(&self.folder, self.keep_last)?));
+                Ok(((folder.latest()?, folder.best()), Vec::new()))
+            };
+            Ok(call.broadcast((MAIN, "its latest checkpoint"), open)?.0)
+        })?;
+
+        let (order, mut freezing) = (&loader.order, Freezing::of::<M>(model));
+        let state = latest.as_ref().and_then(|latest| latest.state.as_ref());
+        let is_on_other_data = |data: &String| *data != order.describe();
+        if let Some(state) = state {
+            if is_on_other_data(&state.data) && !self.new_data {
+                return Err(Error::config(format!(
+                    "the run in {} has trained on {}, and this loader has {}, so rows would repeat or be missed; give the \
+                     same data, or begin the epoch again on the new with `with_new_data(true)`",
+                    self.folder.display(),
+                    state.data,
+                    order.describe()
+                )));
+            }
+            // This comes first, so that the optimizer's state goes straight to the owners of the layers that train.
+            let model = trainer.state.model_mut();
+            model.replace(freezing.restore(M::clone(model), &state.freezing));
+        }
+        if let Some(latest) = &latest {
+            trainer.load(&latest.path)?;
+        }
+        let next = match state {
+            Some(state) if is_on_other_data(&state.data) => order.update_from(state.epoch, 0),
+            Some(state) => order.update_from(state.epoch, state.place),
+            None => order.update(trainer.attempts()),
+        };
+        let run = Run {
+            saver: Saver::new(folder, state.is_some()),
+            config: self.clone(),
+            updates: state.map_or(trainer.attempts(), |state| state.updates),
+            batches: Box::new(loader.updates_from(next.clone())),
+            read: None,
+            next,
+            schedule: Schedule::new(schedule.into()),
+            freezing,
+            best,
+            stop: Arc::default(),
+            loader,
+            trainer,
+        };
+        run.seed_loop()?;
+        Ok(run)
+    }
+}

@@ -1,0 +1,199 @@
+//! The folder of a run, which only the main process uses.
+
+use std::fs::{self, File, TryLockError};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use burn::module::ParamId;
+use serde::{Deserialize, Serialize};
+
+use super::freezing::Trains;
+use crate::error::Error;
+use crate::train::trainer::{is_damaged, read_extra};
+use crate::util::file::{NewFile, io_error};
+
+const LOCK: &str = ".lock";
+const BEST: &str = "best.bpk";
+
+/// The name under which a checkpoint has the state of its run.
+pub(super) const RUN_STATE: &str = "run";
+
+/// What a checkpoint has beside the trainer's state. It is stored data: a new field needs a default.
+#[derive(Serialize, Deserialize)]
+pub(super) struct RunState {
+    pub(super) updates: u64,
+    /// The next row is at this place in the order of this epoch.
+    pub(super) epoch: u64,
+    pub(super) place: usize,
+    /// What decides that order, in words.
+    pub(super) data: String,
+    pub(super) freezing: Trains,
+    /// The loss that has made the checkpoint the best.
+    pub(super) loss: Option<f64>,
+}
+
+/// The checkpoint to go on from.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Latest {
+    pub(super) path: PathBuf,
+    /// `None` if a trainer has saved it by itself.
+    pub(super) state: Option<RunState>,
+}
+
+pub(super) struct Folder {
+    path: PathBuf,
+    keep_last: usize,
+    lock: File,
+    /// The random text that this job has written into the lock file. On many shared disks a lock holds only within one
+    /// node. A job on another node then overwrites the text, and this one saves no more.
+    token: String,
+}
+
+impl Folder {
+    /// Makes the folder if need be, and takes it for this job.
+    pub(super) fn take(path: &Path, keep_last: usize) -> Result<Self, Error> {
+        let open = || {
+            File::options()
+                .append(true)
+                .create(true)
+                .open(path.join(LOCK))
+        };
+        let mut lock = fs::create_dir_all(path)
+            .and_then(|()| open())
+            .map_err(io_error(path))?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(in_use(path));
+        }
+        let token = ParamId::new().to_string();
+        let written = lock
+            .set_len(0)
+            .and_then(|()| lock.write_all(token.as_bytes()));
+        written
+            .and_then(|()| lock.sync_all())
+            .map_err(io_error(path))?;
+        Ok(Self {
+            path: path.to_owned(),
+            keep_last,
+            lock,
+            token,
+        })
+    }
+
+    /// The path of the checkpoint after so many `updates`.
+    pub(super) fn checkpoint(&self, updates: u64) -> PathBuf {
+        self.path.join(format!("update-{updates:08}.bpk"))
+    }
+
+    pub(super) fn best_path(&self) -> PathBuf {
+        self.path.join(BEST)
+    }
+
+    /// Puts a checkpoint in place, and only then deletes those that are too old.
+    pub(super) fn commit(&self, file: NewFile) -> Result<(), Error> {
+        let lock = self.path.join(LOCK);
+        if fs::read(&lock).map_err(io_error(&lock))? != self.token.as_bytes() {
+            return Err(in_use(&self.path));
+        }
+        file.commit()?;
+        for old in self.checkpoints()?.0.iter().skip(self.keep_last) {
+            fs::remove_file(old).map_err(io_error(old))?;
+        }
+        Ok(())
+    }
+
+    /// The checkpoints of the run, and any other `.bpk` files but the best. Both lists begin with the latest.
+    fn checkpoints(&self) -> Result<(Vec<PathBuf>, Vec<PathBuf>), Error> {
+        let (mut own, mut others) = (Vec::new(), Vec::new());
+        for entry in fs::read_dir(&self.path).map_err(io_error(&self.path))? {
+            let entry = entry.map_err(io_error(&self.path))?;
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let Some(stem) = name.strip_suffix(".bpk").filter(|_| name != BEST) else {
+                continue;
+            };
+            match stem
+                .strip_prefix("update-")
+                .and_then(|it| it.parse::<u64>().ok())
+            {
+                Some(updates) => own.push((updates, entry.path())),
+                None => others.push((
+                    entry.metadata().and_then(|it| it.modified()).ok(),
+                    entry.path(),
+                )),
+            }
+        }
+        Ok((latest_first(own), latest_first(others)))
+    }
+
+    /// The latest sound checkpoint of the run. If the run has none at all, one that a trainer has saved here counts.
+    pub(super) fn latest(&self) -> Result<Option<Latest>, Error> {
+        let ((own, others), mut damaged) = (self.checkpoints()?, Vec::new());
+        for path in &own {
+            match open(path) {
+                Err(error) if is_damaged(path) => damaged.push((path, error)),
+                latest => {
+                    let latest = latest?;
+                    // Under its own name, a damaged file would count among those that are kept.
+                    for (path, error) in damaged {
+                        eprintln!(
+                            "burn-data-parallel: {error}. The run goes on from {}",
+                            latest.path.display()
+                        );
+                        fs::rename(path, path.with_extension("damaged")).map_err(io_error(path))?;
+                    }
+                    return Ok(Some(latest));
+                }
+            }
+        }
+        if let Some((_, error)) = damaged.first() {
+            return Err(Error::format(format!(
+                "{error}. The run has no earlier one; to begin it again, move its damaged checkpoints out of the folder"
+            )));
+        }
+        let passed_over = |error| {
+            eprintln!(
+                "burn-data-parallel: the run does not go on from a file in its folder: {error}"
+            )
+        };
+        Ok(others
+            .iter()
+            .find_map(|path| open(path).map_err(passed_over).ok()))
+    }
+
+    /// The loss of the best checkpoint so far, if that is sound.
+    pub(super) fn best(&self) -> Option<f64> {
+        open(&self.best_path()).ok()?.state?.loss
+    }
+}
+
+impl Drop for Folder {
+    /// A child process that is just being started has the file open too, and would keep the lock for a moment.
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
+    }
+}
+
+fn latest_first<T: Ord>(mut files: Vec<(T, PathBuf)>) -> Vec<PathBuf> {
+    files.sort();
+    files.into_iter().rev().map(|(_, path)| path).collect()
+}
+
+fn open(path: &Path) -> Result<Latest, Error> {
+    let state = read_extra(path, RUN_STATE)?.map(|data| rmp_serde::from_slice(data.as_bytes()));
+    let unreadable = |error| {
+        let path = path.display();
+        Error::format(format!(
+            "cannot read the state of the run in {path} ({error}); update burn-data-parallel"
+        ))
+    };
+    Ok(Latest {
+        path: path.to_owned(),
+        state: state.transpose().map_err(unreadable)?,
+    })
+}
+
+fn in_use(folder: &Path) -> Error {
+    Error::config(format!(
+        "another job is using the folder {}; end that job, or give this run a folder of its own",
+        folder.display()
+    ))
+}

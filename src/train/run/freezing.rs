@@ -1,0 +1,72 @@
+//! The layers that have been frozen or unfrozen in the course of a run.
+//!
+//! A checkpoint has only the changes, so a later job can still start with other layers frozen than the first did.
+
+use std::collections::BTreeMap;
+
+use burn::module::{Flag, Module, ModuleVisitor, Param, ParamGroup};
+use burn::tensor::Tensor;
+
+/// Whether each parameter trains, and whether each layer's training flag is on, by path.
+pub(super) type Trains = BTreeMap<String, bool>;
+
+pub(super) struct Freezing {
+    /// How the model was when this job got it, apart from what earlier jobs have changed.
+    unchanged: Trains,
+}
+
+impl Freezing {
+    pub(super) fn of<M: Module>(module: &M) -> Self {
+        Self {
+            unchanged: survey(module),
+        }
+    }
+
+    /// What the run has changed to get `module`.
+    pub(super) fn changes<M: Module>(&self, module: &M) -> Trains {
+        let mut all = survey(module);
+        all.retain(|path, trains| self.unchanged.get(path) != Some(trains));
+        all
+    }
+
+    /// `module` with the `changes` of earlier jobs.
+    pub(super) fn restore<M: Module>(&mut self, module: M, changes: &Trains) -> M {
+        self.unchanged.retain(|path, _| !changes.contains_key(path));
+        let group = |wanted: bool| {
+            let paths = changes.iter().filter(|(_, trains)| **trains == wanted);
+            ParamGroup::from_paths(paths.map(|(path, _)| path).collect())
+        };
+        module
+            .freeze_group(group(false))
+            .unfreeze_group(group(true))
+    }
+}
+
+fn survey<M: Module>(module: &M) -> Trains {
+    #[derive(Default)]
+    struct Survey {
+        names: Vec<String>,
+        trains: Trains,
+    }
+    impl ModuleVisitor for Survey {
+        fn enter_module(&mut self, name: &str, _: &str) {
+            self.names.push(name.to_owned());
+        }
+
+        fn exit_module(&mut self, _: &str, _: &str) {
+            self.names.pop();
+        }
+
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.trains
+                .insert(self.names.join("."), param.is_require_grad());
+        }
+
+        fn visit_flag(&mut self, flag: &Param<Flag>) {
+            self.trains.insert(self.names.join("."), flag.is_enabled());
+        }
+    }
+    let mut survey = Survey::default();
+    module.visit(&mut survey);
+    survey.trains
+}

@@ -1,0 +1,305 @@
+//! `Run`: a trainer, a loader and a schedule that are saved and resumed together.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `config` | the options, and making a run from its latest checkpoint |
+//! | `folder` | the checkpoints' names, and the lock that keeps other jobs out |
+//! | `saving` | writing a checkpoint while training goes on |
+//! | `schedule`, `freezing` | the learning rate and the frozen layers of a resumed run |
+
+mod config;
+mod folder;
+mod freezing;
+mod saving;
+mod schedule;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use burn::module::Module;
+use serde::{Deserialize, Serialize};
+
+pub use config::RunConfig;
+
+use self::folder::RunState;
+use self::freezing::Freezing;
+use self::saving::Saver;
+use self::schedule::Schedule;
+use crate::comm::group::MAIN;
+use crate::engine::batch::{Gather, Scatter};
+use crate::engine::{Loss, closure_id};
+use crate::error::Error;
+use crate::train::loader::Stretch;
+use crate::train::{Evaluation, Loader, Trainer, Update, Whole};
+
+/// A training run that goes on exactly where it was, after a kill or a stop, and on any number of processes.
+///
+/// It owns all that a resume needs: a [`Trainer`] with whole or sharded weights, a [`Loader`] of batches `B`, and the
+/// learning rate's schedule. The loop stays yours. [`RunConfig`] makes one.
+///
+/// ```
+/// use burn::data::{dataloader::batcher::Batcher, dataset::InMemDataset};
+/// use burn::{nn::{Linear, LinearConfig}, optim::AdamWConfig, prelude::*};
+/// use burn_data_parallel::prelude::*;
+///
+/// struct Stack;
+///
+/// impl Batcher<f32, Tensor<2>> for Stack {
+///     fn batch(&self, rows: Vec<f32>, device: &Device) -> Tensor<2> {
+///         Tensor::<1>::from_data(&rows[..], device).unsqueeze_dim(1)
+///     }
+/// }
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// let device = Device::flex().autodiff();
+/// let model = DataParallel::new(LinearConfig::new(1, 1).init(&device), vec![Device::flex(); 2])?;
+/// let trainer = TrainerConfig::new().init(model, AdamWConfig::new().init())?;
+/// let loader = LoaderConfig::new(4).init(InMemDataset::new(vec![0.5; 10]), Stack, &device)?;
+///
+/// let mut run = RunConfig::new(&folder).with_epochs(2).init(trainer, loader, 1e-3)?;
+/// let mut rows = 0;
+/// while let Some(update) = run.step(|net: &Linear, x| Loss::mean(net.forward(x).square().mean()))? {
+///     rows += update.rows;
+/// }
+/// assert_eq!(rows, 20);
+/// # Ok::<(), burn_data_parallel::Error>(())
+/// ```
+///
+/// In a group, every method that returns a `Result` is collective. To drop a run waits for the checkpoint that is being written.
+pub struct Run<M, B, W = Whole> {
+    /// This field is dropped first, so that its thread never has the last handle of the group.
+    saver: Saver,
+    config: RunConfig,
+    trainer: Trainer<M, W>,
+    loader: Loader<B>,
+    schedule: Schedule,
+    freezing: Freezing,
+    /// The updates that have been made, skipped or passed over.
+    updates: u64,
+    /// The place in the data of the next update.
+    next: Stretch,
+    /// This process's batches from that update on. The first waits in `read` until its update has been made.
+    batches: Box<dyn Iterator<Item = Result<Vec<B>, Error>> + Send>,
+    read: Option<Result<Vec<B>, Error>>,
+    /// The loss of `best.bpk`.
+    best: Option<f64>,
+    stop: Arc<AtomicBool>,
+}
+
+/// Why one process has asked the others to wait with the next update.
+#[derive(Serialize, Deserialize)]
+struct Pause {
+    stops: bool,
+    is_save_owed: bool,
+    /// The error of its loader.
+    unreadable: Option<String>,
+}
+
+impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
+    /// Makes the next update, and saves if that is due. `f` is as for [`Trainer::step_over`]. It gives `None` at the end
+    /// of the run or after a [stop](Self::stop_flag), and a checkpoint of the last update is on disk then.
+    ///
+    /// # Errors
+    ///
+    /// Those of `step_over`, after which the next call tries the same rows again. Also if the update's rows could not be
+    /// read: the run passes over that update, so the next call goes on with the one after it. And if a checkpoint could
+    /// not be written, in which case the next call trains on.
+    #[track_caller]
+    pub fn step<O: Gather>(
+        &mut self,
+        f: impl Fn(&M, B) -> Loss<O> + Sync,
+    ) -> Result<Option<Update<Vec<O>>>, Error>
+    where
+        B: Scatter + Clone,
+    {
+        let closure = closure_id(&f);
+        while !self.has_ended() {
+            self.saver.release();
+            let pauses = self.stop.load(Relaxed) || self.saver.is_owed || self.saver.has_failed();
+            let read = self
+                .read
+                .get_or_insert_with(|| self.batches.next().expect("epochs never end"));
+            // Giving no batches asks for a pause. That travels with the step's first message, and so costs no exchange.
+            let batches = read.as_deref().ok().filter(|_| !pauses);
+            let (attempts, rate) = (
+                self.trainer.attempts(),
+                self.schedule.rate(self.trainer.steps()),
+            );
+            let update = self.trainer.update(rate, batches, closure, &f);
+            if self.trainer.attempts() > attempts {
+                self.advance()?;
+            }
+            if let Some(update) = update? {
+                return Ok(Some(update));
+            }
+            if self.settle_pause()? {
+                break;
+            }
+        }
+        self.finish().map(|()| None)
+    }
+
+    /// The loss on one epoch of `loader`, a batch at a time, as [`Trainer::evaluate`] gives it. It is always the first
+    /// epoch, so a seeded batcher makes the same rows each time.
+    ///
+    /// # Errors
+    ///
+    /// Those of `Trainer::evaluate`, and if a row cannot be read.
+    #[track_caller]
+    pub fn evaluate<I: Scatter + Send + 'static, O: Gather>(
+        &self,
+        loader: &Loader<I>,
+        f: impl Fn(&M, I) -> Loss<O> + Sync,
+    ) -> Result<Evaluation<O>, Error> {
+        let mut failure = Ok(());
+        let updates = loader.updates(..loader.updates_per_epoch());
+        let readable = updates.map_while(|own| own.map_err(|error| failure = Err(error)).ok());
+        let found = self.trainer.evaluate(readable.flatten(), f);
+        failure.and(found)
+    }
+
+    /// Writes the run to `best.bpk` in its folder if `loss` is lower than that of any earlier call, in this job or
+    /// another, and says whether it was. In a group the main process's `loss` counts. NaN is never the best.
+    ///
+    /// # Errors
+    ///
+    /// As [`Trainer::save`].
+    pub fn keep_if_best(&mut self, loss: f64) -> Result<bool, Error> {
+        let model = &self.trainer.state.model;
+        let loss = model.collectively(|call| Ok(call.all_gather("`keep_if_best`", loss)?[MAIN]))?;
+        let is_best = loss < self.best.unwrap_or(f64::INFINITY);
+        if is_best {
+            self.saver
+                .save_best(&self.trainer, &self.state(Some(loss)))?;
+            self.best = Some(loss);
+        }
+        Ok(is_best)
+    }
+
+    /// A flag that stops the run, as from a handler of SIGTERM. Once it is set in any process, all save after the same
+    /// update, and [`step`](Self::step) gives `None`.
+    pub fn stop_flag(&self) -> Arc<AtomicBool> {
+        self.stop.clone()
+    }
+
+    /// The trainer, for its model, its average and its counts.
+    pub fn trainer(&self) -> &Trainer<M, W> {
+        &self.trainer
+    }
+
+    /// The trainer, for a change between two updates. Layers that you freeze or unfreeze stay so after a resume.
+    pub fn trainer_mut(&mut self) -> &mut Trainer<M, W> {
+        self.saver.outdate();
+        &mut self.trainer
+    }
+
+    /// Ends the run, once the checkpoint that is being written is on disk.
+    pub fn into_trainer(self) -> Trainer<M, W> {
+        self.trainer
+    }
+
+    fn has_ended(&self) -> bool {
+        self.config.updates.is_some_and(|last| self.updates >= last)
+            || self
+                .config
+                .epochs
+                .is_some_and(|last| self.next.epoch >= last)
+    }
+
+    /// Goes on to the next update.
+    fn advance(&mut self) -> Result<(), Error> {
+        self.updates += 1;
+        (self.next, self.read) = (self.loader.order.after(&self.next), None);
+        self.saver.is_current = false;
+        if self.updates.is_multiple_of(self.config.save_every) {
+            self.saver.begin(&self.trainer, &self.state(None));
+        }
+        self.seed_loop()
+    }
+
+    /// Seeds the devices for what the user's loop draws before the next update, if the trainer has a seed.
+    fn seed_loop(&self) -> Result<(), Error> {
+        let state = &self.trainer.state;
+        // The updates themselves count their moments from 0, so these count down from the top.
+        state.seed_devices(
+            &state.model.placement()?.topology.ranks,
+            u64::MAX - self.updates,
+        );
+        Ok(())
+    }
+
+    /// Acts on the reasons that the processes have given for a pause, and says whether the run stops.
+    fn settle_pause(&mut self) -> Result<bool, Error> {
+        let unreadable = self.read.as_ref().and_then(|read| read.as_ref().err());
+        let own = Pause {
+            stops: self.stop.load(Relaxed),
+            is_save_owed: self.saver.is_owed,
+            unreadable: unreadable.map(Error::to_string),
+        };
+        let all = self.report_saves(own)?;
+        if all.iter().any(|pause| pause.stops) {
+            return Ok(true);
+        }
+        if all.iter().any(|pause| pause.is_save_owed) {
+            self.saver.begin(&self.trainer, &self.state(None));
+            return Ok(false);
+        }
+        let failed = |(rank, pause): (usize, Pause)| Some((rank, pause.unreadable?));
+        let Some((rank, message)) = all.into_iter().enumerate().find_map(failed) else {
+            return Ok(false);
+        };
+        let own = self.read.take().and_then(Result::err);
+        self.advance()?;
+        Err(own
+            .filter(|_| self.loader.group.is_alone())
+            .unwrap_or(Error::Group {
+                rank: Some(rank),
+                kind: None,
+                message,
+            }))
+    }
+
+    /// Saves unless the latest checkpoint is up to date, and waits until that is on disk.
+    fn finish(&mut self) -> Result<(), Error> {
+        self.saver.wait();
+        if self.report_saves(self.saver.is_current)?.contains(&false) {
+            self.saver.begin(&self.trainer, &self.state(None));
+            self.saver.wait();
+            self.report_saves(())?;
+        }
+        Ok(())
+    }
+
+    /// Gives the `own` value of each process, or else fails in all if a save has failed.
+    fn report_saves<T: Serialize + for<'a> Deserialize<'a>>(
+        &mut self,
+        own: T,
+    ) -> Result<Vec<T>, Error> {
+        let saved = self.saver.check();
+        let model = &self.trainer.state.model;
+        model.collectively(|call| saved.and_then(|()| call.all_gather("a pause of its run", own)))
+    }
+
+    fn state(&self, loss: Option<f64>) -> RunState {
+        RunState {
+            updates: self.updates,
+            epoch: self.next.epoch,
+            place: self.next.places.start,
+            data: self.loader.order.describe(),
+            freezing: self.freezing.changes::<M>(self.trainer.state.model()),
+            loss,
+        }
+    }
+}
+
+impl<M: fmt::Debug, B, W> fmt::Debug for Run<M, B, W> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Run")
+            .field("config", &self.config)
+            .field("trainer", &self.trainer)
+            .field("updates", &self.updates)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,52 @@
+//! Telling weights from others by a sample of each, whether they are whole or sharded.
+
+use std::collections::{BTreeMap, HashSet};
+
+use burn::module::Module;
+
+use super::TrainState;
+use crate::comm::group::Call;
+use crate::error::Error;
+use crate::params::{places, visited_tensors};
+use crate::util::tensor::{AnyTensor, cast};
+
+/// The sample is so many elements from the start, which are in one part however a weight is cut.
+const SAMPLE: usize = 256;
+
+impl<M: Module> TrainState<M> {
+    /// The checksum of a sample of each float tensor at `paths`. All processes call this.
+    pub(crate) fn checksums(
+        &self,
+        paths: &HashSet<String>,
+        call: &Call,
+    ) -> Result<BTreeMap<String, u32>, Error> {
+        let (model, placement) = (self.model(), self.model.placement()?);
+        let (mut sampled, mut samples) = (Vec::new(), Vec::new());
+        let all = places::<M>(model)
+            .into_iter()
+            .zip(visited_tensors::<M>(model));
+        for (entry, (place, found)) in all.take(placement.layout.entries.len()).enumerate() {
+            let start = match self.sharded.as_ref().filter(|it| it.partition().has(entry)) {
+                Some(sharded) => (sharded.shares(entry))
+                    .find(|share| share.part.range.start == 0)
+                    .map(|share| AnyTensor::from(share.value)),
+                None => Some(found.tensor.without_autodiff()),
+            };
+            if let Some(start) = start.filter(|_| paths.contains(&place.path)) {
+                let sample = start.clone().slice(0..start.len().min(SAMPLE)).into_flat();
+                samples.push((
+                    cast(sample, burn::tensor::DType::F32),
+                    placement.topology.home(),
+                ));
+                sampled.push(place.path);
+            }
+        }
+        let samples = model.mesh().transport.read_all(samples)?;
+        let checksums = samples
+            .iter()
+            .map(|sample| crc32fast::hash(sample.as_bytes()));
+        let own = Vec::from_iter(sampled.into_iter().zip(checksums));
+        let all = call.all_gather("a sample of its weights", own)?;
+        Ok(all.into_iter().flatten().collect())
+    }
+}
