@@ -113,7 +113,7 @@ impl Accumulator<'_> {
         } = self.pipeline;
         let (_, state) = engine
             .mesh
-            .compute(Stage::Reduce, &placement.topology.ranks, || {
+            .compute(Stage::Reduce, &placement.topology.devices, || {
                 let on = (&**placement, &*engine.mesh.transport);
                 let state =
                     Packed::of_group(&agreement.call, (&NewState::default(), 0), module, on)?;

@@ -160,7 +160,7 @@ impl<'a> Accumulator<'a> {
         let on_replica = |replica: &Replica<'_>, (job, mut own): (J, Contribution)| {
             let result = work(replica, job, &mut own)?;
             // A peer would wait for ever for sums whose computation has failed. Those of a CUDA card are checked as they leave.
-            if placement.topology.ranks.len() > 1 && replica.member.endpoint.kind != Kind::Cuda {
+            if placement.topology.devices.len() > 1 && replica.member.endpoint.kind != Kind::Cuda {
                 own.sums = mesh
                     .transport
                     .compute(&replica.member.endpoint, || Ok(own.sums))?;
@@ -296,11 +296,11 @@ impl<'a> Accumulator<'a> {
             ..
         } = self.pipeline;
         let (topology, entries) = (&placement.topology, &placement.layout.entries);
-        let is_on_one_rank = topology.ranks.len() == 1 && agreement.call.is_alone();
-        engine.mesh.stage(Stage::Reduce, &topology.ranks, || {
+        let is_on_one_rank = topology.devices.len() == 1 && agreement.call.is_alone();
+        engine.mesh.stage(Stage::Reduce, &topology.devices, || {
             // What overlap has left there is freed before new sums are made.
             self.destination.reset();
-            let by_rank = |(replica, sums): (usize, _)| (topology.rank_of[replica], sums);
+            let by_rank = |(replica, sums): (usize, _)| (topology.device_of[replica], sums);
             let mut all = RankedSums::from_iter(self.sums.into_iter().map(by_rank));
             all.extend(self.at_home.map(|sums| (HOME, sums)));
             for (_, sums) in &mut all {

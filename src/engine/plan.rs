@@ -107,7 +107,7 @@ impl Planner {
             is_training,
             min_rows,
             follows_shares: spread == Spread::Split && batch.kept().is_none(),
-            rows: vec![0; topology.rank_of.len()],
+            rows: vec![0; topology.device_of.len()],
             pieces: Vec::new(),
         };
         for (replica, rows) in shards {

@@ -101,7 +101,7 @@ impl Packed {
         };
         let mut blend = Blend::default();
         for ((forms, rows), data) in
-            call.all_gather_parcels("its running state", ((forms, rows), data))?
+            call.all_gather_payloads("its running state", ((forms, rows), data))?
         {
             blend.add(on_cpu(forms, data), rows)?;
         }

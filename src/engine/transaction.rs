@@ -4,7 +4,7 @@
 //! model must then be as it was. So everything is prepared on the side, in this order, and only the
 //! last step, which cannot fail, touches the model:
 //!
-//! 1. `begin` books replicas, splits the input, and brings their ranks' copies of the module up to date.
+//! 1. `begin` books replicas, splits the input, and brings their devices' copies of the module up to date.
 //! 2. `apply` runs the user's closure on every replica.
 //! 3. `gather` combines their running state and their outputs. Gradients go to the pipeline.
 //! 4. `commit` writes the running state to the model.
@@ -81,7 +81,7 @@ pub(crate) struct Transaction<'a> {
     plan: ShardPlan,
     booking: Booking<'a>,
     /// The devices that it has work for.
-    ranks: Vec<Endpoint>,
+    devices: Vec<Endpoint>,
     setup: Setup,
     coupled: Option<Coupled>,
     /// Whether the batch has a shared module, in which a tracked tensor could hide.
@@ -142,17 +142,17 @@ impl<'a> Transaction<'a> {
         // Inference leaves the other devices alone. Training involves them all.
         let used = match layout.is_tracked() {
             true => topology.all(),
-            false => topology.ranks_of(&booking.replicas),
+            false => topology.devices_of(&booking.replicas),
         };
-        let ranks = topology.endpoints(&used);
-        let shards = mesh.stage(Stage::Scatter, &ranks, || {
+        let devices = topology.endpoints(&used);
+        let shards = mesh.stage(Stage::Scatter, &devices, || {
             let mut split = Split::new(&plan.pieces, is_joined, transport);
             (split.stores, split.converts_ints) = (Some(shared), placement.converts_ints);
             (split.float, split.strips) = (setup.compute_dtype, stripped.is_some());
             split.checkpoints = layout.checkpointing;
             split.run(input)
         })?;
-        let templates = mesh.stage(Stage::Replicate, &ranks, || {
+        let templates = mesh.stage(Stage::Replicate, &devices, || {
             match is_joined && layout.is_tracked() {
                 true => placement.link(module, &cache.store, transport, shards[0].graph.clone()),
                 false => cache.templates(module, &placement, &used, mesh),
@@ -164,7 +164,7 @@ impl<'a> Transaction<'a> {
         for shard in shards {
             let replica = shard.replica.as_ref().expect("the plan names it").index;
             let job = jobs.entry(replica).or_insert_with(|| Job {
-                template: templates.modules[&topology.rank_of[replica]].clone(),
+                template: templates.modules[&topology.device_of[replica]].clone(),
                 pieces: Vec::new(),
             });
             job.pieces.push(shard);
@@ -178,7 +178,7 @@ impl<'a> Transaction<'a> {
             compute: vec![Duration::ZERO; plan.rows.len()],
             plan,
             booking,
-            ranks,
+            devices,
             new_state: NewState::default(),
             since,
             setup,
@@ -245,9 +245,9 @@ impl<'a> Transaction<'a> {
         rendezvous.peers = self.peers.clone();
         let topology = &self.placement.topology;
         let at_work =
-            BTreeSet::from_iter(jobs.iter().map(|(replica, _)| topology.rank_of[*replica]));
-        if at_work.len() == topology.ranks.len() && jobs.len() == at_work.len() {
-            rendezvous.devices = topology.ranks.clone();
+            BTreeSet::from_iter(jobs.iter().map(|(replica, _)| topology.device_of[*replica]));
+        if at_work.len() == topology.devices.len() && jobs.len() == at_work.len() {
+            rendezvous.devices = topology.devices.clone();
         }
         let rendezvous = Arc::new(rendezvous);
         let numbered = jobs.into_iter().enumerate();
@@ -261,7 +261,7 @@ impl<'a> Transaction<'a> {
                 index: replica,
                 member: &member,
                 placement: &self.placement,
-                statistics: &self.statistics[self.placement.topology.rank_of[replica]],
+                statistics: &self.statistics[self.placement.topology.device_of[replica]],
                 is_training: self.plan.is_training,
                 checks_single_rows: self.engine.coupling.doubts_single_rows(self.setup.closure),
             };
@@ -402,11 +402,11 @@ impl<'a> Transaction<'a> {
         stage: Stage,
         work: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.engine.mesh.compute(stage, &self.ranks, work)
+        self.engine.mesh.compute(stage, &self.devices, work)
     }
 
     fn stage<T>(&self, stage: Stage, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-        (self.engine.mesh).stage(stage, &self.ranks, work)
+        (self.engine.mesh).stage(stage, &self.devices, work)
     }
 
     /// Combines the running state that the replicas of `module` have left, and joins their outputs at home.

@@ -50,7 +50,7 @@ impl<M: Module> DataParallel<M> {
                 }
             }
             let outcome = work(home).and_then(|result| transport.publish([home]).map(|()| result));
-            outcome.inspect_err(|_| transport.drain(&placement.topology.ranks))
+            outcome.inspect_err(|_| transport.drain(&placement.topology.devices))
         })
     }
 }

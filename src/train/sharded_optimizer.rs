@@ -162,7 +162,7 @@ fn update<M: Module>(
     })?;
     state.check_rates(lr)?;
     let update = ShardedUpdate::new(state, mesh, placement, call, false)?;
-    let (values, grads) = mesh.stage(Stage::Update, &topology.ranks, || {
+    let (values, grads) = mesh.stage(Stage::Update, &topology.devices, || {
         for grad in grads.iter_mut().flatten() {
             *grad = mesh
                 .transport

@@ -13,15 +13,15 @@ use crate::error::Error;
 use crate::params::{Entry, Role, cast_values, overwrite};
 
 impl<M: Module> DataParallel<M> {
-    /// As `valid`, with the weights in a trainer's compute type. `cache` has what the ranks hold of those.
+    /// As `valid`, with the weights in a trainer's compute type. `cache` has what the devices hold of those.
     pub(crate) fn valid_in(
         &self,
         dtype: Option<DType>,
         cache: &WeightCache<M>,
     ) -> Result<Self, Error> {
         let placement = self.placement()?;
-        let ranks = &placement.topology.ranks;
-        self.mesh().stage(Stage::Replicate, ranks, || {
+        let devices = &placement.topology.devices;
+        self.mesh().stage(Stage::Replicate, devices, || {
             let mut valid = self.valid();
             if let Some(dtype) = dtype {
                 let is_weight = |entry: &Entry| entry.role != Role::Statistic;

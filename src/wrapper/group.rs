@@ -133,7 +133,7 @@ impl<M: Module> DataParallel<M> {
     /// Gives each device a random stream that follows from its seed, and that no other process has.
     fn reseed(&self, rank: usize) -> Result<(), Error> {
         let placement = self.placement()?;
-        for endpoint in &placement.topology.ranks {
+        for endpoint in &placement.topology.devices {
             let drawn =
                 Tensor::<1>::random([4], Default::default(), (&endpoint.device, DType::F32));
             let drawn =

@@ -213,7 +213,7 @@ impl<M: Module> DataParallel<M> {
             let placement = self.placement()?;
             let topology = &placement.topology;
             let devices = self.replica_devices();
-            let replicas = mesh.stage(Stage::Replicate, &topology.ranks, || {
+            let replicas = mesh.stage(Stage::Replicate, &topology.devices, || {
                 let all = topology.all();
                 let templates = self.cache.templates(&self.module, &placement, &all, mesh)?;
                 Ok(placement.instances(&templates, Leaves::Own))
@@ -230,7 +230,7 @@ impl<M: Module> DataParallel<M> {
                 Ok(result)
             };
             let results = mesh.run(None, replicas.into_iter().enumerate().collect(), look);
-            results.map_err(|error| mesh.transport.diagnose(error, &topology.ranks))
+            results.map_err(|error| mesh.transport.diagnose(error, &topology.devices))
         })
     }
 }

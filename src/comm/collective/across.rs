@@ -14,7 +14,7 @@ use super::local::Local;
 use super::partial::{Addends, Partial, RankedSums};
 use super::partition::Part;
 use super::reduce_scatter::Summand;
-use crate::comm::group::{Call, Parcel, concatenate};
+use crate::comm::group::{Call, Payload, concatenate};
 use crate::device::report::Content;
 use crate::device::transport::Transport;
 use crate::device::{Endpoint, HOME};
@@ -178,7 +178,7 @@ impl Across<'_> {
             let mut data = data.into_iter();
             for label in labels {
                 let part = &label.part;
-                let owner = self.endpoint(self.local.rank_of(part));
+                let owner = self.endpoint(self.local.device_of(part));
                 let tensor = match data.next() {
                     Some(data) => self.upload(data, owner, Content::Gradients),
                     None => {
@@ -211,9 +211,9 @@ impl Across<'_> {
         &self,
         shares: Vec<Share<Flat>>,
         content: Content,
-    ) -> Result<Parcel<Vec<Part>>, Error> {
+    ) -> Result<Payload<Vec<Part>>, Error> {
         let locate = |Share { part, value }| {
-            let owner = self.endpoint(self.local.rank_of(&part));
+            let owner = self.endpoint(self.local.device_of(&part));
             (part, (value, owner))
         };
         let (parts, values) = shares.into_iter().map(locate).unzip();
@@ -259,14 +259,14 @@ impl Across<'_> {
     }
 
     fn endpoint(&self, rank: usize) -> &Endpoint {
-        &self.local.collective.ranks[rank]
+        &self.local.collective.devices[rank]
     }
 }
 
 /// Sends this process's parts to all others. The handle gives the parts of each entry, in the order of the elements.
 pub(super) fn all_gather_parts(
     call: &Call,
-    own: Parcel<Vec<Part>>,
+    own: Payload<Vec<Part>>,
 ) -> Handle<'_, BTreeMap<usize, Vec<TensorData>>> {
     let own = call.send_to_all(PARTS, own);
     Box::new(|| {

@@ -23,8 +23,8 @@ impl Collective<'_> {
         let bytes: usize = tensors.iter().map(|owned| owned.tensor.bytes()).sum();
         let is_worth_it = bytes >= SMALLEST_COPY.min(transport.chunk_bytes)
             && tensors.iter().all(|owned| owned.item().is_packable)
-            && transport.are_all(self.ranks);
-        let clique = is_worth_it.then(|| nccl::connect(alone, self.ranks, transport));
+            && transport.are_all(self.devices);
+        let clique = is_worth_it.then(|| nccl::connect(alone, self.devices, transport));
         let Some(clique) = clique.transpose()?.flatten() else {
             return Ok(None);
         };
@@ -33,7 +33,7 @@ impl Collective<'_> {
             let (tensor, owner) = (&owned.tensor, owned.owner);
             let original = tensor.clone().without_autodiff().into_flat();
             let mut copies = Vec::new();
-            for (rank, card) in self.ranks.iter().enumerate() {
+            for (rank, card) in self.devices.iter().enumerate() {
                 // In place, NCCL leaves the root's tensor alone.
                 let copy = match rank == owner {
                     true => original.clone(),

@@ -26,7 +26,7 @@ pub(super) struct Cards<'a> {
     local: Local<'a>,
     clique: Arc<Clique>,
     /// The rank in the clique of each owner, by process.
-    ranks: Vec<Vec<usize>>,
+    devices: Vec<Vec<usize>>,
 }
 
 /// Some elements of an entry that travel in one call.
@@ -74,7 +74,7 @@ impl Communicator for Cards<'_> {
             };
             let wholes = Vec::from_iter((0..cards.len()).map(whole));
             let room = |part: &Part| {
-                let card = self.local.rank_of(part);
+                let card = self.local.device_of(part);
                 Share::new(part, Flat::empty([part.range.len()], on(card)))
             };
             let own = Vec::from_iter(self.local.own_parts(entry).iter().map(room));
@@ -127,15 +127,15 @@ impl Communicator for Cards<'_> {
 }
 
 impl<'a> Cards<'a> {
-    /// `clique` is among the ranks of `local` and those of the other processes of `call`.
+    /// `clique` is among the devices of `local` and those of the other processes of `call`.
     pub(super) fn new(
         local: Local<'a>,
         call: &'a Call,
         clique: Arc<Clique>,
     ) -> Result<Self, Error> {
-        let own = Vec::from_iter(local.owner_ranks.iter().map(|rank| clique.first + rank));
+        let own = Vec::from_iter(local.owner_devices.iter().map(|rank| clique.first + rank));
         Ok(Self {
-            ranks: call.all_gather("the cards of its owners", own)?,
+            devices: call.all_gather("the cards of its owners", own)?,
             call,
             transport: local.collective.transport,
             local,
@@ -244,15 +244,15 @@ impl<'a> Cards<'a> {
     /// How an entry with these `parts` travels. If every rank has as many elements as the first, and only the last has
     /// more, that takes two calls. Otherwise it takes one per part.
     fn stretches(&self, parts: &[Part]) -> Vec<Stretch> {
-        let rank_of = |part: &Part| self.ranks[part.process][part.owner];
+        let device_of = |part: &Part| self.devices[part.process][part.owner];
         let rest = |part: &Part, start| Stretch {
-            root: Some(rank_of(part)),
+            root: Some(device_of(part)),
             start,
             len: part.range.end - start,
         };
         let (len, size) = (parts[0].range.len(), self.clique.size);
         let is_in_place = |(rank, part): (usize, &Part)| {
-            rank_of(part) == rank && part.range.start == rank * len && part.range.len() >= len
+            device_of(part) == rank && part.range.start == rank * len && part.range.len() >= len
         };
         if parts.len() == size && parts.iter().enumerate().all(is_in_place) {
             let even = Stretch {

@@ -82,7 +82,8 @@ impl<'a> Local<'a> {
     ) -> Result<Box<dyn Communicator + 'a>, Error> {
         let transport = self.collective.transport;
         #[cfg(feature = "cuda")]
-        if let Some(clique) = crate::comm::nccl::connect(call, self.collective.ranks, transport)? {
+        if let Some(clique) = crate::comm::nccl::connect(call, self.collective.devices, transport)?
+        {
             return Ok(Box::new(super::cards::Cards::new(self, call, clique)?));
         }
         Ok(match call.is_alone() {
@@ -114,7 +115,7 @@ impl Updated {
 /// The result of an all-gather.
 #[derive(Default)]
 pub(crate) struct NewWeights {
-    /// The weights in the compute type. If they are at home alone, the next call takes them to the other ranks.
+    /// The weights in the compute type. If they are at home alone, the next call takes them to the other devices.
     pub(crate) computed: Vec<Updated>,
     /// If there is a compute type, the weights in their own types too, at home.
     pub(crate) masters: Vec<Updated>,
@@ -126,7 +127,7 @@ pub(crate) struct NewWeights {
 }
 
 impl NewWeights {
-    /// Casts `masters`, which have travelled in their own types, on the ranks where they are.
+    /// Casts `masters`, which have travelled in their own types, on the devices where they are.
     pub(super) fn from_masters(
         mut masters: Vec<Updated>,
         entries: &[Entry],

@@ -41,14 +41,14 @@ impl Owned {
 }
 
 impl Collective<'_> {
-    /// Takes each tensor from its owner to all ranks, and gives each one's copies by rank. They may
+    /// Takes each tensor from its owner to all devices, and gives each one's copies by rank. They may
     /// have been flattened. If the home owns them all, this is a broadcast.
     pub(crate) fn all_gather(
         &self,
         tensors: Vec<Owned>,
         content: Content,
     ) -> Result<Vec<Vec<AnyTensor>>, Error> {
-        if self.ranks.len() == 1 {
+        if self.devices.len() == 1 {
             return Ok(tensors
                 .into_iter()
                 .map(|owned| vec![owned.tensor])
@@ -65,11 +65,11 @@ impl Collective<'_> {
             route = Route::Star;
         }
         let chunks = plan_chunks(&items, sizes);
-        let schedule = Schedule::all_gather(&owners(&chunks), self.ranks.len(), route);
-        let mut copies = Copier::new(&tensors, &items, &chunks, self.ranks.len());
+        let schedule = Schedule::all_gather(&owners(&chunks), self.devices.len(), route);
+        let mut copies = Copier::new(&tensors, &items, &chunks, self.devices.len());
         self.run(&schedule, content, &mut copies)?;
         let all_ranks = |item| {
-            (0..self.ranks.len())
+            (0..self.devices.len())
                 .map(|rank| copies.take(item, rank))
                 .collect()
         };
@@ -123,8 +123,8 @@ impl Collective<'_> {
         }
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
         let chunks = plan_chunks(&items, self.sizes(usize::MAX));
-        let mut copies = Copier::new(&tensors, &items, &chunks, self.ranks.len());
-        let schedule = schedule(&owners(&chunks), self.ranks.len());
+        let mut copies = Copier::new(&tensors, &items, &chunks, self.devices.len());
+        let schedule = schedule(&owners(&chunks), self.devices.len());
         self.run(&schedule, content, &mut copies)?;
         for (index, at) in places.into_iter().enumerate() {
             all[at] = copies.take(index, ends(items[index].owner)[1]);
@@ -147,13 +147,13 @@ struct Copier<'a> {
 }
 
 impl<'a> Copier<'a> {
-    fn new(originals: &'a [Owned], items: &'a [Item], chunks: &'a [Chunk], ranks: usize) -> Self {
+    fn new(originals: &'a [Owned], items: &'a [Item], chunks: &'a [Chunk], devices: usize) -> Self {
         Self {
             originals,
             items,
             chunks,
             in_transit: HashMap::new(),
-            arrived: (0..ranks).map(|_| Unpacker::new(items)).collect(),
+            arrived: (0..devices).map(|_| Unpacker::new(items)).collect(),
         }
     }
 

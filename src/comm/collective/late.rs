@@ -12,7 +12,7 @@ use burn::tensor::TensorData;
 
 use super::across::all_gather_parts;
 use super::partition::Part;
-use crate::comm::group::{Call, Parcel};
+use crate::comm::group::{Call, Payload};
 use crate::compat::Late;
 use crate::device::Endpoint;
 use crate::device::transport::Driver;
@@ -28,7 +28,7 @@ pub(crate) struct LateGather {
     /// The entries that will arrive.
     pub(super) entries: Vec<usize>,
     /// This process's shares, in the order in which they go. Every process has as many buckets.
-    pub(super) buckets: Vec<Parcel<Vec<Part>>>,
+    pub(super) buckets: Vec<Payload<Vec<Part>>>,
 }
 
 impl LateGather {

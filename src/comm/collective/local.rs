@@ -1,4 +1,4 @@
-//! The communicator among the ranks of one process.
+//! The communicator among the devices of one process.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub(crate) struct Local<'a> {
     /// This process's place in the partition.
     pub(crate) process: usize,
     /// The rank of each of this process's owners.
-    pub(crate) owner_ranks: Vec<usize>,
+    pub(crate) owner_devices: Vec<usize>,
 }
 
 impl Communicator for Local<'_> {
@@ -39,7 +39,7 @@ impl Communicator for Local<'_> {
             entry: part.entry,
             range: part.range.clone(),
             dtype: dtype.unwrap_or(self.entries[part.entry].dtype),
-            owner: self.rank_of(part),
+            owner: self.device_of(part),
         }));
         let terms = self.collective.reduce_scatter(bucket, &summands)?;
         Ok(Box::new(|| Ok(Share::zip(parts, terms))))
@@ -54,7 +54,7 @@ impl Communicator for Local<'_> {
         let all_gather = |dtype| {
             let owned = shares.iter().map(|Share { part, value }| {
                 let value = cast(value.clone(), entries[part.entry].type_under(dtype));
-                Owned::new(value, self.rank_of(part))
+                Owned::new(value, self.device_of(part))
             });
             let copies = self
                 .collective
@@ -77,7 +77,7 @@ impl Communicator for Local<'_> {
         content: Content,
     ) -> Result<Handle<'_, Vec<Updated>>, Error> {
         let owned =
-            |share: &Share<Flat>| Owned::new(share.value.clone(), self.rank_of(&share.part));
+            |share: &Share<Flat>| Owned::new(share.value.clone(), self.device_of(&share.part));
         let at_home = self
             .collective
             .gather(shares.iter().map(owned).collect(), content)?;
@@ -91,7 +91,7 @@ impl Communicator for Local<'_> {
             let Some(whole) = value else { continue };
             for part in self.own_parts(entry) {
                 let value = AnyTensor::from(whole.clone()).slice(part.range.clone());
-                owned.push(Owned::new(value, self.rank_of(part)));
+                owned.push(Owned::new(value, self.device_of(part)));
                 parts.push(part);
             }
         }
@@ -109,12 +109,12 @@ impl Local<'_> {
     }
 
     /// The rank of the owner of `part`, which is one of this process's.
-    pub(super) fn rank_of(&self, part: &Part) -> usize {
-        self.owner_ranks[part.owner]
+    pub(super) fn device_of(&self, part: &Part) -> usize {
+        self.owner_devices[part.owner]
     }
 }
 
-/// Makes whole entries from the `copies` that some ranks have of each of `shares`.
+/// Makes whole entries from the `copies` that some devices have of each of `shares`.
 fn join(shares: &[Share<Flat>], copies: Vec<Vec<AnyTensor>>) -> Vec<Updated> {
     let mut copies = copies.into_iter();
     let join = |shares: &[Share<Flat>]| {

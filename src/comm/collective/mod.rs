@@ -1,4 +1,4 @@
-//! Moving and adding up tensors among all ranks at once.
+//! Moving and adding up tensors among all devices at once.
 //!
 //! Sending a model to each of N devices in turn takes N times as long as sending it to one. A
 //! *collective* cuts it into chunks and keeps every link busy, so that its time hardly grows with N.
@@ -17,7 +17,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `partition`, `communicator` | that table, and that trait |
-//! | `local` | the communicator among the ranks of one process |
+//! | `local` | the communicator among the devices of one process |
 //! | `cards` | the one among CUDA cards, in one process or in many, on NCCL |
 //! | `across`, `late` | the one among the processes of a group, and its all-gather that runs on into the next call |
 
@@ -54,14 +54,14 @@ use crate::device::transport::{Transfer, Transport};
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
-/// The ranks that take part in a collective, the home first, and how they are reached.
+/// The devices that take part in a collective, the home first, and how they are reached.
 #[derive(Clone, Copy)]
 pub(crate) struct Collective<'a> {
-    pub(crate) ranks: &'a [Endpoint],
+    pub(crate) devices: &'a [Endpoint],
     pub(crate) transport: &'a Transport,
 }
 
-/// What the ranks hold of each chunk while a schedule runs.
+/// What the devices hold of each chunk while a schedule runs.
 trait Buffers {
     /// What rank `from` sends of `chunk`, if it has anything. A sum is sent only once.
     fn send(&mut self, chunk: usize, from: usize, is_last: bool) -> Option<AnyTensor>;
@@ -96,8 +96,8 @@ impl Collective<'_> {
                     made.extend_from_slice(moves);
                     sent.push(Transfer {
                         tensor,
-                        source: &self.ranks[from],
-                        targets: moves.iter().map(|step| &self.ranks[step.to]).collect(),
+                        source: &self.devices[from],
+                        targets: moves.iter().map(|step| &self.devices[step.to]).collect(),
                     });
                 }
             }

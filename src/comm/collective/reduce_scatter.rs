@@ -21,7 +21,7 @@ use crate::error::Error;
 use crate::params::Values;
 use crate::util::tensor::{AnyTensor, Flat, wide};
 
-/// Some elements of one entry, which the ranks add up.
+/// Some elements of one entry, which the devices add up.
 pub(super) struct Summand {
     pub(super) entry: usize,
     pub(super) range: Range<usize>,
@@ -39,7 +39,7 @@ impl Collective<'_> {
         summands: &[Summand],
     ) -> Result<Vec<Addends>, Error> {
         let mut involved = BTreeSet::from_iter(summands.iter().map(|summand| summand.owner));
-        let mut by_rank = vec![vec![Addends::default(); summands.len()]; self.ranks.len()];
+        let mut by_rank = vec![vec![Addends::default(); summands.len()]; self.devices.len()];
         let mut weights = vec![0.0; summands.len()];
         for (rank, sums) in sums {
             involved.insert(rank);
@@ -95,10 +95,10 @@ impl Collective<'_> {
         let mut adder = Adder {
             items: &items,
             chunks: &chunks,
-            ranks: terms.into_iter().zip(self.ranks).map(own).collect(),
+            devices: terms.into_iter().zip(self.devices).map(own).collect(),
             in_flight: HashMap::new(),
         };
-        let schedule = Schedule::reduce_scatter(&owners(&chunks), self.ranks.len(), route);
+        let schedule = Schedule::reduce_scatter(&owners(&chunks), self.devices.len(), route);
         self.run(&schedule, Content::Gradients, &mut adder)?;
 
         let mut unpacker = Unpacker::new(&items);
@@ -154,7 +154,7 @@ impl Terms<'_> {
 struct Adder<'a> {
     items: &'a [Item],
     chunks: &'a [Chunk],
-    ranks: Vec<Terms<'a>>,
+    devices: Vec<Terms<'a>>,
     /// The scale and the weight of each sum whose tensor is in a transfer, by chunk and sending rank.
     in_flight: HashMap<(usize, usize), (f64, f64)>,
 }
@@ -162,7 +162,7 @@ struct Adder<'a> {
 impl Adder<'_> {
     /// Takes all that `rank` has of the chunk: its own terms, and those that have arrived.
     fn sum_at(&mut self, chunk: usize, rank: usize) -> Option<Partial> {
-        let terms = &mut self.ranks[rank];
+        let terms = &mut self.devices[rank];
         // Nothing of a chunk reaches a rank after that has sent it on, so its terms are packed once.
         let so_far = terms.sums.remove(&chunk);
         so_far.or_else(|| terms.pack(&self.chunks[chunk], self.items))
@@ -188,6 +188,6 @@ impl Buffers for Adder<'_> {
         if let Some(own) = self.sum_at(chunk, to) {
             sum = sum.add(own);
         }
-        self.ranks[to].sums.insert(chunk, sum);
+        self.devices[to].sums.insert(chunk, sum);
     }
 }

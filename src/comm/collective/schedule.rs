@@ -1,11 +1,11 @@
 //! Collectives as plain data: which chunk goes from which rank to which, in which round.
 //!
-//! Every chunk has an *owner*. An all-gather takes each chunk from its owner to all other ranks, and
+//! Every chunk has an *owner*. An all-gather takes each chunk from its owner to all other devices, and
 //! a broadcast is an all-gather in which the home owns everything. Run backwards, with each receiver
 //! adding its own part, the same moves are a reduce-scatter and a reduce.
 //!
 //! On a ring each rank passes one chunk per round to the next. Here is a broadcast of the chunks
-//! `a`, `b` and `c` over four ranks:
+//! `a`, `b` and `c` over four devices:
 //!
 //! | Round | 0 to 1 | 1 to 2 | 2 to 3 |
 //! |---|---|---|---|
@@ -15,7 +15,7 @@
 //! | 4 | | c | b |
 //! | 5 | | | c |
 //!
-//! With C chunks and N ranks that takes C + N - 2 rounds, so with many chunks it takes about as long
+//! With C chunks and N devices that takes C + N - 2 rounds, so with many chunks it takes about as long
 //! as sending the data once, whatever N is. If every rank owns K chunks, it takes K (N - 1) rounds.
 
 use std::collections::VecDeque;
@@ -46,22 +46,22 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     /// Takes each chunk from its owner to every other rank.
-    pub(crate) fn all_gather(owners: &[usize], ranks: usize, route: Route) -> Self {
+    pub(crate) fn all_gather(owners: &[usize], devices: usize, route: Route) -> Self {
         match route {
-            _ if ranks == 1 => Self::default(),
-            Route::Ring => Self::around_ring(owners, ranks),
-            Route::Star => Self::through_home(owners, ranks),
+            _ if devices == 1 => Self::default(),
+            Route::Ring => Self::around_ring(owners, devices),
+            Route::Star => Self::through_home(owners, devices),
         }
     }
 
-    /// Adds up each chunk over all ranks, and leaves the sum with its owner.
-    pub(crate) fn reduce_scatter(owners: &[usize], ranks: usize, route: Route) -> Self {
-        Self::all_gather(owners, ranks, route).reversed()
+    /// Adds up each chunk over all devices, and leaves the sum with its owner.
+    pub(crate) fn reduce_scatter(owners: &[usize], devices: usize, route: Route) -> Self {
+        Self::all_gather(owners, devices, route).reversed()
     }
 
     /// Takes each chunk from the home to its owner.
-    pub(crate) fn scatter(owners: &[usize], ranks: usize) -> Self {
-        Self::gather(owners, ranks).reversed()
+    pub(crate) fn scatter(owners: &[usize], devices: usize) -> Self {
+        Self::gather(owners, devices).reversed()
     }
 
     fn reversed(self) -> Self {
@@ -78,32 +78,32 @@ impl Schedule {
     }
 
     /// Takes each chunk from its owner to the home.
-    pub(crate) fn gather(owners: &[usize], ranks: usize) -> Self {
+    pub(crate) fn gather(owners: &[usize], devices: usize) -> Self {
         let mut schedule = Self::default();
-        for (chunk, from, turn) in turns(owners, ranks).filter(|&(_, owner, _)| owner != HOME) {
+        for (chunk, from, turn) in turns(owners, devices).filter(|&(_, owner, _)| owner != HOME) {
             schedule.add(turn, chunk, [from, HOME]);
         }
         schedule
     }
 
-    fn around_ring(owners: &[usize], ranks: usize) -> Self {
-        let mut queues = vec![VecDeque::new(); ranks];
+    fn around_ring(owners: &[usize], devices: usize) -> Self {
+        let mut queues = vec![VecDeque::new(); devices];
         for (chunk, &owner) in owners.iter().enumerate() {
             queues[owner].push_back(chunk);
         }
         let mut schedule = Self::default();
         loop {
             let next = |from: usize| {
-                let (chunk, to) = (queues[from].pop_front()?, (from + 1) % ranks);
+                let (chunk, to) = (queues[from].pop_front()?, (from + 1) % devices);
                 Some(Move { chunk, from, to })
             };
-            let round: Vec<_> = (0..ranks).rev().filter_map(next).collect();
+            let round: Vec<_> = (0..devices).rev().filter_map(next).collect();
             if round.is_empty() {
                 return schedule;
             }
             for &Move { chunk, to, .. } in &round {
                 // A chunk that is under way goes first, so no rank holds more than one of those.
-                if (to + 1) % ranks != owners[chunk] {
+                if (to + 1) % devices != owners[chunk] {
                     queues[to].push_front(chunk);
                 }
             }
@@ -111,10 +111,10 @@ impl Schedule {
         }
     }
 
-    fn through_home(owners: &[usize], ranks: usize) -> Self {
-        let mut schedule = Self::gather(owners, ranks);
-        for (chunk, owner, turn) in turns(owners, ranks) {
-            for to in (HOME + 1..ranks).filter(|&rank| rank != owner) {
+    fn through_home(owners: &[usize], devices: usize) -> Self {
+        let mut schedule = Self::gather(owners, devices);
+        for (chunk, owner, turn) in turns(owners, devices) {
+            for to in (HOME + 1..devices).filter(|&rank| rank != owner) {
                 schedule.add(turn + usize::from(owner != HOME), chunk, [HOME, to]);
             }
         }
@@ -129,8 +129,8 @@ impl Schedule {
 }
 
 /// Each chunk with its owner, and with how many chunks of that owner come before it.
-fn turns(owners: &[usize], ranks: usize) -> impl Iterator<Item = (usize, usize, usize)> {
-    let mut counts = vec![0; ranks];
+fn turns(owners: &[usize], devices: usize) -> impl Iterator<Item = (usize, usize, usize)> {
+    let mut counts = vec![0; devices];
     owners.iter().enumerate().map(move |(chunk, &owner)| {
         counts[owner] += 1;
         (chunk, owner, counts[owner] - 1)

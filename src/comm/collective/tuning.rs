@@ -15,8 +15,8 @@ impl Collective<'_> {
         if items.is_empty() {
             return Ok(star);
         }
-        let (links, ranks) = (self.transport.links(self.ranks)?, self.ranks.len());
-        let mut owned = vec![0; ranks];
+        let (links, devices) = (self.transport.links(self.devices)?, self.devices.len());
+        let mut owned = vec![0; devices];
         for item in items {
             owned[item.owner] += item.len * item.dtype.size();
         }
@@ -25,17 +25,17 @@ impl Collective<'_> {
 
         let round = links.round_bytes;
         // Where transfers pass through the host anyway, one read there serves every rank.
-        if !links.join_neighbours || total <= self.transport.chunk_bytes.min(2 * round / ranks) {
+        if !links.join_neighbours || total <= self.transport.chunk_bytes.min(2 * round / devices) {
             return Ok(star);
         }
 
-        let is_even = largest * ranks <= total + total / 4;
+        let is_even = largest * devices <= total + total / 4;
         let best = if is_even {
             // Every link is busy from the first round, so there is no pipeline to fill.
             largest
         } else {
-            // This number of chunks minimises (chunks + ranks - 2) * (total / chunks + round).
-            let chunks = (total * (ranks - 2) / round).isqrt();
+            // This number of chunks minimises (chunks + devices - 2) * (total / chunks + round).
+            let chunks = (total * (devices - 2) / round).isqrt();
             total.div_ceil(chunks.max(1))
         };
         let best = best.max(SMALLEST_CUT).next_multiple_of(ALIGNMENT);
@@ -54,7 +54,7 @@ impl Collective<'_> {
         Sizes {
             packed,
             cut,
-            aligned: self.ranks.iter().any(|rank| rank.kind.is_cube()),
+            aligned: self.devices.iter().any(|rank| rank.kind.is_cube()),
         }
     }
 }

@@ -28,7 +28,7 @@ use crate::error::Error;
 use crate::util::panics::catch_stage;
 
 /// A small value, and tensors whose bytes travel as they are.
-pub(crate) type Parcel<T> = (T, Vec<TensorData>);
+pub(crate) type Payload<T> = (T, Vec<TensorData>);
 
 /// This process's part in a call. By default it is alone, and sends nothing.
 #[derive(Clone, Default)]
@@ -171,7 +171,7 @@ impl Call {
         &self,
         from: usize,
         topic: &str,
-    ) -> Result<Parcel<T>, Error> {
+    ) -> Result<Payload<T>, Error> {
         let Shared {
             post,
             number,
@@ -225,21 +225,21 @@ impl Call {
         topic: &str,
         own: T,
     ) -> Result<Vec<T>, Error> {
-        let all = self.all_gather_parcels(topic, (own, Vec::new()))?;
+        let all = self.all_gather_payloads(topic, (own, Vec::new()))?;
         Ok(all.into_iter().map(|(value, _)| value).collect())
     }
 
     /// As `all_gather`.
-    pub(crate) fn all_gather_parcels<T: Serialize + DeserializeOwned>(
+    pub(crate) fn all_gather_payloads<T: Serialize + DeserializeOwned>(
         &self,
         topic: &str,
-        own: Parcel<T>,
-    ) -> Result<Vec<Parcel<T>>, Error> {
+        own: Payload<T>,
+    ) -> Result<Vec<Payload<T>>, Error> {
         self.receive_all(topic, self.send_to_all(topic, own))
     }
 
     /// Sends `own` to every other process, and gives it back.
-    pub(crate) fn send_to_all<T: Serialize>(&self, topic: &str, own: Parcel<T>) -> Parcel<T> {
+    pub(crate) fn send_to_all<T: Serialize>(&self, topic: &str, own: Payload<T>) -> Payload<T> {
         if self.is_alone() {
             return own;
         }
@@ -253,8 +253,8 @@ impl Call {
     pub(crate) fn receive_all<T: DeserializeOwned>(
         &self,
         topic: &str,
-        own: Parcel<T>,
-    ) -> Result<Vec<Parcel<T>>, Error> {
+        own: Payload<T>,
+    ) -> Result<Vec<Payload<T>>, Error> {
         self.tell_watcher();
         let others = (0..self.size()).filter(|&from| from != self.rank());
         let mut all: Vec<_> = others
@@ -268,8 +268,8 @@ impl Call {
     pub(crate) fn broadcast<T: Serialize + DeserializeOwned>(
         &self,
         (root, topic): (usize, &str),
-        make: impl FnOnce() -> Result<Parcel<T>, Error>,
-    ) -> Result<Parcel<T>, Error> {
+        make: impl FnOnce() -> Result<Payload<T>, Error>,
+    ) -> Result<Payload<T>, Error> {
         if self.is_alone() {
             return make();
         }
@@ -325,7 +325,7 @@ impl Call {
     }
 }
 
-fn unpack<T: DeserializeOwned>(mut pieces: Vec<Bytes>) -> Result<Parcel<T>, Error> {
+fn unpack<T: DeserializeOwned>(mut pieces: Vec<Bytes>) -> Result<Payload<T>, Error> {
     let unreadable = |error| {
         Error::config(format!(
             "it cannot read another process's message ({error}); run the same program in all"

@@ -145,7 +145,7 @@ fn deal<T: PartialEq>(claims: &[Vec<T>], rank: usize) -> Vec<&T> {
         }
     }
     things.sort_by_key(|(_, claimants)| claimants.len());
-    let (mut counts, mut hand) = (vec![0; claims.len()], Vec::new());
+    let (mut counts, mut dealt) = (vec![0; claims.len()], Vec::new());
     for alike in things.chunk_by(|a, b| a.1 == b.1) {
         let mut winners = Vec::new();
         for (_, claimants) in alike {
@@ -159,9 +159,9 @@ fn deal<T: PartialEq>(claims: &[Vec<T>], rank: usize) -> Vec<&T> {
             .iter()
             .zip(winners)
             .filter(|(_, winner)| *winner == rank);
-        hand.extend(won.map(|((thing, _), _)| *thing));
+        dealt.extend(won.map(|((thing, _), _)| *thing));
     }
-    hand
+    dealt
 }
 
 #[cfg(test)]
@@ -233,9 +233,9 @@ mod tests {
             vec![4],
             vec![7, 8],
         ];
-        let hands =
+        let dealt =
             [0, 1, 2, 3].map(|rank| Vec::from_iter(deal(&claims, rank).into_iter().copied()));
-        assert_eq!(hands, [vec![0, 1], vec![2, 3], vec![4], vec![7, 8]]);
+        assert_eq!(dealt, [vec![0, 1], vec![2, 3], vec![4], vec![7, 8]]);
         assert!(Machine::here(String::new()).cores.len() >= device::cores());
     }
 }

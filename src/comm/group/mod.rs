@@ -34,7 +34,7 @@ use std::time::Duration;
 use burn::tensor::Device;
 use parking_lot::Mutex;
 
-pub(crate) use call::{Call, Parcel};
+pub(crate) use call::{Call, Payload};
 pub(crate) use mailbox::Lane;
 pub(crate) use order::{Announcer, Order, Wish};
 pub use tensors::Reduce;

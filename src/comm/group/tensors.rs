@@ -140,7 +140,9 @@ impl Call {
         own: TensorData,
     ) -> Result<Vec<TensorData>, Error> {
         let dtype = own.dtype();
-        let all = self.all_gather_parcels(topic, ((), vec![own]))?.into_iter();
+        let all = self
+            .all_gather_payloads(topic, ((), vec![own]))?
+            .into_iter();
         Ok(Vec::from_iter(
             all.flat_map(|((), data)| data)
                 .map(|data| data.convert_dtype(dtype)),

@@ -1,4 +1,4 @@
-//! What the collectives need to know of the links between some ranks, the home first.
+//! What the collectives need to know of the links between some devices, the home first.
 
 use super::Transport;
 use super::path::Path;
@@ -20,8 +20,8 @@ pub(crate) struct Links {
 }
 
 impl Transport {
-    pub(crate) fn links(&self, ranks: &[Endpoint]) -> Result<Links, Error> {
-        let workers = Vec::from_iter(ranks.iter().filter(|rank| rank.kind == Kind::Remote));
+    pub(crate) fn links(&self, devices: &[Endpoint]) -> Result<Links, Error> {
+        let workers = Vec::from_iter(devices.iter().filter(|rank| rank.kind == Kind::Remote));
         let mut can_fetch = true;
         for worker in workers.iter().filter(|_| workers.len() > 1) {
             can_fetch &= Inbox::new(self, worker)?.is_some();
@@ -37,7 +37,7 @@ impl Transport {
             } else {
                 NETWORK_ROUND
             },
-            join_neighbours: ranks[1..].windows(2).any(is_link),
+            join_neighbours: devices[1..].windows(2).any(is_link),
         })
     }
 }

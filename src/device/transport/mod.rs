@@ -144,11 +144,11 @@ impl Transport {
         self.known.contains(endpoint) || self.health.has(endpoint)
     }
 
-    /// Whether `ranks` are at least as many as the devices that the replicas run on. A copy to fewer devices, as for a
+    /// Whether `devices` are at least as many as the devices that the replicas run on. A copy to fewer devices, as for a
     /// call that uses only some replicas, is not worth an NCCL communicator of its own.
     #[cfg(feature = "cuda")]
-    pub(crate) fn are_all(&self, ranks: &[Endpoint]) -> bool {
-        ranks.len() >= self.known.len()
+    pub(crate) fn are_all(&self, devices: &[Endpoint]) -> bool {
+        devices.len() >= self.known.len()
     }
 
     pub(crate) fn locate(&self, device: &Device) -> Endpoint {

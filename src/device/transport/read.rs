@@ -254,19 +254,19 @@ impl Transport {
 
     /// Replaces a panic by the fault of a device, if that is what caused it. A dead worker makes
     /// burn panic wherever its tensors are next used, which may be in another replica.
-    pub(crate) fn diagnose(&self, error: Error, ranks: &[Endpoint]) -> Error {
+    pub(crate) fn diagnose(&self, error: Error, devices: &[Endpoint]) -> Error {
         let (device, message) = match &error {
             Error::Replica {
                 device, message, ..
             } => (Some(self.locate(device)), message),
             // The calling thread computes at home, which is first.
-            Error::Panic { message, .. } => (ranks.first().cloned(), message),
+            Error::Panic { message, .. } => (devices.first().cloned(), message),
             _ => return error,
         };
         match device.filter(|_| is_out_of_memory(message)) {
             Some(full) => full.fault(FaultKind::OutOfMemory, message),
             None => self
-                .sync(ranks.iter().filter(|rank| rank.kind == Kind::Remote))
+                .sync(devices.iter().filter(|rank| rank.kind == Kind::Remote))
                 .err()
                 .unwrap_or(error),
         }

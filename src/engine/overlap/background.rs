@@ -18,7 +18,7 @@ use crate::params::Role;
 /// A bucket among a process's own devices has at least this many bytes per rank, since a smaller transfer costs more in
 /// fixed time than it can hide. The figure is an estimate for a 10 GB/s bus.
 const BYTES_PER_RANK: usize = 2 << 20;
-/// A bucket has a fixed cost of its own, so among fewer ranks than this it is as large as for this many.
+/// A bucket has a fixed cost of its own, so among fewer devices than this it is as large as for this many.
 const FEWEST_RANKS: usize = 4;
 /// The last bucket is never hidden, so more of them hide more. But each costs a wait for all devices.
 const MOST_BUCKETS: usize = 8;
@@ -61,9 +61,9 @@ impl Overlap {
         placement: &Placement,
         engine: &Engine,
     ) -> Option<Background> {
-        let ranks = &placement.topology.ranks;
-        let has = |kind: Kind, ranks: &[Endpoint]| ranks.iter().any(|rank| rank.kind == kind);
-        let are_cards = has(Kind::Cuda, &ranks[HOME + 1..]) && !has(Kind::Remote, ranks);
+        let devices = &placement.topology.devices;
+        let has = |kind: Kind, devices: &[Endpoint]| devices.iter().any(|rank| rank.kind == kind);
+        let are_cards = has(Kind::Cuda, &devices[HOME + 1..]) && !has(Kind::Remote, devices);
         let obstacle = match agreement.closure {
             None => "it needs `par_backward` or a `Trainer`",
             // A hook must not hold them up.
@@ -98,7 +98,7 @@ pub(crate) fn count_buckets(
     processes: usize,
     transport: &Transport,
 ) -> usize {
-    let (ranks, entries) = (&placement.topology.ranks, &placement.layout.entries);
+    let (devices, entries) = (&placement.topology.devices, &placement.layout.entries);
     let trainable = || entries.iter().filter(|entry| entry.role == Role::Trainable);
     let (smallest, most) = if processes > 1 {
         let most = GROUP_MESSAGES / (2 * processes);
@@ -106,8 +106,11 @@ pub(crate) fn count_buckets(
             GROUP_BUCKET_BYTES.max(BYTES_PER_PROCESS * processes),
             most.clamp(GROUP_BUCKETS.0, GROUP_BUCKETS.1),
         )
-    } else if ranks.len() > 1 && ranks.iter().any(|rank| !rank.kind.is_cpu()) {
-        (BYTES_PER_RANK * ranks.len().max(FEWEST_RANKS), MOST_BUCKETS)
+    } else if devices.len() > 1 && devices.iter().any(|rank| !rank.kind.is_cpu()) {
+        (
+            BYTES_PER_RANK * devices.len().max(FEWEST_RANKS),
+            MOST_BUCKETS,
+        )
     } else {
         return 1;
     };

@@ -29,7 +29,7 @@ pub(super) struct BucketPlan {
 }
 
 /// One replica's sums for one bucket.
-pub(super) struct Deposit {
+pub(super) struct ReadyBucket {
     pub(super) sums: Sums,
     /// Those of the loss of each of its pieces.
     pub(super) counts: Vec<Vec<Count>>,
@@ -42,7 +42,7 @@ struct Progress {
     endpoint: Endpoint,
     transport: Arc<Transport>,
     /// `None` in a call that only learns the order.
-    outlet: Option<(Arc<BucketPlan>, Sender<Deposit>)>,
+    outlet: Option<(Arc<BucketPlan>, Sender<ReadyBucket>)>,
     order: GradientOrder,
     /// The gradients that have grown as often as expected, until their bucket goes.
     finished: Values,
@@ -64,7 +64,7 @@ impl GradientHook {
         endpoint: &Endpoint,
         entries: usize,
         transport: &Arc<Transport>,
-        outlet: Option<(Arc<BucketPlan>, Sender<Deposit>)>,
+        outlet: Option<(Arc<BucketPlan>, Sender<ReadyBucket>)>,
     ) -> Self {
         Self(Arc::new(Mutex::new(Progress {
             endpoint: endpoint.clone(),
@@ -106,7 +106,7 @@ impl GradientHook {
             return Ok(());
         };
         for entries in &plan.buckets[state.next.0..] {
-            state.deposit(sums.select(entries));
+            state.send_bucket(sums.select(entries));
         }
         // This ends the replica at once. The caller gets the reducer's error in place of this one.
         match plan.reducer_failed.load(SeqCst) {
@@ -176,16 +176,16 @@ impl Progress {
                 (grads[entry], self.is_sent[entry]) = (self.finished[entry].take(), true);
             }
             sums.add(grads, self.weight);
-            self.deposit(sums);
+            self.send_bucket(sums);
         }
     }
 
-    fn deposit(&mut self, sums: Sums) {
+    fn send_bucket(&mut self, sums: Sums) {
         self.next = (self.next.0 + 1, 0);
         let Some((_, outlet)) = &self.outlet else {
             return;
         };
-        let _ = outlet.send(Deposit {
+        let _ = outlet.send(ReadyBucket {
             sums,
             counts: self.counts.clone(),
             stream: StreamId::current(),

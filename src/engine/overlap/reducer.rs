@@ -12,7 +12,7 @@ use std::time::Instant;
 use burn::tensor::StreamId;
 
 use super::background::{Background, warn_of_no_overlap};
-use super::hook::{BucketPlan, Contribution, Deposit, GradientHook};
+use super::hook::{BucketPlan, Contribution, GradientHook, ReadyBucket};
 use super::order::GradientOrder;
 use crate::comm::collective::Sums;
 use crate::device::report::Stage;
@@ -26,7 +26,7 @@ use crate::util::panics::catch_stage;
 type Counts = Vec<Vec<Count>>;
 type ByReplica = BTreeMap<usize, Sums>;
 /// The buckets of each replica, in order. A channel closes when its replica will hand in no more.
-type Deposits = BTreeMap<usize, Receiver<Deposit>>;
+type BucketChannels = BTreeMap<usize, Receiver<ReadyBucket>>;
 
 pub(crate) struct Reducer<'a, 'd> {
     pub(crate) pipeline: &'a Pipeline<'a>,
@@ -64,16 +64,16 @@ impl Reducer<'_, '_> {
                 reducer_failed: AtomicBool::new(false),
             })
         });
-        let mut deposits = BTreeMap::new();
+        let mut channels = BTreeMap::new();
         for (&replica, own) in replicas.iter().zip(&mut all) {
             let (outlet, receiver) = mpsc::channel();
-            deposits.insert(replica, receiver);
+            channels.insert(replica, receiver);
             let outlet = plan.clone().map(|plan| (plan, outlet));
             let endpoint = topology.endpoint_of(replica);
             own.hook = Some(GradientHook::new(endpoint, entries, transport, outlet));
         }
         let ((done, mut all), has_all) = match plan {
-            Some(plan) => self.run_beside(&plan, deposits, || backward(all))?,
+            Some(plan) => self.run_beside(&plan, channels, || backward(all))?,
             None => (backward(all)?, false),
         };
 
@@ -105,7 +105,7 @@ impl Reducer<'_, '_> {
     fn run_beside<T>(
         &mut self,
         plan: &BucketPlan,
-        deposits: Deposits,
+        channels: BucketChannels,
         backward: impl FnOnce() -> Result<T, Error>,
     ) -> Result<(T, bool), Error> {
         let (pipeline, topology) = (self.pipeline, &self.pipeline.placement.topology);
@@ -114,15 +114,15 @@ impl Reducer<'_, '_> {
         let stream = self.background.stream.as_ref().map_or(caller, |own| own.id);
         let reduce = move || {
             let run = || {
-                transport.follow(caller, &topology.ranks)?;
-                self.run(plan, &deposits)
+                transport.follow(caller, &topology.devices)?;
+                self.run(plan, &channels)
             };
             let outcome = stream.executes(|| catch_stage(Stage::Reduce.name(), run));
             // First, since the replicas fail once they see the flag.
             let outcome = outcome.inspect_err(|error| call.fail(error));
             plan.reducer_failed.store(outcome.is_err(), SeqCst);
             if !matches!(outcome, Ok(Some(_))) {
-                stream.executes(|| transport.drain(&topology.ranks));
+                stream.executes(|| transport.drain(&topology.devices));
             }
             outcome
         };
@@ -130,14 +130,14 @@ impl Reducer<'_, '_> {
             let reducer = scope.spawn(reduce);
             // The reducer may be waiting for another process, which is waiting for this one.
             let tell = |error| {
-                let error = transport.diagnose(error, &topology.ranks);
+                let error = transport.diagnose(error, &topology.devices);
                 call.fail(&error);
                 error
             };
             let (done, end) = (backward().map_err(tell), Instant::now());
             let join = || match reducer.join().expect("panics are caught")? {
                 Some(spans) => transport
-                    .follow(stream, &topology.ranks)
+                    .follow(stream, &topology.devices)
                     .map(|()| Some(spans)),
                 None => Ok(None),
             };
@@ -146,7 +146,7 @@ impl Reducer<'_, '_> {
         match (done, reduced) {
             // A replica knows why its device failed, where the reducer only sees that it has gone quiet.
             (Err(error), Ok(_)) | (Err(error @ Error::Device { .. }), _) => Err(error),
-            (_, Err(error)) => Err(transport.diagnose(error, &topology.ranks)),
+            (_, Err(error)) => Err(transport.diagnose(error, &topology.devices)),
             // Alone they can be reduced again. Other processes have gone on to the next bucket.
             (Ok(_), Ok(None)) if !call.is_alone() => {
                 Err(Error::loss("its gradients could not be sent"))
@@ -166,13 +166,13 @@ impl Reducer<'_, '_> {
     fn run(
         &mut self,
         plan: &BucketPlan,
-        deposits: &Deposits,
+        channels: &BucketChannels,
     ) -> Result<Option<Vec<Range<Instant>>>, Error> {
         let (mut spans, mut divisor) = (Vec::new(), None);
-        let rank_of = &self.pipeline.placement.topology.rank_of;
+        let device_of = &self.pipeline.placement.topology.device_of;
         self.destination.reset();
         for entries in &plan.buckets {
-            let Some((mut all, counts)) = self.collect(deposits)? else {
+            let Some((mut all, counts)) = self.collect(channels)? else {
                 return Ok(None);
             };
             let start = Instant::now();
@@ -185,7 +185,7 @@ impl Reducer<'_, '_> {
             all.values_mut().for_each(|sums| sums.divide(divisor));
             let ranked = all
                 .into_iter()
-                .map(|(replica, sums)| (rank_of[replica], sums));
+                .map(|(replica, sums)| (device_of[replica], sums));
             self.destination.reduce(ranked.collect())?;
             spans.push(start..Instant::now());
         }
@@ -206,21 +206,21 @@ impl Reducer<'_, '_> {
     }
 
     /// Every replica's sums for the next bucket, in the current stream, and their counts. `None` if a replica has left.
-    fn collect(&self, deposits: &Deposits) -> Result<Option<(ByReplica, Counts)>, Error> {
+    fn collect(&self, channels: &BucketChannels) -> Result<Option<(ByReplica, Counts)>, Error> {
         let transport = &self.pipeline.engine.mesh.transport;
         let (mut all, mut counts) = (ByReplica::new(), Counts::new());
-        for (&replica, receiver) in deposits {
-            let Ok(deposit) = receiver.recv() else {
+        for (&replica, receiver) in channels {
+            let Ok(bucket) = receiver.recv() else {
                 return Ok(None);
             };
             let endpoint = self.pipeline.placement.topology.endpoint_of(replica);
-            let sums = match deposit.stream {
+            let sums = match bucket.stream {
                 // NCCL checks the sums when it pins them, and the host's route when it reads them.
-                stream if stream == StreamId::current() => deposit.sums,
-                stream => stream.executes(|| transport.compute(endpoint, || Ok(deposit.sums)))?,
+                stream if stream == StreamId::current() => bucket.sums,
+                stream => stream.executes(|| transport.compute(endpoint, || Ok(bucket.sums)))?,
             };
             all.insert(replica, sums);
-            counts.extend(deposit.counts);
+            counts.extend(bucket.counts);
         }
         Ok(Some((all, counts)))
     }

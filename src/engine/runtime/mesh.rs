@@ -109,37 +109,39 @@ impl Mesh {
         self.threads.run(&self.transport, jobs, work, &freed)
     }
 
-    /// Runs and times one stage of a call, which queues work on `ranks`. A panic becomes an error.
+    /// Runs and times one stage of a call, which queues work on `devices`. A panic becomes an error.
     pub(crate) fn stage<T>(
         &self,
         stage: Stage,
-        ranks: &[Endpoint],
+        devices: &[Endpoint],
         work: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
         let _call = self.transport.begin_call();
         let finish = |result: &Result<T, Error>| {
             if result.is_ok() {
-                self.settle(ranks);
+                self.settle(devices);
             }
         };
         (self.transport.meter)
             .time(stage, || catch_stage(stage.name(), work), finish)
-            .map_err(|error| self.transport.diagnose(error, ranks))
+            .map_err(|error| self.transport.diagnose(error, devices))
     }
 
     /// As `stage`, for one whose result is tensors at home. They come back computed.
     pub(crate) fn compute<T: Tensors>(
         &self,
         stage: Stage,
-        ranks: &[Endpoint],
+        devices: &[Endpoint],
         work: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.stage(stage, ranks, || self.transport.compute(&ranks[HOME], work))
+        self.stage(stage, devices, || {
+            self.transport.compute(&devices[HOME], work)
+        })
     }
 
     /// Waits for the work that this thread has queued, for the sake of a clock.
-    pub(crate) fn settle(&self, ranks: &[Endpoint]) {
+    pub(crate) fn settle(&self, devices: &[Endpoint]) {
         // A device that has failed will say so where its results are needed.
-        let _ = self.transport.sync(ranks);
+        let _ = self.transport.sync(devices);
     }
 }

@@ -24,9 +24,9 @@ use crate::params::{Edit, Values, edit, visited_tensors};
 /// alike.
 pub(crate) struct WeightCache<M> {
     placement: Mutex<Option<Arc<Placement>>>,
-    /// Those of the ranks that calls have needed so far.
+    /// Those of the devices that calls have needed so far.
     copies: Mutex<Copies>,
-    /// The module on some ranks after the home, if it has plain `Tensor` fields, and the fingerprint
+    /// The module on some devices after the home, if it has plain `Tensor` fields, and the fingerprint
     /// that it had. Any other module is put together for each call, since a `Cell` in it can change.
     templates: Mutex<Option<(u64, BTreeMap<usize, M>)>>,
     pub(crate) store: Arc<ParamStore>,
@@ -75,7 +75,7 @@ impl<M> WeightCache<M> {
             placement.as_ref().is_some_and(|it| {
                 [HOME, rank]
                     .iter()
-                    .all(|&at| it.topology.ranks[at].device != *device)
+                    .all(|&at| it.topology.devices[at].device != *device)
             })
         };
         self.copies.lock().retain(|&rank, _| is_elsewhere(rank));
@@ -136,11 +136,11 @@ impl<M: Module> WeightCache<M> {
         );
         *next.placement.lock() = Some(placement.clone());
         *next.compared.lock() = *self.compared.lock();
-        let ranks = &placement.topology.ranks;
-        if ranks.len() > 1 && late.is_empty() {
+        let devices = &placement.topology.devices;
+        if devices.len() > 1 && late.is_empty() {
             let (visited, mut all) = (visited_tensors(&module), self.copies.lock().clone());
             for Updated { index, copies } in updated {
-                match next.store.insert(index, &visited[index], ranks, copies) {
+                match next.store.insert(index, &visited[index], devices, copies) {
                     Some(away) => all.iter_mut().for_each(|(rank, held)| {
                         Arc::make_mut(held)[index] = Some(away[rank - 1].clone())
                     }),
@@ -152,8 +152,8 @@ impl<M: Module> WeightCache<M> {
         (module, next)
     }
 
-    /// The parameters on the `used` ranks after the home. They are sent only if they have changed, and only
-    /// once however many threads ask. Other ranks are left alone, since they may be busy or dead.
+    /// The parameters on the `used` devices after the home. They are sent only if they have changed, and only
+    /// once however many threads ask. Other devices are left alone, since they may be busy or dead.
     pub(crate) fn copies(
         &self,
         (module, used): (&M, &[usize]),
@@ -182,7 +182,7 @@ impl<M: Module> WeightCache<M> {
         })?
     }
 
-    /// The module on the `used` ranks, of which the home is the first.
+    /// The module on the `used` devices, of which the home is the first.
     pub(crate) fn templates(
         &self,
         module: &M,
@@ -208,8 +208,8 @@ impl<M: Module> WeightCache<M> {
         if lacking.is_empty() {
             return Ok(templates);
         }
-        let ranks = [&[HOME], &lacking[..]].concat();
-        let copies = self.copies((module, &ranks), placement, mesh)?;
+        let devices = [&[HOME], &lacking[..]].concat();
+        let copies = self.copies((module, &devices), placement, mesh)?;
         let has_constants = placement.assemble(module, &[], &copies, &mut templates, transport)?;
         if has_constants {
             let current = current();

@@ -44,10 +44,10 @@ struct Slot {
 }
 
 impl Slot {
-    fn new(id: ParamId, source: AnyTensor, ranks: &[Endpoint], copies: Vec<AnyTensor>) -> Self {
+    fn new(id: ParamId, source: AnyTensor, devices: &[Endpoint], copies: Vec<AnyTensor>) -> Self {
         let shape = source.shape();
         let copies = copies.into_iter().map(|copy| copy.reshape(shape.clone()));
-        let away = ranks.iter().cloned().zip(copies).skip(HOME + 1);
+        let away = devices.iter().cloned().zip(copies).skip(HOME + 1);
         Self {
             id,
             source,
@@ -108,31 +108,31 @@ impl ParamStore {
     }
 
     /// Takes in the `copies`, by rank, that a caller has made of `source`, and gives those after
-    /// the home. If some ranks have none, it drops the old copies.
+    /// the home. If some devices have none, it drops the old copies.
     pub(super) fn insert(
         &self,
         position: usize,
         source: &Visited,
-        ranks: &[Endpoint],
+        devices: &[Endpoint],
         copies: Vec<AnyTensor>,
     ) -> Option<Vec<AnyTensor>> {
         let mut slots = self.0.lock();
         let len = slots.len().max(position + 1);
         slots.resize(len, None);
         let (id, tensor) = (source.id, source.tensor.clone().without_autodiff());
-        let is_everywhere = copies.len() == ranks.len();
-        slots[position] = is_everywhere.then(|| Slot::new(id, tensor, ranks, copies));
+        let is_everywhere = copies.len() == devices.len();
+        slots[position] = is_everywhere.then(|| Slot::new(id, tensor, devices, copies));
         slots[position].as_ref().map(Slot::tensors)
     }
 
-    /// Sends what the ranks of `collective` lack, and gives what each after the home holds of the wanted tensors. Current
+    /// Sends what the devices of `collective` lack, and gives what each after the home holds of the wanted tensors. Current
     /// copies on the transport's other devices stay.
     pub(crate) fn refresh(
         &self,
         wanted: Vec<Option<Wanted>>,
         collective: Collective<'_>,
     ) -> Result<Vec<Held>, Error> {
-        let (transport, away) = (collective.transport, &collective.ranks[HOME + 1..]);
+        let (transport, away) = (collective.transport, &collective.devices[HOME + 1..]);
         let mut slots = self.current_slots(&wanted, collective)?;
         // Stale copies go before their successors come.
         self.0.lock().clone_from(&slots);
@@ -146,8 +146,8 @@ impl ParamStore {
             let targets = away
                 .iter()
                 .filter(|rank| stale.iter().any(|(_, slot)| lacks(slot, rank)));
-            let ranks = &Vec::from_iter(
-                [&collective.ranks[HOME]]
+            let devices = &Vec::from_iter(
+                [&collective.devices[HOME]]
                     .into_iter()
                     .chain(targets)
                     .cloned(),
@@ -157,14 +157,14 @@ impl ParamStore {
                 owner: HOME,
                 outlasts: wanted.is_frozen,
             });
-            let collective = Collective { ranks, transport };
+            let collective = Collective { devices, transport };
             let copies = collective.all_gather(owned.collect(), Content::Weights)?;
             // Calls from other threads will use these copies.
-            transport.publish(&ranks[HOME + 1..])?;
+            transport.publish(&devices[HOME + 1..])?;
             for ((wanted, slot), copies) in stale.into_iter().zip(copies) {
-                let mut new = Slot::new(wanted.id, wanted.tensor, ranks, copies);
+                let mut new = Slot::new(wanted.id, wanted.tensor, devices, copies);
                 if let Some(mut old) = slot.take() {
-                    old.retain(|at| !ranks.contains(at));
+                    old.retain(|at| !devices.contains(at));
                     new.copies = [old.copies, new.copies].concat().into();
                 }
                 *slot = Some(new);
@@ -186,7 +186,7 @@ impl ParamStore {
         wanted: &[Option<Wanted>],
         collective: Collective<'_>,
     ) -> Result<Vec<Option<Slot>>, Error> {
-        let Collective { ranks, transport } = collective;
+        let Collective { devices, transport } = collective;
         let old = self.0.lock().clone();
         // A tensor keeps its id when layers are added before it, and its position when it is loaded.
         let by_id: HashMap<_, _> = old.iter().flatten().map(|slot| (slot.id, slot)).collect();
@@ -205,7 +205,7 @@ impl ParamStore {
             let Some(mut slot) = candidate.cloned() else {
                 continue;
             };
-            slot.retain(|at| ranks.contains(at) || transport.serves(at));
+            slot.retain(|at| devices.contains(at) || transport.serves(at));
             if slot.copies.is_empty() {
                 continue;
             }
@@ -220,7 +220,7 @@ impl ParamStore {
             });
         }
         if !verdicts.is_empty() {
-            let verdicts = transport.read_from(cat(verdicts), &ranks[HOME])?;
+            let verdicts = transport.read_from(cat(verdicts), &devices[HOME])?;
             for (position, verdict) in compared.into_iter().zip(verdicts.iter::<f64>()) {
                 slots[position].take_if(|_| verdict == 0.0);
             }

@@ -42,7 +42,7 @@ impl Placement {
         let home_type = default_int(&topology.home().device);
         let differs = |rank: &Endpoint| default_int(&rank.device) != home_type;
         // A plain int tensor cannot be converted, and would no longer fit the inputs.
-        let converts_ints = topology.ranks.iter().any(differs) && !has_plain_int_tensor(module);
+        let converts_ints = topology.devices.iter().any(differs) && !has_plain_int_tensor(module);
         Ok(Self {
             layout,
             topology,
@@ -52,23 +52,23 @@ impl Placement {
         })
     }
 
-    /// The communicator among the ranks, of which `owner_ranks` have this process's parts of `partition`.
+    /// The communicator among the devices, of which `owner_devices` have this process's parts of `partition`.
     pub(crate) fn communicator<'a>(
         &'a self,
         mesh: &'a Mesh,
         call: &Call,
         partition: Arc<Partition>,
-        owner_ranks: Vec<usize>,
+        owner_devices: Vec<usize>,
     ) -> Local<'a> {
         Local {
             collective: Collective {
-                ranks: &self.topology.ranks,
+                devices: &self.topology.devices,
                 transport: &mesh.transport,
             },
             entries: &self.layout.entries,
             partition,
             process: call.rank(),
-            owner_ranks,
+            owner_devices,
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::params::{
 };
 use crate::util::tensor::AnyTensor;
 
-/// The parameters on some ranks after the home.
+/// The parameters on some devices after the home.
 pub(crate) type Copies = BTreeMap<usize, Arc<Held>>;
 
 /// What the parameters of a replica track.
@@ -43,7 +43,7 @@ pub(crate) struct Templates<M> {
 }
 
 impl Placement {
-    /// Templates that have `module` at home alone, and its running statistics on the `used` ranks. Those are read
+    /// Templates that have `module` at home alone, and its running statistics on the `used` devices. Those are read
     /// on every call, since the module's clones share them and can change them at any time.
     pub(crate) fn home_template<M: Module>(
         &self,
@@ -54,7 +54,7 @@ impl Placement {
         let entries = &self.layout.entries;
         let mut templates = Templates {
             modules: BTreeMap::from([(HOME, module.clone())]),
-            statistics: vec![Values::new(); self.topology.ranks.len()],
+            statistics: vec![Values::new(); self.topology.devices.len()],
         };
         if !self.layout.has(Role::Statistic) {
             return Ok(templates);
@@ -77,7 +77,7 @@ impl Placement {
         Ok(templates)
     }
 
-    /// For each of `values`, which are at home, its copies on the `used` ranks.
+    /// For each of `values`, which are at home, its copies on the `used` devices.
     fn broadcast(
         &self,
         values: Values,
@@ -85,15 +85,15 @@ impl Placement {
         content: Content,
         transport: &Transport,
     ) -> Result<Vec<Option<Vec<AnyTensor>>>, Error> {
-        let ranks = &self.topology.endpoints(used);
+        let devices = &self.topology.endpoints(used);
         let owned = values.iter().flatten().map(|v| Owned::new(v.clone(), HOME));
-        let copies = Collective { ranks, transport }.all_gather(owned.collect(), content)?;
+        let copies = Collective { devices, transport }.all_gather(owned.collect(), content)?;
         let mut copies = copies.into_iter();
         let copies_of = |value: Option<_>| value.and_then(|_| copies.next());
         Ok(values.into_iter().map(copies_of).collect())
     }
 
-    /// The parameters of `module` on the `used` ranks after the home, apart from those that
+    /// The parameters of `module` on the `used` devices after the home, apart from those that
     /// `is_linked`. The copies track nothing, so they can be kept from call to call.
     pub(crate) fn copies<M: Module>(
         &self,
@@ -102,8 +102,8 @@ impl Placement {
         store: &ParamStore,
         transport: &Transport,
     ) -> Result<Copies, Error> {
-        let ranks = &self.topology.endpoints(used);
-        if ranks.len() == 1 {
+        let devices = &self.topology.endpoints(used);
+        if devices.len() == 1 {
             return Ok(Copies::new());
         }
         let wanted = |(position, visited): (usize, Visited)| {
@@ -116,10 +116,14 @@ impl Placement {
             })
         };
         let wanted = visited_tensors(module).into_iter().enumerate().map(wanted);
-        let mut all = store.refresh(wanted.collect(), Collective { ranks, transport })?;
-        for (held, rank) in all.iter_mut().zip(&ranks[HOME + 1..]) {
+        let mut all = store.refresh(wanted.collect(), Collective { devices, transport })?;
+        for (held, rank) in all.iter_mut().zip(&devices[HOME + 1..]) {
             for copy in held.iter_mut().flatten().filter(|_| self.converts_ints) {
-                *copy = convert_ints(copy.clone(), [&ranks[HOME].device, &rank.device], transport)?;
+                *copy = convert_ints(
+                    copy.clone(),
+                    [&devices[HOME].device, &rank.device],
+                    transport,
+                )?;
             }
         }
         Ok(used[HOME + 1..]
@@ -191,7 +195,7 @@ impl Placement {
                 leaves,
             )
         };
-        self.topology.rank_of.iter().map(make).collect()
+        self.topology.device_of.iter().map(make).collect()
     }
 
     /// Adds `module` to `templates` on each rank of `stored`, which has the parameters that `links`, by position
@@ -207,7 +211,7 @@ impl Placement {
         let shapes = shapes(module);
         let mut has_constants = false;
         for (&rank, held) in stored {
-            let target = &self.topology.ranks[rank];
+            let target = &self.topology.devices[rank];
             let statistics = &templates.statistics[rank];
             let tensor = |position: usize| {
                 let stored = held[position].clone();
@@ -244,7 +248,7 @@ impl Placement {
             return transport.send_constants(filled, home, target);
         };
         let visited = visited_tensors(&filled);
-        let hollow = replace_tensors(filled, self.layout.entries.len(), |position| {
+        let without_weights = replace_tensors(filled, self.layout.entries.len(), |position| {
             let shape = Shape::from(vec![1; visited[position].tensor.shape().num_dims()]);
             let data = match visited[position].tensor {
                 AnyTensor::Float(_) => TensorData::from([0.0_f32]),
@@ -253,7 +257,7 @@ impl Placement {
             };
             Some(AnyTensor::from_data(data, &host.device).reshape(shape))
         });
-        let on_host = transport.send_constants(hollow, home, &host)?;
+        let on_host = transport.send_constants(without_weights, home, &host)?;
         transport.send_constants(fill(on_host), &host, target)
     }
 }

@@ -12,7 +12,7 @@ use burn::tensor::{DType, TensorData};
 
 use super::parameter::Parameter;
 use crate::comm::collective::Partition;
-use crate::comm::group::{Call, MAIN, Parcel, ProcessGroup};
+use crate::comm::group::{Call, MAIN, Payload, ProcessGroup};
 use crate::compat::SavedState;
 use crate::error::Error;
 
@@ -91,10 +91,10 @@ impl Sharing {
 
     /// The `whole` state of the main process, in every process.
     pub(super) fn broadcast(&self, call: &Call, whole: SavedState) -> Result<SavedState, Error> {
-        let parcel = call.broadcast((MAIN, TOPIC), || Ok(((), self.pack(whole.clone())?)))?;
+        let payload = call.broadcast((MAIN, TOPIC), || Ok(((), self.pack(whole.clone())?)))?;
         match call.rank() {
             MAIN => Ok(whole),
-            _ => self.unpack(parcel),
+            _ => self.unpack(payload),
         }
     }
 
@@ -110,7 +110,7 @@ impl Sharing {
         Ok(vec![TensorData::from_bytes(bytes, [len], DType::U8)])
     }
 
-    fn unpack(&self, ((), mut data): Parcel<()>) -> Result<SavedState, Error> {
+    fn unpack(&self, ((), mut data): Payload<()>) -> Result<SavedState, Error> {
         let mut state = SavedState::default();
         state.add_bytes(data.remove(0).into_parts().0)?;
         Ok(state.rename(|entry| self.ids.get(entry as usize).copied()))

@@ -231,11 +231,11 @@ impl OptimizerState {
         let owners = self.owners(topology);
         let own = OwnerCount {
             count: owners.len(),
-            share_memory: owners.iter().all(|owner| owner.rank == owners[0].rank),
+            share_memory: owners.iter().all(|owner| owner.device == owners[0].device),
             wants_even_parts: topology.is_on_cards(),
             // A process that is alone would need another copy of its weights, to join those parts.
             wants_small_parts: !call.is_alone()
-                && topology.ranks.iter().all(|rank| rank.kind == Kind::Cpu),
+                && topology.devices.iter().all(|rank| rank.kind == Kind::Cpu),
         };
         let by_entry = HashMap::<_, _>::from_iter(parameters.iter().map(|of| (of.entry, of)));
         let can_cut = |entry| self.can_cut(by_entry[&entry]);
@@ -330,11 +330,11 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// Gives each of `parts` a state of its own, for a step on `ranks`. A failure loses nothing.
+    /// Gives each of `parts` a state of its own, for a step on `devices`. A failure loses nothing.
     pub(super) fn prepare(
         &mut self,
         parts: &[Part],
-        ranks: &[Endpoint],
+        devices: &[Endpoint],
         transport: &Transport,
     ) -> Result<(), Error> {
         let (sharing, mut must_load) = (self.sharing(), false);
@@ -350,7 +350,7 @@ impl OptimizerState {
                 }
             });
             // burn reads state without a deadline, so a device that has been left out is asked first.
-            let left_out = state.holders().filter(|holder| !ranks.contains(holder));
+            let left_out = state.holders().filter(|holder| !devices.contains(holder));
             transport
                 .sync(left_out)
                 .map_err(|error| error.unrecoverable(STATE_IS_LOST))?;

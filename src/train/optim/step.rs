@@ -45,14 +45,14 @@ impl OptimizerState {
     ) -> Result<Vec<(Flat, Share<PartState>)>, Error> {
         let (sharing, owners) = (self.sharing(), self.owners(topology));
         let parts = Vec::from_iter(shares.iter().map(|share| share.part.clone()));
-        self.prepare(&parts, &topology.ranks, &mesh.transport)?;
+        self.prepare(&parts, &topology.devices, &mesh.transport)?;
 
         let with_state = |share: Share<Operands>| {
             let state = self.check_out(&share.part);
             (owners[share.part.owner], (share, state))
         };
         mesh.on_owners(shares.into_iter().map(with_state), |owner, tasks| {
-            let (own, transport) = (&topology.ranks[owner.rank], &*mesh.transport);
+            let (own, transport) = (&topology.devices[owner.device], &*mesh.transport);
             let step = |(share, mut state): (Share<Operands>, PartState)| {
                 let Operands { mut value, grad } = share.value;
                 if let Some(grad) = grad.into_total(rate.factor) {

@@ -56,8 +56,8 @@ impl<'a> ShardedUpdate<'a> {
         overlaps: bool,
     ) -> Result<Self, Error> {
         let (owners, sharing) = (state.owners(&placement.topology), state.sharing());
-        let ranks = owners.iter().map(|owner| owner.rank).collect();
-        let local = placement.communicator(mesh, call, sharing.partition.clone(), ranks);
+        let devices = owners.iter().map(|owner| owner.device).collect();
+        let local = placement.communicator(mesh, call, sharing.partition.clone(), devices);
         let join = || local.join(call, overlaps);
         Ok(Self {
             communicator: mesh.stage(Stage::Replicate, &[], join)?,
@@ -87,11 +87,11 @@ impl<'a> ShardedUpdate<'a> {
         cache: &WeightCache<M>,
     ) -> Result<Vec<Share<Flat>>, Error> {
         let replicas = Vec::from_iter(self.owners.iter().filter_map(|owner| owner.replica));
-        let ranks = self.placement.topology.ranks_of(&replicas);
-        let away = cache.copies((module, &ranks), self.placement, self.mesh)?;
+        let devices = self.placement.topology.devices_of(&replicas);
+        let away = cache.copies((module, &devices), self.placement, self.mesh)?;
         let at_home = read(module, false, |entry| self.sharing.partition.has(entry));
         let value = |part: &Part| {
-            let whole = match self.owner_of(part).rank {
+            let whole = match self.owner_of(part).device {
                 HOME => at_home[part.entry].clone().map(AnyTensor::from),
                 rank => away[&rank][part.entry].clone(),
             };
@@ -103,14 +103,14 @@ impl<'a> ShardedUpdate<'a> {
 
     /// The L2 norm of the gradients of all processes.
     pub(crate) fn norm(&self, gradients: &mut Gradients) -> Result<f64, Error> {
-        let (mesh, ranks) = (self.mesh, &self.placement.topology.ranks);
+        let (mesh, devices) = (self.mesh, &self.placement.topology.devices);
         let shares = gradients
             .iter_mut()
             .flatten()
             .filter(|share| !share.part.range.is_empty());
         let by_owner = shares.map(|share| (self.owner_of(&share.part), &mut share.value));
-        let measure = |owner: Owner, grads| squares(grads, &mesh.transport, &ranks[owner.rank]);
-        let mut own = mesh.stage(Stage::Update, ranks, || mesh.on_owners(by_owner, measure))?;
+        let measure = |owner: Owner, grads| squares(grads, &mesh.transport, &devices[owner.device]);
+        let mut own = mesh.stage(Stage::Update, devices, || mesh.on_owners(by_owner, measure))?;
         // The buckets' order differs from step to step, and must not change the last bit.
         own.sort_by(f64::total_cmp);
         // A sum of no floats would be -0.
@@ -160,10 +160,10 @@ impl<'a> ShardedUpdate<'a> {
                 return Ok(weights);
             }
             // Calls from any thread will use the new weights.
-            mesh.transport.publish(&topology.ranks[HOME + 1..])?;
+            mesh.transport.publish(&topology.devices[HOME + 1..])?;
             mesh.transport.compute(topology.home(), || Ok(weights))
         };
-        let weights = mesh.stage(Stage::Update, &topology.ranks, step)?;
+        let weights = mesh.stage(Stage::Update, &topology.devices, step)?;
         Ok(Stepped {
             weights,
             masters,

@@ -53,8 +53,11 @@ impl Recovery {
         let Error::Device { kind, .. } = error else {
             return Err(error);
         };
-        let (ranks, transport) = (&model.placement()?.topology.ranks, &model.mesh().transport);
-        let blamed = ranks.iter().find(|rank| rank.is_blamed_by(&error));
+        let (devices, transport) = (
+            &model.placement()?.topology.devices,
+            &model.mesh().transport,
+        );
+        let blamed = devices.iter().find(|rank| rank.is_blamed_by(&error));
         let gone = blamed.filter(|blamed| match kind {
             FaultKind::Lost => true,
             FaultKind::Panicked => transport.has_closed(blamed),
@@ -63,7 +66,7 @@ impl Recovery {
         let Some(gone) = gone else {
             return Err(error);
         };
-        if *gone == ranks[HOME] {
+        if *gone == devices[HOME] {
             return Err(error.unrecoverable(HOME_IS_LOST));
         }
         self.give_up(gone, model);

@@ -224,7 +224,7 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         let state = &self.trainer.state;
         // The updates themselves count their moments from 0, so these count down from the top.
         state.seed_devices(
-            &state.model.placement()?.topology.ranks,
+            &state.model.placement()?.topology.devices,
             u64::MAX - self.updates,
         );
         Ok(())

@@ -100,7 +100,7 @@ impl Saver {
                 && model
                     .placement()?
                     .topology
-                    .ranks
+                    .devices
                     .iter()
                     .any(|rank| !rank.kind.is_cpu())
             {

@@ -57,8 +57,8 @@ impl<M: Module> ShardedTrainer<M> {
                 })
             })?;
             let lists = imported.map(|it| [it.loaded, it.skipped, it.missing]);
-            let parcel = || Ok((lists.unwrap_or_default(), Vec::new()));
-            let (lists, _) = call.broadcast((MAIN, "what was imported"), parcel)?;
+            let payload = || Ok((lists.unwrap_or_default(), Vec::new()));
+            let (lists, _) = call.broadcast((MAIN, "what was imported"), payload)?;
             let unchanged = |at: usize| transport.read_any(tensors[at].tensor.clone());
             let module =
                 model.with_recorded(|at| values.remove(&at).map_or_else(|| unchanged(at), Ok))?;

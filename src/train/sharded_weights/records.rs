@@ -99,8 +99,8 @@ pub(crate) fn distribute(
 ) -> Result<TensorData, Error> {
     let Some((weight, sharded)) = sharded.and_then(|it| Some((it.weight(path)?.clone(), it)))
     else {
-        let parcel = || Ok(((), vec![saved()?]));
-        let ((), mut data) = call.broadcast((MAIN, "a saved tensor"), parcel)?;
+        let payload = || Ok(((), vec![saved()?]));
+        let ((), mut data) = call.broadcast((MAIN, "a saved tensor"), payload)?;
         return Ok(data.remove(0));
     };
     let read = || (weight.from_saved)(saved()?.convert_dtype(weight.dtype));

@@ -91,7 +91,7 @@ impl Average {
         let ShardedUpdate {
             mesh, placement, ..
         } = *update;
-        let (entries, ranks) = (&placement.layout.entries, &placement.topology.ranks);
+        let (entries, devices) = (&placement.layout.entries, &placement.topology.devices);
         let (keys, transport) = (weights.keys(), &*mesh.transport);
         let mut shares = Vec::from_iter(values.iter().filter(|_| !self.stays_home));
         shares.sort_by_key(|share| share.part.range.start);
@@ -102,17 +102,17 @@ impl Average {
         let by_owner = shares
             .iter()
             .map(|&share| (update.owner_of(&share.part), share));
-        let folded = mesh.stage(Stage::Update, ranks, || {
+        let folded = mesh.stage(Stage::Update, devices, || {
             mesh.on_owners(by_owner, |owner, shares| {
                 // Nothing else reads these, so a failure would show only at the next `save`.
-                let own = &ranks[owner.rank];
+                let own = &devices[owner.device];
                 let fold_all = || shares.into_iter().map(|share| fold(own, share)).collect();
                 transport.compute(own, fold_all)
             })
         })?;
         for (Share { part, .. }, value) in shares.iter().zip(folded) {
             let range = part.range.clone();
-            let on = ranks[update.owner_of(part).rank].clone();
+            let on = devices[update.owner_of(part).device].clone();
             let pieces = next.pieces.entry(keys[part.entry].clone()).or_default();
             pieces.push(Piece { range, on, value });
         }
@@ -182,7 +182,7 @@ impl Average {
             let span = |stand_in| sharded.and_then(|it| it.span(at)).unwrap_or(stand_in);
             value.map(span).map(fold).transpose()
         };
-        mesh.compute(Stage::Update, &placement.topology.ranks, || {
+        mesh.compute(Stage::Update, &placement.topology.devices, || {
             read(&weights.module.valid(), false, wanted)
                 .into_iter()
                 .enumerate()

@@ -171,7 +171,7 @@ impl<M: Module> TrainState<M> {
         let refresh = || self.precision.refresh(model);
         model
             .mesh()
-            .stage(Stage::Replicate, &placement.topology.ranks, refresh)?;
+            .stage(Stage::Replicate, &placement.topology.devices, refresh)?;
         Ok(Pipeline::new(model.engine(), placement, input.agreement))
     }
 
@@ -199,7 +199,7 @@ impl<M: Module> TrainState<M> {
         let topology = &owners.placement.topology;
         let (model, dtype) = (&self.model, self.precision.dtype);
         let computed = self.precision.cache(model).placement(&pass.module, mesh)?;
-        let mut values = mesh.stage(Stage::Update, &topology.ranks, || {
+        let mut values = mesh.stage(Stage::Update, &topology.devices, || {
             self.precision.values(owners, model)
         })?;
         let average = self.average.next(&self.weights()?, owners, &values)?;

@@ -43,7 +43,7 @@ impl<M: Module> TrainState<M> {
             ..
         } = *owners;
         let (model, precision, dtype) = (&self.model, &self.precision, self.precision.dtype);
-        let (layout, ranks) = (&placement.layout, &placement.topology.ranks);
+        let (layout, devices) = (&placement.layout, &placement.topology.devices);
         let scale = precision.loss_scale.map_or(1.0, |scale| scale.value);
         let mut destination = Destination::new(&*owners.communicator, &layout.entries);
         destination.dtype = dtype;
@@ -51,8 +51,8 @@ impl<M: Module> TrainState<M> {
         let run = |pass: Option<&Arc<sharded_weights::Pass>>| {
             // Each run of the batches begins here, and how many runs an update takes depends on those before it.
             let module = || {
-                mesh.stage(Stage::Replicate, ranks, || {
-                    self.seed_devices(ranks, self.attempts);
+                mesh.stage(Stage::Replicate, devices, || {
+                    self.seed_devices(devices, self.attempts);
                     self.make_whole_if_needed(precision.module(model, layout), pass)
                 })
             };
@@ -87,7 +87,7 @@ impl<M: Module> TrainState<M> {
         let running_state =
             || NewState::if_finite::<M>((&module, model), placement, &mesh.transport);
         Ok(Pass {
-            running_state: mesh.stage(Stage::Update, ranks, running_state)?,
+            running_state: mesh.stage(Stage::Update, devices, running_state)?,
             module,
             loss: total.loss,
             rows,
@@ -120,11 +120,11 @@ impl<M: Module> TrainState<M> {
     }
 
     /// Seeds the devices for one `moment` of the run, if there is a seed. An update's moment is the number of its attempt.
-    pub(crate) fn seed_devices(&self, ranks: &[Endpoint], moment: u64) {
+    pub(crate) fn seed_devices(&self, devices: &[Endpoint], moment: u64) {
         let Some(seed) = self.seed else { return };
         let process = self.model.group().rank() as u64;
         let seed = mix(&[seed ^ self.seed_salt, moment, process]);
-        for (rank, at) in ranks.iter().zip(0..) {
+        for (rank, at) in devices.iter().zip(0..) {
             rank.device.seed(mix(&[seed, at]));
         }
     }

@@ -73,7 +73,7 @@ impl<M: Module> Precision<M> {
                  gradients that look sound; use bf16",
             ));
         }
-        for rank in &placement.topology.ranks {
+        for rank in &placement.topology.devices {
             if self.able.contains(rank) {
                 continue;
             }
@@ -141,7 +141,7 @@ impl<M: Module> Precision<M> {
         }
     }
 
-    /// What the ranks hold of that module.
+    /// What the devices hold of that module.
     pub(crate) fn cache<'a>(&'a self, model: &'a DataParallel<M>) -> &'a WeightCache<M> {
         self.dtype.map_or(model.cache(), |_| &self.cache)
     }

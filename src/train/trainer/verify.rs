@@ -125,7 +125,7 @@ fn up_to_the_optimizer<M: Module, I: Scatter + Clone, O: Gather>(
     let gather = || at_home.gather(shares).map(|()| at_home.totals);
     let grads = owners
         .mesh
-        .compute(Stage::Reduce, &placement.topology.ranks, gather)?;
+        .compute(Stage::Reduce, &placement.topology.devices, gather)?;
     Ok(Step {
         loss: Tensor::from_data([pass.loss], &placement.topology.home().device),
         grads: register_gradients(whole, grads),

@@ -82,8 +82,8 @@ impl<M: Module> DataParallel<M> {
     /// shape by timing, so a shard may be rounded where the whole batch is not. A worker may have such a card.
     pub(super) fn product_type(&self, group: &ProcessGroup) -> Result<Option<DType>, Error> {
         let placement = self.placement()?;
-        let (ranks, entries) = (&placement.topology.ranks, &placement.layout.entries);
-        let is_exact = ranks.iter().all(|on| on.kind.is_cpu())
+        let (devices, entries) = (&placement.topology.devices, &placement.layout.entries);
+        let is_exact = devices.iter().all(|on| on.kind.is_cpu())
             || entries.iter().all(|of| of.dtype != DType::F32);
         Ok((!in_all(group, is_exact)?).then_some(DType::Flex32))
     }

@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-/// For each chunk and rank, the ranks whose parts it holds, in the order in which they were added.
+/// For each chunk and rank, the devices whose parts it holds, in the order in which they were added.
 type Held = Vec<Vec<Vec<usize>>>;
 
 /// With `adds`, a move hands its parts over to be added. Otherwise it copies them.
@@ -24,9 +24,9 @@ fn play(schedule: &Schedule, mut held: Held, adds: bool) -> Held {
     held
 }
 
-fn held_by(holders: impl Iterator<Item = usize>, ranks: usize) -> Held {
+fn held_by(holders: impl Iterator<Item = usize>, devices: usize) -> Held {
     let only = |holder| {
-        (0..ranks)
+        (0..devices)
             .map(|rank| Vec::from_iter((rank == holder).then_some(rank)))
             .collect()
     };
@@ -34,7 +34,8 @@ fn held_by(holders: impl Iterator<Item = usize>, ranks: usize) -> Held {
 }
 
 fn ranks_and_owners() -> impl Strategy<Value = (usize, Vec<usize>)> {
-    (1..=64_usize).prop_flat_map(|ranks| (Just(ranks), prop::collection::vec(0..ranks, 1..40)))
+    (1..=64_usize)
+        .prop_flat_map(|devices| (Just(devices), prop::collection::vec(0..devices, 1..40)))
 }
 
 proptest! {
@@ -46,45 +47,45 @@ proptest! {
     })]
 
     #[test]
-    fn every_chunk_reaches_every_rank_once((ranks, owners) in ranks_and_owners()) {
+    fn every_chunk_reaches_every_rank_once((devices, owners) in ranks_and_owners()) {
         for route in [Route::Ring, Route::Star] {
-            let schedule = Schedule::all_gather(&owners, ranks, route);
-            let held = play(&schedule, held_by(owners.iter().copied(), ranks), false);
+            let schedule = Schedule::all_gather(&owners, devices, route);
+            let held = play(&schedule, held_by(owners.iter().copied(), devices), false);
             for (copies, &owner) in held.iter().zip(&owners) {
-                prop_assert_eq!(copies, &vec![vec![owner]; ranks]);
+                prop_assert_eq!(copies, &vec![vec![owner]; devices]);
             }
         }
     }
 
     #[test]
-    fn every_rank_is_counted_once_in_every_sum((ranks, owners) in ranks_and_owners()) {
+    fn every_rank_is_counted_once_in_every_sum((devices, owners) in ranks_and_owners()) {
         for route in [Route::Ring, Route::Star] {
-            let own = vec![(0..ranks).map(|rank| vec![rank]).collect(); owners.len()];
-            let held = play(&Schedule::reduce_scatter(&owners, ranks, route), own, true);
+            let own = vec![(0..devices).map(|rank| vec![rank]).collect(); owners.len()];
+            let held = play(&Schedule::reduce_scatter(&owners, devices, route), own, true);
             for (mut sums, &owner) in held.into_iter().zip(&owners) {
                 sums[owner].sort_unstable();
-                prop_assert!(sums[owner].iter().copied().eq(0..ranks));
+                prop_assert!(sums[owner].iter().copied().eq(0..devices));
             }
         }
     }
 
 
     #[test]
-    fn a_scatter_reaches_the_owners_alone((ranks, owners) in ranks_and_owners()) {
-        let at_home = held_by(owners.iter().map(|_| HOME), ranks);
-        let held = play(&Schedule::scatter(&owners, ranks), at_home, false);
+    fn a_scatter_reaches_the_owners_alone((devices, owners) in ranks_and_owners()) {
+        let at_home = held_by(owners.iter().map(|_| HOME), devices);
+        let held = play(&Schedule::scatter(&owners, devices), at_home, false);
         for (copies, &owner) in held.iter().zip(&owners) {
-            let expected = (0..ranks).map(|rank| usize::from(rank == HOME || rank == owner));
+            let expected = (0..devices).map(|rank| usize::from(rank == HOME || rank == owner));
             prop_assert!(copies.iter().map(Vec::len).eq(expected));
         }
     }
 
     #[test]
-    fn a_ring_uses_each_link_once_per_round_and_never_stalls((ranks, owners) in ranks_and_owners()) {
-        let schedule = Schedule::all_gather(&owners, ranks, Route::Ring);
-        prop_assert!(schedule.rounds.len() <= (owners.len() + ranks).saturating_sub(2));
+    fn a_ring_uses_each_link_once_per_round_and_never_stalls((devices, owners) in ranks_and_owners()) {
+        let schedule = Schedule::all_gather(&owners, devices, Route::Ring);
+        prop_assert!(schedule.rounds.len() <= (owners.len() + devices).saturating_sub(2));
         for round in &schedule.rounds {
-            prop_assert!(round.iter().all(|m| m.to == (m.from + 1) % ranks));
+            prop_assert!(round.iter().all(|m| m.to == (m.from + 1) % devices));
             prop_assert!(round.windows(2).all(|pair| pair[0].from > pair[1].from));
         }
     }
@@ -92,16 +93,16 @@ proptest! {
 
 #[test]
 fn the_critical_paths_are_as_documented() {
-    for ranks in 2..=64 {
+    for devices in 2..=64 {
         for collective in [Schedule::all_gather, Schedule::reduce_scatter] {
-            let rounds = |owners: &[usize], route| collective(owners, ranks, route).rounds.len();
+            let rounds = |owners: &[usize], route| collective(owners, devices, route).rounds.len();
             for count in [1, 3, 10] {
-                assert_eq!(rounds(&vec![HOME; count], Route::Ring), count + ranks - 2);
+                assert_eq!(rounds(&vec![HOME; count], Route::Ring), count + devices - 2);
                 assert_eq!(rounds(&vec![HOME; count], Route::Star), count);
             }
-            let even: Vec<_> = (0..2 * ranks).map(|chunk| chunk % ranks).collect();
-            assert_eq!(rounds(&even, Route::Ring), 2 * (ranks - 1));
-            assert!(rounds(&even[..ranks], Route::Star) <= 2);
+            let even: Vec<_> = (0..2 * devices).map(|chunk| chunk % devices).collect();
+            assert_eq!(rounds(&even, Route::Ring), 2 * (devices - 1));
+            assert!(rounds(&even[..devices], Route::Star) <= 2);
         }
     }
 }
