@@ -1,9 +1,10 @@
-//! Several batches in one update.
+//! Gradient accumulation: several batches in one update.
 //!
 //! Each batch is a transaction of its own, on a copy of the module, so running state moves from batch
 //! to batch as in a loop on one device. Each replica adds to its own sums, and no gradient is sent.
 //!
-//! In a group, the processes' batches of one index make one batch. A process that has none of that index sits it out.
+//! In a group, the batches with the same index in all processes form one batch. A process that has no batch of that
+//! index still takes part in the collectives, without rows.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -25,8 +26,10 @@ use crate::error::Error;
 use crate::params::visited_tensors;
 
 impl Accumulator<'_> {
-    /// `module` makes the module to train, with running state of its own. Its weights are in `compute_dtype`.
-    /// This gives the module with the running state that `batches` have left, and the output of each.
+    /// Runs `f` and its backward pass on each of `batches`, and accumulates the gradients. Returns the module with the
+    /// running state that the batches have left, and the output of each batch.
+    ///
+    /// `module` makes the module to train, with running state of its own and its weights in `compute_dtype`.
     pub(crate) fn add_batches<M: Module, I: Scatter + Clone, O: Gather>(
         &mut self,
         (module, cache): (&dyn Fn() -> Result<M, Error>, &WeightCache<M>),
@@ -81,7 +84,7 @@ impl Accumulator<'_> {
         if !self.is_only_counting() {
             return Ok(first);
         }
-        // A loss of several terms has only been counted so far.
+        // The first run only counted the terms of the loss. A second run differentiates them with those denominators.
         let counted = self.denominators()?;
         drop(first);
 
@@ -102,7 +105,8 @@ impl Accumulator<'_> {
             && self.tallies.iter().any(|tally| tally.counts.len() > 1)
     }
 
-    /// Takes part in a batch of which this process has no rows, and gives `module` the running state that it leaves.
+    /// Takes part in the collectives of a batch for which this process has no rows, and writes the running state that
+    /// the other processes computed to `module`.
     fn sit_out<M: Module>(&mut self, module: &M, is_last: bool) -> Result<(), Error> {
         self.contribute::<()>(&[], is_last, |none| Ok((Vec::new(), none)))?;
         let Pipeline {
@@ -114,9 +118,9 @@ impl Accumulator<'_> {
         let (_, state) = engine
             .mesh
             .compute(Stage::Reduce, &placement.topology.devices, || {
-                let on = (&**placement, &*engine.mesh.transport);
+                let (none, transport) = (NewState::default(), &engine.mesh.transport);
                 let state =
-                    Packed::of_group(&agreement.call, (&NewState::default(), 0), module, on)?;
+                    Packed::of_group(&agreement.call, &none, 0, module, placement, transport)?;
                 Ok(state.map(|state| state.unpack(placement.layout.entries.len())))
             })?
             .unzip();

@@ -1,4 +1,4 @@
-//! What the processes of a group settle before a training call, so that all then wait in the same places.
+//! What the processes of a group agree on before a training call, so that all then run the same collectives.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -11,16 +11,16 @@ use super::overlap::GradientOrder;
 use crate::comm::group::Call;
 use crate::error::Error;
 
-/// What this process is about to do.
+/// A description of the training call that this process is about to make.
 #[derive(Clone, Copy)]
 pub(crate) struct Intent {
-    /// `None` for a closure that cannot be told from others.
+    /// The identity of the training closure, or `None` if it cannot be told from other closures.
     pub(crate) closure: Option<ClosureId>,
     pub(crate) batches: usize,
-    /// Whether this process's optimizer state is already divided among the devices that it has now. A call without
-    /// an optimizer says no.
+    /// Whether this process's optimizer state is already divided among its current devices. It is `false` in a call
+    /// without an optimizer.
     pub(crate) is_divided: bool,
-    /// Whether this process has something to settle with the others first, such as a stop.
+    /// Whether this process must settle something with the other processes before the step, such as a request to stop.
     pub(crate) pauses: bool,
 }
 
@@ -35,33 +35,37 @@ impl Intent {
     }
 }
 
-/// What one process tells the others.
+/// What one process sends to the other processes before a training call.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Proposal {
     batches: usize,
     is_divided: bool,
     pauses: bool,
-    /// A hash of the order in which its gradients were ready last time.
+    /// A hash of the order in which this process's gradients became ready in the closure's last call.
     order: Option<u64>,
 }
 
 pub(crate) struct Agreement {
     pub(crate) call: Call,
-    /// `None` for a closure that cannot be told from others, of which nothing is remembered.
+    /// The identity of the training closure, or `None` if it cannot be told from other closures. Nothing is remembered
+    /// about a closure without an identity.
     pub(super) closure: Option<ClosureId>,
-    /// The number that each process has.
+    /// The number of batches that each process has for this update.
     batches: Vec<usize>,
-    /// Whether every process has already divided its optimizer's state among its devices. The step then skips the
-    /// exchange about dividing it, which would queue behind the last update's weights and delay the forward pass.
+    /// Whether every process has already divided its optimizer state among its devices. The step then skips the
+    /// exchange about dividing the state, which would queue behind the last update's weights and delay the forward
+    /// pass.
     pub(crate) are_divided: bool,
-    /// Whether any process has asked that the call go no further.
+    /// Whether any process has asked to pause before the step runs.
     pub(crate) pauses: bool,
-    /// The order that the buckets of a group follow: that of the first process which knows one.
+    /// The gradient order from which all processes form their buckets. It comes from the first process that knows an
+    /// order.
     pub(super) order: Option<Arc<GradientOrder>>,
 }
 
 impl Agreement {
-    /// `exchange` gives the proposals of all processes for this one's.
+    /// Agrees on a training call with the other processes. `exchange` sends this process's proposal, and returns the
+    /// proposals of all processes.
     pub(crate) fn reach(
         engine: &Engine,
         call: &Call,
@@ -109,7 +113,7 @@ impl Agreement {
         self.batches.iter().copied().max().unwrap_or(0)
     }
 
-    /// The call among the processes that have a batch of this index.
+    /// Returns the collective call among only those processes that have a batch number `index`.
     pub(crate) fn with_batch(&self, index: usize) -> Call {
         self.call.among(|process| index < self.batches[process])
     }

@@ -1,8 +1,8 @@
 //! One replica's backward passes.
 //!
-//! A loss of one term is differentiated as it is, and its gradients are weighted afterwards, so the
-//! replicas need not wait for each other. Terms with different denominators have to be weighted
-//! before the backward pass, which mixes them. So there the replicas first add up their counts.
+//! A loss of one term is differentiated as it is, and its gradients are weighted afterwards, so the replicas need not
+//! wait for each other. Terms with different denominators have to be weighted before the backward pass, which mixes
+//! them. So for a loss of several terms, the replicas first add up their counts.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -20,36 +20,37 @@ use crate::params::collect_gradients;
 use crate::util::heap::keep_heap;
 use crate::util::tensor::{Flat, cast, is_half, wide, widen};
 
-/// What the replicas of one call go by.
+/// The settings that all replicas of one call use for their backward passes.
 #[derive(Clone)]
 pub(super) struct Rules {
     /// Whether to let every forward pass end before a backward pass starts. If a closure uses a
     /// tracked tensor from outside, burn merges the replicas' graphs, and a merge during a backward
     /// pass deadlocks. So a closure is run this way until it has succeeded once.
     pub(super) is_careful: bool,
-    /// What the gradients are multiplied by, so that small ones survive in f16.
+    /// The factor that the loss is multiplied by, so that small gradients do not underflow in f16.
     pub(super) loss_scale: f64,
     pub(super) denominators: Denominators,
-    /// When the current batch began, and the weight of all its shards together.
+    /// The point in autodiff's history at which the current batch began.
     pub(super) since: Watermark,
+    /// The total weight of the shards of the current batch.
     pub(super) batch_weight: f64,
 }
 
-/// What the terms of a loss are divided by, if it has several.
+/// Where the denominators come from, for a loss of several terms.
 #[derive(Clone)]
 pub(super) enum Denominators {
-    /// Their counts in this batch.
+    /// Each term is divided by the sum of its counts in the current batch.
     OfBatch,
     /// Later batches will add to the counts, so the terms are counted and not differentiated.
     Unknown,
     Given(Vec<f64>),
 }
 
-/// What a closure returns for one piece, from which its gradients are made.
+/// The value that a training closure returns for one piece of a shard, from which the gradients are computed.
 pub(crate) trait Objective {
     type Output: Gather;
 
-    /// Runs before the closure.
+    /// Runs on the replica's thread just before the user's closure is called on a piece.
     fn begin(_member: &Member, _shard: &Shard<()>) {}
 
     fn differentiate<M: Module>(
@@ -76,20 +77,20 @@ pub(crate) struct Backward<'a, M> {
     member: &'a Member,
     rules: &'a Rules,
     pieces_left: usize,
-    /// The losses of the pieces that wait for the denominators.
+    /// The loss terms of each piece whose backward pass is put off until the denominators are known.
     held: Vec<Vec<(Flat, Count)>>,
     own: &'a mut Contribution,
 }
 
-/// What the gradients of one backward pass count for in the update.
+/// The weight that the gradients of one backward pass have in the update.
 #[derive(Clone, Copy)]
-enum Share<'a> {
-    /// The gradients count `weight` times, and their losses have these `counts`. So they may leave during the pass.
+enum PassWeight<'a> {
+    /// The gradients' `weight` and their losses' `counts` are known in advance, so buckets can be sent during the pass.
     Known {
         weight: f64,
         counts: &'a [Vec<Count>],
     },
-    /// The weight of the gradients is read once the pass is queued.
+    /// The weight is read from the device only after the backward pass has been queued.
     Later,
     /// The shard's own loss counts for nothing, and the pass only carries the other shards' gradients through its rows.
     OthersOnly,
@@ -100,7 +101,8 @@ const HELD: &str = "a loss of several terms with counts of its own keeps the gra
 
 impl<'a, M: Module> Backward<'a, M> {
     pub(super) fn new(
-        (net, pieces): (&'a M, usize),
+        net: &'a M,
+        pieces: usize,
         member: &'a Member,
         rules: &'a Rules,
         own: &'a mut Contribution,
@@ -115,7 +117,7 @@ impl<'a, M: Module> Backward<'a, M> {
         }
     }
 
-    /// Takes the gradients that the model's own code has made of the next piece, for a mean over its shard.
+    /// Adds `grads`, which the model's own code has computed for a loss that is a mean over the rows of `shard`.
     #[cfg(feature = "train")]
     pub(crate) fn add_gradients(&mut self, grads: burn::optim::GradientsParams, shard: &Shard<()>) {
         // A shard of weight 0 is left out, unless the others' losses reach its rows through shared statistics.
@@ -136,7 +138,7 @@ impl<'a, M: Module> Backward<'a, M> {
         });
     }
 
-    /// Takes the loss of the next piece.
+    /// Differentiates the loss of the next piece, or holds it until its denominators are known.
     fn add_loss(&mut self, mut terms: Vec<Term>, shard: &Shard<()>) -> Result<(), Error> {
         for term in &terms {
             check_single("loss", &term.value)?;
@@ -149,7 +151,8 @@ impl<'a, M: Module> Backward<'a, M> {
             return self.differentiate(terms.remove(0), shard);
         }
 
-        // Waiting costs little, unless it means keeping the graphs of micro-batches.
+        // Holding a loss until the counts are exchanged costs little, unless it keeps the graphs of micro-batches
+        // alive. So only micro-batches use denominators that are known in advance.
         let is_in_pieces = self.member.rendezvous.graphs == Graphs::InPieces;
         let count = |term: &Term| Ok((term.value.clone(), self.count(term, shard)?));
         let counted = terms.iter().map(count).collect::<Result<_, Error>>()?;
@@ -165,7 +168,7 @@ impl<'a, M: Module> Backward<'a, M> {
         known.map_or(Ok(()), |denominators| self.release(&denominators, false))
     }
 
-    /// Differentiates the losses that have waited for their denominators.
+    /// Differentiates the losses that were held for their denominators, and sends any remaining buckets to the reducer.
     pub(super) fn finish(mut self) -> Result<(), Error> {
         if let Some(first) = self.held.first() {
             if self.held.len() > 1 {
@@ -182,7 +185,8 @@ impl<'a, M: Module> Backward<'a, M> {
         self.drain(&[])
     }
 
-    /// The denominators of the losses that all replicas hold, and whether any leaves a term out.
+    /// Exchanges the counts of the held losses with all replicas. Returns each term's denominator, and whether any
+    /// replica leaves a term out of its backward pass.
     fn exchange_counts(&self, terms: usize) -> (Result<Vec<f64>, String>, bool) {
         let mut held = self.held.iter().flatten();
         let skips = !held.all(|(value, count)| is_differentiated(value, count));
@@ -202,16 +206,16 @@ impl<'a, M: Module> Backward<'a, M> {
         term.count(shard, &self.member.rendezvous.transport)
     }
 
-    /// The backward pass of a loss of one term.
+    /// Runs the backward pass of a loss that has one term, and adds the weighted gradients to the replica's sums.
     fn differentiate(&mut self, term: Term, shard: &Shard<()>) -> Result<(), Error> {
         let loss = term.value.clone();
         let shared = self.member.last_result();
-        // Reading a count waits for the device. So unless the backward pass needs it, that is queued first.
+        // Reading a count waits for the device, so the backward pass is queued first unless the pass needs the count.
         let needs_count = shared.is_some()
             || self.last_hook().is_some()
             || !self.member.fetched_weights().is_empty();
         let queued = (!needs_count)
-            .then(|| self.gradients(loss.clone(), Share::Later))
+            .then(|| self.gradients(loss.clone(), PassWeight::Later))
             .transpose()?;
         let count = self.count(&term, shard)?;
         self.member.set_loss_weight(if count.weight > 0.0 {
@@ -221,21 +225,21 @@ impl<'a, M: Module> Backward<'a, M> {
         });
         let (grads, weight) = match (queued, shared) {
             (Some(grads), _) => (grads, count.weight),
-            // Through the shared statistics, the rows of a shard that is left out still have a part
-            // in the other shards' losses. It joins the backward pass, in which its own loss counts for nothing.
+            // A shard of weight 0 still affects the other shards' losses through `SyncBatchNorm`'s statistics. So the
+            // shard runs a backward pass too, in which its own loss counts for nothing.
             (None, Some(shared)) if count.weight == 0.0 => {
                 let mut root = self.zero_through(shared);
                 if loss.is_tracked() && (self.mute().is_some() || self.is_finite(&loss)?) {
                     root = cast(root, loss.dtype()) + loss * 0.0;
                 }
-                (self.gradients(root, Share::OthersOnly)?, 1.0)
+                (self.gradients(root, PassWeight::OthersOnly)?, 1.0)
             }
             (None, _) => {
-                let share = Share::Known {
+                let pass = PassWeight::Known {
                     weight: count.weight,
                     counts: &[vec![count]],
                 };
-                (self.gradients(loss, share)?, count.weight)
+                (self.gradients(loss, pass)?, count.weight)
             }
         };
         let has_gradients = grads.iter().any(Option::is_some);
@@ -244,8 +248,8 @@ impl<'a, M: Module> Backward<'a, M> {
         self.tally(vec![(term.value, count)], &[], has_gradients)
     }
 
-    /// One backward pass for all the losses that are held. It `is_uneven` if any replica leaves a
-    /// term out of its own.
+    /// Runs one backward pass for all held losses, with each term weighted by its count over its denominator.
+    /// `is_uneven` says that some replica leaves a term out of its pass.
     fn release(&mut self, denominators: &[f64], is_uneven: bool) -> Result<(), Error> {
         let held = std::mem::take(&mut self.held);
         let terms = held.iter().flat_map(|terms| terms.iter().zip(denominators));
@@ -253,23 +257,24 @@ impl<'a, M: Module> Backward<'a, M> {
         for ((value, count), total) in
             terms.filter(|((value, _), total)| value.is_tracked() && **total > 0.0)
         {
-            // What only a term without a count reaches has a gradient of zero, unless that term would spread NaN.
+            // A term with a count of 0 is kept, so that the parameters which only it reaches get a gradient of zero.
+            // The term is dropped if it is not finite, since it would spread NaN.
             if count.weight > 0.0 || self.is_finite(value)? {
                 parts.push(widen(value.clone()) * (count.weight / total));
             }
         }
-        // The other replicas wait for this one at every shared layer, whichever terms it has.
+        // The other replicas wait for this replica at every `SyncBatchNorm`, so its backward pass must reach them all.
         let shared = self.member.last_result().filter(|_| is_uneven);
         parts.extend(shared.map(|shared| self.zero_through(shared)));
         let counts = Vec::from_iter(held.iter().map(|terms| counts_of(terms)));
         let grads = match parts.first().map(Tensor::dtype) {
             Some(dtype) => {
                 let parts = parts.into_iter().map(|part| cast(part, dtype));
-                let share = Share::Known {
+                let pass = PassWeight::Known {
                     weight: 1.0,
                     counts: &counts,
                 };
-                self.gradients(Tensor::cat(parts.collect(), 0).sum(), share)?
+                self.gradients(Tensor::cat(parts.collect(), 0).sum(), pass)?
             }
             None => Vec::new(),
         };
@@ -279,7 +284,8 @@ impl<'a, M: Module> Backward<'a, M> {
         (held.into_iter()).try_for_each(|terms| self.tally(terms, denominators, has_gradients))
     }
 
-    /// A loss of zero, whose backward pass reaches every exchange up to the one that gave `shared`.
+    /// Returns a loss of zero whose backward pass reaches every exchange among the replicas, up to the exchange that
+    /// produced `shared`.
     fn zero_through(&self, shared: Tensor<2>) -> Flat {
         (shared.sum() * 0.0).to_device(&self.member.endpoint.device)
     }
@@ -289,13 +295,14 @@ impl<'a, M: Module> Backward<'a, M> {
         transport.read_number(loss.clone(), own).map(f64::is_finite)
     }
 
-    /// What keeps this shard's own loss out of a pass even if that is NaN. A back end that is enabled on burn alone has none.
+    /// Returns a probe that keeps this shard's own loss out of a backward pass, even if that loss is NaN. Returns
+    /// `None` on a back end that is enabled only on burn, and not on this crate.
     fn mute(&self) -> Option<Mute> {
         let exchange = self.member.notes.lock().last_exchange?;
         Mute::new(self.net, exchange)
     }
 
-    /// The hook, once no more pieces will add to the sums.
+    /// Returns the overlap hook, but only once no later piece will add to this replica's gradients.
     fn last_hook(&self) -> Option<&GradientHook> {
         self.own
             .hook
@@ -303,7 +310,7 @@ impl<'a, M: Module> Backward<'a, M> {
             .filter(|_| self.pieces_left == 0 && self.held.is_empty())
     }
 
-    /// The counts of the pieces that have been tallied, and `more`.
+    /// Returns the loss counts of the pieces that are already recorded, followed by `more`.
     fn counts(&self, more: &[Vec<Count>]) -> Vec<Vec<Count>> {
         let tallied = self.own.tallies.iter().map(|tally| &tally.counts);
         tallied.chain(more).cloned().collect()
@@ -315,11 +322,13 @@ impl<'a, M: Module> Backward<'a, M> {
         })
     }
 
-    /// Makes the backward pass of `root`.
-    fn gradients(&self, mut root: Flat, share: Share<'_>) -> Result<Vec<Option<Flat>>, Error> {
-        let (weight, early) = match share {
-            Share::Known { weight, counts } => (weight, (weight > 0.0).then_some((weight, counts))),
-            Share::Later | Share::OthersOnly => (1.0, None),
+    /// Runs the backward pass from `root`, and returns the gradient of each entry of the module.
+    fn gradients(&self, mut root: Flat, pass: PassWeight<'_>) -> Result<Vec<Option<Flat>>, Error> {
+        let (weight, early) = match pass {
+            PassWeight::Known { weight, counts } => {
+                (weight, (weight > 0.0).then_some((weight, counts)))
+            }
+            PassWeight::Later | PassWeight::OthersOnly => (1.0, None),
         };
         if !root.is_tracked() {
             return Ok(Vec::new());
@@ -327,7 +336,8 @@ impl<'a, M: Module> Backward<'a, M> {
         if self.rules.loss_scale != 1.0 {
             root = widen(root) * self.rules.loss_scale;
         }
-        // A backward pass that waits for others must not be held up by a hook, nor exchange beside the reducer.
+        // A backward pass that waits for other replicas sends no buckets early: the hook could stall the pass, and the
+        // pass's exchanges must not run at the same time as the reducer's.
         let waits = self.member.last_result().is_some();
         let early = early.filter(|_| !waits);
         if self.own.hook.is_some() && waits {
@@ -337,7 +347,7 @@ impl<'a, M: Module> Backward<'a, M> {
             );
         }
         let listener = (self.last_hook().zip(early)).map(|(hook, (weight, counts))| {
-            hook.listen(self.net, (&self.own.sums, weight), self.counts(counts))
+            hook.listen(self.net, &self.own.sums, weight, self.counts(counts))
         });
         let lookups = self
             .member
@@ -351,7 +361,7 @@ impl<'a, M: Module> Backward<'a, M> {
             listener,
             lookups,
             looks_ahead: waits,
-            mute: matches!(share, Share::OthersOnly)
+            mute: matches!(pass, PassWeight::OthersOnly)
                 .then(|| self.mute())
                 .flatten(),
             copies,

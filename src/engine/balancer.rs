@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use crate::engine::batch::plan_shards;
 
-/// Calls per decision. The median of so many is not moved by warm-up or by a stray stall.
+/// How many calls are timed before the shares may change. The median of this many ignores warm-up and stray stalls.
 const WINDOW: usize = 7;
 
-/// New shares must promise a step this much shorter, or noise would move them for ever.
+/// The fraction by which new shares must promise to shorten a step. Without a threshold, noise would keep moving them.
 const WORTHWHILE_GAIN: f64 = 0.04;
 
 pub(super) struct Balancer {
     shares: Vec<f64>,
-    /// For each call since the last decision, each replica's part of the total speed.
+    /// For each call since the shares were last reviewed, each replica's fraction of the total speed.
     window: Vec<Vec<f64>>,
 }
 
@@ -29,7 +29,8 @@ impl Balancer {
         &self.shares
     }
 
-    /// Takes note of a call in which each replica needed `times` for its `rows`.
+    /// Records that each replica took `times` for its `rows`, and reviews the shares after every `WINDOW` calls. `min`
+    /// is the fewest rows that a shard may have.
     pub(super) fn observe(&mut self, rows: &[usize], times: &[Duration], min: usize) {
         let speed = |(&rows, time): (&usize, &Duration)| rows as f64 / time.as_secs_f64().max(1e-9);
         let speeds: Vec<_> = rows.iter().zip(times).map(speed).collect();
@@ -55,7 +56,7 @@ impl Balancer {
         let active: Vec<_> = (0..rows.len()).filter(|&r| rows[r] > 0).collect();
         let batch: usize = rows.iter().sum();
 
-        // A replica without rows is never timed again, so each keeps its minimum.
+        // A replica without rows would never be timed again, so each share stays large enough for `min` rows.
         let floor = (min as f64 + 0.25) / batch as f64;
         let at_stake: f64 = active.iter().map(|&replica| self.shares[replica]).sum();
         let mut proposal = self.shares.clone();

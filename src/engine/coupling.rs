@@ -1,8 +1,9 @@
 //! Calls whose rows are *coupled* through the model, so that no split can give one device's answer.
 //!
-//! A plain `BatchNorm` in training is known before the call. Running state of the user's own is not: a closure may
-//! only read it, or change it from an `all_reduce`. So the call is split and the state is watched. If that finds a
-//! coupling, the call has changed nothing and is made again, whole, as all later calls of that closure are.
+//! A plain `BatchNorm` in training is known to couple rows before the call. User-defined running state may not: a
+//! closure may only read it, or update it from an `all_reduce`. So the call is split and the state is watched. If a
+//! coupling shows, the call fails without changing anything and runs again on the whole batch, as all later calls of
+//! that closure do.
 
 use std::collections::{HashMap, HashSet};
 
@@ -20,12 +21,12 @@ use crate::error::Error;
 use crate::params::{Layer, Layout, Values, places, read_state};
 use crate::util::tensor::{Flat, cast};
 
-/// What couples a call's rows.
+/// The reason why a call's rows depend on each other, so that its batch cannot be split.
 #[derive(Clone)]
 pub(super) enum Coupled {
-    /// With the words for that layer.
+    /// A plain `BatchNorm` trains. The string describes the layer, for messages.
     Norm(String),
-    /// With the path of that state.
+    /// The closure updates running state from its own rows. The string is the path of that state in the module.
     State(String),
 }
 
@@ -51,7 +52,7 @@ impl Coupled {
         self.explain("each batch runs whole on one replica, and no faster than on one device")
     }
 
-    /// The error for a call that cannot run whole.
+    /// Returns the error for a call whose rows are coupled, but whose batch has to be split.
     pub(super) fn refusal(&self) -> Error {
         Error::config(
             self.explain("the batch cannot be split, as a group, micro-batches and a `Kept` do"),
@@ -60,23 +61,24 @@ impl Coupled {
 }
 
 pub(crate) struct Coupling {
-    /// Whether the user has accepted each shard's own statistics.
+    /// Whether the user has set `with_shard_statistics(true)`, which lets each shard use its own statistics.
     pub(crate) is_accepted: bool,
-    /// What each closure that has been watched does to running state, in training and outside it.
+    /// The coupling found so far, if any, keyed by the closure and by whether the module is on an autodiff device.
     known: Mutex<HashMap<(ClosureId, bool), Option<Coupled>>>,
-    /// The closures that have shown several values per channel in one row, as an image has.
+    /// The closures whose `BatchNorm`s have seen several values per channel in a single row, as with images.
     takes_single_rows: Mutex<HashSet<ClosureId>>,
 }
 
-/// What one piece has done to the running state of the user's own.
+/// The changes that one piece of a batch has made to user-defined running state.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Changes {
-    /// Each entry that has changed, with the size of its change and a weighted sum of that.
+pub(super) struct StateChanges {
+    /// The layout index of each changed tensor, with two checksums of the change: the sum of its absolute values, and a
+    /// sum weighted by position.
     entries: Vec<(usize, [f64; 2])>,
     has_all_reduced: bool,
 }
 
-/// The first plain `BatchNorm` of `module` that may train, in words.
+/// Describes the first plain `BatchNorm` of `module` that may train, for use in a message.
 fn training_norm<M: Module>(module: &M, placement: &Placement) -> Option<String> {
     let hidden = placement
         .plain
@@ -94,7 +96,8 @@ impl Coupling {
         }
     }
 
-    /// Whether a plain `BatchNorm` may be given a shard of one row by `closure`, and make zeros of it.
+    /// Whether shards of one row must still be checked for `closure`, since a plain `BatchNorm` could turn them into
+    /// zeros.
     pub(super) fn doubts_single_rows(&self, closure: ClosureId) -> bool {
         self.is_accepted && !self.takes_single_rows.lock().contains(&closure)
     }
@@ -113,11 +116,12 @@ impl Coupling {
         layer.map_or(Ok(()), |layer| Err(Coupled::Norm(layer).refusal()))
     }
 
-    /// What couples the rows of `batch`, as far as is known before the call.
+    /// Returns what couples the rows of `batch`, as far as that is known before the call runs.
     pub(super) fn find<M: Module>(
         &self,
         closure: ClosureId,
-        (module, placement): (&M, &Placement),
+        module: &M,
+        placement: &Placement,
         batch: &Measure,
     ) -> Option<Coupled> {
         let layout = &placement.layout;
@@ -142,7 +146,7 @@ impl Coupling {
         self.of(closure, layout).is_some()
     }
 
-    /// Runs `call`, and again if that has found a coupling.
+    /// Runs `call`, and runs it once more if it failed because it discovered a coupling.
     pub(crate) fn retry<T>(
         &self,
         closure: ClosureId,
@@ -160,12 +164,14 @@ impl Coupling {
         })
     }
 
-    /// Learns from what all `pieces` of a call have done to the running state, and gives the coupling that shows.
+    /// Records and returns the coupling, if any, that shows in the changes which a call's `pieces` made to running
+    /// state.
     pub(super) fn observe<M: Module>(
         &self,
         closure: ClosureId,
-        (module, layout): (&M, &Layout),
-        pieces: &[Changes],
+        module: &M,
+        layout: &Layout,
+        pieces: &[StateChanges],
     ) -> Result<Option<Coupled>, Error> {
         let path = |entry: usize| places(module).swap_remove(entry).path;
         let mut changed = pieces
@@ -198,8 +204,8 @@ impl Coupling {
     }
 }
 
-impl Changes {
-    /// Those of `module`, which `member` has run from the state `before`.
+impl StateChanges {
+    /// Measures how the user-defined running state of `module` differs from `before`, after `member` has run it.
     pub(super) fn of<M: Module>(
         module: &M,
         layout: &Layout,
@@ -210,7 +216,7 @@ impl Changes {
         state.retain(|(at, after)| layout.entries[*at].layer == Layer::Other && after.len() > 0);
         let measure = |(at, after): &(usize, crate::util::tensor::AnyTensor)| {
             let after = after.clone().into_flat();
-            // A state may begin at infinity, or change its size.
+            // A plain subtraction is not enough, since a state may begin at infinity or change its size.
             let change = match before[*at]
                 .clone()
                 .filter(|old| (old.dims(), old.dtype()) == (after.dims(), after.dtype()))
@@ -249,7 +255,7 @@ impl Changes {
         Ok(all)
     }
 
-    /// Whether it has made this change too, to rounding.
+    /// Whether this piece has made the same `change` to `entry`, up to rounding.
     fn has(&self, (entry, change): &(usize, [f64; 2])) -> bool {
         let is_near = |(a, b): (&f64, &f64)| {
             (a - b).abs() <= 1e-3 * change[0] || !(a.is_finite() || b.is_finite())

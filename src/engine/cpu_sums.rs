@@ -5,12 +5,13 @@ use crate::engine::runtime::Mesh;
 use crate::engine::weights::Placement;
 use crate::error::Error;
 
-/// Fewer elements than this are added faster than threads wake.
+/// Gradients with fewer elements than this take less time to add than the replicas' threads take to wake.
 const WORTH_A_DISPATCH: usize = 1 << 17;
 
-/// Gives sums with the same total as `sums`, in which a CPU has only one term of each entry.
+/// Adds up the gradients of the replicas that share a CPU, in parallel on those replicas' threads. The result has the
+/// same total as `sums`, but only one term per entry for each CPU.
 ///
-/// Unless the sum `is_final`, it keeps its factors, and so rounds as it does when overlap's reducer adds it.
+/// Scale factors are multiplied out only if `is_final`. Keeping them makes the sum round as it does with overlap.
 pub(super) fn add_on_cpu_replicas(
     mesh: &Mesh,
     placement: &Placement,
@@ -21,8 +22,8 @@ pub(super) fn add_on_cpu_replicas(
     if lens.iter().flatten().sum::<usize>() < WORTH_A_DISPATCH {
         return Ok(sums);
     }
-    for rank in placement.topology.all() {
-        let adders = placement.topology.owners_at(rank);
+    for device in placement.topology.all() {
+        let adders = placement.topology.owners_at(device);
         if adders.len() < 2 {
             continue;
         }
@@ -37,7 +38,7 @@ pub(super) fn add_on_cpu_replicas(
         for part in (0..lens.len()).flat_map(|entry| partition.parts_of(entry)) {
             entries[part.owner].push(part.entry);
         }
-        let mut terms = Vec::from_iter(sums.extract_if(.., |(on, _)| *on == rank));
+        let mut terms = Vec::from_iter(sums.extract_if(.., |(on, _)| *on == device));
         let take = |entries: &Vec<usize>| {
             Vec::from_iter(terms.iter_mut().map(|(_, sums)| sums.take(entries)))
         };
@@ -48,7 +49,7 @@ pub(super) fn add_on_cpu_replicas(
                 .map(|terms| Sums::total(terms, is_final))
                 .collect())
         })?;
-        sums.extend(totals.into_iter().map(|total| (rank, total)));
+        sums.extend(totals.into_iter().map(|total| (device, total)));
     }
     Ok(sums)
 }

@@ -11,7 +11,7 @@ use crate::device::transport::Transport;
 use crate::engine::batch::Shard;
 use crate::error::Error;
 
-/// What one term of one shard's loss counts for.
+/// The weight of one loss term in one piece of the batch, and whether that term is a sum instead of a mean.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Count {
     pub(crate) weight: f64,
@@ -19,7 +19,7 @@ pub(crate) struct Count {
 }
 
 impl Count {
-    /// What each term is divided by, from its counts in every piece.
+    /// Returns the denominator of each loss term: its counts summed over all `pieces`, or 1 for a `Loss::sum`.
     pub(crate) fn denominators<'a>(
         mut pieces: impl Iterator<Item = &'a [Self]>,
     ) -> Result<Vec<f64>, String> {
@@ -54,14 +54,14 @@ impl Count {
 pub(crate) struct Tally {
     pub(crate) losses: Vec<f64>,
     pub(super) counts: Vec<Count>,
-    /// The denominators that its backward pass went by, if it had several terms.
+    /// The denominators that were applied before the backward pass. It is empty unless the loss has several terms.
     pub(super) divided_by: Vec<f64>,
     pub(super) has_gradients: bool,
     pub(super) dtype: DType,
 }
 
 impl Tally {
-    /// That of a loss which is not differentiated.
+    /// Reads the values and counts of a loss that is only evaluated, and not differentiated.
     pub(crate) fn read(
         terms: &[Term],
         shard: &Shard<()>,
@@ -88,13 +88,14 @@ impl Tally {
 /// The loss of the whole batch.
 pub(crate) struct Total {
     pub(crate) loss: f64,
-    /// What the sums of the gradients are still to be divided by.
+    /// The number that the summed gradients must still be divided by.
     pub(crate) divisor: f64,
     pub(crate) dtype: DType,
 }
 
 impl Total {
-    /// The terms of a loss that has several have been divided before the backward pass.
+    /// Returns the number to divide the summed gradients by. It is 1 for a loss of several terms, since those were
+    /// divided before the backward pass.
     pub(super) fn divisor(denominators: &[f64]) -> f64 {
         if let [only] = denominators {
             *only
@@ -103,7 +104,8 @@ impl Total {
         }
     }
 
-    /// Without `tallies` there is nothing to divide by.
+    /// Combines the losses of all pieces into the loss of the whole batch. With no `tallies`, the loss is 0 and the
+    /// divisor 1.
     pub(crate) fn of(tallies: &[Tally]) -> Result<Self, Error> {
         let counts = tallies.iter().map(|tally| tally.counts.as_slice());
         let denominators = Count::denominators(counts).map_err(Error::loss)?;

@@ -1,4 +1,4 @@
-//! Where the gradient pipeline ends.
+//! The last stage of the gradient pipeline, which reduce-scatters each bucket and can gather the results at home.
 
 use burn::tensor::DType;
 
@@ -8,20 +8,20 @@ use crate::error::Error;
 use crate::params::{Entry, Values};
 use crate::util::tensor::cast;
 
-/// What takes the gradients of an update, one bucket of parameters at a time.
+/// Reduces the gradients of an update, one bucket of parameters at a time, and holds the results.
 pub(crate) struct Destination<'a> {
     communicator: &'a dyn Communicator,
     entries: &'a [Entry],
-    /// The type that the gradients travel in, if that is not their own.
+    /// The type that the gradients are sent in, or `None` to send each in its own type.
     pub(crate) dtype: Option<DType>,
-    /// Whether whole gradients are put together in `totals`, as `par_backward` needs for a plain optimizer. If not,
-    /// each part stays in `buckets`, on the device that will update it.
+    /// Whether whole gradients are gathered into `totals`, as `par_backward` needs for a plain optimizer. If not, each
+    /// part stays in `buckets`, on the device that will update that part.
     pub(crate) gathers: bool,
     /// The reduce-scatters that are under way.
     travelling: Vec<Handle<'a, Vec<Share<Addends>>>>,
-    /// The gradients that are with their owners.
+    /// The reduced parts of each bucket, on the devices that own them.
     pub(crate) buckets: Vec<Vec<Share<Addends>>>,
-    /// The whole gradients that are at home, in their entries' types.
+    /// The whole gradients that have been gathered on the home device, each in its parameter's type.
     pub(crate) totals: Values,
 }
 
@@ -38,7 +38,7 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// Takes sums that add up to the gradients of some parameters.
+    /// Starts the reduce-scatter of one bucket of gradients, and waits for it unless the communicator is asynchronous.
     pub(super) fn reduce(&mut self, bucket: RankedSums) -> Result<(), Error> {
         let handle = self.communicator.reduce_scatter(bucket, self.dtype)?;
         self.travelling.push(handle);
@@ -48,7 +48,7 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// Waits until all buckets so far have arrived.
+    /// Waits for all reduce-scatters that have started, and gathers their results at home if `gathers` is set.
     pub(super) fn finish(&mut self) -> Result<(), Error> {
         for handle in self.travelling.drain(..) {
             self.buckets.push(handle()?);
@@ -60,7 +60,7 @@ impl<'a> Destination<'a> {
         Ok(())
     }
 
-    /// Puts the whole gradients that `shares` are parts of among the totals.
+    /// Gathers the reduced parts in `shares` into whole gradients at home, and stores those in `totals`.
     pub(crate) fn gather(&mut self, shares: Vec<Share<Addends>>) -> Result<(), Error> {
         let total = |Share { part, value }: Share<Addends>| {
             let value = cast(value.into_total(1.0)?, self.entries[part.entry].dtype);
@@ -73,7 +73,7 @@ impl<'a> Destination<'a> {
         Ok(())
     }
 
-    /// Forgets what it has been given, which will come again.
+    /// Drops all gradients received so far, so that the reduction can start over.
     pub(super) fn reset(&mut self) {
         self.travelling.clear();
         self.buckets.clear();

@@ -1,8 +1,8 @@
 //! Keeping the statistics of burn's `BatchNorm` in f32 while it computes in a half type.
 //!
-//! The layer takes its statistics only in the type of its input, where a moving average stalls. So each piece
-//! starts them from zero, which leaves just what it has added. The decay of the old values is applied here, in f32,
-//! once for each time that the layer has run.
+//! The layer takes its statistics only in the type of its input, and a moving average stalls in a half type. So each
+//! piece starts the statistics from zero, and they end up holding only what the piece has added. The decay of the old
+//! values is applied here, in f32, once for each time that the layer has run.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,7 +16,8 @@ use crate::engine::weights::Placement;
 use crate::params::{Layer, Values, read_state, replace_tensors};
 use crate::util::tensor::{Flat, cast};
 
-/// It changes nothing. On a layer's `beta`, it counts the layer's runs.
+/// A reparameterization that leaves its parameter unchanged. Attached to a `BatchNorm`'s `beta`, it counts how often
+/// that layer runs.
 #[derive(Module, Debug, Default)]
 pub(super) struct Counter {
     #[module(skip)]
@@ -34,16 +35,17 @@ impl Reparameterization for Counter {
 
 pub(super) struct HalfNorms<'a> {
     placement: &'a Placement,
-    /// The running state as the call found it.
+    /// The module's running state at the start of the call.
     before: &'a Values,
-    /// The entry that follows the last parameter which has been offered a counter.
+    /// The layout index just after the parameter that `reparameterize` visited last.
     entry: usize,
-    /// By the entry of each statistic of a layer that trains.
+    /// The run counter of each `BatchNorm` that trains, keyed by the layout indices of its mean and its variance.
     counters: HashMap<usize, Counter>,
 }
 
 impl<'a> HalfNorms<'a> {
-    /// `module`, whose running state is its own, ready to run in `dtype`.
+    /// Prepares `module`, which must not share its running state, to run in `dtype`: a training `BatchNorm` gets a run
+    /// counter and statistics of zero, and a frozen one gets its statistics cast.
     pub(super) fn enter<M: Module>(
         module: M,
         dtype: DType,
@@ -61,7 +63,8 @@ impl<'a> HalfNorms<'a> {
         let start = |at: usize| {
             let old = before.get(at)?.clone()?;
             match entries[at].layer {
-                // One element, so that a layer which only reads them fails, and does not go by zeros.
+                // The zero has one element, so that a layer which only reads its statistics fails instead of
+                // normalising by zeros.
                 Layer::TrainingNorm => Some(Flat::zeros([1], (&old.device(), dtype)).into()),
                 Layer::FrozenNorm => Some(cast(old, dtype).into()),
                 Layer::SyncNorm | Layer::Other => None,
@@ -70,7 +73,8 @@ impl<'a> HalfNorms<'a> {
         (replace_tensors(module, entries.len(), start), norms)
     }
 
-    /// `module`, which has run, with the statistics that it would have reached in their own type.
+    /// Returns `module`, after it has run, with the `BatchNorm` statistics that it would have reached in their own
+    /// type.
     pub(super) fn leave<M: Module>(self, module: M) -> M {
         let Placement { layout, plain, .. } = self.placement;
         let mut added = HashMap::<_, _>::from_iter(read_state(&module, layout));
@@ -98,7 +102,7 @@ impl Reparameterizer for &mut HalfNorms<'_> {
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Counter>) {
         self.entry += 1;
-        // The mean and the variance follow `beta`.
+        // In a `BatchNorm`'s layout, the running mean and variance are the two entries after `beta`.
         let (both, entries) = ([self.entry, self.entry + 1], &self.placement.layout.entries);
         let is_beta = both.iter().all(|&at| {
             entries

@@ -1,4 +1,4 @@
-//! What a training closure returns, and what a training call gives back.
+//! The `Loss` that a training closure returns, and the `Step` that a training call returns.
 
 use std::ops::Add;
 
@@ -52,7 +52,7 @@ pub(crate) struct Term {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Weighting {
-    /// By the weight of the shard.
+    /// The term is a mean over the shard, so it is weighted by the shard's weight.
     Shard,
     Count(usize),
     Tensor(Box<Tensor<1>>),
@@ -60,27 +60,27 @@ pub(crate) enum Weighting {
 }
 
 impl Loss {
-    /// The mean over this shard's rows, or over what the batch declares with
-    /// `#[scatter(weight = path)]`.
+    /// A loss that is the mean over this shard's rows, or over what the batch declares with `#[scatter(weight =
+    /// path)]`.
     pub fn mean(loss: Tensor<1>) -> Self {
         Self::new(loss, Weighting::Shard)
     }
 
-    /// The mean over `count` items, such as the tokens that are not padding.
-    /// With a count of 0 the shard is left out, even if its loss is NaN.
+    /// A loss that is the mean over `count` items, such as the tokens that are not padding. With a count of 0 the shard
+    /// is left out, even if its loss is NaN.
     pub fn mean_over(loss: Tensor<1>, count: usize) -> Self {
         Self::new(loss, Weighting::Count(count))
     }
 
-    /// A weighted mean whose weights add up to `weight`, a tensor of one element: for class
-    /// weights, or for a count that you would rather not wait for. It is read after the backward
-    /// pass is queued. With a weight of 0 the shard is left out.
+    /// A loss that is a weighted mean whose weights add up to `weight`, a tensor of one element. Use it for class
+    /// weights, or for a count that you would rather not wait for: `weight` is read after the backward pass is queued.
+    /// With a weight of 0 the shard is left out.
     pub fn weighted(loss: Tensor<1>, weight: Tensor<1>) -> Self {
         Self::new(loss, Weighting::Tensor(Box::new(weight.without_autodiff())))
     }
 
-    /// The loss that `criterion` gives, as a mean over what it divides by: the targets that are not padding, each with
-    /// the weight of its class. It is computed in f32 or wider.
+    /// Computes the cross-entropy with `criterion`, in f32 or wider. Shards are weighted as the criterion weights rows:
+    /// by the targets that are not padding, each with the weight of its class.
     pub fn cross_entropy(
         criterion: &CrossEntropyLoss,
         logits: Tensor<2>,
@@ -89,7 +89,7 @@ impl Loss {
         let (logits, mut criterion) = (widen(logits), criterion.clone());
         let (device, dtype) = (logits.device(), logits.dtype());
         let pads = criterion.pad_tokens.clone().unwrap_or_default();
-        // Through the host, since a criterion that the closure has captured is on another replica's device.
+        // The class weights are copied through the host, since a captured criterion may be on another replica's device.
         criterion.weights = criterion
             .weights
             .map(|weights| match weights.device() == device {
@@ -108,12 +108,12 @@ impl Loss {
         Self::weighted(loss, pads.into_iter().fold(each, unpad).sum())
     }
 
-    /// The sum over this shard's rows.
+    /// A loss that is the sum over this shard's rows. The shards' losses are added, and not averaged.
     pub fn sum(loss: Tensor<1>) -> Self {
         Self::new(loss, Weighting::Sum)
     }
 
-    /// Adds something to gather as well, such as logits. It arrives in [`Step::output`].
+    /// Attaches an `output` to gather as well, such as logits. The gathered value arrives in [`Step::output`].
     pub fn with_output<O>(self, output: O) -> Loss<O> {
         Loss {
             terms: self.terms,
@@ -139,7 +139,7 @@ impl<O> Add<Loss> for Loss<O> {
 }
 
 impl Term {
-    /// What it counts for in `shard`. This waits for the device if its weight is a tensor.
+    /// Returns this term's count in `shard`. If the term's weight is a tensor, reading it waits for the device.
     pub(crate) fn count(&self, shard: &Shard<()>, transport: &Transport) -> Result<Count, Error> {
         let weight = match &self.weighting {
             Weighting::Shard => shard.weight,
@@ -159,7 +159,7 @@ impl Term {
         Ok(Count { weight, is_sum })
     }
 
-    /// Its denominator, if that does not depend on what the other shards compute.
+    /// Returns this term's denominator, or `None` if that depends on counts that the other shards compute.
     pub(super) fn denominator(&self, batch_weight: f64) -> Option<f64> {
         match self.weighting {
             Weighting::Shard => Some(batch_weight),
@@ -185,13 +185,13 @@ pub(crate) fn check_single(name: &str, tensor: &Tensor<1>) -> Result<(), Error> 
 pub struct Step<O = ()> {
     /// The loss of the whole batch.
     pub loss: Tensor<1>,
-    /// Its gradients, for any optimizer. A parameter that no shard used has none.
+    /// The gradients of the loss, for any optimizer. A parameter that no shard used has no gradient.
     pub grads: GradientsParams,
     /// What the closure passed to [`Loss::with_output`], gathered.
     pub output: O,
 }
 
-/// A training closure.
+/// A borrowed training closure, which computes the loss of one shard from a replica and its input.
 pub(crate) type Closure<'a, M, I, O> = &'a (dyn Fn(&M, I) -> Loss<O> + Sync);
 
 /// Tells training closures apart: by their type, and by where they are passed in.

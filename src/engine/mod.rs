@@ -1,13 +1,17 @@
-//! Taking one call through its stages, and the gradients of its replicas to their total.
+//! Runs one data-parallel call, and sums the gradients of its replicas.
+//!
+//! A `Transaction` splits the batch, copies the module to the devices, runs the user's closure on each replica's
+//! threads and gathers the outputs. In training, each replica also runs its own backward pass, and the `Pipeline`
+//! weights and reduces the gradients so that they equal those of one device.
 //!
 //! | File or folder | Job |
 //! |---|---|
 //! | `transaction`, `plan`, `replica` | the stages of one call |
 //! | `batch` | `scatter` and `gather`: splitting inputs, and joining outputs |
-//! | `weights` | `replicate`, and what each rank holds of the module |
+//! | `weights` | `replicate`, and what each device holds of the module |
 //! | `parallel_apply`, `runtime` | the replicas' threads, and where they wait for each other |
 //! | `loss`, `backward`, `denominators` | from a replica's loss to its gradients |
-//! | `pipeline`, `overlap`, `destination` | from those to their total, a bucket at a time |
+//! | `pipeline`, `overlap`, `destination` | from the replicas' gradients to their total, a bucket at a time |
 
 mod accumulate;
 mod agreement;
@@ -53,21 +57,23 @@ pub(crate) use transaction::{Job, PerReplica, Setup, Transaction};
 use crate::engine::runtime::Mesh;
 use crate::engine::weights::SharedStores;
 
-/// What the clones of a wrapper share.
+/// The threads, options and learnt state that all clones of a `DataParallel` share.
 pub(crate) struct Engine {
     pub(crate) mesh: Mesh,
     pub(crate) planner: Planner,
     pub(crate) coupling: Coupling,
-    /// The steps that `Learner` has made.
+    /// How many training steps `Learner` has started on this model.
     #[cfg(feature = "train")]
     pub(crate) learner_steps: std::sync::atomic::AtomicU64,
     pub(crate) shared: SharedStores,
     /// Whether replicas run their closures one at a time.
     pub(crate) is_repeatable: bool,
-    /// `None` if gradients wait for the end of the backward pass.
+    /// The state for sending gradients during the backward pass, or `None` if they are sent only after the pass.
     pub(crate) overlap: Option<Overlap>,
-    /// Whether a closure has shown that it needs all weights in place before it starts, so that none may be late or sharded.
+    /// Whether a closure has shown that it needs all weights in place before it starts. If so, no weight may be
+    /// sharded, or still be arriving from the last update.
     pub(crate) awaits_weights: AtomicBool,
-    /// The training closures that have succeeded.
+    /// The training closures that have succeeded once. Their backward passes no longer wait for the other replicas'
+    /// forward passes.
     pub(crate) proven: Mutex<HashSet<ClosureId>>,
 }

@@ -1,4 +1,4 @@
-//! Running replicas side by side.
+//! Runs a closure on several replicas in parallel, as PyTorch's `parallel_apply` does.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ impl Workers {
     ///
     /// # Errors
     ///
-    /// If there are no devices or more than 1,024, or the system refuses a thread.
+    /// Fails if there are no devices or more than 1,024, or if the system refuses to start a thread.
     pub fn new(devices: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
         let devices = crate::device::collect(devices)?;
         let endpoints = devices.iter().map(Endpoint::new).collect();
@@ -58,8 +58,8 @@ impl Workers {
 ///
 /// # Errors
 ///
-/// If there are more shards than replicas or workers, `f` panics, or the call is made from inside
-/// a replica. It waits for every replica first.
+/// Fails if there are more shards than replicas or workers, if `f` panics, or if the call is made from inside a
+/// replica. The call waits for every replica before it returns an error.
 pub fn parallel_apply<M: Module, I: Send, O: Send>(
     workers: &Workers,
     replicas: Vec<M>,
@@ -78,7 +78,7 @@ pub fn parallel_apply<M: Module, I: Send, O: Send>(
     }
     let mut graph = SharedGraph::default();
     for (replica, shard) in replicas.iter().zip(&shards) {
-        // `replicate` has put a replica's parameters in one graph, so one stands for them all.
+        // `replicate` has put all of a replica's parameters in one autodiff graph, so merging one parameter is enough.
         let entries = Layout::of(replica).entries;
         let first = entries.iter().position(|entry| entry.is_tracked());
         let tracked = read(replica, true, |index| Some(index) == first);

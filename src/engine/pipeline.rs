@@ -1,4 +1,4 @@
-//! The one way from the replicas' gradients to their total.
+//! The path that all gradients take from the replicas to their total.
 //!
 //! ```text
 //! each replica                          all together
@@ -8,8 +8,8 @@
 //!
 //! In a group, "all together" is the replicas of all processes.
 //!
-//! Callers differ at the two ends alone. A replica makes its gradients from an [`Objective`], or in a way
-//! of the caller's own through [`Accumulator::backward`]. They end at home, or in a sharded update.
+//! Callers differ only at the two ends. A replica computes its gradients from an [`Objective`], or with the caller's
+//! own code through [`Accumulator::backward`]. The gradients end on the home device, or in a sharded update.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -36,14 +36,14 @@ use crate::engine::weights::{Leaves, Placement};
 use crate::error::Error;
 use crate::params::Values;
 
-/// How the gradients of one update travel.
+/// The settings for reducing the gradients of one update: the devices, the buckets and whether to overlap.
 pub(crate) struct Pipeline<'a> {
     pub(crate) engine: Arc<Engine>,
     pub(crate) placement: Arc<Placement>,
     pub(crate) agreement: &'a Agreement,
-    /// How many buckets the gradients travel in, with overlap or in a group.
+    /// How many buckets the gradients are sent in, with overlap or in a group.
     pub(super) buckets: usize,
-    /// `None` without overlap.
+    /// What is needed to reduce gradients during the backward pass, or `None` if this update does not overlap.
     background: Option<Background>,
 }
 
@@ -95,26 +95,26 @@ impl<'p> Pipeline<'p> {
     }
 }
 
-/// The gradients of one update, while they are on the replicas.
+/// Accumulates the gradients of one update on the replicas, until they are reduced.
 pub(crate) struct Accumulator<'a> {
     pub(super) pipeline: &'a Pipeline<'a>,
     destination: Destination<'a>,
     pub(super) rules: Rules,
-    /// By replica.
+    /// The weighted gradient sums of each replica, keyed by the replica's index.
     sums: BTreeMap<usize, Sums>,
     at_home: Option<Sums>,
     pub(super) tallies: Vec<Tally>,
-    /// The rows of the batches so far. After the last, those of all processes.
+    /// The number of rows in this process's batches so far. After `end_batches`, it counts the rows of all processes.
     pub(crate) rows: u64,
-    /// Whether overlap has given them all to the destination already.
+    /// Whether all gradients were already sent to the destination during the backward pass.
     is_reduced: bool,
     /// Whether any replica's closure has shown that it needs all weights in place before it starts.
     pub(super) needs_weights: bool,
 }
 
 impl<'a> Accumulator<'a> {
-    /// Runs `f` and its backward pass on every replica of `module`, and gives the gathered output.
-    /// Only the gradients of the update's last batch can leave early.
+    /// Runs `f` and its backward pass on every replica of `module`, and returns the gathered output. Gradients are sent
+    /// during the backward pass only if the batch `is_last` in its update.
     pub(crate) fn add_batch<M: Module, I: Send, T: Objective>(
         &mut self,
         (call, module): (&mut Transaction<'_>, &M),
@@ -125,13 +125,11 @@ impl<'a> Accumulator<'a> {
         (self.rules.since, self.rules.batch_weight) = (call.since, call.weight);
         self.rows += call.rows() as u64;
         self.rules.is_careful |= call.has_modules;
-        let (rules, may_be_late) = (
-            &self.rules.clone(),
-            !self.pipeline.agreement.call.is_alone(),
-        );
+        let rules = &self.rules.clone();
+        let may_be_late = !self.pipeline.agreement.call.is_alone();
         let done = self.backward(call, jobs, is_last, |replica, job, own| {
             let (net, member) = (replica.instance(&job.template, Leaves::Own), replica.member);
-            let mut backward = Backward::new((&net, job.pieces.len()), member, rules, own);
+            let mut backward = Backward::new(&net, job.pieces.len(), member, rules, own);
             let forward = |net: &M, input, shard: &Shard<()>| {
                 T::begin(member, shard);
                 f(net, input)
@@ -147,7 +145,7 @@ impl<'a> Accumulator<'a> {
         call.gather(module, done, Tracking::Drop)
     }
 
-    /// Runs `work` for each job on its replica, where it adds to that replica's gradients.
+    /// Runs `work` for each job on that job's replica. `work` adds its gradients to the replica's `Contribution`.
     pub(crate) fn backward<J: Send, R: Send>(
         &mut self,
         call: &mut Transaction<'_>,
@@ -159,7 +157,8 @@ impl<'a> Accumulator<'a> {
         let replicas = Vec::from_iter(jobs.iter().map(|(replica, _)| *replica));
         let on_replica = |replica: &Replica<'_>, (job, mut own): (J, Contribution)| {
             let result = work(replica, job, &mut own)?;
-            // A peer would wait for ever for sums whose computation has failed. Those of a CUDA card are checked as they leave.
+            // The sums are checked now, since another device would wait for ever for sums whose computation has failed.
+            // A CUDA card's sums are checked later, when they are sent.
             if placement.topology.devices.len() > 1 && replica.member.endpoint.kind != Kind::Cuda {
                 own.sums = mesh
                     .transport
@@ -177,7 +176,8 @@ impl<'a> Accumulator<'a> {
         self.contribute(&replicas, is_last, on_replicas)
     }
 
-    /// Has `make` add to the contributions of `replicas`, beside the reducer if they can leave early.
+    /// Calls `make` to add gradients to the contributions of `replicas`, and stores the results. If the batch can
+    /// overlap, the reducer sends full buckets while `make` runs.
     pub(super) fn contribute<R>(
         &mut self,
         replicas: &[usize],
@@ -194,8 +194,8 @@ impl<'a> Accumulator<'a> {
             sums: self.sums.remove(replica).unwrap_or_default(),
             ..Contribution::default()
         }));
-        // A replica that has earlier sums and no rows now has no backward pass to send them from. The processes of a
-        // group cannot decide this by themselves, so there the reducer takes such sums as they are.
+        // A replica with sums from earlier batches and no rows now has no backward pass to send them from, which rules
+        // out overlap. In a group no process can opt out alone, so there the reducer reads those sums directly.
         let may_overlap = is_last && (self.sums.is_empty() || !agreement.call.is_alone());
         let results;
         ((results, all), self.is_reduced) = match &self.pipeline.background {
@@ -207,7 +207,7 @@ impl<'a> Accumulator<'a> {
                 loss_scale: self.rules.loss_scale,
                 destination: &mut self.destination,
             }
-            .beside((replicas, all), make)?,
+            .beside(replicas, all, make)?,
             _ => (make(all)?, false),
         };
         if self.pipeline.background.is_some() && is_last && !may_overlap {
@@ -228,7 +228,8 @@ impl<'a> Accumulator<'a> {
         Ok(results)
     }
 
-    /// Adds gradients that the calling thread of every process has made alike.
+    /// Adds gradients that every process has computed identically on its home device. They are divided by the number of
+    /// processes, so that they count once.
     pub(crate) fn add_at_home(&mut self, grads: Values) {
         self.at_home
             .get_or_insert_default()
@@ -246,12 +247,13 @@ impl<'a> Accumulator<'a> {
         self.sums.values().chain(&self.at_home).all(Sums::is_empty)
     }
 
-    /// Drops all that has been added.
+    /// Drops the replicas' gradients, losses and row counts, so that the batches can run again.
     pub(super) fn clear(&mut self) {
         (self.sums, self.tallies, self.rows, self.needs_weights) = Default::default();
     }
 
-    /// Follows the last batch: takes in the other processes' losses, and learns whether their overlap held too.
+    /// All-gathers the losses and row counts of all processes after the last batch. The gradients count as reduced only
+    /// if overlap succeeded in every process.
     pub(crate) fn end_batches(&mut self) -> Result<(), Error> {
         let own = (
             std::mem::take(&mut self.tallies),
@@ -273,17 +275,18 @@ impl<'a> Accumulator<'a> {
         Ok(())
     }
 
-    /// The loss of all rows together.
+    /// Returns the loss over all rows of the update. On success, the closure is recorded as proven.
     pub(crate) fn total(&self) -> Result<Total, Error> {
         let Pipeline {
             engine, agreement, ..
         } = self.pipeline;
-        // A process without rows has not run its closure.
+        // A process without rows has not run its closure, so it must not record the closure as proven.
         let closure = agreement.closure.filter(|_| !self.sums.is_empty());
         Total::of(&self.tallies).inspect(|_| engine.proven.lock().extend(closure))
     }
 
-    /// Gives the gradients to the destination, and gives that back.
+    /// Divides the gradients by the loss's denominator and reduces them, unless overlap already has. Returns the
+    /// destination, which holds the results.
     pub(crate) fn reduce(mut self, total: &Total) -> Result<Destination<'a>, Error> {
         if self.is_reduced {
             return Ok(self.destination);
@@ -296,21 +299,22 @@ impl<'a> Accumulator<'a> {
             ..
         } = self.pipeline;
         let (topology, entries) = (&placement.topology, &placement.layout.entries);
-        let is_on_one_rank = topology.devices.len() == 1 && agreement.call.is_alone();
+        let is_on_one_device = topology.devices.len() == 1 && agreement.call.is_alone();
         engine.mesh.stage(Stage::Reduce, &topology.devices, || {
-            // What overlap has left there is freed before new sums are made.
+            // Buckets from a failed overlap are freed first, so that they are not in memory together with the new sums.
             self.destination.reset();
-            let by_rank = |(replica, sums): (usize, _)| (topology.device_of[replica], sums);
-            let mut all = RankedSums::from_iter(self.sums.into_iter().map(by_rank));
+            let by_device = |(replica, sums): (usize, _)| (topology.device_of[replica], sums);
+            let mut all = RankedSums::from_iter(self.sums.into_iter().map(by_device));
             all.extend(self.at_home.map(|sums| (HOME, sums)));
             for (_, sums) in &mut all {
                 sums.divide(total.divisor * self.rules.loss_scale);
             }
-            // In a sharded update the CPU's replicas add up their own parts' terms later, if none has to travel.
-            if !is_on_one_rank || self.destination.gathers {
-                all = add_on_cpu_replicas(&engine.mesh, placement, all, is_on_one_rank)?;
+            // A sharded update on a single device skips this sum, since each CPU replica later adds up the part that it
+            // owns.
+            if !is_on_one_device || self.destination.gathers {
+                all = add_on_cpu_replicas(&engine.mesh, placement, all, is_on_one_device)?;
             }
-            // A group keeps to buckets, so that only one bucket's messages are in memory at a time.
+            // A group reduces bucket by bucket, so that only one bucket's messages are in memory at a time.
             let count = if agreement.call.is_alone() {
                 1
             } else {
@@ -319,7 +323,7 @@ impl<'a> Accumulator<'a> {
             for entries in GradientOrder::backwards(entries.len()).buckets(entries, count) {
                 let bucket = all
                     .iter_mut()
-                    .map(|(rank, sums)| (*rank, sums.take(&entries)));
+                    .map(|(device, sums)| (*device, sums.take(&entries)));
                 self.destination.reduce(bucket.collect())?;
             }
             self.destination.finish().map(|()| self.destination)

@@ -1,4 +1,4 @@
-//! Which rows of a batch go where.
+//! Decides which replicas run a batch, and how many rows each of them gets.
 
 use std::time::Duration;
 
@@ -6,11 +6,11 @@ use parking_lot::Mutex;
 
 use super::balancer::Balancer;
 use crate::engine::batch::{KeptShard, Measure, Piece, by_share, plan_pieces, plan_shards};
-use crate::engine::runtime::{Booking, Mesh, Request};
+use crate::engine::runtime::{Booking, BookingRequest, Mesh};
 use crate::engine::weights::Placement;
 use crate::error::Error;
 
-/// The options that decide how batches are split, and the shares as they stand.
+/// The options that decide how batches are split, and each replica's current share.
 pub(crate) struct Planner {
     min_shard: usize,
     pub(super) micro_batch: Option<usize>,
@@ -21,22 +21,21 @@ pub(crate) struct Planner {
 /// How many replicas a batch goes to, unless a `Kept` in it decides that.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Spread {
-    /// As many as it has rows for.
+    /// The batch is split among as many replicas as it has rows for.
     Split,
-    /// One, which may still be at work on the batch before.
+    /// The batch goes whole to one replica, which may still be running the previous batch.
     Whole,
 }
 
 pub(super) struct ShardPlan {
     /// Whether layers will be in training mode.
     pub(super) is_training: bool,
-
     min_rows: usize,
-    /// Whether the shares have decided it, so that its times say something about them.
+    /// Whether the split follows the replicas' shares. Only then can the call's timings be used to adjust the shares.
     follows_shares: bool,
-    /// The rows of each replica.
+    /// The number of rows that each replica gets.
     pub(super) rows: Vec<usize>,
-    /// The pieces of each replica in turn.
+    /// The pieces of the batch in the order of its rows, with each replica's pieces next to each other.
     pub(super) pieces: Vec<Piece>,
 }
 
@@ -56,7 +55,7 @@ impl Planner {
         }
     }
 
-    /// Learns from how long each replica took over its part of `plan`.
+    /// Adjusts adaptive shares from the time that each replica took for its rows of `plan`.
     pub(super) fn observe(&self, plan: &ShardPlan, times: &[Duration]) {
         if self.is_adaptive && plan.follows_shares {
             self.balancer
@@ -65,16 +64,18 @@ impl Planner {
         }
     }
 
-    /// Chooses and books the replicas, which may mean waiting for some to come free.
+    /// Plans the split of `batch` and books its replicas, which may mean waiting for some to come free.
     pub(super) fn plan<'a>(
         &self,
-        (batch, spread): (&Measure, Spread),
+        batch: &Measure,
+        spread: Spread,
         placement: &Placement,
         mesh: &'a Mesh,
     ) -> Result<(ShardPlan, Booking<'a>), Error> {
         let (layout, topology) = (&placement.layout, &placement.topology);
         let is_training = layout.autodiff || (layout.flag_on && batch.autodiff);
-        // BatchNorm turns one row alone into zeros, without a word.
+        // BatchNorm silently turns a single row into zeros, so a call that trains one needs at least two rows per
+        // piece.
         let normalises = (is_training && layout.has_shard_statistics())
             || (batch.shard_statistics && (layout.autodiff || batch.autodiff));
         let limit = self.micro_batch.unwrap_or(usize::MAX);
@@ -84,7 +85,8 @@ impl Planner {
                  alone into zeros; give it 2 or more",
             ));
         }
-        // The replica checks a piece of one row, which is sound if that is an image.
+        // A micro-batch limit of 1 is allowed, since one image has many values per channel. The replica checks that
+        // case.
         let floor = if normalises { limit.min(2) } else { 1 };
         let floor = batch.rows_to_give_each_part(floor);
         let min_rows = self.min_shard.max(floor);
@@ -92,7 +94,7 @@ impl Planner {
             Some(shards) => (shards.to_vec(), book_kept(batch, floor, mesh)?),
             None => {
                 let (sizes, booking) = std::iter::repeat_with(|| {
-                    self.book((batch.total(), spread), min_rows, (mesh, placement.epoch))
+                    self.book(batch.total(), spread, min_rows, mesh, placement.epoch)
                 })
                 .flatten()
                 .next()
@@ -121,17 +123,18 @@ impl Planner {
         Ok((plan, booking))
     }
 
-    /// The rows of each replica that gets any, in the order of the replicas. `None` if one was lost during the wait.
+    /// Books replicas for a batch of `rows`, and returns `(replica, rows)` for each, sorted by replica. Returns `None`
+    /// if too many replicas were lost during the wait.
     fn book<'a>(
         &self,
-        (rows, spread): (usize, Spread),
+        rows: usize,
+        spread: Spread,
         min_rows: usize,
-        (mesh, epoch): (&'a Mesh, Option<u64>),
+        mesh: &'a Mesh,
+        epoch: Option<u64>,
     ) -> Option<(Vec<(usize, usize)>, Booking<'a>)> {
-        let (all, is_whole) = (
-            self.balancer.lock().shares().to_vec(),
-            spread == Spread::Whole,
-        );
+        let all = self.balancer.lock().shares().to_vec();
+        let is_whole = spread == Spread::Whole;
         let is_usable =
             |replica| epoch.is_none_or(|epoch| mesh.transport.health.is_usable(replica, epoch));
         let left = Vec::from_iter(
@@ -139,23 +142,23 @@ impl Planner {
                 .enumerate()
                 .map(|(replica, &share)| if is_usable(replica) { share } else { 0.0 }),
         );
-        // If none is left, the call fails with the fault of one, unless that has come back.
+        // If every replica is lost, all are tried: the call then reports a device's fault, or succeeds if it has
+        // recovered.
         let (shares, epoch) = if left.iter().any(|&share| share > 0.0) {
             (left, epoch)
         } else {
             (all, None)
         };
-        let (mut among, planned) = (
-            by_share(&shares),
-            plan_shards(rows, &shares, if is_whole { rows } else { min_rows }),
-        );
+        let mut among = by_share(&shares);
+        let planned = plan_shards(rows, &shares, if is_whole { rows } else { min_rows });
         let sizes = among.iter().map(|&replica| planned[replica]);
         let sizes = Vec::from_iter(sizes.filter(|&rows| rows > 0));
         if !is_whole && sizes[0] / 2 >= min_rows {
-            // The others are idle for their small shares, and are not meant for shards like these.
+            // The replicas without rows were left out for their small shares, so they must not be booked for shards
+            // this large.
             among.truncate(sizes.len());
         }
-        let booking = mesh.book(Request {
+        let booking = mesh.book(BookingRequest {
             count: sizes.len(),
             among,
             ahead: is_whole.into(),
@@ -166,24 +169,25 @@ impl Planner {
         Some((sizes, booking))
     }
 
-    /// Whether a large batch becomes several pieces.
+    /// Whether a large batch is split at all, among replicas or into micro-batches.
     #[cfg(feature = "train")]
     pub(crate) fn splits(&self) -> bool {
         self.micro_batch.is_some() || self.replicas_at_work() > 1
     }
 
-    /// How many replicas have a share.
+    /// How many replicas have a share above zero.
     pub(crate) fn replicas_at_work(&self) -> usize {
         self.by_share().len()
     }
 
-    /// The replicas that have a share, the largest first.
+    /// The indices of the replicas whose share is above zero, with the largest share first.
     pub(crate) fn by_share(&self) -> Vec<usize> {
         by_share(self.balancer.lock().shares())
     }
 }
 
-/// Books the replicas of the batch's `Kept`, if it fits this mesh and shards of `floor` rows.
+/// Books the replicas that hold the batch's `Kept`. Fails if the `Kept` belongs to another mesh, or is split into
+/// shards of fewer than `floor` rows.
 fn book_kept<'a>(batch: &Measure, floor: usize, mesh: &'a Mesh) -> Result<Booking<'a>, Error> {
     let shards = batch.kept().unwrap_or_default();
     let is_foreign = |(replica, _): &KeptShard| {
@@ -204,7 +208,7 @@ fn book_kept<'a>(batch: &Measure, floor: usize, mesh: &'a Mesh) -> Result<Bookin
     let mut among = Vec::from_iter(shards.iter().map(|(replica, _)| replica.index));
     among.dedup();
     Ok(mesh
-        .book(Request {
+        .book(BookingRequest {
             count: among.len(),
             among,
             ahead: 0,

@@ -2,7 +2,7 @@
 
 use burn::module::Module;
 
-use super::coupling::Changes;
+use super::coupling::StateChanges;
 use super::half_norms::HalfNorms;
 use super::running_state::{Blend, Packed};
 use crate::compat::cells;
@@ -18,31 +18,32 @@ pub(crate) struct Replica<'a> {
     pub(crate) index: usize,
     pub(crate) member: &'a Member,
     pub(super) placement: &'a Placement,
-    /// The running state on its rank, as the call found it.
+    /// The running state on this replica's device at the start of the call.
     pub(super) statistics: &'a Values,
     /// Whether layers are in training mode.
     pub(super) is_training: bool,
-    /// Whether to check what a plain `BatchNorm` makes of a piece of one row.
+    /// Whether to check that a plain `BatchNorm` sees more than one value per channel in a piece of one row.
     pub(super) checks_single_rows: bool,
 }
 
-/// What one replica has made of its pieces.
+/// The outputs and running state that one replica has computed from its pieces of the batch.
 pub(crate) struct Done<O> {
     pub(super) outputs: Vec<Shard<O>>,
     pub(super) endpoint: Endpoint,
     pub(super) state: Blend,
-    /// Those of each piece, if the module has running state of the user's own.
-    pub(super) changes: Vec<Changes>,
+    /// How each piece changed user-defined running state. It is empty if the module has no state of that kind.
+    pub(super) changes: Vec<StateChanges>,
     pub(super) has_passed_single_row: bool,
 }
 
 impl Replica<'_> {
-    /// The module to run, from `template`, which is on this replica's rank.
+    /// Returns the module to run, made from `template`, which must be on this replica's device.
     pub(crate) fn instance<M: Module>(&self, template: &M, leaves: Leaves) -> M {
         self.placement.instance(template, self.statistics, leaves)
     }
 
-    /// Whether a trainable parameter of `net`, an instance with leaves of its own, tracks nothing.
+    /// Whether any trainable parameter of `net` is not tracked by autodiff. `net` must have been made with
+    /// `Leaves::Own`.
     pub(super) fn has_frozen<M: Module>(&self, net: &M) -> bool {
         let mut all = self
             .placement
@@ -53,8 +54,8 @@ impl Replica<'_> {
         all.any(|(entry, found)| entry.role == Role::Trainable && !found.tensor.is_tracked())
     }
 
-    /// Runs the user's `closure` on each piece, and then `finish` on what it returns. The pieces share
-    /// the leaves of `net`, and each starts from the running state that the call found.
+    /// Runs the user's `closure` on each piece, and then `finish` on what the closure returns. The pieces share the
+    /// autodiff leaves of `net`, and each starts from the running state at the start of the call.
     pub(crate) fn each_piece<M: Module, I, T, O>(
         &self,
         net: &M,
@@ -64,7 +65,7 @@ impl Replica<'_> {
     ) -> Result<Done<O>, Error> {
         let member = self.member;
         let count = pieces.len();
-        let on = (&*member.rendezvous.transport, &member.endpoint);
+        let (transport, endpoint) = (&*member.rendezvous.transport, &member.endpoint);
         let Placement { layout, plain, .. } = self.placement;
         let has_norms = || {
             layout
@@ -76,7 +77,7 @@ impl Replica<'_> {
         let mut outputs = Vec::new();
         let mut state = Blend::default();
         let mut changes = Vec::new();
-        // A whole batch of one row gives what it gives on one device.
+        // An unsplit batch of one row behaves as it does on one device, so only split batches are checked.
         let is_split = count > 1 || !member.rendezvous.is_of_one();
         let checks_single_rows = self.checks_single_rows && self.is_training && is_split;
         let mut has_passed_single_row = false;
@@ -98,12 +99,12 @@ impl Replica<'_> {
             if shard.rows == 1 && checks_single_rows && !has_passed_single_row {
                 has_passed_single_row = self.check_variances(&module)?;
             }
-            let left =
-                Packed::if_touched((&module, layout), self.statistics, !self.is_training, on)?;
+            let (old, is_eval) = (self.statistics, !self.is_training);
+            let left = Packed::if_touched(&module, layout, old, is_eval, transport, endpoint)?;
             if layout.has_own_state() {
                 let found = left
                     .as_ref()
-                    .map(|_| Changes::of(&module, layout, self.statistics, member));
+                    .map(|_| StateChanges::of(&module, layout, self.statistics, member));
                 changes.push(found.transpose()?.unwrap_or_default());
             }
             state.add(left, shard.rows)?;
@@ -118,9 +119,10 @@ impl Replica<'_> {
         })
     }
 
-    /// Refuses a piece in which a `BatchNorm` has had one value per channel, and says whether any such layer has run.
+    /// Fails if a `BatchNorm` of `module` has seen only one value per channel. Otherwise returns whether any has run.
     ///
-    /// No hook sees that layer's input. But one value has no variance, so the running variance of `module` has only decayed.
+    /// No hook sees a `BatchNorm`'s input. But a single value has no variance, so the running variance will only have
+    /// decayed.
     fn check_variances<M: Module>(&self, module: &M) -> Result<bool, Error> {
         let (Placement { layout, plain, .. }, mut has_run) = (self.placement, false);
         let mut statistics = read_state(module, layout);
@@ -133,7 +135,7 @@ impl Replica<'_> {
                 .read_from(tensor, &self.member.endpoint)?;
             Ok::<Vec<f64>, Error>(data.iter().collect())
         };
-        // Each layer has its mean, and then its variance.
+        // Each `BatchNorm` lists its mean and then its variance, so every second statistic is a variance.
         for (at, variance) in statistics.into_iter().skip(1).step_by(2) {
             let Some(old) = self.statistics[at].clone() else {
                 continue;
@@ -153,7 +155,8 @@ impl Replica<'_> {
     }
 }
 
-/// Refuses a write to a cell, which a replica has only a copy of.
+/// Fails if the closure has written to a `Cell` field. The replica has only a copy of the cell, so the write would be
+/// lost.
 fn check_cells(before: &[(String, String)], after: &[(String, String)]) -> Result<(), Error> {
     match before
         .iter()

@@ -1,8 +1,8 @@
-//! What becomes of the running state that replicas have changed.
+//! Combines the running state that the replicas have changed.
 //!
-//! Every replica starts from the model's state, and ends with one of its own. Where they agree on an
-//! element, the model gets that value, bit for bit. Where they do not, it gets their mean by rows,
-//! which is right for a moving average alone. So `coupling.rs` lets that happen only if the user has accepted it.
+//! Every replica starts from the model's state, and ends with a state of its own. Where the replicas agree on an
+//! element, the model gets that value, bit for bit. Otherwise the model gets their mean, weighted by rows, which is
+//! right only for a moving average. So `coupling.rs` allows that mean only if the user has accepted it.
 
 use std::collections::BTreeMap;
 
@@ -21,13 +21,13 @@ use crate::util::tensor::{AnyTensor, Flat, cast};
 /// All the running state of a module, in one tensor of a type that holds each part exactly.
 #[derive(Clone)]
 pub(super) struct Packed {
-    /// The index of each part's entry, its shape and its type.
+    /// The layout index, shape and type of each tensor that is packed in `values`.
     forms: Vec<(usize, Shape, DType)>,
     pub(super) values: Flat,
 }
 
 impl Packed {
-    /// `state` is not empty.
+    /// Packs `state`, which pairs tensors with their layout indices and must not be empty.
     pub(super) fn new(state: Vec<(usize, AnyTensor)>) -> Self {
         let form = |(index, tensor): &(usize, AnyTensor)| (*index, tensor.shape(), tensor.dtype());
         let forms: Vec<_> = state.iter().map(form).collect();
@@ -40,13 +40,15 @@ impl Packed {
         Self { forms, values }
     }
 
-    /// The running state of `module`, which is on `endpoint`, unless it is known to be what it was `before`.
-    /// Finding that out can cost a read, which is worth it only if it `may_be_untouched`.
+    /// Packs the running state of `module`, which is on `endpoint`, or returns `None` if the state still equals
+    /// `before`. Comparing values costs a read from the device, so that is done only if the state `may_be_untouched`.
     pub(super) fn if_touched<M: Module>(
-        (module, layout): (&M, &Layout),
+        module: &M,
+        layout: &Layout,
         before: &Values,
         may_be_untouched: bool,
-        (transport, endpoint): (&Transport, &Endpoint),
+        transport: &Transport,
+        endpoint: &Endpoint,
     ) -> Result<Option<Self>, Error> {
         if before.is_empty() {
             return Ok(None);
@@ -71,13 +73,15 @@ impl Packed {
         Ok((!is_same).then(|| Self::new(state)))
     }
 
-    /// The state that all processes of `call` have left, if any has changed it. This one has left `own` after
-    /// so many rows, and `module` has the state that all began with.
+    /// Combines the running state of all processes in `call`, or returns `None` if no process has changed it. This
+    /// process computed `own` from `rows` rows, and `module` holds the state that all began with.
     pub(super) fn of_group<M: Module>(
         call: &Call,
-        (own, rows): (&NewState, usize),
+        own: &NewState,
+        rows: usize,
         module: &M,
-        (placement, transport): (&Placement, &Transport),
+        placement: &Placement,
+        transport: &Transport,
     ) -> Result<Option<Self>, Error> {
         let (layout, home) = (&placement.layout, placement.topology.home());
         if call.is_alone() || !layout.has(Role::Statistic) {
@@ -93,7 +97,7 @@ impl Packed {
             }
         };
         let (forms, data) = download(Vec::from_iter(own.parts.clone()))?;
-        // On the CPU, so that processes on unlike devices get the same bits.
+        // The states are averaged on the CPU, so that processes with different kinds of device get the same bits.
         let cpu = host().unwrap_or_else(|| home.device.clone());
         let on_cpu = |forms, mut data: Vec<TensorData>| {
             let values = AnyTensor::from_data(data.pop()?, &cpu).into_flat();
@@ -120,7 +124,8 @@ impl Packed {
         Ok(blend.touched.map(upload))
     }
 
-    /// Gives the packed tensor too: if that has been computed, so have its parts.
+    /// Splits the packed tensor into its parts. The packed tensor is returned too, so that waiting for it covers all
+    /// parts.
     pub(super) fn unpack(self, entries: usize) -> (Flat, NewState) {
         let (all, mut end) = (AnyTensor::from(self.values.clone()), 0);
         let parts = self.forms.into_iter().map(|(index, shape, dtype)| {
@@ -136,17 +141,18 @@ impl Packed {
     }
 }
 
-/// The running state that the model is to get. By default it is none.
+/// The running state to write to the model when a call commits. The default value changes nothing.
 #[derive(Default)]
 pub(crate) struct NewState {
     /// The number of entries in the model's layout.
     entries: usize,
-    /// Each part, by the index of its entry.
+    /// The new value of each state tensor, keyed by its layout index.
     parts: BTreeMap<usize, AnyTensor>,
 }
 
 impl NewState {
-    /// That of `module`, unless more of its elements are not finite than in `old`. A minimum may begin at infinity.
+    /// Returns the running state of `module`, or `None` if it has more non-finite elements than that of `old`. The
+    /// counts are compared because valid state, such as a running minimum, may begin at infinity.
     pub(crate) fn if_finite<M: Module>(
         (module, old): (&M, &M),
         Placement {
@@ -175,7 +181,7 @@ impl NewState {
         (0..self.entries).map(value).collect()
     }
 
-    /// Writes it to `module`, and so to all clones that share its running state.
+    /// Writes the new state to `module`, and so to all clones that share its running state.
     pub(crate) fn write_to<M: Module>(&self, module: &M) {
         let part = |at: usize| self.parts.get(&at).cloned();
         if !self.parts.is_empty() {
@@ -184,10 +190,10 @@ impl NewState {
     }
 }
 
-/// The state that some pieces of a batch have ended with, on one device.
+/// The row-weighted mean of the running state that several pieces of a batch have ended with, on one device.
 #[derive(Default)]
 pub(super) struct Blend {
-    /// That of the pieces which changed it, and their rows.
+    /// The mean state of the pieces that changed the state, and their total number of rows.
     pub(super) touched: Option<(Packed, usize)>,
     pub(super) untouched_rows: usize,
 }

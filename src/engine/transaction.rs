@@ -20,7 +20,7 @@ use burn::tensor::{DType, Device};
 
 use super::Engine;
 use super::agreement::Agreement;
-use super::coupling::{Changes, Coupled};
+use super::coupling::{Coupled, StateChanges};
 use super::loss::ClosureId;
 use super::plan::{ShardPlan, Spread};
 use super::replica::{Done, Replica};
@@ -45,16 +45,16 @@ pub(crate) struct Job<M, I> {
     pub(crate) pieces: Vec<Shard<I>>,
 }
 
-/// A value for each replica that got rows, with the index of that replica.
+/// A value for each replica that received rows, paired with the index of that replica.
 pub(crate) type PerReplica<T> = Vec<(usize, T)>;
 
-/// What kind of call it is.
+/// The settings of one call: its closure, how its autodiff graphs relate, and how its batch is spread.
 #[derive(Clone, Copy)]
 pub(crate) struct Setup {
     pub(crate) closure: ClosureId,
     pub(crate) graphs: Graphs,
     pub(crate) spread: Spread,
-    /// The type that the module's weights have been cast to.
+    /// The type that the module's weights have been cast to, or `None` if they keep their own.
     pub(crate) compute_dtype: Option<DType>,
 }
 
@@ -73,34 +73,37 @@ impl Setup {
 pub(crate) struct Transaction<'a> {
     engine: &'a Engine,
     pub(crate) placement: Arc<Placement>,
-    /// The running state on each rank as the call found it, and at home as it has become.
+    /// The running state on each device at the start of the call. The home's is updated as the call changes the state.
     statistics: Vec<Values>,
     new_state: NewState,
-    /// When it began. Older tracked tensors are from outside.
+    /// The point in autodiff's history at which the call began. Tracked tensors that are older come from outside the
+    /// call.
     pub(crate) since: Watermark,
     plan: ShardPlan,
     booking: Booking<'a>,
-    /// The devices that it has work for.
+    /// The devices that this call queues work on.
     devices: Vec<Endpoint>,
     setup: Setup,
     coupled: Option<Coupled>,
-    /// Whether the batch has a shared module, in which a tracked tensor could hide.
+    /// Whether the batch contains a `Shared` module, which could bring a tracked tensor into the call unnoticed.
     pub(super) has_modules: bool,
-    /// A device with the autodiff settings that its inputs had, if they have left those.
+    /// If autodiff was stripped from the inputs, a device with their original settings, to be restored on the outputs.
     stripped: Option<Device>,
-    /// The call of its group, and those of its processes that have rows of this batch.
+    /// The collective call among all processes of the group.
     pub(crate) group: Call,
+    /// The processes that have rows of this batch.
     peers: Peers,
-    /// The weight of all shards together. With micro-batches, which go by it, that is in all processes.
+    /// The total weight of the batch's shards. With micro-batches, whose losses are divided by this weight, it includes
+    /// the shards of all processes.
     pub(crate) weight: f64,
     /// The weight of this process's shards.
     own_weight: f64,
-    /// The time that each replica has computed for.
+    /// How long each replica has computed in this call, without its waits for other replicas.
     compute: Vec<Duration>,
 }
 
 impl<'a> Transaction<'a> {
-    /// Scatters `input`, and replicates `module`.
+    /// Books replicas, scatters `input` and replicates `module`. Returns the transaction and each replica's job.
     pub(crate) fn begin<M: Module, I: Scatter>(
         engine: &'a Engine,
         module: &M,
@@ -121,10 +124,10 @@ impl<'a> Transaction<'a> {
         let batch = catch_stage(Stage::Scatter.name(), || Measure::of(&input, is_joined))?;
         let coupled = engine
             .coupling
-            .find(setup.closure, (module, &placement), &batch);
+            .find(setup.closure, module, &placement, &batch);
         let spread = setup.spread;
         let planned = coupled.as_ref().map_or(spread, |_| Spread::Whole);
-        let (plan, booking) = planner.plan((&batch, planned), &placement, mesh)?;
+        let (plan, booking) = planner.plan(&batch, planned, &placement, mesh)?;
         match &coupled {
             Some(coupled) if plan.pieces.len() > 1 => return Err(coupled.refusal()),
             Some(coupled) if spread == Spread::Split && planner.replicas_at_work() > 1 => {
@@ -132,14 +135,15 @@ impl<'a> Transaction<'a> {
             }
             _ => {}
         }
-        // burn keeps a record of each operation on an autodiff device until the next backward pass.
+        // burn records each operation on an autodiff device until the next backward pass, so a call that needs no
+        // gradients strips autodiff from its inputs.
         let is_plain = !(plan.is_training || batch.is_tracked || batch.has_modules);
         let stripped = batch
             .devices
             .iter()
             .find(|device| is_plain && device.is_autodiff())
             .cloned();
-        // Inference leaves the other devices alone. Training involves them all.
+        // Inference touches only the booked replicas' devices, since others may be busy or lost. Training involves all.
         let used = match layout.is_tracked() {
             true => topology.all(),
             false => topology.devices_of(&booking.replicas),
@@ -194,7 +198,7 @@ impl<'a> Transaction<'a> {
         Ok((transaction, jobs.into_iter().collect()))
     }
 
-    /// Makes its rows a part of the group's batch of this `index`.
+    /// Makes this process's rows a part of the group's batch number `index`. Fails if that batch must not be split.
     pub(crate) fn join(&mut self, agreement: &Agreement, index: usize) -> Result<(), Error> {
         if agreement.call.is_alone() {
             return Ok(());
@@ -214,7 +218,7 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
-    /// Has its replicas meet those of the processes in `call`, at each `all_reduce` and `SyncBatchNorm`.
+    /// Makes each `all_reduce` and `SyncBatchNorm` of this transaction include the replicas of the processes in `call`.
     pub(crate) fn meet(&mut self, call: Call) {
         let ids = self
             .placement
@@ -284,7 +288,7 @@ impl<'a> Transaction<'a> {
         Ok(results.into_iter().map(note_time).collect())
     }
 
-    /// Combines the replicas' running state at home, and gives their outputs in the order of the rows.
+    /// Combines the replicas' running state at home, and returns their outputs in the order of the rows.
     fn blend<M: Module, O>(
         &mut self,
         module: &M,
@@ -328,7 +332,7 @@ impl<'a> Transaction<'a> {
     }
 
     /// Fails if the pieces have changed running state in a way that only the whole batch could.
-    fn check_coupling<M: Module>(&self, module: &M, own: Vec<Changes>) -> Result<(), Error> {
+    fn check_coupling<M: Module>(&self, module: &M, own: Vec<StateChanges>) -> Result<(), Error> {
         let layout = &self.placement.layout;
         if !layout.has_own_state() {
             return Ok(());
@@ -338,28 +342,27 @@ impl<'a> Transaction<'a> {
             .call
             .all_gather("the changes to its running state", own)?;
         let all = Vec::from_iter(all.into_iter().flatten());
-        match self
-            .engine
-            .coupling
-            .observe(self.setup.closure, (module, layout), &all)?
-        {
+        let coupling = &self.engine.coupling;
+        match coupling.observe(self.setup.closure, module, layout, &all)? {
             Some(coupled) if all.len() > 1 || !self.group.is_alone() => Err(coupled.refusal()),
             _ => Ok(()),
         }
     }
 
-    /// Combines the running state that it has left with that of the other processes.
+    /// Combines this process's new running state with the other processes' in the group.
     fn share_state<M: Module>(&mut self, module: &M) -> Result<(), Error> {
         if self.group.is_alone() {
             return Ok(());
         }
         self.leave_state(|call| {
-            let on = (&*call.placement, &*call.engine.mesh.transport);
-            Packed::of_group(&call.group, (&call.new_state, call.rows()), module, on)
+            let (placement, transport) = (&*call.placement, &*call.engine.mesh.transport);
+            let (own, rows) = (&call.new_state, call.rows());
+            Packed::of_group(&call.group, own, rows, module, placement, transport)
         })
     }
 
-    /// A replica of `module` that goes on from the running state which the others have left.
+    /// Returns a replica of `module` on the home device, which starts from the running state that this call has
+    /// computed so far.
     pub(crate) fn replica_at_home<M: Module>(&self, module: &M) -> M {
         let replica = self
             .placement
@@ -369,22 +372,18 @@ impl<'a> Transaction<'a> {
             .instance(&replica, &self.statistics[HOME], Leaves::Own)
     }
 
-    /// Takes the running state from `replica`, which has run at home after the others.
+    /// Takes the call's new running state from `replica`, which has run on the home device after the other replicas.
     pub(crate) fn continue_from<M: Module>(&mut self, replica: &M) -> Result<(), Error> {
         self.leave_state(|call| {
             let (layout, topology) = (&call.placement.layout, &call.placement.topology);
-            let on = (&*call.engine.mesh.transport, topology.home());
-            Packed::if_touched(
-                (replica, layout),
-                &call.statistics[HOME],
-                !call.plan.is_training,
-                on,
-            )
+            let (transport, home) = (&*call.engine.mesh.transport, topology.home());
+            let (old, is_eval) = (&call.statistics[HOME], !call.plan.is_training);
+            Packed::if_touched(replica, layout, old, is_eval, transport, home)
         })?;
         self.share_state(replica)
     }
 
-    /// Has the call leave the running state that `make` gives, if it gives any.
+    /// Stores the running state that `make` returns, if any, for `commit` to write to the model.
     fn leave_state(
         &mut self,
         make: impl FnOnce(&Self) -> Result<Option<Packed>, Error>,
@@ -427,7 +426,8 @@ impl<'a> Transaction<'a> {
         })
     }
 
-    /// Joins `output`, which is gathered, with those of the other processes. Its own part stays in its graph.
+    /// Joins this process's gathered `output` with the outputs of the other processes. The local rows stay in their
+    /// autodiff graph.
     pub(crate) fn gather_in_group<O: Gather>(&self, output: O) -> Result<O, Error> {
         let home = self.placement.topology.home();
         let transport = &self.engine.mesh.transport;

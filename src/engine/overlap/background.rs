@@ -1,4 +1,4 @@
-//! Whether a call overlaps, and how many buckets it has.
+//! Decides whether a call sends gradients during its backward pass, and in how many buckets.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,27 +15,30 @@ use crate::engine::loss::ClosureId;
 use crate::engine::weights::Placement;
 use crate::params::Role;
 
-/// A bucket among a process's own devices has at least this many bytes per rank, since a smaller transfer costs more in
-/// fixed time than it can hide. The figure is an estimate for a 10 GB/s bus.
-const BYTES_PER_RANK: usize = 2 << 20;
-/// A bucket has a fixed cost of its own, so among fewer devices than this it is as large as for this many.
-const FEWEST_RANKS: usize = 4;
-/// The last bucket is never hidden, so more of them hide more. But each costs a wait for all devices.
+/// The smallest bucket among a process's own devices, in bytes per device. A smaller transfer costs more in fixed time
+/// than overlap can hide. The figure is an estimate for a 10 GB/s bus.
+const BYTES_PER_DEVICE: usize = 2 << 20;
+/// Buckets are sized for at least this many devices, since each bucket has a fixed cost however few devices there are.
+const FEWEST_DEVICES: usize = 4;
+/// The most buckets among a process's own devices. More buckets shrink the last one, which cannot overlap the backward
+/// pass, but each costs a wait for all devices.
 const MOST_BUCKETS: usize = 8;
 
-/// In a group a bucket has at least this many bytes, and at least so many for each process, since it takes two messages
-/// from each process to each of the others. Beyond `GROUP_MESSAGES` there are fewer buckets, down to the first of the pair.
+/// The smallest bucket in a group of processes, in bytes.
 const GROUP_BUCKET_BYTES: usize = 256 << 10;
+/// The smallest bucket in a group, in bytes per process. Each bucket takes two messages to every other process.
 const BYTES_PER_PROCESS: usize = 16 << 10;
+/// The lowest and the highest cap on the number of buckets in a group. Larger groups get a lower cap.
 const GROUP_BUCKETS: (usize, usize) = (4, 16);
+/// The budget of messages per process and update, from which the cap on the buckets of a group follows.
 const GROUP_MESSAGES: usize = 2048;
 
 static REDUCER_STREAMS: StreamPool = StreamPool::new();
 
-/// The order that the latest call of one closure has shown.
+/// The gradient order seen in the latest call of one closure, or `None` before its first call.
 type KnownOrder = Arc<Mutex<Option<Arc<GradientOrder>>>>;
 
-/// What an engine that overlaps keeps from call to call.
+/// The gradient order of each training closure, which overlap keeps from call to call.
 #[derive(Default)]
 pub(crate) struct Overlap {
     orders: Mutex<HashMap<ClosureId, KnownOrder>>,
@@ -43,8 +46,8 @@ pub(crate) struct Overlap {
 
 /// What one call needs to reduce its gradients while its replicas compute.
 pub(crate) struct Background {
-    /// The reducer's stream. On CUDA cards it has none and queues its work in the caller's, since CubeCL would give a
-    /// second stream a second pool of memory. NCCL runs beside that stream all the same.
+    /// The reducer's own stream. It is `None` on CUDA cards, where the reducer uses the caller's stream, since CubeCL
+    /// would give a second stream a second pool of memory. NCCL still runs in parallel with the caller's stream.
     pub(super) stream: Option<BorrowedStream>,
     pub(super) order: KnownOrder,
 }
@@ -54,7 +57,8 @@ impl Overlap {
         self.orders.lock().get(&closure)?.lock().clone()
     }
 
-    /// The background for a call that has several buckets, if overlap is safe there.
+    /// Returns what a call needs in order to overlap. If overlap is unsafe or useless for the call, it warns with the
+    /// reason and returns `None`.
     pub(crate) fn background(
         &self,
         agreement: &Agreement,
@@ -62,11 +66,11 @@ impl Overlap {
         engine: &Engine,
     ) -> Option<Background> {
         let devices = &placement.topology.devices;
-        let has = |kind: Kind, devices: &[Endpoint]| devices.iter().any(|rank| rank.kind == kind);
+        let has = |kind: Kind, devices: &[Endpoint]| devices.iter().any(|on| on.kind == kind);
         let are_cards = has(Kind::Cuda, &devices[HOME + 1..]) && !has(Kind::Remote, devices);
         let obstacle = match agreement.closure {
             None => "it needs `par_backward` or a `Trainer`",
-            // A hook must not hold them up.
+            // A gradient hook could stall backward passes that wait for each other.
             _ if placement.layout.synchronised => {
                 "`SyncBatchNorm` has the backward passes wait for each other"
             }
@@ -92,7 +96,8 @@ pub(crate) fn warn_of_no_overlap(transport: &Transport, cause: &str) {
     ));
 }
 
-/// How many buckets the gradients travel in. In a group, this must not depend on the process's own devices.
+/// Returns how many buckets the gradients are sent in. In a group, the number must not depend on this process's own
+/// devices, since all processes need the same buckets.
 pub(crate) fn count_buckets(
     placement: &Placement,
     processes: usize,
@@ -106,9 +111,9 @@ pub(crate) fn count_buckets(
             GROUP_BUCKET_BYTES.max(BYTES_PER_PROCESS * processes),
             most.clamp(GROUP_BUCKETS.0, GROUP_BUCKETS.1),
         )
-    } else if devices.len() > 1 && devices.iter().any(|rank| !rank.kind.is_cpu()) {
+    } else if devices.len() > 1 && devices.iter().any(|on| !on.kind.is_cpu()) {
         (
-            BYTES_PER_RANK * devices.len().max(FEWEST_RANKS),
+            BYTES_PER_DEVICE * devices.len().max(FEWEST_DEVICES),
             MOST_BUCKETS,
         )
     } else {

@@ -1,4 +1,4 @@
-//! One replica's part: handing each bucket in as soon as its backward pass has filled it.
+//! The gradient hook of one replica, which sends each bucket to the reducer as soon as the backward pass has filled it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -19,42 +19,44 @@ use crate::error::Error;
 use crate::params::Values;
 use crate::util::tensor::Flat;
 
-/// What the hooks of one call go by.
+/// The buckets of one call and when each gradient is expected to be finished, shared by all replicas' hooks.
 pub(super) struct BucketPlan {
     /// The entries of each bucket.
     pub(super) buckets: Vec<Vec<usize>>,
-    /// How often each gradient grew in the call before.
+    /// How many additions each gradient had in the previous call. After that many, the gradient counts as finished.
     pub(super) expected: Arc<GradientOrder>,
     pub(super) reducer_failed: AtomicBool,
 }
 
-/// One replica's sums for one bucket.
+/// One replica's gradient sums for one bucket, as its hook sends them to the reducer.
 pub(super) struct ReadyBucket {
     pub(super) sums: Sums,
-    /// Those of the loss of each of its pieces.
+    /// The count of each loss term, for each of the replica's pieces.
     pub(super) counts: Vec<Vec<Count>>,
     pub(super) stream: StreamId,
 }
 
-pub(crate) struct GradientHook(Arc<Mutex<Progress>>);
+pub(crate) struct GradientHook(Arc<Mutex<HookState>>);
 
-struct Progress {
+struct HookState {
     endpoint: Endpoint,
     transport: Arc<Transport>,
-    /// `None` in a call that only learns the order.
+    /// The bucket plan and the channel to the reducer, or `None` in a call that only learns the gradient order.
     outlet: Option<(Arc<BucketPlan>, Sender<ReadyBucket>)>,
     order: GradientOrder,
-    /// The gradients that have grown as often as expected, until their bucket goes.
+    /// The gradients that have had all their expected additions, held until their bucket is sent.
     finished: Values,
-    /// The next bucket to go, and how many of its entries are known to be finished.
+    /// The index of the next bucket to send, and how many of its entries are known to be finished.
     next: (usize, usize),
     is_sent: Vec<bool>,
     has_grown_since: bool,
-    /// The finished gradients that are guesses, until they are known. Then, 1 for each that was right.
+    /// The finished gradients that were inferred from a view of their parameter, held until the true gradient arrives.
     guesses: Values,
+    /// For each guess that has been compared with the true gradient, 1 if they were equal and 0 if not.
     checks: Vec<Flat>,
-    /// The sums from before this backward pass, and what its gradients count for.
+    /// The replica's gradient sums from before this backward pass.
     earlier: Sums,
+    /// The factor by which this backward pass's gradients are multiplied.
     weight: f64,
     counts: Vec<Vec<Count>>,
 }
@@ -66,7 +68,7 @@ impl GradientHook {
         transport: &Arc<Transport>,
         outlet: Option<(Arc<BucketPlan>, Sender<ReadyBucket>)>,
     ) -> Self {
-        Self(Arc::new(Mutex::new(Progress {
+        Self(Arc::new(Mutex::new(HookState {
             endpoint: endpoint.clone(),
             transport: transport.clone(),
             outlet,
@@ -83,11 +85,13 @@ impl GradientHook {
         })))
     }
 
-    /// The listener for the replica's last backward pass, whose gradients add `weight` times to `earlier`.
+    /// Returns the listener for the replica's last backward pass. Each bucket that it sends holds the `earlier` sums
+    /// plus `weight` times the gradients of the pass.
     pub(crate) fn listen<M: Module>(
         &self,
         net: &M,
-        (earlier, weight): (&Sums, f64),
+        earlier: &Sums,
+        weight: f64,
         counts: Vec<Vec<Count>>,
     ) -> Listener {
         let (mut state, shared) = (self.0.lock(), self.0.clone());
@@ -98,7 +102,7 @@ impl GradientHook {
         )
     }
 
-    /// Hands in the buckets that are left, from the replica's final `sums`.
+    /// Sends the remaining buckets to the reducer, taking them from the replica's final `sums`.
     pub(crate) fn drain(&self, sums: &Sums, counts: Vec<Vec<Count>>) -> Result<(), Error> {
         let mut state = self.0.lock();
         (state.earlier, state.counts) = (Sums::default(), counts);
@@ -108,14 +112,14 @@ impl GradientHook {
         for entries in &plan.buckets[state.next.0..] {
             state.send_bucket(sums.select(entries));
         }
-        // This ends the replica at once. The caller gets the reducer's error in place of this one.
+        // Failing here stops the replica at once. The caller sees the reducer's error instead of this placeholder.
         match plan.reducer_failed.load(SeqCst) {
             true => Err(Error::loss("its gradients could not be sent")),
             false => Ok(()),
         }
     }
 
-    /// The order that it has seen, and whether what it has handed in was final.
+    /// Returns the gradient order that the hook has seen, and whether every gradient that it sent was final.
     pub(super) fn finish(self) -> Result<(GradientOrder, bool), Error> {
         let mut state = self.0.lock();
         if !state.checks.is_empty() {
@@ -133,7 +137,7 @@ impl Drop for GradientHook {
     }
 }
 
-impl Progress {
+impl HookState {
     fn note(&mut self, entry: usize, event: Event, grad: &dyn Fn() -> Option<Flat>) {
         if event == Event::Known {
             let pair = self.guesses[entry]
@@ -157,7 +161,7 @@ impl Progress {
                 .clone()
                 .filter(|_| event == Event::Guessed);
         }
-        // The last bucket waits for the end of the pass, so that nothing can grow after it.
+        // The last bucket is sent only after the pass ends, so that none of its gradients can grow afterwards.
         while self.next.0 + 1 < plan.buckets.len() {
             let entries = &plan.buckets[self.next.0];
             let is_finished = |entry: &&usize| self.finished[**entry].is_some();
@@ -168,10 +172,8 @@ impl Progress {
             if self.next.1 < entries.len() {
                 return;
             }
-            let (mut sums, mut grads) = (
-                self.earlier.select(entries),
-                vec![None; self.finished.len()],
-            );
+            let mut sums = self.earlier.select(entries);
+            let mut grads = vec![None; self.finished.len()];
             for &entry in entries {
                 (grads[entry], self.is_sent[entry]) = (self.finished[entry].take(), true);
             }
@@ -193,22 +195,23 @@ impl Progress {
     }
 }
 
-/// What one replica adds to the pipeline.
+/// One replica's gradients and losses for the current update.
 #[derive(Default)]
 pub(crate) struct Contribution {
-    /// Its weighted gradients, with those of earlier batches.
+    /// The replica's weighted gradients, including those of earlier batches.
     pub(crate) sums: Sums,
     /// The loss of each piece.
     pub(crate) tallies: Vec<Tally>,
-    /// On a CUDA card, the values of those, which its own thread does not wait for.
+    /// The loss values that are still on a CUDA card. They are read later, so that the replica's thread does not wait.
     pub(crate) unread: Vec<Flat>,
     pub(crate) hook: Option<GradientHook>,
-    /// Whether the closure has to run again with all weights in place, as after it has frozen a clone of a late one.
+    /// Whether the closure has to run again with all weights in place, for example because it froze a clone of a weight
+    /// that was still arriving.
     pub(crate) needs_weights: bool,
 }
 
 impl Contribution {
-    /// Completes its tallies.
+    /// Reads the `unread` loss values from the device `own`, and stores them in the tallies.
     pub(crate) fn read_losses(
         &mut self,
         transport: &Transport,

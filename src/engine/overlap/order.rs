@@ -4,10 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::params::{Entry, Role};
 
-/// What the backward passes of one call have shown.
+/// The order in which the backward passes of one call finished the gradients.
 #[derive(Clone, Debug, Default, Hash, Serialize, Deserialize)]
 pub(crate) struct GradientOrder {
-    /// For each entry, how often its gradient grew, and how many additions to any had been made by then.
+    /// For each entry, how many times its gradient was added to, and the position of the last of those additions among
+    /// the additions to all gradients.
     pub(super) additions: Vec<(u32, usize)>,
     total: usize,
 }
@@ -20,7 +21,7 @@ impl GradientOrder {
         }
     }
 
-    /// An order by which no gradient is finished before the pass is.
+    /// Returns an order in which no gradient counts as finished until the backward pass ends.
     pub(super) fn unknown(entries: usize) -> Self {
         Self {
             additions: vec![(u32::MAX, 0); entries],
@@ -28,7 +29,7 @@ impl GradientOrder {
         }
     }
 
-    /// The order of a model that uses each entry once, in the order of its layout.
+    /// Returns the order for a model whose forward pass uses each entry once, in the order of its layout.
     pub(crate) fn backwards(entries: usize) -> Self {
         Self {
             additions: (0..entries).map(|entry| (1, entries - entry)).collect(),
@@ -36,14 +37,15 @@ impl GradientOrder {
         }
     }
 
-    /// Notes that the gradient of `entry` has grown, and gives how often it now has.
+    /// Records an addition to the gradient of `entry`, and returns how many additions that gradient has had.
     pub(super) fn add(&mut self, entry: usize) -> u32 {
         self.total += 1;
         self.additions[entry] = (self.additions[entry].0 + 1, self.total);
         self.additions[entry].0
     }
 
-    /// Of replicas that took different branches, the one that used an entry most speaks for it.
+    /// Merges the orders of two replicas. If they took different branches, each entry keeps the record with more
+    /// additions.
     pub(super) fn merge(mut self, other: Self) -> Self {
         for (own, other) in self.additions.iter_mut().zip(other.additions) {
             *own = other.max(*own);
@@ -51,7 +53,8 @@ impl GradientOrder {
         self
     }
 
-    /// The trainable entries in up to `count` buckets. Those that had no gradient are in the last.
+    /// Divides the trainable entries into up to `count` buckets, in the order in which their gradients finish. Entries
+    /// that had no gradient go in the last bucket.
     pub(crate) fn buckets(&self, entries: &[Entry], count: usize) -> Vec<Vec<usize>> {
         let trainable = (0..entries.len()).filter(|&entry| entries[entry].role == Role::Trainable);
         let (mut used, unused): (Vec<_>, Vec<_>) =
@@ -66,7 +69,8 @@ impl GradientOrder {
     }
 }
 
-/// `items` in up to `count` runs of about equal size. The first is half as large, so that the links start early.
+/// Cuts `items` into up to `count` consecutive buckets of about equal size. The first bucket is half as large, so that
+/// sending starts early.
 fn into_buckets<T>(items: Vec<T>, size: impl Fn(&T) -> usize, count: usize) -> Vec<Vec<T>> {
     let total = items.iter().map(&size).sum::<usize>().max(1);
     let bucket_at = |place: usize| ((place * (2 * count - 1) + total) / (2 * total)).min(count - 1);
@@ -76,7 +80,7 @@ fn into_buckets<T>(items: Vec<T>, size: impl Fn(&T) -> usize, count: usize) -> V
         end += size(&item);
         least = least.max(bucket_at(end - half));
         buckets[least].push(item);
-        // A bucket that is nearly full ends with a large item. The small ones after it may be ready far later.
+        // A large item closes a bucket that is nearly full, since the small items after it may be ready far later.
         least = least.max(bucket_at(end + half.min(total / count / 4)));
     }
     buckets.retain(|bucket| !bucket.is_empty());

@@ -1,4 +1,4 @@
-//! Collecting each bucket from all replicas, on a thread beside theirs.
+//! The reducer, which collects each bucket from all replicas and reduces it, on a thread of its own.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -22,16 +22,16 @@ use crate::engine::pipeline::Pipeline;
 use crate::error::Error;
 use crate::util::panics::catch_stage;
 
-/// Those of the loss of each piece.
+/// The count of each loss term, for each piece of a batch.
 type Counts = Vec<Vec<Count>>;
 type ByReplica = BTreeMap<usize, Sums>;
-/// The buckets of each replica, in order. A channel closes when its replica will hand in no more.
+/// The channel on which each replica sends its buckets, in order. A channel closes when its replica will send no more.
 type BucketChannels = BTreeMap<usize, Receiver<ReadyBucket>>;
 
 pub(crate) struct Reducer<'a, 'd> {
     pub(crate) pipeline: &'a Pipeline<'a>,
     pub(crate) background: &'a Background,
-    /// The sums of the replicas that have rows in earlier batches alone.
+    /// The gradient sums of the replicas that had rows in earlier batches, but have none in this batch.
     pub(crate) resting: &'a ByReplica,
     /// The losses of earlier batches, whose gradients are in the sums too.
     pub(crate) earlier: &'a [Tally],
@@ -40,11 +40,13 @@ pub(crate) struct Reducer<'a, 'd> {
 }
 
 impl Reducer<'_, '_> {
-    /// Gives each of `replicas` a hook in its contribution, and runs `backward`. The second result says
-    /// whether the destination has had all their gradients. The first call only learns their order.
+    /// Puts a gradient hook in the contribution of each of `replicas`, and runs `backward` while buckets are reduced.
+    /// The returned flag says whether the destination has received all final gradients. A closure's first call only
+    /// learns the gradient order.
     pub(crate) fn beside<T>(
         mut self,
-        (replicas, mut all): (&[usize], Vec<Contribution>),
+        replicas: &[usize],
+        mut all: Vec<Contribution>,
         backward: impl FnOnce(Vec<Contribution>) -> Result<(T, Vec<Contribution>), Error>,
     ) -> Result<((T, Vec<Contribution>), bool), Error> {
         let (pipeline, background) = (self.pipeline, self.background);
@@ -88,7 +90,8 @@ impl Reducer<'_, '_> {
                 "a gradient grew after it had left, as when the layers that run change from call to call",
             );
         }
-        // A pass that only counted its loss has shown no order.
+        // A run that only counted its loss terms had no backward pass, so its empty order must not replace the known
+        // one.
         let has_gradients =
             |order: &GradientOrder| order.additions.iter().any(|(count, _)| *count > 0);
         if let Some(order) = seen
@@ -101,7 +104,8 @@ impl Reducer<'_, '_> {
         Ok(((done, all), has_all && !are_final.contains(&false)))
     }
 
-    /// Runs `backward` here and the reducer on another thread, and says whether that got every bucket.
+    /// Runs `backward` on this thread and the reducer on another. The returned flag says whether every bucket was
+    /// reduced.
     fn run_beside<T>(
         &mut self,
         plan: &BucketPlan,
@@ -118,7 +122,7 @@ impl Reducer<'_, '_> {
                 self.run(plan, &channels)
             };
             let outcome = stream.executes(|| catch_stage(Stage::Reduce.name(), run));
-            // First, since the replicas fail once they see the flag.
+            // The error is reported before the flag is set, since replicas that see the flag fail with a vaguer error.
             let outcome = outcome.inspect_err(|error| call.fail(error));
             plan.reducer_failed.store(outcome.is_err(), SeqCst);
             if !matches!(outcome, Ok(Some(_))) {
@@ -128,7 +132,8 @@ impl Reducer<'_, '_> {
         };
         let (done, end, reduced) = thread::scope(|scope| {
             let reducer = scope.spawn(reduce);
-            // The reducer may be waiting for another process, which is waiting for this one.
+            // A failed backward pass is reported to the group at once, since the reducer may be waiting for another
+            // process that is waiting for this process.
             let tell = |error| {
                 let error = transport.diagnose(error, &topology.devices);
                 call.fail(&error);
@@ -147,7 +152,8 @@ impl Reducer<'_, '_> {
             // A replica knows why its device failed, where the reducer only sees that it has gone quiet.
             (Err(error), Ok(_)) | (Err(error @ Error::Device { .. }), _) => Err(error),
             (_, Err(error)) => Err(transport.diagnose(error, &topology.devices)),
-            // Alone they can be reduced again. Other processes have gone on to the next bucket.
+            // A single process can reduce its gradients again, but in a group the others have gone on to the next
+            // bucket.
             (Ok(_), Ok(None)) if !call.is_alone() => {
                 Err(Error::loss("its gradients could not be sent"))
             }
@@ -162,7 +168,8 @@ impl Reducer<'_, '_> {
         }
     }
 
-    /// Gives the buckets to the destination, and says when it worked on each, unless a replica has left.
+    /// Passes each bucket to the destination, and returns the time spans of that work. Returns `None` if a replica
+    /// ended before it had sent all its buckets.
     fn run(
         &mut self,
         plan: &BucketPlan,
@@ -183,10 +190,10 @@ impl Reducer<'_, '_> {
                     .map(|(replica, sums)| (*replica, sums.select(entries))),
             );
             all.values_mut().for_each(|sums| sums.divide(divisor));
-            let ranked = all
+            let by_device = all
                 .into_iter()
                 .map(|(replica, sums)| (device_of[replica], sums));
-            self.destination.reduce(ranked.collect())?;
+            self.destination.reduce(by_device.collect())?;
             spans.push(start..Instant::now());
         }
         let start = Instant::now();
@@ -195,7 +202,8 @@ impl Reducer<'_, '_> {
         Ok(Some(spans))
     }
 
-    /// What the sums are divided by, given the `counts` of this batch's pieces in this process.
+    /// Returns the number to divide the gradient sums by. It all-gathers the `counts` of this process's pieces,
+    /// together with the counts of earlier batches.
     fn divisor(&self, counts: Counts) -> Result<f64, Error> {
         let earlier = self.earlier.iter().map(|tally| tally.counts.clone());
         let own = Vec::from_iter(earlier.chain(counts));
@@ -205,7 +213,8 @@ impl Reducer<'_, '_> {
         Ok(Total::divisor(&denominators.map_err(Error::loss)?) * self.loss_scale)
     }
 
-    /// Every replica's sums for the next bucket, in the current stream, and their counts. `None` if a replica has left.
+    /// Waits for the next bucket from every replica, and returns their sums, usable in the current stream, and their
+    /// counts. Returns `None` if a replica ended without sending the bucket.
     fn collect(&self, channels: &BucketChannels) -> Result<Option<(ByReplica, Counts)>, Error> {
         let transport = &self.pipeline.engine.mesh.transport;
         let (mut all, mut counts) = (ByReplica::new(), Counts::new());
@@ -215,7 +224,8 @@ impl Reducer<'_, '_> {
             };
             let endpoint = self.pipeline.placement.topology.endpoint_of(replica);
             let sums = match bucket.stream {
-                // NCCL checks the sums when it pins them, and the host's route when it reads them.
+                // Sums from this stream need no check for faults here: NCCL checks them when it pins them, and the
+                // route through the host when it reads them.
                 stream if stream == StreamId::current() => bucket.sums,
                 stream => stream.executes(|| transport.compute(endpoint, || Ok(bucket.sums)))?,
             };

@@ -1,13 +1,14 @@
 //! Choosing the replicas of a call, among calls from many threads.
 //!
-//! A call must choose before it sends its input, and choosing a busy replica would leave it behind a long call while
-//! another comes free. So it waits here for free ones, and *books* them.
+//! A call must choose its replicas before it sends its input, and choosing a busy replica would leave it behind a long
+//! call while another replica comes free. So the call waits here for free replicas, and *books* them.
 //!
-//! Calls book in the order of their arrival. But while one waits for calls that came before it, later ones may take
-//! the replicas that are idle meanwhile. Once those earlier calls have ended nobody passes it, so none starves.
+//! Calls book in the order of their arrival. But while a call waits for earlier calls, later calls may take the
+//! replicas that are idle meanwhile. Once the earlier calls have ended, no call overtakes the waiting one, so none
+//! starves.
 //!
-//! A booking only steers other calls away. It is a lock that keeps two jobs off one replica's
-//! threads, and nothing that holds such a lock ever waits for a booking.
+//! A booking only steers other calls away. A separate lock keeps two jobs off one replica's threads, and nothing that
+//! holds that lock ever waits for a booking.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -20,14 +21,15 @@ thread_local! {
     static BOOKINGS_HELD: Cell<usize> = const { Cell::new(0) };
 }
 
-/// A call's need for `count` replicas out of `among`, which has the best first.
+/// A call's request for `count` replicas out of `among`, which lists the preferred replicas first.
 #[derive(Debug)]
-pub(crate) struct Request {
+pub(crate) struct BookingRequest {
     pub(crate) count: usize,
     pub(crate) among: Vec<usize>,
-    /// How many calls may be ahead of it on a replica. With one, its input travels during that call.
+    /// How many other calls may be ahead of this call on a replica. With 1, the input is sent while the previous call
+    /// runs.
     pub(crate) ahead: usize,
-    /// That of its placement, if it is to get no replica that is lost.
+    /// The health epoch of the call's placement, if lost replicas are to be skipped. `None` accepts any replica.
     pub(crate) epoch: Option<u64>,
 }
 
@@ -38,7 +40,7 @@ type Ticket = u64;
 pub(super) struct Bookings {
     /// For each replica, the calls whose closure has yet to end there.
     booked: Vec<Vec<Ticket>>,
-    /// For each replica, the calls that have not returned. A GPU is still at work after the closure.
+    /// For each replica, how many of its calls have not returned. A GPU may still be busy after a call's closure ends.
     open: Vec<usize>,
     waiting: VecDeque<Waiter>,
     next: Ticket,
@@ -47,10 +49,10 @@ pub(super) struct Bookings {
 #[derive(Debug)]
 struct Waiter {
     ticket: Ticket,
-    request: Request,
-    /// The replica whose work its thread can do itself.
+    request: BookingRequest,
+    /// The replica whose job the waiting thread can run itself, if that thread is a CPU replica's lane.
     own: Option<usize>,
-    /// Its replicas, or `None` if too few are left.
+    /// Receives the booked replicas, or `None` if too few usable replicas are left.
     answer: Arc<OnceLock<Option<Vec<usize>>>>,
 }
 
@@ -73,16 +75,16 @@ impl Bookings {
         }
     }
 
-    /// The calls on `replica` that came before this ticket.
+    /// Returns the calls booked on `replica` whose tickets are lower than `before`.
     fn calls(&self, replica: usize, before: Ticket) -> impl Iterator<Item = &Ticket> {
         self.booked[replica]
             .iter()
             .filter(move |&&ticket| ticket < before)
     }
 
-    /// Whether `waiter` need not wait for the calls that came `before` some ticket.
+    /// Whether `waiter` could book now, if only the calls with tickets lower than `before` are counted.
     fn has_room(&self, waiter: &Waiter, before: Ticket, mesh: &Mesh) -> bool {
-        let Request {
+        let BookingRequest {
             count,
             among,
             ahead,
@@ -91,7 +93,7 @@ impl Bookings {
         let free = waiter
             .usable(mesh)
             .filter(|&replica| self.calls(replica, before).count() <= *ahead);
-        // With no choice, and the same calls on all its replicas, it keeps none of them idle by booking now.
+        // A call that needs all its candidates, which all have the same calls ahead, leaves none idle by booking now.
         let is_level = || {
             among
                 .iter()
@@ -100,10 +102,10 @@ impl Bookings {
         free.count() >= *count || (among.len() == *count && is_level())
     }
 
-    /// Books the least busy replicas for the waiter at this place, or tells it that too few are left.
+    /// Books the least busy replicas for the waiter at `place` in the queue, or tells the waiter that too few are left.
     fn answer(&mut self, place: usize, mesh: &Mesh) {
         let waiter = self.waiting.remove(place).expect("it is in the queue");
-        let Request { count, ahead, .. } = &waiter.request;
+        let BookingRequest { count, ahead, .. } = &waiter.request;
         let mut chosen = Vec::from_iter(waiter.usable(mesh).enumerate());
         chosen.sort_by_key(|&(_, at)| {
             (
@@ -141,8 +143,9 @@ impl Bookings {
 }
 
 impl Mesh {
-    /// `None` if so many replicas have been lost meanwhile that the call has to plan anew.
-    pub(crate) fn book(&self, request: Request) -> Option<Booking<'_>> {
+    /// Waits for the requested replicas and books them. Returns `None` if so many replicas have been lost that the call
+    /// has to plan anew.
+    pub(crate) fn book(&self, request: BookingRequest) -> Option<Booking<'_>> {
         let answer = Arc::new(OnceLock::new());
         let mut queue = self.bookings.lock();
         let ticket = queue.next;
@@ -154,8 +157,8 @@ impl Mesh {
             own: own_replica(&self.threads),
             answer: answer.clone(),
         });
-        // Those who hold the bookings could be waiting for this very thread: they are its own outer
-        // call, or their tensor operations need its rayon pool.
+        // A thread that already holds a booking, or belongs to a rayon pool, books without waiting. The current holders
+        // could be waiting for this very thread: as its outer call, or because their tensor operations need its pool.
         match BOOKINGS_HELD.get() == 0 && may_block() {
             true => queue.serve(self),
             false => queue.answer(place, self),
@@ -171,22 +174,22 @@ impl Mesh {
     }
 }
 
-/// The replicas of one call. It is dropped on the thread that made it.
+/// The replicas that one call has booked. A booking must be dropped on the thread that made it.
 pub(crate) struct Booking<'a> {
     mesh: &'a Mesh,
     ticket: Ticket,
-    /// In the order of the request.
+    /// The indices of the booked replicas, in the order in which the request listed them.
     pub(crate) replicas: Vec<usize>,
 }
 
 impl Booking<'_> {
-    /// Lets the next call have `replica`, and says whether one was waiting for it.
+    /// Releases `replica`, and returns whether another call has booked it next.
     pub(crate) fn finish(&self, replica: usize) -> bool {
         let mut queue = self.mesh.bookings.lock();
         self.release(&mut queue, replica) && !queue.booked[replica].is_empty()
     }
 
-    /// Says whether it still had `replica`.
+    /// Releases `replica` and serves the waiting calls. Returns whether this booking still held the replica.
     fn release(&self, queue: &mut Bookings, replica: usize) -> bool {
         let had_it = queue.booked[replica]
             .extract_if(.., |ticket| *ticket == self.ticket)

@@ -1,4 +1,4 @@
-//! Handing jobs to the replicas' threads and waiting for them.
+//! Sends jobs to the replicas' threads and waits for them.
 //!
 //! A replica that has its GPU to itself queues its work in the caller's stream, so the whole call is in
 //! order on that device with no waiting. Replicas that share a GPU keep their own streams, or they
@@ -20,17 +20,18 @@ use crate::device::transport::Transport;
 use crate::error::Error;
 use crate::util::panics::panic_message;
 
-/// A job, with the index of its pool. It is given the lock of that pool.
-type Closure<'a> = (usize, Box<dyn FnOnce(MutexGuard<'_, ()>) + Send + 'a>);
+/// A job, with the index of the thread pool that runs it. The job receives that pool's lock, and releases it when done.
+type PoolTask<'a> = (usize, Box<dyn FnOnce(MutexGuard<'_, ()>) + Send + 'a>);
 
-/// Each job adds a few frames to the stack of the thread that waits.
+/// The most jobs that the calling thread waits for itself. Each job adds a few frames to the waiting thread's stack, so
+/// more jobs get a thread with a larger stack.
 const JOBS_ON_CALLERS_STACK: usize = 32;
 
 const STAY_AWAKE: Duration = Duration::from_millis(1);
 
 impl ReplicaThreads {
-    /// Runs each job on the threads of the replica that it names, and waits for them all.
-    /// The failure reported is that of the first job. After a job that has succeeded, `freed` is told that its replica can take another.
+    /// Runs each job on the threads of the replica that it names, and waits for them all. If several jobs fail, the
+    /// first job's error is returned. `freed` is called with a replica's index as soon as its job has succeeded.
     pub(crate) fn run<J: Send, R: Send>(
         &self,
         transport: &Transport,
@@ -59,7 +60,7 @@ impl ReplicaThreads {
         let work = &work;
         let shared = &shared;
         let tasks = jobs.into_iter().zip(&mut outcomes);
-        let tasks = tasks.map(|((index, job), (_, outcome))| -> Closure<'_> {
+        let tasks = tasks.map(|((index, job), (_, outcome))| -> PoolTask<'_> {
             let task = move |lock: MutexGuard<'_, ()>| {
                 #[cfg(feature = "tracing")]
                 let _span = tracing::debug_span!("replica", index).entered();
@@ -91,7 +92,8 @@ impl ReplicaThreads {
             match outcome.expect("every task has run") {
                 Ok(result) => results.push(result?),
                 Err(payload) => match payload.downcast::<Abort>().map(|abort| *abort) {
-                    // A replica that others left waiting is the symptom; go on to look for the cause.
+                    // A stranded replica is only a symptom of another's failure, so the loop goes on to look for the
+                    // cause.
                     Ok(Abort::Stranded(message)) => stranded = stranded.or(Some(panicked(message))),
                     Ok(Abort::Failed(error)) => return Err(error),
                     Err(payload) => return Err(panicked(panic_message(payload.as_ref()))),
@@ -104,8 +106,8 @@ impl ReplicaThreads {
     /// Runs `work`, which sends weights to one replica's device or to several, in the caller's stream, while no other
     /// thread sends there. No replica is held up, and a panic is passed on.
     ///
-    /// A lock would not do. Tensor operations may wait on rayon's global pool, whose threads may
-    /// all be waiting for that lock in calls of their own. The thread used here has a pool to itself.
+    /// A lock would not do. Tensor operations may wait on rayon's global pool, whose threads may all be waiting for
+    /// that lock in calls of their own. So `work` runs on a thread that has a pool to itself.
     pub(crate) fn exclusively<T: Send>(
         &self,
         replica: Option<usize>,
@@ -122,8 +124,8 @@ impl ReplicaThreads {
             .unwrap_or_else(|panic| resume_unwind(panic)))
     }
 
-    /// Keeps a replica's thread awake for a job that is about to come. One that sleeps between short jobs
-    /// is often woken on another's core, while its own stays idle.
+    /// Keeps a replica's thread awake for a job that is about to come. A thread that sleeps between short jobs is often
+    /// woken on another replica's core, while its own core stays idle.
     pub(crate) fn expect_job(&self, index: usize) {
         if own_replica(self) == Some(index) {
             return;
@@ -136,7 +138,7 @@ impl ReplicaThreads {
         });
     }
 
-    fn run_tasks(&self, mut tasks: Vec<Closure<'_>>) -> Result<(), Error> {
+    fn run_tasks(&self, mut tasks: Vec<PoolTask<'_>>) -> Result<(), Error> {
         if let [(index, _)] = tasks[..]
             && own_replica(self) == Some(index)
         {
@@ -144,11 +146,11 @@ impl ReplicaThreads {
             as_replica(true, || task(lock));
             return Ok(());
         }
-        // A rayon thread that waits in a scope takes on other jobs of its pool, which may call
-        // here again until its stack overflows. A plain thread just waits.
+        // A rayon thread that waits in a scope takes on other jobs of its pool, which may call this function again
+        // until the stack overflows. So a rayon thread leaves the waiting to a plain thread.
         let wait_here = may_block() && tasks.len() <= JOBS_ON_CALLERS_STACK;
-        // The jobs of a call may wait for each other, as in a `SyncBatchNorm`, so none starts until
-        // the call has all its threads. Every call locks them in the order of their indices.
+        // The jobs of a call may wait for each other, as in a `SyncBatchNorm`, so none starts until the call has locked
+        // all its pools. Every call locks the pools in the order of their indices, to avoid deadlock.
         tasks.sort_by_key(|task| task.0);
         let run = || {
             let locks = Vec::from_iter(tasks.iter().map(|task| self.locks[task.0].lock_blocking()));
@@ -165,8 +167,9 @@ impl ReplicaThreads {
         .map_err(|error| Error::config(format!("cannot start a thread to wait on: {error}")))
     }
 
-    /// A scope belongs to one pool, so the scopes nest: every job has started before the first wait.
-    fn spawn_all<'a>(&self, tasks: &mut dyn Iterator<Item = (Closure<'a>, MutexGuard<'a, ()>)>) {
+    /// Starts each task on its pool, and waits for them all. A rayon scope belongs to one pool, so the scopes nest, and
+    /// every task has started before the first wait.
+    fn spawn_all<'a>(&self, tasks: &mut dyn Iterator<Item = (PoolTask<'a>, MutexGuard<'a, ()>)>) {
         if let Some(((index, task), lock)) = tasks.next() {
             self.pools[index].in_place_scope(|scope| {
                 scope.spawn(move |_| task(lock));

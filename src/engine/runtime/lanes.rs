@@ -1,7 +1,7 @@
-//! Threads that make one call after another, for a stream or a service.
+//! *Lanes*: threads that make one call after another, for a stream of batches or a service.
 //!
-//! Handing a job to a replica's thread and waking the caller again costs as much as a small batch. So the lane of a CPU
-//! replica has as many threads as that, and does its job itself while it holds its lock.
+//! Sending a job to a replica's thread and waking the caller again costs as much as a small batch. So the lane of a CPU
+//! replica has as many threads as the replica, and runs the replica's job itself while it holds the replica's lock.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use crate::error::Error;
 static LANE_STREAMS: StreamPool = StreamPool::new();
 
 thread_local! {
-    /// Set in a lane: the replica whose work it can do, if any, by the id of its threads and its index.
+    /// `Some` on a lane's thread. The inner value names the replica whose jobs the lane can run itself, if any, by the
+    /// id of its `ReplicaThreads` and its index.
     static LANE: Cell<Option<Option<(u64, usize)>>> = const { Cell::new(None) };
 }
 
@@ -29,8 +30,8 @@ pub(super) fn own_replica(threads: &ReplicaThreads) -> Option<usize> {
 }
 
 impl ReplicaThreads {
-    /// Runs `work` once on each lane. Each of `replicas` has one lane if it is a CPU, and otherwise `per_device`.
-    /// The lanes' threads, which are added to `handles`, end when `work` returns.
+    /// Starts lanes, which are threads that make calls, and runs `work` once on each. Each of `replicas` gets one lane
+    /// if it is a CPU, and otherwise `per_device`. The threads are added to `handles`, and end when `work` returns.
     pub(crate) fn start_lanes(
         &self,
         replicas: &[usize],

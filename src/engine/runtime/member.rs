@@ -1,4 +1,4 @@
-//! One replica's part in a call, as the code inside its closure can reach it.
+//! The per-call state of a replica, which code inside the user's closure reaches through a thread-local.
 
 use std::cell::RefCell;
 use std::panic::resume_unwind;
@@ -16,9 +16,9 @@ use crate::compat::Watermark;
 use crate::device::Endpoint;
 use crate::error::Error;
 
-/// What a replica unwinds with when this crate stops it in the middle of the user's code.
+/// The panic payload with which this crate stops a replica in the middle of the user's code.
 pub(super) enum Abort {
-    /// Its exchange cannot take place, which is often the symptom of another replica's failure.
+    /// The replica's exchange cannot take place, which is often the symptom of another replica's failure.
     Stranded(String),
     Failed(Error),
 }
@@ -26,14 +26,14 @@ pub(super) enum Abort {
 #[derive(Debug)]
 pub(crate) struct Member {
     pub(crate) rendezvous: Arc<Rendezvous>,
-    /// Its place among the replicas that take part.
+    /// This replica's position among the replicas that take part in the call.
     index: usize,
     pub(crate) endpoint: Endpoint,
     pub(crate) notes: Mutex<Notes>,
 }
 
-/// What a replica learns during a call. Its lock is held for one statement that runs no tensor operation, since
-/// such an operation may come back here.
+/// The state that a replica records during a call. Hold its lock for only one statement, and run no tensor operation
+/// meanwhile, since an operation may take the lock again.
 #[derive(Debug, Default)]
 pub(crate) struct Notes {
     #[cfg_attr(
@@ -47,13 +47,17 @@ pub(crate) struct Notes {
     pub(crate) has_all_reduced: bool,
     pub(crate) compute_dtype: Option<DType>,
     last_result: Option<Tensor<2>>,
-    /// The moment of the exchange that gave `last_result`. No other replica's loss depends on a tensor that is newer.
+    /// The point in autodiff's history of the exchange that produced `last_result`. No other replica's loss depends on
+    /// a newer tensor.
     pub(crate) last_exchange: Option<Watermark>,
-    /// The node of each sharded weight, whose gradient will leave during the backward pass.
+    /// The autodiff node id and shape of each sharded weight that was fetched. Its gradient is sent during the backward
+    /// pass.
     pub(crate) fetched_weights: Vec<(u64, Shape)>,
-    /// Whether the closure has reached a sharded weight in a way that cannot fetch it, and so has to run again on whole weights.
+    /// Whether the closure has reached a sharded weight in a way that cannot fetch it, and so has to run again on whole
+    /// weights.
     pub(crate) needs_weights: bool,
-    /// What the gradients of the current backward pass count for in the update's sum. `None` if the closure itself has begun that pass.
+    /// The weight of the current backward pass's gradients in the update. It is `None` outside the backward passes that
+    /// this crate starts, as when the closure starts a pass itself.
     pub(crate) sum_weight: Option<f64>,
 }
 
@@ -78,7 +82,8 @@ impl Member {
         })
     }
 
-    /// Runs `work` as this member. However it ends, nobody waits for this replica afterwards.
+    /// Runs `work` with this member as the thread's current member. However `work` ends, no other replica waits for
+    /// this member afterwards.
     pub(crate) fn enter<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
         struct Leave<'a>(&'a Member);
         impl Drop for Leave<'_> {
@@ -103,7 +108,8 @@ impl Member {
         member
     }
 
-    /// Runs the user's closure, in its turn if the call has turns.
+    /// Runs the user's closure, first waiting for this replica's turn if replicas run one at a time. `is_last` says
+    /// that the replica needs no further turn.
     pub(crate) fn in_turn<T>(&self, is_last: bool, closure: impl FnOnce() -> T) -> T {
         self.start_turn();
         let output = closure();
@@ -118,11 +124,12 @@ impl Member {
         }
     }
 
-    /// Says whether it had the turn.
+    /// Passes the turn on to the next replica, and returns whether this replica held the turn.
     fn end_turn(&self, is_last: bool) -> bool {
         let had_turn = std::mem::take(&mut self.notes.lock().has_turn);
         if let Some(turns) = self.rendezvous.turns.as_ref().filter(|_| had_turn) {
-            // A GPU or a worker draws its numbers only when it gets to the operation.
+            // The device is synced before the turn passes, since a GPU or a worker draws random numbers only when it
+            // reaches the queued operation.
             or_abort(self.rendezvous.transport.sync([&self.endpoint]));
             match is_last {
                 true => turns.retire(self.index),
@@ -139,8 +146,8 @@ impl Member {
         result
     }
 
-    /// Waits for every member, and gives what `combine` makes of their contributions in order. It
-    /// runs once, on any of their threads. This unwinds if a member does not come.
+    /// Waits for every member, and returns the result of `combine` on their contributions, in the members' order.
+    /// `combine` runs once, on any member's thread. The call unwinds if a member does not arrive.
     pub(crate) fn exchange<C: Send + 'static, R: Clone + Send + 'static>(
         &self,
         topic: Topic,
@@ -159,7 +166,7 @@ impl Member {
         result
     }
 
-    /// As `exchange`, with the replicas of all processes that have rows of this batch.
+    /// Runs an exchange as `exchange` does, but among the replicas of all processes that have rows of this batch.
     pub(crate) fn exchange_in_group<
         C: Serialize + DeserializeOwned + Send + 'static,
         R: Clone + Send + 'static,
@@ -182,7 +189,7 @@ impl Member {
             self.waiting(|| (self.rendezvous).exchange(self.index, &Topic::EndOfForward, (), drop));
     }
 
-    /// The result of the last exchange that has a backward pass of its own.
+    /// Returns the result of the last differentiable exchange, such as a `SyncBatchNorm`'s, if there has been one.
     pub(crate) fn last_result(&self) -> Option<Tensor<2>> {
         self.notes.lock().last_result.clone()
     }
@@ -195,7 +202,7 @@ impl Member {
         self.notes.lock().fetched_weights.clone()
     }
 
-    /// The type that its trainer computes in, if that is not the weights' own.
+    /// Returns the type that the replica computes in, or `None` if that is the weights' own type.
     pub(crate) fn compute_dtype(&self) -> Option<DType> {
         self.notes.lock().compute_dtype
     }
@@ -214,7 +221,8 @@ impl Member {
     }
 }
 
-/// The value, or else the call fails with the error. It is for code that the user's closure calls.
+/// Returns the value, or unwinds so that the parallel call fails with the error. It is for code that runs inside the
+/// user's closure and cannot return a `Result`.
 pub(crate) fn or_abort<T>(result: Result<T, Error>) -> T {
     result.unwrap_or_else(|error| resume_unwind(Box::new(Abort::Failed(error))))
 }

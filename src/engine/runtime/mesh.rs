@@ -14,21 +14,21 @@ use crate::error::Error;
 use crate::util::panics::catch_stage;
 use crate::util::tensor::Tensors;
 
-/// Everything that a call needs to reach the devices. It knows nothing of any model.
+/// The threads, transport and bookings that a call needs to reach the devices. A mesh knows nothing of any model.
 #[derive(Debug)]
 pub(crate) struct Mesh {
     pub(crate) threads: ReplicaThreads,
     pub(crate) transport: Arc<Transport>,
     pub(super) bookings: Mutex<Bookings>,
-    /// One for each replica, of which each `ReplicaId` has a clone.
+    /// A token for each replica. Every `ReplicaId` of that replica holds a clone, which identifies the replica.
     tokens: Vec<Arc<()>>,
 }
 
-/// One replica among those of all meshes.
+/// Identifies one replica among the replicas of all meshes.
 #[derive(Clone, Debug)]
 pub(crate) struct ReplicaId {
     token: Arc<()>,
-    /// A worker that has been restarted is another.
+    /// The health epoch in which the replica's device joined, so that a restarted worker counts as a different replica.
     since: u64,
     pub(crate) index: usize,
 }
@@ -57,7 +57,7 @@ impl Mesh {
         }
     }
 
-    /// It grows with each `Kept` that has a value on this replica.
+    /// Returns the number of references to replica `index`, which grows with each `Kept` that has a value there.
     pub(super) fn handles(&self, index: usize) -> usize {
         Arc::strong_count(&self.tokens[index])
     }
@@ -67,8 +67,8 @@ impl Mesh {
         &self.threads.endpoints
     }
 
-    /// Runs `work` once for each owner, on the items that name it. `work` makes one result per item, and they come
-    /// back in the order of `items`.
+    /// Runs `work` once for each owner, on that owner's items. `work` must return one result per item, and the results
+    /// are returned in the order of `items`.
     pub(crate) fn on_owners<I: Send, R: Send>(
         &self,
         items: impl IntoIterator<Item = (Owner, I)>,
@@ -127,7 +127,7 @@ impl Mesh {
             .map_err(|error| self.transport.diagnose(error, devices))
     }
 
-    /// As `stage`, for one whose result is tensors at home. They come back computed.
+    /// Runs a stage as `stage` does, and makes sure that its resulting tensors on the home device have been computed.
     pub(crate) fn compute<T: Tensors>(
         &self,
         stage: Stage,
@@ -139,9 +139,9 @@ impl Mesh {
         })
     }
 
-    /// Waits for the work that this thread has queued, for the sake of a clock.
+    /// Waits for the work that this thread has queued on `devices`, so that a timing includes that work.
     pub(crate) fn settle(&self, devices: &[Endpoint]) {
-        // A device that has failed will say so where its results are needed.
+        // The error is ignored, since a failed device reports it again where its results are needed.
         let _ = self.transport.sync(devices);
     }
 }

@@ -1,4 +1,7 @@
-//! The replicas at run time: their threads, who may use them, and where they wait for each other.
+//! The replicas at run time: their threads, which call may use them, and where they wait for each other.
+//!
+//! A `Mesh` owns a thread pool for each replica. A call books some replicas, and dispatches one job to each. Inside its
+//! job a replica is a `Member` of the call's `Rendezvous`, through which it exchanges values with the other replicas.
 
 mod bookings;
 mod dispatch;
@@ -12,7 +15,7 @@ mod shared_graph;
 mod threads;
 mod turns;
 
-pub(crate) use bookings::{Booking, Request};
+pub(crate) use bookings::{Booking, BookingRequest};
 pub(crate) use member::{Member, or_abort};
 pub(crate) use mesh::{Mesh, ReplicaId};
 pub(crate) use rendezvous::{Graphs, Peers, Rendezvous, Topic};

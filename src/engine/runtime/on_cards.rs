@@ -14,17 +14,18 @@ use crate::comm::nccl::{self, Clique, Kind, Operation, Place};
 use crate::compat::cat;
 use crate::util::tensor::{AnyTensor, Flat, cast, widen};
 
-/// An exchange on one topic that all replicas have come to.
+/// An exchange through NCCL, at which all replicas have arrived with the same topic.
 pub(crate) struct OnCards<'a> {
     member: &'a Member,
     topic: Topic,
     clique: Arc<Clique>,
-    /// The sum of the numbers that the replicas have brought.
+    /// The sum of the numbers that all replicas passed to `meet_on_cards`.
     pub(crate) total: f64,
 }
 
 impl Member {
-    /// Waits for all replicas, each of which brings a `number`, unless it is known that they exchange through the host.
+    /// Waits for all replicas, sums their `number`s and connects NCCL. Returns `None` if the exchange must go through
+    /// the host instead, without waiting if that is already known.
     pub(crate) fn meet_on_cards(&self, topic: &Topic, number: f64) -> Option<OnCards<'_>> {
         let rendezvous = &self.rendezvous;
         let (peers, known) = (&rendezvous.peers, &rendezvous.clique);
@@ -47,7 +48,7 @@ impl Member {
 }
 
 impl OnCards<'_> {
-    /// The replicas' tensors combined, as a plain tensor that has the same bits on every card.
+    /// All-reduces the replicas' tensors with `op`. The result is untracked, and has the same bits on every card.
     pub(crate) fn reduce<const D: usize>(&self, own: Tensor<D>, op: Reduce) -> Tensor<D> {
         let (shape, dtype) = (own.shape(), own.dtype());
         let own = widen(AnyTensor::new(own.without_autodiff()).into_flat());
@@ -59,7 +60,8 @@ impl OnCards<'_> {
         cast(combined, dtype).reshape(shape)
     }
 
-    /// NCCL's maximum passes over NaN, so a flag for each element goes along.
+    /// Returns the elementwise maximum over all replicas. NCCL's maximum ignores NaN, so a NaN flag for each element is
+    /// reduced too.
     fn max(&self, own: Flat) -> Flat {
         let [len] = own.dims();
         let flags = cast(own.clone().is_nan().float(), own.dtype());

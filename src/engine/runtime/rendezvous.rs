@@ -16,7 +16,7 @@ use crate::comm::group::Call;
 use crate::device::Endpoint;
 use crate::device::transport::Transport;
 
-/// How the replicas' work relates.
+/// How the replicas of a call relate to each other: whether they share an autodiff graph, and a batch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Graphs {
     /// There is one graph, and one backward pass after the call.
@@ -25,11 +25,11 @@ pub(crate) enum Graphs {
     Separate,
     /// Each replica runs its shard in pieces, so the batch is never there all at once.
     InPieces,
-    /// There is no batch, and each replica is looked at by itself.
+    /// There is no batch, and the closure inspects each replica by itself.
     NoBatch,
 }
 
-/// What an exchange is about. All replicas must come with the same.
+/// What an exchange among the replicas is for. All replicas must arrive with the same topic.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(
     not(feature = "flex"),
@@ -39,7 +39,7 @@ pub(crate) enum Topic {
     Moments(ParamId),
     MomentGradients(ParamId),
     AllReduce(String, Shape),
-    /// The denominators of a loss of so many terms.
+    /// The exchange of counts for a loss with this number of terms.
     Denominators(usize),
     EndOfForward,
 }
@@ -72,16 +72,16 @@ impl Topic {
 
 const ENDED: &str = "a replica ended without reaching it";
 
-/// The processes whose replicas have the other rows of the batch. By default there are none.
+/// The other processes whose replicas have rows of the same batch. By default there are none.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Peers {
     pub(crate) call: Call,
-    /// The id of each of the model's entries. Other processes know an entry by its index.
+    /// The id of each of the model's entries. Ids differ between processes, so an exchange names an entry by its index.
     pub(crate) ids: Arc<[ParamId]>,
 }
 
 impl Peers {
-    /// `topic`, in words that all processes have for it.
+    /// Describes `topic` in words that are the same in all processes, so without any `ParamId`.
     pub(super) fn name(&self, topic: &Topic) -> String {
         let layer = |id| match self.ids.iter().position(|known| known == id) {
             Some(index) => format!("the SyncBatchNorm that begins with the model's tensor {index}"),
@@ -104,15 +104,15 @@ impl Peers {
 pub(crate) struct Rendezvous {
     size: usize,
     pub(crate) peers: Peers,
-    /// The model's devices, if each has exactly one member.
+    /// The model's devices if each runs exactly one replica in this call, and otherwise empty.
     pub(crate) devices: Vec<Endpoint>,
-    /// The NCCL communicator for `SyncBatchNorm` and `all_reduce`, or `None` if they go through the host. The first
-    /// of them in a call sets it.
+    /// The NCCL communicator for `SyncBatchNorm` and `all_reduce`, or `None` if they go through the host. The call's
+    /// first exchange of either kind sets it.
     #[cfg(feature = "cuda")]
     pub(super) clique: std::sync::OnceLock<Option<Arc<crate::comm::nccl::Clique>>>,
     pub(crate) graphs: Graphs,
     pub(crate) transport: Arc<Transport>,
-    /// With these, one replica at a time runs the user's closure.
+    /// The queue that lets one replica at a time run the user's closure, or `None` if the replicas run at once.
     pub(super) turns: Option<Turns>,
     state: Mutex<Exchanges>,
     changed: Condvar,
@@ -123,7 +123,8 @@ struct Exchanges {
     topic: Option<Topic>,
     arrived: Vec<(usize, Box<dyn Any + Send>)>,
     exchanges: u64,
-    /// The result of the last exchange. The next one needs every member, so all have read this.
+    /// The result of the last exchange. The next exchange needs every member, so all have read this before it is
+    /// replaced.
     result: Option<Box<dyn Any + Send>>,
     /// Why there can be no further exchange.
     closed: Option<String>,
@@ -151,19 +152,20 @@ impl Rendezvous {
         self.size == 1 && self.peers.call.is_alone()
     }
 
-    /// Says that the member `index` will not come again.
+    /// Records that member `index` has ended, which fails all pending and later exchanges.
     pub(super) fn leave(&self, index: usize) {
         self.close(&mut self.state.lock(), ENDED);
         self.turns.iter().for_each(|turns| turns.retire(index));
     }
 
-    /// Gives the first reason for which it was closed, since later ones follow from that.
+    /// Closes the rendezvous and wakes all waiters. Returns the first reason for closing, since later reasons follow
+    /// from it.
     fn close<'a>(&self, state: &'a mut Exchanges, reason: &str) -> &'a str {
         self.changed.notify_all();
         state.closed.get_or_insert_with(|| reason.to_owned())
     }
 
-    /// Waits for every member, and gives what `combine` makes of their contributions in order.
+    /// Waits for every member, and returns the result of `combine` on their contributions, in the members' order.
     pub(super) fn exchange<C: Send + 'static, R: Clone + Send + 'static>(
         &self,
         index: usize,

@@ -22,8 +22,8 @@ impl SharedGraph {
 
     /// Adds `tracked`, and returns the tensor that replicas are to use in its place.
     ///
-    /// A leaf belongs to no graph once a backward pass has reached it, and each operation on it
-    /// then starts a new one. The result of an operation, here a move to where it is, always does.
+    /// A leaf belongs to no graph once a backward pass has reached it, and each operation on the leaf then starts a new
+    /// graph. The result of an operation always belongs to a graph, so this returns `tracked` moved to its own device.
     pub(crate) fn link<const D: usize>(&mut self, tracked: Tensor<D>) -> Tensor<D> {
         let device = tracked.device();
         let link = tracked.to_device(&device);
@@ -35,12 +35,14 @@ impl SharedGraph {
         self.0.extend(other.0);
     }
 
-    /// Merges the graphs with one operation over them all. Its result stands for them from then on.
+    /// Merges the graphs of all added tensors with one operation over them all, and keeps only the result of that
+    /// operation.
     pub(crate) fn merge(&mut self, transport: &Transport) -> Result<(), Error> {
         if self.0.len() > 1 {
             let device = transport.locate(&self.0[0].device());
             let ends = self.0.drain(..).map(|end| {
-                // Operands must agree on checkpointing, and this operation is never differentiated.
+                // burn requires operands to agree on checkpointing. Any strategy will do, since the merge is never
+                // differentiated.
                 let end = end.with_gradient_checkpointing_strategy(Default::default());
                 transport.send(end, &device, None)
             });

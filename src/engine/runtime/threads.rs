@@ -23,14 +23,14 @@ pub(super) fn is_replica_thread() -> bool {
     IS_REPLICA_THREAD.get()
 }
 
-/// Runs `work`, which does not unwind, with this thread counting as a replica's or not.
+/// Runs `work`, which must not unwind, with this thread marked as a replica's thread or not, as `is_replica` says.
 pub(super) fn as_replica(is_replica: bool, work: impl FnOnce()) {
     let before = IS_REPLICA_THREAD.replace(is_replica);
     work();
     IS_REPLICA_THREAD.set(before);
 }
 
-/// A replica that waited for replicas could be waiting for itself.
+/// Fails on a replica's thread, since a replica that made a parallel call could end up waiting for itself.
 pub(crate) fn refuse_nested_call() -> Result<(), Error> {
     if is_replica_thread() {
         Err(Error::NestedCall)
@@ -46,21 +46,23 @@ pub(crate) fn refuse_nested_call() -> Result<(), Error> {
 pub(crate) struct ReplicaThreads {
     pub(crate) devices: Vec<Device>,
     pub(crate) endpoints: Vec<Endpoint>,
-    /// One for each replica, and then those that send weights.
+    /// A thread pool for each replica, followed by the pools that send weights.
     pub(super) pools: Vec<ThreadPool>,
     threads: Vec<JoinHandle<()>>,
-    /// Each replica's own stream, in which it works if it shares its GPU with another.
+    /// Each replica's own stream, which it uses only if it shares its GPU with another replica.
     pub(super) streams: Vec<BorrowedStream>,
-    /// One for each pool, held while that has a job.
+    /// A lock for each pool, held while the pool runs a job.
     pub(super) locks: Vec<async_lock::Mutex<()>>,
-    /// For each replica, the pool that sends weights to it alone. A worker has its own, since it may stop answering.
+    /// For each replica, the index of the pool that sends weights to that replica alone. Each remote worker has a pool
+    /// of its own, since a worker may stop answering.
     pub(super) senders: Vec<usize>,
     pub(super) id: u64,
     _heaps: KeptHeaps,
 }
 
 impl ReplicaThreads {
-    /// `endpoints` has that of each device. The CPU replicas have so many `cores` among them.
+    /// Starts the threads of one replica per device. `endpoints` has each device's endpoint, and the CPU replicas
+    /// divide `cores` among them.
     pub(crate) fn new(
         devices: Vec<Device>,
         endpoints: Vec<Endpoint>,
@@ -110,7 +112,7 @@ impl Drop for ReplicaThreads {
         let current = thread::current().id();
         for handle in self.threads.drain(..) {
             if handle.thread().id() != current {
-                // Panics in jobs are caught, so there is nothing to learn here.
+                // The result of the join is ignored, since panics in jobs have already been caught and reported.
                 let _ = handle.join();
             }
         }
@@ -124,7 +126,7 @@ impl fmt::Debug for ReplicaThreads {
     }
 }
 
-/// Its threads count as a replica's, and are added to `handles`.
+/// Starts a rayon pool whose threads are marked as replica threads, and adds their join handles to `handles`.
 pub(super) fn start_pool(
     name: &str,
     threads: usize,

@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex};
 #[derive(Debug)]
 pub(super) struct Turns {
     queue: Mutex<VecDeque<usize>>,
-    /// One for each member, so that a turn wakes one thread.
+    /// A condition variable for each member, so that passing the turn wakes only one thread.
     bells: Vec<Condvar>,
 }
 
@@ -29,7 +29,7 @@ impl Turns {
         self.bells[index].wait_while(&mut self.queue.lock(), is_waiting);
     }
 
-    /// Ends the turn of the first member, which will want another.
+    /// Ends the turn of the member at the front of the queue, and moves that member to the back.
     pub(super) fn pass(&self) {
         let mut queue = self.queue.lock();
         queue.rotate_left(1);

@@ -1,4 +1,4 @@
-//! What a wrapper keeps from call to call.
+//! The placement and the device copies of a module, which a wrapper keeps from call to call.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,19 +19,20 @@ use crate::engine::runtime::Mesh;
 use crate::error::Error;
 use crate::params::{Edit, Values, edit, visited_tensors};
 
-/// What is known of one state of a module. It is replaced whenever the module can have changed, and
-/// only the store is passed on. A version number would not do: two clones that diverge would count
+/// The cached placement and device copies for one state of a module. The cache is replaced whenever the module may have
+/// changed, and only the store is passed on. A version number would not do, since two clones that diverge would count
 /// alike.
 pub(crate) struct WeightCache<M> {
     placement: Mutex<Option<Arc<Placement>>>,
-    /// Those of the devices that calls have needed so far.
+    /// The parameter copies on each device that a call has needed so far.
     copies: Mutex<Copies>,
-    /// The module on some devices after the home, if it has plain `Tensor` fields, and the fingerprint
-    /// that it had. Any other module is put together for each call, since a `Cell` in it can change.
+    /// For a module with plain `Tensor` fields, its fingerprint and its templates on devices other than the home. Any
+    /// other module is assembled anew for each call, since a `Cell` in it can change.
     templates: Mutex<Option<(u64, BTreeMap<usize, M>)>>,
     pub(crate) store: Arc<ParamStore>,
     pub(crate) compared: Mutex<Compared>,
-    /// The main process's weights by entry, where this process's differ by rounding. The next optimizer step starts from them.
+    /// The main process's weights by entry, if this process's weights differ from them by rounding. The next optimizer
+    /// step starts from the main process's.
     pub(crate) main_weights: Mutex<Option<Values>>,
 }
 
@@ -40,7 +41,7 @@ pub(crate) struct WeightCache<M> {
 pub(crate) enum Compared {
     #[default]
     Never,
-    /// It was, and then each process's own optimizer has stepped.
+    /// The module was the same everywhere, but each process's own optimizer has made a step since.
     BeforeItsStep,
     Fully,
 }
@@ -50,7 +51,6 @@ impl<M> WeightCache<M> {
         Arc::new(Self {
             placement: Mutex::default(),
             copies: Mutex::default(),
-
             templates: Mutex::default(),
             store,
             compared: Mutex::default(),
@@ -58,7 +58,7 @@ impl<M> WeightCache<M> {
         })
     }
 
-    /// Those of the module's next state, which `is_step` says that an optimizer makes.
+    /// Returns a cache for the module after it has changed. Pass `is_step` if an optimizer changes it.
     pub(crate) fn fork(&self, is_step: bool) -> Arc<Self> {
         let next = Self::new(Arc::new(self.store.fork(is_step)));
         if is_step && *self.compared.lock() == Compared::Fully {
@@ -67,22 +67,24 @@ impl<M> WeightCache<M> {
         next
     }
 
-    /// Stops trusting what is on a device that has failed.
+    /// Drops the cached copies on `device`, which has failed. If `device` is the home, all entries of `copies` are
+    /// dropped.
     pub(crate) fn forget(&self, device: &Device) {
         self.forget_constants();
         let placement = self.placement.lock().clone();
-        let is_elsewhere = |rank: usize| {
+        let is_elsewhere = |index: usize| {
             placement.as_ref().is_some_and(|it| {
-                [HOME, rank]
+                [HOME, index]
                     .iter()
                     .all(|&at| it.topology.devices[at].device != *device)
             })
         };
-        self.copies.lock().retain(|&rank, _| is_elsewhere(rank));
+        self.copies.lock().retain(|&index, _| is_elsewhere(index));
         self.store.forget(device);
     }
 
-    /// Has the plain `Tensor` fields sent again. A tracked one's copy lasts for one backward pass.
+    /// Drops the cached templates, so that plain `Tensor` fields are sent again. The copy of a tracked field is good
+    /// for only one backward pass.
     pub(crate) fn forget_constants(&self) {
         *self.templates.lock() = None;
     }
@@ -96,7 +98,7 @@ impl<M: Module> WeightCache<M> {
             Some(known) if known.epoch.is_none_or(|epoch| epoch == health.epoch()) => {
                 return Ok(known);
             }
-            // The store still has what the other devices hold.
+            // The devices have changed, so the cache is cleared. The store keeps the copies on the remaining devices.
             Some(_) => (*self.copies.lock(), *self.templates.lock()) = Default::default(),
             None => {}
         }
@@ -115,8 +117,9 @@ impl<M: Module> WeightCache<M> {
         Ok(placement)
     }
 
-    /// `module` with the values that an optimizer has given it, some of which may be `late`, and what is known of it then. If every
-    /// rank has those values, the next call has nothing to survey, compare or send.
+    /// Returns `module` with the `updated` weights of an optimizer step and the `late` ones, which are still arriving,
+    /// and a cache for that module. If every device already holds the new weights, the next call has nothing to compare
+    /// or send.
     pub(crate) fn after_step(
         &self,
         module: &M,
@@ -130,10 +133,8 @@ impl<M: Module> WeightCache<M> {
         for (index, value) in late {
             edits[*index] = Edit::Late(value.clone());
         }
-        let (module, next) = (
-            edit(module.clone(), |index| edits[index].clone()),
-            self.fork(false),
-        );
+        let module = edit(module.clone(), |index| edits[index].clone());
+        let next = self.fork(false);
         *next.placement.lock() = Some(placement.clone());
         *next.compared.lock() = *self.compared.lock();
         let devices = &placement.topology.devices;
@@ -141,8 +142,8 @@ impl<M: Module> WeightCache<M> {
             let (visited, mut all) = (visited_tensors(&module), self.copies.lock().clone());
             for Updated { index, copies } in updated {
                 match next.store.insert(index, &visited[index], devices, copies) {
-                    Some(away) => all.iter_mut().for_each(|(rank, held)| {
-                        Arc::make_mut(held)[index] = Some(away[rank - 1].clone())
+                    Some(away) => all.iter_mut().for_each(|(device, held)| {
+                        Arc::make_mut(held)[index] = Some(away[device - 1].clone())
                     }),
                     None => all.clear(),
                 }
@@ -152,8 +153,8 @@ impl<M: Module> WeightCache<M> {
         (module, next)
     }
 
-    /// The parameters on the `used` devices after the home. They are sent only if they have changed, and only
-    /// once however many threads ask. Other devices are left alone, since they may be busy or dead.
+    /// Returns the parameter copies on the `used` devices other than the home. Parameters are sent only if they have
+    /// changed, and only once however many threads ask. Other devices are left alone, since they may be busy or dead.
     pub(crate) fn copies(
         &self,
         (module, used): (&M, &[usize]),
@@ -162,7 +163,7 @@ impl<M: Module> WeightCache<M> {
     ) -> Result<Copies, Error> {
         let known = || {
             let all = self.copies.lock();
-            let held = |rank: &usize| Some((*rank, all.get(rank)?.clone()));
+            let held = |device: &usize| Some((*device, all.get(device)?.clone()));
             used[HOME + 1..].iter().map(held).collect::<Option<_>>()
         };
         if let Some(copies) = known() {
@@ -170,7 +171,7 @@ impl<M: Module> WeightCache<M> {
         }
         let module = module.clone();
         let only = match used {
-            [_, rank] => placement.topology.replicas_at(*rank).first().copied(),
+            [_, device] => placement.topology.replicas_at(*device).first().copied(),
             _ => None,
         };
         mesh.threads.exclusively(only, move || {
@@ -182,7 +183,7 @@ impl<M: Module> WeightCache<M> {
         })?
     }
 
-    /// The module on the `used` devices, of which the home is the first.
+    /// Returns a template of `module` on each of the `used` devices, of which the home must be the first.
     pub(crate) fn templates(
         &self,
         module: &M,
@@ -192,19 +193,20 @@ impl<M: Module> WeightCache<M> {
     ) -> Result<Templates<M>, Error> {
         let transport = &mesh.transport;
         let mut templates = placement.home_template(module, used, transport)?;
-        // Running state can change its size, and a template's would then not fit.
+        // Running state can change its size, so the sizes are part of the fingerprint that a cached template must
+        // match.
         let statistics = templates.statistics[HOME].iter().flatten();
         let sizes = Vec::from_iter(statistics.map(Tensor::dims));
         let current = || fingerprint(&(module, &sizes));
         let kept = self.templates.lock().as_ref().map(|(known, kept)| {
-            let copy = |rank: &usize| Some((*rank, kept.get(rank)?.clone()));
+            let copy = |device: &usize| Some((*device, kept.get(device)?.clone()));
             (*known, Vec::from_iter(used.iter().filter_map(copy)))
         });
         if let Some((_, kept)) = kept.filter(|(known, _)| *known == current()) {
             templates.modules.extend(kept);
         }
         let mut lacking = used.to_vec();
-        lacking.retain(|rank| !templates.modules.contains_key(rank));
+        lacking.retain(|device| !templates.modules.contains_key(device));
         if lacking.is_empty() {
             return Ok(templates);
         }
@@ -216,8 +218,8 @@ impl<M: Module> WeightCache<M> {
             let mut kept = self.templates.lock();
             kept.take_if(|(known, _)| *known != current);
             let (_, kept) = kept.get_or_insert((current, BTreeMap::new()));
-            for rank in lacking {
-                kept.insert(rank, templates.modules[&rank].clone());
+            for device in lacking {
+                kept.insert(device, templates.modules[&device].clone());
             }
         }
         Ok(templates)

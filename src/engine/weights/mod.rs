@@ -1,9 +1,8 @@
 //! What each device holds of a module, and the replicas that are made from it.
 //!
-//! There are three layers. The *store* has plain tensors on every rank, and outlasts changes to the
-//! module. A *template* is the module put together on one rank from those tensors and the
-//! module's other fields. A *replica* is made from a template for one call, with leaves and running
-//! statistics of its own.
+//! There are three layers. The *store* keeps untracked copies of the module's tensors on every device, and outlasts
+//! changes to the module. A *template* is the module assembled on one device from those tensors and the module's other
+//! fields. A *replica* is made from a template for one call, with autodiff leaves and running statistics of its own.
 
 mod cache;
 mod param_store;

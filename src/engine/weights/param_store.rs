@@ -22,28 +22,28 @@ use crate::error::Error;
 use crate::params::Visited;
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// What one rank holds of a module's tensors, by position.
+/// One device's copies of a module's tensors, in the order in which a visitor meets them.
 pub(super) type Held = Vec<Option<AnyTensor>>;
 
-/// A tensor at home that every rank is to have.
+/// A tensor on the home device that is to be copied to the other devices.
 pub(crate) struct Wanted {
     pub(crate) id: ParamId,
     pub(crate) tensor: AnyTensor,
     pub(crate) is_frozen: bool,
 }
 
-/// The copies of one tensor.
+/// The copies of one tensor on the devices other than the home.
 #[derive(Clone, Debug)]
-struct Slot {
+struct CopySlot {
     id: ParamId,
     /// The tensor at home, as it was when the copies were made.
     source: AnyTensor,
     copies: Arc<[(Endpoint, AnyTensor)]>,
-    /// Whether it has had a gradient, so that the next optimizer step will change it.
+    /// Whether the tensor has had a gradient, so that the next optimizer step will change it.
     has_gradient: bool,
 }
 
-impl Slot {
+impl CopySlot {
     fn new(id: ParamId, source: AnyTensor, devices: &[Endpoint], copies: Vec<AnyTensor>) -> Self {
         let shape = source.shape();
         let copies = copies.into_iter().map(|copy| copy.reshape(shape.clone()));
@@ -60,8 +60,8 @@ impl Slot {
         self.copies.iter().map(|(_, copy)| copy.clone()).collect()
     }
 
-    fn on(&self, rank: &Endpoint) -> Option<&AnyTensor> {
-        let found = self.copies.iter().find(|(at, _)| at == rank);
+    fn on(&self, endpoint: &Endpoint) -> Option<&AnyTensor> {
+        let found = self.copies.iter().find(|(at, _)| at == endpoint);
         found.map(|(_, copy)| copy)
     }
 
@@ -77,18 +77,19 @@ impl Slot {
     }
 }
 
-/// One slot per position of a module's tensors. Any slot may be stale, so none is used unchecked.
+/// The device copies of a module's tensors, with one slot per tensor. Any slot may be stale, so each is checked before
+/// use.
 #[derive(Debug, Default)]
-pub(crate) struct ParamStore(Mutex<Vec<Option<Slot>>>);
+pub(crate) struct ParamStore(Mutex<Vec<Option<CopySlot>>>);
 
 impl ParamStore {
-    /// A store for a module that is about to change, while its clones go on with this one.
+    /// Returns a new store for a module that is about to change, while the module's clones keep using this store.
     ///
-    /// Before an optimizer step it lets go of the tensors that the step will change. Otherwise
-    /// their old values would stay in memory, only to be compared.
+    /// If `is_step`, the new store omits the tensors that the optimizer step will change. Otherwise their old values
+    /// would stay in memory, only to be compared.
     pub(crate) fn fork(&self, is_step: bool) -> Self {
         let keep =
-            |slot: &Option<Slot>| slot.clone().filter(|slot| !(is_step && slot.has_gradient));
+            |slot: &Option<CopySlot>| slot.clone().filter(|slot| !(is_step && slot.has_gradient));
         Self(Mutex::new(self.0.lock().iter().map(keep).collect()))
     }
 
@@ -100,15 +101,15 @@ impl ParamStore {
         }
     }
 
-    /// Stops trusting what is on a device that has failed.
+    /// Drops all copies on `device`, which has failed.
     pub(crate) fn forget(&self, device: &Device) {
         for slot in self.0.lock().iter_mut().flatten() {
             slot.retain(|at| at.device != *device);
         }
     }
 
-    /// Takes in the `copies`, by rank, that a caller has made of `source`, and gives those after
-    /// the home. If some devices have none, it drops the old copies.
+    /// Stores the `copies` of `source` that the caller has made, one per device, and returns those away from the home.
+    /// If some device has no copy, it empties the slot and returns `None`.
     pub(super) fn insert(
         &self,
         position: usize,
@@ -121,12 +122,12 @@ impl ParamStore {
         slots.resize(len, None);
         let (id, tensor) = (source.id, source.tensor.clone().without_autodiff());
         let is_everywhere = copies.len() == devices.len();
-        slots[position] = is_everywhere.then(|| Slot::new(id, tensor, devices, copies));
-        slots[position].as_ref().map(Slot::tensors)
+        slots[position] = is_everywhere.then(|| CopySlot::new(id, tensor, devices, copies));
+        slots[position].as_ref().map(CopySlot::tensors)
     }
 
-    /// Sends what the devices of `collective` lack, and gives what each after the home holds of the wanted tensors. Current
-    /// copies on the transport's other devices stay.
+    /// Sends each wanted tensor to the devices of `collective` that lack a current copy, and returns the copies on each
+    /// device other than the home. Current copies on the transport's other devices are kept.
     pub(crate) fn refresh(
         &self,
         wanted: Vec<Option<Wanted>>,
@@ -134,18 +135,19 @@ impl ParamStore {
     ) -> Result<Vec<Held>, Error> {
         let (transport, away) = (collective.transport, &collective.devices[HOME + 1..]);
         let mut slots = self.current_slots(&wanted, collective)?;
-        // Stale copies go before their successors come.
+        // Stale copies are freed before the new ones are sent, so that a device never holds both.
         self.0.lock().clone_from(&slots);
 
-        let lacks =
-            |slot: &Option<Slot>, rank| slot.as_ref().is_none_or(|slot| slot.on(rank).is_none());
+        let lacks = |slot: &Option<CopySlot>, endpoint| {
+            slot.as_ref().is_none_or(|slot| slot.on(endpoint).is_none())
+        };
         let stale = wanted.into_iter().zip(&mut slots);
-        let stale = stale.filter(|(_, slot)| away.iter().any(|rank| lacks(slot, rank)));
+        let stale = stale.filter(|(_, slot)| away.iter().any(|endpoint| lacks(slot, endpoint)));
         let stale = Vec::from_iter(stale.filter_map(|(wanted, slot)| Some((wanted?, slot))));
         if !stale.is_empty() {
             let targets = away
                 .iter()
-                .filter(|rank| stale.iter().any(|(_, slot)| lacks(slot, rank)));
+                .filter(|endpoint| stale.iter().any(|(_, slot)| lacks(slot, endpoint)));
             let devices = &Vec::from_iter(
                 [&collective.devices[HOME]]
                     .into_iter()
@@ -159,10 +161,10 @@ impl ParamStore {
             });
             let collective = Collective { devices, transport };
             let copies = collective.all_gather(owned.collect(), Content::Weights)?;
-            // Calls from other threads will use these copies.
+            // The copies are published because calls from other threads, in other streams, will use them.
             transport.publish(&devices[HOME + 1..])?;
             for ((wanted, slot), copies) in stale.into_iter().zip(copies) {
-                let mut new = Slot::new(wanted.id, wanted.tensor, devices, copies);
+                let mut new = CopySlot::new(wanted.id, wanted.tensor, devices, copies);
                 if let Some(mut old) = slot.take() {
                     old.retain(|at| !devices.contains(at));
                     new.copies = [old.copies, new.copies].concat().into();
@@ -171,10 +173,10 @@ impl ParamStore {
             }
             self.0.lock().clone_from(&slots);
         }
-        let held = |rank| {
+        let held = |endpoint| {
             slots
                 .iter()
-                .map(|slot| slot.as_ref()?.on(rank).cloned())
+                .map(|slot| slot.as_ref()?.on(endpoint).cloned())
                 .collect()
         };
         Ok(away.iter().map(held).collect())
@@ -185,10 +187,11 @@ impl ParamStore {
         &self,
         wanted: &[Option<Wanted>],
         collective: Collective<'_>,
-    ) -> Result<Vec<Option<Slot>>, Error> {
+    ) -> Result<Vec<Option<CopySlot>>, Error> {
         let Collective { devices, transport } = collective;
         let old = self.0.lock().clone();
-        // A tensor keeps its id when layers are added before it, and its position when it is loaded.
+        // Slots are matched by id or by position: a tensor keeps its id when layers are added before it, and its
+        // position when a record is loaded.
         let by_id: HashMap<_, _> = old.iter().flatten().map(|slot| (slot.id, slot)).collect();
         let mut slots = vec![None; wanted.len()];
         let (mut compared, mut verdicts) = (Vec::new(), Vec::new());
@@ -197,7 +200,7 @@ impl ParamStore {
                 continue;
             };
             let in_place = old.get(position).and_then(Option::as_ref);
-            // Clones share an id, so the slot in the same position comes first.
+            // Clones of a parameter share an id, so a matching slot in the same position is preferred.
             let candidate = (in_place.filter(|slot| slot.id == *id))
                 .or(by_id.get(id).copied())
                 .or(in_place);
@@ -213,7 +216,7 @@ impl ParamStore {
                 compared.push(position);
                 verdicts.push(slot.source.clone().equals(tensor.clone()));
             }
-            slots[position] = Some(Slot {
+            slots[position] = Some(CopySlot {
                 id: *id,
                 source: tensor.clone(),
                 ..slot

@@ -13,21 +13,24 @@ use crate::engine::runtime::Mesh;
 use crate::error::Error;
 use crate::params::Layout;
 
-/// Everything that replicating and reducing need to know, valid until the module changes.
+/// A module's layout and its devices, as replicating and reducing need them. It is valid until the module changes.
 #[derive(Debug)]
 pub(crate) struct Placement {
     pub(crate) layout: Layout,
     pub(crate) topology: Topology,
     /// Whether int inputs, outputs and parameters take the default int type of each device.
     pub(crate) converts_ints: bool,
-    /// Left empty for a `Shared` module, which is placed anew for each call.
+    /// What the module holds in fields that no visitor sees. It is left empty for a `Shared` module, which is placed
+    /// anew for each call.
     pub(crate) plain: PlainFields,
-    /// That of the transport's health, for inference, which goes without lost devices and takes restarted workers back.
+    /// For inference, the epoch of device health in which this placement was made. Inference skips lost devices and
+    /// takes restarted workers back, so a new epoch needs a new placement. It is `None` for training.
     pub(crate) epoch: Option<u64>,
 }
 
 impl Placement {
-    /// `replicas` is not empty. A module without tensors is at home on the first of them.
+    /// Places `module` on `replicas`, which must not be empty. The home of a module without tensors is the first
+    /// replica.
     pub(crate) fn new<M: Module>(
         module: &M,
         replicas: &[Endpoint],
@@ -40,8 +43,8 @@ impl Placement {
         };
         let topology = Topology::new(home, replicas);
         let home_type = default_int(&topology.home().device);
-        let differs = |rank: &Endpoint| default_int(&rank.device) != home_type;
-        // A plain int tensor cannot be converted, and would no longer fit the inputs.
+        let differs = |endpoint: &Endpoint| default_int(&endpoint.device) != home_type;
+        // A plain int `Tensor` field cannot be converted, and its type would then differ from the converted inputs'.
         let converts_ints = topology.devices.iter().any(differs) && !has_plain_int_tensor(module);
         Ok(Self {
             layout,
@@ -52,7 +55,8 @@ impl Placement {
         })
     }
 
-    /// The communicator among the devices, of which `owner_devices` have this process's parts of `partition`.
+    /// Returns the communicator among this process's devices. `owner_devices` are the devices that own this process's
+    /// parts of `partition`.
     pub(crate) fn communicator<'a>(
         &'a self,
         mesh: &'a Mesh,

@@ -11,7 +11,7 @@ use crate::device::transport::Transport;
 use crate::engine::runtime::SharedGraph;
 use crate::error::Error;
 
-/// One replica of `module` per device. Gradients flow from the replicas back to `module`.
+/// Returns one replica of `module` per device. Gradients flow from the replicas back to `module`.
 ///
 /// Each replica has running statistics of its own, so neither this call nor training a replica
 /// changes the original's. Make new replicas for every backward pass.
@@ -26,7 +26,7 @@ use crate::error::Error;
 ///
 /// # Errors
 ///
-/// If there are no devices, `module` is spread over several, or it holds a trainable parameter
+/// Fails if there are no devices, if `module` is spread over several devices, or if it holds a trainable parameter
 /// twice.
 pub fn replicate<M: Module>(module: &M, devices: &[Device]) -> Result<Vec<M>, Error> {
     let devices = crate::device::collect(devices.iter().cloned())?;

@@ -13,17 +13,17 @@ use super::param_store::ParamStore;
 const CALLS_KEPT: u32 = 16;
 
 #[derive(Debug, Default)]
-struct Stored {
+struct AgedStore {
     store: Arc<ParamStore>,
     calls_since_use: u32,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct SharedStores(Mutex<HashMap<(TypeId, usize), Stored>>);
+pub(crate) struct SharedStores(Mutex<HashMap<(TypeId, usize), AgedStore>>);
 
 impl SharedStores {
-    /// The store of the input that comes after `ordinal` others of its type in a call. A store checks
-    /// the values, so a wrong match only costs a transfer.
+    /// Returns the store of the `Shared` input that follows `ordinal` others of its type in a call. A store compares
+    /// values before it reuses a copy, so a wrong match only costs a transfer.
     pub(crate) fn get(&self, kind: TypeId, ordinal: usize) -> Arc<ParamStore> {
         let mut stores = self.0.lock();
         let kept = stores.entry((kind, ordinal)).or_default();

@@ -1,4 +1,4 @@
-//! A module on each rank, and the replicas that are made from it without a transfer.
+//! Assembles a template of a module on each device, and makes replicas from the templates without a transfer.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,21 +21,21 @@ use crate::params::{
 };
 use crate::util::tensor::AnyTensor;
 
-/// The parameters on some devices after the home.
+/// The copies of a module's parameters on devices other than the home, keyed by the device's index.
 pub(crate) type Copies = BTreeMap<usize, Arc<Held>>;
 
-/// What the parameters of a replica track.
+/// How autodiff tracks the parameters of a replica.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Leaves {
-    /// What the template's do.
+    /// The parameters are tracked as they are in the template.
     AsIs,
-    /// The trainable ones are new leaves, so that the replica has a graph to itself.
+    /// The trainable parameters are new leaves, so that the replica has an autodiff graph to itself.
     Own,
-    /// Nothing.
+    /// No parameter is tracked.
     None,
 }
 
-/// What one call makes its replicas from, by rank.
+/// The module and its running statistics on each device, by index, from which one call makes its replicas.
 pub(crate) struct Templates<M> {
     pub(crate) modules: BTreeMap<usize, M>,
     /// The running statistics as they were when the call began. Empty if there are none.
@@ -43,8 +43,8 @@ pub(crate) struct Templates<M> {
 }
 
 impl Placement {
-    /// Templates that have `module` at home alone, and its running statistics on the `used` devices. Those are read
-    /// on every call, since the module's clones share them and can change them at any time.
+    /// Returns templates with `module` on the home device only, and its running statistics on all `used` devices. The
+    /// statistics are read on every call, since the module's clones share them and can change them at any time.
     pub(crate) fn home_template<M: Module>(
         &self,
         module: &M,
@@ -59,25 +59,26 @@ impl Placement {
         if !self.layout.has(Role::Statistic) {
             return Ok(templates);
         }
-        // `valid` applies the updates that wait in a statistic, which a visitor would miss.
+        // `valid` applies the pending updates of each `RunningState`, which a visitor would miss.
         let values = read(&module.valid(), false, |index| {
             entries[index].role == Role::Statistic
         });
-        // A `fork` of a clone takes the shared statistics along.
+        // The statistics may have left the home device, since calling `fork` on a clone moves the state that clones
+        // share.
         let bring = |value| transport.send(value, self.topology.home(), None);
         let values = values.into_iter().map(|value| value.map(bring).transpose());
         let values: Values = values.collect::<Result<_, _>>()?;
         let copies = self.broadcast(values, used, Content::Statistics, transport)?;
         templates.statistics.fill(vec![None; entries.len()]);
         for (index, copies) in copies.into_iter().enumerate() {
-            for (&rank, copy) in used.iter().zip(copies.into_iter().flatten()) {
-                templates.statistics[rank][index] = Some(copy.into_flat());
+            for (&device, copy) in used.iter().zip(copies.into_iter().flatten()) {
+                templates.statistics[device][index] = Some(copy.into_flat());
             }
         }
         Ok(templates)
     }
 
-    /// For each of `values`, which are at home, its copies on the `used` devices.
+    /// Broadcasts each of `values` from the home, and returns its copies on the `used` devices.
     fn broadcast(
         &self,
         values: Values,
@@ -93,8 +94,8 @@ impl Placement {
         Ok(values.into_iter().map(copies_of).collect())
     }
 
-    /// The parameters of `module` on the `used` devices after the home, apart from those that
-    /// `is_linked`. The copies track nothing, so they can be kept from call to call.
+    /// Returns copies of `module`'s parameters on the `used` devices other than the home, except for the entries that
+    /// `is_linked` selects. The copies are not tracked by autodiff, so they can be kept from call to call.
     pub(crate) fn copies<M: Module>(
         &self,
         (module, used): (&M, &[usize]),
@@ -117,11 +118,11 @@ impl Placement {
         };
         let wanted = visited_tensors(module).into_iter().enumerate().map(wanted);
         let mut all = store.refresh(wanted.collect(), Collective { devices, transport })?;
-        for (held, rank) in all.iter_mut().zip(&devices[HOME + 1..]) {
+        for (held, endpoint) in all.iter_mut().zip(&devices[HOME + 1..]) {
             for copy in held.iter_mut().flatten().filter(|_| self.converts_ints) {
                 *copy = convert_ints(
                     copy.clone(),
-                    [&devices[HOME].device, &rank.device],
+                    [&devices[HOME].device, &endpoint.device],
                     transport,
                 )?;
             }
@@ -133,8 +134,8 @@ impl Placement {
             .collect())
     }
 
-    /// `module` on every rank, with gradients flowing back to its parameters. All of it is in one
-    /// graph with `graph`.
+    /// Returns a template of `module` on every device, from which gradients flow back to `module`'s parameters. All
+    /// templates are merged into one autodiff graph with `graph`.
     pub(crate) fn link<M: Module>(
         &self,
         module: &M,
@@ -186,20 +187,21 @@ impl Placement {
         })
     }
 
-    /// One replica for each of the topology's.
+    /// Returns an instance of the module for each replica in the topology, made from the template on its device.
     pub(crate) fn instances<M: Module>(&self, templates: &Templates<M>, leaves: Leaves) -> Vec<M> {
-        let make = |&rank: &usize| {
+        let make = |&device: &usize| {
             self.instance(
-                &templates.modules[&rank],
-                &templates.statistics[rank],
+                &templates.modules[&device],
+                &templates.statistics[device],
                 leaves,
             )
         };
         self.topology.device_of.iter().map(make).collect()
     }
 
-    /// Adds `module` to `templates` on each rank of `stored`, which has the parameters that `links`, by position
-    /// and rank, lacks. It returns whether the module has plain `Tensor` fields, which had to be sent.
+    /// Assembles `module` on each device in `stored`, and adds it to `templates`. Each parameter comes from `stored`,
+    /// or else from `links`, which is indexed by position and then by device. Returns whether the module has plain
+    /// `Tensor` fields, which had to be sent.
     pub(crate) fn assemble<M: Module>(
         &self,
         module: &M,
@@ -210,12 +212,12 @@ impl Placement {
     ) -> Result<bool, Error> {
         let shapes = shapes(module);
         let mut has_constants = false;
-        for (&rank, held) in stored {
-            let target = &self.topology.devices[rank];
-            let statistics = &templates.statistics[rank];
+        for (&device, held) in stored {
+            let target = &self.topology.devices[device];
+            let statistics = &templates.statistics[device];
             let tensor = |position: usize| {
                 let stored = held[position].clone();
-                let linked = || Some(links.get(position)?.as_ref()?[rank].clone());
+                let linked = || Some(links.get(position)?.as_ref()?[device].clone());
                 let statistic = || statistics.get(position)?.clone().map(AnyTensor::from);
                 let tensor = stored.or_else(linked).or_else(statistic)?;
                 Some(tensor.reshape(shapes[position].clone()))
@@ -226,16 +228,15 @@ impl Placement {
                 filled = self.move_constants(filled, fill, target, transport)?;
                 has_constants = true;
             }
-            templates.modules.insert(rank, filled);
+            templates.modules.insert(device, filled);
         }
         Ok(has_constants)
     }
 
     /// Moves the plain `Tensor` fields of a module whose parameters `fill` has put on `target`.
     ///
-    /// No visitor sees those, so only `Module::to_device` can move them, along with all else that is
-    /// not there yet. Where they must pass through the host, the parameters are first swapped for
-    /// stand-ins that are there already.
+    /// No visitor sees plain fields, so only `Module::to_device` can move them, and it moves every other tensor too. If
+    /// the fields must pass through the host, the parameters are first swapped for tiny stand-ins on the host.
     fn move_constants<M: Module>(
         &self,
         filled: M,
