@@ -1,4 +1,7 @@
-//! A module's contents by name: its fields in `expose`, and its tensors and PyTorch's files in `exchange`.
+//! Access to a module's contents by name.
+//!
+//! `expose/` reads and sets a model's plain fields, such as a dropout rate, through the `Expose` trait. `exchange/`
+//! reads and sets its tensors under their record paths, and converts them to and from PyTorch's names and files.
 
 pub(crate) mod exchange;
 pub(crate) mod expose;

@@ -1,4 +1,4 @@
-//! Combining a tensor over the replicas, from inside each.
+//! `all_reduce`, which a replica calls to combine a tensor with those of the other replicas.
 
 use burn::tensor::{DType, Tensor};
 
@@ -6,10 +6,10 @@ use crate::comm::group::Reduce;
 use crate::engine::runtime::{Graphs, Member, Topic, or_abort};
 use crate::util::tensor::with_context;
 
-/// In a replica, `tensor` combined over all replicas of the call, in every process of its group, without a
-/// gradient. Anywhere else, `tensor` itself.
+/// Combines `tensor` over all replicas of the current call, in every process of its group. The result has no gradient.
+/// Outside a replica, returns `tensor` unchanged.
 ///
-/// With it, a running state follows the whole batch as it would on one device:
+/// With `all_reduce`, a running state follows the whole batch as it would on one device:
 ///
 /// ```
 /// # use burn::{module::RunningState, prelude::*};
@@ -25,8 +25,8 @@ use crate::util::tensor::with_context;
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
 ///
-/// The replicas wait for each other here, and the values pass through host memory, or through NCCL if each CUDA card has
-/// one replica at work. Replicas that got no rows take no part. A NaN on any replica gives NaN.
+/// The replicas wait for each other here, and the values pass through host memory, or through NCCL if each CUDA card
+/// has one replica at work. Replicas that got no rows take no part. A NaN on any replica gives NaN.
 ///
 /// The call fails with an error if the replicas do not all make the same calls with the same shapes,
 /// or if it has micro-batches, which never have the whole batch at once.
@@ -45,7 +45,7 @@ pub fn all_reduce<const D: usize>(tensor: Tensor<D>, op: Reduce) -> Tensor<D> {
         return with_context(tensor.without_autodiff(), &device);
     }
 
-    // NCCL would take f64 from one replica and f32 from another for the same.
+    // The topic names the precision, because NCCL would not notice if one replica sent f64 and another f32.
     let precision = if dtype == DType::F64 { " in f64" } else { "" };
     let topic = Topic::AllReduce(format!("{op:?}{precision}"), shape);
     #[cfg(feature = "cuda")]

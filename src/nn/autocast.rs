@@ -1,15 +1,15 @@
-//! Taking data into the type that a trainer computes in.
+//! `autocast`, which casts a tensor to the float type that a trainer computes in.
 
 use burn::tensor::Tensor;
 
 use crate::engine::runtime::Member;
 use crate::util::tensor::cast;
 
-/// In a replica of a trainer [with a compute type](crate::TrainerConfig::with_compute_dtype), `tensor` in that
-/// type. Anywhere else, `tensor` itself, so a model that calls it also runs bare.
+/// Casts `tensor` to the [compute type](crate::TrainerConfig::with_compute_dtype) of the trainer whose replica is
+/// running. Anywhere else, returns `tensor` unchanged, so a model that calls this also runs without a trainer.
 ///
-/// A trainer casts the weights, and never your data. Pass each float that meets a weight through this, and leave
-/// the others, such as targets and timesteps, as they are.
+/// A trainer casts the weights, and never your data. Call `autocast` on each float input that is combined with a
+/// weight, and leave the others, such as targets and timesteps, as they are.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, optim::SgdConfig, prelude::*, tensor::{DType, FloatDType}};

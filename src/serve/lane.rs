@@ -1,4 +1,4 @@
-//! What a lane of a stream or a service does for each batch.
+//! Orders the work of a lane, the thread that runs a batch, after the work of the thread that made the batch.
 
 use burn::module::Module;
 use burn::tensor::{Device, StreamId};
@@ -8,7 +8,7 @@ use crate::error::Error;
 use crate::util::panics::catch_stage;
 use crate::wrapper::DataParallel;
 
-/// Where a batch was made, which was on another thread.
+/// The stream of the thread that made a batch, and the devices that the batch's tensors are on.
 #[derive(Clone, PartialEq)]
 pub(super) struct Origin {
     stream: StreamId,
@@ -25,7 +25,8 @@ impl Origin {
 }
 
 impl<M: Module> DataParallel<M> {
-    /// Runs `work`, which is given the home, after the work that has made its inputs. Any thread can use the result.
+    /// Runs `work` after the device work that is queued on the streams of `origins`, which produces its inputs. `work`
+    /// receives the home device. Its result is published, so that any thread can use it.
     pub(super) fn after<'o, T>(
         &self,
         origins: impl IntoIterator<Item = &'o Origin>,

@@ -1,4 +1,4 @@
-//! The requests that wait, and which of them make the next batch.
+//! The queue of a `Service`, which holds the waiting requests and chooses those that form the next batch.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,28 +8,28 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::{Condvar, Mutex};
 
 use super::lane::Origin;
-use super::reply::{Place, Reply};
+use super::reply::{QueueTicket, Reply};
 use crate::error::Error;
 use crate::util::panics::catch;
 
-/// How many requests that do not fit are passed in the search for those that do.
+/// The most waiting requests that are skipped, because they do not fit, while one batch is being filled.
 const MOST_PASSED: usize = 256;
 
-/// How many requests run alone after an output could not be cut, before another batch is tried.
+/// How many requests run unbatched after a batch's output could not be split, before batching is tried again.
 const ALONE_AFTER_REFUSAL: usize = 1024;
 
 pub(super) struct Request<I, O> {
     pub(super) input: Input<I>,
     pub(super) rows: usize,
-    /// Requests can be joined if this is the same. `None` for one that runs alone.
+    /// Requests with equal signatures can be joined into one batch. `None` if the request must run alone.
     pub(super) signature: Option<u64>,
-    /// Whether it can run only on the replicas that it names.
+    /// Whether the input contains a `Kept`, so that it can run only on the replicas that hold the kept values.
     pub(super) is_kept: bool,
     pub(super) origin: Origin,
     pub(super) reply: Reply<O>,
 }
 
-/// What a client has sent. A panic in its `Drop` goes no further.
+/// The input of a request. A panic in the input's `Drop` is caught, so that it cannot end a lane's thread.
 pub(super) struct Input<I>(Option<I>);
 
 impl<I> Input<I> {
@@ -50,27 +50,29 @@ impl<I> Drop for Input<I> {
     }
 }
 
-pub(super) struct Queue<I, O> {
-    state: Mutex<State<I, O>>,
+pub(super) struct RequestQueue<I, O> {
+    state: Mutex<QueueState<I, O>>,
     arrived: Condvar,
     pub(super) max_batch: usize,
     max_queue: usize,
-    /// Each request that waits, and is still wanted, has a handle to this.
-    places: Place,
-    /// Whether an output has had other rows than its input. Those of a batch could then add up by chance.
+    /// Each waiting request whose client still wants the answer holds a clone of this `Arc`, so its count measures the
+    /// queue's length.
+    tickets: QueueTicket,
+    /// Whether an output's row count has ever differed from its input's. Requests are then never joined again, since a
+    /// batch's output could have the right total by chance and be split wrongly.
     pub(super) has_other_rows: AtomicBool,
 }
 
-struct State<I, O> {
+struct QueueState<I, O> {
     waiting: VecDeque<Request<I, O>>,
     idle_lanes: usize,
     to_run_alone: usize,
     is_closed: bool,
 }
 
-impl<I, O> Queue<I, O> {
+impl<I, O> RequestQueue<I, O> {
     pub(super) fn new(max_batch: usize, max_queue: usize) -> Self {
-        let state = State {
+        let state = QueueState {
             waiting: VecDeque::new(),
             idle_lanes: 0,
             to_run_alone: 0,
@@ -81,30 +83,32 @@ impl<I, O> Queue<I, O> {
             arrived: Condvar::new(),
             max_batch,
             max_queue,
-            places: Place::default(),
+            tickets: QueueTicket::default(),
             has_other_rows: AtomicBool::new(false),
         }
     }
 
     pub(super) fn push(&self, request: Request<I, O>) {
         let mut state = self.state.lock();
-        if Arc::strong_count(&self.places) > self.max_queue {
+        if Arc::strong_count(&self.tickets) > self.max_queue {
             drop(state);
             return request.reply.send(Err(Error::Overloaded {
                 limit: self.max_queue,
             }));
         }
-        // At least half of these are no longer wanted, so the scan costs each request a constant time.
+        // At twice the limit, at least half of the queued requests have been cancelled, so removing them takes
+        // amortised constant time.
         if state.waiting.len() / 2 >= self.max_queue {
             state.waiting.retain(|request| request.reply.is_wanted());
         }
-        request.reply.set_place(Some(self.places.clone()));
+        request.reply.set_ticket(Some(self.tickets.clone()));
         state.waiting.push_back(request);
         drop(state);
         self.arrived.notify_one();
     }
 
-    /// Waits for a request, and gives it with those that can join it now. `None` once all are answered and no more can come.
+    /// Waits for a request, and returns it with the waiting requests that can join its batch. Returns `None` once the
+    /// queue is closed and empty.
     pub(super) fn next_batch(&self) -> Option<Vec<Request<I, O>>> {
         let mut state = self.state.lock();
         let first = loop {
@@ -119,12 +123,12 @@ impl<I, O> Queue<I, O> {
                 }
             }
         };
-        first.reply.set_place(None);
+        first.reply.set_ticket(None);
         if state.to_run_alone > 0 || self.has_other_rows.load(Relaxed) {
             state.to_run_alone = state.to_run_alone.saturating_sub(1);
             return Some(vec![first]);
         }
-        // Idle lanes have been woken for the others, and get their share.
+        // The batch takes only its share of the waiting requests, because idle lanes have been woken to run the rest.
         let share = (state.waiting.len() + 1).div_ceil(state.idle_lanes + 1);
         let (signature, mut rows, mut batch, mut place) =
             (first.signature, first.rows, vec![first], 0);
@@ -139,7 +143,7 @@ impl<I, O> Queue<I, O> {
                 && other.reply.is_wanted()
             {
                 rows += other.rows;
-                other.reply.set_place(None);
+                other.reply.set_ticket(None);
                 batch.extend(state.waiting.remove(place));
             } else {
                 place += 1;

@@ -1,4 +1,4 @@
-//! The place where the answer to a request or to a stream's batch arrives, for a thread or a task.
+//! A one-shot channel for the result of a request or of a stream's batch. A thread or an async task can wait on it.
 
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
@@ -9,29 +9,31 @@ use parking_lot::Mutex;
 use crate::error::Error;
 use crate::util::panics::catch;
 
-type Answer<O> = Option<Result<O, Error>>;
+/// The result in a reply channel: `None` before it is sent, and after it is taken.
+type ReplyValue<O> = Option<Result<O, Error>>;
 
-struct Slot<O> {
-    state: Mutex<(Answer<O>, Option<Waker>)>,
-    /// Held while the request waits in the queue. So the client that drops its end gives that place up.
-    place: Mutex<Option<Place>>,
+struct ReplySlot<O> {
+    state: Mutex<(ReplyValue<O>, Option<Waker>)>,
+    /// The request's ticket, held while it waits in the queue. A client that drops its future drops the ticket too,
+    /// which frees room in the queue at once.
+    ticket: Mutex<Option<QueueTicket>>,
 }
 
-/// A place in the queue. The queue counts those that are taken by the handles to one of these.
-pub(super) type Place = Arc<()>;
+/// A request's claim on room in the queue. All tickets are clones of one `Arc`, whose count says how many are held.
+pub(super) type QueueTicket = Arc<()>;
 
-/// The client's end.
-pub(super) struct Pending<O>(Arc<Slot<O>>);
+/// The receiving end of a reply channel: a future for the result. Dropping it cancels a request that has not begun.
+pub(super) struct ReplyFuture<O>(Arc<ReplySlot<O>>);
 
-/// The lane's end.
-pub(super) struct Reply<O>(Weak<Slot<O>>);
+/// The sending end of a reply channel, through which a lane returns the result.
+pub(super) struct Reply<O>(Weak<ReplySlot<O>>);
 
-pub(super) fn channel<O>() -> (Reply<O>, Pending<O>) {
-    let slot = Arc::new(Slot {
+pub(super) fn channel<O>() -> (Reply<O>, ReplyFuture<O>) {
+    let slot = Arc::new(ReplySlot {
         state: Mutex::new((None, None)),
-        place: Mutex::new(None),
+        ticket: Mutex::new(None),
     });
-    (Reply(Arc::downgrade(&slot)), Pending(slot))
+    (Reply(Arc::downgrade(&slot)), ReplyFuture(slot))
 }
 
 impl<O> Reply<O> {
@@ -39,13 +41,14 @@ impl<O> Reply<O> {
         self.0.strong_count() > 0
     }
 
-    pub(super) fn set_place(&self, place: Option<Place>) {
+    pub(super) fn set_ticket(&self, ticket: Option<QueueTicket>) {
         if let Some(slot) = self.0.upgrade() {
-            *slot.place.lock() = place;
+            *slot.ticket.lock() = ticket;
         }
     }
 
-    /// An answer that nobody wants is dropped here, and its `Drop` must not end the lane's thread.
+    /// Sends `answer` and wakes the client. If the client has gone, the answer is dropped here, and a panic in its
+    /// `Drop` is caught so that it cannot end the lane's thread.
     pub(super) fn send(self, answer: Result<O, Error>) {
         let _ = catch(|| {
             let Some(slot) = self.0.upgrade() else { return };
@@ -55,13 +58,13 @@ impl<O> Reply<O> {
     }
 }
 
-impl<O> Pending<O> {
+impl<O> ReplyFuture<O> {
     pub(super) fn is_ready(&self) -> bool {
         self.0.state.lock().0.is_some()
     }
 }
 
-impl<O> Future for Pending<O> {
+impl<O> Future for ReplyFuture<O> {
     type Output = Result<O, Error>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {

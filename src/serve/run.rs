@@ -1,28 +1,29 @@
-//! Answering one batch of requests.
+//! Answers one batch of requests: joins their inputs, runs the model, and splits the output among them.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::Module;
 
-use super::queue::{Queue, Request};
+use super::queue::{Request, RequestQueue};
 use crate::engine::Spread;
 use crate::engine::batch::{Gather, Join, Measure, Piece, Scatter, Split, Tracking};
 use crate::error::{Error, FaultKind};
 use crate::wrapper::DataParallel;
 
-/// One set of weights, and what is run on it.
+/// Runs the service's closure `f` on batches of requests, with one version of the model's weights.
 pub(super) struct Runner<'a, M, F, I, O> {
     pub(super) model: &'a DataParallel<M>,
     pub(super) f: &'a F,
-    pub(super) queue: &'a Queue<I, O>,
+    pub(super) queue: &'a RequestQueue<I, O>,
 }
 
 impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather + Scatter>
     Runner<'_, M, F, I, O>
 {
-    /// Answers each request once. If the batch fails, its halves are run, until those at fault are alone.
+    /// Answers each request once. If the batch fails, it is halved and retried until the failing requests run alone.
     pub(super) fn answer(&self, mut batch: Vec<Request<I, O>>) {
-        // Each loss takes a replica out, so one more try for each is enough.
+        // Each lost device takes at least one replica out of use, so one retry per replica is enough. A request with a
+        // `Kept` cannot move to another replica.
         let mut retries = match batch[0].is_kept {
             true => 0,
             false => self.model.replica_devices().len(),
@@ -57,7 +58,8 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
                 .zip(outputs)
                 .for_each(|(request, output)| request.reply.send(Ok(output))),
             Err(error) if batch.len() == 1 => batch.remove(0).reply.send(Err(error)),
-            // The output is no row for each row, as when it has a `Kept`, so no halves would do better.
+            // The output cannot be split by rows, as when it has a `Kept`. Halving the batch would not help, so each
+            // request runs alone.
             Err(Error::Scatter { .. }) => {
                 self.queue.pause_joining();
                 batch
@@ -106,7 +108,8 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
         })
     }
 
-    /// Refuses a value that may not be just these rows, since one request could then see another's part of it.
+    /// Fails unless `value` is known to consist of exactly `rows` rows and nothing else. Otherwise, batching could show
+    /// one request the data of another.
     fn check_rows(&self, value: &impl Scatter, rows: usize) -> Result<(), Error> {
         let fits = |measure: Measure| measure.total() == rows && measure.signature.is_some();
         if !self.queue.has_other_rows.load(Relaxed) && fits(Measure::of(value, true)?) {
@@ -118,9 +121,9 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
         })
     }
 
-    /// Ends the joining of requests for good if `output`, which was made from so many `rows`, has another number.
+    /// Turns batching off for good if `output`, which was computed from `rows` rows, has a different row count.
     fn note_rows(&self, output: &O, rows: usize) {
-        // An output that has no signature, as with a `Kept`, is never cut.
+        // An output without a signature, as with a `Kept`, is never split among requests, so its row count is harmless.
         let fits = |measure: Measure| measure.signature.is_none() || measure.total() == rows;
         if !Measure::of(output, true).is_ok_and(fits) {
             self.queue.has_other_rows.store(true, Relaxed);

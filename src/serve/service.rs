@@ -1,7 +1,7 @@
-//! Requests in batches.
+//! `Service`, which answers concurrent requests in batches.
 //!
-//! Each replica has a lane, which takes whatever waits when it comes free. So batches grow with the load, and no
-//! request waits for company.
+//! Each replica has a lane, a thread that takes the waiting requests whenever it is free. So batches grow with the
+//! load, and no request is delayed to fill a batch.
 
 use std::any::{Any, type_name};
 use std::fmt;
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::lane::Origin;
-use super::queue::{Input, Queue, Request};
+use super::queue::{Input, Request, RequestQueue};
 use super::reply;
 use super::run::Runner;
 use crate::comm::group::ProcessGroup;
@@ -58,14 +58,15 @@ impl ServiceConfig {
         self
     }
 
-    /// The most requests that wait. One more is refused at once, with [`Error::Overloaded`].
+    /// The most requests that may wait in the queue. A further request is refused at once, with [`Error::Overloaded`].
     pub fn with_max_queue(mut self, requests: usize) -> Self {
         self.max_queue = requests;
         self
     }
 
-    /// Starts to serve `model`, which is in validation mode. `f` is as for [`par_run`](DataParallel::par_run), and each row
-    /// of its output must depend on that row of the input alone. It may run more than once on a request.
+    /// Starts to serve `model`, which must be in validation mode. `f` runs the model on a batch, as in
+    /// [`par_run`](DataParallel::par_run). Each row of its output must depend only on the same row of the input. `f`
+    /// may run more than once on a request.
     ///
     /// # Errors
     ///
@@ -87,11 +88,11 @@ impl ServiceConfig {
         check_servable(&model)?;
         let (engine, queue) = (
             model.engine().clone(),
-            Arc::new(Queue::new(self.max_batch, self.max_queue)),
+            Arc::new(RequestQueue::new(self.max_batch, self.max_queue)),
         );
         let group = model.group().clone();
         let served = Arc::new(Mutex::new(model.without_group()));
-        let service = Service(Arc::new(Handle {
+        let service = Service(Arc::new(ServiceInner {
             queue: queue.clone(),
             served: served.clone(),
             _group: group,
@@ -127,9 +128,10 @@ fn check_servable<M: Module>(model: &DataParallel<M>) -> Result<(), Error> {
 /// Answers requests from any number of threads and tasks, and joins those that wait into one batch per free replica.
 /// [`ServiceConfig`] makes one.
 ///
-/// Requests are joined with their [`Gather`](trait@Gather), and the output is cut with its [`Scatter`](trait@Scatter), so a
-/// struct of your own derives both. Those whose other dimensions differ go in separate batches. A request that fails does so
-/// alone, and one whose device is lost runs again on another.
+/// Requests are joined with their [`Gather`](trait@Gather), and the output is split with its
+/// [`Scatter`](trait@Scatter), so a struct of your own derives both. Requests that differ outside the batch dimension
+/// go in separate batches. A failing request does not fail the others, and a request whose device is lost runs again on
+/// another device.
 ///
 /// ```
 /// use burn::{nn::{Linear, LinearConfig}, prelude::*};
@@ -142,18 +144,21 @@ fn check_servable<M: Module>(model: &DataParallel<M>) -> Result<(), Error> {
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
 ///
-/// Its clones are one service. When the last is dropped, what is queued is still answered, and then its threads end.
-pub struct Service<I, O>(Arc<Handle<I, O>>);
+/// Clones share one service. When the last clone is dropped, the queued requests are still answered, and then the
+/// service's threads end.
+pub struct Service<I, O>(Arc<ServiceInner<I, O>>);
 
-struct Handle<I, O> {
-    queue: Arc<Queue<I, O>>,
-    /// A `Mutex<DataParallel<M>>`.
+struct ServiceInner<I, O> {
+    queue: Arc<RequestQueue<I, O>>,
+    /// The model that is served, as a `Mutex<DataParallel<M>>` with its type erased so that `Service` need not name
+    /// `M`.
     served: Arc<dyn Any + Send + Sync>,
-    /// Held here, so that it is one of the user's threads that leaves it.
+    /// The model's process group. The service holds it, and the lanes do not, so that this process leaves the group on
+    /// one of the user's threads.
     _group: ProcessGroup,
 }
 
-impl<I, O> Drop for Handle<I, O> {
+impl<I, O> Drop for ServiceInner<I, O> {
     fn drop(&mut self) {
         self.queue.close();
     }
@@ -164,13 +169,14 @@ impl<I: Scatter, O: Send> Service<I, O> {
     ///
     /// # Errors
     ///
-    /// Those of [`par_run`](DataParallel::par_run) on this input alone, and [`Error::Overloaded`] if the queue is full.
+    /// Any error that [`par_run`](DataParallel::par_run) would return for this input alone, or [`Error::Overloaded`] if
+    /// the queue is full.
     pub fn call(&self, input: I) -> Result<O, Error> {
         futures_lite::future::block_on(self.submit(input))
     }
 
-    /// As [`call`](Self::call), on any executor. The request is queued at once. If the future is dropped before it has
-    /// begun, it never runs.
+    /// Queues `input` at once, and returns a future for the answer that [`call`](Self::call) would return. The future
+    /// works on any executor. If it is dropped before the request has begun, the request never runs.
     pub fn submit(
         &self,
         input: I,
@@ -192,12 +198,12 @@ impl<I: Scatter, O: Send> Service<I, O> {
         pending
     }
 
-    /// Serves `model` from the next batch on. No request sees a mixture of the two. One from `valid()` of the same wrapper
-    /// runs on the same replicas, and each device gets only the tensors that differ.
+    /// Serves `model` from the next batch on. No request sees a mixture of old and new weights. A model from `valid()`
+    /// of the same wrapper runs on the same replicas, and each device receives only the tensors that differ.
     ///
     /// # Errors
     ///
-    /// If it is in training mode, or of another type than the first.
+    /// If `model` is in training mode, or its type differs from that of the model that the service started with.
     pub fn swap<M: Module + 'static>(&self, model: DataParallel<M>) -> Result<(), Error> {
         let served = self
             .0

@@ -14,7 +14,7 @@ use futures_lite::future::block_on;
 use parking_lot::Mutex;
 
 use super::lane::Origin;
-use super::reply::{self, Pending, Reply};
+use super::reply::{self, Reply, ReplyFuture};
 use crate::engine::Spread;
 use crate::engine::batch::{Gather, Measure, Scatter};
 use crate::error::Error;
@@ -23,11 +23,12 @@ use crate::wrapper::DataParallel;
 
 const LANES_PER_DEVICE: usize = 2;
 
-/// Outputs leave in order, so a fast replica can only run this far ahead of a slow one.
+/// How many batches per replica a stream reads ahead. Outputs are yielded in order, so this also limits how far a fast
+/// replica can run ahead of a slow one.
 const BATCHES_PER_REPLICA: usize = 8;
 
 impl<M: Module + 'static> DataParallel<M> {
-    /// Runs `f` on each of `batches`, and yields the outputs in order, at home.
+    /// Runs `f` on each of `batches`, and yields the outputs in order, on the home device.
     ///
     /// Each batch goes whole to a replica that has room, so a faster device takes more of them, and
     /// its next input travels while it computes. The stream reads at most 8 batches per replica
@@ -46,15 +47,14 @@ impl<M: Module + 'static> DataParallel<M> {
     /// # Ok::<(), burn_data_parallel::Error>(())
     /// ```
     ///
-    /// The work goes on between your calls of `next`, so `f` must own what it captures: write `move`.
-    /// It keeps the weights that the model has now. Stream a model from `valid()`: while gradients are
-    /// tracked, or with [`with_repeatable`](crate::DataParallelConfig::with_repeatable), only one batch
-    /// runs at a time.
+    /// The work goes on between your calls of `next`, so `f` must own what it captures: write `move`. The stream keeps
+    /// the weights that the model has now. Stream a model from `valid()`: while gradients are tracked, or with
+    /// [`with_repeatable`](crate::DataParallelConfig::with_repeatable), only one batch runs at a time.
     ///
     /// # Errors
     ///
-    /// A batch that fails as in [`par_run`](Self::par_run) gives an `Err` in its place, and the stream
-    /// goes on. A stream that cannot start gives one `Err`, and ends.
+    /// If a batch fails, for any reason that [`par_run`](Self::par_run) can, the stream yields an `Err` in its place
+    /// and goes on. A stream that cannot start yields one `Err`, and ends.
     pub fn par_stream<B, I, O, F>(
         &self,
         batches: B,
@@ -66,7 +66,7 @@ impl<M: Module + 'static> DataParallel<M> {
         O: Gather + 'static,
         F: Fn(&M, I) -> O + Send + Sync + 'static,
     {
-        let (stream, error) = match Stream::start(self, batches.into_iter(), f) {
+        let (stream, error) = match BatchStream::start(self, batches.into_iter(), f) {
             Ok(stream) => (Some(stream), None),
             Err(error) => (None, Some(Err(error))),
         };
@@ -77,17 +77,16 @@ impl<M: Module + 'static> DataParallel<M> {
 /// A batch, where it was made, and where its output goes.
 type Submission<I, O> = (I, Origin, Reply<O>);
 
-struct Stream<B: Iterator, O> {
+struct BatchStream<B: Iterator, O> {
     batches: Fuse<B>,
-
-    /// The outputs of the batches that have been read, of which there may be `limit`.
-    pending: VecDeque<Pending<O>>,
+    /// The futures for the outputs of the batches that have been read, in order. There are at most `limit`.
+    pending: VecDeque<ReplyFuture<O>>,
     limit: usize,
     submissions: Option<Sender<Submission<B::Item, O>>>,
     lanes: Vec<JoinHandle<()>>,
 }
 
-impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
+impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> BatchStream<B, O> {
     fn start<M: Module + 'static>(
         model: &DataParallel<M>,
         batches: B,
@@ -108,7 +107,6 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
         let (submissions, queue) = mpsc::channel::<Submission<B::Item, O>>();
         let mut stream = Self {
             batches: batches.fuse(),
-
             pending: VecDeque::new(),
             limit,
             submissions: Some(submissions),
@@ -119,7 +117,7 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
         let model = Mutex::new(model.clone());
         let lane = move || {
             let model = model.lock().clone();
-            // The closure lets go of the lock before the batch runs.
+            // Receiving inside a closure releases the queue's lock before the batch runs.
             let next = || queue.lock().recv();
             while let Ok((batch, origin, reply)) = next()
                 && reply.is_wanted()
@@ -133,7 +131,7 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
             .map(|()| stream)
     }
 
-    /// Hands the next batch to the lanes, if there is one and there is room.
+    /// Sends the next batch to the lanes, if there is one and there is room. Returns whether a batch was sent.
     fn read_ahead(&mut self) -> bool {
         let has_room = self.pending.len() < self.limit;
         let Some(batch) = has_room.then(|| self.batches.next()).flatten() else {
@@ -142,7 +140,7 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
         let (reply, pending) = reply::channel();
         self.pending.push_back(pending);
         let mut devices = Vec::new();
-        // A batch that cannot be measured will say so in its lane.
+        // An error in measuring is ignored here, because the lane measures the batch again and reports it.
         if let Ok(Ok(measure)) = catch(|| Measure::of(&batch, true)) {
             if measure.is_tracked {
                 self.limit = 1;
@@ -155,23 +153,24 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Stream<B, O> {
     }
 }
 
-impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Iterator for Stream<B, O> {
+impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Iterator for BatchStream<B, O> {
     type Item = Result<O, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        // One batch at least replaces the one that leaves. More are read only while no output is ready.
+        // One batch is read to replace the output that is yielded. More are read only while the next output is not
+        // ready.
         while self.read_ahead() && !self.pending[0].is_ready() {}
         self.pending.pop_front().map(block_on)
     }
 }
 
-impl<B: Iterator, O> Drop for Stream<B, O> {
+impl<B: Iterator, O> Drop for BatchStream<B, O> {
     fn drop(&mut self) {
         // A lane ends at the first batch whose output is no longer wanted.
         self.pending.clear();
         self.submissions = None;
         for lane in self.lanes.drain(..) {
-            // Panics in batches are caught, so there is nothing to learn here.
+            // A lane catches the panics of its batches, so the result of `join` can be ignored.
             let _ = lane.join();
         }
     }

@@ -1,4 +1,4 @@
-//! `Scatter` and `Gather` for burn's own inputs and outputs, which users cannot implement them for.
+//! `Scatter` and `Gather` for burn's own input and output types. The orphan rule keeps users from implementing them.
 
 use burn::nn::attention::{GeneratePaddingMask, MhaOutput};
 use burn::nn::{LstmState, RnnState};
@@ -6,7 +6,7 @@ use burn::nn::{LstmState, RnnState};
 use super::{Gather, Join, Measure, Scatter, Split};
 use crate::error::Error;
 
-/// For a struct whose fields are tensors with the batch on dimension `$dim`.
+/// Implements `Scatter` and `Gather` for a struct whose fields are tensors with the batch on dimension `$dim`.
 macro_rules! fields {
     ([$($generics:tt)*] $Type:ty, $dim:expr, $($field:ident),+) => {
         impl<$($generics)*> Scatter for $Type {
@@ -36,6 +36,6 @@ macro_rules! fields {
 
 fields!([] MhaOutput, 0, weights, context);
 fields!([] GeneratePaddingMask, 0, tensor, mask);
-// These are `[batch, hidden]`, or `[directions, batch, hidden]`.
+// The states of recurrent layers have the shape `[batch, hidden]` or `[directions, batch, hidden]`.
 fields!([const D: usize] LstmState<D>, D.saturating_sub(2), cell, hidden);
 fields!([const D: usize] RnnState<D>, D.saturating_sub(2), hidden);

@@ -1,4 +1,4 @@
-//! What the derives' code calls. None of it is public API.
+//! Helpers for the code that `#[derive(Scatter)]` and `#[derive(Gather)]` generate. None of them is public API.
 
 use burn::module::Module;
 
@@ -46,13 +46,13 @@ pub trait RowList: Sized {
     /// The element of one row.
     type Row: Send;
 
-    /// The list.
+    /// Borrows the field as a slice of rows.
     fn as_list(&self) -> &[Self::Row];
 
-    /// The list, owned.
+    /// Converts the field into a `Vec` of rows.
     fn into_list(self) -> Vec<Self::Row>;
 
-    /// Undoes `into_list`.
+    /// Rebuilds the field from a `Vec` of rows.
     fn from_list(list: Vec<Self::Row>) -> Self;
 }
 
@@ -77,15 +77,15 @@ impl<T: Send> RowList for Vec<T> {
     message = "`{Self}` cannot be marked `shared`, which is for tensors, numbers and modules",
     note = "for a value that has no device, write `#[scatter(clone)]`"
 )]
-// Not a subtrait of `Module`, or the compiler would give that trait's message in place of this one.
+// `Shareable` is not a subtrait of `Module`, or the compiler would print `Module`'s error message and not this trait's.
 pub trait Shareable: Clone + Send {
-    /// It is `Shared<Self>`, which the derive's code cannot know to be `Scatter` without this.
+    /// Always `Shared<Self>`. The associated type lets the derived code know that this wrapper implements `Scatter`.
     type Marked: Scatter;
 
-    /// The value inside `Shared`.
+    /// Wraps the value in `Shared`.
     fn mark(self) -> Self::Marked;
 
-    /// Undoes `mark`.
+    /// Takes the value back out of its `Shared` wrapper.
     fn unmark(marked: Self::Marked) -> Self;
 }
 
@@ -102,7 +102,7 @@ impl<T: Module + 'static> Shareable for T {
     }
 }
 
-/// Measures a field marked `shared`.
+/// Measures a field marked `#[scatter(shared)]`, which every replica receives whole.
 pub fn measure_shared(
     batch: &mut Measure,
     name: &str,
@@ -111,18 +111,19 @@ pub fn measure_shared(
     batch.field(name, &value.clone().mark())
 }
 
-/// Measures a field marked `clone`. It belongs to no row, so a service joins no requests that have one.
+/// Measures a field marked `clone`. The field belongs to no row, so this clears the batch's signature, which keeps a
+/// `Service` from batching the request with others.
 pub fn measure_clone<T>(batch: &mut Measure, _name: &str, _value: &T) -> Result<(), Error> {
     batch.signature = None;
     Ok(())
 }
 
-/// Measures a field marked `rows`.
+/// Measures a field marked `#[scatter(rows)]`, which is a list with one element per row.
 pub fn measure_rows(batch: &mut Measure, name: &str, rows: &impl RowList) -> Result<(), Error> {
     batch.within(name, |batch| batch.rows(rows.as_list().len()))
 }
 
-/// Measures a field marked `samples`.
+/// Measures a field marked `#[scatter(samples)]`, which has one element per row, each moved to its device whole.
 pub fn measure_samples(
     batch: &mut Measure,
     name: &str,
@@ -133,7 +134,7 @@ pub fn measure_samples(
     })
 }
 
-/// Measures a field marked `apart`.
+/// Measures a field marked `#[scatter(apart)]`, whose row count may differ from that of the batch.
 pub fn measure_apart(batch: &mut Measure, name: &str, value: &impl Scatter) -> Result<(), Error> {
     batch.within(name, |batch| batch.apart(value))
 }
@@ -146,7 +147,7 @@ pub fn other_variant(join: &Join<'_>, first: &str, shard: usize) -> Error {
     ))
 }
 
-/// Measures a field marked `dim`.
+/// Measures a field marked `#[scatter(dim = ..)]`, whose tensors have the batch on dimension `dim`.
 pub fn measure_along(
     batch: &mut Measure,
     name: &str,

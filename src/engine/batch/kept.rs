@@ -8,9 +8,9 @@ use crate::error::Error;
 
 /// An output of any type that stays on its replica, such as a decoder's key-value cache.
 ///
-/// Make it in a closure and return it. The caller gets a handle on every replica's value, and nothing
-/// is moved. Pass the handle in a later input with as many rows, and each replica gets its own value
-/// back, along with the same rows. Dropping the handle frees the values.
+/// Create a `Kept` in a closure and return it. The caller gets a handle on every replica's value, and nothing is moved.
+/// Pass the handle in a later input with the same number of rows, and each replica gets its own value back, along with
+/// the same rows. Dropping the handle frees the values.
 ///
 /// ```
 /// # use burn::{nn::Relu, prelude::*};
@@ -24,23 +24,23 @@ use crate::error::Error;
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
 ///
-/// It fits the wrapper that made it and that wrapper's clones, from any thread, until their devices
-/// change. A call that fails has used it up, so pass a clone if you may want to try again.
+/// A handle works with the wrapper that made it and with that wrapper's clones, from any thread, until their devices
+/// change. A call consumes the handle even if it fails, so pass a clone if you may want to try again.
 #[derive(Clone, Debug)]
 pub struct Kept<T> {
     /// One value inside a closure, and one per shard outside.
     values: Vec<T>,
-    origin: Option<Origin>,
+    origin: Option<KeptOrigin>,
 }
 
 #[derive(Clone, Debug)]
-struct Origin {
+struct KeptOrigin {
     shards: Vec<KeptShard>,
     /// The stream in which the values were computed.
     stream: StreamId,
 }
 
-/// A replica, and the number of rows that a value there stands for.
+/// The replica that holds one value of a `Kept`, and the number of rows from which that value was computed.
 pub(crate) type KeptShard = (ReplicaId, usize);
 
 impl<T> Kept<T> {
@@ -52,11 +52,11 @@ impl<T> Kept<T> {
         }
     }
 
-    /// This replica's value, inside a closure.
+    /// Returns this replica's value. Call it inside a closure.
     ///
     /// # Panics
     ///
-    /// On the handle that a call has returned, which stands for the values of all its replicas.
+    /// If `self` is the handle that a call has returned, which stands for the values of all replicas.
     #[track_caller]
     pub fn into_inner(mut self) -> T {
         assert!(
@@ -90,7 +90,7 @@ impl<T: Send> Gather for Kept<T> {
         let stream = StreamId::current();
         Ok(Self {
             values: parts.into_iter().map(Self::into_inner).collect(),
-            origin: Some(Origin { shards, stream }),
+            origin: Some(KeptOrigin { shards, stream }),
         })
     }
 }
@@ -111,7 +111,7 @@ impl<T: Send> Scatter for Kept<T> {
             path: "input".to_owned(),
             reason: reason.to_owned(),
         };
-        let Origin { shards, stream } = self.origin.ok_or_else(|| refuse(NOT_FROM_A_CALL))?;
+        let KeptOrigin { shards, stream } = self.origin.ok_or_else(|| refuse(NOT_FROM_A_CALL))?;
         let planned = split
             .pieces
             .iter()

@@ -26,8 +26,7 @@ pub struct Shared<T>(pub T);
 
 /// An input or output with one element per row, such as lengths or file names.
 ///
-/// The elements are handed out as they are: a tensor among them does not change device. For tensors,
-/// use [`Samples`].
+/// The elements are distributed unchanged: a tensor among them does not change device. For tensors, use [`Samples`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deref, DerefMut, IntoIterator)]
 #[into_iterator(owned, ref, ref_mut)]
 pub struct Rows<T>(pub Vec<T>);
@@ -66,10 +65,10 @@ impl<T> FromIterator<T> for Samples<T> {
     }
 }
 
-/// A part of an input with a number of rows of its own, such as the unlabelled rows of a batch.
+/// A part of an input that has its own row count, such as the unlabelled rows of a batch.
 ///
-/// It is split in the proportions of the rest, and every shard gets at least one of its rows, even
-/// if replicas then sit idle or a micro-batch grows. A mean over these rows has its own count:
+/// The part is split in the same proportions as the rest of the batch. Every shard gets at least one of its rows, even
+/// if replicas then sit idle or a micro-batch grows. A mean over these rows needs its own count:
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, prelude::*};
@@ -88,7 +87,8 @@ pub struct Apart<T>(pub T);
 
 /// An input or output whose tensors have the batch on dimension `DIM`: `Along::<1, _>(tensor)`.
 ///
-/// As an output, `Along::<0, _>` also says that a tensor of one element is a list, and no summary.
+/// As an output, `Along::<0, _>` also says that a tensor of one element is a list to concatenate, and not a forgotten
+/// [`Sum`] or [`Mean`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deref, DerefMut)]
 pub struct Along<const DIM: usize, T>(pub T);
 
@@ -98,8 +98,8 @@ pub struct Sum<T>(pub T);
 
 /// An output that is averaged over the shards: a float tensor, an `f32` or an `f64`.
 ///
-/// Each shard counts by its rows, or by the weight that the batch declares with
-/// `#[scatter(weight = path)]`. A shard of weight 0 is left out, and if all are the mean is 0.
+/// Each shard is weighted by its row count, or by the weight that the batch declares with `#[scatter(weight = path)]`.
+/// A shard of weight 0 is left out. If every shard has weight 0, the mean is 0.
 ///
 /// ```
 /// # use burn::{nn::Relu, prelude::*};

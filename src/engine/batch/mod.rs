@@ -1,4 +1,8 @@
-//! Splitting inputs over the replicas, and joining their outputs.
+//! Splits inputs over the replicas, and joins their outputs.
+//!
+//! `scatter/` walks an input twice: `Measure` counts its rows, and `Split` cuts it into one `Shard` per replica and
+//! sends each to its device. `gather/` walks the replicas' outputs side by side, and `Join` combines them on the home
+//! device. Tensors are split and joined by rows, unless a wrapper from `markers.rs` or `kept.rs` says otherwise.
 
 #[macro_use]
 mod tuples;

@@ -11,26 +11,26 @@ use crate::engine::runtime::{ReplicaId, SharedGraph};
 /// and [`gather`](crate::gather) joins them.
 #[derive(Clone, Debug)]
 pub struct Shard<T> {
-    /// The data.
+    /// The shard's rows of the input, or the output that was computed from them.
     pub value: T,
-    /// How many rows of the batch it stands for.
+    /// How many rows of the batch the shard covers.
     pub rows: usize,
-    /// Its weight in a [`Mean`](crate::Mean): its rows, unless the batch declares another.
+    /// The shard's weight in a [`Mean`](crate::Mean): its row count, unless the batch declares another weight.
     pub weight: f64,
-    /// The device that it was sent to.
+    /// The device that the shard was sent to.
     pub device: Device,
     pub(crate) endpoint: Endpoint,
-    /// The replica that it is for, in a call of a wrapper.
+    /// The replica that computes the shard. `None` outside a call of `DataParallel`.
     pub(crate) replica: Option<ReplicaId>,
     /// The autodiff graph of the batch, if the batch is tracked.
     pub(crate) graph: SharedGraph,
 }
 
-/// A shard without its value: so many rows, and where they go.
+/// The plan for a shard, without its value: how many rows it has, and where they go.
 pub(crate) type Piece = Shard<()>;
 
 impl Piece {
-    /// So many rows on `endpoint`, for no replica.
+    /// Describes `rows` rows on `endpoint` that are assigned to no replica.
     pub(crate) fn at(endpoint: &Endpoint, rows: usize) -> Self {
         Self {
             value: (),
@@ -45,7 +45,7 @@ impl Piece {
 }
 
 impl<T> Shard<T> {
-    /// The same shard with another value.
+    /// Applies `f` to the value, and keeps the shard's rows, weight and device.
     pub fn map<U>(self, f: impl FnOnce(T) -> U) -> Shard<U> {
         Shard {
             value: f(self.value),
@@ -58,7 +58,7 @@ impl<T> Shard<T> {
         }
     }
 
-    /// Parts the value from what describes it.
+    /// Separates the shard into its value and its metadata.
     pub(crate) fn open(self) -> (T, Shard<()>) {
         let mut value = None;
         let empty = self.map(|taken| value = Some(taken));

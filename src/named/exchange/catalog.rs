@@ -1,4 +1,4 @@
-//! A module's tensors as a record has them.
+//! `Catalog`, which lists a module's tensors with the paths and shapes that they have in its record.
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
@@ -23,20 +23,20 @@ pub(super) struct Listed {
     pub(super) place: Place,
     pub(super) kind: Category,
     pub(super) dtype: DType,
-    pub(super) form: Box<dyn Form>,
+    pub(super) form: Box<dyn ErasedParam>,
 }
 
 pub(super) struct Catalog {
-    /// One per entry of the module's layout.
+    /// The module's float tensors, one per entry of its layout.
     pub(super) items: Vec<Listed>,
-    /// Its int and bool parameters.
+    /// The module's int and bool parameters.
     pub(super) others: Vec<(Place, AnyTensor)>,
 }
 
 impl Catalog {
     pub(super) fn of<M: Module>(module: &M) -> Self {
         let layout = Layout::of(module);
-        let mut forms = Forms(Vec::new());
+        let mut forms = ErasedParams(Vec::new());
         module.visit(&mut forms);
         let mut places = places(module);
         let others = places.split_off(layout.entries.len()).into_iter();
@@ -55,7 +55,8 @@ impl Catalog {
             form,
         });
         let items = items.collect();
-        // `would_train` has made a leaf of each tensor, and a server never makes the backward pass that would free those.
+        // `would_train` has created an autodiff leaf for each tensor. Only a backward pass would free those leaves, and
+        // a process that only serves never runs one, so they are freed here.
         module
             .devices()
             .first()
@@ -66,7 +67,7 @@ impl Catalog {
         }
     }
 
-    /// The path of every tensor, by position.
+    /// Returns the path of every tensor: first the float `items`, then the int and bool `others`.
     pub(super) fn paths(&self) -> impl Iterator<Item = &str> {
         let items = self.items.iter().map(|item| &item.place);
         let others = self.others.iter().map(|(place, _)| place);
@@ -87,20 +88,20 @@ impl Catalog {
     }
 }
 
-/// A parameter with its rank hidden. A parameter may have another layout in records than in
-/// memory, as the weight of a `Linear` with `LinearLayout::Col` has.
-pub(super) trait Form {
-    /// Whether it trains after `train()`, which validation mode hides.
+/// A float parameter with its number of dimensions erased, which converts values to and from the layout of records.
+/// That layout may differ from the one in memory, as for the weight of a `Linear` with `LinearLayout::Col`.
+pub(super) trait ErasedParam {
+    /// Whether the parameter would be trainable after `train()`. In validation mode, every parameter looks frozen.
     fn would_train(&self) -> bool;
     fn saved_shape(&self) -> Shape;
-    /// Whether it is a matrix that is transposed when it is saved.
+    /// Whether the parameter is a matrix that is transposed when it is saved.
     fn saves_transposed(&self) -> bool;
     fn save(&self, value: Flat) -> Result<TensorData, Error>;
     fn load(&self, data: TensorData) -> Flat;
     fn gradient(&self, grads: &GradientsParams) -> Option<Flat>;
 }
 
-impl<const D: usize> Form for Param<Tensor<D>> {
+impl<const D: usize> ErasedParam for Param<Tensor<D>> {
     fn would_train(&self) -> bool {
         self.valid().train().is_require_grad()
     }
@@ -131,9 +132,9 @@ impl<const D: usize> Form for Param<Tensor<D>> {
     }
 }
 
-struct Forms(Vec<Box<dyn Form>>);
+struct ErasedParams(Vec<Box<dyn ErasedParam>>);
 
-impl ModuleVisitor for Forms {
+impl ModuleVisitor for ErasedParams {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         self.0.push(Box::new(param.clone()));
     }

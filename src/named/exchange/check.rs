@@ -1,4 +1,4 @@
-//! Checking named values against a module, all of them before any is used.
+//! Checks named values against a module. All values are checked before any is used.
 
 use std::collections::HashMap;
 
@@ -17,15 +17,15 @@ pub(super) enum Needs {
     AllParameters,
     SomeParameters,
     Gradients,
-    /// Any of the tensors, frozen ones too.
+    /// Any subset of the module's tensors may be given, including frozen parameters.
     Anything,
 }
 
-/// Values on the module's device.
+/// Imported values that have passed every check and been moved to the module's device.
 pub(super) struct Accepted {
-    /// By entry.
+    /// The float values, indexed by the entries of the module's layout. `None` where no value was given.
     pub(super) floats: Values,
-    /// In the order of the catalog's `others`.
+    /// The int and bool values, in the order of `Catalog::others`. `None` where no value was given.
     pub(super) others: Vec<Option<AnyTensor>>,
 }
 
@@ -39,7 +39,7 @@ impl Catalog {
                 Some(&at) => self
                     .fit(at, data, needs)
                     .map(|data| accepted[at] = Some(data)),
-                // The search for a near name takes time, so it is made only where it will be read.
+                // Searching for the nearest known name is slow, so it is skipped for problems that will not be shown.
                 None if problems.len() >= PROBLEMS_SHOWN => Err("is unknown".to_owned()),
                 None => Err(unknown(name, &by_name)),
             };
@@ -67,7 +67,8 @@ impl Catalog {
         })
     }
 
-    /// `data` in the type of the tensor at this position, or what is wrong with it.
+    /// Checks `data` against the tensor at position `at` of `paths`, and converts it to that tensor's type. The error
+    /// says what is wrong with `data`.
     pub(super) fn fit(
         &self,
         at: usize,
@@ -81,9 +82,9 @@ impl Catalog {
     }
 }
 
-/// Says of `name` that it is not in `by_name`, and which name there is nearest.
+/// Returns the message for a `name` that is not in `by_name`, with the nearest known name as a suggestion.
 pub(super) fn unknown(name: &str, by_name: &HashMap<&str, usize>) -> String {
-    // No real name is longer, and the search would take time in proportion.
+    // The name is cut to 256 bytes, since no real name is longer and the search takes time in proportion to length.
     let name = &name[..name.floor_char_boundary(256)];
     let mut splits = name
         .match_indices('.')
@@ -107,7 +108,7 @@ pub(super) fn unknown(name: &str, by_name: &HashMap<&str, usize>) -> String {
     format!("is unknown; the nearest known name is `{nearest}`{prefix}{hint}")
 }
 
-/// The clones of a `given` parameter that are `missing`, and would come untied.
+/// Returns a problem for each `missing` parameter that is a clone of a `given` one. Setting only one would untie them.
 fn left_behind(given: &[&Listed], missing: &[&Listed]) -> Vec<String> {
     let given: HashMap<_, _> = given.iter().map(|item| (item.id, item)).collect();
     let problem = |item: &&Listed| {
@@ -119,7 +120,7 @@ fn left_behind(given: &[&Listed], missing: &[&Listed]) -> Vec<String> {
     missing.iter().filter_map(problem).collect()
 }
 
-/// `data` in the type of `item`, or what is wrong with it.
+/// Checks `data` against the float tensor `item`, and converts it to `item`'s type. The error says what is wrong.
 fn fit(item: &Listed, data: &TensorData, needs: Needs) -> Result<TensorData, String> {
     match item.kind {
         _ if !item.dtype.is_float() => return Err("is quantized; dequantize it first".to_owned()),
@@ -149,7 +150,7 @@ pub(super) fn is_finite(data: &TensorData) -> bool {
     data.iter::<f64>().all(f64::is_finite)
 }
 
-/// As `fit`, for an int or a bool parameter.
+/// Checks `data` against the int or bool parameter `old`, and converts it to `old`'s type if no value changes.
 fn fit_whole_numbers(
     old: &AnyTensor,
     data: &TensorData,
@@ -167,7 +168,7 @@ fn fit_whole_numbers(
     (converted.filter(is_same)).ok_or_else(|| format!("holds values that do not fit {dtype:?}"))
 }
 
-/// `data`, if it has the `expected` shape.
+/// Returns `data` if it has the `expected` shape, or is a scalar that can be reshaped to it.
 fn shaped(data: &TensorData, expected: Shape) -> Result<TensorData, String> {
     let (given, wanted) = (data.shape().as_slice(), expected.as_slice());
     if given == wanted {
@@ -183,8 +184,8 @@ fn shaped(data: &TensorData, expected: Shape) -> Result<TensorData, String> {
     Err(format!("has shape {given:?}, not {wanted:?}{hint}"))
 }
 
-/// `data` in `shape`, if it is a scalar that fits. burn has no tensor without dimensions, so a scalar
-/// counts as one element.
+/// Reshapes `data` to `shape` if `data` has no dimensions and `shape` has one element. burn has no tensor without
+/// dimensions, so it keeps PyTorch's scalars in tensors of one element.
 pub(super) fn reshape_scalar(data: &TensorData, shape: &[usize]) -> Option<TensorData> {
     let fits = data.rank() == 0 && shape.iter().product::<usize>() == 1;
     fits.then(|| TensorData::from_bytes(concat(&[data.as_bytes()]), shape.to_vec(), data.dtype()))

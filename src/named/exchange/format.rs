@@ -28,11 +28,11 @@ const TYPES: [(DType, Dtype); 13] = [
 ];
 
 impl NamedTensors {
-    /// The tensors in the safetensors format.
+    /// Serializes the tensors in the safetensors format.
     ///
     /// # Errors
     ///
-    /// If one is quantized, or is called `__metadata__`, which the format reserves.
+    /// If a tensor is quantized, or is called `__metadata__`, which the format reserves.
     pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
         let is_bool = |(_, data): &(&String, &TensorData)| data.dtype().is_bool();
         let bools = self
@@ -75,11 +75,11 @@ impl NamedTensors {
             .collect()
     }
 
-    /// Writes a safetensors file. A file that is there is replaced at once, or not at all.
+    /// Writes a safetensors file. An existing file is replaced atomically.
     ///
     /// # Errors
     ///
-    /// As [`to_bytes`](Self::to_bytes), or if the file cannot be written.
+    /// If [`to_bytes`](Self::to_bytes) fails, or the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let (path, bytes) = (path.as_ref(), self.to_bytes()?);
         file::replace(path, |out| {
@@ -88,7 +88,8 @@ impl NamedTensors {
     }
 }
 
-/// The type that a file has for values of `dtype`. A GPU keeps bools as bytes or words.
+/// Returns the type in which a file stores values of `dtype`. `Flex32` becomes `F32`, and bools, which a GPU keeps as
+/// bytes or words, become native bools.
 pub(super) fn portable(dtype: DType) -> DType {
     match dtype {
         DType::Flex32 => DType::F32,

@@ -1,4 +1,4 @@
-//! Reading named tensors from the files that checkpoints come in.
+//! Reads named tensors from safetensors files, `torch.save` files and sharded checkpoints.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,11 +10,11 @@ use crate::error::Error;
 use crate::util::file;
 
 impl NamedTensors {
-    /// Reads a safetensors file, a file of `torch.save` (`.pt`, `.pth`, `.bin`, `.ckpt`), or the
-    /// `index.json` of a checkpoint in several of either.
+    /// Reads a safetensors file, a file of `torch.save` (`.pt`, `.pth`, `.bin`, `.ckpt`), or the `index.json` of a
+    /// checkpoint that is sharded over several files of either kind.
     ///
-    /// Nothing in a file of `torch.save` is run. Its nested dictionaries become levels of the names,
-    /// and what is no tensor is left out. It needs the default feature `pytorch`.
+    /// No code in a `torch.save` file is run. Its nested dictionaries become levels of the names, and values other than
+    /// tensors are left out. Reading this format needs the default feature `pytorch`.
     ///
     /// # Errors
     ///
@@ -42,7 +42,7 @@ impl NamedTensors {
     }
 }
 
-/// What [`NamedTensors::load`] would read.
+/// Opens any checkpoint that [`NamedTensors::load`] accepts, and lists its tensors without reading their values.
 pub(super) fn open(path: &Path) -> Result<Stored, Error> {
     match path
         .extension()
@@ -62,8 +62,8 @@ fn open_file(path: &Path) -> Result<Stored, Error> {
     let bytes = source
         .read(0..source.len().min(9))
         .map_err(file::io_error(path))?;
-    // `torch.save` writes a zip archive, and once wrote a bare pickle. The JSON of a safetensors file
-    // follows a length that can begin like either.
+    // `torch.save` writes a zip archive, or in its older format a bare pickle. A safetensors file starts with an 8-byte
+    // length that can look like either, so the `{` of its JSON header tells it apart.
     let is_torch =
         matches!(bytes[..], [b'P', b'K', ..] | [0x80, ..]) && bytes.get(8) != Some(&b'{');
     if !is_torch {
@@ -78,7 +78,7 @@ fn open_file(path: &Path) -> Result<Stored, Error> {
 }
 
 fn open_shards(index: &Path) -> Result<Stored, Error> {
-    // An index that is longer than a header may be is cut here, and so is not valid.
+    // The read is capped to bound memory. An index over the cap is truncated, and then fails as invalid JSON.
     let read = |source: Source| source.read(0..source.len().min(stored::LONGEST_HEADER));
     let bytes = Source::open(index)
         .and_then(read)
@@ -142,7 +142,7 @@ fn open_torch(path: &Path) -> Result<Stored, String> {
         let (key, copy) = (name.clone(), copy.clone());
         let (shape, bytes) = (tensor.shape.to_vec(), tensor.byte_len() as u64);
         let read = Box::new(move || {
-            // The reader fetches the values from the temporary copy, which must last as long.
+            // `tensor` reads its values lazily from the temporary file, so this closure keeps that file alive.
             let _copy = &copy;
             bridge::to_data(&tensor).map_err(|error| {
                 Error::format(format!(

@@ -1,4 +1,4 @@
-//! Averaging collections, as federated training does.
+//! The weighted mean of several `NamedTensors`, as used in federated training.
 
 use burn::tensor::TensorData;
 
@@ -9,8 +9,8 @@ impl NamedTensors {
     /// The weighted mean of collections with the same names and shapes, such as each party's
     /// parameters with its number of samples.
     ///
-    /// It is computed in f64, and has the types of the first part that counts. A part of weight 0
-    /// is left out.
+    /// The mean is computed in f64, and returned in the types of the first part with a positive weight. A part of
+    /// weight 0 is left out.
     ///
     /// ```
     /// # use burn::tensor::TensorData;
@@ -49,7 +49,7 @@ impl NamedTensors {
         }
         Error::unless_empty(problems)?;
 
-        // Relative to the largest weight, so that their sum cannot overflow.
+        // Weights are divided by the largest weight, so that their sum cannot overflow.
         let largest = counted.iter().map(|part| part.2).fold(0.0, f64::max);
         let total: f64 = counted.iter().map(|part| part.2 / largest).sum();
         let mean = |(name, model): (&String, &TensorData)| {

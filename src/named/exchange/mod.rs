@@ -1,4 +1,8 @@
-//! Weights and gradients as plain arrays by name.
+//! Reads and sets a module's weights and gradients as plain arrays by name.
+//!
+//! A `Catalog` lists the module's tensors under their record paths. An export reads them into `NamedTensors` in host
+//! memory. An import checks every value (`check.rs`) before it changes the module. `format.rs`, `stored.rs`, `load.rs`
+//! and `pickle.rs` read and write files, and `pytorch/` converts names and layouts.
 
 mod catalog;
 mod check;
@@ -44,25 +48,25 @@ use crate::params::{overwrite, read, register_gradients, replace_tensors};
 ///
 /// The methods that read fail only if the module's device does.
 pub trait Exchange: Module {
-    /// The trainable parameters.
+    /// Reads the trainable parameters into host memory.
     fn named_parameters(&self) -> Result<NamedTensors, Error> {
         export(self, Category::Parameter)
     }
 
-    /// The names of the trainable parameters in the order of their declaration, for a party that
-    /// sends plain lists. [`NamedTensors`] itself is ordered by name.
+    /// Returns the names of the trainable parameters in the order of their declaration, for exchanging them with a
+    /// program that sends plain lists. [`NamedTensors`] itself is ordered by name.
     fn parameter_names(&self) -> Vec<String> {
         let catalog = Catalog::of(self);
         Vec::from_iter(catalog.parameters().map(|item| item.place.path.clone()))
     }
 
-    /// The running statistics.
+    /// Reads the running statistics, such as `BatchNorm`'s, into host memory.
     fn named_buffers(&self) -> Result<NamedTensors, Error> {
         export(self, Category::Buffer)
     }
 
-    /// Sets every trainable parameter, and those running statistics and int or bool parameters that
-    /// `values` has.
+    /// Sets every trainable parameter from `values`. Also sets any running statistics and int or bool parameters that
+    /// `values` contains.
     ///
     /// Ids, devices, types and trainability stay, so an optimizer's state stays valid. Values of
     /// another float type are converted. Clones of the module are not touched.
@@ -75,12 +79,13 @@ pub trait Exchange: Module {
         set(self, values, Needs::AllParameters)
     }
 
-    /// As [`set_parameters`](Self::set_parameters), but what `values` lacks stays as it is.
+    /// Sets the tensors that `values` contains, and leaves the others unchanged. In all else it works like
+    /// [`set_parameters`](Self::set_parameters).
     ///
     /// # Errors
     ///
-    /// As `set_parameters`, apart from missing names. [`NamedTensors::retain`] takes out those that
-    /// are unknown or frozen. Of a parameter that is cloned into several fields, give all or none.
+    /// If a name is unknown or frozen, or a value has the wrong shape or is not finite. [`NamedTensors::retain`] can
+    /// remove unwanted names. For a parameter that is cloned into several fields, give all of its names or none.
     fn set_some_parameters(&mut self, values: &NamedTensors) -> Result<(), Error> {
         set(self, values, Needs::SomeParameters)
     }
@@ -93,28 +98,29 @@ pub trait Exchange: Module {
         catalog.export(values.collect())
     }
 
-    /// Undoes [`named_gradients`](Self::named_gradients), for an optimizer.
+    /// Converts gradients by name into the `GradientsParams` that an optimizer takes. This is the inverse of
+    /// [`named_gradients`](Self::named_gradients).
     ///
     /// # Errors
     ///
-    /// As [`set_some_parameters`](Self::set_some_parameters).
+    /// If a name is unknown or is not a trainable parameter's, or a value has the wrong shape or is not finite.
     fn gradients_from(&self, values: &NamedTensors) -> Result<GradientsParams, Error> {
         let values = Catalog::of(self).import(values, Needs::Gradients)?;
         Ok(register_gradients(self, values.floats))
     }
 
-    /// The `state_dict` of the module's PyTorch twin: every tensor, whether it trains or not, converted
-    /// as by [`NamedTensors::to_pytorch`]. An adapter such as LoRA is merged into its weight.
+    /// Returns the `state_dict` of the equivalent PyTorch module: every tensor, whether it trains or not, converted as
+    /// by [`NamedTensors::to_pytorch`]. An adapter such as LoRA is merged into its weight.
     ///
     /// # Errors
     ///
-    /// As `to_pytorch`.
+    /// If two tensors get the same PyTorch name, or a stacked tensor lacks one of its parts.
     fn export_pytorch(&self) -> Result<NamedTensors, Error> {
         pytorch::export(self)
     }
 
-    /// Loads a PyTorch `state_dict` as far as it fits, into frozen parameters too, and says how far
-    /// that was. Names are converted as by [`NamedTensors::from_pytorch`].
+    /// Loads the tensors of a PyTorch `state_dict` whose names match, into frozen parameters too, and reports which
+    /// were loaded, skipped and missing. Names are converted as by [`NamedTensors::from_pytorch`].
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, prelude::*};
@@ -147,7 +153,7 @@ fn set<M: Module>(module: &mut M, values: &NamedTensors, needs: Needs) -> Result
     let Accepted { floats, mut others } = catalog.import(values, needs)?;
     let mut given = catalog.items.iter().zip(&floats);
     let sets_buffers = given.any(|(item, value)| item.kind == Category::Buffer && value.is_some());
-    // Running statistics are shared with clones, and written in place.
+    // Running statistics are written in place and shared with the module's clones, so they are unshared first.
     let own = if sets_buffers {
         isolate(module)
     } else {

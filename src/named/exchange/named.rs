@@ -10,7 +10,7 @@ use crate::error::Error;
 
 /// Tensors by name, in host memory, ordered by name.
 ///
-/// The order does not depend on where the tensors came from. For a party that passes plain lists in
+/// The order does not depend on where the tensors came from. To exchange them with a program that uses plain lists in
 /// the order of declaration, look them up by [`parameter_names`](crate::Exchange::parameter_names).
 ///
 /// ```
@@ -32,12 +32,12 @@ impl NamedTensors {
         Self::default()
     }
 
-    /// Adds a tensor, and returns the one that had its name.
+    /// Adds a tensor, and returns the tensor that was stored under `name` before, if any.
     pub fn insert(&mut self, name: impl Into<String>, data: TensorData) -> Option<TensorData> {
         self.0.insert(name.into(), data)
     }
 
-    /// Takes a tensor out.
+    /// Removes and returns the tensor called `name`.
     pub fn remove(&mut self, name: &str) -> Option<TensorData> {
         self.0.remove(name)
     }
@@ -47,7 +47,7 @@ impl NamedTensors {
         self.0.retain(|name, data| keep(name, data));
     }
 
-    /// These tensors under the names that `new_name` gives them.
+    /// Renames each tensor to what `new_name` returns for its current name.
     ///
     /// ```
     /// # use burn::tensor::TensorData;
@@ -59,7 +59,7 @@ impl NamedTensors {
     ///
     /// # Errors
     ///
-    /// If two names become one.
+    /// If two tensors get the same new name.
     pub fn rename(self, mut new_name: impl FnMut(&str) -> String) -> Result<Self, Error> {
         let (mut renamed, mut problems) = (BTreeMap::new(), Vec::new());
         for (old, data) in self {
@@ -82,7 +82,7 @@ impl NamedTensors {
         self.0.get(name)
     }
 
-    /// The tensor called `name`, to change.
+    /// Returns a mutable reference to the tensor called `name`.
     pub fn get_mut(&mut self, name: &str) -> Option<&mut TensorData> {
         self.0.get_mut(name)
     }
@@ -112,7 +112,7 @@ impl NamedTensors {
         self.0.iter()
     }
 
-    /// The names and tensors, in order, to change the tensors.
+    /// Iterates over the names and mutable references to the tensors, ordered by name.
     pub fn iter_mut(&mut self) -> <&mut Self as IntoIterator>::IntoIter {
         self.0.iter_mut()
     }

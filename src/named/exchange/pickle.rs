@@ -1,8 +1,9 @@
-//! A copy of a `torch.save` file without what only Python can build.
+//! Makes a copy of a `torch.save` file without the values that only Python can build.
 //!
-//! burn's reader, like every other in Rust, refuses a file with a subclass of `dict` or `list`, an object that holds tensors, or
-//! a complex tensor. This follows the pickle's stack, builds nothing, and changes a few opcodes. Such a container becomes a plain
-//! one, an object loses its attributes unless it is a module, and a complex tensor becomes `None`.
+//! burn's reader, like every other in Rust, refuses a file with a subclass of `dict` or `list`, an object that holds
+//! tensors, or a complex tensor. This module simulates the pickle's stack, builds nothing, and rewrites a few opcodes.
+//! A subclassed container becomes a plain one, an object loses its attributes unless it is a `torch.nn.Module`, and a
+//! complex tensor becomes `None`.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -14,31 +15,33 @@ use tempfile::NamedTempFile;
 use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
-/// The most bytes of a pickle that are followed. The values of its tensors are not in it.
+/// The most bytes of a pickle that are scanned. Tensor values are stored outside the pickle, and do not count.
 const LONGEST_PICKLE: u64 = 64 << 20;
 
 /// What is known of a value on the pickle's stack.
 #[derive(Clone, Copy, Default)]
-struct Value<'a> {
+struct PickleValue<'a> {
     /// The text of a string, or the name of a class.
     text: &'a [u8],
-    /// For an object that a call has made, the place in the pickle where that call ends.
+    /// If the value is an object that a call created, the offset in the pickle at which that call ends.
     made_at: Option<usize>,
-    /// Whether it is the storage of a complex tensor, or is made from one.
+    /// Whether the value is the storage of a complex tensor, or is built from that storage.
     is_complex: bool,
-    /// Whether it is a dictionary with the attributes of a `torch.nn.Module`.
+    /// Whether the value is a dictionary with the attributes of a `torch.nn.Module`.
     is_module_state: bool,
 }
 
-/// Some bytes of a pickle, and the opcodes that take their place.
-type Edit = (Range<usize>, &'static [u8]);
+/// A byte range of a pickle, and the opcodes that replace it.
+type OpcodePatch = (Range<usize>, &'static [u8]);
 
-/// Writes the copy into the system's temporary folder. `None` if the file has nothing that this can mend.
+/// Writes a temporary copy of the `torch.save` file at `path`, with its pickle rewritten so that burn's reader accepts
+/// it. Returns `None` if the file has nothing that can be rewritten.
 pub(super) fn plain_copy(path: &Path) -> io::Result<Option<NamedTempFile>> {
     let (mut file, mut copy) = (File::open(path)?, NamedTempFile::new()?);
     let Ok(mut archive) = ZipArchive::new(&file) else {
         file.rewind()?;
-        // The older format has three pickles about itself, the one with the tensors, and then their values.
+        // The pre-zip format has three header pickles, a fourth that describes the tensors, and then the tensors'
+        // values.
         let Some((mended, len)) = mend(&read_pickle(&file)?, 4) else {
             return Ok(None);
         };
@@ -81,9 +84,10 @@ fn read_pickle(source: impl Read) -> io::Result<Vec<u8>> {
         .map(|_| bytes)
 }
 
-/// The first `count` pickles in `bytes` after their edits, and the length that they had. `None` if they need none.
+/// Rewrites the first `count` pickles in `bytes`, and returns them with their original length. Returns `None` if they
+/// need no edit or cannot be parsed.
 fn mend(bytes: &[u8], count: usize) -> Option<(Vec<u8>, usize)> {
-    let (mut input, mut edits) = (Input { bytes, at: 0 }, Vec::new());
+    let (mut input, mut edits) = (PickleCursor { bytes, at: 0 }, Vec::new());
     (0..count).try_for_each(|_| follow(&mut input, &mut edits))?;
     edits.first()?;
     edits.sort_by_key(|(range, _)| (range.start, range.end));
@@ -97,30 +101,30 @@ fn mend(bytes: &[u8], count: usize) -> Option<(Vec<u8>, usize)> {
     Some((mended, input.at))
 }
 
-struct Input<'a> {
+struct PickleCursor<'a> {
     bytes: &'a [u8],
     at: usize,
 }
 
-impl<'a> Input<'a> {
+impl<'a> PickleCursor<'a> {
     fn take(&mut self, len: usize) -> Option<&'a [u8]> {
         let taken = self.bytes[self.at..].get(..len)?;
         self.at += len;
         Some(taken)
     }
 
-    /// A little-endian number of `len` bytes.
+    /// Reads a little-endian number of `len` bytes.
     fn number(&mut self, len: usize) -> Option<usize> {
         let digits = self.take(len)?.iter().rev();
         Some(digits.fold(0, |number, digit| number << 8 | usize::from(*digit)))
     }
 
-    /// A string whose length comes first, in `len` bytes.
-    fn string(&mut self, len: usize) -> Option<Value<'a>> {
+    /// Reads a string that is prefixed by its length, a number of `len` bytes.
+    fn string(&mut self, len: usize) -> Option<PickleValue<'a>> {
         let text = self.number(len).and_then(|len| self.take(len))?;
-        Some(Value {
+        Some(PickleValue {
             text,
-            ..Value::default()
+            ..PickleValue::default()
         })
     }
 
@@ -132,9 +136,11 @@ impl<'a> Input<'a> {
     }
 }
 
-/// Follows one pickle to its end, and adds the edits that it needs. `None` at an opcode that `torch.save` does not write.
-fn follow(input: &mut Input<'_>, edits: &mut Vec<Edit>) -> Option<()> {
-    let (mut stack, mut marks, mut memo) = (Vec::<Value<'_>>::new(), Vec::new(), HashMap::new());
+/// Simulates one pickle to its end, and adds the edits that it needs to `edits`. Returns `None` if the pickle is
+/// malformed or has an opcode that `torch.save` does not write.
+fn follow(input: &mut PickleCursor<'_>, edits: &mut Vec<OpcodePatch>) -> Option<()> {
+    let (mut stack, mut marks, mut memo) =
+        (Vec::<PickleValue<'_>>::new(), Vec::new(), HashMap::new());
     loop {
         let (start, opcode) = (input.at, input.take(1)?[0]);
         let taken = match opcode {
@@ -146,20 +152,20 @@ fn follow(input: &mut Input<'_>, edits: &mut Vec<Edit>) -> Option<()> {
         };
         let taken = stack.split_off(stack.len().checked_sub(taken)?);
         let is_complex = taken.iter().any(|value| value.is_complex);
-        let plain = Value::default();
+        let plain = PickleValue::default();
         match opcode {
             b'.' => return Some(()),
             b'(' => marks.push(stack.len()),
-            // The protocol's version, and the length of a frame, which the reader does not check.
+            // PROTO and FRAME are skipped. Edits may change a frame's length, but burn's reader does not check it.
             0x80 => _ = input.take(1)?,
             0x95 => _ = input.take(8)?,
-            // The memo.
+            // These opcodes store the top of the stack in the pickle's memo, or push a value from the memo.
             b'q' => _ = memo.insert(input.number(1)?, *stack.last()?),
             b'r' => _ = memo.insert(input.number(4)?, *stack.last()?),
             0x94 => _ = memo.insert(memo.len(), *stack.last()?),
             b'h' => stack.push(*memo.get(&input.number(1)?)?),
             b'j' => stack.push(*memo.get(&input.number(4)?)?),
-            // Numbers, strings and bytes, by the size of their value or their length.
+            // These opcodes push a number, a string or bytes. They differ in the size of the value or of its length.
             b'K' => stack.push(input.take(1).and(Some(plain))?),
             b'M' => stack.push(input.take(2).and(Some(plain))?),
             b'J' => stack.push(input.take(4).and(Some(plain))?),
@@ -167,7 +173,8 @@ fn follow(input: &mut Input<'_>, edits: &mut Vec<Edit>) -> Option<()> {
             0x8c | b'U' | b'C' | 0x8a => stack.push(input.string(1)?),
             b'X' | b'T' | b'B' | 0x8b => stack.push(input.string(4)?),
             0x8d | 0x8e | 0x96 => stack.push(input.string(8)?),
-            // A class. The reader has to pass over complex storage, so it is told of a real one with elements as wide.
+            // GLOBAL and STACK_GLOBAL push a class. burn's reader must be able to skip complex storage, so that class
+            // is replaced by `DoubleStorage`, whose elements are as wide as those of `complex64`.
             b'c' | 0x93 => {
                 let (module, text, real): (_, _, &[u8]) = match &taken[..] {
                     [module, name] => (module.text, name.text, b"00ctorch\nDoubleStorage\n"),
@@ -175,37 +182,39 @@ fn follow(input: &mut Input<'_>, edits: &mut Vec<Edit>) -> Option<()> {
                 };
                 let is_complex = module == b"torch" && text.starts_with(b"Complex");
                 edits.extend(is_complex.then_some((start..input.at, real)));
-                stack.push(Value {
+                stack.push(PickleValue {
                     text,
                     is_complex,
                     ..plain
                 });
             }
-            // Constants, empty containers, tuples and references to storage.
+            // These opcodes push a constant, an empty container, a tuple or a reference to a tensor's storage.
             b'N' | 0x88 | 0x89 | b')' | b']' | b'}' | 0x8f | b't' | 0x91 | 0x85..=0x87 | b'Q' => {
-                stack.push(Value {
+                stack.push(PickleValue {
                     is_complex,
                     ..plain
                 });
             }
-            // A call. `0` drops a value, and `N` is `None`.
+            // These opcodes call a function or a class. A call that would rebuild a complex tensor is replaced by
+            // `00N`, which pops the function and its arguments and pushes `None`.
             b'R' | 0x81 | 0x92 => {
                 let is_complex =
                     is_complex && taken[0].text.starts_with(b"_rebuild") && opcode == b'R';
                 edits.extend(is_complex.then_some((start..input.at, &b"00N"[..])));
                 let made_at = (taken[0].text != b"OrderedDict").then_some(input.at);
-                stack.push(Value {
+                stack.push(PickleValue {
                     made_at,
                     is_complex,
                     ..plain
                 });
             }
-            // An object gets its attributes.
+            // BUILD sets an object's attributes. Unless the object is a module, `0` (POP) discards them instead.
             b'b' if stack.last()?.made_at.is_some() && !taken[0].is_module_state => {
                 edits.push((start..input.at, b"0"));
             }
             b'b' => {}
-            // A container gets items. If it is an object, an empty list, set or dictionary takes its place.
+            // These opcodes add items to a container. If a call created the container, as for a subclass of `dict`, it
+            // is replaced by a plain empty list, set or dictionary.
             b'a' | b'e' | 0x90 | b's' | b'u' => {
                 let (container, empty): (_, &[u8]) = match opcode {
                     b'a' | b'e' => (stack.last_mut()?, b"0]"),
@@ -213,7 +222,8 @@ fn follow(input: &mut Input<'_>, edits: &mut Vec<Edit>) -> Option<()> {
                     _ => (stack.last_mut()?, b"0}"),
                 };
                 edits.extend(container.made_at.map(|at| (at..at, empty)));
-                // An optimizer keeps its state under tensors, and the reader takes no object for a key. `1` drops all items.
+                // An optimizer's state is keyed by tensors, and burn's reader accepts no object as a key, so those
+                // items are discarded: `00` pops one key and value, and `1` (POP_MARK) pops all of them.
                 let has_object_keys = taken.iter().step_by(2).all(|key| key.made_at.is_some());
                 match opcode {
                     b's' if has_object_keys => edits.push((start..input.at, b"00")),

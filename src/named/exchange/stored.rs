@@ -1,4 +1,4 @@
-//! The tensors in a safetensors file, each read only when it is asked for, and writing one a tensor at a time.
+//! Reads and writes safetensors files one tensor at a time, so that a whole file never has to be in memory.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -9,20 +9,21 @@ use super::format::{data, stored_type};
 use crate::compat::Source;
 use crate::error::Error;
 
-/// Tensors by name, each with the way to read it.
+/// The tensors of a file by name, each with a function that reads it on demand.
 pub(super) type Stored = BTreeMap<String, StoredTensor>;
 
 pub(super) struct StoredTensor {
     pub(super) shape: Vec<usize>,
-    /// The memory that it takes once it is read.
+    /// The size of the tensor in memory, once it is read.
     pub(super) bytes: u64,
     pub(super) read: Box<dyn Fn() -> Result<TensorData, Error>>,
 }
 
-/// With its tied weights under all their names, a file may stand for this many times its own size.
+/// The most that a file's tensors may take, as a multiple of the file's data, once tied weights are copied under all
+/// their names. The limit keeps a small file from exhausting memory.
 const MOST_COPIES: usize = 16;
 
-/// The format's own limit.
+/// The largest header that the safetensors format allows, in bytes.
 pub(super) const LONGEST_HEADER: u64 = 100_000_000;
 
 pub(super) fn open(source: &Source) -> Result<Stored, String> {
@@ -57,7 +58,7 @@ pub(super) fn open(source: &Source) -> Result<Stored, String> {
     Ok(contents(&header)?.into_iter().map(stored).collect())
 }
 
-/// Each tensor that `header` lists, under each of its names.
+/// Returns each tensor that `header` lists, once under each of its names.
 ///
 /// `safetensors.torch.save_model` stores a tied weight once, and notes its other names in the metadata.
 pub(super) fn contents(header: &Metadata) -> Result<Vec<(String, TensorInfo)>, String> {
@@ -65,7 +66,7 @@ pub(super) fn contents(header: &Metadata) -> Result<Vec<(String, TensorInfo)>, S
     let aliases = notes.filter(|(alias, _)| *alias != "format" && header.info(alias).is_none());
     let aliases = aliases.filter_map(|(alias, name)| Some((alias.clone(), header.info(name)?)));
     let mut all = Vec::from_iter(header.tensors().into_iter().chain(aliases));
-    // No module of burn's has a place for complex numbers.
+    // Complex tensors are skipped, because no burn module can hold them.
     all.retain(|(_, info)| info.dtype != Dtype::C64);
     let lens = all
         .iter()
@@ -80,7 +81,8 @@ pub(super) fn contents(header: &Metadata) -> Result<Vec<(String, TensorInfo)>, S
     ))
 }
 
-/// The beginning of a file of tensors with these names, types and shapes, whose bytes follow in order.
+/// Returns the length prefix and header of a safetensors file whose tensors have the names, types and shapes in
+/// `forms`. The caller writes the tensors' bytes after it, in the same order.
 pub(super) fn header(forms: &[(&str, DType, Vec<usize>)]) -> Result<Vec<u8>, Error> {
     let mut tensors = Vec::new();
     let mut start = 0;
@@ -102,7 +104,8 @@ pub(super) fn header(forms: &[(&str, DType, Vec<usize>)]) -> Result<Vec<u8>, Err
     Ok([&(header.len() as u64).to_le_bytes()[..], &header].concat())
 }
 
-/// The metadata of every file that is written. transformers 4 opens none without it.
+/// Returns the metadata for every safetensors file that is written. Version 4 of Hugging Face's `transformers` refuses
+/// a file without it.
 pub(super) fn metadata() -> HashMap<String, String> {
     HashMap::from([("format".to_owned(), "pt".to_owned())])
 }

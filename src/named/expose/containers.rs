@@ -1,10 +1,10 @@
-//! `Expose` for what holds nested fields: a list's elements go by their index.
+//! `Expose` for lists, `Option` and burn's `Normalization`. A list's elements are named by their index.
 
 use super::support::{describe_nested, from_inside};
 use super::{Expose, FieldInfo, unknown_field};
 use crate::error::Error;
 
-/// The first level of `path`, its index in `list`, and the rest of the path.
+/// Splits a path such as `2.rate` into its first level, that level as an index into `list`, and the rest.
 fn element<'a, E: Expose>(list: &[E], path: &'a str) -> Result<(&'a str, usize, &'a str), Error> {
     let find = || {
         let (level, rest) = path.split_once('.')?;

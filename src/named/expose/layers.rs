@@ -1,4 +1,4 @@
-//! `Expose` for burn's layers. It has their settings, and not the sizes that their weights depend on.
+//! `Expose` for burn's layers. Their settings are exposed, but not the sizes that their weights depend on.
 
 use std::any::type_name_of_val;
 
@@ -26,7 +26,7 @@ fn parse_number(name: &str, text: &str) -> Result<f64, Error> {
     check_range(name, parse_plain(name, text)?, text)
 }
 
-/// Refuses a setting that the layer's config would, or with which the layer gives NaN.
+/// Refuses a value that the layer's config would refuse, or that would make the layer return NaN.
 fn check_range(name: &str, value: f64, text: &str) -> Result<f64, Error> {
     let (is_valid, range) = match name {
         "prob" => ((0.0..1.0).contains(&value), "a number from 0 to below 1"),
@@ -45,7 +45,7 @@ fn check_range(name: &str, value: f64, text: &str) -> Result<f64, Error> {
         })
 }
 
-/// Each layer with its numbers, and then its nested fields.
+/// Implements `Expose` for each `Layer { numbers; nested }`, which lists its `f64` settings and then its nested fields.
 macro_rules! layers {
     ($($Layer:ty { $($number:ident),* ; $($nested:ident),* })*) => {$(
         impl Expose for $Layer {
@@ -117,7 +117,7 @@ layers! {
 #[cfg(feature = "flex")]
 layers! { crate::nn::SyncBatchNorm { momentum, epsilon; } }
 
-/// Its `epsilon` is private, so it can be set and described, but not borrowed.
+/// burn keeps `LayerNorm`'s `epsilon` private, so the field can be set and described, but not borrowed.
 impl Expose for LayerNorm {
     fn field_names(&self) -> &'static [&'static str] {
         &["epsilon"]

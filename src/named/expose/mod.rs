@@ -1,4 +1,8 @@
-//! A model's fields by name.
+//! Reads and sets a model's fields by name.
+//!
+//! `#[derive(Expose)]` generates a match on the field names, which calls the helpers in `support.rs` for typed access
+//! and those in `text.rs` for parsing. `layers.rs` and `containers.rs` implement the trait for burn's layers and for
+//! lists, so that a dotted path can lead into nested fields.
 
 mod containers;
 mod layers;
@@ -14,16 +18,16 @@ use crate::error::Error;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FieldInfo {
-    /// Its name, after those of the nested fields that hold it: `block.rate`.
+    /// The field's name, prefixed by the names of the nested fields that contain it: `block.rate`.
     pub path: String,
-    /// Its Rust type.
+    /// The field's Rust type.
     pub type_name: &'static str,
-    /// Its value, as [`Expose::parse_field`] takes it. `None` unless the type has both `FromStr` and
+    /// The field's value, as text that [`Expose::parse_field`] accepts. `None` unless the type has both `FromStr` and
     /// `Display`.
     pub value: Option<String>,
 }
 
-/// Runs `$body` for each type that a hand-written `Expose` can be asked for.
+/// Runs `$body` with `$T` set to each plain type that the default methods of `Expose` can parse and display.
 macro_rules! for_plain_types {
     ($T:ident => $body:block) => {
         for_plain_types!($T => $body for bool char String f32 f64 u8 u16 u32 u64 usize i8 i16 i32 i64 isize)
@@ -36,8 +40,8 @@ macro_rules! for_plain_types {
 
 /// A model's exposed fields by name, for run scripts and tuners. [Derive](derive@crate::Expose) it.
 ///
-/// A wrapper has it whenever its module does. A write reaches every replica, and a read refreshes
-/// nothing. A field inside an `#[expose(nested)]` one has a path such as `blocks.0.rate`.
+/// `DataParallel` implements the trait whenever its module does. A write reaches every replica, and a read does not
+/// make the replicas refresh. A field inside an `#[expose(nested)]` field has a path such as `blocks.0.rate`.
 ///
 /// ```
 /// # use burn::prelude::*;
@@ -54,7 +58,7 @@ macro_rules! for_plain_types {
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
 pub trait Expose {
-    /// The names of its own exposed fields, in the order of their declaration.
+    /// Returns the names of the type's own exposed fields, without nested ones, in the order of their declaration.
     fn field_names(&self) -> &'static [&'static str];
 
     /// The field called `name`.
@@ -73,12 +77,12 @@ pub trait Expose {
 
     /// Sets the field at `path` from text, such as a command line's.
     ///
-    /// The field's type needs `FromStr`, or is an `Option` of such a type, for which `none` means
-    /// `None`. Where `Expose` is written by hand, this serves numbers, `bool`, `char` and `String`.
+    /// The field's type must implement `FromStr`, or be an `Option` of such a type, for which `none` means `None`. In
+    /// an `Expose` written by hand, the default method handles numbers, `bool`, `char` and `String`.
     ///
     /// # Errors
     ///
-    /// If there is no such field, or `text` is no value of its type. Nothing changes then.
+    /// If there is no such field, or `text` does not parse as its type. Nothing changes then.
     fn parse_field(&mut self, path: &str, text: &str) -> Result<(), Error> {
         for_plain_types!(T => {
             if self.field::<T>(path).is_ok() {
@@ -95,7 +99,7 @@ pub trait Expose {
         })
     }
 
-    /// Every exposed field, with those inside nested ones, in the order of their declaration.
+    /// Describes every exposed field, including nested fields, in the order of their declaration.
     fn describe_fields(&self) -> Vec<FieldInfo> {
         let describe = |name: &&str| {
             let field = |type_name, value| FieldInfo {
@@ -119,10 +123,10 @@ pub trait Expose {
 
 /// The error for a path that `model` does not have.
 pub fn unknown_field(name: &str, model: &(impl Expose + ?Sized)) -> Error {
-    // No real path is longer, and the search would take time in proportion.
+    // The path is cut to 256 bytes, since no real path is longer and the search takes time in proportion to length.
     let start = &name[..name.floor_char_boundary(256)];
     let paths = model.describe_fields().into_iter().map(|field| field.path);
-    // A path that only lacks its first levels is nearer than its length suggests.
+    // A known path that ends in the given name is preferred, since the user probably left out its first levels.
     let distance = |path: &String| {
         (
             !path.ends_with(&format!(".{start}")),

@@ -1,4 +1,4 @@
-//! What `#[derive(Expose)]` calls. None of it is public API.
+//! Helpers for the code that `#[derive(Expose)]` generates. None of them is public API.
 
 use std::any::{Any, type_name};
 
@@ -8,7 +8,7 @@ pub use super::unknown_field;
 use super::{Expose, FieldInfo};
 use crate::error::Error;
 
-/// The description of one field.
+/// Describes the field `name`. `_field` supplies only its type, and `value` is its text, if it can be displayed.
 pub fn describe<T>(name: &str, _field: &T, value: Option<String>) -> FieldInfo {
     FieldInfo {
         path: name.to_owned(),
@@ -31,7 +31,7 @@ pub fn inside<'a>(path: &'a str, name: &str) -> Option<&'a str> {
     path.strip_prefix(name)?.strip_prefix('.')
 }
 
-/// `result`, which comes from inside the field `outer`, with the whole path in its error.
+/// Prefixes the paths in `result`'s error with `outer`, the nested field that the result came from.
 pub fn from_inside<T>(outer: &str, result: Result<T, Error>) -> Result<T, Error> {
     let extend = |path: &mut String| *path = format!("{outer}.{path}");
     result.map_err(|mut error| {
@@ -54,13 +54,13 @@ fn wrong_type<Field, T>(name: &str) -> Error {
     }
 }
 
-/// `field` as a `T`.
+/// Downcasts `field` to `T`, or returns an error that names both types.
 pub fn read_field<'a, Field: Any, T: Any>(name: &str, field: &'a Field) -> Result<&'a T, Error> {
     let field: &dyn Any = field;
     (field.downcast_ref()).ok_or_else(|| wrong_type::<Field, T>(name))
 }
 
-/// Sets `field`, if it is a `T`.
+/// Sets `field` to `value` if the field's type is `T`, or returns an error that names both types.
 pub fn write_field<Field: Any, T: Any>(
     name: &str,
     field: &mut Field,

@@ -14,7 +14,7 @@ use crate::error::Error;
 /// The text of an `Option` that is `None`.
 const NONE: &str = "none";
 
-/// Gives a value, or the reason why not, which may be empty.
+/// A function that parses a field's value from text. Its error is the reason for the failure, and may be empty.
 pub type Parser<T> = fn(&str) -> Result<T, String>;
 
 /// Stands for a field of type `T` in method lookup.
@@ -22,7 +22,7 @@ pub type Parser<T> = fn(&str) -> Result<T, String>;
 pub struct Text<T>(PhantomData<T>);
 
 impl<T> Text<T> {
-    /// That of `field`.
+    /// Returns the marker for the type of `_field`.
     pub fn of(_field: &T) -> Self {
         Self(PhantomData)
     }
@@ -35,9 +35,9 @@ fn with_reason<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
 macro_rules! lookup {
     ($Trait:ident for [$($references:tt)*] $Field:ty where [$($bounds:tt)*]
         fn $method:ident($($argument:ident)?) -> $Output:ty $body:block) => {
-        /// One step of the lookup.
+        /// One candidate in the method lookup on `Text`, which applies if the field's type meets its bounds.
         pub trait $Trait<T> {
-            /// What this step knows of the field.
+            /// Returns the field's parser or its text, or `None` if its type lacks the traits for that.
             fn $method(&self $(, $argument: &$Field)?) -> $Output;
         }
 
@@ -70,7 +70,7 @@ lookup!(ShownOption for [&] Option<T> where [T: FromStr + Display] fn show(field
 });
 lookup!(NotShown for [] T where [] fn show(_field) -> Option<String> { None });
 
-/// `text` as the value of the field at `path`. Spaces around it count only where they parse.
+/// Parses `text` as the value of the field at `path`. If that fails, tries again without surrounding spaces.
 pub fn parse<T>(path: &str, text: &str, parser: Option<Parser<T>>) -> Result<T, Error> {
     let parser = parser.ok_or_else(|| unparsable(path, text, type_name::<T>()))?;
     let parsed = match overflows::<T>(text.trim()) {
@@ -90,7 +90,7 @@ pub fn parse<T>(path: &str, text: &str, parser: Option<Parser<T>>) -> Result<T, 
     })
 }
 
-/// Whether `T` is a float, or an `Option` of one, that would take this number for infinity.
+/// Whether `T` is a float, or an `Option` of a float, and `text` is a finite number that would parse as infinity.
 fn overflows<T>(text: &str) -> bool {
     let is_infinite = match type_name::<T>()
         .trim_start_matches("core::option::Option<")
@@ -103,7 +103,7 @@ fn overflows<T>(text: &str) -> bool {
     is_infinite && text.contains(|c: char| c.is_ascii_digit())
 }
 
-/// As `parse`, where the type is known to have `FromStr`.
+/// Parses `text` as the value of the field at `path`, whose type is known to implement `FromStr`.
 pub(super) fn parse_plain<T: FromStr<Err: Display>>(path: &str, text: &str) -> Result<T, Error> {
     parse(path, text, Some(with_reason))
 }

@@ -19,7 +19,7 @@ use super::SyncBatchNorm;
 pub struct SyncBatchNormConfig {
     /// The number of channels.
     pub num_features: usize,
-    /// What is added to the variance, so that nothing is divided by zero.
+    /// The constant that is added to the variance, so that nothing is divided by zero.
     #[config(default = 1e-5)]
     pub epsilon: f64,
     /// The share of the running statistics that each batch replaces.

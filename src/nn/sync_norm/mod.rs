@@ -1,4 +1,7 @@
 //! Batch normalisation over the whole batch.
+//!
+//! Each replica computes the mean and variance of its shard per channel. `moments.rs` pools those over all replicas,
+//! and exchanges their gradients in the backward pass. Each replica then normalises its shard with the pooled values.
 
 mod config;
 mod moments;
@@ -58,7 +61,7 @@ impl SyncBatchNorm {
     ///
     /// # Panics
     ///
-    /// If `input` has another number of channels than the layer.
+    /// If `input` and the layer differ in their number of channels.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let is_training = input.is_autodiff() && self.training.is_enabled();
         let Some(member) = is_training
@@ -92,14 +95,15 @@ impl SyncBatchNorm {
         self.track(&self.running_mean, &mean);
         self.track(&self.running_var, &variance);
 
-        // (x - mean) * scale + beta, rearranged to reuse `centered`.
+        // The output is `(x - mean) * scale + beta`, rearranged to reuse `centered`.
         let scale = widen(self.gamma.val()) / (variance + self.epsilon).sqrt();
         let shift = widen(self.beta.val()) + (own_mean.reshape([channels]) - mean) * scale.clone();
         let [scale, shift] = [scale, shift].map(|values| values.reshape([1, channels, 1]));
         cast((centered * scale + shift).reshape(shape), dtype)
     }
 
-    /// As plain `BatchNorm`, but in the type of the statistics where the weights have been cast to another.
+    /// Runs plain `BatchNorm`, without the other replicas. If the weights have been cast to a type other than that of
+    /// the running statistics, it computes in the statistics' type.
     fn by_itself<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let (dtype, wide) = (input.dtype(), self.running_mean.value().dtype());
         if self.gamma.dtype() == wide {
@@ -125,7 +129,7 @@ impl SyncBatchNorm {
     }
 }
 
-// By hand, since a derive would add a level to the record keys.
+// `Module` is implemented by hand, since the derive would add a level to the record keys.
 impl Module for SyncBatchNorm {
     fn collect_devices(&self, devices: Devices) -> Devices {
         self.0.collect_devices(devices)
@@ -152,7 +156,7 @@ impl Module for SyncBatchNorm {
     }
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        // An empty submodule makes the layer known to the wrapper, and leaves no key.
+        // Visiting an empty marker submodule lets `DataParallel` recognise this layer, and adds no key to records.
         visitor.enter_module("synchronised", SYNC_MARKER);
         visitor.exit_module("synchronised", SYNC_MARKER);
         self.0.visit(visitor);

@@ -1,4 +1,5 @@
-//! Exchanging the replicas' moments, in the forward and in the backward pass.
+//! Exchanges the replicas' moments (mean and variance per channel) in the forward pass, and their gradients in the
+//! backward pass.
 //!
 //! A custom backward step has to name its back end. So unless they stay on CUDA cards, the moments take a
 //! differentiable detour over the CPU back end, where one step serves replicas on any device.
@@ -11,7 +12,7 @@ use crate::device::transport::cpu_hop;
 use crate::engine::runtime::{Graphs, Member, Topic};
 use crate::util::tensor::{cast, widen};
 
-/// The mean and variance of the whole batch, from those of this replica's `count` values.
+/// Returns the mean and variance of the whole batch, given this replica's, which cover `count` values per channel.
 pub(super) fn whole_batch(
     member: &Member,
     layer: ParamId,
@@ -31,7 +32,8 @@ pub(super) fn whole_batch(
     [0, channels].map(|start| both.clone().narrow(0, start, channels))
 }
 
-/// The moments of all rows together, each of which is a mean and then a variance, and their count.
+/// Pools the replicas' moments into those of the whole batch, and returns them with the total count. Each part is one
+/// row with the channels' means and then their variances, and the number of values that it covers.
 fn pool(parts: Vec<(Tensor<2>, f64)>) -> (Tensor<2>, f64) {
     let (rows, counts): (_, Vec<_>) = parts.into_iter().unzip();
     let (all, total) = (Tensor::cat(rows, 0), counts.iter().sum::<f64>());
@@ -42,8 +44,9 @@ fn pool(parts: Vec<(Tensor<2>, f64)>) -> (Tensor<2>, f64) {
     ((about(all, centre) * fractions).sum_dim(0), total)
 }
 
-/// Each row's mean, and its variance about the mean in `centre`. Averaged, these are the moments of
-/// all rows, with none of the cancellation of E[x²] - E[x]². The gradient for the centre is zero.
+/// Converts each row of means and variances so that its variances are about the means in `centre`. The weighted average
+/// of the results is the pooled moments, without the cancellation of E[x²] - E[x]². If `centre` is the pooled mean, its
+/// gradient is zero, so it need not be tracked.
 fn about(rows: Tensor<2>, centre: Tensor<2>) -> Tensor<2> {
     let channels = rows.dims()[1] / 2;
     let [means, variances] = [0, channels].map(|start| rows.clone().narrow(1, start, channels));
@@ -51,10 +54,12 @@ fn about(rows: Tensor<2>, centre: Tensor<2>) -> Tensor<2> {
     Tensor::cat(vec![means, variances + offsets.square()], 1)
 }
 
-/// The pooled moments, in a replica's own graph. Their gradient there is that of all replicas.
+/// Pools the moments when each replica has its own autodiff graph. The result is part of this replica's graph, and its
+/// backward step sums the gradients of all replicas.
 fn across_graphs(member: &Member, layer: ParamId, own: Tensor<2>, count: f64) -> Tensor<2> {
     let (mut own, all, total) = pool_in_group(member, Topic::Moments(layer), own, count);
-    // Depending on the last result fixes the order of the backward exchanges, whatever the loss.
+    // A zero term makes this exchange depend on the previous one. All replicas then run their backward exchanges in the
+    // same order, whatever the loss.
     if let Some(last) = member.last_result() {
         let nothing = cast(last.sum() * 0.0, own.dtype());
         own = own + nothing.unsqueeze();
@@ -67,7 +72,8 @@ fn across_graphs(member: &Member, layer: ParamId, own: Tensor<2>, count: f64) ->
     all
 }
 
-/// Gives `own`, the plain moments of all processes' rows, and their count. Both tensors are where they were pooled.
+/// Pools the moments over the replicas of all processes. Returns `own`, the untracked pooled moments, and the total
+/// count. Both tensors are on the device that did the pooling: this replica's CUDA card, or the CPU.
 fn pool_in_group(
     member: &Member,
     topic: Topic,
@@ -94,7 +100,7 @@ fn pool_in_group(
     (own, all, total)
 }
 
-/// The sum of the tensors that the replicas of all processes have, where their moments were pooled.
+/// Sums `own` over the replicas of all processes, with NCCL if they meet on CUDA cards, and otherwise on the CPU.
 fn sum_in_group(member: &Member, topic: Topic, own: Tensor<2>) -> Tensor<2> {
     #[cfg(feature = "cuda")]
     if let Some(cards) = member.meet_on_cards(&topic, 0.0) {
@@ -109,13 +115,14 @@ fn on_cpu(data: TensorData) -> Tensor<2> {
     Tensor::from_data(data, (&Device::flex(), dtype))
 }
 
-/// The backward step of a sum over the replicas, which is a sum over them too.
+/// Sums the gradient of the pooled moments over all replicas, which is the backward step of pooling them.
 fn add_gradients(layer: ParamId, grad: Tensor<2>) -> Tensor<2> {
     let member = Member::current("a SyncBatchNorm").expect(
         "the backward pass of a SyncBatchNorm ran outside its replica; return tensors to \
          the loss as tensors, and not inside `Rows`",
     );
-    // The replica's gradients are later multiplied by its weight, or by 1 if that is 0.
+    // A replica's gradients are later multiplied by its loss weight (by 1 if that is 0). So `grad` is scaled by that
+    // weight before the sum, and the sum is divided by it.
     let is_finite = |grad: &Tensor<2>| grad.clone().is_finite().all().into_scalar::<bool>();
     let is_left_out = member.loss_weight() == 0.0;
     let weight = match member.loss_weight() {
@@ -132,7 +139,8 @@ fn add_gradients(layer: ParamId, grad: Tensor<2>) -> Tensor<2> {
     let dtype = grad.dtype();
     let sum = sum_in_group(&member, Topic::MomentGradients(layer), widen(grad) * weight);
     let sum = cast(sum / weight, dtype);
-    // What has overflowed in another shard is not this one's fault at the next layer.
+    // If another shard's gradient has overflowed, this shard of weight 0 now carries the overflow too. A weight of 1
+    // keeps the next layer's check from blaming this shard's loss.
     if is_left_out && !is_finite(&sum) {
         member.set_loss_weight(1.0);
     }

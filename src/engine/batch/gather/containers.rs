@@ -1,4 +1,4 @@
-//! `Gather` for containers, which pass the work on to what they hold.
+//! `Gather` for tuples, arrays, `Option`, `Vec` and maps, which delegate to their elements.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Debug;
@@ -60,7 +60,8 @@ macro_rules! map {
                 for owner in 0..parts.len() {
                     let mut entries = Vec::from_iter(std::mem::take(&mut parts[owner]));
                     if !join.group.is_alone() {
-                        // A hash map has another order in each process.
+                        // Processes must all-gather the values in the same order, and a `HashMap`'s order differs in
+                        // each.
                         entries.sort_by_cached_key(|(key, _)| format!("{key:?}"));
                     }
                     for (key, first) in entries {

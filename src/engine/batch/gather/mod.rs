@@ -1,4 +1,7 @@
-//! Joining the replicas' outputs.
+//! Joins the replicas' outputs into one.
+//!
+//! The `Gather` trait walks all shards' outputs side by side. At each tensor, a `Join` moves the shards' parts to the
+//! home device, where they are concatenated (`tensor.rs`), or summed or averaged (`summary.rs`).
 
 mod containers;
 mod join;
@@ -22,7 +25,7 @@ use crate::error::Error;
 /// [`Sum`](crate::Sum), [`Mean`](crate::Mean), [`Rows`](crate::Rows), [`Samples`](crate::Samples)
 /// and [`Along`](crate::Along) say what else a value means.
 ///
-/// A struct or an enum can [derive](derive@crate::Gather) it. By hand, pass each field on:
+/// A struct or an enum can [derive](derive@crate::Gather) the trait. An implementation by hand delegates to each field:
 ///
 /// ```
 /// use burn::prelude::*;
@@ -44,7 +47,7 @@ use crate::error::Error;
     note = "for a struct of your own, add `#[derive(Gather)]`"
 )]
 pub trait Gather: Sized + Send {
-    /// Joins one value per shard, of which there is at least one, on the home device.
+    /// Joins `parts` on the home device. `parts` has one value per shard, and is never empty.
     ///
     /// # Errors
     ///

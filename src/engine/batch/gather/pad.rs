@@ -3,22 +3,22 @@
 use burn::tensor::Tensor;
 use burn::tensor::kind::Autodiff;
 
-/// What tensors are padded with.
+/// The value that tensors are padded with.
 #[derive(Clone, Copy, Debug)]
 pub enum Fill {
     /// A whole number, or a bool as 0 or 1.
     Int(i64),
-    /// Any other number.
+    /// A floating-point number.
     Float(f64),
 }
 
-/// What `#[gather(pad = value)]` may be given.
+/// A type that the value in `#[gather(pad = value)]` may have: a number or a bool.
 #[diagnostic::on_unimplemented(
     message = "tensors cannot be padded with `{Self}`",
     note = "give a number or a bool"
 )]
 pub trait PadValue {
-    /// The value.
+    /// Converts the number or bool to a padding value.
     fn into_fill(self) -> Fill;
 }
 

@@ -1,4 +1,4 @@
-//! `Gather` for what has rows: tensors, and the wrappers that say where the rows are.
+//! `Gather` for tensors, and for the wrappers `Rows`, `Samples` and `Along`.
 
 use burn::tensor::kind::Autodiff;
 use burn::tensor::{DType, Int, Tensor, TensorData};
@@ -60,7 +60,8 @@ fn check_shapes<const D: usize, K: Autodiff>(
     Ok(())
 }
 
-/// Brings tensors home, each with the number of its shard, and gives them one type.
+/// Moves `parts`, each given with the index of its shard, to the home device. Ints of different types are cast to a
+/// common type, and any other difference in type is an error.
 pub(super) fn bring_all<const D: usize, K: Autodiff>(
     parts: impl Iterator<Item = (usize, Tensor<D, K>)>,
     join: &mut Join<'_>,
@@ -111,7 +112,7 @@ impl<T: Send> Gather for Rows<T> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
         check_lengths("Rows", parts.iter().map(|part| part.len()), join)?;
         let rows: Self = parts.into_iter().flatten().collect();
-        // The elements are opaque, so only their number can be listed.
+        // The elements of `Rows` cannot be read, so a tensor of zeros records only how many there are.
         join.list(Meaning::Rows, || TensorData::zeros::<f32, _>([rows.len()]));
         Ok(rows)
     }

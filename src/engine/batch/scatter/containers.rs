@@ -1,4 +1,4 @@
-//! `Scatter` for containers, which pass the work on to what they hold.
+//! `Scatter` for tuples, arrays, `Option`, `Vec` and maps, which delegate to their elements.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Debug;
@@ -85,7 +85,7 @@ macro_rules! map {
             fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
                 let mut entries = Vec::from_iter(self);
                 if !split.group.is_alone() {
-                    // A hash map has another order in each process.
+                    // Processes must all-gather the values in the same order, and a `HashMap`'s order differs in each.
                     entries.sort_by_cached_key(|(key, _)| format!("{key:?}"));
                 }
                 let (keys, values): (Vec<K>, Vec<V>) = entries.into_iter().unzip();
@@ -94,7 +94,7 @@ macro_rules! map {
             }
 
             fn weight(&self) -> Option<f64> {
-                // A hash map's order differs from shard to shard, but "first" must not.
+                // The smallest key supplies the weight, because a `HashMap`'s order differs from shard to shard.
                 let weights = self.iter().filter_map(|(key, value)| Some((key, value.weight()?)));
                 weights.min_by_key(|(key, _)| format!("{key:?}")).map(|(_, weight)| weight)
             }

@@ -8,7 +8,8 @@ use crate::engine::batch::Piece;
 use crate::error::Error;
 use crate::util::panics::catch_stage;
 
-/// `input` twice, or once if it has rows that are no tensors'. Nothing moves.
+/// Returns two copies of `input`, without moving any tensor. Returns only `input` itself if it has rows outside
+/// tensors, as in `Rows` or `Kept`, which cannot be cloned.
 pub(crate) fn duplicate<I: Scatter>(
     input: I,
     home: &Endpoint,

@@ -1,4 +1,4 @@
-//! Finding the size of a batch.
+//! `Measure`, which finds the row count of a batch and other facts that are needed before it is split.
 
 use std::fmt::{Display, Write};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -14,9 +14,9 @@ use crate::error::Error;
 pub struct Measure {
     /// The place of the value inside the input, for error messages.
     path: String,
-    /// The first count, and where it was found.
+    /// The first row count that was found, and the path of the part that has it.
     first: Option<(usize, String)>,
-    /// The fewest rows in a part that is split by itself.
+    /// The smallest row count among the input's `Apart` parts.
     fewest_apart: Option<usize>,
     /// Whether the value will be moved whole, so that its parts need not agree.
     is_whole: bool,
@@ -25,23 +25,26 @@ pub struct Measure {
     pub(crate) differentiable: bool,
     /// Whether any tensor is on an autodiff device, which puts layers in training mode.
     pub(crate) autodiff: bool,
-    /// Whether a shared model would normalise each shard by its own statistics.
+    /// Whether a `Shared` model would normalise each shard by that shard's statistics, and not by the whole batch's.
     pub(crate) shard_statistics: bool,
-    /// The first plain `BatchNorm` of a shared model whose training flag is on, in words.
+    /// A description, for messages, of the first plain `BatchNorm` in a `Shared` model whose training flag is on.
     pub(crate) shared_norm: Option<String>,
-    /// Whether there is a shared module that is no tensor.
+    /// Whether the input has a `Shared` module other than plain tensors.
     pub(crate) has_modules: bool,
-    /// Whether it has rows that are no tensors'.
+    /// Whether the input has rows outside tensors, as in `Rows` or `Kept`. Those rows cannot be cloned.
     pub(crate) is_opaque: bool,
-    /// A hash of its tensors' shapes but for their rows, if all its rows are in tensors that are split.
+    /// A hash of the shapes of the input's tensors, without the batch dimension. `None` if the input has rows that are
+    /// not split as tensors, as in `Rows`, `Samples` or `Kept`.
     pub(crate) form: Option<u64>,
-    /// A hash of all that must be the same for two values to be joined. `None` if it has more than rows.
+    /// A hash of the tensors' paths, types and non-batch dimensions, which must match for two inputs to be
+    /// concatenated. `None` if the input has a part that does not follow the batch's rows, such as a `Shared`, `Apart`
+    /// or `Kept`.
     pub(crate) signature: Option<u64>,
     /// Whether any tensor is tracked by autodiff.
     pub(crate) is_tracked: bool,
-    /// The devices that its tensors are on.
+    /// The devices that the input's tensors are on.
     pub(crate) devices: Vec<Device>,
-    /// The shards of the first `Kept`, and where that was found.
+    /// The shards of the first `Kept` in the input, and the path of that `Kept`.
     kept: Option<(Vec<KeptShard>, String)>,
 }
 
@@ -95,14 +98,16 @@ impl Measure {
         self.first.as_ref().map_or(0, |(rows, _)| *rows)
     }
 
-    /// The rows of the first part of `value`, which has been measured as part of a batch.
+    /// Returns the row count of the first part of `value` that has rows. The other parts are not compared with it,
+    /// since `value` has already been measured as part of a batch.
     pub(super) fn first_rows(value: &impl Scatter, dim: usize) -> Result<usize, Error> {
         let mut part = Self::new(true);
         (part.is_whole, part.dim) = (true, dim);
         value.measure(&mut part).map(|()| part.total())
     }
 
-    /// The rows that a piece needs, so that every part of the batch has `floor` rows in it.
+    /// Returns how many rows of the batch a piece needs so that it also gets at least `floor` rows of each `Apart`
+    /// part.
     pub(crate) fn rows_to_give_each_part(&self, floor: usize) -> usize {
         let needed = |fewest| (floor * self.total()).div_ceil(fewest);
         self.fewest_apart.map_or(floor, needed).max(floor)
@@ -119,7 +124,7 @@ impl Measure {
         result
     }
 
-    /// Measures a part that is split by itself.
+    /// Measures an `Apart` part, whose row count may differ from the batch's.
     pub(crate) fn apart(&mut self, value: &impl Scatter) -> Result<(), Error> {
         let outer = self.first.take();
         self.signature = None;
@@ -140,7 +145,7 @@ impl Measure {
     ///
     /// # Errors
     ///
-    /// Those of the part.
+    /// If `value` cannot be split, or its row count differs from that of an earlier part.
     pub fn field<T: Scatter>(&mut self, name: impl Display, value: &T) -> Result<(), Error> {
         self.within(name, |batch| value.measure(batch))
     }
@@ -149,7 +154,7 @@ impl Measure {
     ///
     /// # Errors
     ///
-    /// If an earlier part has another number.
+    /// If an earlier part of the input has a different row count.
     pub fn rows(&mut self, rows: usize) -> Result<(), Error> {
         (self.is_opaque, self.form) = (true, None);
         self.count(rows)
@@ -178,7 +183,7 @@ impl Measure {
         }
     }
 
-    /// Declares that the batch must be split into these shards.
+    /// Declares that the batch must be split into `shards`, because a `Kept` in it has its values on those replicas.
     pub(crate) fn keep_to(&mut self, shards: &[KeptShard]) -> Result<(), Error> {
         (self.is_opaque, self.form, self.signature) = (true, None, None);
         match &self.kept {
@@ -194,12 +199,12 @@ impl Measure {
         Ok(())
     }
 
-    /// The shards that a `Kept` in the batch demands.
+    /// Returns the shards that the batch must be split into, if it contains a `Kept`.
     pub(crate) fn kept(&self) -> Option<&[KeptShard]> {
         self.kept.as_ref().map(|(shards, _)| shards.as_slice())
     }
 
-    /// An error that names the first `Kept`.
+    /// Returns an [`Error::Scatter`] with the path of the first `Kept` in the input.
     pub(crate) fn kept_error(&self, reason: impl Into<String>) -> Error {
         let path = self.kept.as_ref().map_or(&self.path, |(_, path)| path);
         Error::Scatter {
@@ -208,15 +213,15 @@ impl Measure {
         }
     }
 
-    /// Adds a tensor's `others` dimensions to the form, and with its place and its type to the signature. Those of a
-    /// sample may differ.
+    /// Adds one tensor to the hashes `form` and `signature`. `others` has the index and length of each non-batch
+    /// dimension. A tensor inside `Samples` is left out of the signature, since samples may differ in shape.
     pub(super) fn sign(&mut self, dtype: DType, others: impl Iterator<Item = (usize, usize)>) {
         let mut hasher = DefaultHasher::new();
         others.for_each(|dim| dim.hash(&mut hasher));
         self.form = self.form.map(|sum| sum.wrapping_add(hasher.finish()));
         (&self.path, dtype).hash(&mut hasher);
         let own = if self.is_whole { 0 } else { hasher.finish() };
-        // A sum, since a hash map has another order each time.
+        // The hashes are summed so that their order does not matter: a `HashMap` visits its tensors in any order.
         self.signature = self.signature.map(|sum| sum.wrapping_add(own));
     }
 
@@ -226,7 +231,7 @@ impl Measure {
         }
     }
 
-    /// Refuses a tracked tensor where its gradient would be lost.
+    /// Records that the input has a tensor tracked by autodiff. Fails if this call would lose that tensor's gradient.
     pub(crate) fn allow_tracked(&mut self) -> Result<(), Error> {
         self.is_tracked = true;
         if self.differentiable {
@@ -240,7 +245,7 @@ impl Measure {
 
     pub(crate) fn within<T>(&mut self, name: impl Display, f: impl FnOnce(&mut Self) -> T) -> T {
         let outer = self.path.len();
-        // Only the `Display` of a user's key can fail, which leaves a shorter path.
+        // The write fails only if the `Display` of a user's map key does, which merely shortens the path in messages.
         let _ = write!(self.path, ".{name}");
         let result = f(self);
         self.path.truncate(outer);

@@ -1,4 +1,8 @@
-//! Splitting a batch over devices.
+//! Splits a batch over devices.
+//!
+//! The `Scatter` trait walks an input twice. The first walk fills a `Measure` with the row count and checks that all
+//! parts agree. `plan.rs` then decides how many rows each replica gets, and in the second walk a `Split` cuts each
+//! tensor and sends the slices to their devices.
 
 mod containers;
 mod duplicate;
@@ -34,7 +38,8 @@ use crate::error::Error;
 /// burn's `TransformerEncoderInput`, `TransformerDecoderInput` and `MhaInput` keep their tensors
 /// private, so they cannot be split. Pass the tensors, and build the input inside the closure.
 ///
-/// A struct or an enum can [derive](derive@crate::Scatter) it. By hand, pass each field on:
+/// A struct or an enum can [derive](derive@crate::Scatter) the trait. An implementation by hand delegates to each
+/// field:
 ///
 /// ```
 /// use burn::prelude::*;
@@ -72,15 +77,15 @@ pub trait Scatter: Sized + Send {
     /// If the parts disagree, or the value cannot be split.
     fn measure(&self, batch: &mut Measure) -> Result<(), Error>;
 
-    /// Makes one value per shard, each on that shard's device.
+    /// Splits the value into one value per shard, each on that shard's device.
     ///
     /// # Errors
     ///
     /// If a device fails.
     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error>;
 
-    /// The weight of this shard in means, where it is not its row count. A container gives the
-    /// first weight that one of its parts has.
+    /// Returns the weight of this shard in means, or `None` to weight it by its row count. A container returns the
+    /// first weight that any of its elements declares.
     fn weight(&self) -> Option<f64> {
         None
     }

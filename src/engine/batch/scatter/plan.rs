@@ -1,7 +1,7 @@
-//! How many rows each replica gets. `Tensor::chunk` is of no use: it panics on 5 rows in 4 parts.
+//! Decides how many rows each replica gets. burn's `Tensor::chunk` cannot be used: it panics on 5 rows in 4 parts.
 
-/// Rows per replica, as near to `shares` as whole rows allow. A replica that would get fewer than
-/// `min` rows gets none, unless it is the only one left. Some share is positive.
+/// Returns the rows per replica, as near to `shares` as whole rows allow. A replica that would get fewer than `min`
+/// rows gets none, unless it is the only one left. At least one share must be positive.
 pub(crate) fn plan_shards(rows: usize, shares: &[f64], min: usize) -> Vec<usize> {
     let mut active = by_share(shares);
     active.truncate((rows / min).max(1));
@@ -14,16 +14,17 @@ pub(crate) fn plan_shards(rows: usize, shares: &[f64], min: usize) -> Vec<usize>
     }
 }
 
-/// The replicas that have a share, the largest first.
+/// Returns the indices of the replicas with a positive share, the largest share first.
 pub(crate) fn by_share(shares: &[f64]) -> Vec<usize> {
     let mut active: Vec<_> = (0..shares.len()).filter(|&r| shares[r] > 0.0).collect();
     active.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
     active
 }
 
-/// The method of largest remainders. Ties go to the replica that is first in `active`.
+/// Divides `rows` among the `active` replicas by the method of largest remainders. Ties go to the replica that is first
+/// in `active`.
 fn apportion(rows: usize, shares: &[f64], active: &[usize]) -> Vec<usize> {
-    // Relative to the largest share, so that the sum cannot overflow.
+    // Shares are divided by the largest share, so that their sum cannot overflow.
     let share = |replica: usize| shares[replica] / shares[active[0]];
     let total: f64 = active.iter().map(|&replica| share(replica)).sum();
     let quota = |replica: usize| rows as f64 * share(replica) / total;
@@ -41,7 +42,8 @@ fn apportion(rows: usize, shares: &[f64], active: &[usize]) -> Vec<usize> {
     sizes
 }
 
-/// A shard in balanced pieces of at most `limit` rows, unless that leaves one under `min`.
+/// Returns the sizes of a shard's micro-batches, which are balanced and have at most `limit` rows. They exceed `limit`
+/// only where that is needed to give each at least `min` rows.
 pub(crate) fn plan_pieces(rows: usize, limit: usize, min: usize) -> impl Iterator<Item = usize> {
     let count = rows.div_ceil(limit).min((rows / min).max(1));
     (0..count).map(move |piece| rows / count + usize::from(piece < rows % count))

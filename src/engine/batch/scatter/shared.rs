@@ -1,4 +1,4 @@
-//! `Scatter` for what every replica gets whole.
+//! `Scatter` for `Shared`, whose value every replica receives whole.
 
 use std::any::Any;
 
@@ -51,7 +51,7 @@ impl<T: Module + 'static> Scatter for Shared<T> {
     }
 }
 
-/// One replica of `module` per shard, none of which receives a gradient. Its weights are cast to `float`.
+/// Returns one copy of `module` per shard, none of which receives gradients. The weights are cast to `float`, if given.
 fn constant_replicas<T: Module + 'static>(
     module: T,
     float: Option<DType>,
@@ -71,7 +71,7 @@ fn constant_replicas<T: Module + 'static>(
     let copies = placement.copies((&module, &all), |_| false, &store, transport)?;
     placement.assemble(&module, &[], &copies, &mut templates, transport)?;
     if let Some(dtype) = float {
-        // burn's BatchNorm takes its statistics in the type of its input.
+        // Running statistics keep their type, except in burn's plain `BatchNorm`, which needs them in its input's type.
         let is_cast = |entry: &Entry| entry.role != Role::Statistic || entry.layer.is_plain_norm();
         for module in templates.modules.values_mut() {
             let values = cast_values(module, &placement.layout, dtype, is_cast);
@@ -88,16 +88,16 @@ fn constant_replicas<T: Module + 'static>(
     Ok(placement.instances(&templates, Leaves::None))
 }
 
-/// A shared tensor, or an `Option` or a `Vec` of them. As a `Module` it would show nothing of itself,
-/// and could be neither checked for tracking, nor counted, nor kept.
+/// A `Shared` tensor, or an `Option` or a `Vec` of tensors. A module visitor does not see bare tensors, so if they were
+/// handled as a `Module` they could not be checked for tracking, counted as traffic or cached.
 trait SharedTensors {
     fn is_tracked(&self) -> bool;
 
-    /// One value of the original type per shard.
+    /// Returns one copy per shard, each boxed in the original type: a tensor, an `Option` or a `Vec`.
     fn scatter(self: Box<Self>, split: &mut Split<'_>) -> Result<Vec<Box<dyn Any>>, Error>;
 }
 
-/// The tensors of a value, and how to make such a value again.
+/// The tensors of a `Shared` value, and a function that rebuilds the value's original type from them.
 struct List<T> {
     tensors: Vec<T>,
     rebuild: fn(Vec<T>) -> Box<dyn Any>,
@@ -156,7 +156,7 @@ where
         for tensor in self.tensors {
             let copies = match tracked(&tensor) {
                 Some(found) => send_to_each(rename_kind(split.graph.link(found)), split)?,
-                // As a parameter, the store can see it.
+                // An untracked tensor is wrapped in a `Param`, so that the parameter store can cache its copies.
                 None => {
                     let param = Param::initialized(ParamId::new(), split.adapted(tensor));
                     Vec::from_iter(
@@ -174,7 +174,7 @@ where
     }
 }
 
-/// A tracked tensor for each shard, sent to each device once.
+/// Returns a copy of the tracked `tensor` for each shard. Neighbouring shards on one device share one transfer.
 fn send_to_each<const D: usize, K: Basic>(
     tensor: Tensor<D, K>,
     split: &Split<'_>,

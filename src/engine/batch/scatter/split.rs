@@ -1,4 +1,4 @@
-//! Cutting a measured batch.
+//! `Split`, which cuts a measured batch into shards.
 
 use std::any::TypeId;
 use std::collections::HashMap;
@@ -22,27 +22,30 @@ pub struct Split<'a> {
     pub(crate) pieces: &'a [Piece],
     /// The rows that each piece gets of the value that is being split.
     rows: Arc<[usize]>,
-    /// Whether that value is moved whole, to the only piece.
+    /// Whether the current value goes unsplit to a single piece, as an element of `Samples` does.
     is_whole: bool,
-    /// Where shared inputs are kept between calls, and how many of each type this one has had.
+    /// The caches that keep the device copies of `Shared` inputs between calls.
     pub(crate) stores: Option<&'a SharedStores>,
+    /// How many `Shared` inputs of each type this split has seen so far.
     shared_counts: HashMap<TypeId, usize>,
     pub(crate) transport: &'a Transport,
     pub(crate) dim: usize,
     pub(crate) differentiable: bool,
     pub(crate) converts_ints: bool,
-    /// Whether each of the two pieces gets all of the value, as it is.
+    /// Whether the value is cloned and not split: there are two pieces, and each gets all of the value, unmoved.
     pub(super) duplicates: bool,
-    /// Whether each piece gets memory of its own. A view would keep the whole batch for as long as the piece lives.
+    /// Whether each piece's rows are copied into new memory. A view would keep the whole batch alive as long as the
+    /// piece.
     pub(crate) copies: bool,
-    /// Whether tensors leave autodiff.
+    /// Whether the input's tensors are taken out of autodiff.
     pub(crate) strips: bool,
-    /// Whether tensors on an autodiff device get gradient checkpointing, without which they could not meet the model.
+    /// Whether tensors on an autodiff device get gradient checkpointing. burn cannot combine them with the weights of a
+    /// checkpointed model otherwise.
     pub(crate) checkpoints: bool,
-    /// The type that the parameters of shared models are cast to, once they have arrived.
+    /// The float type that the parameters of `Shared` models are cast to, once they are on the replicas' devices.
     pub(crate) float: Option<DType>,
     pub(crate) graph: SharedGraph,
-    /// Unless it is alone, the only piece gets the rows of all its processes.
+    /// The collective call. If it has several processes, there is one piece, which gets the rows of all of them.
     pub(crate) group: Call,
 }
 
@@ -78,7 +81,7 @@ impl<'a> Split<'a> {
     ///
     /// # Errors
     ///
-    /// Those of the part, or if it makes another number of values.
+    /// If splitting `value` fails, or does not yield exactly one value per shard.
     pub fn field<T: Scatter>(&mut self, value: T) -> Result<Vec<T>, Error> {
         let parts = match self.is_whole {
             true => self.with_rows(Arc::from([Measure::first_rows(&value, self.dim)?]), value),
@@ -104,7 +107,7 @@ impl<'a> Split<'a> {
         parts
     }
 
-    /// `tensor`, with the autodiff settings that the replicas need.
+    /// Returns `tensor` with the autodiff settings that the replicas need.
     pub(super) fn adapted<const D: usize, K: Basic>(&self, tensor: Tensor<D, K>) -> Tensor<D, K> {
         let (shape, device) = (tensor.shape(), tensor.device());
         match AnyTensor::new(tensor) {
@@ -117,7 +120,8 @@ impl<'a> Split<'a> {
         .into_tensor(shape)
     }
 
-    /// `own`, with the rows of the group's other processes around it.
+    /// All-gathers `own` over the group, and concatenates the processes' rows in rank order. Returns `own` unchanged in
+    /// a single process, or if the value is moved whole.
     pub(super) fn of_all<const D: usize, K: Basic>(
         &self,
         own: Tensor<D, K>,
@@ -134,7 +138,8 @@ impl<'a> Split<'a> {
         ))
     }
 
-    /// The store for the next shared input of type `T`.
+    /// Returns the cache of device copies for the next `Shared` input of type `T`. Inputs of one type are told apart by
+    /// their order in the batch.
     pub(super) fn store_for<T: 'static>(&mut self) -> Arc<ParamStore> {
         let kind = TypeId::of::<T>();
         let count = self.shared_counts.entry(kind).or_default();
@@ -150,7 +155,7 @@ impl<'a> Split<'a> {
         parts
     }
 
-    /// One list per shard, of a list with one element per row.
+    /// Splits `list`, which has one element per row, into one list per shard.
     pub(super) fn deal<T>(&self, list: Vec<T>) -> Vec<Vec<T>> {
         if self.is_whole {
             return vec![list];
@@ -160,7 +165,7 @@ impl<'a> Split<'a> {
         self.rows.iter().map(take).collect()
     }
 
-    /// `value`, whole, on the device of one shard.
+    /// Moves `value`, unsplit, to the device of the shard with the index `shard`.
     pub(super) fn sample<T: Scatter>(&mut self, shard: usize, value: T) -> Result<T, Error> {
         let outer = (self.pieces, self.is_whole);
         (self.pieces, self.is_whole) = (&outer.0[shard..=shard], true);
@@ -169,7 +174,7 @@ impl<'a> Split<'a> {
         Ok(moved?.remove(0))
     }
 
-    /// Splits `value`, which has a number of rows of its own, in the proportions of the batch.
+    /// Splits `value`, which has its own row count, in the same proportions as the batch.
     pub(super) fn apart<T: Scatter>(&mut self, value: T) -> Result<Vec<T>, Error> {
         let own = Measure::first_rows(&value, self.dim)?;
         let batch: usize = self.pieces.iter().map(|piece| piece.rows).sum();
@@ -178,12 +183,12 @@ impl<'a> Split<'a> {
             end += piece.rows;
             end * own / batch - (end - piece.rows) * own / batch
         };
-        // As a tuple, so that `field` checks what the value makes.
+        // The value is wrapped in a tuple so that it goes through `field`, which checks the number of parts.
         let parts = self.with_rows(self.pieces.iter().map(share).collect(), (value,))?;
         Ok(parts.into_iter().map(|(part,)| part).collect())
     }
 
-    /// Splits a whole input.
+    /// Splits a whole input into shards, and checks each shard's weight.
     pub(crate) fn run<I: Scatter>(mut self, input: I) -> Result<Vec<Shard<I>>, Error> {
         let values = self.field(input)?;
         self.graph.merge(self.transport)?;

@@ -1,4 +1,4 @@
-//! `Scatter` for what has rows: tensors, and the wrappers that say where the rows are.
+//! `Scatter` for tensors, and for the wrappers `Rows`, `Samples`, `Apart` and `Along`.
 
 use burn::tensor::Tensor;
 use burn::tensor::kind::Basic;
@@ -65,7 +65,8 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
             let shard =
                 transport.send_from(shard, source, &piece.endpoint, Some(Content::Batch))?;
             let shard = match AnyTensor::new(shard) {
-                // A new node, so that a closure which makes it a leaf has not reached outside.
+                // The shard gets a new autodiff node, so that a closure can call `require_grad` on it without affecting
+                // the caller's tensor.
                 AnyTensor::Float(plain) if !split.differentiable => {
                     with_context(plain.without_autodiff(), &device).into()
                 }

@@ -1,15 +1,15 @@
-//! What the function in `#[scatter(weight = path)]` may return.
+//! The types that the function in `#[scatter(weight = path)]` may return.
 
 use burn::tensor::Tensor;
 use burn::tensor::kind::Numeric;
 
-/// A number, or a tensor whose elements add up to one.
+/// A value that can be a shard's weight: a number, or a tensor whose elements are summed.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a shard's weight",
     note = "return a number, or a float or int tensor of one element"
 )]
 pub trait ShardWeight {
-    /// The weight.
+    /// Converts the value to the shard's weight.
     fn into_weight(self) -> f64;
 }
 

@@ -1,4 +1,8 @@
-//! PyTorch's names and layout.
+//! Converts between a burn module's tensors and a PyTorch `state_dict`.
+//!
+//! The PyTorch module with the same structure is called the module's *twin*. `names.rs` finds each tensor's name in the
+//! twin, and `table.rs` maps each of the twin's tensors to the module's tensors that it is stacked or transposed from.
+//! `wrappers.rs` strips prefixes such as `module.`, and `stream.rs` converts a file one tensor at a time.
 
 mod names;
 mod stream;
@@ -29,12 +33,13 @@ pub struct Imported {
     pub loaded: Vec<String>,
     /// The given tensors that the module has no place for, under their own names.
     pub skipped: Vec<String>,
-    /// The module's tensors that were not given, and are as they were.
+    /// The module's tensors that were not given, and are unchanged.
     pub missing: Vec<String>,
 }
 
 impl NamedTensors {
-    /// These parameters, buffers or gradients of `module`, as its PyTorch twin has them.
+    /// Converts these parameters, buffers or gradients of `module` to the names and layout of its *twin*, the
+    /// equivalent PyTorch module.
     ///
     /// The twin has your fields under the same names, and PyTorch's own layer for each of burn's. So
     /// linear weights are transposed, a norm's `gamma` and `beta` become `weight` and `bias`, and gates
@@ -52,23 +57,23 @@ impl NamedTensors {
     ///
     /// # Errors
     ///
-    /// If two names become one, or a stacked tensor lacks one of its parts.
+    /// If two tensors get the same name, or a stacked tensor lacks one of its parts.
     pub fn to_pytorch<M: Module>(&self, module: &M) -> Result<Self, Error> {
         self.to_twin(module, Naming::Layers)
     }
 
-    /// As [`to_pytorch`](Self::to_pytorch), for a twin that has burn's fields inside attention,
-    /// transformer and recurrent layers too, such as a `query` of its own. Nothing is stacked.
+    /// Converts like [`to_pytorch`](Self::to_pytorch), but for a PyTorch module that also has burn's fields inside its
+    /// attention, transformer and recurrent layers, such as a separate `query`. Nothing is stacked.
     ///
     /// # Errors
     ///
-    /// If two names become one.
+    /// If two tensors get the same name.
     pub fn to_pytorch_by_field<M: Module>(&self, module: &M) -> Result<Self, Error> {
         self.to_twin(module, Naming::Fields)
     }
 
-    /// Undoes [`to_pytorch`](Self::to_pytorch) and `to_pytorch_by_field`, for a `state_dict` or for
-    /// `named_parameters()`.
+    /// Converts PyTorch's `state_dict()` or `named_parameters()` to the names and layout of `module`. This is the
+    /// inverse of [`to_pytorch`](Self::to_pytorch) and of `to_pytorch_by_field`.
     ///
     /// The levels that PyTorch's wrappers add, such as `module.` and `_orig_mod.`, are taken off at any
     /// depth, and so is a leading `model.` or `state_dict.`, unless the module has such a field.
@@ -76,7 +81,7 @@ impl NamedTensors {
     ///
     /// # Errors
     ///
-    /// If a name is ambiguous, two names become one, or a stacked tensor has another shape.
+    /// If a name is ambiguous, two tensors get the same name, or a stacked tensor has the wrong shape.
     #[allow(clippy::wrong_self_convention, reason = "the mirror of `to_pytorch`")]
     pub fn from_pytorch<M: Module>(&self, module: &M) -> Result<Self, Error> {
         Ok(from_twin(self, module, &Catalog::of(module))?.0)
@@ -105,7 +110,8 @@ fn twice(name: &str) -> String {
     format!("`{name}` is there under both its names; remove one")
 }
 
-/// What `data` is under the module's names, as far as its own name has a `meaning`.
+/// Converts one PyTorch tensor into the module's tensors that it holds, each with its path. `meaning` is what the
+/// tensor's name was resolved to. A tensor with an unknown name is passed on unconverted.
 fn constituents<'a>(
     meaning: Reading<'a>,
     table: &Table<'a>,
@@ -121,7 +127,8 @@ fn constituents<'a>(
     }
 }
 
-/// `theirs` under the module's names, and those of their names that the module has no place for.
+/// Converts the PyTorch tensors `theirs` to the module's names and layout. Also returns the names in `theirs` that
+/// match no tensor of the module.
 fn from_twin<M: Module>(
     theirs: &NamedTensors,
     module: &M,
@@ -148,7 +155,8 @@ fn from_twin<M: Module>(
 }
 
 pub(super) fn export<M: Module>(module: &M) -> Result<NamedTensors, Error> {
-    // PyTorch's twin has no place for an adapter such as LoRA, so that goes into its weight.
+    // The equivalent PyTorch module has no place for an adapter such as LoRA, so adapters are merged into their
+    // weights.
     let module = &module.valid().materialize();
     let catalog = Catalog::of(module);
     let mut all = catalog.export(read(module, false, |_| true))?;
@@ -166,7 +174,7 @@ pub(super) fn import<M: Module>(module: &mut M, state: &NamedTensors) -> Result<
         .map(str::to_owned)
         .partition(|path| given.contains(path));
     if loaded.is_empty() {
-        // The check says what each name is nearest to.
+        // No name has matched. `Catalog::import` is called only for its error, which suggests the nearest known names.
         catalog.import(&given, Needs::Anything)?;
         let problems = vec!["there is nothing to load; give a `state_dict`".to_owned()];
         return Err(Error::Mismatch { problems });

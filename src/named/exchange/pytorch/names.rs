@@ -1,7 +1,7 @@
 //! What PyTorch calls each tensor of burn's layers.
 //!
-//! Most keep their path, with another last level. Some are *stacked*: PyTorch has one tensor for the
-//! query, key and value of an attention layer, and one for all gates of a recurrent layer.
+//! Most tensors keep their path, apart from its last level. Some are *stacked*: PyTorch has one tensor for the query,
+//! key and value of an attention layer, and one for all gates of a recurrent layer.
 
 use std::collections::HashSet;
 
@@ -9,28 +9,28 @@ use burn::store::{ModuleAdapter, PyTorchToBurnAdapter};
 
 use crate::params::Place;
 
-/// A name in PyTorch, and the part of that tensor which is meant.
-pub(super) struct Key {
+/// Where a burn tensor is in PyTorch: it is part number `part` of the `parts` that are stacked in the tensor `name`.
+pub(super) struct TorchKey {
     pub(super) name: String,
     pub(super) part: usize,
     pub(super) parts: usize,
 }
 
-/// What a tensor's place does not tell about its layer.
+/// The settings of a tensor's layer that affect its conversion to PyTorch, and that its path does not reveal.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Settings {
-    /// That of the transformer layer around it.
+    /// The `norm_first` setting of the transformer layer that contains the tensor.
     pub(super) norm_first: bool,
-    /// Whether its attention layer takes keys of another width than queries.
+    /// Whether the tensor is in an attention layer whose keys and queries differ in width.
     pub(super) has_other_context: bool,
-    /// Whether it is in a `Gru` without `reset_after`.
+    /// Whether the tensor is in a `Gru` without `reset_after`.
     pub(super) resets_first: bool,
 }
 
-/// A field's name, after the type that has the field.
+/// One level of a tensor's path: the name of the containing type, and the name of the field.
 pub(super) type Level<'a> = (&'a str, &'a str);
 
-/// For burn's composite layers, tensors that tell them from a user's type of the same name.
+/// For each of burn's composite layers, tensor paths that distinguish it from a user's type of the same name.
 const SIGNS: [(&str, &[&str]); 4] = [
     ("MultiHeadAttention", PROJECTIONS),
     ("CrossAttention", PROJECTIONS),
@@ -53,16 +53,18 @@ const PROJECTIONS: &[&str] = &[
     "value.weight",
     "output.weight",
 ];
-/// PyTorch's attention has all of these or none. A layer with some keeps the names of its fields.
+/// The biases of an attention layer. PyTorch's layer has all of them or none, so a burn layer with only some keeps its
+/// own field names.
 const BIASES: [&str; 4] = ["query.bias", "key.bias", "value.bias", "output.bias"];
 
-/// The path that follows `place` for `depth` levels, and goes on with `rest`.
+/// Returns the path made of the first `depth` levels of `place`, followed by `rest`.
 pub(super) fn path_below(place: &Place, depth: usize, rest: &str) -> String {
     let outer = place.names[..depth].iter().map(String::as_str);
     Vec::from_iter(outer.chain([rest])).join(".")
 }
 
-/// The levels of `place`, in a module with these `paths`.
+/// Returns the type and field name at each level of `place`. `paths` has all tensor paths of the module. A type that
+/// has the name of a burn layer but not its tensors gets an empty name, so that it is not converted as that layer.
 pub(super) fn levels<'a>(place: &'a Place, paths: &HashSet<&str>) -> Vec<Level<'a>> {
     let level = |(depth, (container, name)): (usize, (&'a String, &'a String))| {
         let container = container.strip_prefix("Struct:").unwrap_or(container);
@@ -82,13 +84,13 @@ pub(super) fn levels<'a>(place: &'a Place, paths: &HashSet<&str>) -> Vec<Level<'
         .collect()
 }
 
-/// The levels down to the transformer layer, if there is one among `levels`.
+/// Returns the path of the transformer layer that `levels` lead through, if there is one.
 pub(super) fn transformer_layer<'l, 'a>(levels: &'l [Level<'a>]) -> Option<&'l [Level<'a>]> {
     let is_layer = |(container, _): &Level<'_>| norm_count(container) > 0;
     Some(&levels[..levels.iter().position(is_layer)?])
 }
 
-/// The levels down to the `Gru`, if `levels` end in one.
+/// Returns the path of the `Gru` if `levels` lead to a tensor of one of its gates.
 pub(super) fn gru<'l, 'a>(levels: &'l [Level<'a>]) -> Option<&'l [Level<'a>]> {
     match levels {
         [outer @ .., ("Gru", _), ("GateController", _), _] => Some(outer),
@@ -96,7 +98,7 @@ pub(super) fn gru<'l, 'a>(levels: &'l [Level<'a>]) -> Option<&'l [Level<'a>]> {
     }
 }
 
-/// The norms in a transformer layer of this type, or 0 if it is none.
+/// Returns the number of norms in the type called `container`, or 0 if that is not a transformer layer.
 fn norm_count(container: &str) -> usize {
     match container {
         "TransformerEncoderLayer" => 2,
@@ -105,10 +107,10 @@ fn norm_count(container: &str) -> usize {
     }
 }
 
-/// PyTorch's name for a tensor in its layer.
-fn tensor_name((layer, field): Level<'_>) -> String {
+/// Returns PyTorch's name for the tensor `field` of a burn `layer`, such as `weight` for a norm's `gamma`.
+fn tensor_name(layer: &str, field: &str) -> String {
     match (layer, field) {
-        // burn-store's adapter does not know these.
+        // burn-store's adapter has no names for `InstanceNorm` and `PRelu`.
         ("InstanceNorm", "gamma") | ("PRelu", "alpha") => Some("weight".to_owned()),
         ("InstanceNorm", "beta") => Some("bias".to_owned()),
         _ => PyTorchToBurnAdapter.get_alternative_param_name(field, &format!("Struct:{layer}")),
@@ -116,23 +118,22 @@ fn tensor_name((layer, field): Level<'_>) -> String {
     .unwrap_or_else(|| field.to_owned())
 }
 
-/// Its name in a twin that has burn's fields, each as a layer of PyTorch.
+/// Returns a tensor's name in a PyTorch module that keeps burn's field names, so that only the last level changes.
+/// `has_variants` keeps the levels that are enum variants.
 fn by_field(levels: &[Level<'_>], has_variants: bool) -> String {
-    let levels = levels
-        .iter()
-        .filter(|(container, _)| has_variants || !container.starts_with("Enum:"));
-    let mut levels = levels.copied();
-    let last = levels.next_back().map(tensor_name);
+    let is_kept = |(ty, _): &Level<'_>| has_variants || !ty.starts_with("Enum:");
+    let mut levels = levels.iter().copied().filter(is_kept);
+    let last = levels.next_back().map(|(ty, field)| tensor_name(ty, field));
     Vec::from_iter(levels.map(|(_, name)| name).chain(last.as_deref())).join(".")
 }
 
-/// Its name in PyTorch's own layer, then other names that files may have for it, and last
-/// the name by its field.
-pub(super) fn keys(levels: &[Level<'_>], settings: Settings) -> Vec<Key> {
+/// Returns every PyTorch name for the tensor at `levels`. The first is its name in PyTorch's built-in layer, then come
+/// other names that files may use, and the last is the name that keeps burn's fields.
+pub(super) fn keys(levels: &[Level<'_>], settings: Settings) -> Vec<TorchKey> {
     let key = |outer: &[Level<'_>], last: String, (part, parts)| {
         let mut names = outer_names(outer, settings);
         names.push(last);
-        Key {
+        TorchKey {
             name: names.join("."),
             part,
             parts,
@@ -166,15 +167,16 @@ pub(super) fn keys(levels: &[Level<'_>], settings: Settings) -> Vec<Key> {
             };
             let cell = format!("{tensor}_{}h", &transform[..1]);
             let mut keys = vec![key(outer, format!("{cell}_l0{direction}"), part)];
-            // A list of layers can stand for one with `num_layers`, and a layer for a cell.
+            // A list of burn layers can match one PyTorch layer with `num_layers`, and a burn layer can match a PyTorch
+            // cell such as `LSTMCell`.
             if let [outer @ .., ("Vec" | "Array", index)] = outer {
                 keys.push(key(outer, format!("{cell}_l{index}{direction}"), part));
             }
             keys.extend(direction.is_empty().then(|| key(outer, cell, part)));
             keys
         }
-        [ref outer @ .., last] if !last.0.starts_with("Enum:") => {
-            vec![key(outer, tensor_name(last), (0, 1))]
+        [ref outer @ .., (layer, field)] if !layer.starts_with("Enum:") => {
+            vec![key(outer, tensor_name(layer, field), (0, 1))]
         }
         _ => vec![whole(outer_names(levels, settings).join("."))],
     };
@@ -184,7 +186,7 @@ pub(super) fn keys(levels: &[Level<'_>], settings: Settings) -> Vec<Key> {
     keys
 }
 
-/// The place of a gate in PyTorch's stack, and the number of gates.
+/// Returns the index of `gate` in PyTorch's stacked tensor for the recurrent `layer`, and the number of gates.
 fn gate_part(layer: &str, gate: &str) -> Option<(usize, usize)> {
     let gates: &[&str] = match layer {
         "Lstm" => &["input_gate", "forget_gate", "cell_gate", "output_gate"],

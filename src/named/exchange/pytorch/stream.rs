@@ -1,4 +1,5 @@
-//! Importing and exporting a tensor at a time, for a model that is nowhere whole. Only the shapes of `outline` are used.
+//! Imports and exports PyTorch checkpoints one tensor at a time, for a sharded model that no device holds whole. The
+//! functions take an `outline` of the model, and use only its structure and shapes, never its values.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
@@ -16,15 +17,15 @@ use crate::named::exchange::format::portable;
 use crate::named::exchange::{load, stored};
 use crate::params::visited_tensors;
 
-/// PyTorch stacks at most this many of our tensors in one, which are the gates of an LSTM.
+/// The most burn tensors that PyTorch stacks into one tensor: the four gates of an LSTM.
 const MOST_STACKED: usize = 4;
 
-/// Gives a tensor of a file another name, or none if it is to be left out.
+/// A function that returns the new name of a file's tensor, or `None` to leave the tensor out.
 type Rename<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 const LEAVE_OUT: &str = "if the model is to keep its own, leave it out with `import_pytorch_with`";
 
-/// `all` under their new names.
+/// Applies `rename` to the keys of `all`, and drops the entries that it leaves out. Fails if two get the same name.
 fn renamed<T>(all: BTreeMap<String, T>, rename: Rename<'_>) -> Result<BTreeMap<String, T>, Error> {
     let (mut kept, mut problems) = (BTreeMap::new(), Vec::new());
     for (old, value) in all {
@@ -37,7 +38,8 @@ fn renamed<T>(all: BTreeMap<String, T>, rename: Rename<'_>) -> Result<BTreeMap<S
     Error::unless_empty(problems).map(|()| kept)
 }
 
-/// Gives `put` each tensor that the checkpoint at `path` has for `outline`, with its path and as a record has it.
+/// Reads the checkpoint at `path` one tensor at a time. Calls `put` with the path and the value, in the layout of
+/// burn's records, of each tensor that the model `outline` has a place for.
 pub(crate) fn import_each<M: Module>(
     outline: &M,
     path: &Path,
@@ -108,8 +110,8 @@ pub(crate) fn import_each<M: Module>(
     })
 }
 
-/// Has `write` write the `state_dict` of `outline` as safetensors, with its floats in `float_type` if that is given. `get`
-/// gives the tensor at a path, as a record has it.
+/// Writes the PyTorch `state_dict` of the model `outline` as safetensors through `write`, with floats converted to
+/// `float_type` if that is given. `get` returns the tensor at a path, in the layout of burn's records.
 pub(crate) fn export_each<M: Module>(
     outline: &M,
     float_type: Option<FloatDType>,
@@ -131,7 +133,7 @@ pub(crate) fn export_each<M: Module>(
             .map_or(own, DType::from);
         forms.push((name.as_str(), dtype, stacked_shape(&parts)));
     }
-    // The widest types first, so that each tensor is aligned.
+    // The widest types are written first, so that each tensor is aligned in the file.
     forms.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(dtype.size()));
     write(&stored::header(&forms)?)?;
     for (name, dtype, _) in forms {

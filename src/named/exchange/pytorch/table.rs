@@ -1,4 +1,4 @@
-//! PyTorch's tensors for one module, and the module's own that each is made of.
+//! `Table`, which maps each tensor name in PyTorch to the tensors of a burn module that the tensor is made of.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -6,7 +6,7 @@ use burn::module::Module;
 use burn::store::{BurnToPyTorchAdapter, ModuleAdapter, ModuleContext, bridge};
 use burn::tensor::{DType, TensorData};
 
-use super::names::{Key, Level, Settings, gru, keys, levels, path_below, transformer_layer};
+use super::names::{Level, Settings, TorchKey, gru, keys, levels, path_below, transformer_layer};
 use crate::compat::{norms_come_first, resets_come_first};
 use crate::error::Error;
 use crate::named::exchange::catalog::Catalog;
@@ -14,18 +14,18 @@ use crate::named::exchange::check::reshape_scalar;
 use crate::params::Place;
 use crate::util::bytes::concat;
 
-/// One tensor of the module.
+/// One tensor of the burn module, as a part or the whole of a PyTorch tensor.
 #[derive(Clone)]
 pub(super) struct Constituent<'a> {
     pub(super) place: &'a Place,
     pub(super) dtype: DType,
-    /// Its shape in PyTorch's layout.
+    /// The tensor's shape in PyTorch's layout.
     shape: Vec<usize>,
     is_transposed: bool,
     settings: Settings,
 }
 
-/// A tensor of PyTorch, as parts along its first dimension. `None` is one that the module lacks.
+/// The burn tensors that make up one PyTorch tensor, along its first dimension. `None` is a part that the module lacks.
 pub(super) type Stack<'a> = Vec<Option<Constituent<'a>>>;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,9 +69,10 @@ impl<'a> Table<'a> {
     }
 }
 
-/// Groups parts by their names. A name that two of them claim is a problem, and is left out.
+/// Groups the module's tensors by their PyTorch names. If two tensors claim the same part of a name, the conflict is
+/// added to `problems` and the name is left out.
 fn stacks<'a>(
-    keys: Vec<(Key, &Constituent<'a>)>,
+    keys: Vec<(TorchKey, &Constituent<'a>)>,
     problems: &mut Vec<String>,
 ) -> BTreeMap<String, Stack<'a>> {
     let (mut stacks, mut ambiguous) = (BTreeMap::<_, Stack<'a>>::new(), Vec::new());
@@ -106,7 +107,7 @@ fn parts(catalog: &Catalog) -> Vec<Constituent<'_>> {
             .containers
             .last()
             .is_some_and(|c| c == "Struct:Linear");
-        // A column-major `Linear` is saved as PyTorch has it already.
+        // A column-major `Linear` is already saved in PyTorch's layout, so it needs no transposing.
         let is_transposed = is_linear && shape.len() == 2 && !item.form.saves_transposed();
         if is_transposed {
             shape.reverse();
@@ -129,7 +130,7 @@ fn parts(catalog: &Catalog) -> Vec<Constituent<'_>> {
     floats.chain(others).collect()
 }
 
-/// Gives each of `parts` the settings of its layer.
+/// Fills in the `settings` of each of `parts`. `norm_first` and `reset_after` are read from the module's `Debug` text.
 fn read_settings(
     module: &impl Module,
     parts: &mut [Constituent<'_>],
@@ -157,7 +158,8 @@ fn read_settings(
              is unknown; derive `Debug`, or convert those layers by themselves",
         ));
     }
-    // The text also shows the layers in skipped fields, and then the order says nothing.
+    // The `Debug` text also shows `Gru` layers in skipped fields. If the counts differ, the layers cannot be matched by
+    // order, so all count as resetting first if any does.
     let resets_first = |index: usize| match resets.len() == grus.len() {
         true => resets[index],
         false => resets.contains(&true),
@@ -189,7 +191,7 @@ fn read_settings(
 }
 
 impl Constituent<'_> {
-    /// `data` in the other framework's layout. The change is its own inverse.
+    /// Converts `data` from burn's layout to PyTorch's, or back: the conversion is its own inverse.
     fn other_layout(&self, data: TensorData) -> Result<TensorData, String> {
         if let Some(scalar) = reshape_scalar(&data, &self.shape) {
             return Ok(scalar);
@@ -207,7 +209,8 @@ impl Constituent<'_> {
 }
 
 pub(super) fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Constituent<'a>>, String> {
-    // Only PyTorch's own layer stacks the gates, and that layer would compute something else with them.
+    // Stacked gates are meant for PyTorch's built-in GRU, which always resets after the matrix product. With the
+    // weights of a `Gru` that resets first, it would compute something else.
     let resets_first = |part: &Constituent<'_>| part.settings.resets_first;
     if stack.len() > 1 && stack.iter().flatten().any(resets_first) {
         return Err("belongs to a `Gru` without `reset_after`, and PyTorch has no such layer; build it `with_reset_after(true)`".to_owned());
@@ -231,7 +234,7 @@ pub(super) fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Constitue
     })
 }
 
-/// PyTorch's tensor, from the parts that `take` gives.
+/// Builds the PyTorch tensor for `stack`. `take` returns the module's tensor at a path.
 pub(super) fn join(
     stack: &Stack<'_>,
     mut take: impl FnMut(&str) -> Option<TensorData>,
@@ -265,7 +268,7 @@ pub(super) fn join(
     ))
 }
 
-/// The module's tensors in `data`, each with its path.
+/// Splits the PyTorch tensor `data` into the module's tensors that `stack` lists, each with its path.
 pub(super) fn split<'a>(
     stack: &Stack<'a>,
     data: &TensorData,
@@ -291,7 +294,7 @@ pub(super) fn split<'a>(
     parts.into_iter().map(cut).collect()
 }
 
-/// The shape that [`join`] gives.
+/// Returns the shape of `parts` once they are concatenated along their first dimension.
 pub(super) fn stacked_shape(parts: &[&Constituent<'_>]) -> Vec<usize> {
     let mut shape = parts[0].shape.clone();
     shape[0] = parts.iter().map(|part| part.shape[0]).sum();

@@ -1,10 +1,10 @@
-//! Taking off the levels that PyTorch's wrappers add to names.
+//! Strips the levels that PyTorch's wrappers add to tensor names, such as the `module` in `module.fc.weight`.
 
 use std::collections::{BTreeSet, HashSet};
 
 use super::table::Table;
 
-/// What `DataParallel`, `compile`, FSDP and activation checkpointing add, at any depth.
+/// The name levels that PyTorch's `DataParallel`, `compile`, FSDP and activation checkpointing add, at any depth.
 const WRAPPERS: [&str; 4] = [
     "module",
     "_orig_mod",
@@ -24,16 +24,16 @@ fn is_removable(level: &str, is_leading: bool) -> bool {
 
 /// What a name in a file stands for.
 pub(super) enum Reading<'n> {
-    /// These names of the table, of which more than one is an ambiguity.
+    /// The name matches these PyTorch names in the module's `Table`. More than one match means that it is ambiguous.
     Known(Vec<String>),
-    /// The name without the levels that all names share.
+    /// The name matches nothing in the module's `Table`. It is kept without the wrapper levels that all names share.
     Unknown(&'n str),
-    /// Something of PyTorch's own, which no module wants.
+    /// The name is ignored: it is `num_batches_tracked`, or lies outside the checkpoint's `state_dict`.
     Dropped,
 }
 
 impl Reading<'_> {
-    /// Whether the module has a place for it. `is_own` knows the module's paths.
+    /// Whether the name belongs to a tensor of the module. `is_own` tells whether a path is one of the module's own.
     pub(super) fn is_among(&self, is_own: impl Fn(&str) -> bool) -> bool {
         match self {
             Self::Known(_) => true,
@@ -45,8 +45,8 @@ impl Reading<'_> {
 
 pub(super) fn resolve<'n>(names: &[&'n str], table: &Table<'_>) -> Vec<Reading<'n>> {
     let is_known = |name: &str| table.0.contains_key(name);
-    // A field may really be called `module`. An outer wrapper adds its level to every name, though,
-    // so take off as many as make the most names known.
+    // A field may really be called `module`, so leading levels cannot be stripped blindly. An outer wrapper adds its
+    // level to every name, so strip the number of shared levels that leaves the fewest names unknown.
     let depths = std::iter::successors(Some(names.to_vec()), |names| strip_level(names));
     let unknown = |names: &Vec<&str>| names.iter().filter(|name| !is_known(name)).count();
     let names = depths.take(16).min_by_key(unknown).unwrap_or_default();
@@ -78,7 +78,7 @@ pub(super) fn resolve<'n>(names: &[&'n str], table: &Table<'_>) -> Vec<Reading<'
     names.into_iter().map(meaning).collect()
 }
 
-/// The names without their first level, if that is the same wrapper's in all of them.
+/// Strips the first level from all `names`. Returns `None` unless all start with the same removable level.
 fn strip_level<'n>(names: &[&'n str]) -> Option<Vec<&'n str>> {
     let (level, _) = names
         .first()?
@@ -90,7 +90,8 @@ fn strip_level<'n>(names: &[&'n str]) -> Option<Vec<&'n str>> {
         .collect()
 }
 
-/// `name` with any of its wrappers' levels left out, as far as that gives one of `starts`.
+/// Returns each variant of `name` that omits some, all or none of its wrapper levels, and whose prefix is in `starts`,
+/// the prefixes of the module's known names.
 fn readings(name: &str, starts: &HashSet<String>) -> impl Iterator<Item = String> {
     let mut levels = name.split('.');
     let last = levels.next_back().unwrap_or_default();

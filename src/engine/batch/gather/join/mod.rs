@@ -1,4 +1,8 @@
-//! The state of one gather.
+//! `Join`, the state of one gather.
+//!
+//! A `Join` knows the shards and the path of the value that is being joined. It moves each shard's tensors to the home
+//! device, and keeps, drops or cuts their autodiff graphs as `Tracking` says. In a process group, it first all-gathers
+//! each tensor or number. `start.rs` has the entry points.
 
 mod start;
 
@@ -20,16 +24,16 @@ use crate::engine::batch::Shard;
 use crate::error::Error;
 use crate::util::tensor::{AnyTensor, Flat, flatten, rename_kind, tracked, with_context};
 
-/// What becomes of the graphs behind the outputs.
+/// What a gather does with the autodiff graphs of the shards' outputs.
 #[derive(Debug)]
 pub(crate) enum Tracking<'a> {
-    /// They continue on the home device. The flag is set if there are any.
+    /// The autodiff graphs continue on the home device. The flag is set if any output is tracked.
     Keep(&'a mut bool),
-    /// They end, and the outputs are plain.
+    /// The autodiff graphs are dropped, and the joined output is untracked.
     Drop,
-    /// They end, and a new one starts on the home device. The places are listed.
+    /// Each tracked output is replaced by a new autodiff leaf on the home device. The list records each replacement.
     Cut(&'a mut Vec<Cut>),
-    /// They end, and the parts of the output are listed.
+    /// The autodiff graphs are dropped, and each tensor and number of the output is read into the list.
     List(&'a mut Vec<Leaf>),
 }
 
@@ -41,7 +45,7 @@ pub(crate) enum Meaning {
     Mean,
 }
 
-/// A tensor or a number in an output.
+/// One tensor or number of an output, read into host memory so that outputs can be compared.
 #[derive(Debug)]
 pub(crate) struct Leaf {
     pub(crate) path: String,
@@ -52,7 +56,7 @@ pub(crate) struct Leaf {
 /// A tracked output of a shard, and the leaf that stands for it on the home device.
 #[derive(Debug)]
 pub(crate) struct Cut {
-    /// The index of the replica that has made it.
+    /// The index of the replica that computed the output.
     pub(crate) replica: Option<usize>,
     pub(crate) output: Flat,
     pub(crate) endpoint: Endpoint,
@@ -65,24 +69,27 @@ pub struct Join<'a> {
     shards: Vec<Shard<()>>,
     home: &'a Device,
     endpoint: Endpoint,
-    /// A corner of each tensor that has been joined on a device which reports failures late.
+    /// The first element of each tensor that was joined on a device which reports failures only when a result is read.
+    /// Reading these at the end of the gather reveals any failure.
     joined: Vec<Flat>,
     transport: &'a Transport,
     tracking: Tracking<'a>,
-    /// If the inputs have left autodiff, the device whose settings the outputs get back.
+    /// If the inputs were taken out of autodiff, the device whose autodiff settings are restored on the outputs.
     pub(crate) context: Option<&'a Device>,
     /// The place of the value inside the output, for error messages.
     path: String,
     pub(crate) converts_ints: bool,
-    /// Unless it is alone, each shard is a process's, and a value comes with this process's part alone.
+    /// The collective call. If it has several processes, `shards` has one entry per process, but `Gather::gather`
+    /// receives only this process's part, and the other parts are all-gathered.
     pub(super) group: Call,
-    /// Counts the values that have been passed on or exchanged.
+    /// How many fields, tensors and numbers the gather has visited. A `Gather` implementation that does not raise this
+    /// count has bypassed `Join`, so its value cannot be exchanged between processes.
     reached: usize,
     /// Whether the value is moved whole, and not joined with others.
     pub(crate) is_whole: bool,
     /// The dimension of the batch, if it was named.
     pub(super) dim: Option<usize>,
-    /// What the tensors are padded with, if they may differ in shape.
+    /// The value that tensors are padded with, if they may differ in shape.
     pub(crate) pad: Option<Fill>,
 }
 
@@ -101,10 +108,10 @@ impl Join<'_> {
     ///
     /// # Errors
     ///
-    /// Those of the part, or if there is another number of values.
+    /// If `parts` cannot be joined, or does not have exactly one value per shard.
     pub fn field<T: Gather>(&mut self, name: impl Display, parts: Vec<T>) -> Result<T, Error> {
         let outer = self.path.len();
-        // Only the `Display` of a user's key can fail, which leaves a shorter path.
+        // The write fails only if the `Display` of a user's map key does, which merely shortens the path in messages.
         let _ = write!(self.path, ".{name}");
         let count = parts.len();
         let shards = self.shards.len() / self.group.size();
@@ -123,7 +130,8 @@ impl Join<'_> {
         self.reached += 1;
         let before = self.reached;
         let joined = T::gather(parts, self)?;
-        // A container of the standard library may be empty. Anything else has kept its contents to itself.
+        // A value that visited no field or tensor was not exchanged with the other processes, so a group refuses it.
+        // Containers of the standard library are exempt, because they may simply be empty.
         let is_std = || {
             ["core::", "alloc::", "std::", "["]
                 .iter()
@@ -135,7 +143,7 @@ impl Join<'_> {
         Ok(joined)
     }
 
-    /// Refuses a value that cannot go from one process to another.
+    /// Fails if the gather spans several processes. Call it for a value that cannot be sent between processes.
     pub(super) fn refuse_group(&self) -> Result<(), Error> {
         match self.group.is_alone() {
             true => Ok(()),
@@ -146,7 +154,8 @@ impl Join<'_> {
         }
     }
 
-    /// `parts`, or in a group the part of each process.
+    /// Returns the tensor of every shard: `parts` itself in a single process, and in a group the all-gathered tensors
+    /// of all processes.
     pub(super) fn all_tensors<const D: usize, K: Autodiff>(
         &mut self,
         parts: impl IntoIterator<Item = Tensor<D, K>>,
@@ -160,7 +169,8 @@ impl Join<'_> {
         }
     }
 
-    /// As `all_tensors`.
+    /// Returns the number of every shard: `parts` itself in a single process, and in a group the all-gathered numbers
+    /// of all processes.
     pub(super) fn all_numbers<T: Serialize + DeserializeOwned>(
         &mut self,
         parts: impl IntoIterator<Item = T>,
@@ -193,7 +203,7 @@ impl Join<'_> {
         result
     }
 
-    /// `value`, which one shard has made, whole and on the home device.
+    /// Moves `value`, the element of a `Samples` at `index`, from the shard `shard` to the home device, unjoined.
     pub(super) fn sample<T: Gather>(
         &mut self,
         shard: usize,
@@ -211,12 +221,12 @@ impl Join<'_> {
         moved
     }
 
-    /// Whether the output is only being looked at.
+    /// Whether this gather only lists the output's tensors and numbers, and its joined result is discarded.
     pub(crate) fn is_listing(&self) -> bool {
         matches!(self.tracking, Tracking::List(_))
     }
 
-    /// Lists a part of the output, if parts are listed.
+    /// Records the current tensor or number if this gather lists them (`Tracking::List`), and otherwise does nothing.
     pub(super) fn list(&mut self, meaning: Meaning, data: impl FnOnce() -> TensorData) {
         if let Tracking::List(leaves) = &mut self.tracking {
             leaves.push(Leaf {
@@ -227,7 +237,8 @@ impl Join<'_> {
         }
     }
 
-    /// Has the gather fail, in the end, if the home could not compute `tensor`.
+    /// Registers the joined `tensor`, so that the gather fails at its end if the home device could not compute it.
+    /// Returns `tensor` with the autodiff settings of `context`, if that is set.
     pub(super) fn checked<const D: usize, K: Autodiff>(
         &mut self,
         meaning: Meaning,
@@ -242,8 +253,8 @@ impl Join<'_> {
         Ok(self.context.into_iter().fold(tensor, with_context))
     }
 
-    /// The tensors of some shards, on the home device. Ints that each shard has in its own device's
-    /// default type get the home's.
+    /// Moves `parts`, each given with the index of its shard, to the home device. If `converts_ints` is set and every
+    /// part has its own device's default int type, the parts are converted to the home's default int type.
     pub(super) fn bring_each<const D: usize, K: Autodiff>(
         &mut self,
         parts: Vec<(usize, Tensor<D, K>)>,
@@ -254,7 +265,7 @@ impl Join<'_> {
         let bring = |(shard, part): (usize, Tensor<D, K>)| {
             let (shape, source) = (part.shape(), part.device());
             let part = self.bring(shard, part)?;
-            // Joining them can hide the failure of one.
+            // Each part is checked separately on a CubeCL device, where concatenation can hide that one part failed.
             if self.endpoint.kind.is_cube() {
                 self.joined.extend(AnyTensor::new(part.clone()).corner());
             }
@@ -268,7 +279,7 @@ impl Join<'_> {
         parts.into_iter().map(bring).collect()
     }
 
-    /// One shard's tensor, on the home device.
+    /// Moves one shard's tensor to the home device, and keeps, drops or cuts its autodiff graph as `tracking` says.
     fn bring<const D: usize, K: Autodiff>(
         &mut self,
         shard: usize,

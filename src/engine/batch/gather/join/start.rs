@@ -1,4 +1,4 @@
-//! The ways to start a join: of shards, of processes, or to list an output's parts.
+//! The entry points of `Join`: joining shards, joining the outputs of processes, and listing an output's tensors.
 
 use burn::tensor::Device;
 
@@ -9,7 +9,8 @@ use crate::device::transport::Transport;
 use crate::engine::batch::{Gather, Piece, Shard};
 use crate::error::Error;
 
-/// The outputs of all processes of `group`, as one. This one's is at `home`, and has so many rows and this weight.
+/// Joins the outputs of all processes of `group`. This process's `output` is on `home`, covers `rows` rows, and has
+/// `weight` in means.
 pub(crate) fn join_processes<O: Gather>(
     output: O,
     rows: usize,
@@ -53,7 +54,7 @@ impl<'a> Join<'a> {
         }
     }
 
-    /// The values of `shards`, as one on the home device.
+    /// Joins the values of `shards` into one value on the home device.
     pub(crate) fn gather<O: Gather>(mut self, shards: Vec<Shard<O>>) -> Result<O, Error> {
         if shards.is_empty() {
             return Err(Error::EmptyBatch);
@@ -70,7 +71,7 @@ impl<'a> Join<'a> {
     }
 }
 
-/// The tensors and numbers in `output`, which is that of a whole batch.
+/// Reads every tensor and number of `output`, the output of a whole batch, into host memory.
 pub(crate) fn leaves<O: Gather>(
     output: Shard<O>,
     transport: &Transport,
