@@ -1,5 +1,5 @@
-//! Back ends store bools in different types, and `to_device` does not convert them. A bool tensor
-//! that arrives in the wrong type panics in its next operation, so it is read and made anew.
+//! Back ends store bools in different types, and `to_device` does not convert them. A bool tensor that arrives in the
+//! wrong type panics in its next operation, so the transport reads it to the host and uploads it.
 
 use burn::tensor::{DType, Device};
 

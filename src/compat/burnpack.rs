@@ -1,4 +1,4 @@
-//! burn's file format, a tensor at a time.
+//! Reading and writing burn's record format (burnpack) one tensor at a time.
 //!
 //! burn's own writer takes only a path or one buffer. Its reader starts at a file's first byte, opens the path anew
 //! for each tensor, and refuses over 100,000 tensors or 100 GiB, which its writer does not.
@@ -18,10 +18,10 @@ use burn::tensor::{Bytes, DType, Shape};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-/// The most bytes in the list of a record's tensors, which is enough for about two million.
+/// The size limit of a record's index, the list of its tensors. The limit allows about two million tensors.
 const LONGEST_INDEX: u32 = 256 << 20;
 
-/// One record. Tensors that have been read are fetched only when their bytes are asked for.
+/// One record in the burnpack format. After `Pack::read`, a tensor's bytes are loaded only when they are asked for.
 #[derive(Default)]
 pub(crate) struct Pack {
     pub(crate) tensors: Vec<Tensor>,
@@ -29,7 +29,7 @@ pub(crate) struct Pack {
     pub(crate) metadata: BTreeMap<String, String>,
 }
 
-/// All that a pack says of a tensor before its bytes.
+/// The description of a tensor in a record's index: everything but the tensor's data.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Form {
     pub(crate) name: String,
@@ -69,10 +69,10 @@ struct Descriptor {
     param_id: Option<u64>,
 }
 
-/// What packs are read from.
+/// The file or memory buffer that burnpack records are read from.
 #[derive(Clone)]
 pub(crate) enum Source {
-    /// With its length.
+    /// An open file and its length in bytes.
     File(Arc<Mutex<File>>, u64),
     Memory(Arc<Bytes>),
 }
@@ -116,7 +116,7 @@ impl Source {
     }
 }
 
-/// An empty buffer for `len` bytes of a file. A lack of memory is an error, where `vec!` would abort.
+/// Returns an empty buffer with room for `len` bytes. A lack of memory is an error, where `vec!` would abort.
 pub(crate) fn reserve(len: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     match bytes.try_reserve_exact(len.try_into().unwrap_or(usize::MAX)) {
@@ -137,7 +137,7 @@ fn check_index(len: usize) -> io::Result<u32> {
 }
 
 impl Pack {
-    /// The pack at `start`, and where one that follows it would begin.
+    /// Reads the record that begins at byte `start`. Also returns the offset at which a following record would begin.
     pub(crate) fn read(source: &Source, start: u64) -> io::Result<(Self, u64)> {
         let after_header = start + HEADER_SIZE as u64;
         let header =
@@ -191,7 +191,8 @@ impl Pack {
     }
 }
 
-/// Begins a pack. The bytes of each of `forms` follow in order, through [`write_padded`].
+/// Writes a record's header and index. The caller must then write the data of each of `forms`, in order, with
+/// [`write_padded`].
 pub(crate) fn write_index(
     out: &mut dyn Write,
     forms: impl IntoIterator<Item = Form>,

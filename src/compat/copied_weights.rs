@@ -1,7 +1,8 @@
 //! Noticing that a closure trains a copy of a sharded weight, and not the weight.
 //!
-//! `Module::materialize` fetches each sharded weight and makes a new leaf of its value, whose gradient nobody collects. burn
-//! tells no hook of that. But the pass then never reaches the fetched weight, and does reach a newer leaf of its shape.
+//! `Module::materialize` fetches each sharded weight and makes a new autodiff leaf of its value, and nobody collects
+//! that leaf's gradient. burn has no hook for this. But it shows in the backward pass, which never reaches the fetched
+//! weight and does reach a newer leaf of the same shape.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -15,18 +16,19 @@ use super::graph::{Container, Graph, Leaf};
 use crate::util::tensor::AnyTensor;
 
 pub(crate) struct CopiedWeights {
-    /// The node and the shape of each fetched weight. After the survey, only those that the pass does not reach.
+    /// The autodiff node and the shape of each fetched weight. `survey` keeps only the weights that the backward pass
+    /// does not reach.
     fetched: Vec<(u64, Shape)>,
-    /// The nodes of the pass that have no parents.
+    /// The autodiff nodes of the backward pass that have no parents.
     leaves: HashSet<u64>,
-    /// Any parameter of the module, for its way to the gradients of its back end.
+    /// Any trainable parameter of the module. Only its `peek` is used, to read gradients of the module's back end.
     access: Leaf,
-    /// This is set once the pass has reached such a copy.
+    /// Set once the backward pass has reached a copy of a sharded weight.
     pub(crate) found: Arc<AtomicBool>,
 }
 
 impl CopiedWeights {
-    /// `None` if no weight has been fetched.
+    /// Returns `None` if no sharded weight has been fetched, or if `module` has no trainable parameter.
     pub(crate) fn new<M: Module>(module: &M, fetched: Vec<(u64, Shape)>) -> Option<Self> {
         fetched.first()?;
         Some(Self {
@@ -37,7 +39,7 @@ impl CopiedWeights {
         })
     }
 
-    /// Looks at the graph, before the pass begins.
+    /// Before the backward pass runs, finds the graph's leaves and the fetched weights that the graph does not use.
     pub(super) fn survey(&mut self, graph: &Graph) {
         self.leaves = graph.users().into_keys().collect();
         self.fetched.retain(|(node, _)| !self.leaves.contains(node));
@@ -46,7 +48,8 @@ impl CopiedWeights {
         }
     }
 
-    /// Looks whether `node`, which has just got a gradient, is such a copy.
+    /// Sets `found` if `node`, which has just received a gradient, is a leaf that is newer than an unused fetched
+    /// weight and has that weight's shape.
     pub(super) fn on_register(&self, node: u64, container: &Container) {
         let may_be = !self.fetched.is_empty() && self.leaves.contains(&node);
         let grad = may_be

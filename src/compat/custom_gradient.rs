@@ -1,6 +1,7 @@
-//! A step in burn's graph whose backward pass is a closure.
+//! An autodiff operation whose backward step is a closure.
 //!
-//! burn takes such a step only for a back end that is named, and converts tensors only for one too.
+//! burn's custom operations, and its conversions between tensors and primitives, need the back end as a type. So each
+//! enabled back end is tried in turn.
 
 use std::fmt;
 
@@ -14,8 +15,8 @@ use burn::tensor::Tensor;
 use super::graph::for_each_backend;
 use crate::util::tensor::with_context;
 
-/// The plain `value` as a result of `parent`, whose gradient `backward` makes from that of the result. Both are on
-/// one device, of a back end that is one of this crate's features.
+/// Attaches the untracked `value` to the autodiff graph as a function of `parent`. `backward` maps the gradient of the
+/// result to the gradient of `parent`. Both tensors must be on one device, whose back end is enabled on this crate.
 pub(crate) fn with_custom_gradient(
     value: Tensor<2>,
     parent: Tensor<2>,
@@ -26,7 +27,7 @@ pub(crate) fn with_custom_gradient(
     let parent = parent.with_gradient_checkpointing_strategy(Default::default());
     for_each_backend!(|B| {
         if let Ok(parent) = parent.clone().try_into_primitive::<Autodiff<B>>() {
-            let step = Step::<B>(Box::new(move |grad| {
+            let step = ClosureStep::<B>(Box::new(move |grad| {
                 let grad = backward(Tensor::from_primitive::<B>(grad));
                 grad.try_into_primitive::<B>().expect(ONE_DEVICE)
             }));
@@ -39,15 +40,17 @@ pub(crate) fn with_custom_gradient(
     unreachable!("the tensors are on the CPU or on a CUDA card")
 }
 
-struct Step<B: Backend>(Box<dyn Fn(B::FloatTensorPrimitive) -> B::FloatTensorPrimitive + Send>);
+struct ClosureStep<B: Backend>(
+    Box<dyn Fn(B::FloatTensorPrimitive) -> B::FloatTensorPrimitive + Send>,
+);
 
-impl<B: Backend> fmt::Debug for Step<B> {
+impl<B: Backend> fmt::Debug for ClosureStep<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("CustomGradient")
     }
 }
 
-impl<B: Backend> Backward<B, 1> for Step<B> {
+impl<B: Backend> Backward<B, 1> for ClosureStep<B> {
     type State = ();
 
     fn backward(self, ops: Ops<(), 1>, grads: &mut Gradients, _: &mut Checkpointer) {

@@ -1,18 +1,18 @@
 //! Telling which back end a device belongs to.
 //!
-//! The variants of burn's device enum exist only under burn's features, which a user can turn on
-//! without this crate's. Their printed names are there whatever the features, so those are read.
+//! The variants of burn's device enum exist only under burn's features, which a user can turn on without this crate's.
+//! A device's `Debug` text is available whatever the features, so the back end is read from that text.
 
 use burn::tensor::Device;
 
 use super::unknown_text::unknown_text;
 
-/// What a device needs from the code that drives it.
+/// The class of a device's back end, which decides how tensors are moved to the device and how its work is awaited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// Computes on the calling thread and its rayon pool.
+    /// A CPU back end that computes on the calling thread and its rayon pool.
     Cpu,
-    /// Computes on the calling thread and LibTorch's own threads.
+    /// LibTorch on the CPU, which computes on the calling thread and LibTorch's own threads.
     TorchCpu,
     /// A GPU under LibTorch, which orders its own work and transfers, and fails by panicking.
     TorchGpu,
@@ -23,12 +23,12 @@ pub(crate) enum Kind {
     Cuda,
     /// Any other CubeCL device, such as a ROCm card. It has real streams, and no transfers of its own.
     OtherGpu,
-    /// Queues work on a worker, which can vanish.
+    /// A device of a remote worker. Its work is queued over a connection, which can be lost at any time.
     Remote,
 }
 
 impl Kind {
-    /// This opens no card.
+    /// Classifies `device` by its printed name, without initialising the device.
     pub(crate) fn of(device: &Device) -> Self {
         Self::named(&printed_name(device))
     }
@@ -55,7 +55,7 @@ impl Kind {
         matches!(self, Self::TorchCpu | Self::TorchGpu)
     }
 
-    /// Whether it is a local device of CubeCL.
+    /// Whether this is a local device of CubeCL, burn's GPU runtime.
     pub(crate) fn is_cube(self) -> bool {
         !(self.is_cpu() || self.is_torch() || self == Self::Remote)
     }
@@ -71,7 +71,7 @@ pub(super) fn printed_name(device: &Device) -> String {
     format!("{:?}", device.clone().without_autodiff().as_dispatch())
 }
 
-/// The CPU back end, if there is one: what tensors pass through on their way between two devices.
+/// Returns the CPU device through which tensors pass between two other devices, or `None` without the `flex` feature.
 pub(crate) fn host() -> Option<Device> {
     cfg_select! {
         feature = "flex" => Some(Device::flex()),

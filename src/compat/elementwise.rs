@@ -1,10 +1,10 @@
 //! Finding out whether an optimizer treats each element of a parameter by itself.
 //!
-//! Only then can the parameter be cut among replicas. A `ModuleOptimizer` hides its type, its groups
-//! and their clipping, so it is put to two tests. The first takes no step, since an optimizer that we do
-//! not know may count its calls: its state must have the fields of one of burn's element-wise rules.
-//! The second finds what that leaves open, such as clipping by norm: a few steps on a tiny tensor must
-//! give the same weights whole and in halves.
+//! A parameter's update can be sharded among replicas only if the optimizer is element-wise. A `ModuleOptimizer` hides
+//! its type, its groups and their clipping, so it is put to two tests. The first takes no step, since an unknown
+//! optimizer may count its calls: the optimizer's state must have the fields of one of burn's element-wise rules. The
+//! second finds what the first leaves open, such as clipping by norm: a few steps on a tiny tensor must give the same
+//! weights whole and in halves.
 
 use burn::module::ParamId;
 use burn::optim::ModuleOptimizer;
@@ -17,7 +17,7 @@ use crate::util::tensor::Flat;
 
 const SGD: &[&str] = &[VELOCITY];
 
-/// The fields of each rule's state. Those called `time` are numbers, and the others tensors.
+/// The state fields of each of burn's element-wise optimizers. A `time` field is a number, and the others are tensors.
 const RULES: [&[&str]; 6] = [
     SGD,
     // Adam and AdamW
@@ -48,8 +48,8 @@ const RULES: [&[&str]; 6] = [
     ],
 ];
 
-/// Whether `blank`, which has no state, can step on this parameter in flat parts. Those are joined
-/// and cut anew through records, so a record must also keep the parameter's type.
+/// Whether `blank`, an optimizer without state, can update the parameter `name` in separate flat slices. The slices'
+/// state is joined and split through records, so loading a record must also preserve the parameter's `dtype`.
 pub(crate) fn is_elementwise(
     blank: &ModuleOptimizer,
     name: (ParamId, &str),
@@ -64,7 +64,8 @@ pub(crate) fn is_elementwise(
     catch(test) == Ok(true)
 }
 
-/// Says in words where a few steps of `blank` take a tiny parameter of this rank. Another rule, or other settings, end elsewhere.
+/// Describes, as text, the weights after a few steps of the optimizer `blank` on a tiny parameter with `rank`
+/// dimensions. The text is a fingerprint: another update rule, or other settings, give other weights.
 pub(crate) fn trial_steps(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> String {
     let (device, mut optimizer) = (crate::compat::host().unwrap_or_default(), blank.clone());
     let step = |value, grad: [f32; 4]| {
@@ -89,7 +90,7 @@ pub(crate) fn trial_steps(blank: &ModuleOptimizer, name: (ParamId, &str), rank: 
     }
 }
 
-/// The shape of this rank that has two rows of `len` elements.
+/// Returns a shape with `rank` dimensions that holds two rows of `len` elements.
 fn two_rows(rank: usize, len: usize) -> Shape {
     let mut dims = vec![1; rank];
     dims[0] = 2;
@@ -105,7 +106,7 @@ fn has_known_state(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) 
     kept.ok()
         .and_then(|kept| kept.fields_of(name.0))
         .is_some_and(|fields| {
-            // Muon has SGD's one field, but cannot do without it.
+            // Muon, which is not element-wise, has the same single field as SGD. Only Muon requires that field.
             RULES.iter().any(|rule| *rule == fields)
                 && (fields != SGD || !SavedState::needs_fields(blank, name, rank))
         })
@@ -114,7 +115,7 @@ fn has_known_state(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) 
 fn steps_alike_in_halves(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> bool {
     let device = crate::compat::host().unwrap_or_default();
     let start = Flat::from_floats([0.3, -0.7, 1.1, 0.2, -0.4, 0.9, 0.5, -1.3], &device);
-    // The second half is large enough to set off any clipping.
+    // The gradients of the tensor's second half are large enough to trigger any clipping.
     let sizes = Flat::from_floats([1.0, 2.0, 0.5, 3.0, 1e15, 2e15, 3e15, 1e14], &device);
     let grads = [1.0, -0.3, 0.6].map(|shift| (start.clone() + shift) * sizes.clone());
     let train = |first: usize, shape: Shape| {

@@ -9,7 +9,8 @@ use burn::tensor::{Bool, Tensor};
 use super::device_kind::Kind;
 use crate::util::tensor::Flat;
 
-/// A number that has failed if any of `parts` has, on a device where that needs saying. They have one type.
+/// Returns a one-element tensor that carries CubeCL's failure mark if any of `parts` does. The parts must have one
+/// dtype. Returns `None` if they are all empty, or are not on a CubeCL device.
 pub(crate) fn witness<'a>(parts: impl IntoIterator<Item = &'a Flat>) -> Option<Flat> {
     let mut parts = parts
         .into_iter()
@@ -18,14 +19,14 @@ pub(crate) fn witness<'a>(parts: impl IntoIterator<Item = &'a Flat>) -> Option<F
     parts
         .peek()
         .filter(|first| Kind::of(&first.device()).is_cube())?;
-    // Not a view, which would keep a part from being written in place.
+    // Multiplying makes a new tensor. A view of a part would keep that part from being written in place.
     let sum = parts
         .map(|part| part.clone().without_autodiff().slice(0..1))
         .reduce(|sum, first| sum + first)?;
     Some(sum * 1.0)
 }
 
-/// `buffer`, which has failed if `witness` has.
+/// Returns `buffer` with its values unchanged, and with CubeCL's failure mark if `witness` carries one.
 pub(crate) fn failing_with(buffer: Flat, witness: Option<Flat>) -> Flat {
     let Some(witness) = witness else {
         return buffer;
@@ -35,7 +36,7 @@ pub(crate) fn failing_with(buffer: Flat, witness: Option<Flat>) -> Flat {
     buffer.slice_assign(0..1, first)
 }
 
-/// As burn's, for plain tensors, and it has failed if any part has.
+/// Concatenates untracked tensors like `Tensor::cat`, but the result carries CubeCL's failure mark if any part does.
 pub(crate) fn cat(mut parts: Vec<Flat>) -> Flat {
     if parts.len() == 1 {
         return parts.remove(0);

@@ -1,10 +1,12 @@
 //! A weight that is in memory only while it is used.
 //!
-//! burn keeps each weight for the backward pass, and each gradient until that ends. Here a weight is the result of an
-//! operation which gradient checkpointing makes again when it is needed, and whose backward step hands the gradient on.
+//! burn keeps each weight for the backward pass, and each gradient until that pass ends. Here a weight is the result of
+//! an operation that gradient checkpointing recomputes when it is needed, and whose backward step passes the gradient
+//! on at once.
 //!
-//! burn runs the steps by their depth in the graph, so one on a leaf would run last, and the gradients would pile up.
-//! The k-th weight of a pass therefore gets a second parent, which is untracked and deeper than all layers before it.
+//! burn runs backward steps by their depth in the graph, so a step on a leaf would run last, and the gradients would
+//! pile up. The k-th weight of a pass therefore gets one more parent, which is untracked and deeper than all layers
+//! before the weight.
 #![allow(unused, reason = "a build without a back end uses little of it")]
 
 use std::fmt;
@@ -23,24 +25,26 @@ use burn::tensor::Device;
 use super::graph::for_each_backend;
 use crate::util::tensor::{AnyTensor, Flat, with_context};
 
-/// Layers take fewer operations than this per weight, on average. If they take more, gradients leave later.
+/// The graph depth that is allowed for each weight. If layers average more operations per weight than this, their
+/// gradients are released later.
 const DEPTH_PER_WEIGHT: usize = 64;
 
 /// Where a weight comes from, and where its gradient goes.
 pub(crate) trait Fetch: Send + Sync + 'static {
-    /// A plain tensor in the weight's shape.
+    /// Returns the weight as an untracked tensor in its full shape.
     fn value(&self) -> AnyTensor;
 
-    /// Takes the weight's gradient, and gives the gradients of the weight's parents, in their order.
+    /// Consumes the weight's gradient, and returns the gradients of the weight's parents in the graph, in their order.
     fn take_gradient(&self, grad: AnyTensor) -> Vec<AnyTensor>;
 }
 
-/// Untracked nodes at growing depths. It is built once, and serves every pass.
+/// Untracked autodiff nodes at growing depths. As parents of fetched weights, they set when each weight's backward step
+/// runs. The chain is built once and serves every pass.
 #[derive(Default)]
 pub(crate) struct Depths(Vec<Flat>);
 
 impl Depths {
-    /// Whether `device` has one of this crate's back ends, without which there are no operations of our own.
+    /// Whether the back end of `device` is enabled on this crate, as custom autodiff operations require.
     pub(crate) fn work_on(device: &Device) -> bool {
         let probe = Flat::zeros([1], &device.clone().without_autodiff());
         for_each_backend!(|B| {
@@ -51,13 +55,13 @@ impl Depths {
         false
     }
 
-    /// The parent of the `index`-th weight of a pass.
+    /// Returns the node that sets the graph depth of the `index`-th weight of a pass, extending the chain if necessary.
     pub(crate) fn get(&mut self, index: usize, device: &Device) -> Flat {
         while self.0.len() <= index {
             let first = || Flat::zeros([1], &device.clone().without_autodiff().autodiff());
             let mut last = self.0.last().cloned().unwrap_or_else(first);
             let own = last.device();
-            // A move to where a tensor already is adds a node to the graph, and gives the device no work.
+            // Moving a tensor to its own device adds a node to the graph, and costs the device no work.
             for _ in 0..DEPTH_PER_WEIGHT {
                 last = last.to_device(&own);
             }
@@ -67,8 +71,8 @@ impl Depths {
     }
 }
 
-/// The weight in the graph, and the number of its node. It has at most three `parents`, which are leaves on its
-/// device, and of which the first is tracked.
+/// Fetches a weight from `source` into the autodiff graph, and returns the weight and the id of its node. `parents` are
+/// at most three leaves on the weight's device, and the first must be tracked. `depth` comes from `Depths::get`.
 pub(crate) fn fetched_weight(
     source: Arc<dyn Fetch>,
     parents: Vec<AnyTensor>,
@@ -106,11 +110,12 @@ pub(crate) fn fetched_weight(
     unreachable!("`Depths::work_on` has checked the back end")
 }
 
-/// The operation that gives a weight, in the forward pass and again in the backward pass.
+/// The autodiff operation that fetches a weight, in the forward pass and again in the backward pass.
 #[derive(Clone)]
 struct Op<B: Backend> {
     source: Arc<dyn Fetch>,
-    /// burn converts tensors only for a back end that is named, so generic code is given these two.
+    /// burn converts between tensors and primitives only for a concrete back end, so generic code receives the
+    /// conversions as function pointers.
     to_primitive: fn(AnyTensor) -> Option<B::FloatTensorPrimitive>,
     from_primitive: fn(B::FloatTensorPrimitive) -> Flat,
 }

@@ -1,8 +1,8 @@
-//! Telling that two tensors are one.
+//! Telling whether two tensors share their memory.
 //!
-//! An optimizer rebuilds even the parameters that it leaves alone, and burn cannot say whether two
-//! tensors share their memory. So the store compares values. On the CPU back end, where that is
-//! slowest, the primitive shows its address, and memory that two tensors share is never written.
+//! An optimizer rebuilds even the parameters that it leaves alone, and burn cannot say whether two tensors share their
+//! memory. So finding the changed weights means comparing values. On the CPU back end, where comparing is slowest, the
+//! primitive shows its address, and memory that two tensors share is never written.
 
 use crate::util::tensor::AnyTensor;
 

@@ -1,7 +1,7 @@
 //! Reading a tensor of the CPU back end without a copy.
 //!
-//! burn's `into_data` copies a slice, or a tensor that has a second handle, and the second even twice. But memory that
-//! two handles share is never written, so the data can be a third handle to it.
+//! burn's `into_data` copies a slice once, and a tensor that has a second handle twice. But memory that two handles
+//! share is never written, so the returned data can be one more handle to that memory.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,7 +22,8 @@ impl AsRef<[u8]> for View {
     }
 }
 
-/// The data of `tensor`, if that is a plain tensor of Flex whose elements lie in order.
+/// Returns the data of `tensor` without copying it. Returns `None` unless it is a contiguous Flex tensor without
+/// autodiff.
 pub(crate) fn view_data(tensor: &Flat) -> Option<TensorData> {
     let primitive = tensor.clone().try_into_primitive::<Flex>().ok()?;
     let (start, end) = primitive.layout().contiguous_offsets()?;

@@ -1,7 +1,7 @@
 //! Seeing each parameter's gradient while the backward pass still runs.
 //!
-//! burn has no hook on a parameter. But its distributed backward pass has one that is called whenever a
-//! gradient is added to any node of the graph, with the container that holds them all.
+//! burn has no hook on a parameter. But its distributed backward pass has a hook that is called whenever a gradient is
+//! added to any node of the graph, with the container that holds all gradients.
 //!
 //! A backward pass runs by depth, so the step of an operation on a leaf runs last of all. And `Linear` begins by
 //! giving its weight leading dimensions of 1 wherever the input has more than two, so a transformer's gradients
@@ -15,22 +15,24 @@ use burn::module::Module;
 use super::graph::{Container, Graph, Leaf};
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// What has happened to the gradient of an entry.
+/// What has just happened to a parameter's gradient during a backward pass.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Event {
+    /// A term was added to the parameter's own gradient.
     Grown,
-    /// That of what looks like its view has grown.
+    /// A term was added to the gradient of a node that seems to be a reshaped view of the parameter.
     Guessed,
-    /// It has come, after guesses.
+    /// A term was added to the parameter's own gradient, after earlier `Guessed` events.
     Known,
 }
 
-/// It is told the index of an entry and an event, and can ask for that gradient so far.
+/// Receives a parameter's index in the layout, the event, and a function that returns the gradient accumulated so far.
 type Callback = Box<dyn FnMut(usize, Event, &dyn Fn() -> Option<Flat>) + Send + Sync>;
 
 pub(crate) struct Listener {
     leaves: HashMap<u64, Leaf>,
-    /// The nodes that alone use a matrix, and use nothing else, each with that leaf.
+    /// The nodes that may be views of a parameter, each mapped to that parameter's node. A candidate is the only user
+    /// of a parameter with two or more dimensions, and has no other tracked input.
     only_users: HashMap<u64, u64>,
     guessed: HashSet<usize>,
     callback: Callback,
@@ -46,7 +48,7 @@ impl Listener {
         }
     }
 
-    /// Looks at the graph, before the pass begins.
+    /// Before the backward pass runs, finds the nodes that may be reshaped views of parameters.
     pub(super) fn survey(&mut self, graph: &Graph) {
         let users = graph.users();
         for (id, leaf) in &self.leaves {
@@ -58,7 +60,8 @@ impl Listener {
         }
     }
 
-    /// `aside` is the node's gradient so far, if that is kept outside the container.
+    /// Tells the callback that `node` has received a gradient, if it is a parameter or a parameter's view. `aside` is
+    /// the node's gradient so far, if that is accumulated outside `container`.
     pub(super) fn on_register(&mut self, node: u64, container: &Container, aside: Option<Flat>) {
         let viewed = self.only_users.get(&node);
         let Some(leaf) = self.leaves.get(viewed.unwrap_or(&node)) else {

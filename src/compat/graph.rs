@@ -45,7 +45,7 @@ macro_rules! for_each_backend {
 
 pub(super) use for_each_backend;
 
-/// Each node that the pass will reach, and its tracked parents.
+/// The autodiff graph of a backward pass: the id of each node that the pass will reach, with its tracked parents.
 pub(super) struct Graph(pub(super) Vec<(u64, Vec<u64>)>);
 
 impl Graph {
@@ -61,7 +61,8 @@ impl Graph {
             Some((ids.next()?, ids.collect()))
         };
         let nodes: Vec<(u64, Vec<u64>)> = tree.split(']').filter_map(node).collect();
-        // The root has one parent, and every node is newer than its parents.
+        // Checks that the text was parsed correctly: the root must have one parent, and every node must be newer than
+        // its parents.
         let has_root = (nodes.iter()).any(|(node, parents)| *node == root && parents.len() == 1);
         let is_ordered = |(node, parents): &(u64, Vec<u64>)| parents.iter().all(|id| id < node);
         if !has_root || !nodes.iter().all(is_ordered) {
@@ -70,7 +71,8 @@ impl Graph {
         Self(nodes)
     }
 
-    /// The nodes that use each node, once for each use, and whether they use nothing else.
+    /// Maps each node to the nodes that use it, once for each use. The flag says whether the user has no other tracked
+    /// input.
     pub(super) fn users(&self) -> HashMap<u64, Vec<(u64, bool)>> {
         let mut users = HashMap::<_, Vec<_>>::new();
         for (node, parents) in &self.0 {
@@ -85,25 +87,26 @@ impl Graph {
     }
 }
 
-/// A trainable parameter, and the way to gradients of its back end.
+/// A trainable parameter, with functions that read and replace any gradient of its back end during a backward pass.
 #[derive(Clone)]
 pub(super) struct Leaf {
     pub(super) entry: usize,
     pub(super) shape: Shape,
     pub(super) peek: fn(&Container, u64) -> Option<AnyTensor>,
-    /// Puts in another gradient for a node, or none.
+    /// Replaces the gradient of a node, or removes it when given `None`.
     pub(super) put: fn(&mut Container, u64, Option<Flat>),
 }
 
 impl Leaf {
-    /// Those of `module` by node, if their back end is one of this crate's features.
+    /// Returns the trainable parameters of `module` by node id, except those whose back end is not enabled on this
+    /// crate.
     pub(super) fn all<M: Module>(module: &M) -> HashMap<u64, Self> {
         let mut finder = Finder::default();
         module.visit(&mut finder);
         finder.found
     }
 
-    /// Whether `shape` is its own with leading dimensions of 1.
+    /// Whether `shape` is this parameter's shape with one or more leading dimensions of 1 added.
     pub(super) fn is_viewed_as(&self, shape: &Shape) -> bool {
         let leading = shape.as_slice().strip_suffix(self.shape.as_slice());
         leading.is_some_and(|leading| !leading.is_empty() && leading.iter().all(|&len| len == 1))

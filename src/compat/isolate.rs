@@ -1,4 +1,4 @@
-//! A true copy of a module.
+//! Copying a module so that the copy shares no running statistics with the original.
 //!
 //! A plain clone shares its running statistics with the original, and `map`, `fork` and `to_device`
 //! write through to both. Only `valid` and `train` make new ones, but they also lose checkpointing
@@ -14,12 +14,13 @@ use crate::util::tensor::is_checkpointing;
 
 /// A clone of `module` that shares no running statistics with it.
 pub(crate) fn isolate<M: Module>(module: &M) -> M {
-    // First, so that the updates which wait in the statistics are applied before they are read.
+    // `valid` comes first because it applies the pending updates of the running statistics, which the visit then reads.
     let fresh = module.valid();
     let mut originals = Originals::default();
     module.visit(&mut originals);
-    // `train` serves hand-written modules with a mode of their own. It would give constant tensors
-    // the default checkpointing strategy, which cannot meet another in an operation; plain ones can.
+    // `train` is called for hand-written modules that keep a mode of their own. It is skipped under checkpointing,
+    // since it would give constant tensors the default strategy, and an operation cannot mix two strategies. Tensors
+    // without autodiff mix with any strategy.
     let wake = originals.autodiff && !originals.checkpointing;
     let fresh = if wake { fresh.train() } else { fresh };
     fresh.map(&mut originals)

@@ -1,4 +1,4 @@
-//! Devices as people type them.
+//! Printing a device in the syntax of `parse_devices`, such as `cuda:1`.
 
 use std::fmt;
 
@@ -7,7 +7,8 @@ use burn::tensor::Device;
 use super::device_kind::printed_name;
 use super::remote_address::Address;
 
-/// A device as errors and reports print it. One that no list of devices can name is shown as burn prints it.
+/// Prints a device for errors and reports, such as `cuda:1`. A device that `parse_devices` cannot name keeps burn's
+/// text.
 pub(crate) struct Label<'a>(pub(crate) &'a Device);
 
 impl fmt::Display for Label<'_> {
@@ -23,7 +24,7 @@ impl fmt::Debug for Label<'_> {
     }
 }
 
-/// The entry in a list of devices that gives the one which burn prints so.
+/// Translates burn's printed name of a device into the syntax of `parse_devices`, if that can name the device.
 fn entry(printed: &str) -> Option<String> {
     if let Some((worker, index)) = Address::in_printed(printed) {
         let which = (index > 0).then(|| format!(" (device {index})"));

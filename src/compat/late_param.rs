@@ -1,11 +1,11 @@
 //! A parameter whose value is still on its way.
 //!
-//! burn's lazy parameters make their value when it is first read, so whoever reads one waits for it, and nobody
-//! can see an older one. But a new lazy parameter cannot take over the old one's mappers for saving and loading,
-//! which only its `Debug` text shows. A parameter that has any waits for its value at once.
+//! burn's lazy parameters compute their value when it is first read, so a reader waits for the new value and can never
+//! see an older one. But a new lazy parameter cannot take over the old one's mappers for saving and loading, which only
+//! the `Debug` text shows. So a parameter with mappers waits for its value at once.
 //!
-//! Freezing a clone of a lazy parameter freezes the original too. So users get the module only once its values
-//! are there, but for a closure, after which the pipeline looks whether that has happened.
+//! Freezing a clone of a lazy parameter freezes the original too. So users receive the module only once its values have
+//! arrived. The exception is the closure of a parallel call, after which the crate checks for frozen parameters.
 
 use std::sync::{Arc, LazyLock};
 
@@ -15,7 +15,7 @@ use burn::tensor::{Device, Tensor};
 use super::unknown_text::unknown_text;
 use crate::util::tensor::{Flat, with_context};
 
-/// A plain tensor, for which its first reader waits.
+/// An untracked tensor that may still be on its way. Its first reader blocks until it has arrived.
 #[derive(Clone)]
 pub(crate) struct Late(Arc<LazyLock<Flat, Box<dyn FnOnce() -> Flat + Send>>>);
 
@@ -28,7 +28,7 @@ impl Late {
         Flat::clone(&self.0)
     }
 
-    /// `param`, which trains, with this value.
+    /// Returns the trainable `param` with this late tensor as its value. It blocks only if `param` has mappers.
     pub(crate) fn replace<const D: usize>(self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let (device, shape) = (param.lazy_device(), param.lazy_shape());
         let dims = shape.dims::<D>();
@@ -42,7 +42,7 @@ impl Late {
     }
 }
 
-/// Whether `param` is changed when it is saved or loaded.
+/// Whether `param` has a mapper that transforms its value when it is saved or loaded.
 pub(crate) fn has_mappers<const D: usize>(param: &Param<Tensor<D>>) -> bool {
     let text = format!("{param:?}");
     let has_any = text.contains("load: true") || text.contains("save: true");

@@ -7,12 +7,12 @@ use burn::nn::{LayerNorm, LayerNormConfig};
 
 use super::unknown_text::unknown_text;
 
-/// `LayerNorm` keeps this private.
+/// Reads the epsilon of `norm` from its `Debug` text, since the field is private.
 pub(crate) fn layer_norm_epsilon(norm: &LayerNorm) -> f64 {
     setting(&format!("{norm:?}"), "epsilon")
 }
 
-/// The value of the first field called `name` in `text`, which begins in a layer that has one.
+/// Parses the first field called `name` in `text`, the `Debug` text of a layer. Panics if there is no such field.
 fn setting<T: FromStr>(text: &str, name: &str) -> T {
     let value = text.split_once(&format!(" {name}: "));
     let value = value.and_then(|(_, rest)| rest.split([',', ' ']).next()?.parse().ok());
@@ -37,7 +37,7 @@ pub(crate) fn norms_come_first(module: &impl Debug) -> Vec<bool> {
     layers.map(|layer| setting(layer, "norm_first")).collect()
 }
 
-/// For each `Gru` in `module`, in order, whether it lacks `reset_after`.
+/// For each `Gru` in `module`, in order, whether its `reset_after` is false.
 pub(crate) fn resets_come_first(module: &impl Debug) -> Vec<bool> {
     let text = format!("{module:?}");
     let layers = text.split("Gru { update_gate: ").skip(1);

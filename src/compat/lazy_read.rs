@@ -22,8 +22,8 @@ pub(crate) fn read_on_helper_thread(tensor: AnyTensor) -> Task<Result<TensorData
     unblock(move || stream.executes(|| catch(read).flatten()))
 }
 
-/// A tensor that burn has just moved to the CPU, with its bytes fetched. If it is tracked, so are
-/// those of its gradient in the backward pass.
+/// Forces the lazy copy of a tensor that burn has just moved to the CPU to happen now. If the tensor is tracked, the
+/// copy of its gradient is forced in the same way during the backward pass.
 pub(crate) fn read_tracked_now<const D: usize>(on_host: Tensor<D>) -> Tensor<D> {
     on_host * 1.0
 }

@@ -1,11 +1,13 @@
 //! Letting go of a record's bytes once its optimizer has stepped.
 //!
-//! burn's loaded tensors are views of the record's bytes. The first step would change them in place, and so keep those
-//! bytes beside a copy. If a tensor has a second handle, the step makes a new one, and the bytes go with that handle.
+//! The tensors that burn loads are views of the record's bytes. The first step would change them in place, and so keep
+//! those bytes beside a copy. If a tensor has a second handle, the step allocates a new tensor instead, and the
+//! record's bytes are freed with that handle.
 
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
 
-/// Loads `record`, and gives the second handle, which is to be dropped after the next step.
+/// Loads `record` into `optimizer`, and returns a clone of the optimizer. Drop the clone after the next step, which
+/// frees the record's bytes.
 #[must_use]
 pub(crate) fn load_for_step(
     optimizer: &mut ModuleOptimizer,

@@ -1,9 +1,10 @@
 //! Workarounds for burn 0.22.1, one per file.
 //!
-//! Each file says what burn does, and why that is not enough here. Where the behaviour can be shown
-//! in a quick test, the file has one that fails once burn no longer needs the workaround. Races and
-//! behaviour that needs a GPU cannot be, so the manifest allows only the versions that were checked,
-//! and the test below fails on any other.
+//! This folder holds the code that depends on burn's internals or makes up for its faults, so that the other folders
+//! need not know of them. Each file says what burn does, and why that is not enough here. Where a quick test can show
+//! the behaviour, the file has a test that fails once the workaround is no longer needed. Races and behaviour that
+//! needs a GPU cannot be tested so. The manifest therefore allows only the versions of burn that were checked, and the
+//! test in this file fails on any other.
 
 mod bool_storage;
 mod burnpack;
@@ -36,8 +37,10 @@ mod optimizer_record;
 mod optimizer_step;
 mod outside_gradients;
 mod plain_fields;
+mod probes;
 mod proxy_leaf;
 mod remote_address;
+mod root_hook;
 mod statistic_probe;
 mod stream_pool;
 #[cfg(feature = "tch")]
@@ -75,10 +78,11 @@ pub(crate) use opengl::refuse_opengl;
 pub(crate) use optimizer_mapper::is_optimizer;
 pub(crate) use optimizer_record::{SavedState, check_loading, loaded_type};
 pub(crate) use optimizer_step::step_parameter;
-pub(crate) use outside_gradients::{Probes, Watermark};
+pub(crate) use outside_gradients::Watermark;
 pub(crate) use plain_fields::{
     PlainFields, cells, fingerprint, float_settings, has_plain_int_tensor,
 };
+pub(crate) use probes::Probes;
 pub(crate) use proxy_leaf::proxy;
 pub(crate) use remote_address::Address;
 pub(crate) use statistic_probe::find_statistics;

@@ -1,7 +1,8 @@
 //! A backward pass through a loss that counts for nothing.
 //!
-//! What only that loss reaches must get a gradient of zero, as it does on one device. Multiplying the loss by zero is not enough,
-//! since a mean over nothing is NaN, and so are its gradients then. So each gradient is replaced by zeros as it arrives.
+//! A parameter that only such a loss reaches must get a gradient of zero, as it does on one device. Multiplying the
+//! loss by zero is not enough, since a mean over no elements is NaN, and so are its gradients. So each gradient is
+//! replaced by zeros as it arrives.
 
 use burn::module::Module;
 
@@ -9,10 +10,10 @@ use super::graph::{Container, Leaf};
 use super::outside_gradients::Watermark;
 use crate::util::tensor::AnyTensor;
 
-/// Zeroes the gradient of every node that is newer than a moment.
+/// During a backward pass, zeroes the gradient of every autodiff node that was created after `since`.
 pub(crate) struct Mute {
     since: Watermark,
-    /// Any parameter of the module, for its way to the gradients of its back end.
+    /// Any trainable parameter of the module. Only its `peek` and `put` are used, to reach gradients of its back end.
     access: Leaf,
 }
 

@@ -1,20 +1,22 @@
 //! Small steps on f64 weights, with an optimizer whose state is in f32.
 //!
-//! burn loads all state in its default device's float type, and cannot convert it. The step then has to be taken in that type,
-//! where a change below a ten-millionth of the weight is lost. But nearly every rule's change is proportional to the learning
-//! rate. So the step is taken again at larger rates, where rounding takes less of it.
+//! burn loads all state in its default device's float type, and cannot convert it. The step then has to be taken in
+//! that type, where a change below a ten-millionth of the weight is lost. But nearly every rule's change is
+//! proportional to the learning rate. So the step is taken again at larger rates, where rounding takes less of it.
 
 use crate::error::Error;
 use crate::util::tensor::Flat;
 
-/// Each further step has a rate this many times as large.
+/// Each repeat of the optimizer's step multiplies the learning rate by this factor.
 const FACTOR: f64 = 4096.0;
-/// A few roundings of f32, relative to the value.
+/// The relative error of a few f32 roundings.
 const ROUNDING: f64 = 4.0 * f32::EPSILON as f64;
 
-/// Gives the digits that `change` has lost beside `weights`. `at_rate_times` gives the change at a multiple of the rate.
+/// Restores the digits that `change`, an optimizer's update of `weights`, has lost to f32 rounding. `at_rate_times(k)`
+/// returns the update at `k` times the learning rate.
 ///
-/// A finer figure counts only where it is within rounding of the coarser. So a rule that is not proportional loses nothing.
+/// A finer estimate is used only where it is within rounding error of the coarser one. So an optimizer whose update is
+/// not proportional to the learning rate loses nothing.
 pub(crate) fn refine_change(
     weights: &Flat,
     mut change: Flat,

@@ -1,11 +1,11 @@
 //! Keeping wgpu off OpenGL.
 //!
-//! Where it finds no Vulkan, Metal or DX12 driver, burn falls back on OpenGL without a word. That has
-//! one context, which wgpu locks: used from two threads it panics inside wgpu, and can hang.
+//! Where it finds no Vulkan, Metal or DX12 driver, burn silently falls back on OpenGL. OpenGL has one context, which
+//! wgpu locks: using it from two threads panics inside wgpu, and can hang.
 
 use burn::tensor::Device;
 
-/// Fails, with the cure, for a device that would run on OpenGL. It does not open the device.
+/// Returns an error that names the driver to install if `device` would run on OpenGL. It does not open the device.
 pub(crate) fn refuse_opengl(device: &Device) -> Result<(), String> {
     if !runs_on_opengl(device) {
         return Ok(());
@@ -29,7 +29,7 @@ fn runs_on_opengl(device: &Device) -> bool {
     use burn::backend::wgpu::graphics::{AutoGraphicsApi, GraphicsApi, OpenGl};
     use burn::backend::{CubeDevice, DispatchDevice, WgpuBackend, WgpuDeviceKind};
 
-    // Asking starts every driver.
+    // The answer is cached, because asking wgpu for its default API starts every graphics driver.
     static FALLS_BACK: LazyLock<bool> =
         LazyLock::new(|| AutoGraphicsApi::backend() == OpenGl::backend());
     let device = device.clone().without_autodiff();
@@ -37,7 +37,7 @@ fn runs_on_opengl(device: &Device) -> bool {
         return false;
     };
     match adapter.backend {
-        // The user's own set-up has chosen its API.
+        // A device that the user has set up has the graphics API that the user chose, so it is not refused.
         _ if matches!(adapter.kind, WgpuDeviceKind::Existing(_)) => false,
         WgpuBackend::Auto => *FALLS_BACK,
         backend => backend == WgpuBackend::Gl,

@@ -1,7 +1,7 @@
 //! Merging and splitting optimizer records, between parameters and within one.
 //!
-//! A record keeps its fields to itself, so this goes through its bytes. There every key begins
-//! with the id of its parameter: `{id}.momentum.moment_1`, or `{id}` alone for the path.
+//! The fields of an `OptimizerRecord` are private, so this file works on its serialized form. There every key begins
+//! with the id of its parameter: `{id}.momentum.moment_1`, or `{id}` alone for the parameter's path.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -18,20 +18,22 @@ use crate::util::bytes::{concat, with_capacity};
 use crate::util::panics::catch;
 use crate::util::tensor::Flat;
 
-/// The number that says which rank a parameter has.
+/// The key of the scalar in an optimizer record that holds a parameter's number of dimensions.
 const RANK: &str = "__rank";
 
-/// The one field that SGD keeps, which is also Muon's.
+/// The only state field of SGD, and also of Muon.
 pub(super) const VELOCITY: &str = "momentum.velocity";
-/// The number by which a checkpoint tells those two apart. It is 1 for Muon, which cannot do without that field.
+/// The key of the scalar by which a checkpoint tells SGD's state from Muon's. It is 1 for Muon, which requires a
+/// velocity.
 const NEEDS_VELOCITY: &str = "__needs_velocity";
 
-/// The type that `load_record` gives all state, whatever it was saved in.
+/// The dtype to which burn's `load_record` converts all optimizer state, whatever dtype the state was saved in.
 pub(crate) fn loaded_type() -> DType {
     Device::default().settings().float_dtype.into()
 }
 
-/// Whether `load_record` can work. The default device may be a card that this machine lacks.
+/// Checks that burn's default device works, since `load_record` puts state there. It may be a card that this machine
+/// lacks.
 pub(crate) fn check_loading() -> Result<(), Error> {
     let device = Device::default();
     let tried = catch(|| Flat::from_floats([0.0], &device).into_data());
@@ -56,7 +58,8 @@ struct Fields {
 }
 
 impl Fields {
-    /// For a parameter that has a velocity, the label that says which rule `blank` has for it.
+    /// Returns the `NEEDS_VELOCITY` value for this parameter under the optimizer `blank`: 1 for Muon and 0 for SGD.
+    /// Returns `None` if the parameter's state has no velocity.
     fn label(&self, id: u64, blank: &ModuleOptimizer) -> Option<Scalar> {
         let velocity = self.tensors.iter().find(|it| it.name.ends_with(VELOCITY))?;
         let path = self.paths.first().map_or("", |(_, path)| path);
@@ -64,7 +67,7 @@ impl Fields {
         Some(usize::from(SavedState::needs_fields(blank, (id.into(), path), rank)).into())
     }
 
-    /// Its numbers and its path, for a parameter of this rank.
+    /// Copies this state's scalars and path but not its tensors, and records `rank` as the number of dimensions.
     fn without_tensors(&self, rank: usize) -> Self {
         let mut scalars = self.scalars.clone();
         for (_, value) in scalars.iter_mut().filter(|(key, _)| key.ends_with(RANK)) {
@@ -101,7 +104,7 @@ fn unreadable(error: impl std::fmt::Display) -> Error {
 }
 
 impl SavedState {
-    /// Adds the state in the record that `read` gives. Reading it from a device may panic.
+    /// Adds the state in the record that `read` returns. A panic in `read`, as from a failed device, becomes an error.
     pub(crate) fn add(&mut self, read: impl FnOnce() -> OptimizerRecord) -> Result<(), Error> {
         let bytes = catch(|| read().into_bytes()).map_err(unreadable)?;
         self.add_bytes(bytes.map_err(unreadable)?)
@@ -128,7 +131,7 @@ impl SavedState {
         Ok(())
     }
 
-    /// The same, with the bytes of its tensors in memory. Its clones share those.
+    /// Loads the bytes of all the state's tensors into memory. Clones of the result share those bytes.
     pub(crate) fn fetch(mut self) -> Result<Self, Error> {
         for tensor in self.0.values_mut().flat_map(|fields| &mut fields.tensors) {
             *tensor = like(
@@ -159,7 +162,7 @@ impl SavedState {
         Some(Self([(id.val(), self.0.get(&id.val())?.clone())].into()))
     }
 
-    /// Takes out the state of one parameter.
+    /// Removes and returns the state of one parameter.
     pub(crate) fn remove(&mut self, id: ParamId) -> Option<Self> {
         Some(Self([self.0.remove_entry(&id.val())?].into()))
     }
@@ -177,7 +180,7 @@ impl SavedState {
         self.0.extend(other.0);
     }
 
-    /// The state of the parameters that `new_id` knows, under the ids that it gives them.
+    /// Moves each parameter's state to the id that `new_id` returns for it, and drops the state where that is `None`.
     pub(crate) fn rename(self, new_id: impl Fn(u64) -> Option<ParamId>) -> Self {
         let rename = |(old, mut fields): (u64, Fields)| {
             let new = new_id(old)?.val();
@@ -196,8 +199,8 @@ impl SavedState {
         Self(self.0.into_iter().filter_map(rename).collect())
     }
 
-    /// The state of each of these runs of elements, as that of a flat parameter. `None` unless all
-    /// its tensors have the `shape` of the parameter. A single run is the whole parameter, and keeps its shape.
+    /// Splits the state into one flat state for each of the element `ranges`. Returns `None` unless all state tensors
+    /// have the parameter's `shape`. A single range is the whole parameter, so its state is returned unchanged.
     pub(crate) fn cut(self, shape: &Shape, ranges: &[Range<usize>]) -> Option<Vec<Self>> {
         if ranges.len() == 1 {
             return Some(vec![self]);
@@ -221,7 +224,7 @@ impl SavedState {
         Some(parts)
     }
 
-    /// Undoes `cut`.
+    /// Joins the flat `parts` that `cut` has made into the state of a whole parameter of this `shape`.
     pub(crate) fn join(parts: &[Self], shape: &Shape) -> Result<Self, Error> {
         if let [whole] = parts {
             return Ok(whole.clone());
@@ -245,7 +248,7 @@ impl SavedState {
         Ok(whole)
     }
 
-    /// A state of zeros for one tiny parameter, with these fields.
+    /// Makes up a state of zeros, with the fields `names`, for a parameter of one element and `rank` dimensions.
     pub(super) fn with_fields((id, path): (ParamId, &str), rank: usize, names: &[&str]) -> Self {
         let id = id.val();
         let mut fields = Fields {
@@ -273,7 +276,8 @@ impl SavedState {
         Some(names)
     }
 
-    /// What `blank` keeps of it, with one element in each tensor. It drops what it has no use for.
+    /// Loads this state, shrunk to one element per tensor, into the optimizer `blank`, and returns what that keeps. An
+    /// optimizer drops the fields that it does not use.
     pub(super) fn as_loaded_by(&self, blank: &ModuleOptimizer) -> Result<Self, Error> {
         let (mut small, mut kept) = (self.clone(), Self::default());
         for (&id, fields) in &mut small.0 {
@@ -286,7 +290,8 @@ impl SavedState {
         Ok(kept)
     }
 
-    /// Whether `blank` would drop any of it without a word. It is for one parameter's, or a few.
+    /// Whether the optimizer `blank` would silently drop any of this state on loading it. This loads a trial record, so
+    /// call it on the state of only a few parameters.
     pub(crate) fn is_foreign_to(&self, blank: &ModuleOptimizer) -> Result<bool, Error> {
         let kept = self
             .as_loaded_by(blank)
@@ -296,7 +301,7 @@ impl SavedState {
             .any(|id| kept.fields_of(id) != self.fields_of(id)))
     }
 
-    /// Whether `blank` drops the state of this parameter if that has no fields, as Muon does and SGD does not.
+    /// Whether the optimizer `blank` drops a parameter's state that has no fields, as Muon does and SGD does not.
     pub(super) fn needs_fields(
         blank: &ModuleOptimizer,
         name: (ParamId, &str),
@@ -306,7 +311,8 @@ impl SavedState {
         kept.is_ok_and(|kept| kept.is_empty())
     }
 
-    /// Adds what a checkpoint needs to tell the state of `blank` from that of a rule with the same fields.
+    /// Adds a `NEEDS_VELOCITY` label to each state with a velocity, so that a checkpoint can tell SGD's state from
+    /// Muon's.
     pub(crate) fn labelled(mut self, blank: &ModuleOptimizer) -> Self {
         for (&id, fields) in &mut self.0 {
             if let Some(label) = fields.label(id, blank) {
@@ -317,7 +323,8 @@ impl SavedState {
         self
     }
 
-    /// Undoes `labelled`, and says whether all labels were those of `blank`. Older checkpoints have none.
+    /// Removes the labels that `labelled` has added, and returns whether they all match the optimizer `blank`. State
+    /// without labels, as in older checkpoints, matches.
     pub(crate) fn take_labels(&mut self, blank: &ModuleOptimizer) -> bool {
         self.0.iter_mut().all(|(&id, fields)| {
             let is_label = |(key, _): &mut (String, Scalar)| key.ends_with(NEEDS_VELOCITY);

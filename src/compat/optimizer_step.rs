@@ -10,7 +10,8 @@ use burn::tensor::{Device, Shape, Tensor};
 
 use crate::util::tensor::{Flat, flatten, with_ndim};
 
-/// The new value of the parameter `id`, which has this `shape` and stands at `path` in its module.
+/// Runs one optimizer step on the parameter `id`, which has this `shape` and `path` in its module, and returns its new
+/// value. `operands` are the flattened value and gradient.
 pub(crate) fn step_parameter(
     optimizer: &mut ModuleOptimizer,
     lr: &ModuleLearningRate,
@@ -34,7 +35,7 @@ struct AtPath<const D: usize> {
     param: Param<Tensor<D>>,
 }
 
-/// An optimizer calls only `map`.
+/// An optimizer calls only `map`, so only `map` reports the parameter's path.
 impl<const D: usize> Module for AtPath<D> {
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
         mapper.enter_module(&self.path, "");

@@ -16,7 +16,7 @@ use burn::tensor::{Int, Tensor};
 use super::device_kind::host;
 use super::unknown_text::unknown_text;
 
-/// The text of a sample of burn's types, if the readers do not find in it what is there.
+/// The `Debug` text of a sample of burn's types if this file's parsers misread it, and `None` if they work.
 static UNKNOWN_SAMPLE: LazyLock<Option<String>> = LazyLock::new(|| {
     let device = host().unwrap_or_default();
     let norm = BatchNormConfig::new(1).with_momentum(0.25).init(&device);
@@ -41,7 +41,7 @@ fn text_of(module: &impl Debug) -> String {
 
 const INT_TENSOR: &str = "BridgeTensor { kind: Int }";
 
-/// What a module's text shows.
+/// What a module's `Debug` text shows about the fields that visitors skip.
 #[derive(Debug, Default)]
 pub(crate) struct PlainFields {
     pub(crate) has_cells: bool,
@@ -52,11 +52,14 @@ pub(crate) struct PlainFields {
 }
 
 impl PlainFields {
-    /// `statistics` are those that a visitor finds in batch norms, two in each, in order.
+    /// Parses the `Debug` text of `module`. `statistics` are the ids of its batch norms' running statistics, two for
+    /// each layer, in the order of a visit.
     pub(crate) fn of(module: &impl Debug, statistics: &[ParamId]) -> Self {
         Self::read(&text_of(module), statistics)
     }
 
+    /// Returns the momentum of the batch norm that owns `statistic`.
+    ///
     /// # Panics
     ///
     /// If the module's text does not show the batch norm of `statistic`.
@@ -82,7 +85,7 @@ impl PlainFields {
     }
 }
 
-/// The field and the contents of each `Cell` and `RefCell`.
+/// Returns the field name and the printed contents of each `Cell` and `RefCell` in `module`.
 pub(crate) fn cells(module: &impl Debug) -> Vec<(String, String)> {
     cells_in(&text_of(module))
 }
@@ -109,15 +112,15 @@ fn cells_in(text: &str) -> Vec<(String, String)> {
         .collect()
 }
 
-/// A number that changes with a plain field, also one that is written through a shared reference.
+/// Hashes the module's `Debug` text. The hash changes when a plain field does, even through a shared reference.
 pub(crate) fn fingerprint(module: &impl Debug) -> u64 {
     let mut hasher = DefaultHasher::new();
     format!("{module:?}").hash(&mut hasher);
     hasher.finish()
 }
 
-/// Each float with the name of its field, such as `prob: 0.1`, also inside an `Option` or a list. Those in a lock or a cell are state and not settings, as
-/// most ints are, and are left out.
+/// Lists each float in `module` with the name of its field, such as `prob: 0.1`, also inside an `Option` or a list.
+/// Ints, and floats in a lock or a cell, are left out, because they are usually state and not settings.
 pub(crate) fn float_settings(module: &impl Debug) -> Vec<String> {
     settings_in(&text_of(module))
 }

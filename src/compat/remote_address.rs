@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::unknown_text::unknown_text;
 
-/// Where a WebSocket worker is. It prints without the name, where people may have put a secret.
+/// The address of a WebSocket worker. It prints without the URL's user name, where people may have put a secret.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Address {
     pub(crate) name: Option<String>,
@@ -13,7 +13,7 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    /// `url` as burn reads it.
+    /// Parses `url` as burn does, keeping only the user name, the host and the port.
     pub(crate) fn parse(url: &str) -> Self {
         let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
         let rest = rest.split(['/', '?', '#']).next().unwrap_or_default();
@@ -24,9 +24,10 @@ impl Address {
         }
     }
 
-    /// The worker of a printed device, and the device's number there, if it is reached by WebSocket.
+    /// Parses the `Debug` text of a device into its worker's address and its index on that worker. Returns `None`
+    /// unless the device is reached by WebSocket.
     pub(crate) fn in_printed(device: &str) -> Option<(Self, usize)> {
-        // The text is left out of the message, since it may hold a secret.
+        // The device's text is left out of the panic message, since it may hold a secret.
         let read =
             || Self::read(device).unwrap_or_else(|| unknown_text("the address", "Remote(..)"));
         (device.contains("Remote(") && !device.contains("Iroh")).then(read)

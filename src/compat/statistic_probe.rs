@@ -6,7 +6,8 @@
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
-/// For each float tensor of `module`, in the order of a visit, whether it is a running statistic. No lazy parameter is drawn.
+/// For each float tensor of `module`, in the order of a visit, whether it is a running statistic. Lazy parameters stay
+/// uninitialised.
 pub(crate) fn find_statistics<M: Module>(module: M) -> Vec<bool> {
     let mut probe = Probe {
         marker: ParamId::new(),

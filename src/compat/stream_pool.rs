@@ -9,10 +9,11 @@ use std::collections::BTreeSet;
 use burn::tensor::StreamId;
 use parking_lot::Mutex;
 
-/// CubeCL has this many streams, and ids share them in turn.
+/// The number of real streams that CubeCL has. A stream id maps to a real stream modulo this number.
 const STREAMS: u64 = 128;
 
-/// The idle streams for one kind of work. Kinds do not share a pool, or each stream would grow to fit the largest.
+/// The idle GPU streams for one kind of work. Each kind has its own pool, or every stream's memory would grow to fit
+/// the largest kind.
 pub(crate) struct StreamPool(Mutex<BTreeSet<StreamId>>);
 
 /// A stream that goes back to its pool when this is dropped.
@@ -26,7 +27,8 @@ impl StreamPool {
         Self(Mutex::new(BTreeSet::new()))
     }
 
-    /// Borrows the oldest idle stream, or else a new one. Its work can run beside that of the calling thread.
+    /// Borrows the oldest idle stream, or else a new one. It is never the calling thread's stream, so the two can
+    /// overlap.
     pub(crate) fn borrow(&'static self) -> BorrowedStream {
         let caller = StreamId::current();
         let is_apart = |stream: &StreamId| stream.value % STREAMS != caller.value % STREAMS;

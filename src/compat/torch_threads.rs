@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use rayon::ThreadPool;
 
 pub(crate) fn limit_torch_threads(pool: &ThreadPool, cores: usize) {
-    // The limit is per thread, but setting it also sets the default, which a thread adopts on its
-    // first call. So each thread makes a call first, and the default is put back afterwards.
+    // LibTorch's thread limit is per thread, but setting it also sets the default, which a thread adopts on its first
+    // call. So each thread makes a call first, and the default is put back afterwards.
     static DEFAULT: Mutex<()> = Mutex::new(());
     let limit = || {
         let _changing = DEFAULT.lock();

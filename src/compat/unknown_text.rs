@@ -1,9 +1,9 @@
-//! Stopping at text of burn's that this crate cannot read.
+//! Panicking on `Debug` text of burn's that this crate cannot parse.
 //!
-//! burn shows some facts only in its `Debug` text. A reader that guessed at text which it does not know could give a wrong
-//! answer with no error. The manifest holds burn to the checked version, so only a patched burn gets here.
+//! burn shows some facts only in its `Debug` text. A reader that guessed at text which it does not know could give a
+//! wrong answer with no error. The manifest holds burn to the checked version, so only a patched burn gets here.
 
-/// Stops the program or, inside a parallel call, fails that call.
+/// Panics because `what` cannot be parsed from burn's `text`. Inside a parallel call, the panic fails that call.
 #[track_caller]
 pub(super) fn unknown_text(what: &str, text: &str) -> ! {
     panic!(

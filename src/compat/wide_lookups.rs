@@ -1,11 +1,11 @@
 //! Adding up an embedding's gradient in f32.
 //!
-//! burn adds the rows of a lookup's gradient in that gradient's type, and in bf16 a sum stops growing after 256
-//! equal terms. So the gradient is widened just before the lookup's own step. A lookup is known by using a matrix
-//! and nothing else, and by its three dimensions; whatever else does so only reshapes.
+//! burn adds the rows of an embedding lookup's gradient in that gradient's type, and in bf16 a sum stops growing after
+//! 256 equal terms. So the gradient is widened just before the lookup's own backward step. A lookup is recognised as a
+//! node with three dimensions whose only tracked input is a matrix. Any other such node only reshapes.
 //!
-//! burn cannot add gradients of two types. So one is widened only at its last addition, and a table that is used
-//! several times, as a tied one is, has its gradient added up outside the container.
+//! burn cannot add gradients of two types. So a gradient is widened only after its last term has been added. A table
+//! that is used several times, such as a tied embedding, has its gradient summed outside burn's gradient container.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -17,14 +17,15 @@ use parking_lot::Mutex;
 use super::graph::{Container, Graph, Leaf};
 use crate::util::tensor::{AnyTensor, Flat, widen};
 
-/// The gradients that have been added up outside the container, by entry.
+/// The gradients that are summed in f32 outside burn's gradient container, by their parameter's index in the layout.
 pub(crate) type Aside = Arc<Mutex<HashMap<usize, Flat>>>;
 
 pub(crate) struct WideLookups {
     leaves: HashMap<u64, Leaf>,
-    /// The nodes that may be lookups, each with its table and the additions that it has yet to get.
+    /// The nodes that may be embedding lookups, each with its table's node and the number of gradient terms still to
+    /// come.
     lookups: HashMap<u64, (u64, usize)>,
-    /// The tables that are used several times.
+    /// The nodes of the embedding tables that the graph uses several times.
     tied: HashSet<u64>,
     pub(crate) aside: Aside,
     /// The nodes of sharded weights, with their shapes.
@@ -44,10 +45,11 @@ impl WideLookups {
         }
     }
 
-    /// Looks at the graph, before the pass begins.
+    /// Before the backward pass runs, finds the nodes that may be embedding lookups, and the tables with several uses.
     pub(super) fn survey(&mut self, graph: &Graph) {
         let users = graph.users();
-        // Each use of such a weight is a node of its own, which reaches its gradient as its stand-in does.
+        // Each use of a sharded weight is a node of its own, which may be a table too. It borrows the gradient
+        // accessors of any other parameter, since they depend only on the back end.
         if let Some(stand_in) = self.leaves.values().next().cloned() {
             for (node, shape) in self.fetched.drain(..) {
                 if shape.num_dims() == 2 && users.get(&node).is_some_and(|users| users.len() == 1) {
@@ -67,7 +69,8 @@ impl WideLookups {
         }
     }
 
-    /// Gives the gradient of `node` so far, if that is kept aside.
+    /// Widens a lookup's gradient to f32 once it is complete. If `node` is a table with several uses, moves its new
+    /// gradient term from `container` to `aside`, and returns the sum so far.
     pub(super) fn on_register(&mut self, node: u64, container: &mut Container) -> Option<Flat> {
         if let Some((table, left)) = self.lookups.get_mut(&node) {
             *left = left.checked_sub(1)?;

@@ -57,12 +57,12 @@ pub fn available_devices() -> Vec<Device> {
         })
 }
 
-/// The back ends that could list a device of this name, the most particular first.
+/// Returns the GPU back ends whose devices can have this printed name, the most specific first.
 pub(crate) fn backends_of(device_name: &str) -> impl Iterator<Item = &GpuBackend> {
     (GPU_BACKENDS.iter()).filter(|backend| device_name.contains(backend.marker))
 }
 
-/// What to do about a back end that burn has and this crate cannot list.
+/// Returns advice on which feature to enable, if the device's back end is enabled on burn but not on this crate.
 fn missing_feature(device_name: &str) -> Option<String> {
     let feature = backends_of(device_name).next()?.feature;
     (backends_of(device_name).all(|backend| backend.cards.is_none())).then(|| {
@@ -74,7 +74,7 @@ fn missing_feature(device_name: &str) -> Option<String> {
 fn devices_like(default: Device, name: &str) -> Vec<Device> {
     let cards = backends_of(name).find_map(|backend| backend.cards);
     let cards = cards.map_or_else(Vec::new, |cards| cards());
-    // The others can do without a card, on the CPU or a software renderer.
+    // Back ends other than CUDA and ROCm can run without a card, on the CPU or a software renderer.
     let needs_card = name.contains("Cube(Cuda") || name.contains("Cube(Hip");
     match cards.is_empty() && !needs_card {
         true => per_core(default),
@@ -82,7 +82,7 @@ fn devices_like(default: Device, name: &str) -> Vec<Device> {
     }
 }
 
-/// One replica per core, unless the device spreads its work by itself.
+/// Repeats a CPU device once per core. Any other device spreads its work by itself, and is listed once.
 fn per_core(device: Device) -> Vec<Device> {
     let is_cpu = crate::compat::Kind::of(&device).is_cpu();
     vec![device; if is_cpu { cores().min(MAX_REPLICAS) } else { 1 }]

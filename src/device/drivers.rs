@@ -1,4 +1,4 @@
-//! The real devices under a transport.
+//! The default `Transport`, which calls burn and real workers where tests use fakes.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ impl Default for Drivers {
     }
 }
 
-/// For work outside a wrapper. It has the default limits, and counts nothing.
+/// A transport for work outside a `DataParallel`. It has the default timeout and chunk size, and records no report.
 impl Default for Transport {
     fn default() -> Self {
         Self::new(Drivers::default(), &[], None, DEFAULT_TIMEOUT)

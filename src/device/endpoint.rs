@@ -12,7 +12,7 @@ use crate::error::{Error, FaultKind};
 pub(crate) struct Endpoint {
     pub(crate) device: Device,
     pub(crate) kind: Kind,
-    /// What errors call it. A worker has the same name after a restart, though it is another `Device`.
+    /// The device's name in errors. A restarted worker keeps its name, though it is another `Device`.
     pub(crate) name: Arc<str>,
 }
 
@@ -40,7 +40,7 @@ impl Endpoint {
     }
 }
 
-/// Each endpoint once, in the order of first appearance.
+/// Removes duplicates from `endpoints`, keeping the order of first appearance.
 pub(crate) fn distinct<'a>(endpoints: impl IntoIterator<Item = &'a Endpoint>) -> Vec<&'a Endpoint> {
     let mut seen = Vec::new();
     for endpoint in endpoints {

@@ -5,14 +5,15 @@ use burn::tensor::Device;
 use burn::tensor::DeviceType;
 
 pub(crate) struct GpuBackend {
-    /// Its entry in a list of devices.
+    /// The back end's name in `parse_devices`, such as `cuda`.
     pub(crate) name: &'static str,
     pub(crate) feature: &'static str,
-    /// What the printed names of its devices contain.
+    /// A substring of the `Debug` text of every device of this back end.
     pub(crate) marker: &'static str,
-    /// The variables by which users hide some of its cards. Each picks among the cards that the next one leaves.
+    /// The environment variables that hide cards from this back end. Each picks among the cards that the next one
+    /// leaves.
     pub(crate) visibility: &'static [&'static str],
-    /// `None` if the feature is off.
+    /// Lists the back end's cards. This is `None` if the back end's feature is off.
     pub(crate) cards: Option<fn() -> Vec<Device>>,
 }
 
@@ -25,7 +26,7 @@ macro_rules! if_enabled {
     };
 }
 
-/// In the order of preference.
+/// The GPU back ends, in the order in which `available_devices` prefers them.
 pub(crate) const GPU_BACKENDS: [GpuBackend; 6] = [
     GpuBackend {
         name: "cuda",
@@ -92,10 +93,10 @@ fn wgpu_cards(api: DeviceType) -> Vec<Device> {
     if gpus.iter().any(is_discrete) {
         gpus.retain(is_discrete);
     }
-    // Two drivers can offer one card.
+    // Two drivers can offer the same physical card, which must be listed only once.
     let mut cards: Vec<burn::tensor::PhysicalDevice> = Vec::new();
     gpus.retain(|device| {
-        // Opening these could hang. They are refused, with the cure, where they are used.
+        // Opening an OpenGL device to identify it could hang. It is kept here, and refused with advice when it is used.
         if crate::compat::refuse_opengl(device).is_err() {
             return true;
         }

@@ -1,4 +1,4 @@
-//! Device lists as people type them.
+//! Parsing a list of devices from text, such as `cuda:0,cuda:1`.
 
 use burn::tensor::Device;
 #[cfg(feature = "wgpu")]
@@ -44,7 +44,7 @@ pub fn parse_devices(list: &str) -> Result<Vec<Device>, Error> {
     let mut devices = Vec::new();
     for entry in list.split(',').map(str::trim).filter(|e| !e.is_empty()) {
         devices.extend(parse_entry(entry).map_err(|reason| {
-            // People put tokens into addresses.
+            // The error shows only a URL's scheme, host and port, because the rest may hold a token.
             let shown = match entry.split_once("://") {
                 Some((scheme, _)) => format!("{scheme}://{}", Address::parse(entry).authority),
                 None => entry.to_owned(),
@@ -141,7 +141,7 @@ fn adapter(open: fn(DeviceKind) -> Device, which: &str) -> Result<Vec<Device>, S
         _ => DeviceKind::DefaultDevice,
     });
     refuse_opengl(&device)?;
-    // The adapter is looked for on first use, with a panic if there is none.
+    // wgpu looks for the adapter on first use and panics if there is none, so that use is made here.
     crate::util::panics::catch(|| device.identity()).map_err(|panic| {
         format!("wgpu finds no such adapter; install a Vulkan, Metal or DX12 driver ({panic})")
     })?;

@@ -1,5 +1,9 @@
 //! Devices: finding and checking them, moving a tensor between two, and telling their faults apart.
 //!
+//! The folders above this one name a device by an `Endpoint`, and the distinct devices of a call by their index in a
+//! `Topology`. They move and read tensors through a `Transport`, which picks a safe route for each pair of back ends,
+//! puts a deadline on each wait, and turns a failure into an error that names the device.
+//!
 //! | File or folder | Job |
 //! |---|---|
 //! | `available`, `gpus`, `list` | finding devices, and `parse_devices` |
@@ -32,7 +36,8 @@ use crate::compat::{Label, refuse_opengl};
 use crate::error::{Error, FaultKind, MAX_REPLICAS};
 use crate::util::panics::catch;
 
-/// What a main thread has on Linux and macOS, so that a model which runs bare runs here too.
+/// The stack size of this crate's threads. It equals a main thread's on Linux and macOS, so a model that runs unwrapped
+/// also runs in a replica.
 pub(crate) const STACK_BYTES: usize = 8 << 20;
 
 /// The cores that this process may use.
@@ -40,7 +45,7 @@ pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Collects a list of replica devices, which may be endless, and checks it.
+/// Collects the replicas' devices from an iterator that may be endless. Refuses none, too many, and OpenGL devices.
 pub(crate) fn collect(devices: impl IntoIterator<Item = Device>) -> Result<Vec<Device>, Error> {
     let devices: Vec<_> = devices.into_iter().take(MAX_REPLICAS + 1).collect();
     for device in &devices {
@@ -54,7 +59,7 @@ pub(crate) fn collect(devices: impl IntoIterator<Item = Device>) -> Result<Vec<D
     }
 }
 
-/// Refuses devices on which `Tensor::zeros` and its like would give different types.
+/// Returns an error unless all `devices` have the same default float type.
 pub(crate) fn check_float_types(devices: &[Device]) -> Result<(), Error> {
     let float_type = |device: &Device| {
         catch(|| device.settings().float_dtype)

@@ -5,31 +5,31 @@ use std::collections::BTreeSet;
 use crate::compat::Kind;
 use crate::device::{Endpoint, distinct};
 
-/// The rank of the module's own device.
+/// The index of the home, the wrapped module's own device, in a `Topology`.
 pub(crate) const HOME: usize = 0;
 
-/// The home and the replicas' devices, each once. A device's place in that list is its *rank*.
-/// Replicas that share a device, such as the cores of a CPU, share a rank.
+/// The distinct devices of a call: the module's own device (the home) and then the replicas' devices. Other code names
+/// a device by its index in this list. Replicas on one device, such as the cores of a CPU, share an index.
 #[derive(Debug)]
 pub(crate) struct Topology {
     pub(crate) devices: Vec<Endpoint>,
-    /// The rank of each replica.
+    /// For each replica, the index of its device in `devices`.
     pub(crate) device_of: Vec<usize>,
 }
 
-/// Where a part of an update is made: on a device, or on one replica of a CPU.
+/// A device, or one replica of a CPU, that keeps a shard of the optimizer state and updates those weights.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Owner {
     pub(crate) device: usize,
-    /// The replica whose thread does the work. For a home that has no replica, the calling thread does it.
+    /// The replica whose thread runs the update. `None` means the calling thread, for a home device without a replica.
     pub(crate) replica: Option<usize>,
 }
 
 impl Topology {
     pub(crate) fn new(home: Endpoint, replicas: &[Endpoint]) -> Self {
         let all = distinct([&home].into_iter().chain(replicas));
-        let rank = |replica| all.iter().position(|rank| *rank == replica);
-        let device_of = replicas.iter().filter_map(rank).collect();
+        let index_of = |replica| all.iter().position(|endpoint| *endpoint == replica);
+        let device_of = replicas.iter().filter_map(index_of).collect();
         let devices = all.into_iter().cloned().collect();
         Self { devices, device_of }
     }
@@ -44,15 +44,15 @@ impl Topology {
 
     /// Whether the module's own device and all replicas' devices are CUDA cards.
     pub(crate) fn is_on_cards(&self) -> bool {
-        self.devices.iter().all(|rank| rank.kind == Kind::Cuda)
+        self.devices.iter().all(|it| it.kind == Kind::Cuda)
     }
 
-    /// Every rank.
+    /// Returns the index of every device.
     pub(crate) fn all(&self) -> Vec<usize> {
         (0..self.devices.len()).collect()
     }
 
-    /// The home and the devices of `replicas`, in order.
+    /// Returns the indices of the home device and of the devices of `replicas`, sorted and without duplicates.
     pub(crate) fn devices_of(&self, replicas: &[usize]) -> Vec<usize> {
         let devices = replicas.iter().map(|&replica| self.device_of[replica]);
         Vec::from_iter(BTreeSet::from_iter(devices.chain([HOME])))
@@ -61,17 +61,17 @@ impl Topology {
     pub(crate) fn endpoints(&self, devices: &[usize]) -> Vec<Endpoint> {
         devices
             .iter()
-            .map(|&rank| self.devices[rank].clone())
+            .map(|&device| self.devices[device].clone())
             .collect()
     }
 
-    /// The owners of the optimizer's state. A worker is none unless it is the home, so that its loss takes no state
-    /// with it. With `only_home`, neither is any other device.
+    /// Returns the owners among which the optimizer state is sharded. A remote worker is no owner unless it is the home
+    /// device, so that losing a worker loses no state. With `only_home`, all owners are on the home device.
     pub(crate) fn owners(&self, only_home: bool) -> Vec<Owner> {
-        let may_own =
-            |&rank: &usize| rank == HOME || !(only_home || self.devices[rank].kind == Kind::Remote);
+        let is_remote = |device: usize| self.devices[device].kind == Kind::Remote;
+        let may_own = |&device: &usize| device == HOME || !(only_home || is_remote(device));
         let devices = (0..self.devices.len()).filter(may_own);
-        let mut owners = Vec::from_iter(devices.flat_map(|rank| self.owners_at(rank)));
+        let mut owners = Vec::from_iter(devices.flat_map(|device| self.owners_at(device)));
         if owners.is_empty() {
             owners.push(Owner {
                 device: HOME,
@@ -81,24 +81,22 @@ impl Topology {
         owners
     }
 
-    /// Each replica of a CPU has cores of its own. On any other device, the first replica works for all.
-    pub(crate) fn owners_at(&self, rank: usize) -> Vec<Owner> {
-        let most = if self.devices[rank].kind.is_cpu() {
-            usize::MAX
-        } else {
-            1
-        };
-        let replicas = self.replicas_at(rank).into_iter().take(most);
+    /// Returns the owners of optimizer state on `device`: every replica of a CPU, since each has cores of its own, and
+    /// only the first replica of any other device.
+    pub(crate) fn owners_at(&self, device: usize) -> Vec<Owner> {
+        let is_cpu = self.devices[device].kind.is_cpu();
+        let most = if is_cpu { usize::MAX } else { 1 };
+        let replicas = self.replicas_at(device).into_iter().take(most);
         replicas
             .map(|replica| Owner {
-                device: rank,
+                device,
                 replica: Some(replica),
             })
             .collect()
     }
 
-    pub(crate) fn replicas_at(&self, rank: usize) -> Vec<usize> {
+    pub(crate) fn replicas_at(&self, device: usize) -> Vec<usize> {
         let replicas = 0..self.device_of.len();
-        replicas.filter(|&r| self.device_of[r] == rank).collect()
+        replicas.filter(|&r| self.device_of[r] == device).collect()
     }
 }

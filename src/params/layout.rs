@@ -1,4 +1,4 @@
-//! What a module is made of.
+//! A module's layout: the list of its float tensors, each with its role, type and length.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -17,9 +17,9 @@ pub(crate) const SYNC_MARKER: &str = "Marker:Synchronised";
 pub(crate) enum Role {
     /// A leaf that receives a gradient.
     Trainable,
-    /// Computed from another module's leaf, as `to_device` leaves a parameter.
+    /// A tensor that is computed from another module's leaf, as a parameter is after `to_device`.
     Derived,
-    /// Frozen, or in validation mode.
+    /// A parameter that receives no gradient, because it is frozen or in validation mode.
     Constant,
     /// The value of a `RunningState`.
     Statistic,
@@ -28,11 +28,12 @@ pub(crate) enum Role {
 /// The layer that keeps a running statistic.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Layer {
-    /// burn's `BatchNorm`, with its training flag on or off.
+    /// burn's `BatchNorm`, with its training flag on.
     TrainingNorm,
+    /// burn's `BatchNorm`, with its training flag off.
     FrozenNorm,
     SyncNorm,
-    /// Also for a tensor that is no statistic.
+    /// Any other layer. A tensor that is not a running statistic also has this value.
     Other,
 }
 
@@ -48,14 +49,15 @@ pub(crate) struct Entry {
     pub(crate) id: ParamId,
     pub(crate) role: Role,
     pub(crate) layer: Layer,
-    /// Whether it is in a gate of one of burn's recurrent layers, which run in the device's own float type alone.
+    /// Whether the tensor is in a gate of one of burn's recurrent layers, which run only in the device's default float
+    /// type.
     pub(crate) is_gate: bool,
     pub(crate) dtype: DType,
     pub(crate) len: usize,
 }
 
 impl Entry {
-    /// The type that replicas have it in, under a trainer's compute type.
+    /// Returns the dtype that replicas hold this tensor in, given the trainer's mixed-precision `compute_dtype`.
     pub(crate) fn type_under(&self, compute_dtype: Option<DType>) -> DType {
         compute_dtype
             .filter(|_| !self.is_gate)
@@ -69,31 +71,31 @@ impl Entry {
 
 #[derive(Debug, Default)]
 pub(crate) struct Layout {
-    /// In the order of a visit. Other code names a tensor by its index here.
+    /// The module's float tensors, in the order of a visit. Other code names a tensor by its index here.
     pub(crate) entries: Vec<Entry>,
     /// Whether any parameter is on an autodiff device.
     pub(crate) autodiff: bool,
-    /// Whether any has gradient checkpointing.
+    /// Whether any parameter is on a device with gradient checkpointing.
     pub(crate) checkpointing: bool,
     /// Whether any layer's training flag is on.
     pub(crate) flag_on: bool,
-    /// Whether there is an `RmsNorm`.
+    /// Whether the module contains an `RmsNorm`.
     pub(crate) has_rms_norm: bool,
-    /// Whether there is a `SyncBatchNorm`.
+    /// Whether the module contains a `SyncBatchNorm`.
     pub(crate) synchronised: bool,
     /// The index of an entry in the first plain `BatchNorm` whose training flag is on.
     pub(crate) training_batch_norm: Option<usize>,
 }
 
 impl Layout {
-    /// The length of each entry that is trainable.
+    /// For each entry, its number of elements if it is trainable, and `None` otherwise.
     pub(crate) fn trainable_lens(&self) -> Vec<Option<usize>> {
         let len = |entry: &Entry| (entry.role == Role::Trainable).then_some(entry.len);
         self.entries.iter().map(len).collect()
     }
 
-    /// Surveys `module`. This initialises its lazy parameters, and applies the updates that wait
-    /// in its running statistics.
+    /// Lists the tensors of `module`. This initialises its lazy parameters, and applies the pending updates of its
+    /// running statistics.
     pub(crate) fn of<M: Module>(module: &M) -> Self {
         let mut survey = Survey::default();
         module.visit(&mut survey);
@@ -133,7 +135,7 @@ impl Layout {
         )
     }
 
-    /// The first plain `BatchNorm` of `module` whose training flag is on, in words.
+    /// Names, for a message, the first unsynchronised `BatchNorm` of `module` whose training flag is on.
     pub(crate) fn training_norm<M: Module>(&self, module: &M) -> Option<String> {
         let entry = self.training_batch_norm?;
         Some(
@@ -152,7 +154,7 @@ impl Layout {
         self.entries.iter().any(Entry::is_tracked)
     }
 
-    /// The one device of `module`, if it has tensors at all.
+    /// Returns the device of `module`, or `None` if it has no tensors. Tensors on several devices are an error.
     pub(crate) fn home<M: Module>(module: &M) -> Result<Option<Device>, Error> {
         match module.devices().as_slice() {
             [first, second, ..] => Err(Error::config(format!(
@@ -164,7 +166,7 @@ impl Layout {
         }
     }
 
-    /// Refuses a trainable parameter that stands in two fields.
+    /// Returns an error if one trainable parameter appears in two fields of `module`.
     pub(crate) fn check_untied<M: Module>(&self, module: &M) -> Result<(), Error> {
         let mut seen = HashMap::new();
         for (index, entry) in self.entries.iter().enumerate() {
@@ -185,7 +187,7 @@ impl Layout {
 #[derive(Default)]
 struct Survey {
     layout: Layout,
-    /// The entry of the mean in the latest `BatchNorm`, and what kind of layer that is.
+    /// The entry index of the running mean of the `BatchNorm` visited last, and the kind of that layer.
     norm: Option<(usize, Layer)>,
     depth: usize,
     sync_depth: Option<usize>,
@@ -253,7 +255,8 @@ impl ModuleVisitor for Survey {
             (None, true) => Layer::TrainingNorm,
             (None, false) => Layer::FrozenNorm,
         };
-        // The flag follows the layer's parameters, and its statistics follow the flag.
+        // A `BatchNorm` visits its parameters, then its flag, then its statistics, so the next entry is the running
+        // mean.
         self.norm = Some((self.layout.entries.len(), layer));
         if layer == Layer::TrainingNorm {
             let last = self.layout.entries.len().checked_sub(1);

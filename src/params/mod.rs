@@ -1,9 +1,12 @@
-//! Looking into a module: what tensors it has, and reading and replacing them by position.
+//! A module as a flat list of tensors, which are read and replaced by their index.
+//!
+//! burn reaches a module's tensors only through visitors and mappers, which meet them in a fixed order. `layout` lists
+//! the float tensors in that order, with their roles, and `walk` reads and edits them by index. `visited` adds the int
+//! and bool tensors, `path` names each tensor, and `record` sees the tensors as burn saves them.
 
 mod layout;
 mod path;
 mod record;
-
 mod visited;
 mod walk;
 

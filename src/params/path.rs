@@ -6,15 +6,15 @@ use burn::tensor::{Bool, Int, Tensor};
 /// Where a tensor stands in its module.
 #[derive(Debug)]
 pub(crate) struct Place {
-    /// Its key in a record, such as `encoder.layers.0.weight`.
+    /// The tensor's key in a record, such as `encoder.layers.0.weight`.
     pub(crate) path: String,
-    /// The levels of that key.
+    /// The field names that make up `path`, outermost first.
     pub(crate) names: Vec<String>,
-    /// The types that hold it, outermost first, such as `Struct:Linear`.
+    /// The types of the modules that contain the tensor, outermost first, such as `Struct:Linear`.
     pub(crate) containers: Vec<String>,
 }
 
-/// One place per position: the entries of the module's layout, and then its ints and bools.
+/// Returns the place of each tensor of `module`: first the floats, in the order of its layout, then the ints and bools.
 pub(crate) fn places<M: Module>(module: &M) -> Vec<Place> {
     let mut walker = Walker::default();
     module.visit(&mut walker);

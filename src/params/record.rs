@@ -8,14 +8,15 @@ use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
-/// A tensor of any kind, in the layout that it is saved in.
+/// A module's tensor of any kind, in the form that it is saved in: after its parameter's save mapper.
 pub(crate) struct Recorded {
     pub(crate) path: String,
     pub(crate) id: ParamId,
     pub(crate) tensor: AnyTensor,
 }
 
-/// Names a tensor for as long as it stays in its module. Clones share an id, and a new layer takes over a path.
+/// Identifies a tensor for as long as it stays in its module. Both parts are needed, because cloned layers share an id,
+/// and a new layer can take over a path.
 pub(crate) type Key = (String, ParamId);
 
 impl Recorded {
@@ -24,19 +25,19 @@ impl Recorded {
     }
 }
 
-/// In the order of a visit.
+/// Returns every tensor of `module` in the form that it is saved in, in the order of a visit.
 pub(crate) fn recorded<M: Module>(module: &M) -> Vec<Recorded> {
     let mut recorder = Recorder::default();
     module.visit(&mut recorder);
     recorder.found
 }
 
-/// Puts in `value(index)` for each tensor that `recorded` lists, in order. Each keeps its id and its type.
+/// Loads `value(index)` into each tensor that `recorded` lists, in order. Each tensor keeps its id and its dtype.
 pub(crate) fn load_recorded<M: Module>(
     module: M,
     mut value: impl FnMut(usize) -> Result<TensorData, Error>,
 ) -> Result<M, Error> {
-    let mut loader = Loader {
+    let mut loader = RecordLoader {
         value: &mut value,
         next: Ok(0),
     };
@@ -74,13 +75,13 @@ impl ModuleVisitor for Recorder {
     record!(visit_float: burn::tensor::Float, visit_int: Int, visit_bool: Bool);
 }
 
-struct Loader<'a> {
+struct RecordLoader<'a> {
     value: &'a mut dyn FnMut(usize) -> Result<TensorData, Error>,
     next: Result<usize, Error>,
 }
 
-impl Loader<'_> {
-    /// `None` once one has failed.
+impl RecordLoader<'_> {
+    /// Returns the data for the next tensor, or `None` once any call of `value` has failed.
     fn take(&mut self) -> Option<TensorData> {
         let index = *self.next.as_ref().ok()?;
         self.next = Ok(index + 1);
@@ -104,6 +105,6 @@ macro_rules! load {
     )*};
 }
 
-impl ModuleMapper for Loader<'_> {
+impl ModuleMapper for RecordLoader<'_> {
     load!(map_float: burn::tensor::Float, map_int: Int, map_bool: Bool);
 }

@@ -22,7 +22,7 @@ pub(crate) fn visited_tensors<M: Module>(module: &M) -> Vec<Visited> {
     lister.floats
 }
 
-/// The running state of `module`, by the index of its entry, with the updates that wait applied.
+/// Returns the running statistics of `module`, each with its index in `layout`, after applying their pending updates.
 pub(crate) fn read_state<M: Module>(module: &M, layout: &Layout) -> Vec<(usize, AnyTensor)> {
     let tensors = visited_tensors(&module.valid()).into_iter().enumerate();
     let is_state =
@@ -31,8 +31,9 @@ pub(crate) fn read_state<M: Module>(module: &M, layout: &Layout) -> Vec<(usize, 
     state.map(|(index, found)| (index, found.tensor)).collect()
 }
 
-/// Puts in `new(position)` wherever that gives a tensor, which keeps its own shape. A tracked one goes in as it is,
-/// and any other takes the autodiff settings of the old. The module has `floats` float tensors.
+/// Replaces each tensor of `module` for which `new(position)` returns one. Positions count the module's `floats` float
+/// tensors first, and then its ints and bools. A new tensor keeps its own shape. Unless it is tracked, it takes the
+/// autodiff settings of the old tensor.
 pub(crate) fn replace_tensors<M: Module>(
     module: M,
     floats: usize,

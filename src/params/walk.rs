@@ -11,19 +11,19 @@ use crate::util::tensor::{Flat, flatten, with_context};
 /// At most one tensor per entry of a layout.
 pub(crate) type Values = Vec<Option<Flat>>;
 
-/// What becomes of one tensor.
+/// How `edit` changes one float tensor of a module.
 #[derive(Clone)]
 pub(crate) enum Edit {
     Keep,
-    /// The same value, as a new leaf in a graph of its own.
+    /// Keeps the value, as a new leaf in an autodiff graph of its own.
     Leaf,
-    /// The same value, tracking nothing.
+    /// Keeps the value, but stops tracking its gradient.
     Detach,
-    /// A plain tensor takes its place and its autodiff settings, and tracks nothing.
+    /// Replaces the value with this tensor, which takes the old autodiff settings but requires no gradient.
     Set(Flat),
-    /// As `Set`, but it requires a gradient if the old value did.
+    /// Replaces the value with this tensor, which requires a gradient if the old value did.
     Update(Flat),
-    /// As `Update`, for a trainable parameter, without waiting for the tensor.
+    /// Replaces the value of a trainable parameter with a tensor that is still on its way, without waiting for it.
     Late(Late),
 }
 
@@ -36,24 +36,27 @@ pub(crate) fn edit<M: Module>(module: M, mut choose: impl FnMut(usize) -> Edit) 
     })
 }
 
-/// Gives the entries that have a value that value.
+/// Replaces each float tensor of `module` for which `values` holds a tensor, and keeps the others.
 pub(crate) fn overwrite<M: Module>(module: M, mut values: Values) -> M {
     edit(module, |index| {
         values[index].take().map_or(Edit::Keep, Edit::Update)
     })
 }
 
-/// The wanted tensors. With `tracked` they stay in their graphs; otherwise they are plain.
+/// Returns the flattened float tensors of `module` whose index is `wanted`. With `tracked` they stay in their autodiff
+/// graphs, and otherwise they have no autodiff.
 pub(crate) fn read<M: Module>(module: &M, tracked: bool, wanted: impl Fn(usize) -> bool) -> Values {
     visit(module, Action::Read(tracked, &wanted))
 }
 
-/// The wanted tensors, which are tracked, with a proxy for each leaf.
+/// Returns the tracked tensors of `module` whose index is `wanted`, flattened. Each leaf is replaced by a proxy, which
+/// has the leaf's value in a separate autodiff graph.
 pub(crate) fn proxies<M: Module>(module: &M, wanted: impl Fn(usize) -> bool) -> Values {
     visit(module, Action::Proxy(&wanted))
 }
 
-/// The wanted tensors that change their type under the compute type `dtype`, cast to it. Quantized ones are left out.
+/// Returns the `wanted` tensors of `module` whose type changes under the compute type `dtype`, cast to that type.
+/// Quantized tensors are left out.
 pub(crate) fn cast_values<M: Module>(
     module: &M,
     layout: &Layout,
@@ -72,12 +75,12 @@ pub(crate) fn collect_gradients<M: Module>(module: &M, grads: Gradients) -> Valu
     take_gradients(module, GradientsParams::from_grads(grads, module))
 }
 
-/// Lists `grads` by entry.
+/// Returns the gradient in `grads` of each float tensor of `module`, flattened, in the order of the module's layout.
 pub(crate) fn take_gradients<M: Module>(module: &M, mut grads: GradientsParams) -> Values {
     visit(module, Action::Take(&mut grads))
 }
 
-/// Undoes [`take_gradients`].
+/// Turns flat gradients, in the order of the layout of `module`, into the `GradientsParams` that an optimizer takes.
 pub(crate) fn register_gradients<M: Module>(module: &M, mut values: Values) -> GradientsParams {
     let mut grads = GradientsParams::new();
     visit(module, Action::Register(&mut values, &mut grads));
@@ -97,8 +100,8 @@ impl ModuleMapper for Editor<'_> {
             |old: &Tensor<D>, new: Flat| with_context(new.reshape(old.shape()), &old.device());
         match edit {
             Edit::Keep => param,
-            // `require_grad` alone would keep the node's id, which every clone has too.
-            // `init_mapper` does not wait for a value that is late.
+            // Turning gradients off and on makes a new node. `require_grad` alone would keep the node's id, which every
+            // clone has too. `init_mapper` is used because it does not wait for a value that is still on its way.
             Edit::Leaf => param.init_mapper(|old| old.set_require_grad(false).require_grad()),
             Edit::Late(new) => new.replace(param),
             Edit::Detach => param.map(|old| old.set_require_grad(false)),
@@ -138,7 +141,7 @@ impl ModuleVisitor for Reader<'_> {
             Action::Read(true, wanted) => wanted(index).then(|| param.val()),
             Action::Read(false, wanted) => wanted(index).then(|| param.val().without_autodiff()),
             Action::Proxy(wanted) => wanted(index).then(|| proxy(param.val())),
-            // A frozen clone has the id of the parameter that trains.
+            // A frozen clone shares its id with the parameter that trains, and must not take that parameter's gradient.
             Action::Take(_) if !param.is_require_grad() => None,
             Action::Take(grads) => grads.remove::<D>(param.id),
             Action::Register(values, grads) => {

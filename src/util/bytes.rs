@@ -1,4 +1,4 @@
-//! Buffers that burn takes as they are. It copies a `Vec<u8>` once more, to align it.
+//! Aligned byte buffers, which burn uses without a copy. burn would copy a `Vec<u8>` to align it.
 
 use burn::tensor::Bytes;
 
@@ -18,7 +18,7 @@ pub(crate) fn zeros(len: usize) -> Bytes {
     bytes
 }
 
-/// A copy of `parts`, one after another.
+/// Concatenates `parts` into a new buffer, which is aligned for any type of element.
 pub(crate) fn concat(parts: &[&[u8]]) -> Bytes {
     let mut all = with_capacity(parts.iter().map(|part| part.len()).sum());
     for part in parts {

@@ -1,4 +1,4 @@
-//! Replacing a file at once.
+//! Replacing a file atomically, by writing a temporary file and renaming it.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -10,22 +10,24 @@ use tempfile::NamedTempFile;
 
 use crate::error::Error;
 
-/// What the name of a file begins with until it is whole. Its writer holds a lock on it.
+/// The name prefix of a temporary file that is still being written. Its writer holds a lock on the file.
 const PARTIAL: &str = ".burn-data-parallel-partial-";
 
-/// What such names begin with on this node. On many shared disks, a lock holds only within one node.
+/// The name prefix of this machine's temporary files. It names the machine because, on many shared disks, a lock holds
+/// only within one machine.
 static OWN_PARTIAL: LazyLock<String> = LazyLock::new(|| {
     let node = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     format!("{PARTIAL}{:08x}-", crc32fast::hash(node.as_bytes()))
 });
 
-/// Another node's partial file counts as abandoned once nothing has been written to it for this long.
+/// Another machine's temporary file counts as abandoned once nothing has been written to it for this long.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// Linux follows as many.
+/// The most symbolic links that are followed in a row, which is also Linux's limit.
 const MOST_LINKS: usize = 40;
 
-/// Has `write` fill a file. Whatever happens meanwhile, it is the old one or the new, which is on disk when this returns.
+/// Atomically replaces the file at `path` with what `write` writes. A crash leaves either the old file or the new one,
+/// and the new file is on disk when this returns.
 pub(crate) fn replace(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> Result<(), Error>,
@@ -38,13 +40,13 @@ pub(crate) fn replace(
 /// A file under a temporary name, which is removed unless it is committed.
 pub(crate) struct NewFile {
     pub(crate) writer: BufWriter<NamedTempFile>,
-    /// The path that the user has given, and the file that it leads to.
+    /// The path as the user gave it, before symbolic links are followed. Errors name this path.
     pub(crate) path: PathBuf,
     target: PathBuf,
 }
 
 impl NewFile {
-    /// Begins the file that is to replace `path`, and makes its folder.
+    /// Creates the temporary file that is to replace `path`, and its folder if that is missing.
     pub(crate) fn create(path: &Path) -> Result<Self, Error> {
         let target = follow_links(path).map_err(io_error(path))?;
         let folder = folder_of(&target);
@@ -57,7 +59,7 @@ impl NewFile {
         })
     }
 
-    /// Puts the file in place, and waits until it is on disk.
+    /// Renames the temporary file to its target, and waits until it is on disk.
     pub(crate) fn commit(self) -> Result<(), Error> {
         finish(self.writer, &self.target).map_err(io_error(&self.path))
     }
@@ -68,7 +70,7 @@ fn folder_of(file: &Path) -> &Path {
     folder.unwrap_or(Path::new("."))
 }
 
-/// The file that `path` leads to, which need not exist yet.
+/// Follows symbolic links from `path`, and returns the final target, which need not exist yet.
 fn follow_links(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..MOST_LINKS {
@@ -83,7 +85,7 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
     ))
 }
 
-/// Removes what killed writers have left. A file that cannot be removed is no reason not to save.
+/// Removes the temporary files that killed writers have left in `folder`. Errors are ignored, so that a save goes on.
 fn clear_abandoned(folder: &Path) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
@@ -104,12 +106,14 @@ fn begin(folder: &Path, target: &Path) -> io::Result<NamedTempFile> {
         let file = tempfile::Builder::new()
             .prefix(&*OWN_PARTIAL)
             .make_in(folder, |path| File::create_new(path))?;
-        // Where there are no locks, nobody clears it either.
+        // A failure to lock is harmless: on a disk without locks, `clear_abandoned` cannot lock and remove the file
+        // either.
         let _ = file.as_file().lock();
-        // Another writer may have cleared it just before the lock.
+        // Another writer may have removed the file as abandoned just before it was locked. The loop then tries again.
         if file.path().try_exists()? {
             if let Ok(old) = target.metadata() {
-                // Some disks, such as FAT and many network shares, refuse this, and give all files the same permissions.
+                // Errors are ignored: FAT and many network shares refuse to set permissions, and give all files the
+                // same ones.
                 let _ = file.as_file().set_permissions(old.permissions());
             }
             return Ok(file);
@@ -121,7 +125,8 @@ fn finish(writer: BufWriter<NamedTempFile>, target: &Path) -> io::Result<()> {
     let file = writer.into_inner()?;
     file.as_file().sync_all()?;
     file.persist(target)?;
-    // The new name is the folder's data. Some systems cannot open or sync a folder.
+    // The rename is durable only once the folder is synced. Some systems cannot open or sync a folder, which is no
+    // error.
     File::open(folder_of(target))
         .and_then(|folder| folder.sync_all())
         .or_else(|error| match error.kind() {

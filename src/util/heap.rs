@@ -1,8 +1,8 @@
 //! Keeping a step's memory for the next step.
 //!
-//! glibc gives free memory back to the system, and a step would then take a page fault for each page of it. That costs
-//! more than to send the page to another process. `mallopt` could turn it off, but needs `unsafe`. Other allocators,
-//! and limits that the user has set, are not affected by what is done here.
+//! glibc returns free memory to the system, and the next step would then take a page fault for each page. A fault costs
+//! more than sending the page to another process. `mallopt` could turn this off, but needs `unsafe`. This file does not
+//! affect other allocators, or limits that the user has set.
 
 use std::collections::BTreeMap;
 use std::hint::black_box;
@@ -11,29 +11,31 @@ use parking_lot::Mutex;
 
 const IS_GLIBC: bool = cfg!(all(target_os = "linux", target_env = "gnu"));
 
-/// glibc maps blocks of 32 MiB or more by themselves, whatever is done.
+/// The largest block that glibc can serve from a heap. It always maps blocks of 32 MiB or more separately.
 const LARGEST_BLOCK: usize = (32 << 20) - (8 << 10);
 
-/// A thread's memory is a stack of heaps of this size and alignment.
+/// The size and alignment of a glibc heap. Each thread's memory is a stack of these heaps.
 const HEAP: usize = 64 << 20;
 
-/// To free a block of this size has glibc look for memory to give back.
+/// The size of the block that pins a heap. Freeing a block of this size makes glibc look for memory to return to the
+/// system.
 const PIN: usize = 64 << 10;
 
-/// So many blocks, of at most this size, look for the topmost heap. Their pages are never touched.
+/// How many trial blocks are allocated to find the thread's topmost heap. Their pages are never touched.
 const PROBES: usize = 4;
 const LARGEST_PROBE: usize = 4 << 20;
 
-/// A block in each heap that is kept, by the number of that heap.
+/// One allocated block in each glibc heap that is kept from being freed, keyed by the heap's address divided by `HEAP`.
 type Pins = Mutex<BTreeMap<usize, Vec<u8>>>;
 
 static PINS: Pins = Mutex::new(BTreeMap::new());
 
-/// Each wrapper has one. To drop it lets go of all heaps, and the steps of other wrappers then keep theirs anew.
+/// A guard that each wrapper's threads hold while glibc's heaps are to be kept. Dropping it unpins all heaps of the
+/// process, and other wrappers pin theirs again in their next steps.
 pub(crate) struct KeptHeaps(());
 
 impl KeptHeaps {
-    /// glibc keeps free memory within a heap up to twice the largest block that has been freed, so this frees one.
+    /// Allocates and frees one large block, because glibc then keeps up to twice that much free memory within a heap.
     pub(crate) fn new() -> Self {
         if IS_GLIBC {
             drop(black_box(Vec::<u8>::with_capacity(LARGEST_BLOCK)));
@@ -48,9 +50,10 @@ impl Drop for KeptHeaps {
     }
 }
 
-/// Keeps the heaps that this thread's next few blocks of `len` bytes would come from. The first may only fill gaps.
+/// Stops glibc from freeing the heaps that this thread's next few blocks of `len` bytes would come from. Several blocks
+/// are tried, since the first may only fill gaps in lower heaps.
 ///
-/// glibc gives a heap back only when it is empty and the topmost. So a small block in it keeps it, and all below it.
+/// glibc frees a heap only when it is empty and the topmost. So one small block keeps its heap and all heaps below.
 pub(crate) fn keep_heap(len: usize) {
     if IS_GLIBC && len >= PIN {
         pin(len.min(LARGEST_PROBE), &PINS);

@@ -16,7 +16,7 @@ pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
     text.unwrap_or("(the panic carries no text)").to_owned()
 }
 
-/// Runs a `stage` of a call on this thread, and makes an error of its panic.
+/// Runs `work` on this thread, and turns its panic into an `Error::Panic` that names `stage`.
 pub(crate) fn catch_stage<T>(
     stage: &'static str,
     work: impl FnOnce() -> Result<T, Error>,

@@ -1,4 +1,5 @@
-//! Buffers that are used again once the tensors in them have gone. New memory takes a page fault for each page.
+//! A pool of host buffers, which are reused once the tensors in them are dropped. New memory would take a page fault
+//! for each page.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -8,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::bytes::concat;
 
-/// The free buffers, by their length.
+/// A pool of reusable host buffers. It holds the free buffers, by their length.
 #[derive(Debug, Default)]
 pub(crate) struct BufferPool(Mutex<HashMap<usize, Vec<Bytes>>>);
 
@@ -18,7 +19,7 @@ struct Borrowed {
 }
 
 impl BufferPool {
-    /// A copy of `parts`, one after another. Its memory comes back to the pool when it is dropped.
+    /// Concatenates `parts` into a buffer that returns to the pool when it is dropped.
     pub(crate) fn concat(self: &Arc<Self>, parts: &[&[u8]]) -> Bytes {
         let len = parts.iter().map(|part| part.len()).sum();
         let free = self.0.lock().get_mut(&len).and_then(Vec::pop);

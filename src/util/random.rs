@@ -1,4 +1,4 @@
-//! Numbers that follow from a seed. Stored runs go on from them, so they never change.
+//! Pseudo-random numbers that are derived from a seed. Saved runs resume from them, so the function must never change.
 
 /// A hash of `words`, by SplitMix64's mixing function.
 pub(crate) fn mix(words: &[u64]) -> u64 {

@@ -1,4 +1,4 @@
-//! Addresses that burn has never seen.
+//! Reconnecting to a worker under an address that burn has never seen.
 //!
 //! burn keeps a session per address for the life of the process, and a worker keeps a channel per
 //! address to each of its peers. Both are kept when they have died or are stuck, so a worker that
@@ -11,12 +11,12 @@ use burn::tensor::Device;
 use crate::compat::Address;
 
 impl Address {
-    /// The worker of `device`, and its number there.
+    /// Returns the address of the worker that has `device`, and the device's index on that worker.
     pub(super) fn of(device: &Device) -> Option<(Self, usize)> {
         Self::in_printed(&format!("{device:?}"))
     }
 
-    /// The same worker, under a name that no process has used.
+    /// Returns this address with a new random user name, so that burn opens a fresh connection to the same worker.
     pub(super) fn renamed(&self) -> Self {
         Self {
             name: Some(format!("{:x}", burn::module::ParamId::new().val())),
@@ -24,7 +24,7 @@ impl Address {
         }
     }
 
-    /// What burn is given.
+    /// Returns the URL to pass to burn. Unlike the `Display` text, it includes the user name.
     pub(super) fn url(&self) -> String {
         match &self.name {
             Some(name) => format!("ws://{name}@{}", self.authority),

@@ -24,6 +24,6 @@ pub(super) fn hang_up(peers: &[SocketAddr]) {
     }
 }
 
-/// Elsewhere the open sockets cannot be listed.
+/// Does nothing, because only Unix lets a process list its open sockets.
 #[cfg(not(unix))]
 pub(super) fn hang_up(_: &[SocketAddr]) {}

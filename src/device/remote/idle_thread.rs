@@ -1,9 +1,8 @@
 //! Quietening the threads of remote devices.
 //!
-//! Each session has a thread that wakes every 150 µs while it has nothing to do, and burn never ends it.
-//! With several sessions per worker, and more after each fault, a trainer would spend its cores on those.
-//! The thread is also woken when it gets work, so its timer can be allowed to be very late. Only Linux has
-//! that setting.
+//! Each session has a thread that wakes every 150 µs while it has nothing to do, and burn never ends it. With several
+//! sessions per worker, and more after each fault, a trainer would spend its cores on these threads. A thread is also
+//! woken when it gets work, so its timer can be allowed to be very late. Only Linux has that setting, the timer slack.
 
 use std::sync::Arc;
 use std::thread;
@@ -14,10 +13,10 @@ use burn::backend::{
 };
 use burn::tensor::{Device, Tensor};
 
-/// With burn's `fusion` a device has a second such thread, upstream of the first.
+/// Whether burn's `fusion` is on, which gives each remote device a second polling thread, upstream of the first.
 const HAS_FUSION: bool = cfg!(any(feature = "cuda", feature = "rocm", feature = "wgpu"));
 
-/// A way onto the thread.
+/// A dummy service whose `init` burn runs on a device's own thread, where it raises that thread's timer slack.
 struct Guest<const UPSTREAM: bool>;
 
 impl<const UPSTREAM: bool> DeviceService for Guest<UPSTREAM> {
@@ -39,7 +38,8 @@ impl<const UPSTREAM: bool> DeviceService for Guest<UPSTREAM> {
     }
 }
 
-/// This waits for the threads of `device`, so its session must not be stuck.
+/// Makes the idle threads of a remote `device` wake rarely. It waits for those threads, so the session must not be
+/// stuck.
 pub(super) fn quieten(device: &Device) {
     if let DispatchDevice::Remote(remote) = device.as_dispatch() {
         DeviceHandle::<Guest<false>>::new(remote.id());
@@ -47,7 +47,8 @@ pub(super) fn quieten(device: &Device) {
     }
 }
 
-/// Has burn let go of the socket of a session that has closed, which it does only when a write has failed.
+/// Makes burn release the socket of a closed session. burn does so only after a failed write, so this writes a few
+/// times.
 pub(super) fn release_socket(device: Device) {
     thread::spawn(move || {
         for _ in 0..3 {

@@ -1,4 +1,8 @@
 //! The real connections to workers, and the workarounds for burn that they need.
+//!
+//! `worker` connects over WebSocket, with the token from `token` and under a fresh name from `alias`. For each worker,
+//! a `watchdog` thread asks through `pulse` whether the process still runs, and uses `hang_up` to end the waits for
+//! which burn has no deadline. `idle_thread` keeps burn's idle sessions from using up the cores.
 
 mod alias;
 mod hang_up;
@@ -15,6 +19,6 @@ pub(crate) use worker::Worker;
 use self::worker::WebSocket;
 use crate::device::transport::Sessions;
 
-/// burn never closes a session, so these serve every wrapper.
+/// The process's extra sessions with workers. burn never closes a session, so all wrappers share them.
 pub(super) static SESSIONS: LazyLock<Arc<Sessions>> =
     LazyLock::new(|| Sessions::new(Arc::new(WebSocket)));

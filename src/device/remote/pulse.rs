@@ -1,7 +1,7 @@
 //! Asking whether a worker's process runs.
 //!
-//! A session cannot tell: it is silent while it computes, and closes when an operation panics. But the
-//! process is also an HTTP server, which turns down any request at once.
+//! A session cannot show whether its worker runs: it is silent while it computes, and closes when an operation panics.
+//! But the worker's process is also an HTTP server, which turns down any request at once.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
@@ -22,14 +22,14 @@ pub(super) fn resolve(address: &Address) -> Vec<SocketAddr> {
     found.into_iter().flatten().collect()
 }
 
-/// Whether the worker is stopped or cut off. A refused connection is no silence, since it shows that the worker's
-/// machine answers.
+/// Whether the worker at `peers` is frozen or unreachable. A refused connection does not count, since it shows that the
+/// worker's machine answers.
 pub(super) fn is_silent(peers: &[SocketAddr], patience: Duration) -> bool {
     let refusals = [ErrorKind::ConnectionRefused, ErrorKind::ConnectionReset];
     ask(peers, patience).is_err_and(|failure| !refusals.contains(&failure))
 }
 
-/// A connection on which a worker has begun to answer.
+/// Sends an HTTP request to each of a worker's addresses in turn, and returns the first connection that answers a byte.
 pub(super) fn ask(peers: &[SocketAddr], patience: Duration) -> Result<TcpStream, ErrorKind> {
     let ask = |peer| {
         let mut stream = TcpStream::connect_timeout(peer, patience)?;
@@ -48,7 +48,8 @@ pub(super) fn ask(peers: &[SocketAddr], patience: Duration) -> Result<TcpStream,
     Err(failure)
 }
 
-/// An idle connection, which lasts as long as the process at its other end.
+/// An idle connection to a worker. It stays open as long as the worker's process runs, so it reveals a death or
+/// restart.
 #[derive(Default)]
 pub(super) struct Lifeline(Mutex<Option<TcpStream>>);
 
@@ -61,7 +62,8 @@ impl Lifeline {
         *self.0.lock() = None;
     }
 
-    /// Whether that process still runs. One that is ending may answer first, so this waits a little.
+    /// Whether the worker process that this connection was made to still runs. A process that is exiting may still
+    /// answer, so this waits briefly to see whether the connection closes.
     pub(super) fn holds(&self) -> bool {
         const PATIENCE: Duration = Duration::from_millis(200);
         let mut line = self.0.lock();
@@ -74,7 +76,7 @@ impl Lifeline {
             .and_then(|()| stream.read_to_end(&mut answers));
         let is_open =
             end.is_err_and(|e| matches!(e.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut));
-        // What was left of the first answer lacks its first letter.
+        // `ask` has consumed the `H` of the first answer, so a whole `HTTP/` can only come from a later request.
         let holds = is_open && answers.windows(5).any(|start| start == b"HTTP/");
         line.take_if(|_| !holds);
         holds

@@ -5,10 +5,11 @@ use crate::compat::Address;
 
 pub(super) const VARIABLE: &str = "BURN_REMOTE_TOKEN";
 
-/// In the user's home folder. `burn-data-parallel-worker` makes it when it is given no token.
+/// The token file in the user's home folder. `burn-data-parallel-worker` creates it when it is given no token.
 const FILE: &str = ".burn-data-parallel-token";
 
-/// That of the variable. Without it, a worker on this machine is sent the one in the user's file, which never leaves the machine.
+/// Returns the token in `BURN_REMOTE_TOKEN`. If that is unset, returns the token in the user's token file, but only for
+/// a loopback `address`, so that the file's token never leaves this machine.
 pub(super) fn token_for(address: &Address) -> Option<String> {
     let of_user = || {
         let peers = resolve(address);

@@ -24,34 +24,37 @@ use crate::util::panics::catch;
 
 const TICK: Duration = Duration::from_millis(250);
 
-/// How long after the timeout it acts, so that a wait with a deadline has ended first.
+/// How long after the timeout the watchdog disconnects a worker, so that waits with their own deadline end first.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// burn drops a connection whose keep-alive probes have gone unanswered for 15 s or more. Looks this far apart see that coming.
+/// How often the watchdog checks an idle worker. burn drops a connection whose keep-alive probes go unanswered for 15 s
+/// or more, and checks at this interval notice the silence before that.
 const BETWEEN_IDLE_LOOKS: Duration = Duration::from_secs(3);
 const LONG_SILENCE: Duration = Duration::from_secs(8);
 
-/// What is watched of one worker.
+/// The watchdog's state for one worker.
 #[derive(Default)]
 pub(super) struct Watched {
-    /// The sessions that users have. It is empty until a connection has succeeded.
+    /// The worker's main sessions, which users hold as `Device`s. The list is empty until a connection has succeeded.
     pub(super) devices: Mutex<Vec<Device>>,
-    /// Set once a session has been found closed, and a new name has taken over.
+    /// Set once a session has been found closed and a new connection replaces this one. It stops the watchdog's
+    /// threads.
     pub(super) is_replaced: AtomicBool,
     lifeline: Lifeline,
-    /// The wrappers that use it.
+    /// The calls in progress of each wrapper that uses this worker.
     users: Mutex<Vec<Weak<Calls>>>,
-    /// The timeout of the latest of them.
+    /// The timeout of the wrapper that most recently began to use this worker.
     timeout: Mutex<Option<Duration>>,
-    /// When the write that is under way began.
+    /// When the watchdog's current test write to the worker began, or `None` between writes.
     writing: Mutex<Option<Instant>>,
     was_hung_up: AtomicBool,
-    /// Whether it has had a long silence since its sessions last answered.
+    /// Whether the worker has been silent for longer than `LONG_SILENCE` since its sessions last answered.
     was_cut_off: AtomicBool,
 }
 
 impl Watched {
-    /// Takes in sessions of the worker at `address`. The watch begins with the first.
+    /// Adds sessions of the worker at `address` to those that are watched. The first call starts the watchdog's
+    /// threads.
     pub(super) fn add_devices(self: &Arc<Self>, address: &Address, new: &[Device]) {
         let mut devices = self.devices.lock();
         if devices.is_empty() {
@@ -63,7 +66,7 @@ impl Watched {
         devices.extend(new);
     }
 
-    /// Sees to it that none of these calls, and no drop of a tensor, waits here for ever.
+    /// Watches a wrapper's `calls`, so that neither they nor the drop of a tensor can wait for this worker for ever.
     pub(super) fn add_calls(&self, calls: &Arc<Calls>) {
         *self.timeout.lock() = Some(calls.timeout);
         let mut all = self.users.lock();
@@ -71,7 +74,7 @@ impl Watched {
         all.push(Arc::downgrade(calls));
     }
 
-    /// Why a session has closed, if the worker has not simply died.
+    /// Returns why a session of this worker has closed, or `None` if the worker has simply died.
     pub(super) fn why_closed(&self) -> Option<(FaultKind, String)> {
         if self.was_hung_up.load(Relaxed) {
             let timeout = self.timeout.lock().unwrap_or(DEFAULT_TIMEOUT);
@@ -89,7 +92,7 @@ impl Watched {
     }
 }
 
-/// A write waits behind any that is stuck.
+/// Flushes the worker's sessions at every tick. A flush waits behind any stuck write, so its duration reveals one.
 fn write_now_and_then(worker: &Watched) {
     while !worker.is_replaced.load(Relaxed) {
         thread::sleep(TICK);
@@ -108,7 +111,7 @@ fn watch(worker: &Watched, address: &Address) {
         thread::sleep(TICK);
         let users = worker.users.lock().clone();
         let timeout = worker.timeout.lock().unwrap_or(DEFAULT_TIMEOUT);
-        // Each wait, with how long it has lasted and how long it may.
+        // For each wrapper, find how long its oldest call has lasted, and its timeout.
         let calls = users.iter().filter_map(Weak::upgrade);
         let calls = calls.filter_map(|calls| {
             let oldest = calls.starts.lock().iter().find_map(Weak::upgrade)?;

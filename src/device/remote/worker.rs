@@ -1,6 +1,6 @@
 //! The workers that this process is connected to.
 //!
-//! burn's sessions last as long as the process, and so does what is known of them here.
+//! burn's sessions last as long as the process, so the list of workers is global and never shrinks.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -31,11 +31,11 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
 static WORKERS: Mutex<Vec<Arc<Worker>>> = Mutex::new(Vec::new());
 
-/// One worker process, under one name.
+/// A connection to one worker process. Reconnecting makes a new `Worker`, with another user name in its address.
 pub(crate) struct Worker {
     address: Address,
     token: Option<String>,
-    /// Whether the watched devices are all that the worker has, so that it can answer `connect`.
+    /// Whether `connect` made this entry, so that it lists all the worker's devices and a later `connect` can reuse it.
     is_listed: bool,
     watched: Arc<Watched>,
 }
@@ -50,14 +50,15 @@ impl Worker {
         })
     }
 
-    /// The entry that `is_it` picks, which `new` makes if there is none.
+    /// Returns the known worker that satisfies `is_it`, or else registers the one that `new` makes.
     fn find(is_it: impl Fn(&Self) -> bool, new: impl FnOnce() -> Arc<Self>) -> Arc<Self> {
         let mut workers = WORKERS.lock();
         let known = workers.iter().find(|worker| is_it(worker)).cloned();
         known.unwrap_or_else(|| workers.push_mut(new()).clone())
     }
 
-    /// The worker of a user's device, however that was connected. `None` unless it is on WebSocket.
+    /// Returns the worker that has `device`, and starts to watch the device, even if the user connected it through
+    /// burn. Returns `None` unless the device is reached by WebSocket.
     fn of(device: &Device) -> Option<Arc<Self>> {
         let (address, _) = Address::of(device)?;
         let new = || Self::new(address.clone(), false);
@@ -66,8 +67,8 @@ impl Worker {
         Some(worker)
     }
 
-    /// The devices of the worker at `address`. They are the same as last time, unless one of those has
-    /// lost its session.
+    /// Connects to the worker at `address` and returns its devices. Repeated calls return the same devices, until one
+    /// of them loses its session.
     pub(crate) fn connect(address: &Address) -> Result<Vec<Device>, String> {
         let token = token_for(address);
         let is_current = |worker: &Self| {
@@ -92,7 +93,8 @@ impl Worker {
             None => return Err(format!("no answer within {CONNECT_PATIENCE:?}; {cure}")),
         };
         if known.is_empty() {
-            // Otherwise each would connect at its first use, which has no deadline.
+            // Each device is used once now, with a deadline. Otherwise it would connect at its first use, which has
+            // none.
             for device in &devices {
                 answers(device).map_err(|error| format!("{error}; {cure}"))?;
                 quieten(device);
@@ -102,13 +104,14 @@ impl Worker {
         Ok(devices)
     }
 
-    /// Lets `burn-data-parallel-worker` clear away what a killed trainer has left, which could take this one's
-    /// tensors. That may cut this connection, and another server may refuse it, so the outcome says nothing.
+    /// Makes a throwaway connection, at which `burn-data-parallel-worker` clears away what a killed trainer has left.
+    /// Those leftovers could take this trainer's tensors. The clearing may cut the connection, and another server may
+    /// refuse it, so failure is ignored.
     fn knock(&self) {
         let token = self.token.as_deref().unwrap_or_default();
         let host = self.host(Some(format!("{token}\0knock")));
         if let Some(Ok(devices)) = deadline::wait(host.devices_async(), KNOCK_PATIENCE) {
-            // burn has opened a session on the first, which is of no further use.
+            // burn has opened a session on the first device. It is never used again, so its thread is quietened.
             devices.into_vec().iter().take(1).for_each(quieten);
         }
     }
@@ -120,10 +123,10 @@ impl Worker {
         }
     }
 
-    /// Opens one more session on `device`, or gives `None` if the worker does not allow that.
+    /// Opens one more session on `device`, or returns `None` if the worker does not allow that.
     ///
-    /// burn has a session for each address and credential, and passes tensors without a copy between
-    /// two that have one address. So the token gets a number, after a zero byte.
+    /// burn keeps one session for each address and credential, and passes tensors without a copy between two sessions
+    /// with the same address. So the new session's credential is the token, a zero byte and a unique number.
     async fn open_session(device: Device) -> Result<Option<Endpoint>, String> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let Some(worker) = Self::of(&device) else {
@@ -148,7 +151,7 @@ impl Worker {
     }
 }
 
-/// The transport's way to the workers.
+/// The real `Connector`, which reaches workers over WebSocket.
 #[derive(Debug)]
 pub(super) struct WebSocket;
 
@@ -165,7 +168,8 @@ impl Connector for WebSocket {
         Worker::of(&main.device).inspect(|worker| worker.watched.add_calls(calls));
     }
 
-    /// The reason is known only for a user's session, and only if its worker has not simply died.
+    /// Returns why the session `main` has closed. That is known only for a user's session whose worker has not simply
+    /// died.
     fn why_closed(&self, main: &Endpoint) -> Option<(FaultKind, String)> {
         let has_it = |worker: &&Arc<Worker>| worker.watched.devices.lock().contains(&main.device);
         let worker = WORKERS.lock().iter().find(has_it)?.clone();
@@ -174,14 +178,14 @@ impl Connector for WebSocket {
 
     fn reconnect(&self, lost: &Endpoint) -> Option<Endpoint> {
         let (address, index) = Address::of(&lost.device)?;
-        // burn would go on trying for a quarter of a minute.
+        // The worker is pinged first, because burn would keep dialling a dead worker for 15 seconds.
         pulse::ask(&pulse::resolve(&address), ANSWER_PATIENCE).ok()?;
         let device = Worker::connect(&address).ok()?.into_iter().nth(index)?;
         answers(&device).ok()?.then(|| Endpoint::new(&device))
     }
 }
 
-/// Whether the session answers soon. It is an error if it has closed.
+/// Whether the session of `device` answers a read within `ANSWER_PATIENCE`. Returns an error if the session has closed.
 pub(super) fn answers(device: &Device) -> Result<bool, String> {
     let read = || Tensor::<1>::zeros([1], device).into_data_async();
     match catch(|| deadline::wait(read(), ANSWER_PATIENCE))? {

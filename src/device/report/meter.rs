@@ -17,7 +17,7 @@ pub(crate) enum Stage {
     Gather,
     Reduce,
     Update,
-    /// The run on one device in `par_verify`, which is in no report.
+    /// The reference run on one device in `par_verify`, whose time is left out of the report.
     Verify,
 }
 
@@ -44,7 +44,7 @@ pub(crate) enum Content {
     Batch,
 }
 
-/// Adds to a [`Report`], or does nothing at all.
+/// Collects times and traffic into a [`Report`]. It does nothing if reporting is off.
 #[derive(Debug, Default)]
 pub(crate) struct Meter(Option<Mutex<Draft>>);
 
@@ -92,7 +92,7 @@ impl Meter {
         result
     }
 
-    /// Counts a call in which each replica took so many rows and so much time.
+    /// Records one parallel call, with the number of rows and the compute time of each replica.
     pub(crate) fn call(&self, rows: &[usize], compute: &[Duration]) {
         let Some(report) = &self.0 else { return };
         let mut report = report.lock();
@@ -137,14 +137,14 @@ impl Meter {
         }
     }
 
-    /// Counts time in which gradients travelled while replicas computed.
+    /// Records time in which gradient transfers overlapped with the replicas' computation.
     pub(crate) fn hide(&self, time: Duration) {
         self.0
             .iter()
             .for_each(|report| report.lock().hidden += time);
     }
 
-    /// As `warn`, and once in the process on standard error.
+    /// Adds `warning` to the report, and prints it on standard error the first time that it occurs in this process.
     pub(crate) fn alert(&self, warning: &str) {
         static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         if SAID.lock().insert(warning.to_owned()) {
@@ -161,7 +161,7 @@ impl Meter {
         }
     }
 
-    /// Gives the report so far, and starts a new one.
+    /// Returns the report so far, and starts a new one. Returns `None` if reporting is off.
     pub(crate) fn take(&self) -> Option<Report> {
         let mut current = self.0.as_ref()?.lock();
         let next = blank(current.replicas.iter().map(|r| r.device.clone()));

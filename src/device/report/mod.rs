@@ -1,4 +1,7 @@
 //! Where the time of parallel calls goes.
+//!
+//! A `Meter` times each stage of a call and counts the bytes of each transfer, if the user has turned reporting on. The
+//! sums make up the public [`Report`], which `table` prints.
 
 mod meter;
 mod table;
@@ -11,13 +14,13 @@ pub(crate) use meter::{Content, Meter, Stage};
 
 /// Times and traffic, added up over calls. It prints as a table.
 ///
-/// [`with_report`](crate::DataParallelConfig::with_report) turns it on, and
-/// [`take_report`](crate::DataParallel::take_report) gives it. Time outside the wrapper, such as
-/// loading data or the `backward()` that follows a `par_run`, is not in it.
+/// [`with_report`](crate::DataParallelConfig::with_report) turns reporting on, and
+/// [`take_report`](crate::DataParallel::take_report) returns the report. Time outside the wrapper, such as loading data
+/// or the `backward()` that follows a `par_run`, is not included.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Report {
-    /// The parallel calls that succeeded.
+    /// The number of parallel calls that succeeded.
     pub calls: u64,
     /// Time spent splitting inputs and moving them to the replicas.
     pub scatter: Duration,
@@ -38,7 +41,7 @@ pub struct Report {
     pub replicas: Vec<ReplicaReport>,
     /// One entry per device that sent or received anything.
     pub traffic: Vec<Traffic>,
-    /// What made these calls slower than they could be, each with its cure.
+    /// Warnings about what made the calls slower than they could be, each with its cure.
     pub warnings: Vec<String>,
 }
 
@@ -48,24 +51,24 @@ pub struct Report {
 pub struct ReplicaReport {
     /// The replica's device.
     pub device: Device,
-    /// The rows that it computed.
+    /// The number of batch rows that the replica computed.
     pub rows: u64,
-    /// Time until its device had finished its shards.
+    /// Time until the replica's device had finished computing its shards.
     pub compute: Duration,
-    /// The rest of [`Report::apply`], in which it waited for slower replicas.
+    /// The part of [`Report::apply`] in which this replica waited for slower replicas.
     pub waiting: Duration,
 }
 
 /// What one device sent and received, both counted together.
 ///
-/// In a group, the home also has the gradients and weights that it exchanged with other processes.
+/// In a process group, the module's own device also counts the gradients and weights exchanged with other processes.
 ///
 /// What burn moves by itself is not seen: a module's plain `Tensor` fields, an optimizer's state, and
 /// gradients in the `backward()` that follows a `par_run`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// The device.
+    /// The device whose traffic this is.
     pub device: Device,
     /// Bytes of parameters.
     pub weight_bytes: u64,

@@ -11,12 +11,13 @@ use super::Transport;
 pub(crate) struct Calls {
     #[cfg_attr(not(feature = "remote"), allow(dead_code))]
     pub(crate) timeout: Duration,
-    /// When each began, the oldest first.
+    /// The start time of each call, the oldest first. An entry's `Weak` is dead once its call has ended.
     pub(crate) starts: Mutex<Vec<Weak<Instant>>>,
 }
 
 impl Transport {
-    /// Says that work on the devices begins, and lasts until the result is dropped.
+    /// Registers a call with the workers' watchdogs until the result is dropped. Returns `None` if there are no
+    /// workers.
     pub(crate) fn begin_call(&self) -> Option<Arc<Instant>> {
         let mut starts = self.calls.as_ref()?.starts.lock();
         let start = Arc::new(Instant::now());

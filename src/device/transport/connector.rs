@@ -8,30 +8,31 @@ use super::Calls;
 use crate::device::Endpoint;
 use crate::error::FaultKind;
 
-/// A message over 1 GiB breaks a worker's connection. This leaves room, and bounds its buffers.
+/// The most bytes in one message to or from a worker. A message over 1 GiB breaks the connection, so this limit leaves
+/// a margin, and also bounds the worker's buffers.
 pub(crate) const MESSAGE_BYTES: usize = 256 << 20;
 
-/// A session that is being opened. It gives `None` if the worker refuses.
+/// A future that opens a session on a worker. It resolves to `None` if the worker refuses.
 pub(crate) type Opening = BoxedLocal<Result<Option<Endpoint>, String>>;
 
 pub(crate) trait Connector: std::fmt::Debug + Send + Sync {
     /// Starts to open one more session on the device of `worker`.
     fn open_session(&self, worker: &Endpoint) -> Opening;
 
-    /// Says that a session will not be used again.
+    /// Releases the resources of a session that will not be used again.
     fn retire(&self, _session: &Endpoint) {}
 
-    /// A larger tensor goes to or from a worker in parts.
+    /// The most bytes in one message to or from a worker. A larger tensor is sent in parts.
     fn message_bytes(&self) -> usize {
         MESSAGE_BYTES
     }
 
-    /// Sees to it that none of `calls` waits for `worker` much longer than their timeout.
+    /// Ensures that none of `calls` waits for `worker` much longer than their timeout.
     fn watch(&self, _worker: &Endpoint, _calls: &Arc<Calls>) {}
 
-    /// Why the session of `worker` has closed, if more is known than that.
+    /// Returns why the session of `worker` has closed, if a reason is known.
     fn why_closed(&self, worker: &Endpoint) -> Option<(FaultKind, String)>;
 
-    /// The device that takes the place of `lost`, if there is one that answers now.
+    /// Reconnects to the worker of `lost`, and returns the device that replaces it, if the worker answers now.
     fn reconnect(&self, lost: &Endpoint) -> Option<Endpoint>;
 }

@@ -1,8 +1,7 @@
 //! The few calls that the transport makes to burn.
 //!
-//! They are behind a trait so that tests can put a fake in burn's place, and see which calls are
-//! made and in what order. All the care that a device needs is above this line, where the fake
-//! can check it.
+//! The calls are behind a trait so that tests can put a fake in burn's place, and see which calls are made and in what
+//! order. All the synchronisation that a device needs is done by the trait's callers, so the fake can check it.
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -16,29 +15,32 @@ use crate::compat::{Kind, read_on_helper_thread};
 use crate::device::Endpoint;
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// A read that has begun. Given some patience, it gives the data, or `None` if that is still to come.
+/// A read in progress. Calling it waits at most the given time, and returns the data, or `None` if none has come yet.
 pub(crate) type Pending = Box<dyn FnMut(Duration) -> Result<Option<TensorData>, String>>;
 
-/// Each method may panic, as burn's do.
+/// The calls that the transport makes to burn, behind a trait so that tests can fake them. Each may panic, as burn's
+/// do.
 pub(crate) trait Driver: Debug + Send + Sync {
-    /// The endpoint of each replica.
+    /// Returns the endpoint of each of the replicas' `devices`.
     fn open(&self, devices: &[Device]) -> Vec<Endpoint> {
         devices.iter().map(Endpoint::new).collect()
     }
 
-    /// Says that a round with this transfer begins, and that any work may have been queued before.
+    /// Announces a transfer of the round that is beginning. Fakes use it to assume that any work may have been queued
+    /// on the two devices before. The real driver does nothing.
     fn expect_transfer(&self, _source: &Endpoint, _target: &Endpoint) {}
 
-    /// Issues burn's own transfer, which may still be under way afterwards.
+    /// Starts burn's own transfer, which may still be under way when this returns.
     fn copy(&self, tensor: AnyTensor, source: &Endpoint, target: &Endpoint) -> AnyTensor;
 
-    /// Makes a plain, flat tensor from host memory.
+    /// Uploads `data` to `target` as a flat tensor without autodiff.
     fn upload(&self, data: TensorData, target: &Endpoint) -> AnyTensor;
 
     /// Starts a read, which ends when the current stream on `source` has done all its work so far.
     fn read(&self, tensor: AnyTensor, source: &Endpoint) -> Pending;
 
-    /// Starts to read a new number. That waits as any read does, and shows no other tensor's failure.
+    /// Starts to read a fresh one-element tensor. The read waits for the current stream's earlier work, but does not
+    /// report the failure of any other tensor.
     fn probe(&self, endpoint: &Endpoint) -> Pending {
         self.read(Flat::zeros([1], &endpoint.device).into(), endpoint)
     }
@@ -53,7 +55,8 @@ pub(crate) struct BurnDriver;
 impl Driver for BurnDriver {
     fn copy(&self, tensor: AnyTensor, source: &Endpoint, target: &Endpoint) -> AnyTensor {
         let moved = tensor.move_to(&target.device);
-        // The next order to either session would spin until burn's thread for it has had a core.
+        // Yield to burn's thread for the remote session. The next command to either session would spin until that
+        // thread has had a core.
         if source.kind == Kind::Remote {
             std::thread::yield_now();
         }
@@ -69,7 +72,7 @@ impl Driver for BurnDriver {
             true => tensor.into_data().boxed_local(),
             false => read_on_helper_thread(tensor).boxed_local(),
         };
-        // The first poll sends a worker its request.
+        // The future is polled once now, because only the first poll sends the read request to a worker.
         let mut data = block_on(poll_once(&mut future));
         Box::new(move |patience| {
             data.take()

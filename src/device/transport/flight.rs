@@ -7,8 +7,8 @@ use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
 impl Transport {
-    /// The tensor that each of `hops` has brought. Fetches are left to `meanwhile`, which runs once all has been
-    /// issued that needs no worker's answer.
+    /// Carries out `hops`, and returns the tensor that arrived for each. `meanwhile` must complete the worker-to-worker
+    /// hops. It runs once every transfer that needs no worker's answer has been started.
     pub(super) fn carry(
         &self,
         mut hops: Vec<Hop>,
@@ -38,7 +38,7 @@ impl Transport {
     }
 }
 
-/// The hops that go through the host, by transfer.
+/// Returns the hops that have yet to go through host memory, grouped by the transfer that they belong to.
 fn through_host(hops: &mut [Hop]) -> impl Iterator<Item = Vec<&mut Hop>> {
     let transfers = hops.chunk_by_mut(|a, b| a.transfer == b.transfer);
     let staged =
@@ -47,7 +47,7 @@ fn through_host(hops: &mut [Hop]) -> impl Iterator<Item = Vec<&mut Hop>> {
 }
 
 fn by_detour(transport: &Transport, hop: &Hop) -> Result<AnyTensor, Error> {
-    // burn's read has no deadline, and panics without naming the device.
+    // Wait for the tensor first, because burn's own read has no deadline, and panics without naming the device.
     transport.confirm([(&hop.source, hop.tensor.clone())])?;
     let Some(host) = Path::detour(&hop.source, &hop.target)? else {
         return transport.copy(hop.tensor.clone(), hop.ends());

@@ -1,7 +1,8 @@
-//! Which replicas inference can use, and the search for those that it cannot.
+//! Tracking which replicas' devices are lost, and searching for them until they return.
 //!
-//! A training call never goes by this, since it has to know that a device is missing. Recovery only uses the search. A worker that has been restarted is another
-//! endpoint, so each such return begins an *epoch*, and a call uses only the replicas that its own epoch knows.
+//! Inference skips lost replicas. A training call never does, since it has to report a missing device, and recovery
+//! uses only the search. A restarted worker is another endpoint, so its return begins a new *epoch*, and a call uses
+//! only the replicas that were known in the call's own epoch.
 
 use std::sync::{Arc, Weak};
 use std::thread;
@@ -16,12 +17,12 @@ use crate::util::panics::catch;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
 
 #[derive(Debug)]
-pub(crate) struct Health(RwLock<Vec<Replica>>);
+pub(crate) struct Health(RwLock<Vec<ReplicaHealth>>);
 
 #[derive(Debug)]
-struct Replica {
+struct ReplicaHealth {
     endpoint: Endpoint,
-    /// The epoch in which it came.
+    /// The epoch in which the replica got this endpoint. Each return of a restarted worker begins a new epoch.
     since: u64,
     status: Status,
 }
@@ -30,13 +31,13 @@ struct Replica {
 enum Status {
     Well,
     Lost,
-    /// It is lost, and a thread looks for it.
+    /// The replica's device is lost, and a thread is searching for it.
     Sought,
 }
 
 impl Health {
     pub(super) fn new(replicas: &[Endpoint]) -> Self {
-        let replica = |endpoint: &Endpoint| Replica {
+        let replica = |endpoint: &Endpoint| ReplicaHealth {
             endpoint: endpoint.clone(),
             since: 0,
             status: Status::Well,
@@ -48,7 +49,7 @@ impl Health {
         latest_epoch(&self.0.read())
     }
 
-    /// The device of each replica, and the epoch in which that is so.
+    /// Returns the current device of each replica, and the current epoch.
     pub(crate) fn endpoints(&self) -> (Vec<Endpoint>, u64) {
         let all = self.0.read();
         let endpoints = all.iter().map(|replica| replica.endpoint.clone());
@@ -60,13 +61,13 @@ impl Health {
     }
 
     pub(crate) fn is_usable(&self, replica: usize, epoch: u64) -> bool {
-        let Replica { since, status, .. } = self.0.read()[replica];
+        let ReplicaHealth { since, status, .. } = self.0.read()[replica];
         status == Status::Well && since <= epoch
     }
 
-    /// The device of `replica`, unless it is lost.
+    /// Returns the device of `replica`, or `None` if that device is lost.
     pub(crate) fn present(&self, replica: usize) -> Option<Endpoint> {
-        let Replica {
+        let ReplicaHealth {
             endpoint, status, ..
         } = &self.0.read()[replica];
         (*status == Status::Well).then(|| endpoint.clone())
@@ -83,7 +84,7 @@ impl Health {
         self.change(endpoint, Status::Well, Status::Lost);
     }
 
-    /// Says whether there was such a replica.
+    /// Changes the status of the replicas on `endpoint` from `from` to `to`, and returns whether any replica changed.
     fn change(&self, endpoint: &Endpoint, from: Status, to: Status) -> bool {
         let mut all = self.0.write();
         let there = all
@@ -111,7 +112,7 @@ impl Health {
         let next = latest_epoch(&all) + 1;
         for replica in all.iter_mut().filter(|replica| replica.endpoint == *lost) {
             let since = if found == lost { replica.since } else { next };
-            *replica = Replica {
+            *replica = ReplicaHealth {
                 endpoint: found.clone(),
                 since,
                 status: Status::Well,
@@ -120,12 +121,13 @@ impl Health {
     }
 }
 
-fn latest_epoch(all: &[Replica]) -> u64 {
+fn latest_epoch(all: &[ReplicaHealth]) -> u64 {
     all.iter().map(|replica| replica.since).max().unwrap_or(0)
 }
 
 impl Transport {
-    /// Starts a search for each device that is newly lost. If no other device is left, it also looks once itself.
+    /// Starts a thread that searches for each newly lost device. If all devices are lost, also tries once to reconnect
+    /// to each before it returns.
     pub(crate) fn look_for_lost(self: &Arc<Self>) {
         let lost = self.health.with(|status| status != Status::Well);
         let is_none_left =
@@ -149,9 +151,9 @@ impl Transport {
     }
 }
 
-/// Goes on until `lost` answers, a new worker has taken its place, or the wrapper is gone.
+/// Polls the device `lost` until it answers, a restarted worker has replaced it, or the transport is dropped.
 fn search(transport: &Weak<Transport>, lost: &Endpoint) {
-    // One probe serves for all of it, since each would stay in a silent device's queue.
+    // The whole search uses one probe, since every further probe would pile up in a silent device's queue.
     let start = |transport: Arc<Transport>| catch(|| transport.drivers.devices.probe(lost)).ok();
     let mut probe = transport.upgrade().and_then(start);
     while let Some(transport) = transport

@@ -12,8 +12,9 @@ pub(crate) fn default_int(device: &Device) -> DType {
     device.settings().int_dtype.into()
 }
 
-/// `tensor`, which has been moved to `to`, in the default int type there, if it has that of `from`
-/// and no value would change. The source may not know the new type, as LibTorch does not know I32.
+/// Casts `tensor`, which has been moved from `from` to `to`, to the default int type of `to`, if it has the default int
+/// type of `from` and all its values fit. The cast follows the move because the source may lack the new type, as
+/// LibTorch lacks I32.
 pub(crate) fn convert_ints(
     tensor: AnyTensor,
     [from, to]: [&Device; 2],

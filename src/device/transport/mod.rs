@@ -59,11 +59,11 @@ use crate::util::pool::BufferPool;
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub(crate) const DEFAULT_CHUNK_BYTES: usize = 16 << 20;
 
-/// How one wrapper's transfers are made.
+/// Moves and reads tensors for one `DataParallel`, with its timeout, its report and the health of its devices.
 #[derive(Debug)]
 pub(crate) struct Transport {
     pub(crate) drivers: Drivers,
-    /// The devices of the replicas.
+    /// The distinct devices that the replicas had when this transport was made.
     known: Vec<Endpoint>,
     pub(crate) timeout: Duration,
     pub(crate) chunk_bytes: usize,
@@ -71,23 +71,24 @@ pub(crate) struct Transport {
     pub(crate) health: health::Health,
     /// Host memory for the weights that arrive from other processes.
     pub(crate) buffers: Arc<BufferPool>,
-    /// The calls that are under way, which the workers' watchdogs time. Without a worker this is `None`, and no call is tracked.
+    /// The calls that are under way, which the workers' watchdogs time. Without a worker this is `None`, and no call is
+    /// tracked.
     calls: Option<Arc<Calls>>,
-    /// NCCL keeps the communicators that this transport has used for at least as long as this lives.
+    /// The NCCL communicators that this transport has used are kept for at least as long as this token lives.
     #[cfg(feature = "cuda")]
     pub(crate) token: Arc<()>,
 }
 
-/// What a transport rests on. Tests put fakes here.
+/// The interfaces through which a transport reaches devices and workers. Tests put fakes here.
 #[derive(Clone, Debug)]
 pub(crate) struct Drivers {
     pub(crate) devices: Arc<dyn Driver>,
-    /// Without it, a tensor goes from worker to worker by way of the host.
+    /// The sessions with remote workers. If this is `None`, a tensor goes from worker to worker by way of the host.
     pub(crate) network: Option<Arc<Sessions>>,
 }
 
 impl Transport {
-    /// A transport for these replicas and their home, which counts nothing.
+    /// Creates a transport for these replicas and their home device, with reporting off.
     pub(crate) fn new(
         drivers: Drivers,
         replicas: &[Endpoint],
@@ -116,14 +117,15 @@ impl Transport {
         transport
     }
 
-    /// If `endpoint` is a worker, this ends the waits for it that burn gives no deadline.
+    /// If `endpoint` is a remote worker, has its watchdog time this transport's calls, since burn's waits have no
+    /// deadline.
     fn watch(&self, endpoint: &Endpoint) {
         if let (Some(network), Some(calls)) = (self.network_of(endpoint), &self.calls) {
             network.connector.watch(endpoint, calls);
         }
     }
 
-    /// The network, if `endpoint` is reached through one.
+    /// Returns the sessions with workers if `endpoint` is a remote worker, and `None` for a local device.
     fn network_of(&self, endpoint: &Endpoint) -> Option<&Sessions> {
         self.drivers
             .network
@@ -131,7 +133,8 @@ impl Transport {
             .filter(|_| endpoint.kind == Kind::Remote)
     }
 
-    /// It grows when a call has failed on a route that later ones will avoid.
+    /// Counts the workers that cannot fetch from other workers. If the count grows during a failed call, a retry will
+    /// avoid the route that failed.
     pub(crate) fn detours(&self) -> usize {
         self.drivers
             .network
@@ -144,8 +147,8 @@ impl Transport {
         self.known.contains(endpoint) || self.health.has(endpoint)
     }
 
-    /// Whether `devices` are at least as many as the devices that the replicas run on. A copy to fewer devices, as for a
-    /// call that uses only some replicas, is not worth an NCCL communicator of its own.
+    /// Whether `devices` are at least as many as the devices that the replicas run on. A copy to fewer devices, as for
+    /// a call that uses only some replicas, is not worth an NCCL communicator of its own.
     #[cfg(feature = "cuda")]
     pub(crate) fn are_all(&self, devices: &[Endpoint]) -> bool {
         devices.len() >= self.known.len()
@@ -156,7 +159,7 @@ impl Transport {
         known.cloned().unwrap_or_else(|| Endpoint::new(device))
     }
 
-    /// Where a tensor on `device` is, if `likely` is where it should be.
+    /// Returns the endpoint of `device`, preferring `likely` if that is on the same device.
     pub(crate) fn locate_near(&self, device: &Device, likely: &Endpoint) -> Endpoint {
         match likely.device == *device {
             true => likely.clone(),

@@ -7,19 +7,20 @@ use crate::util::tensor::AnyTensor;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Path {
-    /// burn's transfer needs no care: it starts in host memory, or stays within LibTorch or one device.
+    /// burn's own `to_device` is safe, because the tensor starts in host memory, or stays within LibTorch or one
+    /// device.
     Direct,
     /// The tensor is read into host memory, with a deadline, and uploaded from there.
     Host,
-    /// One worker fetches it from another.
+    /// The target worker fetches the tensor directly from the source worker.
     Fetch,
-    /// burn moves it by way of the CPU. This is for tracked tensors, whose gradients burn sends
-    /// back by itself, and for quantized ones, which only burn can take apart.
+    /// burn moves the tensor by way of the CPU. This is for tracked tensors, whose gradients burn sends back by itself,
+    /// and for quantized tensors, which only burn can take apart.
     Detour,
 }
 
 impl Path {
-    /// The path of a plain f32 tensor.
+    /// Returns the path that an untracked f32 tensor takes from `source` to `target`.
     pub(crate) fn between(source: &Endpoint, target: &Endpoint) -> Self {
         match (source.kind, target.kind) {
             (from, to) if from.is_cpu() || (from.is_torch() && to.is_torch()) => Self::Direct,
@@ -63,7 +64,7 @@ impl Path {
 
 /// One tensor on its way to one device.
 pub(crate) struct Hop {
-    /// The same for all hops of one transfer, which are next to each other.
+    /// The index of the transfer that this hop belongs to. The hops of one transfer are adjacent in a round's list.
     pub(super) transfer: usize,
     pub(crate) tensor: AnyTensor,
     pub(crate) source: Endpoint,
@@ -73,7 +74,7 @@ pub(crate) struct Hop {
 }
 
 impl Hop {
-    /// Whether it has yet to travel, and on `path`.
+    /// Whether this hop uses `path` and its tensor has not arrived yet.
     pub(super) fn takes(&self, path: Path) -> bool {
         self.path == path && self.arrived.is_none()
     }

@@ -17,10 +17,10 @@ use crate::util::bytes::concat;
 use crate::util::panics::catch;
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// How long a device that has failed is given to show that it is gone.
+/// How long a probe waits on a device after a failure, to find out whether the device is gone.
 const LAST_WORD: Duration = Duration::from_secs(1);
 
-/// A read that has begun.
+/// A read of a tensor from a device that has been started and can be waited for.
 pub(crate) struct Read<'a> {
     transport: &'a Transport,
     source: Endpoint,
@@ -28,19 +28,19 @@ pub(crate) struct Read<'a> {
 }
 
 impl Read<'_> {
-    /// The data, or `None` once `patience` has passed.
+    /// Waits for the data, and returns `None` if it has not come within `patience`.
     pub(crate) fn wait_for(&mut self, patience: Duration) -> Result<Option<TensorData>, Error> {
         self.transport
             .on_device(&self.source, || (self.pending)(patience))
     }
 
-    /// The data, within the timeout.
+    /// Waits for the data. A device that does not answer within the transport's timeout is reported as lost.
     pub(crate) fn wait(self) -> Result<TensorData, Error> {
         let timeout = self.transport.timeout;
         self.wait_within(timeout)
     }
 
-    /// The data, if it comes in what is left of the timeout.
+    /// Waits for the data for `left`, the rest of the timeout, and then reports the device as lost.
     fn wait_within(mut self, left: Duration) -> Result<TensorData, Error> {
         self.wait_for(left)?
             .ok_or_else(|| self.transport.silence(&self.source))
@@ -56,13 +56,13 @@ impl Transport {
         self.read_any(AnyTensor::new(tensor))
     }
 
-    /// As `read`.
+    /// Reads a tensor of any kind to the host, within the timeout.
     pub(crate) fn read_any(&self, tensor: AnyTensor) -> Result<TensorData, Error> {
         let source = self.locate(&tensor.device());
         self.start_read(tensor, &source)?.wait()
     }
 
-    /// As `read`, for a tensor that should be on `likely`.
+    /// Reads `tensor` to the host, within the timeout. `likely` is the endpoint that the tensor is expected to be on.
     pub(crate) fn read_from<const D: usize, K: Basic>(
         &self,
         tensor: Tensor<D, K>,
@@ -72,8 +72,8 @@ impl Transport {
         self.start_read(AnyTensor::new(tensor), &source)?.wait()
     }
 
-    /// Reads each tensor from its device. All are read at once, and those on one GPU as one. The data of a CPU's
-    /// tensor may be a view, which keeps all of that tensor's memory.
+    /// Reads each tensor from its device. The reads overlap, and tensors of one dtype on one GPU are joined into one
+    /// read. The data of a CPU tensor may be a view, which keeps all of that tensor's memory alive.
     pub(crate) fn read_all(
         &self,
         tensors: Vec<(Flat, &Endpoint)>,
@@ -132,7 +132,7 @@ impl Transport {
         })
     }
 
-    /// Starts to read a new number, which comes when the work before it is done.
+    /// Starts to read a fresh one-element tensor, which arrives once the current stream's earlier work is done.
     pub(crate) fn start_probe(&self, endpoint: &Endpoint) -> Result<Read<'_>, Error> {
         self.start(endpoint, |driver| driver.probe(endpoint))
     }
@@ -158,7 +158,7 @@ impl Transport {
         self.sync_within(endpoints, self.timeout)
     }
 
-    /// As `sync`, for a wait that has used up a part of the timeout.
+    /// Waits until each device has done the work of the current stream, for at most `patience` each.
     pub(crate) fn sync_within<'a>(
         &self,
         endpoints: impl IntoIterator<Item = &'a Endpoint>,
@@ -175,10 +175,11 @@ impl Transport {
         Ok(())
     }
 
-    /// Runs what failed work has left in the current stream, which would hold its memory until the stream is next used.
+    /// After a failure, runs the operations that are still queued in the current stream of each GPU. They would
+    /// otherwise hold their memory until the stream is next used.
     pub(crate) fn drain<'a>(&self, endpoints: impl IntoIterator<Item = &'a Endpoint>) {
         let gpus = endpoints.into_iter().filter(|on| on.kind.is_cube());
-        // The failure has been reported, so neither an error nor silence is news here.
+        // The caller already has an error to report, so a probe's error or timeout is ignored.
         for mut probe in Vec::from_iter(gpus.flat_map(|gpu| self.start_probe(gpu))) {
             let _ = probe.wait_for(LAST_WORD.min(self.timeout));
         }
@@ -189,8 +190,8 @@ impl Transport {
         self.on_device(endpoint, || self.drivers.devices.flush(endpoint))
     }
 
-    /// Ends a replica's work. A worker is always waited for, so that its failure is put down to it.
-    /// With `wait` a GPU is too, so that a clock read afterwards means something.
+    /// Waits for a replica's queued work where that is needed. A remote worker is always waited for, so that a failure
+    /// is blamed on the right worker. A GPU is waited for only with `wait`, which makes timings meaningful.
     pub(crate) fn finish(&self, endpoint: &Endpoint, wait: bool) -> Result<(), Error> {
         self.sync((wait || endpoint.kind == Kind::Remote).then_some(endpoint))
     }
@@ -201,7 +202,7 @@ impl Transport {
         catch(probe).flatten().is_err()
     }
 
-    /// burn's own transfer, with none of the care that its path may need.
+    /// Runs burn's own `to_device`, without the waits or detours that the pair of devices may need.
     pub(crate) fn copy(
         &self,
         tensor: AnyTensor,
@@ -210,7 +211,7 @@ impl Transport {
         let at_risk = if target.kind.is_cpu() { source } else { target };
         let copy = || self.drivers.devices.copy(tensor, source, target);
         match at_risk.kind.is_cpu() {
-            // A panic here is about the tensor, such as a type that the target lacks.
+            // Between CPUs, a panic is about the tensor, such as a type that the target lacks, so no device is blamed.
             true => Ok(copy()),
             false => self.on_device(at_risk, || Ok(copy())),
         }
@@ -226,7 +227,7 @@ impl Transport {
             let (kind, message) = match self.network_of(endpoint) {
                 _ if is_out_of_memory(&message) => (FaultKind::OutOfMemory, message),
                 _ if !self.has_closed(endpoint) => (FaultKind::Panicked, message),
-                // burn says of a closed session only that a channel gave no answer.
+                // burn's message for a closed session says only that a channel gave no answer, so it is replaced.
                 Some(network) => {
                     self.health.mark_lost(endpoint);
                     network
@@ -259,21 +260,21 @@ impl Transport {
             Error::Replica {
                 device, message, ..
             } => (Some(self.locate(device)), message),
-            // The calling thread computes at home, which is first.
+            // A panic on the calling thread belongs to the home device, which is first in `devices`.
             Error::Panic { message, .. } => (devices.first().cloned(), message),
             _ => return error,
         };
         match device.filter(|_| is_out_of_memory(message)) {
             Some(full) => full.fault(FaultKind::OutOfMemory, message),
             None => self
-                .sync(devices.iter().filter(|rank| rank.kind == Kind::Remote))
+                .sync(devices.iter().filter(|it| it.kind == Kind::Remote))
                 .err()
                 .unwrap_or(error),
         }
     }
 }
 
-/// Back ends report a lack of memory only in words: CubeCL's, CUDA's, wgpu's and LibTorch's.
+/// Whether `message` is an out-of-memory error of CubeCL, CUDA, wgpu or LibTorch, which report it only as text.
 fn is_out_of_memory(message: &str) -> bool {
     let letters = message.to_ascii_lowercase().replace([' ', '_'], "");
     let signs = [
@@ -281,7 +282,7 @@ fn is_out_of_memory(message: &str) -> bool {
         "outofdevicememory",
         "can'tallocate",
         "buffertoobig",
-        // CubeCL says this if a kernel has several outputs, and the one that did not fit is not the one that is read.
+        // CubeCL reports this when one output of a kernel did not fit in memory, and another output is read.
         "memorylocationwasneverinitialized",
     ];
     signs.iter().any(|sign| letters.contains(sign))

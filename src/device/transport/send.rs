@@ -1,4 +1,4 @@
-//! The transfers that callers ask for.
+//! The transport's entry points for sending tensors and modules between devices.
 
 use burn::module::Module;
 use burn::tensor::Tensor;
@@ -12,7 +12,7 @@ use crate::device::report::Content;
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
-/// A tensor, and the devices that are to get it. None of them is its source.
+/// A tensor and the devices that it is to be sent to. No target may be the source.
 pub(crate) struct Transfer<'a> {
     pub(crate) tensor: AnyTensor,
     pub(crate) source: &'a Endpoint,
@@ -20,7 +20,8 @@ pub(crate) struct Transfer<'a> {
 }
 
 impl Transport {
-    /// Takes `tensor` to `target`, with its autodiff state. Without a `content` it is left out of the report.
+    /// Sends `tensor` to `target`, keeping its autodiff state. If `content` is `None`, the report does not count the
+    /// bytes.
     pub(crate) fn send<const D: usize, K: Basic>(
         &self,
         tensor: Tensor<D, K>,
@@ -31,7 +32,7 @@ impl Transport {
         self.send_from(tensor, &source, target, content)
     }
 
-    /// As `send`, for a caller that knows where the tensor is.
+    /// Sends `tensor` from the known endpoint `source` to `target`, keeping its autodiff state.
     pub(crate) fn send_from<const D: usize, K: Basic>(
         &self,
         tensor: Tensor<D, K>,
@@ -54,8 +55,8 @@ impl Transport {
             .into_tensor(shape))
     }
 
-    /// A copy of `tensor` in host memory, and where that is, if its parts would pass through there one by one
-    /// on their way to `targets`.
+    /// Copies a CUDA tensor to the host once, if its slices would otherwise pass through the host separately on their
+    /// way to several `targets`. Returns the copy and the host's endpoint, or `None` if a copy would not help.
     pub(crate) fn read_once<'a, const D: usize, K: Basic>(
         &self,
         tensor: &Tensor<D, K>,
@@ -74,8 +75,8 @@ impl Transport {
         host.as_ref().map(Endpoint::new).map(read).transpose()
     }
 
-    /// Makes one round of a collective. It gives a tensor for each target of each transfer. That may have
-    /// been flattened, and has the autodiff state that it left with.
+    /// Runs `transfers` at the same time, as one round of a collective. Returns a tensor for each target of each
+    /// transfer, in order. A returned tensor keeps its autodiff state, but may have been flattened.
     pub(crate) fn round(
         &self,
         transfers: Vec<Transfer<'_>>,
@@ -113,21 +114,22 @@ impl Transport {
         }
     }
 
-    /// Has burn move the tensors of `module` that no visitor sees, for any thread to use. Between these devices that needs no detour.
+    /// Moves `module` with burn's `to_device`, which also reaches the tensors that no visitor sees, and makes the
+    /// result usable from any thread. The two devices must not need a detour through the host.
     pub(crate) fn send_constants<M: Module>(
         &self,
         module: M,
         source: &Endpoint,
         target: &Endpoint,
     ) -> Result<M, Error> {
-        // burn's read has no deadline, and may happen later and in another stream.
+        // Wait for the source first, because burn's own read has no deadline, and may happen later in another stream.
         self.sync([source])?;
         let moved = module.to_device(&target.device);
         self.publish([target]).map(|()| moved)
     }
 }
 
-/// An uncounted move to or from the CPU, inside a replica and its autodiff graph.
+/// Moves `tensor` to or from the CPU inside a replica, within its autodiff graph. The report does not count the bytes.
 #[cfg(feature = "flex")]
 pub(crate) fn cpu_hop(tensor: Tensor<2>, target: &burn::tensor::Device) -> Tensor<2> {
     use crate::compat::read_tracked_now;

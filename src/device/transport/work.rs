@@ -30,12 +30,13 @@ impl Transport {
         Ok(result)
     }
 
-    /// Waits for these tensors by reading a corner of each: one read per device, and all of them at once.
+    /// Waits until `tensors` are computed, and reports any failure, by reading the first element of each. There is one
+    /// read per device, and the reads overlap.
     pub(super) fn confirm<'a>(
         &self,
         tensors: impl IntoIterator<Item = (&'a Endpoint, AnyTensor)>,
     ) -> Result<(), Error> {
-        // Added up, since `cat` can hide a failure.
+        // The elements of one device are summed and not concatenated, because `cat` can hide a failed tensor.
         let mut groups: Vec<(&Endpoint, Flat)> = Vec::new();
         for (endpoint, tensor) in tensors.into_iter().filter(|(on, _)| on.kind.has_streams()) {
             let Some(corner) = self.on_device(endpoint, || Ok(tensor.corner()))? else {

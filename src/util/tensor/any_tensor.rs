@@ -72,7 +72,7 @@ impl AnyTensor {
         }
     }
 
-    /// The tensor as what it was, which a transfer may have flattened.
+    /// Converts back to a typed tensor of the original `shape`, since a transfer may have flattened the tensor.
     pub(crate) fn into_tensor<const D: usize, K: Basic>(self, shape: Shape) -> Tensor<D, K> {
         let tensor = Tensor::<1, K>::from_bridge(any!(self, |tensor| tensor.into_bridge()));
         match tensor.shape() == shape {
@@ -90,13 +90,14 @@ impl AnyTensor {
         )))
     }
 
-    /// A float tensor, flattened.
+    /// Returns the tensor, which must be a float tensor, flattened.
     pub(crate) fn into_flat(self) -> Flat {
         let shape = Shape::new([self.len()]);
         self.into_tensor(shape)
     }
 
-    /// A float tensor as it is, for code that does not look at its number of dimensions.
+    /// Returns a float tensor typed as `Tensor<1>` but with its shape unchanged, for code that ignores the number of
+    /// dimensions.
     pub(crate) fn into_unshaped(self) -> Flat {
         let shape = self.shape();
         self.into_tensor(shape)
@@ -137,12 +138,13 @@ impl AnyTensor {
         any!(self, |tensor| Self::new(tensor.without_autodiff()))
     }
 
-    /// A plain tensor with the autodiff settings of `device`. It does not move.
+    /// Gives this tensor, which has no autodiff, the autodiff settings of `device`, without moving it there.
     pub(crate) fn with_context(self, device: &Device) -> Self {
         any!(self, |tensor| Self::new(with_context(tensor, device)))
     }
 
-    /// burn's own transfer. Only the transport's driver may call it.
+    /// Moves the tensor with burn's `to_device`. Only the transport's driver may call this, since some routes need
+    /// care.
     pub(crate) fn move_to(self, device: &Device) -> Self {
         any!(self, |tensor| Self::new(tensor.to_device(device)))
     }
@@ -151,7 +153,7 @@ impl AnyTensor {
         any!(self, |tensor| tensor.into_data_async().await).map_err(|error| error.to_string())
     }
 
-    /// The elements in one dimension, and dequantized.
+    /// Flattens the tensor to one dimension, and dequantizes it if it is quantized.
     pub(crate) fn flatten(self) -> Self {
         let shape = Shape::new([self.len()]);
         match self {
@@ -162,7 +164,7 @@ impl AnyTensor {
         }
     }
 
-    /// These elements of the flattened tensor.
+    /// Returns the elements in `range` of the flattened tensor.
     pub(crate) fn slice(self, range: Range<usize>) -> Self {
         match range.len() == self.len() {
             true => self.flatten(),
@@ -170,7 +172,7 @@ impl AnyTensor {
         }
     }
 
-    /// Undoes `slice`, for parts of one kind.
+    /// Flattens and concatenates `parts`, which must all be floats, all ints or all bools.
     pub(crate) fn cat(parts: Vec<Self>) -> Self {
         fn cat<K: Basic>(parts: Vec<AnyTensor>) -> AnyTensor {
             let typed = |part: AnyTensor| {
@@ -186,10 +188,11 @@ impl AnyTensor {
         }
     }
 
-    /// 1 if the tensors, of one type and size, are equal and 0 if not. With NaN they are not.
+    /// Returns a tensor that holds 1 if two tensors of the same dtype and size are equal, and 0 if not. A NaN is
+    /// unequal to everything, and 0 is unequal to -0.
     pub(crate) fn equals(self, other: Self) -> Flat {
         let equal = match (self.flatten(), other.flatten()) {
-            // 0 equals -0, but their reciprocals differ.
+            // Comparing the reciprocals too tells 0 from -0.
             (Self::Float(a), Self::Float(b)) => {
                 (a.clone().equal(b.clone())).bool_and(a.recip().equal(b.recip()))
             }
@@ -200,7 +203,8 @@ impl AnyTensor {
         equal.all().float()
     }
 
-    /// The first element as a plain f32: a cheap result that depends on the tensor.
+    /// Returns the first element as an untracked f32, or `None` if the tensor is empty. Reading that element is a cheap
+    /// way to wait for the tensor.
     pub(crate) fn corner(self) -> Option<Flat> {
         let first = (self.len() > 0).then(|| self.without_autodiff().slice(0..1))?;
         let first = match first {

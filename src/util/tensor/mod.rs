@@ -1,4 +1,7 @@
 //! Tensors of any kind and any number of dimensions, and small operations that burn lacks.
+//!
+//! burn puts a tensor's kind and number of dimensions in its type. `AnyTensor` erases both, and `Flat` is a flattened
+//! float tensor, so that the tensors of a module fit in one list and the code for them is compiled once.
 
 mod any_tensor;
 mod ops;

@@ -3,7 +3,7 @@
 use burn::tensor::kind::{Autodiff, Basic, Kind};
 use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Tensor};
 
-/// A float tensor of any rank, flattened so that those of a module fit in one list.
+/// A float tensor of any rank, flattened so that all tensors of a module fit in one list.
 pub(crate) type Flat = Tensor<1>;
 
 pub(crate) fn flatten<const D: usize>(tensor: Tensor<D>) -> Flat {
@@ -11,21 +11,21 @@ pub(crate) fn flatten<const D: usize>(tensor: Tensor<D>) -> Flat {
     tensor.reshape([len])
 }
 
-/// `tensor` under the name `To` for its kind, which generic code has found to be the same.
+/// Changes the kind parameter of `tensor` to `To`, for generic code that has checked that the two kinds are the same.
 pub(crate) fn rename_kind<const D: usize, From: Basic, To: Basic>(
     tensor: Tensor<D, From>,
 ) -> Tensor<D, To> {
     Tensor::from_bridge(tensor.into_bridge())
 }
 
-/// `tensor` as a float tensor, if gradients flow through it.
+/// Returns `tensor` as a float tensor if autodiff tracks it, and `None` otherwise.
 pub(crate) fn tracked<const D: usize, K: Basic>(tensor: &Tensor<D, K>) -> Option<Tensor<D>> {
     matches!(K::KIND, Kind::Float)
         .then(|| rename_kind(tensor.clone()))
         .filter(Tensor::is_tracked)
 }
 
-/// The first element of `tensor` as f32: a cheap result that depends on it.
+/// Returns the first element of `tensor` as f32, or `None` if it is empty. The result is cheap and depends on `tensor`.
 pub(crate) fn corner<const D: usize>(tensor: Tensor<D>) -> Option<Flat> {
     (tensor.shape().num_elements() > 0).then(|| {
         let first = tensor.slice(std::array::from_fn::<_, D, _>(|_| 0..1));
@@ -37,12 +37,12 @@ pub(crate) fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16)
 }
 
-/// A type that can hold sums of `dtype`.
+/// Returns the dtype in which to accumulate sums of `dtype`: f32 for the half types, and otherwise `dtype` itself.
 pub(crate) fn wide(dtype: DType) -> DType {
     if is_half(dtype) { DType::F32 } else { dtype }
 }
 
-/// `tensor` in a type that can hold sums of it.
+/// Casts a half-precision `tensor` to f32, so that sums keep their precision. Other tensors are unchanged.
 pub(crate) fn widen<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     let dtype = wide(tensor.dtype());
     cast(tensor, dtype)
@@ -56,7 +56,7 @@ pub(crate) fn cast<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D>
     }
 }
 
-/// A plain tensor with the autodiff and checkpointing settings of `device`. It does not move.
+/// Gives `tensor`, which has no autodiff, the autodiff and checkpointing settings of `device`, without moving it there.
 pub(crate) fn with_context<const D: usize, K: Autodiff>(
     tensor: Tensor<D, K>,
     device: &Device,

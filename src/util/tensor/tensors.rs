@@ -32,7 +32,7 @@ impl<T: Tensors> Tensors for Vec<T> {
     }
 }
 
-/// The second value only comes along, and is not looked into.
+/// A pair reports only the tensors of its first value.
 impl<T: Tensors, U> Tensors for (T, U) {
     fn tensors(&self) -> Vec<AnyTensor> {
         self.0.tensors()

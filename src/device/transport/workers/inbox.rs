@@ -1,9 +1,9 @@
 //! The one protocol by which a tensor goes from worker to worker.
 //!
-//! A session that fetches from another worker is blocked until the tensor comes, and closes if that worker has
-//! died. So fetching is left to an *inbox*: a session on the same device that holds nothing else. The session
-//! that wants the tensor, the *taker*, thus never depends on a peer. It fails only if its own worker does, so
-//! the blame cannot go astray. This process gives all the orders:
+//! A session that fetches from another worker is blocked until the tensor comes, and closes if that worker has died. So
+//! fetching is left to an *inbox*: a session on the same device that holds nothing else. The session that wants the
+//! tensor, the *taker*, thus never depends on a peer. It fails only if its own worker does, so a failure is never
+//! blamed on the wrong worker. This process issues all the commands:
 //!
 //! 1. `fetch`: the source offers the tensor, and the inbox fetches it.
 //! 2. `ask`: the inbox is asked for a corner of it. An answer proves that it came.
@@ -27,19 +27,20 @@ use crate::device::{Endpoint, distinct};
 use crate::error::Error;
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// An inbox during one round. If it is dropped before step 4, its session is checked before its next use.
+/// A worker's extra session that fetches tensors from other workers, borrowed for one round of transfers. If it is
+/// dropped without `release`, the session is checked before its next use.
 pub(crate) struct Inbox<'a> {
     sessions: &'a Sessions,
     transport: &'a Transport,
     pub(super) taker: Endpoint,
     session: InboxSession,
-    /// What it has been told to fetch, each with the place of its hop in the round.
+    /// The tensors that the inbox has been told to fetch, each with the index of its hop in the round.
     expected: Vec<(usize, AnyTensor)>,
     since: Instant,
 }
 
 impl<'a> Inbox<'a> {
-    /// `None` if the worker allows no inbox.
+    /// Borrows an inbox on the worker of `taker`. Returns `None` if that worker cannot fetch from other workers.
     pub(crate) fn new(transport: &'a Transport, taker: &Endpoint) -> Result<Option<Self>, Error> {
         let Some(sessions) = transport.network_of(taker) else {
             return Ok(None);
@@ -74,14 +75,16 @@ impl<'a> Inbox<'a> {
         }
     }
 
-    /// Waits for the `proof` that `ask` has given, and then puts the tensors in their `hops`.
+    /// Waits for `proof`, the read from `ask` that shows that the fetched tensors have arrived. Then passes each tensor
+    /// to the worker's main session, and stores it in its hop.
     pub(super) fn pass_on(&mut self, mut proof: Read<'a>, hops: &mut [Hop]) -> Result<(), Error> {
         let (transport, inbox) = (self.transport, &self.session.endpoint.clone());
         let start = Instant::now();
         let left = || transport.timeout.saturating_sub(start.elapsed());
         let mut patience = self.session.last_wait.saturating_mul(4).max(3 * MOMENT);
         while let outcome @ (Ok(None) | Err(_)) = proof.wait_for(patience.min(left())) {
-            // The inbox is never to blame. If a worker is at fault, this finds it.
+            // A silent or failed inbox is only a symptom. Probing the workers involved finds the one at fault, if any
+            // is.
             let sources = distinct(self.expected.iter().map(|(at, _)| &hops[*at].source));
             let involved = sources.iter().copied().chain([&self.taker]);
             transport.sync_within(involved, left().max(3 * MOMENT))?;

@@ -1,4 +1,4 @@
-//! The transfers that have a worker in them.
+//! Transfers to, from and between remote workers.
 //!
 //! burn opens a *session* with a worker's device, which does its work in order and closes for good when
 //! anything in it fails. Each device gets two kinds:

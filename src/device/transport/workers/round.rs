@@ -1,4 +1,4 @@
-//! A round of transfers that has a worker in it.
+//! A round of transfers that involves a remote worker.
 
 use super::inbox::Inbox;
 use super::sessions::Sessions;
@@ -10,7 +10,7 @@ use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
 impl Sessions {
-    /// The tensor that each of `hops` has brought.
+    /// Carries out `hops`, some of which involve remote workers, and returns the tensor that arrived for each.
     pub(in crate::device) fn round(
         &self,
         transport: &Transport,
@@ -37,10 +37,10 @@ impl Sessions {
                 }
             }
         }
-        // The orders to the inboxes go first, or they would wait behind the uploads on this process's link.
+        // The commands to the inboxes are sent first, or they would wait behind the uploads on this process's link.
         let proofs: Vec<_> = inboxes.iter().map(Inbox::ask).collect::<Result<_, _>>()?;
         let arrived = transport.carry(hops, |hops| {
-            // burn holds an upload back until its session is next asked for something.
+            // Flush each target, because burn holds an upload back until its session is next asked for something.
             let uploads = hops.iter().filter(|hop| hop.path == Path::Direct);
             for worker in distinct(uploads.map(|hop| &hop.target)) {
                 transport.flush(worker)?;
@@ -71,7 +71,7 @@ fn in_parts(transport: &Transport, hop: &Hop, limit: usize) -> Result<AnyTensor,
     parts.map(AnyTensor::cat)
 }
 
-/// burn's remote back end has no quantized tensors, and only says "not implemented".
+/// The error for a quantized tensor on a worker. burn's remote back end has none, and says only "not implemented".
 fn cannot_quantize(worker: &Endpoint) -> Error {
     Error::config(format!(
         "{} cannot hold a quantized tensor, since burn has no quantization on remote devices; \

@@ -1,4 +1,4 @@
-//! Opening further sessions, and keeping the inboxes from transfer to transfer.
+//! Opening and reusing inboxes: the extra sessions through which a worker fetches tensors from other workers.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use crate::error::{Error, FaultKind};
 /// How long a session that has nothing to do is given to answer, before another is opened.
 pub(super) const MOMENT: Duration = Duration::from_millis(100);
 
-/// An inbox that has been found silent this often waits for something that will never come.
+/// An inbox session that fails to answer this many probes is taken to be stuck for good, and is retired.
 const SILENCES_ALLOWED: u32 = 3;
 
 const REFUSED: &str = "a worker allows no second session, so tensors from other workers reach it by way \
@@ -28,7 +28,7 @@ pub(crate) struct Sessions {
     pub(crate) connector: Arc<dyn Connector>,
     /// The inboxes that are not in use.
     pub(super) idle: Mutex<Vec<InboxSession>>,
-    /// The workers that fetch nothing, each with the warning that says why.
+    /// The workers that cannot fetch from other workers, each with the warning that says why.
     refusing: Mutex<Vec<(Endpoint, &'static str)>>,
 }
 
@@ -36,9 +36,10 @@ pub(crate) struct Sessions {
 pub(super) struct InboxSession {
     main: Endpoint,
     pub(super) endpoint: Endpoint,
-    /// If it was given back with work under way, how often it has been found silent since.
+    /// `None` if the session is known to be idle. Otherwise a fetch may be unfinished, and this counts the probes that
+    /// have gone unanswered since.
     pub(super) silences: Option<u32>,
-    /// How long its last fetches took.
+    /// How long the session's last round of fetches took, which sets how long the next round waits before it retries.
     pub(super) last_wait: Duration,
 }
 
@@ -63,7 +64,8 @@ impl Sessions {
         self.refusing.lock().len()
     }
 
-    /// An inbox that has nothing to do, unless the worker allows none.
+    /// Returns an idle inbox session on the worker of `main`, opening one if necessary. Returns `None`, with a warning
+    /// in the report, if that worker cannot fetch from other workers.
     pub(super) fn take_inbox(
         &self,
         transport: &Transport,
@@ -102,15 +104,16 @@ impl Sessions {
         }
     }
 
-    /// Looks at the inboxes that a fault has left behind, and gives one that has got over it. Those from
-    /// before a restart of this worker are looked at too, since nobody else will.
+    /// Probes the worker's inboxes that a fault has left with unfinished work, returns one that answers again, and
+    /// retires those that are stuck. Inboxes from before the worker's restart are probed too, since nothing else would
+    /// retire them.
     fn recover_inbox(&self, transport: &Transport, main: &Endpoint) -> Option<InboxSession> {
         let is_suspect =
             |inbox: &mut InboxSession| inbox.main.name == main.name && !inbox.is_ready_for(main);
         let suspects = Vec::from_iter(self.idle.lock().extract_if(.., is_suspect));
         let mut found = None;
         for mut inbox in suspects {
-            // It may have passed something on that the main session has not taken yet.
+            // The main session must answer too, since the inbox may have passed it a tensor that it has not taken yet.
             let both_answer = answers(transport, &inbox.endpoint)
                 .and_then(|yes| Ok(yes && answers(transport, &inbox.main)?));
             inbox.silences = match both_answer {
@@ -127,7 +130,7 @@ impl Sessions {
         found
     }
 
-    /// One more session on the device of `main`, unless the worker refuses.
+    /// Opens one more session on the device of `main`. Returns `None` if the worker refuses.
     fn open(&self, transport: &Transport, main: &Endpoint) -> Result<Option<Endpoint>, Error> {
         transport.sync([main])?;
         let mut opening = self.connector.open_session(main);
@@ -137,7 +140,7 @@ impl Sessions {
             if let Ok(Some(session)) = outcome {
                 return Ok(session);
             }
-            // burn keeps trying to reach a worker that has died.
+            // burn keeps dialling a worker that has died, so the main session is probed to notice a death.
             transport.sync_within([main], transport.timeout.saturating_sub(start.elapsed()))?;
             if outcome.is_err() || start.elapsed() > transport.timeout {
                 let reason = outcome.err().unwrap_or_else(|| "no answer".to_owned());
@@ -150,7 +153,7 @@ impl Sessions {
     }
 }
 
-/// Whether `session` answers within a moment. It is an error if it has closed.
+/// Whether `session` answers a probe within `MOMENT`. Returns an error if the session has closed.
 fn answers(transport: &Transport, session: &Endpoint) -> Result<bool, Error> {
     Ok(transport.start_probe(session)?.wait_for(MOMENT)?.is_some())
 }

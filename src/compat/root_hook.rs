@@ -1,0 +1,88 @@
+//! Installing a hook on an ordinary backward pass.
+//!
+//! Only burn's distributed backward pass has a hook that sees each gradient. So one more step is put at the root of the
+//! graph. That step runs first, and swaps the pass's gradient container for a distributed one that calls the hook.
+
+use std::panic::resume_unwind;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use burn::backend::autodiff::NodeId;
+use burn::backend::autodiff::checkpoint::base::Checkpointer;
+use burn::backend::autodiff::grads::{DistributedRegistration, Gradients};
+use burn::backend::autodiff::ops::{Backward, Ops};
+use burn::tensor::Tensor;
+
+use super::graph::{Container, Graph, for_each_backend};
+use super::probes::Probes;
+
+/// The hook on a backward pass. It runs `probes`, and sets `reached` if the pass reaches a node older than `since`.
+pub(super) struct RootHook {
+    pub(super) since: NodeId,
+    pub(super) reached: Arc<AtomicBool>,
+    pub(super) probes: Probes,
+}
+
+impl RootHook {
+    /// Returns `root` with this hook added as the first step of its backward pass.
+    ///
+    /// A custom step has to name its back end. If that of `root` is enabled on burn but not on this crate, the step is
+    /// added on the CPU. Without the `flex` feature, that is impossible too, and the pass runs without the hook.
+    #[allow(unused, reason = "it depends on the features")]
+    pub(super) fn install(self, root: Tensor<1>) -> Tensor<1> {
+        use burn::backend::Autodiff;
+        use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
+        macro_rules! try_on {
+            ($B:ty, $root:expr) => {
+                if let Ok(root) = $root.try_into_primitive::<Autodiff<$B>>() {
+                    let step = Backward::<$B, 1>::prepare::<NoCheckpointing>(self, [root.node()]);
+                    let hooked = step.compute_bound().stateless(root.into_primitive());
+                    return Tensor::from_primitive::<Autodiff<$B>>(hooked);
+                }
+            };
+        }
+        for_each_backend!(|B| {
+            try_on!(B, root.clone());
+        });
+        #[cfg(feature = "flex")]
+        try_on!(
+            burn::backend::Flex,
+            root.clone().to_device(&burn::tensor::Device::flex())
+        );
+        root
+    }
+}
+
+impl std::fmt::Debug for RootHook {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Hook")
+    }
+}
+
+impl DistributedRegistration for RootHook {
+    fn on_register(&mut self, node: &NodeId, grads: &mut Container) {
+        self.reached.fetch_or(*node < self.since, Relaxed);
+        self.probes.on_register(node.value, grads);
+    }
+}
+
+impl<B: burn::backend::Backend> Backward<B, 1> for RootHook {
+    type State = ();
+
+    fn backward(mut self, ops: Ops<(), 1>, grads: &mut Gradients, steps: &mut Checkpointer) {
+        if self.probes.needs_graph() {
+            let graph = Graph::of(steps, ops.node.id.value);
+            let mut parents = graph.0.iter().flat_map(|(_, parents)| parents);
+            if parents.any(|&node| node < self.since.value) {
+                self.reached.store(true, Relaxed);
+                resume_unwind(Box::new(()));
+            }
+            self.probes.survey(&graph);
+        }
+        let seed = grads.consume::<B>(&ops.node);
+        if let [Some(root)] = ops.parents {
+            *grads = Gradients::new_distributed::<B>(root, seed, Box::new(self));
+        }
+    }
+}
