@@ -1,5 +1,5 @@
-//! Communication. `group` has the processes and the protocol by which they agree, and `collective` moves weights and
-//! gradients among devices and processes.
+//! Communication among devices and processes. `group` connects the processes and runs the protocol by which they agree.
+//! `collective` moves weights and gradients among devices and processes, and `nccl` does so among CUDA cards.
 
 pub(crate) mod collective;
 pub(crate) mod group;

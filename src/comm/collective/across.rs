@@ -34,9 +34,10 @@ pub(super) struct Across<'a> {
     pub(super) overlaps: bool,
 }
 
-/// What a process says of its term of one part's gradient. The factors are those of a `Partial`.
+/// Describes one process's term of one part's gradient, and travels with that term. `scale` and `weight` are the fields
+/// of the term's `Partial`.
 #[derive(Clone, Serialize, Deserialize)]
-struct Label {
+struct TermLabel {
     part: Part,
     scale: f64,
     weight: f64,
@@ -55,7 +56,7 @@ impl Communicator for Across<'_> {
             for part in self.local.partition.parts_of(summand.entry) {
                 let term = AnyTensor::from(sum.tensor.clone()).slice(part.range.clone());
                 terms[part.process].push((term.into_flat(), self.endpoint(summand.owner)));
-                labels[part.process].push(Label {
+                labels[part.process].push(TermLabel {
                     part: part.clone(),
                     scale: sum.scale,
                     weight: sum.weight,
@@ -143,7 +144,8 @@ impl Communicator for Across<'_> {
 }
 
 impl Across<'_> {
-    /// This process's sum of each entry that it has used, in the type that it travels in.
+    /// Adds up this process's replicas on the home device. Returns the sum of each entry that they have used, ready to
+    /// be sent.
     fn add_replicas(
         &self,
         bucket: RankedSums,
@@ -165,13 +167,15 @@ impl Across<'_> {
         Ok(summands.into_iter().zip(terms).filter_map(narrow).collect())
     }
 
-    /// Receives the other processes' terms of this one's parts, and adds them to the `kept` terms, which `own` describes.
+    /// Receives the other processes' gradient terms for the parts that this process owns, and adds them to this
+    /// process's own terms, `kept`, which `own` labels.
     fn add_processes(
         &self,
-        own: Vec<Label>,
+        own: Vec<TermLabel>,
         kept: Vec<(Flat, &Endpoint)>,
     ) -> Result<Vec<Share<Addends>>, Error> {
-        // A kept term is a view of a whole gradient. This handle keeps the sum from being made in that memory.
+        // A kept term is a view of a whole gradient. Cloning it leaves a second handle, so the sum cannot be computed
+        // in place, where it would keep the whole gradient in memory.
         let mut kept = kept.iter().cloned();
         let mut all = BTreeMap::new();
         for (labels, data) in self.call.receive_all(GRADIENTS, (own, Vec::new()))? {
@@ -196,7 +200,8 @@ impl Across<'_> {
                 });
             }
         }
-        // The terms take as much memory as a whole gradient, and their total an Nth of that.
+        // The terms are added up at once, since they take the memory of a whole gradient and their total only 1/N of it
+        // among N processes. A lone term is copied, since it may be a view of a larger buffer.
         for share in all.values_mut() {
             if let [only] = &mut share.value.terms[..] {
                 only.tensor = only.tensor.zeros_like() + only.tensor.clone();
@@ -206,7 +211,7 @@ impl Across<'_> {
         Ok(all.into_values().collect())
     }
 
-    /// `shares` as a message to all other processes.
+    /// Reads `shares` into host memory, as a message for all other processes.
     fn read_shares(
         &self,
         shares: Vec<Share<Flat>>,
@@ -220,7 +225,7 @@ impl Across<'_> {
         Ok((parts, self.read(values, content, self.call.size() - 1)?))
     }
 
-    /// Reads `tensors`, each of which is about to be sent to so many `receivers`.
+    /// Reads `tensors` into host memory, and counts each in the traffic report as sent to `receivers` processes.
     fn read(
         &self,
         tensors: Vec<(Flat, &Endpoint)>,
@@ -243,7 +248,8 @@ impl Across<'_> {
         driver.upload(data, target).into_flat()
     }
 
-    /// Counts the other processes' parts of `entry`, which come home in its own type.
+    /// Counts in the traffic report the other processes' parts of `entry`, which arrive on the home device in the
+    /// entry's own type.
     fn count_arrival(&self, entry: usize, content: Content) {
         let (len, dtype) = (
             self.local.partition.len_of(entry),
@@ -258,19 +264,20 @@ impl Across<'_> {
         self.transport.meter.transfer([endpoint], content, bytes);
     }
 
-    fn endpoint(&self, rank: usize) -> &Endpoint {
-        &self.local.collective.devices[rank]
+    fn endpoint(&self, device: usize) -> &Endpoint {
+        &self.local.collective.devices[device]
     }
 }
 
-/// Sends this process's parts to all others. The handle gives the parts of each entry, in the order of the elements.
+/// Sends this process's parts to all other processes. The handle returns all parts of each entry, in the order of the
+/// elements.
 pub(super) fn all_gather_parts(
     call: &Call,
     own: Payload<Vec<Part>>,
 ) -> Handle<'_, BTreeMap<usize, Vec<TensorData>>> {
     let own = call.send_to_all(PARTS, own);
     Box::new(|| {
-        // Within an entry, the order of the processes is that of the elements.
+        // Within an entry, rank order is also the order of the elements, so the parts need no sorting.
         let mut by_entry = BTreeMap::<_, Vec<_>>::new();
         for (parts, data) in call.receive_all(PARTS, own)? {
             for (part, data) in parts.into_iter().zip(data) {

@@ -8,12 +8,15 @@ use crate::device::report::Content;
 use crate::error::Error;
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// A smaller copy is quicker through the host, where it takes one read and not a wait for each card.
+/// The fewest bytes that are copied by NCCL. A smaller copy is quicker through the host, where it takes one read
+/// instead of a wait for each card.
 const SMALLEST_COPY: usize = 1 << 20;
 
 impl Collective<'_> {
-    /// As `all_gather`, or `None` if the tensors are to go through the host. They do among only some of a model's
-    /// cards, since each set of cards would need a communicator.
+    /// Copies each tensor from its owner to all cards by NCCL, and returns each tensor's copies by device index.
+    ///
+    /// Returns `None` if the tensors must go through the host instead. One such case is a copy among only some of a
+    /// model's cards, since each set of cards would need its own communicator.
     pub(super) fn copy_on_cards(
         &self,
         tensors: &[Owned],
@@ -33,16 +36,16 @@ impl Collective<'_> {
             let (tensor, owner) = (&owned.tensor, owned.owner);
             let original = tensor.clone().without_autodiff().into_flat();
             let mut copies = Vec::new();
-            for (rank, card) in self.devices.iter().enumerate() {
-                // In place, NCCL leaves the root's tensor alone.
-                let copy = match rank == owner {
+            for (device, card) in self.devices.iter().enumerate() {
+                // The owner uses the original as both input and output, which NCCL then leaves unchanged.
+                let copy = match device == owner {
                     true => original.clone(),
                     false => Flat::empty([tensor.len()], (&card.device, tensor.dtype())),
                 };
-                job[rank].push(Operation {
+                job[device].push(Operation {
                     kind: Kind::Broadcast(owner),
                     len: tensor.len(),
-                    input: (rank == owner).then(|| Place::at(&copy, 0)),
+                    input: (device == owner).then(|| Place::at(&copy, 0)),
                     output: Some(Place::at(&copy, 0)),
                 });
                 copies.push(AnyTensor::from(copy).with_context(&tensor.device()));

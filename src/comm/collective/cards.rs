@@ -1,7 +1,8 @@
 //! The communicator among CUDA cards, of one process or of a group. NCCL moves the tensors from card to card.
 //!
 //! Nothing is packed. NCCL reads each gradient where the backward pass has left it, and writes each new weight into its
-//! own tensor. The calls for one bucket make one job, which NCCL fuses. The group carries only the lists of entries.
+//! own tensor. The calls for one bucket make one job, which NCCL fuses. The process group's messages carry only the
+//! lists of entries, with their scales and weights.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use super::local::Local;
 use super::partial::{Addends, Partial, RankedSums};
 use super::partition::Part;
 use crate::comm::group::Call;
-use crate::comm::nccl::{Clique, Job, Kind, Operation, Place};
+use crate::comm::nccl::{Clique, GpuJob, Kind, Operation, Place};
 use crate::device::report::Content;
 use crate::device::transport::Transport;
 use crate::error::Error;
@@ -25,13 +26,13 @@ pub(super) struct Cards<'a> {
     transport: &'a Transport,
     local: Local<'a>,
     clique: Arc<Clique>,
-    /// The rank in the clique of each owner, by process.
-    devices: Vec<Vec<usize>>,
+    /// The NCCL rank of each owner's card, indexed by process and then by owner.
+    nccl_ranks: Vec<Vec<usize>>,
 }
 
-/// Some elements of an entry that travel in one call.
-struct Stretch {
-    /// The rank that owns them. If there is none, each rank owns `len` elements, one after another.
+/// A range of an entry's elements that travels in one call to NCCL.
+struct Extent {
+    /// The NCCL rank of the owner's card. If `None`, each card in turn owns the next `len` elements.
     root: Option<usize>,
     start: usize,
     len: usize,
@@ -60,8 +61,9 @@ impl Communicator for Cards<'_> {
         let mut terms = BTreeMap::from_iter(terms.into_iter().filter_map(sum));
         let (mut job, mut shares) = (self.clique.new_job(), Vec::new());
         for (entry, (scale, weight)) in self.agree_on_factors(&terms)? {
-            // In f16 a sum could overflow, so the cards add up their shares of the mean. Those could underflow unless
-            // the loss is scaled, as it is in that compute type. So the gradients of a model in f16 travel in f32.
+            // A sum could overflow f16, so in that compute type the cards add up their contributions to the mean. Those
+            // could underflow without loss scaling, which a model that is itself in f16 lacks, so its gradients travel
+            // in f32.
             let (dtype, scale) = match (dtype, entries[entry].dtype) {
                 (Some(DType::F16), _) => (DType::F16, weight),
                 (None, DType::F16) => (DType::F32, scale),
@@ -127,15 +129,16 @@ impl Communicator for Cards<'_> {
 }
 
 impl<'a> Cards<'a> {
-    /// `clique` is among the devices of `local` and those of the other processes of `call`.
+    /// Creates the communicator, and exchanges which card each owner is on. `clique` must connect the devices of
+    /// `local` and those of the other processes of `call`.
     pub(super) fn new(
         local: Local<'a>,
         call: &'a Call,
         clique: Arc<Clique>,
     ) -> Result<Self, Error> {
-        let own = Vec::from_iter(local.owner_devices.iter().map(|rank| clique.first + rank));
+        let own = Vec::from_iter(local.owner_devices.iter().map(|card| clique.first + card));
         Ok(Self {
-            devices: call.all_gather("the cards of its owners", own)?,
+            nccl_ranks: call.all_gather("the cards of its owners", own)?,
             call,
             transport: local.collective.transport,
             local,
@@ -143,8 +146,8 @@ impl<'a> Cards<'a> {
         })
     }
 
-    /// For each entry that any card has a term of, the largest scale of a term, and the weight of all. NCCL adds plain
-    /// tensors, so the terms are brought to that scale. With equal shards they have it already.
+    /// Returns, for each entry with a term on any card of any process, the largest scale of its terms and their total
+    /// weight. NCCL adds plain tensors, so the caller brings all terms to that scale. Equal shards already have it.
     fn agree_on_factors(
         &self,
         terms: &BTreeMap<(usize, usize), Partial>,
@@ -167,7 +170,7 @@ impl<'a> Cards<'a> {
         Ok(merge(all.into_iter().flatten().collect()))
     }
 
-    /// Puts the entries of which any process has `shares` together on every card.
+    /// Assembles on every card each entry of which any process passes `shares`.
     fn gather_on_all(
         &self,
         shares: Vec<Share<Flat>>,
@@ -197,18 +200,19 @@ impl<'a> Cards<'a> {
         self.start(job, all)
     }
 
-    /// Gives `job` to NCCL, which writes the tensors of `result`.
-    fn start<T: Send + 'a>(&self, job: Job, result: T) -> Result<Handle<'_, T>, Error> {
+    /// Submits `job` to NCCL. The handle waits for the job and then returns `result`, whose tensors the job writes.
+    fn start<T: Send + 'a>(&self, job: GpuJob, result: T) -> Result<Handle<'_, T>, Error> {
         let running = self.clique.submit(job, self.call, self.transport)?;
         Ok(Box::new(|| {
             self.clique.wait(running, self.transport).map(|()| result)
         }))
     }
 
-    /// Adds the calls that take `entry` between `wholes`, of which each card has one, and this process's `shares` of it.
+    /// Adds to `job` the NCCL calls that move `entry`, in the direction `way`, between `wholes` (the whole tensor on
+    /// each card) and this process's `shares` of the entry.
     fn add_operations(
         &self,
-        job: &mut Job,
+        job: &mut GpuJob,
         entry: usize,
         wholes: &[Flat],
         shares: &[Share<Flat>],
@@ -220,11 +224,11 @@ impl<'a> Cards<'a> {
                 .find(|share| share.part.range.contains(&start));
             share.map(|share| Place::at(&share.value, start - share.part.range.start))
         };
-        for Stretch { root, start, len } in self.stretches(self.local.partition.parts_of(entry)) {
-            for ((operations, whole), rank) in job.iter_mut().zip(wholes).zip(self.clique.first..) {
+        for Extent { root, start, len } in self.extents(self.local.partition.parts_of(entry)) {
+            for ((operations, whole), card) in job.iter_mut().zip(wholes).zip(self.clique.first..) {
                 let own = match root {
-                    None => in_share(rank * len),
-                    Some(root) => in_share(start).filter(|_| root == rank),
+                    None => in_share(card * len),
+                    Some(root) => in_share(start).filter(|_| root == card),
                 };
                 let whole = Some(Place::at(whole, start));
                 let (kind, input, output) = match way {
@@ -241,21 +245,22 @@ impl<'a> Cards<'a> {
         }
     }
 
-    /// How an entry with these `parts` travels. If every rank has as many elements as the first, and only the last has
-    /// more, that takes two calls. Otherwise it takes one per part.
-    fn stretches(&self, parts: &[Part]) -> Vec<Stretch> {
-        let device_of = |part: &Part| self.devices[part.process][part.owner];
-        let rest = |part: &Part, start| Stretch {
-            root: Some(device_of(part)),
+    /// Returns the ranges in which an entry with these `parts` travels, one NCCL call each. An entry that is cut evenly
+    /// over all cards takes two calls: one for the equal parts, and one for the last card's remainder. Any other entry
+    /// takes a call per part.
+    fn extents(&self, parts: &[Part]) -> Vec<Extent> {
+        let card_of = |part: &Part| self.nccl_ranks[part.process][part.owner];
+        let rest = |part: &Part, start| Extent {
+            root: Some(card_of(part)),
             start,
             len: part.range.end - start,
         };
         let (len, size) = (parts[0].range.len(), self.clique.size);
-        let is_in_place = |(rank, part): (usize, &Part)| {
-            device_of(part) == rank && part.range.start == rank * len && part.range.len() >= len
+        let is_in_place = |(card, part): (usize, &Part)| {
+            card_of(part) == card && part.range.start == card * len && part.range.len() >= len
         };
         if parts.len() == size && parts.iter().enumerate().all(is_in_place) {
-            let even = Stretch {
+            let even = Extent {
                 root: None,
                 start: 0,
                 len,

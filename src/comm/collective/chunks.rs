@@ -11,23 +11,24 @@ use burn::tensor::DType;
 /// CubeCL copies a slice unless both its ends are aligned to this many bytes.
 pub(super) const ALIGNMENT: usize = 512;
 
-/// What the planner needs to know of a tensor.
+/// What `plan_chunks` needs to know about a tensor.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Item {
+pub(super) struct ItemSpec {
     pub(super) len: usize,
     pub(super) dtype: DType,
     pub(super) owner: usize,
-    /// Whether it can be cut and packed. If not, it is a chunk by itself, in its own shape.
+    /// Whether the tensor can be cut, and packed with other tensors. If not, it travels as one chunk, in its own shape.
     pub(super) is_packable: bool,
 }
 
-/// Some elements of one item.
+/// A range of one tensor's elements within a chunk. `item` is the tensor's index in the list given to `plan_chunks`.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Segment {
     pub(super) item: usize,
     pub(super) range: Range<usize>,
 }
 
+/// The contents of one transfer: segments of tensors that have the same owner and type, `len` elements in all.
 #[derive(Debug)]
 pub(super) struct Chunk {
     pub(super) owner: usize,
@@ -39,13 +40,14 @@ pub(super) struct Chunk {
 pub(super) struct Sizes {
     /// The most bytes in a chunk that holds several tensors.
     pub(super) packed: usize,
-    /// The most bytes in any chunk. If it is more than `packed`, large tensors travel by themselves.
+    /// The most bytes in any chunk. If `cut` exceeds `packed`, large tensors travel in chunks of their own.
     pub(super) cut: usize,
-    /// Whether to keep tensors of odd sizes apart, where they cannot put others out of alignment.
+    /// Whether tensors whose size is not a multiple of `ALIGNMENT` go into separate chunks, so that they cannot
+    /// misalign the other tensors.
     pub(super) aligned: bool,
 }
 
-pub(super) fn plan_chunks(items: &[Item], sizes: Sizes) -> Vec<Chunk> {
+pub(super) fn plan_chunks(items: &[ItemSpec], sizes: Sizes) -> Vec<Chunk> {
     let mut chunks: Vec<Chunk> = Vec::new();
     let mut open = std::collections::HashMap::new();
     for (index, item) in items.iter().enumerate() {
@@ -96,7 +98,7 @@ mod tests {
     use super::*;
 
     fn plan(lens: &[usize], packed: usize, cut: usize, aligned: bool) -> Vec<Chunk> {
-        let item = |&len| Item {
+        let item = |&len| ItemSpec {
             len,
             dtype: DType::F32,
             owner: 0,

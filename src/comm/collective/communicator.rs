@@ -1,4 +1,4 @@
-//! What a training step knows of how its tensors travel.
+//! The `Communicator` trait, through which a training step moves its gradients and weights.
 
 use burn::tensor::DType;
 
@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::params::{Entry, Values};
 use crate::util::tensor::{AnyTensor, Flat, Tensors, cast};
 
-/// Something of one part, which lies with that part's owner.
+/// A value, such as a gradient or a weight, for one part of an entry. The value is on the device of the part's owner.
 #[derive(Clone)]
 pub(crate) struct Share<T> {
     pub(crate) part: Part,
@@ -35,46 +35,50 @@ impl<T> Share<T> {
     }
 }
 
-/// A collective that has begun. Calling it waits for the result. Collectives are waited for in the order in which they began.
+/// A collective that has started. Calling the handle waits for the result. Handles must be called in the order in which
+/// their collectives started.
 pub(crate) type Handle<'a, T> = Box<dyn FnOnce() -> Result<T, Error> + Send + 'a>;
 
-/// The collectives among all owners of a partition. Each method takes and gives the shares of this process alone,
-/// in the order of the partition, and every process of a group calls it.
+/// The collectives among all owners of a partition. Each method takes and returns only this process's shares, in the
+/// order of the partition. Every process of a group must call the method.
 pub(crate) trait Communicator: Send + Sync {
-    /// Adds up a bucket of gradients over all replicas, and leaves each part's terms with its owner. They travel as
-    /// `dtype`, or else in their entries' types. An entry that no replica has used gives no shares.
+    /// Adds up a bucket of gradients over all replicas, and leaves each part's terms with the part's owner. The
+    /// gradients travel as `dtype`, or else in their entries' types. An entry that no replica has used yields no
+    /// shares.
     fn reduce_scatter(
         &self,
         bucket: RankedSums,
         dtype: Option<DType>,
     ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error>;
 
-    /// Whether a collective may still be under way while its call makes other exchanges.
+    /// Whether a collective may stay unfinished while its call makes other exchanges. If not, wait for its handle at
+    /// once.
     fn is_asynchronous(&self) -> bool {
         false
     }
 
-    /// Puts new weights together for every replica, which computes in `dtype`. The first bucket is needed first.
+    /// Assembles the owners' new weights into whole entries for the replicas, which compute in `dtype`. `buckets` is in
+    /// the order in which the next forward pass needs the weights.
     fn all_gather(
         &self,
         buckets: Vec<Vec<Share<Flat>>>,
         dtype: Option<DType>,
     ) -> Result<NewWeights, Error>;
 
-    /// Puts whole entries together at the home of every process.
+    /// Assembles the owners' `shares` into whole entries on the home device of every process.
     fn gather(
         &self,
         shares: Vec<Share<Flat>>,
         content: Content,
     ) -> Result<Handle<'_, Vec<Updated>>, Error>;
 
-    /// Gives the owners their parts of `values`, which every process has at home.
+    /// Sends each owner its parts of `values`, which every process holds whole on its home device.
     fn scatter(&self, values: Values, content: Content) -> Result<Vec<Share<Flat>>, Error>;
 }
 
 impl<'a> Local<'a> {
-    /// The communicator among this process and the others of `call`. If it `overlaps`, new weights may arrive during
-    /// the next call.
+    /// Returns the communicator among this process and the other processes of `call`. With `overlaps`, new weights may
+    /// arrive during the next call.
     pub(crate) fn join(
         self,
         call: &'a Call,
@@ -98,11 +102,11 @@ impl<'a> Local<'a> {
     }
 }
 
-/// The whole value of an entry.
+/// The whole value of an entry, assembled from its owners' parts.
 pub(crate) struct Updated {
     /// The index of the entry.
     pub(crate) index: usize,
-    /// The value on each rank, or at home alone.
+    /// The entry's value on each device, by device index, or only on the home device.
     pub(crate) copies: Vec<AnyTensor>,
 }
 
@@ -115,11 +119,13 @@ impl Updated {
 /// The result of an all-gather.
 #[derive(Default)]
 pub(crate) struct NewWeights {
-    /// The weights in the compute type. If they are at home alone, the next call takes them to the other devices.
+    /// The weights in the compute type. If they are only on the home device, the next call copies them to the other
+    /// devices.
     pub(crate) computed: Vec<Updated>,
-    /// If there is a compute type, the weights in their own types too, at home.
+    /// The weights in their own types, on the home device. The list is empty unless the replicas have a compute type.
     pub(crate) masters: Vec<Updated>,
-    /// This takes the place of both if the weights are to arrive during the next call.
+    /// The all-gather still to be started, if the weights are to arrive during the next call. `computed` and `masters`
+    /// are then empty.
     pub(crate) late: Option<LateGather>,
     /// Whether the all-gather has already waited for the devices to write these weights. If not, its caller must
     /// wait, before another thread's stream reads them.
@@ -127,7 +133,8 @@ pub(crate) struct NewWeights {
 }
 
 impl NewWeights {
-    /// Casts `masters`, which have travelled in their own types, on the devices where they are.
+    /// Makes the compute weights from `masters`, which have travelled in their own types, by casting each copy to
+    /// `dtype` on its device.
     pub(super) fn from_masters(
         mut masters: Vec<Updated>,
         entries: &[Entry],
@@ -157,7 +164,7 @@ impl NewWeights {
 }
 
 impl Tensors for NewWeights {
-    /// Those at home.
+    /// Returns the home device's copy of each compute weight and each master weight.
     fn tensors(&self) -> Vec<AnyTensor> {
         let all = self.computed.iter().chain(&self.masters);
         all.map(|updated| updated.copies[HOME].clone()).collect()

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::chunks::{Chunk, Item, plan_chunks};
+use super::chunks::{Chunk, ItemSpec, plan_chunks};
 use super::schedule::{Move, Route, Schedule};
 use super::unpack::{Unpacker, pack};
 use super::{Buffers, Collective};
@@ -11,11 +11,12 @@ use crate::device::report::Content;
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
-/// A tensor, and the rank that owns it.
+/// A tensor, and the index of the device that owns it.
 pub(crate) struct Owned {
     pub(crate) tensor: AnyTensor,
     pub(crate) owner: usize,
-    /// Whether its copies may be kept for longer than those of the tensors that it travels with.
+    /// Whether the tensor's copies may be kept for longer than those of the tensors in the same chunk, as a frozen
+    /// weight's are. Such a copy must not be a view that keeps the whole chunk in memory.
     pub(crate) outlasts: bool,
 }
 
@@ -28,21 +29,22 @@ impl Owned {
         }
     }
 
-    pub(super) fn item(&self) -> Item {
+    pub(super) fn item(&self) -> ItemSpec {
         let (len, dtype) = (self.tensor.len(), self.tensor.dtype());
-        Item {
+        ItemSpec {
             len,
             dtype,
             owner: self.owner,
-            // Packed, a tracked tensor that nothing used would get a gradient of zero.
+            // A tensor that autodiff tracks travels alone: packed with others, it would get a zero gradient even if
+            // nothing used it.
             is_packable: dtype.is_float() && len > 0 && !self.tensor.is_tracked(),
         }
     }
 }
 
 impl Collective<'_> {
-    /// Takes each tensor from its owner to all devices, and gives each one's copies by rank. They may
-    /// have been flattened. If the home owns them all, this is a broadcast.
+    /// Copies each tensor from its owner to all devices, and returns each tensor's copies by device index. The copies
+    /// may be flattened. If the home device owns all tensors, this is a broadcast.
     pub(crate) fn all_gather(
         &self,
         tensors: Vec<Owned>,
@@ -60,7 +62,7 @@ impl Collective<'_> {
         }
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
         let (mut route, sizes) = self.choose(&items)?;
-        // Each of these goes through the host, so a ring would only add hops.
+        // Tensors that autodiff tracks always go through the host, so a ring would only add hops.
         if tensors.iter().any(|owned| owned.tensor.is_tracked()) {
             route = Route::Star;
         }
@@ -68,15 +70,15 @@ impl Collective<'_> {
         let schedule = Schedule::all_gather(&owners(&chunks), self.devices.len(), route);
         let mut copies = Copier::new(&tensors, &items, &chunks, self.devices.len());
         self.run(&schedule, content, &mut copies)?;
-        let all_ranks = |item| {
+        let on_all_devices = |item| {
             (0..self.devices.len())
-                .map(|rank| copies.take(item, rank))
+                .map(|device| copies.take(item, device))
                 .collect()
         };
-        Ok((0..items.len()).map(all_ranks).collect())
+        Ok((0..items.len()).map(on_all_devices).collect())
     }
 
-    /// Takes each tensor from the home to its owner. It may arrive flattened.
+    /// Sends each tensor from the home device to its owner. A tensor may arrive flattened.
     pub(super) fn scatter(
         &self,
         tensors: Vec<Owned>,
@@ -85,7 +87,7 @@ impl Collective<'_> {
         self.deliver(tensors, content, Schedule::scatter, |owner| [HOME, owner])
     }
 
-    /// Takes each tensor from its owner to the home. It may arrive flattened.
+    /// Sends each tensor from its owner to the home device. A tensor may arrive flattened.
     pub(super) fn gather(
         &self,
         tensors: Vec<Owned>,
@@ -94,7 +96,8 @@ impl Collective<'_> {
         self.deliver(tensors, content, Schedule::gather, |owner| [owner, HOME])
     }
 
-    /// `ends` gives the source and the target of an owner's tensors. The home's own tensors stay as they are.
+    /// Runs a scatter or a gather. `ends` maps an owner to the source and the target device of its tensors. Tensors
+    /// that the home device owns are returned as they are.
     fn deliver(
         &self,
         tensors: Vec<Owned>,
@@ -139,17 +142,17 @@ pub(super) fn owners(chunks: &[Chunk]) -> Vec<usize> {
 
 struct Copier<'a> {
     originals: &'a [Owned],
-    items: &'a [Item],
+    items: &'a [ItemSpec],
     chunks: &'a [Chunk],
-    /// The chunks that a rank has yet to pass on, by chunk and rank.
+    /// The chunks that a device has yet to forward, by chunk and device.
     in_transit: HashMap<(usize, usize), AnyTensor>,
     arrived: Vec<Unpacker<'a>>,
 }
 
 impl<'a> Copier<'a> {
-    fn new(originals: &'a [Owned], items: &'a [Item], chunks: &'a [Chunk], devices: usize) -> Self {
+    fn new(owned: &'a [Owned], items: &'a [ItemSpec], chunks: &'a [Chunk], devices: usize) -> Self {
         Self {
-            originals,
+            originals: owned,
             items,
             chunks,
             in_transit: HashMap::new(),
@@ -157,9 +160,9 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// The copy that has arrived at `rank`, or the original if that is where it started.
-    fn take(&mut self, item: usize, rank: usize) -> AnyTensor {
-        let arrived = self.arrived[rank].tensors[item].take();
+    /// Removes and returns the copy of `item` that has arrived on `device`, or the original if the item started there.
+    fn take(&mut self, item: usize, device: usize) -> AnyTensor {
+        let arrived = self.arrived[device].tensors[item].take();
         arrived.unwrap_or_else(|| self.originals[item].tensor.clone())
     }
 }

@@ -1,9 +1,9 @@
 //! An all-gather that runs on into the next call.
 //!
-//! An update is known only once the backward pass has ended, so its weights have nothing left to hide behind but the
-//! next forward pass. They are sent after the vote, when each process has all its shares in host memory, so only the
-//! loss of a process can keep them from arriving. A bucket leaves once the one before has come, or the next call's
-//! first messages would queue behind them all.
+//! An update is known only once the backward pass has ended, so the transfer of its weights can overlap only with the
+//! next forward pass. The weights are sent after the vote, when each process has all its shares in host memory, so only
+//! the loss of a process can keep them from arriving. A bucket is sent once the previous bucket has arrived, because
+//! otherwise the next call's first messages would queue behind all the buckets.
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
@@ -19,29 +19,35 @@ use crate::device::transport::Driver;
 use crate::error::Error;
 use crate::util::pool::BufferPool;
 
+/// An all-gather of new weights that is ready to start, and will run in the background during the next call.
 pub(crate) struct LateGather {
     pub(super) call: Call,
     pub(super) driver: Arc<dyn Driver>,
     pub(super) home: Endpoint,
-    /// The weights of the update before leave their memory here, once nothing uses them.
+    /// The pool that the arriving weights take their memory from. Earlier weights return theirs to it once nothing uses
+    /// them.
     pub(super) buffers: Arc<BufferPool>,
-    /// The entries that will arrive.
+    /// The entries whose new weights will arrive.
     pub(super) entries: Vec<usize>,
-    /// This process's shares, in the order in which they go. Every process has as many buckets.
+    /// This process's shares of the new weights, by bucket, in sending order. Every process has the same number of
+    /// buckets.
     pub(super) buckets: Vec<Payload<Vec<Part>>>,
 }
 
 impl LateGather {
-    /// Starts the all-gather, after the vote, and gives the value that each entry will have.
+    /// Starts the all-gather on a background thread, and returns each entry with its pending value. Call this only
+    /// after the processes have voted to commit the update.
     pub(crate) fn start(self) -> Vec<(usize, Late)> {
-        // Buffers that are free now were left over by the last update. Those of the present weights come back after the commit.
+        // Buffers that are free now are leftovers of the last update, so they are released. The current weights return
+        // their buffers to the pool after the commit.
         self.buffers.clear();
         let (mut senders, mut values) = (HashMap::new(), Vec::new());
         for entry in self.entries {
             let (sender, receiver) = mpsc::channel::<Result<Vec<_>, String>>();
             let (driver, home) = (self.driver.clone(), self.home.clone());
             let buffers = self.buffers.clone();
-            // The parts are joined by their first reader, which then finds the weight in its cache.
+            // The first thread to read the weight concatenates its parts, and so then finds the weight in its CPU
+            // cache.
             let wait = move || match receiver.recv().expect("each entry is answered") {
                 Ok(parts) => driver.upload(join(&parts, &buffers), &home).into_flat(),
                 Err(error) => panic!("the weights of the last update cannot arrive: {error}"),
@@ -51,7 +57,8 @@ impl LateGather {
         }
         let call = self.call.follow_up();
         let all_gather = move |call: &Call| {
-            // A send fails if the model has been dropped, and then nobody waits.
+            // Errors from `send` are ignored: it fails only if the model has been dropped, and then nobody waits for
+            // the weights.
             let result = self.buckets.into_iter().try_for_each(|own| {
                 for (entry, parts) in all_gather_parts(call, own)()? {
                     let _ = senders.remove(&entry).map(|sender| sender.send(Ok(parts)));

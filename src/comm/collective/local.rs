@@ -21,9 +21,9 @@ pub(crate) struct Local<'a> {
     pub(crate) collective: Collective<'a>,
     pub(crate) entries: &'a [Entry],
     pub(crate) partition: Arc<Partition>,
-    /// This process's place in the partition.
+    /// This process's index among the processes of the partition.
     pub(crate) process: usize,
-    /// The rank of each of this process's owners.
+    /// The device index of each of this process's owners.
     pub(crate) owner_devices: Vec<usize>,
 }
 
@@ -108,24 +108,24 @@ impl Local<'_> {
         self.partition.parts_in(entry, self.process)
     }
 
-    /// The rank of the owner of `part`, which is one of this process's.
+    /// Returns the device index of the owner of `part`, which must belong to this process.
     pub(super) fn device_of(&self, part: &Part) -> usize {
         self.owner_devices[part.owner]
     }
 }
 
-/// Makes whole entries from the `copies` that some devices have of each of `shares`.
+/// Concatenates the parts of each entry, on each device. `copies[i][device]` is that device's copy of `shares[i]`.
 fn join(shares: &[Share<Flat>], copies: Vec<Vec<AnyTensor>>) -> Vec<Updated> {
     let mut copies = copies.into_iter();
     let join = |shares: &[Share<Flat>]| {
         let parts = Vec::from_iter(copies.by_ref().take(shares.len()));
-        let on_rank = |rank: usize| {
-            let parts = parts.iter().map(|copies| copies[rank].clone().into_flat());
+        let on_device = |device: usize| {
+            let parts = parts.iter().map(|all| all[device].clone().into_flat());
             cat(parts.collect()).into()
         };
         Updated {
             index: shares[0].part.entry,
-            copies: (0..parts[0].len()).map(on_rank).collect(),
+            copies: (0..parts[0].len()).map(on_device).collect(),
         }
     };
     shares

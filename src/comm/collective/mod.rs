@@ -1,4 +1,4 @@
-//! Moving and adding up tensors among all devices at once.
+//! Collectives, which copy and add up tensors among all devices at once.
 //!
 //! Sending a model to each of N devices in turn takes N times as long as sending it to one. A
 //! *collective* cuts it into chunks and keeps every link busy, so that its time hardly grows with N.
@@ -8,18 +8,18 @@
 //! | `chunks`, `unpack` | tensors to chunks, and back |
 //! | `tuning` | which route, and how large the chunks are |
 //! | `schedule` | the moves of each round, as plain data |
-//! | `copy`, `reduce_scatter` | what a rank does with a chunk: keep it, or add to it |
+//! | `copy`, `reduce_scatter` | what a device does with a chunk that arrives: keep it, or add to it |
 //! | `broadcast` | the copies among CUDA cards, where NCCL has the schedule |
 //! | `partial` | weighted sums |
 //!
-//! A training step knows none of that. It has a `Partition`, which says who owns which elements, and a `Communicator`.
+//! A training step sees only a `Partition`, which says who owns which elements, and a `Communicator`, which moves them.
 //!
 //! | File | Job |
 //! |---|---|
-//! | `partition`, `communicator` | that table, and that trait |
+//! | `partition`, `communicator` | the `Partition` table and the `Communicator` trait |
 //! | `local` | the communicator among the devices of one process |
-//! | `cards` | the one among CUDA cards, in one process or in many, on NCCL |
-//! | `across`, `late` | the one among the processes of a group, and its all-gather that runs on into the next call |
+//! | `cards` | the communicator among CUDA cards, in one process or in many, on NCCL |
+//! | `across`, `late` | the communicator among processes, and its all-gather that overlaps the next call |
 
 mod across;
 #[cfg(feature = "cuda")]
@@ -54,24 +54,26 @@ use crate::device::transport::{Transfer, Transport};
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
-/// The devices that take part in a collective, the home first, and how they are reached.
+/// The devices that take part in a collective, the home first, and the transport that reaches them.
 #[derive(Clone, Copy)]
 pub(crate) struct Collective<'a> {
     pub(crate) devices: &'a [Endpoint],
     pub(crate) transport: &'a Transport,
 }
 
-/// What the devices hold of each chunk while a schedule runs.
+/// The data of each chunk on each device while a schedule runs. An implementation either copies chunks or adds them up.
 trait Buffers {
-    /// What rank `from` sends of `chunk`, if it has anything. A sum is sent only once.
+    /// Returns the data that device `from` sends for `chunk`, or `None` if it holds none. `is_last` says that the
+    /// device will not send this chunk again. A sum is sent only once.
     fn send(&mut self, chunk: usize, from: usize, is_last: bool) -> Option<AnyTensor>;
 
-    /// Takes what has arrived. With `is_sent_on`, `send` will be asked for it later.
+    /// Stores `data`, which the move `step` has delivered. If `is_sent_on`, the receiving device will later forward the
+    /// chunk through `send`.
     fn receive(&mut self, step: Move, data: AnyTensor, is_sent_on: bool);
 }
 
 impl Collective<'_> {
-    /// The one runner: it carries out any schedule, round by round.
+    /// Carries out `schedule` round by round, taking the data to send from `buffers` and storing there what arrives.
     fn run(
         &self,
         schedule: &Schedule,

@@ -1,4 +1,4 @@
-//! Weighted sums of tensors, with as few passes over them as may be.
+//! Weighted sums of tensors, computed in as few passes over the tensors as possible.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,15 +8,16 @@ use burn::tensor::DType;
 use crate::params::Values;
 use crate::util::tensor::{AnyTensor, Flat, Tensors, cast, is_half, wide, widen};
 
-/// The weight of zeros. Sums divide by their weights, and this changes no other.
+/// The weight of the zeros that replace a term of weight 0. It is not 0, because sums are divided by their weights, but
+/// is too small to change any weight that it is added to.
 const NEGLIGIBLE: f64 = 1e-30;
 
-/// A part of a weighted sum. It stands for `scale * tensor`, multiplied out only when it must be.
+/// A partial weighted sum. It stands for `scale * tensor`, and the product is computed only when it is needed.
 #[derive(Clone, Debug)]
 pub(super) struct Partial {
     pub(super) tensor: Flat,
     pub(super) scale: f64,
-    /// The weights of the terms so far, added up.
+    /// The total weight of the terms that have been added so far.
     pub(super) weight: f64,
 }
 
@@ -29,7 +30,7 @@ impl Partial {
         }
     }
 
-    /// As `new`. A `tensor` of weight 0 may be NaN, so zeros take its place.
+    /// Returns the term `weight * tensor`. A tensor of weight 0 may contain NaN, so zeros replace it.
     fn weighted(tensor: Flat, weight: f64) -> Self {
         match weight == 0.0 {
             true => Self::new(tensor.zeros_like(), NEGLIGIBLE),
@@ -45,7 +46,8 @@ impl Partial {
     }
 
     pub(super) fn add(self, other: Self) -> Self {
-        // Scale the lighter one down, so that nothing grows on the way.
+        // The term with the smaller scale is multiplied by the ratio of the scales, which is at most 1 and so cannot
+        // overflow.
         let (heavy, light) = if other.scale > self.scale {
             (other, self)
         } else {
@@ -58,7 +60,7 @@ impl Partial {
         }
     }
 
-    /// The sum divided by `divisor`, as `dtype`.
+    /// Returns the sum divided by `divisor`, as `dtype`.
     pub(super) fn divide(self, divisor: f64, dtype: DType) -> Flat {
         let factor = self.scale / divisor;
         let tensor = if factor == 1.0 {
@@ -69,7 +71,8 @@ impl Partial {
         cast(tensor, dtype)
     }
 
-    /// The same sum with a scale of 1, in a type that can hold sums.
+    /// Multiplies the tensor by its scale, which becomes 1. A half-precision tensor is widened, so that it cannot
+    /// overflow.
     fn multiplied_out(self) -> Self {
         let (weight, dtype) = (self.weight, wide(self.tensor.dtype()));
         Self {
@@ -79,8 +82,8 @@ impl Partial {
         }
     }
 
-    /// The same sum in the model's own type, for a transfer. In half precision it travels as the
-    /// mean of its terms, which can neither overflow nor underflow where they did not.
+    /// Prepares the sum for a transfer as `dtype`. In half precision the tensor becomes the weighted mean of the terms,
+    /// which can neither overflow nor underflow where the terms did not. Other types need no change.
     pub(super) fn narrow(self, dtype: DType) -> Self {
         if !is_half(dtype) {
             return self;
@@ -98,7 +101,7 @@ fn times(tensor: Flat, factor: f64) -> Flat {
     }
 }
 
-/// The sums of some replicas, in their order, each with the rank that it is on.
+/// The sums of some replicas, in replica order, each with the index of the device that holds them.
 pub(crate) type RankedSums = Vec<(usize, Sums)>;
 
 /// One replica's weighted sums, by entry.
@@ -106,8 +109,9 @@ pub(crate) type RankedSums = Vec<(usize, Sums)>;
 pub(crate) struct Sums(pub(super) BTreeMap<usize, Partial>);
 
 impl Sums {
-    /// Adds `weight * values`. With a weight of 0 they may be NaN, and only say which entries have a gradient: an
-    /// optimizer decays a parameter whose gradient is zero, and leaves one without a gradient alone.
+    /// Adds `weight * values`. With a weight of 0 the values may be NaN, and only mark which entries have a gradient.
+    /// That matters because an optimizer decays a parameter whose gradient is zero, but skips a parameter with no
+    /// gradient.
     pub(crate) fn add(&mut self, values: Values, weight: f64) {
         for (entry, value) in values.into_iter().enumerate() {
             if let Some(value) = value {
@@ -116,7 +120,7 @@ impl Sums {
         }
     }
 
-    /// The sums that have one term, `weight * value`.
+    /// Returns sums that hold only the term `weight * value`, for `entry`.
     pub(crate) fn of(entry: usize, value: Flat, weight: f64) -> Self {
         Self(BTreeMap::from([(entry, Partial::weighted(value, weight))]))
     }
@@ -129,7 +133,8 @@ impl Sums {
         self.0.insert(entry, sum);
     }
 
-    /// The total of `all`. If it `is_final`, its factors are multiplied out, so that no pass over it is left.
+    /// Adds up `all`, entry by entry. If `is_final`, each tensor is also multiplied by its scale, so that no later pass
+    /// over the tensor is needed.
     pub(crate) fn total(all: Vec<Self>, is_final: bool) -> Self {
         let mut total = Self::default();
         for (entry, term) in all.into_iter().flat_map(|sums| sums.0) {
@@ -140,7 +145,7 @@ impl Sums {
         Self(total.0.into_iter().map(finish).collect())
     }
 
-    /// Divides the sums by `total`, or drops them if that is 0.
+    /// Divides the sums by `total`, or drops them if `total` is 0.
     pub(crate) fn divide(&mut self, total: f64) {
         self.0.retain(|_, _| total != 0.0);
         for sum in self.0.values_mut() {
@@ -154,13 +159,14 @@ impl Sums {
         self.0.keys().copied()
     }
 
-    /// The sums of these entries alone.
+    /// Returns a copy of the sums of `entries`.
     pub(crate) fn select(&self, entries: &[usize]) -> Self {
         let copy = |entry: &usize| Some((*entry, self.0.get(entry)?.clone()));
         Self(entries.iter().filter_map(copy).collect())
     }
 
-    /// As `select`, and takes them out, so that their memory is freed as soon as they have been used.
+    /// Removes the sums of `entries` and returns them, so that their memory is freed as soon as the caller has used
+    /// them.
     pub(crate) fn take(&mut self, entries: &[usize]) -> Self {
         Self(
             entries
@@ -170,13 +176,13 @@ impl Sums {
         )
     }
 
-    /// These elements of the sum for `entry`.
+    /// Returns the elements in `range` of the sum for `entry`, or `None` if the entry has no sum.
     pub(super) fn slice(&self, entry: usize, range: Range<usize>) -> Option<Partial> {
         let sum = self.0.get(&entry)?.clone();
         Some(sum.map(|all| AnyTensor::from(all).slice(range).into_flat()))
     }
 
-    /// The size of the largest sum.
+    /// Returns the size in bytes of the largest entry's sum.
     pub(crate) fn largest_bytes(&self) -> usize {
         let bytes = |sum: &Partial| sum.tensor.dims()[0] * sum.tensor.dtype().size();
         self.0.values().map(bytes).max().unwrap_or(0)
@@ -187,15 +193,15 @@ impl Sums {
     }
 }
 
-/// The terms of one sum, on one device. Whoever needs the total adds them, on its own thread.
+/// The terms of one sum, on one device, not yet added up. The thread that needs the total does the addition.
 #[derive(Clone, Default)]
 pub(crate) struct Addends {
     pub(super) terms: Vec<Partial>,
-    /// The sum of the squares of the only term's tensor, once the terms have been added up.
+    /// The cached sum of the squared elements of the total's tensor, before scaling. `add_up` sets it.
     squares: Option<Flat>,
 }
 
-/// The square of a norm is `scale * scale * squares`.
+/// A squared L2 norm, whose value is `scale * scale * squares`.
 pub(crate) struct Squares {
     pub(crate) squares: Flat,
     pub(crate) scale: f64,
@@ -226,7 +232,8 @@ impl Addends {
         }
     }
 
-    /// Adds up the terms, and takes the squares of the total while a CPU still has that in its cache.
+    /// Replaces the terms by their total, and returns its squared norm, or `None` if there are no terms. The norm is
+    /// computed now because a CPU still has the total in its cache.
     pub(crate) fn add_up(&mut self) -> Option<Squares> {
         let known = self.squares.take();
         let total = std::mem::take(self).sum()?.map(widen);
@@ -237,7 +244,8 @@ impl Addends {
         Some(Squares { squares, scale })
     }
 
-    /// As `add_up`, for a total whose squares overflow unless it is multiplied by `shrink` first.
+    /// Returns the squared norm of the total, multiplying the elements by `shrink` first so that their squares do not
+    /// overflow.
     pub(crate) fn shrunk_squares(&self, shrink: f64) -> Option<Squares> {
         let total = self.clone().sum()?;
         Some(Squares {
@@ -246,8 +254,8 @@ impl Addends {
         })
     }
 
-    /// The total times `factor`, in a type that can hold sums. No other handle to it is left, so an optimizer can
-    /// work in its memory and then free it.
+    /// Returns the total times `factor`, widened if it is in half precision. No other handle to the tensor is left, so
+    /// an optimizer can work in its memory and then free it.
     pub(crate) fn into_total(self, factor: f64) -> Option<Flat> {
         let total = self.sum()?;
         Some(times(widen(total.tensor), total.scale * factor))

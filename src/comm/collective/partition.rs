@@ -1,12 +1,12 @@
 //! The one table that says which owner updates which elements.
 //!
 //! An *owner* is a device of some process, or a CPU replica. Each large entry is spread over all processes, so that any
-//! bucket of entries keeps all links busy, in whatever order the backward pass finishes them. The owners of one
-//! process need only equal work, so among them an entry is cut only where that cannot be had otherwise.
+//! bucket of entries keeps all links busy, in whatever order the backward pass finishes them. The owners within one
+//! process only need equal work, so an entry is cut among them only where whole entries would not balance.
 //!
 //! In a group on CPUs, an owner's large parts are cut again, so that the optimizer works within the cache.
 //!
-//! NCCL's reduce-scatter and all-gather need equal parts. So among CUDA cards, each large entry is cut evenly over all.
+//! NCCL's reduce-scatter and all-gather need equal parts, so each large entry is cut evenly over all CUDA cards.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -16,20 +16,22 @@ use serde::{Deserialize, Serialize};
 /// Cuts fall on multiples of this many elements, where a GPU can slice without a copy.
 const GRAIN: usize = 256;
 
-/// An even part of an entry has a multiple of this many elements, so that NCCL can move 16 bytes at a time.
+/// The length of an evenly cut part is a multiple of this many elements, so that NCCL can move 16 bytes at a time.
 const EVEN_GRAIN: usize = 8;
 
-/// Fewer elements than this cost more to step on than to leave to another process.
+/// The fewest elements of an entry that are cut off for one process or card. A smaller part costs more in the
+/// optimizer's overhead than the cut saves.
 const SMALLEST_SPAN: usize = 2048;
 
-/// Among owners that share their memory, a cut saves only time, and on fewer elements than this it saves none.
+/// The fewest elements that are cut among owners that share memory. There a cut can only save time, and on fewer
+/// elements it saves none.
 const SMALLEST_CUT_IN_SHARED_MEMORY: usize = 1 << 17;
 
-/// An optimizer passes over a part a dozen times. On a CPU, it finds so many elements still in the cache. Smaller
-/// parts cost more in calls and messages than they save.
+/// The number of elements in a part that fits a CPU's cache, which matters because an optimizer passes over a part a
+/// dozen times. Smaller parts cost more in calls and messages than they save.
 const SMALL_PART: usize = 1 << 18;
 
-/// An owner may have this fraction too much, if that saves a cut.
+/// An owner may exceed its even load by `1 / SLACK` of that load, if this avoids cutting an entry.
 const SLACK: usize = 50;
 
 /// Some elements of a flattened entry, and their owner.
@@ -38,28 +40,29 @@ pub(crate) struct Part {
     pub(crate) entry: usize,
     pub(crate) range: Range<usize>,
     pub(crate) process: usize,
-    /// The owner's index among those of its process.
+    /// The owner's index among the owners of its process.
     pub(crate) owner: usize,
 }
 
-/// The owners of one process.
+/// How many owners one process has, and how entries should be cut for them.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct OwnerCount {
     pub(crate) count: usize,
     pub(crate) share_memory: bool,
-    /// If all processes want this, each large entry is cut evenly over all owners.
+    /// Whether each large entry should be cut evenly over all owners. It takes effect only if every process sets it.
     pub(crate) wants_even_parts: bool,
-    /// Whether their parts are to fit a CPU's cache.
+    /// Whether the owners' parts should be cut small enough to fit a CPU's cache.
     pub(crate) wants_small_parts: bool,
 }
 
-/// The parts are in the order of their entries and elements. Within an entry that is also the order of their processes.
+/// The table of all parts and their owners, sorted by entry and then by first element. Within an entry, the parts are
+/// also in the order of their processes.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Partition(Vec<Part>);
 
 impl Partition {
-    /// Divides the entries that have a length among the `owners` of each process. `can_cut` is asked only about
-    /// entries that would gain from a cut.
+    /// Divides the entries whose length in `lens` is `Some` among the `owners` of each process. `can_cut` says whether
+    /// an entry may be cut, and is called only for entries that would gain from a cut.
     pub(crate) fn new(
         lens: &[Option<usize>],
         owners: &[OwnerCount],
@@ -93,7 +96,8 @@ impl Partition {
         self.0.iter().cloned()
     }
 
-    /// The number of elements in all parts of `entry`. A module has only a stand-in of a sharded weight.
+    /// Returns the number of elements in all parts of `entry`. The module cannot tell that for a sharded weight, of
+    /// which it holds only a placeholder.
     pub(crate) fn len_of(&self, entry: usize) -> usize {
         self.parts_of(entry).last().map_or(0, |part| part.range.end)
     }
@@ -119,26 +123,27 @@ impl Partition {
         &self.0[before(entry)..before(entry + 1)]
     }
 
-    /// The parts of `entry` that `process` has. They are next to each other, and make up its *span* of that entry.
+    /// Returns the parts of `entry` that `process` owns. They are adjacent, and make up the process's *span* of the
+    /// entry.
     pub(crate) fn parts_in(&self, entry: usize, process: usize) -> &[Part] {
         let parts = self.parts_of(entry);
         let before = |process| parts.partition_point(|part| part.process < process);
         &parts[before(process)..before(process + 1)]
     }
 
-    /// Each span of `entry` and its process, in the order of the elements.
+    /// Returns each process that owns elements of `entry` with the range that it owns, in the order of the elements.
     pub(crate) fn spans(&self, entry: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
         let by_process = self.parts_of(entry).chunk_by(|a, b| a.process == b.process);
         by_process.map(|parts| (parts[0].process, span_of(parts)))
     }
 }
 
-/// The elements of `parts`, which are next to each other.
+/// Returns the range of elements that `parts` cover. The parts must be adjacent and in order.
 pub(crate) fn span_of(parts: &[Part]) -> Range<usize> {
     parts[0].range.start..parts[parts.len() - 1].range.end
 }
 
-/// The entries that have a length, and that length, the largest first.
+/// Returns `(entry, length)` for each entry that has a length, the longest first.
 fn largest_first(lens: &[Option<usize>]) -> Vec<(usize, usize)> {
     let with_len = |(entry, len): (usize, &Option<usize>)| Some((entry, (*len)?));
     let mut entries = Vec::from_iter(lens.iter().enumerate().filter_map(with_len));
@@ -146,8 +151,8 @@ fn largest_first(lens: &[Option<usize>]) -> Vec<(usize, usize)> {
     entries
 }
 
-/// Gives every owner as much of each large entry, and the last owner what is left over. Any other entry goes whole to
-/// the emptiest owner.
+/// Cuts each large entry into one equal part per owner, with the remainder added to the last part. An entry that is
+/// small, or may not be cut, goes whole to the least loaded owner.
 fn cut_evenly(
     lens: &[Option<usize>],
     owners: &[OwnerCount],
@@ -179,7 +184,7 @@ fn cut_evenly(
     parts
 }
 
-/// The spans of each process, with those of the largest entries first.
+/// Divides the entries among `processes`, and returns each process's spans, those of the largest entries first.
 fn spread(
     lens: &[Option<usize>],
     processes: usize,
@@ -207,7 +212,8 @@ fn spread(
     spans
 }
 
-/// Gives each of a process's `spans` to its emptiest owner, and what does not fit there to the next emptiest.
+/// Assigns each of one process's `spans` to the least loaded of its `owners`. If a span overfills that owner and may be
+/// cut, the rest goes to the next least loaded.
 fn deal(
     spans: Vec<Part>,
     owners: OwnerCount,
@@ -244,7 +250,7 @@ fn deal(
     parts
 }
 
-/// `part` as several that fit a CPU's cache, with the same owner.
+/// Cuts `part` into parts that fit a CPU's cache, all with the same owner.
 fn cut_small(part: Part) -> impl Iterator<Item = Part> {
     let starts = part.range.clone().step_by(SMALL_PART);
     starts.map(move |start| Part {

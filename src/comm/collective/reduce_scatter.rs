@@ -1,15 +1,15 @@
-//! The collective that adds.
+//! The reduce-scatter, which adds up gradients over the devices of one process.
 //!
-//! Each rank adds its own part to a chunk as that passes through, so the order of the terms is that
-//! of the schedule, and the same in every run. A rank's tensors are dropped as they are packed, so it
-//! holds one copy of its gradients and a few chunks.
+//! Each device adds its own term to a chunk as the chunk passes through, so the schedule fixes the order of the
+//! additions, which is the same in every run. A device's tensors are dropped as they are packed, so it holds one copy
+//! of its gradients and a few chunks.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use burn::tensor::DType;
 
-use super::chunks::{Chunk, Item, plan_chunks};
+use super::chunks::{Chunk, ItemSpec, plan_chunks};
 use super::copy::owners;
 use super::partial::{Addends, Partial, RankedSums};
 use super::schedule::{Move, Schedule};
@@ -25,35 +25,36 @@ use crate::util::tensor::{AnyTensor, Flat, wide};
 pub(super) struct Summand {
     pub(super) entry: usize,
     pub(super) range: Range<usize>,
-    /// The type that it travels in.
+    /// The type in which the elements travel between devices.
     pub(super) dtype: DType,
-    /// The rank that gets its total.
+    /// The index of the device that receives the total.
     pub(super) owner: usize,
 }
 
 impl Collective<'_> {
-    /// Brings the terms of each summand to its owner. Some replica has a term of each.
+    /// Brings the replicas' terms of each summand to the summand's owner, and returns them by summand. Every summand
+    /// must have a term in at least one replica's `sums`.
     pub(super) fn reduce_scatter(
         &self,
         sums: RankedSums,
         summands: &[Summand],
     ) -> Result<Vec<Addends>, Error> {
         let mut involved = BTreeSet::from_iter(summands.iter().map(|summand| summand.owner));
-        let mut by_rank = vec![vec![Addends::default(); summands.len()]; self.devices.len()];
+        let mut by_device = vec![vec![Addends::default(); summands.len()]; self.devices.len()];
         let mut weights = vec![0.0; summands.len()];
-        for (rank, sums) in sums {
-            involved.insert(rank);
+        for (device, sums) in sums {
+            involved.insert(device);
             for (at, summand) in summands.iter().enumerate() {
                 let term = sums.slice(summand.entry, summand.range.clone());
                 weights[at] += term.as_ref().map_or(0.0, |term| term.weight);
-                by_rank[rank][at].terms.extend(term);
+                by_device[device][at].terms.extend(term);
             }
         }
         if involved.len() <= 1 {
-            return Ok(by_rank.swap_remove(involved.pop_first().unwrap_or(HOME)));
+            return Ok(by_device.swap_remove(involved.pop_first().unwrap_or(HOME)));
         }
         let add = |own: Vec<Addends>| own.into_iter().map(Addends::sum).collect();
-        let terms = by_rank.into_iter().map(add).collect();
+        let terms = by_device.into_iter().map(add).collect();
         let totals = self.reduce_on_schedule(terms, summands)?;
         let addends = |(total, weight): (Option<Flat>, f64)| {
             Addends::new(total.map(|tensor| Partial {
@@ -65,7 +66,8 @@ impl Collective<'_> {
         Ok(totals.into_iter().zip(weights).map(addends).collect())
     }
 
-    /// The total of each summand, on its owner and in a type that can hold sums. `terms` has each rank's term of each.
+    /// Returns the total of each summand, on its owner's device and widened if it is in half precision.
+    /// `terms[device][summand]` is that device's contribution.
     fn reduce_on_schedule(
         &self,
         terms: Vec<Vec<Option<Partial>>>,
@@ -74,7 +76,7 @@ impl Collective<'_> {
         let item = |index: usize| {
             let Summand { dtype, owner, .. } = summands[index];
             let len = summands[index].range.len();
-            let item = Item {
+            let item = ItemSpec {
                 len,
                 dtype,
                 owner,
@@ -116,20 +118,21 @@ impl Collective<'_> {
     }
 }
 
-/// One rank's part in the sums.
+/// One device's terms and partial sums during a reduce-scatter.
 struct Terms<'a> {
     endpoint: &'a Endpoint,
-    /// Its own term of each item, until all of that has been packed.
+    /// The device's own term of each item. A term is dropped once all its elements have been packed into chunks.
     parts: Vec<Option<Partial>>,
-    /// The elements of each item that are still to be packed.
+    /// How many elements of each item are still to be packed.
     unpacked: Vec<usize>,
-    /// The sum so far of each chunk that has reached it, with its own terms in it.
+    /// The partial sum of each chunk that has reached the device, including the device's own terms.
     sums: HashMap<usize, Partial>,
 }
 
 impl Terms<'_> {
-    /// The rank's own terms of `chunk`, with zeros for those that it lacks.
-    fn pack(&mut self, chunk: &Chunk, items: &[Item]) -> Option<Partial> {
+    /// Packs the device's own terms of `chunk` into one tensor, with zeros for the items that it has no term of.
+    /// Returns `None` if it has no term of any.
+    fn pack(&mut self, chunk: &Chunk, items: &[ItemSpec]) -> Option<Partial> {
         let present = chunk.segments.iter().flat_map(|s| &self.parts[s.item]);
         let weight = present.map(|part| part.weight).reduce(f64::max)?;
         let parts = chunk.segments.iter().map(|segment| {
@@ -152,18 +155,18 @@ impl Terms<'_> {
 }
 
 struct Adder<'a> {
-    items: &'a [Item],
+    items: &'a [ItemSpec],
     chunks: &'a [Chunk],
     devices: Vec<Terms<'a>>,
-    /// The scale and the weight of each sum whose tensor is in a transfer, by chunk and sending rank.
+    /// The scale and the weight of each sum whose tensor is being transferred, by chunk and sending device.
     in_flight: HashMap<(usize, usize), (f64, f64)>,
 }
 
 impl Adder<'_> {
-    /// Takes all that `rank` has of the chunk: its own terms, and those that have arrived.
-    fn sum_at(&mut self, chunk: usize, rank: usize) -> Option<Partial> {
-        let terms = &mut self.devices[rank];
-        // Nothing of a chunk reaches a rank after that has sent it on, so its terms are packed once.
+    /// Removes and returns the partial sum of `chunk` on `device`: the device's own terms plus any that have arrived.
+    fn sum_at(&mut self, chunk: usize, device: usize) -> Option<Partial> {
+        let terms = &mut self.devices[device];
+        // A chunk never returns to a device that has sent it on, so the device's own terms are packed only once.
         let so_far = terms.sums.remove(&chunk);
         so_far.or_else(|| terms.pack(&self.chunks[chunk], self.items))
     }

@@ -1,11 +1,11 @@
-//! Collectives as plain data: which chunk goes from which rank to which, in which round.
+//! Collectives as plain data: which chunk goes from which device to which, in which round.
 //!
 //! Every chunk has an *owner*. An all-gather takes each chunk from its owner to all other devices, and
 //! a broadcast is an all-gather in which the home owns everything. Run backwards, with each receiver
 //! adding its own part, the same moves are a reduce-scatter and a reduce.
 //!
-//! On a ring each rank passes one chunk per round to the next. Here is a broadcast of the chunks
-//! `a`, `b` and `c` over four devices:
+//! On a ring each device passes one chunk per round to the next. Here is a broadcast of the chunks `a`, `b` and `c`
+//! over four devices:
 //!
 //! | Round | 0 to 1 | 1 to 2 | 2 to 3 |
 //! |---|---|---|---|
@@ -15,8 +15,8 @@
 //! | 4 | | c | b |
 //! | 5 | | | c |
 //!
-//! With C chunks and N devices that takes C + N - 2 rounds, so with many chunks it takes about as long
-//! as sending the data once, whatever N is. If every rank owns K chunks, it takes K (N - 1) rounds.
+//! With C chunks and N devices a broadcast takes C + N - 2 rounds, so with many chunks it takes about as long as
+//! sending the data once, whatever N is. If every device owns K chunks, an all-gather takes K (N - 1) rounds.
 
 use std::collections::VecDeque;
 
@@ -24,10 +24,10 @@ use crate::device::HOME;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Route {
-    /// Each rank sends to the next, so all links work at once.
+    /// Each device sends to the next, so all links work at once.
     Ring,
-    /// Everything passes through the home. It takes the fewest rounds, and the home's link carries
-    /// each chunk N - 1 times.
+    /// Every chunk passes through the home device. This route takes the fewest rounds, but with N devices the home's
+    /// link carries each chunk N - 1 times.
     Star,
 }
 
@@ -38,14 +38,15 @@ pub(crate) struct Move {
     pub(crate) to: usize,
 }
 
-/// The moves of one round may all run at once. Neighbours with the same chunk and sender make one transfer.
+/// The moves of a collective, by round. The moves of one round may all run at once, and adjacent moves with the same
+/// chunk and sender make one transfer.
 #[derive(Debug, Default)]
 pub(crate) struct Schedule {
     pub(crate) rounds: Vec<Vec<Move>>,
 }
 
 impl Schedule {
-    /// Takes each chunk from its owner to every other rank.
+    /// Returns the schedule that copies each chunk from its owner, `owners[chunk]`, to every other device.
     pub(crate) fn all_gather(owners: &[usize], devices: usize, route: Route) -> Self {
         match route {
             _ if devices == 1 => Self::default(),
@@ -54,12 +55,12 @@ impl Schedule {
         }
     }
 
-    /// Adds up each chunk over all devices, and leaves the sum with its owner.
+    /// Returns the schedule that adds up each chunk over all devices, and leaves the sum with the chunk's owner.
     pub(crate) fn reduce_scatter(owners: &[usize], devices: usize, route: Route) -> Self {
         Self::all_gather(owners, devices, route).reversed()
     }
 
-    /// Takes each chunk from the home to its owner.
+    /// Returns the schedule that sends each chunk from the home device to its owner.
     pub(crate) fn scatter(owners: &[usize], devices: usize) -> Self {
         Self::gather(owners, devices).reversed()
     }
@@ -77,7 +78,7 @@ impl Schedule {
         }
     }
 
-    /// Takes each chunk from its owner to the home.
+    /// Returns the schedule that sends each chunk from its owner to the home device.
     pub(crate) fn gather(owners: &[usize], devices: usize) -> Self {
         let mut schedule = Self::default();
         for (chunk, from, turn) in turns(owners, devices).filter(|&(_, owner, _)| owner != HOME) {
@@ -102,7 +103,8 @@ impl Schedule {
                 return schedule;
             }
             for &Move { chunk, to, .. } in &round {
-                // A chunk that is under way goes first, so no rank holds more than one of those.
+                // A received chunk is forwarded before the device's own chunks, so no device holds more than one chunk
+                // in transit.
                 if (to + 1) % devices != owners[chunk] {
                     queues[to].push_front(chunk);
                 }
@@ -114,7 +116,7 @@ impl Schedule {
     fn through_home(owners: &[usize], devices: usize) -> Self {
         let mut schedule = Self::gather(owners, devices);
         for (chunk, owner, turn) in turns(owners, devices) {
-            for to in (HOME + 1..devices).filter(|&rank| rank != owner) {
+            for to in (HOME + 1..devices).filter(|&device| device != owner) {
                 schedule.add(turn + usize::from(owner != HOME), chunk, [HOME, to]);
             }
         }
@@ -128,7 +130,7 @@ impl Schedule {
     }
 }
 
-/// Each chunk with its owner, and with how many chunks of that owner come before it.
+/// Returns `(chunk, owner, turn)` for each chunk, where `turn` counts the earlier chunks of the same owner.
 fn turns(owners: &[usize], devices: usize) -> impl Iterator<Item = (usize, usize, usize)> {
     let mut counts = vec![0; devices];
     owners.iter().enumerate().map(move |(chunk, &owner)| {

@@ -1,16 +1,18 @@
 //! Choosing a collective's route and the size of its chunks.
 
 use super::Collective;
-use super::chunks::{ALIGNMENT, Item, Sizes};
+use super::chunks::{ALIGNMENT, ItemSpec, Sizes};
 use super::schedule::Route;
 use crate::device::transport::DEFAULT_CHUNK_BYTES;
 use crate::error::Error;
 
-/// A smaller chunk costs more in its round's fixed time than it gains in the pipeline.
+/// The smallest chunk, in bytes, that a ring uses. A smaller chunk costs more in the fixed time of its round than it
+/// gains by pipelining.
 const SMALLEST_CUT: usize = 32 << 10;
 
 impl Collective<'_> {
-    pub(super) fn choose(&self, items: &[Item]) -> Result<(Route, Sizes), Error> {
+    /// Chooses the route and the chunk sizes that should move `items` fastest.
+    pub(super) fn choose(&self, items: &[ItemSpec]) -> Result<(Route, Sizes), Error> {
         let star = (Route::Star, self.sizes(usize::MAX));
         if items.is_empty() {
             return Ok(star);
@@ -24,14 +26,16 @@ impl Collective<'_> {
         let largest = owned.into_iter().max().unwrap_or(0);
 
         let round = links.round_bytes;
-        // Where transfers pass through the host anyway, one read there serves every rank.
+        // A star suits few bytes. It also suits transfers that pass through the host anyway, where one read serves
+        // every device.
         if !links.join_neighbours || total <= self.transport.chunk_bytes.min(2 * round / devices) {
             return Ok(star);
         }
 
         let is_even = largest * devices <= total + total / 4;
         let best = if is_even {
-            // Every link is busy from the first round, so there is no pipeline to fill.
+            // The devices own about equal amounts, so every link is busy from the first round and there is no pipeline
+            // to fill.
             largest
         } else {
             // This number of chunks minimises (chunks + devices - 2) * (total / chunks + round).
@@ -42,19 +46,20 @@ impl Collective<'_> {
         Ok((Route::Ring, self.sizes(best)))
     }
 
-    /// The chunk sizes nearest to `best` that the user's limit allows.
+    /// Returns the chunk sizes nearest to `best` bytes that the user's limit, `chunk_bytes`, allows.
     pub(super) fn sizes(&self, best: usize) -> Sizes {
         let limit = self.transport.chunk_bytes;
         let cut = best.min(limit) / ALIGNMENT * ALIGNMENT;
         let (packed, cut) = match limit < SMALLEST_CUT {
-            // A tiny limit asks for less packing, and not for a round per element.
+            // A tiny limit only packs fewer tensors together. Cutting tensors that finely could take a round per
+            // element.
             true => (limit, best.min(DEFAULT_CHUNK_BYTES)),
             false => (cut, cut),
         };
         Sizes {
             packed,
             cut,
-            aligned: self.devices.iter().any(|rank| rank.kind.is_cube()),
+            aligned: self.devices.iter().any(|device| device.kind.is_cube()),
         }
     }
 }

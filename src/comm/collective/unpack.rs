@@ -1,26 +1,28 @@
-//! Making tensors again from the chunks that arrive.
+//! Packing tensors into a chunk, and rebuilding them from the chunks that arrive.
 
-use super::chunks::{Chunk, Item};
+use super::chunks::{Chunk, ItemSpec};
 use crate::compat::{cat, failing_with, witness};
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// The tensors of one rank, as far as they have arrived.
+/// Rebuilds one device's tensors from the chunks that have arrived there so far.
 pub(super) struct Unpacker<'a> {
-    items: &'a [Item],
+    items: &'a [ItemSpec],
     pub(super) tensors: Vec<Option<AnyTensor>>,
 }
 
 impl<'a> Unpacker<'a> {
-    pub(super) fn new(items: &'a [Item]) -> Self {
+    pub(super) fn new(items: &'a [ItemSpec]) -> Self {
         Self {
             items,
             tensors: vec![None; items.len()],
         }
     }
 
-    /// A slice is a view, which keeps all of its chunk in memory. That is free while the chunk holds
-    /// only whole tensors that are dropped together; if one of them `outlasts` the others, or
-    /// the chunk holds a part that is copied anyway, the whole ones are copied out too.
+    /// Unpacks `data`, the contents of `chunk`, into `self.tensors`. `outlasts` says, by item, whether a tensor may be
+    /// kept for longer than the others.
+    ///
+    /// A slice is a view, which keeps its whole chunk in memory. That costs nothing if the chunk holds only whole
+    /// tensors that are dropped together. Otherwise the whole tensors are copied out of the chunk.
     pub(super) fn add(&mut self, chunk: &Chunk, data: AnyTensor, outlasts: impl Fn(usize) -> bool) {
         let items = self.items;
         let is_whole =
@@ -42,7 +44,7 @@ impl<'a> Unpacker<'a> {
             *tensor = Some(AnyTensor::Float(match is_whole(segment) {
                 true if keeps_views => part,
                 true => part * 1.0,
-                // In place, so that a huge tensor is never there twice.
+                // A segment is written into its tensor in place, so that a huge tensor is never in memory twice.
                 false => {
                     let empty = || Flat::empty([item.len], (&part.device(), part.dtype()));
                     let whole = tensor.take().map_or_else(empty, AnyTensor::into_flat);

@@ -1,4 +1,4 @@
-//! Checking that all processes have the same of something, and saying what differs.
+//! Checking that all processes agree on a list of facts, and reporting the first difference.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -8,8 +8,8 @@ use super::call::Call;
 use crate::error::Error;
 
 impl Call {
-    /// As `all_gather`, if all processes have the same `facts`. Each is worded to follow "rank 0 has". Only
-    /// their checksum travels, unless they differ.
+    /// Returns every process's `own` value by rank, or an error that ends with `cure` if the processes' `facts` differ.
+    /// Each fact is worded to follow "rank 0 has". Only a checksum of the facts travels, unless they differ.
     pub(crate) fn agree<T: Serialize + DeserializeOwned>(
         &self,
         topic: &str,

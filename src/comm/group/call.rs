@@ -3,10 +3,10 @@
 //! 1. Each process counts its calls, and every message has its call's number. So what is left of a failed
 //!    call cannot reach the next.
 //! 2. Within a call, all processes make the same exchanges in the same order. Each message has a *topic*, and
-//!    one with another topic than its receiver expects fails the call.
+//!    a message with another topic than its receiver expects fails the call.
 //! 3. Sending never waits. Receiving waits for one sender.
 //! 4. A process whose call fails tells all others, and sends no more in that call. Whoever waits for it
-//!    gets that notice in place of data, and fails in turn, with the first cause. Leaving works alike.
+//!    gets that notice in place of data, and fails in turn, with the first cause. Leaving the group acts the same.
 //! 5. Before a call changes anything it has a *vote*: each process sends to all, and then waits for all. A
 //!    process has sent its vote to all or to none, so either all have every vote, or none has.
 //! 6. A wait that outlasts the timeout begins a *roll call*. The processes that are only waiting answer it,
@@ -30,19 +30,19 @@ use crate::util::panics::catch_stage;
 /// A small value, and tensors whose bytes travel as they are.
 pub(crate) type Payload<T> = (T, Vec<TensorData>);
 
-/// This process's part in a call. By default it is alone, and sends nothing.
+/// This process's handle to a collective call. The default is the call of a process that is alone, and sends nothing.
 #[derive(Clone, Default)]
-pub(crate) struct Call(Option<Arc<Shared>>);
+pub(crate) struct Call(Option<Arc<CallState>>);
 
 #[derive(Clone)]
-struct Shared {
+struct CallState {
     post: Arc<Post>,
     number: u64,
     timeout: Duration,
-    /// The processes that take part in its exchanges, in order.
+    /// The ranks of the processes that take part in the call's exchanges, in ascending order.
     members: Vec<usize>,
     lane: Lane,
-    /// All clones of the call share this.
+    /// The function to tell of each exchange, if `Call::watch` has set one. All clones of the call share it.
     watcher: Arc<Mutex<Option<Watcher>>>,
 }
 
@@ -51,7 +51,7 @@ pub(super) type Watcher = Box<dyn Fn(&[usize]) + Send>;
 
 impl Call {
     pub(super) fn begin(post: &Arc<Post>, timeout: Duration) -> Result<Self, Error> {
-        Ok(Self(Some(Arc::new(Shared {
+        Ok(Self(Some(Arc::new(CallState {
             number: post.mailbox.begin()?,
             post: post.clone(),
             timeout,
@@ -61,9 +61,10 @@ impl Call {
         }))))
     }
 
-    /// A call of its own, for another thread to `run` while the program goes on. Every process makes it right after the same vote.
+    /// Opens a new call, which another thread can `run` while the program goes on. Every process must open it right
+    /// after the same vote, so that it gets the same number everywhere.
     pub(crate) fn follow_up(&self) -> Self {
-        let next = |shared: &Shared| Shared {
+        let next = |shared: &CallState| CallState {
             number: shared.post.mailbox.begin_aside(),
             ..shared.clone()
         };
@@ -79,22 +80,24 @@ impl Call {
         self.end(result)
     }
 
-    /// An error is replaced by the call's first failure, of which it may be a consequence.
+    /// Ends the call, and tells the other processes if `result` is an error. An error is replaced by the call's first
+    /// failure, which may have caused it.
     fn end<T>(self, result: Result<T, Error>) -> Result<T, Error> {
         let result = result.inspect_err(|error| self.fail(error));
-        let Shared { post, number, .. } = self.shared();
+        let CallState { post, number, .. } = self.shared();
         let first = post.mailbox.end(*number);
         result.map_err(|error| first.map_or(error, Failure::into_error))
     }
 
-    /// Fails the call in every process, and ends the waits of this one's other threads.
+    /// Fails the call in every process, and ends the waits of this process's other threads in the call.
     pub(crate) fn fail(&self, error: &Error) {
-        if let Some(Shared { post, number, .. }) = self.0.as_deref() {
+        if let Some(CallState { post, number, .. }) = self.0.as_deref() {
             post.fail(*number, error);
         }
     }
 
-    /// Succeeds in all processes or in none.
+    /// Waits until every process has reached this vote without a failure. The vote succeeds in all processes or in
+    /// none.
     pub(crate) fn vote(&self) -> Result<(), Error> {
         self.all_gather("the end of its call", ()).map(drop)
     }
@@ -103,9 +106,10 @@ impl Call {
         self.0.is_none()
     }
 
-    /// This process's place among those that take part.
+    /// Returns this process's index among the call's members. It is the rank in the group unless `among` has narrowed
+    /// the call.
     pub(crate) fn rank(&self) -> usize {
-        let place = |it: &Shared| it.members.partition_point(|&rank| rank < it.post.rank);
+        let place = |it: &CallState| it.members.partition_point(|&rank| rank < it.post.rank);
         self.0.as_deref().map_or(MAIN, place)
     }
 
@@ -113,12 +117,12 @@ impl Call {
         self.0.as_ref().map_or(1, |shared| shared.members.len())
     }
 
-    /// The same in all processes, and another in each call.
+    /// Returns the call's sequence number, which is the same in all processes and differs from call to call.
     pub(crate) fn number(&self) -> u64 {
         self.0.as_ref().map_or(0, |shared| shared.number)
     }
 
-    /// The same call among some of its processes, of which this is one.
+    /// Returns this call narrowed to the ranks for which `takes_part` is true. This process must be one of them.
     pub(crate) fn among(&self, takes_part: impl Fn(usize) -> bool) -> Self {
         let mut shared = self.0.as_deref().cloned();
         shared
@@ -127,13 +131,14 @@ impl Call {
         Self(shared.filter(|it| it.members.len() > 1).map(Arc::new))
     }
 
-    /// The others, beginning with the next, so that no link is everyone's first.
+    /// Returns the other processes' ranks, starting after this process's own, so that not all processes send to the
+    /// same peer first.
     pub(crate) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
         let (rank, size) = (self.rank(), self.size());
         (1..size).map(move |step| (rank + step) % size)
     }
 
-    fn shared(&self) -> &Shared {
+    fn shared(&self) -> &CallState {
         self.0
             .as_deref()
             .expect("a process that is alone has no peers")
@@ -172,7 +177,7 @@ impl Call {
         from: usize,
         topic: &str,
     ) -> Result<Payload<T>, Error> {
-        let Shared {
+        let CallState {
             post,
             number,
             timeout,
@@ -198,13 +203,14 @@ impl Call {
         unpack(pieces)
     }
 
-    /// The same call, with its messages in another lane.
+    /// Returns a handle to this call that sends and receives in `lane`.
     pub(crate) fn on(&self, lane: Lane) -> Self {
         let shared = self.0.as_deref().cloned();
-        Self(shared.map(|shared| Arc::new(Shared { lane, ..shared })))
+        Self(shared.map(|shared| Arc::new(CallState { lane, ..shared })))
     }
 
-    /// Has `watcher` told of each exchange that the program makes in this call from now on.
+    /// Sets the function that is told of each exchange that the program makes in this call from now on. `None` removes
+    /// it.
     pub(super) fn watch(&self, watcher: Option<Watcher>) {
         if let Some(shared) = &self.0 {
             *shared.watcher.lock() = watcher;
@@ -219,7 +225,7 @@ impl Call {
         }
     }
 
-    /// The value of each process, in order.
+    /// Sends `own` to all other processes, and returns every process's value in rank order.
     pub(crate) fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         topic: &str,
@@ -229,7 +235,7 @@ impl Call {
         Ok(all.into_iter().map(|(value, _)| value).collect())
     }
 
-    /// As `all_gather`.
+    /// Sends `own`, a value with tensors, to all other processes, and returns every process's payload in rank order.
     pub(crate) fn all_gather_payloads<T: Serialize + DeserializeOwned>(
         &self,
         topic: &str,
@@ -238,7 +244,7 @@ impl Call {
         self.receive_all(topic, self.send_to_all(topic, own))
     }
 
-    /// Sends `own` to every other process, and gives it back.
+    /// Sends `own` to every other process without waiting, and returns it for `receive_all`.
     pub(crate) fn send_to_all<T: Serialize>(&self, topic: &str, own: Payload<T>) -> Payload<T> {
         if self.is_alone() {
             return own;
@@ -249,7 +255,8 @@ impl Call {
         (value, tensors)
     }
 
-    /// What each process has sent to this one, in order, with `own` in its place.
+    /// Waits for a payload from every other process, and returns all payloads in rank order, with `own` at this
+    /// process's rank.
     pub(crate) fn receive_all<T: DeserializeOwned>(
         &self,
         topic: &str,
@@ -264,7 +271,8 @@ impl Call {
         Ok(all)
     }
 
-    /// What `make` gives in the process `root`. It goes down a binary tree, so nobody sends it more than twice.
+    /// Calls `make` in the process `root`, and returns its payload in every process. The payload goes down a binary
+    /// tree, so no process sends it more than twice.
     pub(crate) fn broadcast<T: Serialize + DeserializeOwned>(
         &self,
         (root, topic): (usize, &str),
@@ -289,7 +297,8 @@ impl Call {
     }
 }
 
-/// What NCCL needs of a call, whose waits no message ends.
+/// The methods for the thread that drives NCCL. No message can end a wait in NCCL, so that thread polls the call
+/// instead.
 #[cfg(feature = "cuda")]
 impl Call {
     /// Fails if the call has failed in any process, has lost a process, or has ended.
@@ -301,10 +310,11 @@ impl Call {
         failure.map_or(Ok(()), |failure| Err(failure.into_error()))
     }
 
-    /// Whether the call can give NCCL jobs: every process of the group takes part, and no other thread decides their order.
+    /// Whether the call may submit NCCL jobs: every process of the group takes part, and no other thread decides the
+    /// order of its collectives.
     pub(crate) fn may_use_nccl(&self) -> bool {
-        let is_free = |it: &Shared| it.members.len() == it.post.size && it.watcher.lock().is_none();
-        self.0.as_deref().is_none_or(is_free)
+        let free = |it: &CallState| it.members.len() == it.post.size && it.watcher.lock().is_none();
+        self.0.as_deref().is_none_or(free)
     }
 
     /// Whether a process of the group has waited beyond the timeout, and is now asking who still answers.
@@ -314,12 +324,14 @@ impl Call {
             .is_some_and(|it| it.post.mailbox.has_roll_call())
     }
 
-    /// Follows a timeout, and names a process that does not answer.
+    /// Holds a roll call after a timeout in NCCL, and returns an error that names a process that does not answer, if
+    /// there is one.
     pub(crate) fn roll_call(&self) -> Error {
         self.shared().post.roll_call(None).into_error()
     }
 
-    /// What tells this process's place in its group from any other, and lasts as long.
+    /// Returns a token whose address identifies this process's membership of its group, and which is alive for as long
+    /// as the membership. Returns `None` if the process is alone.
     pub(crate) fn member(&self) -> Option<std::sync::Weak<dyn Send + Sync>> {
         Some(Arc::<Post>::downgrade(&self.0.as_ref()?.post))
     }
@@ -338,7 +350,7 @@ fn unpack<T: DeserializeOwned>(mut pieces: Vec<Bytes>) -> Result<Payload<T>, Err
     Ok((value, pieces.into_iter().zip(forms).map(tensor).collect()))
 }
 
-/// `data`, with clones that copy nothing.
+/// Returns `data` with reference-counted bytes, so that cloning it copies nothing.
 fn shareable(data: TensorData) -> TensorData {
     let (bytes, shape, dtype) = data.into_parts();
     TensorData::from_bytes(bytes.shared(), shape, dtype)

@@ -1,22 +1,23 @@
 //! Leaving the group when the process ends, whoever still has a handle.
 //!
-//! A launcher takes a process that ends without leaving for one that has crashed, and kills the others. But a handle
-//! in a `static` is never dropped, and one that another thread has, as in a service's closure, may be dropped too late.
+//! A launcher treats a process that ends without leaving its group as crashed, and kills the others. But a handle in a
+//! `static` is never dropped, and a handle on another thread, as in a service's closure, may be dropped too late.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::wire::Post;
 
-/// How long an exchange that runs in the background has to end.
+/// How long an exiting process waits for its collective calls that still run in the background.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// A process joins its job's group only once.
+/// The group to leave at exit. One is enough, because a process joins its job's group only once.
 static JOINED: OnceLock<Arc<Post>> = OnceLock::new();
 
 pub(super) fn leave_at_exit(post: &Arc<Post>) {
     extern "C" fn leave() {
-        // `process::exit` comes here too, and a call that it interrupts never ends. That is a crash.
+        // This hook also runs on `process::exit`, which may interrupt a collective call that then never ends. Such a
+        // process does not leave the group, so that the launcher treats it as crashed.
         if let Some(post) = JOINED
             .get()
             .filter(|post| post.mailbox.is_idle_within(PATIENCE))

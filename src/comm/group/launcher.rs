@@ -7,39 +7,43 @@ use crate::error::Error;
 pub(super) struct Launch {
     /// The variable that shows the launcher, with its value, such as "PMI_SIZE is 4".
     sign: String,
-    /// Whether that shows other processes too. A rank of 0 does not.
+    /// Whether the variable in `sign` proves that there are other processes. A rank of 0 does not prove it.
     is_several: bool,
 }
 
-/// Set to 1, this has a process run by itself, whatever launched it.
+/// The environment variable that, set to 1, makes a process run by itself, whatever launched it.
 const ALONE: &str = "BURN_DATA_PARALLEL_ALONE";
 
-/// The sizes of a whole job. `mpirun`'s come first. Inside a Slurm job it starts its daemons through `srun`, whose
-/// variables its processes inherit.
+/// The variables in which `mpirun` gives the number of processes in the job. They are checked before Slurm's, because
+/// inside a Slurm job `mpirun` starts its daemons through `srun`, whose variables the processes inherit.
 const JOB_SIZES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
-/// Hydra with `-pmi-port`, and Cray's PALS, give only a process's rank and the number of processes on its node.
+/// The variables that give the number of processes on this node. Hydra with `-pmi-port`, and Cray's PALS, set only
+/// these and the process's rank.
 const NODE_SIZES: [&str; 2] = ["MPI_LOCALNRANKS", "PALS_LOCAL_SIZE"];
 const RANKS: [&str; 2] = ["PMI_ID", "PALS_RANKID"];
-/// A batch script has `SLURM_NTASKS` and more, but only `srun` sets this one.
+/// The variable in which `srun` gives its number of tasks. `SLURM_NTASKS` would not do, since a batch script has it
+/// without `srun`.
 const SLURM_SIZE: &str = "SLURM_STEP_NUM_TASKS";
 
 const UNCONNECTED: &str = "so each would train by itself; launch with the `mpirun` of the MPI that the \
     program was built with, or give `srun` a `--mpi=pmix` or `--mpi=pmi2` which that MPI supports";
 
 impl Launch {
-    /// Whether the environment shows other processes, be they in reach or not.
+    /// Whether the environment shows that other processes were launched with this process, even if MPI cannot reach
+    /// them.
     pub(super) fn has_others() -> bool {
         Self::here().map_or(true, |launch| {
             launch.is_some_and(|launch| launch.is_several)
         })
     }
 
-    /// `None` if this process is alone.
+    /// Detects the launcher from this process's environment. Returns `None` if the process is alone.
     pub(super) fn here() -> Result<Option<Self>, Error> {
         Self::detect(|name| std::env::var(name).ok())
     }
 
-    /// As `here`, in the environment that `variable` reads.
+    /// Detects the launcher from the environment variables that `variable` looks up. Returns `None` if the process is
+    /// alone.
     fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Error> {
         let number = |name: &str| variable(name)?.parse::<usize>().ok();
         let above = |name: &str, limit: usize| {
@@ -84,7 +88,7 @@ impl Launch {
         }
     }
 
-    /// This process's end of the group, and the name of its machine.
+    /// Starts MPI, and returns this process's connection to the group and the name of its machine.
     #[cfg(feature = "mpi")]
     pub(super) fn join(self) -> Result<(Post, String), Error> {
         let (post, host) = super::mpi::start()?;

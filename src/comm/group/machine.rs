@@ -1,6 +1,6 @@
 //! Sharing a machine's cards and cores among the processes on it.
 //!
-//! Each process tells the others what it can see. All then deal that out in the same way.
+//! Each process tells the others which cards and cores it can see. All processes then divide them by the same rule.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -15,11 +15,12 @@ use crate::device::{self, GPU_BACKENDS, backends_of};
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Machine {
     pub(super) host: String,
-    /// Those that the process may run on.
+    /// The cores that the process may run on.
     cores: Vec<usize>,
-    /// Those of `CUDA_VISIBLE_DEVICES` and its like that are set.
+    /// The values of the environment variables that select cards, such as `CUDA_VISIBLE_DEVICES`, where they are set.
     variables: BTreeMap<String, String>,
-    /// The cards' device files that it may open. Where Slurm confines tasks so, each calls its own card 0.
+    /// The cards' device files that the process may open. Slurm can confine each task to different files, and then
+    /// every task calls its own card 0.
     files: BTreeSet<String>,
 }
 
@@ -46,14 +47,15 @@ impl Machine {
         }
     }
 
-    /// The cards that `variables` leave, in order. Each variable picks among the cards that the next one leaves.
+    /// Returns the cards that the environment `variables` make visible, in order, or `None` if no variable is set. Each
+    /// variable picks among the cards that the next variable leaves visible.
     fn listed(&self, variables: &[&str]) -> Option<Vec<String>> {
         let list = |name: &&str| {
             let cards = self.variables.get(*name)?.split(',');
             Some(Vec::from_iter(cards.map(|card| card.trim().to_owned())))
         };
         let pick = |picked: Vec<String>, among: Vec<String>| {
-            // A card may be named by its UUID, which needs no other list.
+            // A number is an index into the next variable's list. A UUID names its card directly.
             let find = |card: String| match card.parse::<usize>() {
                 Ok(index) => among.get(index).cloned(),
                 Err(_) => Some(card),
@@ -78,7 +80,7 @@ fn allowed_cores() -> Option<Vec<usize>> {
     )
 }
 
-/// The part of `all`, which are the devices that the process `rank` sees, that is its own.
+/// Returns the devices that the process `rank` should use, out of `all` the devices that it sees.
 pub(super) fn share(mut all: Vec<Device>, machines: &[Machine], rank: usize) -> Vec<Device> {
     if Kind::of(&all[0]).is_cpu() {
         all.truncate(cores(machines, rank));
@@ -101,13 +103,13 @@ pub(super) fn share(mut all: Vec<Device>, machines: &[Machine], rank: usize) -> 
         .collect()
 }
 
-/// Which of the `count` cards that the process `rank` sees are its own.
+/// Returns the indices of the cards that the process `rank` should use, among the `count` cards that it sees.
 fn cards(count: usize, variables: &[&str], machines: &[Machine], rank: usize) -> Vec<usize> {
     let own = &machines[rank];
     let is_near = |other: &Machine| other.host == own.host && other.files == own.files;
     let listed = |other: &Machine| other.listed(variables).filter(|_| is_near(other));
     let bound = BTreeSet::from_iter(machines.iter().filter_map(listed).flatten());
-    // A process that is not bound takes what no other is bound to.
+    // A process that no variable binds to cards claims only the cards that no other process is bound to.
     let all = Vec::from_iter((0..count).map(|card| card.to_string()));
     let free = Vec::from_iter(all.iter().filter(|card| !bound.contains(*card)).cloned());
     let claim = |other| match is_near(other) {
@@ -120,7 +122,8 @@ fn cards(count: usize, variables: &[&str], machines: &[Machine], rank: usize) ->
     Vec::from_iter((0..seen.len()).filter(|&at| won.contains(&&seen[at])))
 }
 
-/// The number of cores that are left to the process `rank`, or else 1.
+/// Returns how many cores the process `rank` gets when its machine's cores are divided among the processes, and at
+/// least 1.
 pub(super) fn cores(machines: &[Machine], rank: usize) -> usize {
     let own = &machines[rank];
     let claim = |other: &Machine| match other.host == own.host {
@@ -128,12 +131,15 @@ pub(super) fn cores(machines: &[Machine], rank: usize) -> usize {
         false => Vec::new(),
     };
     let claims = Vec::from_iter(machines.iter().map(claim));
-    // A container may have a quota of fewer cores than it may run on.
+    // The count is scaled down, because a container may have a quota of fewer cores than it may run on.
     (deal(&claims, rank).len() * device::cores().min(own.cores.len()) / own.cores.len()).max(1)
 }
 
-/// What `rank` gets, if each thing goes to the claimant that has the fewest. The least wanted go first. Of things that
-/// the same processes claim, each gets neighbours, since those have the fastest links to each other.
+/// Divides the cards or cores that each process `claims`, and returns those that the process `rank` gets.
+///
+/// Each thing goes to the claimant that has the fewest so far, starting with the things that have the fewest claimants.
+/// Among things that the same processes claim, each process gets neighbours, which have the fastest links to each
+/// other.
 fn deal<T: PartialEq>(claims: &[Vec<T>], rank: usize) -> Vec<&T> {
     let mut things: Vec<(&T, Vec<usize>)> = Vec::new();
     for (rank, claim) in claims.iter().enumerate() {

@@ -22,28 +22,31 @@ pub(super) enum Head {
         lane: Lane,
         topic: String,
     },
-    /// The sender will send no more in this call.
+    /// The collective call `call` has failed in the sender, which will send no more messages in it.
     Failed {
         call: u64,
         failure: Failure,
     },
-    /// The sender's answer to a roll call, which began with a wait for `suspect`, or else with one in NCCL.
+    /// The sender's answer to a roll call: it is alive, and only waiting. `suspect` is the rank whose silence began the
+    /// roll call, or `None` if a wait in NCCL began it.
     Waiting {
         suspect: Option<usize>,
     },
-    /// The sender will send no more at all.
+    /// The sender has left the group, and will take part in no more calls.
     Left,
-    /// The sender has left, and asks whether the receiver is still alive. The thread for MPI answers, however busy the program is.
+    /// The sender has left the group, and asks whether the receiver is still alive. The receiver's MPI thread answers
+    /// with `Pong`, however busy its program is.
     Ping,
     Pong,
 }
 
-/// A call has a queue of messages for each lane, so that several threads of a process can take part in it.
+/// An independent sequence of messages within a collective call. Each lane has its own queues, so that several threads
+/// of a process can take part in one call.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Lane {
-    /// The exchanges that the program makes.
+    /// The exchanges that the program's own thread makes, in the same order in every process.
     Ordered,
-    /// The collectives that each process asks for; see `order.rs`.
+    /// Announcements of the collectives that each process asks for; see `order.rs`.
     Wishes,
     /// Sharded weights and their gradients.
     Shards,
@@ -56,7 +59,7 @@ impl From<Head> for Message {
     }
 }
 
-/// An [`Error::Group`] on its way.
+/// An [`Error::Group`] in a form that can be sent to other processes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Failure {
     rank: Option<usize>,
@@ -65,7 +68,8 @@ pub(super) struct Failure {
 }
 
 impl Failure {
-    /// `error` is one that the process `own` has met.
+    /// Converts `error`, which the process of rank `own` has met. That rank is blamed unless `error` is already a group
+    /// error.
     pub(super) fn of(error: &Error, own: usize) -> Self {
         let (rank, kind, message) = match error {
             Error::Group {
@@ -106,39 +110,40 @@ impl Failure {
     }
 }
 
-/// The topic and the pieces of a message, or why it will not come.
+/// The topic and the byte buffers of a received message, or the failure that keeps the message from coming.
 type Taken = Result<(String, Vec<Bytes>), Failure>;
 
 pub(super) struct Mailbox {
     rank: usize,
     /// The timeout of the model that was wrapped last.
     pub(super) timeout: Mutex<Duration>,
-    state: Mutex<State>,
+    state: Mutex<MailState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
-    /// By call, lane and sender.
+struct MailState {
+    /// The messages that have arrived and not been taken, by call number, lane and sender's rank.
     queues: HashMap<(u64, Lane, usize), VecDeque<Message>>,
     /// The queues that threads are waiting on in `take`.
     awaited: Vec<(u64, Lane, usize)>,
     /// The calls that are under way, each with the first failure that this process has met in it.
     open: HashMap<u64, Option<Failure>>,
     next_call: u64,
-    /// The one of them that the program is in.
+    /// The number of the call that the program is making, as opposed to a call that runs in the background.
     current: Option<u64>,
+    /// The ranks of the processes that have not left the group.
     present: BTreeSet<usize>,
     first_to_leave: Option<usize>,
     /// The processes that owe an answer to a ping.
     pinged: BTreeSet<usize>,
-    /// Who a roll call began with, and who has answered it.
+    /// The roll call, if one has begun: the rank whose silence began it, and the ranks that have answered.
     roll_call: Option<(Option<usize>, BTreeSet<usize>)>,
-    /// Why there can be no further call.
+    /// The failure that a roll call has ended with, after which the group can make no further call.
     broken: Option<Failure>,
 }
 
-/// How long the processes that are only waiting have to say so.
+/// How long processes have to answer a roll call, which follows a timeout, before they count as lost.
 const ROLL_CALL: Duration = Duration::from_secs(2);
 
 const STALLED: &str = "all processes answer, but NCCL did not finish within the timeout; start the job again from its \
@@ -146,9 +151,9 @@ const STALLED: &str = "all processes answer, but NCCL did not finish within the 
 
 impl Mailbox {
     pub(super) fn new(rank: usize, size: usize) -> Self {
-        let state = State {
+        let state = MailState {
             present: (0..size).collect(),
-            ..State::default()
+            ..MailState::default()
         };
         Self {
             rank,
@@ -163,7 +168,8 @@ impl Mailbox {
         match message.head {
             Head::Data { call, lane, .. } => {
                 state.push((call, lane, from), message);
-                // Among many processes, most messages come while their reader waits for another sender.
+                // No thread is woken unless it waits for this queue. In a large group, most messages arrive while their
+                // reader waits for another sender.
                 if !state.awaited.contains(&(call, lane, from)) {
                     return;
                 }
@@ -185,7 +191,7 @@ impl Mailbox {
         self.changed.notify_all();
     }
 
-    /// Gives the number of the program's next call.
+    /// Opens the program's next collective call, and returns its number.
     pub(super) fn begin(&self) -> Result<u64, Error> {
         let mut state = self.state.lock();
         if let Some(failure) = &state.broken {
@@ -207,18 +213,18 @@ impl Mailbox {
         Ok(state.open_next())
     }
 
-    /// The call that the program is in.
+    /// Returns the number of the collective call that the program is making, if any.
     #[cfg(feature = "train")]
     pub(super) fn current(&self) -> Option<u64> {
         self.state.lock().current
     }
 
-    /// Gives the number of a call that runs beside the program's.
+    /// Opens a collective call that runs in the background, beside the program's calls, and returns its number.
     pub(super) fn begin_aside(&self) -> u64 {
         self.state.lock().open_next()
     }
 
-    /// Forgets `call`, and gives its failure.
+    /// Closes `call`, drops its unread messages, and returns the first failure that this process has met in it.
     pub(super) fn end(&self, call: u64) -> Option<Failure> {
         let mut state = self.state.lock();
         state.current.take_if(|current| *current == call);
@@ -227,7 +233,8 @@ impl Mailbox {
         state.open.remove(&call).flatten()
     }
 
-    /// Ends this process's waits in `call`. It says whether that is news.
+    /// Records `failure` for `call`, which ends this process's waits in that call. Returns `false` if the call had
+    /// already failed or ended.
     pub(super) fn fail(&self, call: u64, failure: &Failure) -> bool {
         let mut state = self.state.lock();
         let first = state.open.get_mut(&call).filter(|first| first.is_none());
@@ -235,8 +242,8 @@ impl Mailbox {
         first.map(|first| *first = Some(failure.clone())).is_some()
     }
 
-    /// The next data that `from` has sent in `call`. `None` if the timeout has passed, here or in another
-    /// process that waited for this one.
+    /// Waits for the next message that the process `from` has sent in `call` and `lane`. Returns `None` if the timeout
+    /// passes, or if a timeout in any process has begun a roll call.
     pub(super) fn take(
         &self,
         call: u64,
@@ -245,7 +252,7 @@ impl Mailbox {
         timeout: Duration,
     ) -> Option<Taken> {
         let mut found = None;
-        let is_pending = |state: &mut State| {
+        let is_pending = |state: &mut MailState| {
             found = state.take(call, lane, from);
             found.is_none() && state.roll_call.is_none()
         };
@@ -257,7 +264,8 @@ impl Mailbox {
         found
     }
 
-    /// Why `call` cannot go on, if that is known. It takes no message.
+    /// Returns the failure that keeps `call` from going on, if one is known, without removing any message from the
+    /// queues.
     #[cfg(feature = "cuda")]
     pub(super) fn failure(&self, call: u64) -> Option<Failure> {
         let state = self.state.lock();
@@ -281,8 +289,8 @@ impl Mailbox {
         self.state.lock().roll_call.is_some()
     }
 
-    /// Answers a roll call through `answer`, waits for the others to, and names those that have not. If none is
-    /// under way, it begins with the wait for `awaited`.
+    /// Answers a roll call through `answer`, waits for the other processes' answers, and returns a failure that names
+    /// the silent processes. If no roll call is under way, one begins, with `awaited` as its suspect.
     pub(super) fn roll_call(
         &self,
         awaited: Option<usize>,
@@ -291,7 +299,7 @@ impl Mailbox {
         let suspect = self.state.lock().answer(self.rank, awaited);
         answer(suspect);
         let mut state = self.state.lock();
-        let is_open = |state: &mut State| state.broken.is_none() && !state.silent().is_empty();
+        let is_open = |state: &mut MailState| state.broken.is_none() && !state.silent().is_empty();
         self.changed.wait_while_for(&mut state, is_open, ROLL_CALL);
         let silent = state.silent();
         let others = match silent.get(1..) {
@@ -313,14 +321,14 @@ impl Mailbox {
         state.broken.get_or_insert(failure).clone()
     }
 
-    /// Whether its calls have all ended after this time at the latest.
+    /// Waits up to `patience` for this process's collective calls to end, and returns whether they all have.
     pub(super) fn is_idle_within(&self, patience: Duration) -> bool {
         let mut state = self.state.lock();
         (self.changed).wait_while_for(&mut state, |state| !state.open.is_empty(), patience);
         state.open.is_empty()
     }
 
-    /// Takes this process out, once its calls have ended.
+    /// Waits for this process's collective calls to end, and then marks the process as having left the group.
     pub(super) fn leave(&self) {
         let mut state = self.state.lock();
         self.changed
@@ -328,16 +336,17 @@ impl Mailbox {
         state.present.remove(&self.rank);
     }
 
-    /// Waits until all have left, and gives the processes that no longer answer instead.
+    /// Waits until all processes have left the group or stopped answering, and returns the ranks that have stopped
+    /// answering.
     ///
-    /// A process may go on by itself for any time after its last collective call. So each time that the timeout
-    /// has passed, `ping` asks those that are left whether they are alive.
+    /// A process may go on by itself for any time after its last collective call. So each time that the timeout passes,
+    /// `ping` asks the remaining processes whether they are alive.
     #[cfg(feature = "mpi")]
     pub(super) fn wait_for_all_to_leave(&self, ping: impl Fn(usize)) -> Vec<usize> {
         let (state, changed) = (&mut self.state.lock(), &self.changed);
-        let is_open = |state: &mut State| !state.present.is_empty() && state.roll_call.is_none();
+        let waits = |state: &mut MailState| !state.present.is_empty() && state.roll_call.is_none();
         while changed
-            .wait_while_for(state, is_open, *self.timeout.lock())
+            .wait_while_for(state, waits, *self.timeout.lock())
             .timed_out()
         {
             state.pinged = state.present.clone();
@@ -351,13 +360,13 @@ impl Mailbox {
             }
         }
         changed.wait_while_for(state, |state| !state.present.is_empty(), ROLL_CALL);
-        let has_answerers = |state: &mut State| state.present.len() > state.silent().len();
+        let has_answerers = |state: &mut MailState| state.present.len() > state.silent().len();
         changed.wait_while_for(state, has_answerers, ROLL_CALL.max(*self.timeout.lock()));
         Vec::from_iter(state.present.clone())
     }
 }
 
-impl State {
+impl MailState {
     fn open_next(&mut self) -> u64 {
         self.open.insert(self.next_call, None);
         self.next_call += 1;
@@ -391,7 +400,8 @@ impl State {
         Some(Err(failure))
     }
 
-    /// Notes the answer of `rank`, and gives the suspect that the roll call began with.
+    /// Records that the process `rank` has answered the roll call, which begins with `suspect` if none is under way.
+    /// Returns the suspect that the roll call began with.
     fn answer(&mut self, rank: usize, suspect: Option<usize>) -> Option<usize> {
         let (first, answered) = self.roll_call.get_or_insert((suspect, BTreeSet::new()));
         answered.insert(rank);

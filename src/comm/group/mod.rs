@@ -1,4 +1,6 @@
-//! Several processes that run one program. `call.rs` states their protocol.
+//! Several processes that run one program. They exchange messages over a *wire*, which is MPI or, for tests, threads.
+//! Every message belongs to a *collective call*, which all processes make and which succeeds in all or in none.
+//! `call.rs` states that protocol.
 //!
 //! | File | Job |
 //! |---|---|
@@ -7,7 +9,7 @@
 //! | `tensors` | `all_reduce` and `all_gather` |
 //! | `order` | one order for collectives that each process asks for when it needs them |
 //! | `mailbox` | messages that have arrived, and waiting for them |
-//! | `wire` | the seam under all that, and its threads. `mpi/` is the other side of it |
+//! | `wire` | the trait that carries messages, implemented for threads there and for MPI in `mpi/` |
 //! | `launcher` | how this process was started |
 //! | `farewell` | leaving when the process ends |
 //! | `machine` | sharing a machine's cards and cores |
@@ -73,24 +75,24 @@ pub(crate) const MAIN: usize = 0;
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
 ///
-/// Wrapping, training, `save`, `load` and the methods here that return a `Result` are *collective*: every
-/// process makes the same such calls, in the same order and one at a time. If a call fails in one process,
-/// it gives an [`Error::Group`] in all, and has changed nothing.
+/// Wrapping, training, `save`, `load` and the methods here that return a `Result` are *collective*: every process makes
+/// the same collective calls, in the same order and one at a time. If a call fails in one process, it returns an
+/// [`Error::Group`] in every process, and has changed nothing.
 ///
-/// A process leaves when its last handle is dropped, of which each wrapped model has one, or else when
-/// the process ends. Under MPI it waits there for the others.
+/// A process leaves the group when its last `ProcessGroup` handle is dropped, or else when the process ends. Each
+/// wrapped model holds a handle. Under MPI, leaving waits for the other processes to leave too.
 #[derive(Clone)]
 pub struct ProcessGroup(Arc<Membership>);
 
 struct Membership {
     post: Arc<Post>,
-    /// By rank.
+    /// The machine of each process, by rank.
     machines: Vec<Machine>,
-    /// Whether this stands in for a group that the user has not given.
+    /// Whether this group is the default of a config to which the user has given no group.
     is_unset: bool,
 }
 
-/// This process's place in its job's group, once `from_env` has been called.
+/// This process's membership of its launched job's group, once `from_env` has joined that group.
 static JOINED: Mutex<Option<Weak<Membership>>> = Mutex::new(None);
 
 thread_local! {
@@ -105,13 +107,13 @@ impl Drop for Membership {
 }
 
 impl ProcessGroup {
-    /// All processes of this `mpirun` or `srun` job, which needs the feature `mpi`. Without a launcher, this
-    /// process alone. So it is too where the environment variable `BURN_DATA_PARALLEL_ALONE` is 1.
+    /// Returns the group of all processes of this `mpirun` or `srun` job, which needs the feature `mpi`. The group is
+    /// this process alone if no launcher started it, or if the environment variable `BURN_DATA_PARALLEL_ALONE` is 1.
     ///
     /// # Errors
     ///
-    /// Rather than have each process train by itself: if several were launched and this build has no MPI, or
-    /// MPI does not see them. Also if the process has left its job's group, which it can join only once.
+    /// If several processes were launched but this build has no MPI, or MPI does not see them, since each would
+    /// otherwise train by itself. Also if the process has left its job's group, which it can join only once.
     pub fn from_env() -> Result<Self, Error> {
         let Some(launch) = Launch::here()? else {
             return Ok(Self::alone());
@@ -134,8 +136,8 @@ impl ProcessGroup {
         Ok(group)
     }
 
-    /// Runs `program` on `size` threads that form a group, and gives their results by rank. It needs no MPI,
-    /// and has the same protocol, so it suits tests.
+    /// Runs `program` on `size` threads that form a group, and returns their results by rank. Such a group needs no MPI
+    /// and follows the same protocol as processes do, so it suits tests.
     ///
     /// ```
     /// use burn::prelude::*;
@@ -150,17 +152,19 @@ impl ProcessGroup {
     ///
     /// # Panics
     ///
-    /// If `program` does, once all threads have ended.
+    /// If `program` panics on any thread. The first panic is resumed once all threads have ended.
     pub fn threads<R: Send>(size: usize, program: impl Fn(Self) -> R + Sync) -> Vec<R> {
         let (machine, first_panic) = (Machine::here(String::new()), Mutex::new(None));
         let run = |post| {
             HAS_PEERS.set(size > 1);
             let group = Self::new(post, vec![machine.clone(); size]);
             let own = std::panic::AssertUnwindSafe(|| program(group.clone()));
-            // The others may panic in turn, once they hear that this one has left.
+            // Only the first panic is kept, because the other threads may panic in turn once they hear that this thread
+            // has left.
             let keep = |panic| _ = first_panic.lock().get_or_insert(panic);
             let result = std::panic::catch_unwind(own).map_err(keep);
-            // The result may hold a handle.
+            // The thread leaves explicitly, because its result may hold a handle to the group, which would delay
+            // leaving.
             group.0.post.leave();
             result.ok()
         };
@@ -179,20 +183,22 @@ impl ProcessGroup {
 
     /// A group of one: this process trains by itself, also in a launched job.
     ///
-    /// In a job of several processes, a model that trains and a loader are refused unless they are given a group. Give this
-    /// one if each process is to train a model of its own, as in a search over learning rates.
+    /// In a job of several processes, a model that trains and a loader are refused unless they are given a group. Give
+    /// them `ProcessGroup::alone()` if each process is to train a model of its own, as in a search over learning rates.
     pub fn alone() -> Self {
         Self::new(Threads::posts(1).next().expect("one post"), Vec::new())
     }
 
-    /// The group of a config that has not been given one.
+    /// Returns the default group of a config: this process alone, marked so that `check_given` can tell that the user
+    /// did not choose it.
     pub(crate) fn unset() -> Self {
         let mut group = Self::alone();
         Arc::get_mut(&mut group.0).expect("it is new").is_unset = true;
         group
     }
 
-    /// Refuses to train `what` if this process is one of several, and the user has not said whether they work together.
+    /// Returns an error that names `what` if this process is one of several and the user has given no group, and so has
+    /// not said whether the processes work together.
     pub(crate) fn check_given(&self, what: &str) -> Result<(), Error> {
         static IS_LAUNCHED: LazyLock<bool> = LazyLock::new(Launch::has_others);
         let has_joined = || {
@@ -230,18 +236,18 @@ impl ProcessGroup {
         self.0.post.size
     }
 
-    /// Whether the rank is 0. That process gives the others its weights, and writes the checkpoints.
+    /// Whether this is the main process, of rank 0, which sends its weights to the others and writes the checkpoints.
     pub fn is_main(&self) -> bool {
         self.rank() == MAIN
     }
 
-    /// This process's share of [`available_devices`]: cards that no other process has, or else a replica for
-    /// each of its cores. What the launcher has bound to one process stays with it. Where there are more
-    /// processes than cores, each has one replica.
+    /// This process's share of [`available_devices`]: cards that no other process uses, or else a replica for each of
+    /// its cores. Cards or cores that the launcher has bound to one process stay with that process. Where there are
+    /// more processes than cores, each process has one replica.
     ///
     /// # Panics
     ///
-    /// As `available_devices`, or if the machine has more processes than cards.
+    /// If `available_devices` panics, or if the machine has more processes than cards.
     pub fn devices(&self) -> Vec<Device> {
         match self.is_alone() {
             true => available_devices(),
@@ -249,7 +255,7 @@ impl ProcessGroup {
         }
     }
 
-    /// Waits until every process has called it.
+    /// Waits until every process of the group has called `barrier`.
     ///
     /// # Errors
     ///
@@ -263,7 +269,7 @@ impl ProcessGroup {
         self.size() == 1
     }
 
-    /// The cores that are this process's to use.
+    /// Returns how many of the machine's cores this process may use.
     pub(crate) fn cores(&self) -> usize {
         match self.is_alone() {
             true => crate::device::cores(),
@@ -271,7 +277,7 @@ impl ProcessGroup {
         }
     }
 
-    /// The share of the processes that run on this one's machine.
+    /// Returns the fraction of the group's processes that run on this process's machine.
     #[cfg(feature = "train")]
     pub(crate) fn local_share(&self) -> f64 {
         let machines = &self.0.machines;
@@ -281,7 +287,8 @@ impl ProcessGroup {
         local.count().max(1) as f64 / self.size() as f64
     }
 
-    /// Threads draw from their process's generators, and so get different numbers as it is.
+    /// Whether each member of the group has its own random generators, as real processes do. Threads share their
+    /// process's generators, and so draw different numbers without being reseeded.
     pub(crate) fn has_own_generators(&self) -> bool {
         self.0.post.wire.joins_processes()
     }
@@ -294,12 +301,14 @@ impl ProcessGroup {
         *self.0.post.mailbox.timeout.lock() = timeout;
     }
 
-    /// Runs a collective call. Its first exchange must be among all, and have its name as the topic.
+    /// Runs `work` as a collective call. The first exchange in `work` must be among all processes and have the call's
+    /// name as its topic, so that processes which make different calls find out.
     pub(crate) fn call<T>(&self, work: impl FnOnce(&Call) -> Result<T, Error>) -> Result<T, Error> {
         self.call_within(self.timeout(), work)
     }
 
-    /// Fails the collective call that this process is in, or else the next, which it then does not make.
+    /// Fails the current collective call in every process with `error`. If no call is under way, this fails the next
+    /// call of the other processes, which this process must then not make.
     #[cfg(feature = "train")]
     pub(crate) fn stop_all(&self, error: Error) -> Error {
         let Some(call) = self.0.post.mailbox.current() else {
@@ -310,7 +319,7 @@ impl ProcessGroup {
         error
     }
 
-    /// As `call`, with a timeout of its own.
+    /// Runs `work` as a collective call whose waits use `timeout` instead of the group's timeout.
     pub(crate) fn call_within<T>(
         &self,
         timeout: Duration,
@@ -323,7 +332,7 @@ impl ProcessGroup {
     }
 }
 
-/// Handles are equal if they are those of one process in one group.
+/// Two handles are equal if they belong to the same process in the same group. All groups of one process are equal.
 impl PartialEq for ProcessGroup {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0) || (self.is_alone() && other.is_alone())

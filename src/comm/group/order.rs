@@ -1,12 +1,14 @@
 //! One order for collectives that each process asks for when it needs them.
 //!
-//! Processes may take different branches, or have no rows, but a collective needs them all. So each announces its
-//! *wishes* to all others, and a thread in every process merges these lists by one rule: of the wishes that head
-//! the lists, take the earliest, for all processes that have it there. That thread makes the collective whether or not its own process
-//! has asked for it. The merged order depends on the lists alone, and not on timing.
+//! Processes may take different branches, or have no rows, but a collective needs them all. So each process announces
+//! its *wishes*, the collectives that it needs, to all others. A thread in every process merges these lists by one
+//! rule: of the wishes that head the lists, take the earliest, and remove it from every list that it heads. That thread
+//! runs the collective whether or not its own process has asked for it. The merged order depends only on the lists, not
+//! on timing.
 //!
-//! A process that waits in an exchange, such as an `all_reduce`, cannot announce more until the others have come
-//! there. So each exchange is announced too, and the merge passes over a list that it heads until they have.
+//! A process that waits in an exchange, such as an `all_reduce`, cannot announce more until the other members have
+//! reached the exchange. So each exchange is announced too, and the merge skips a list that is headed by an exchange
+//! until all members have reached it.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -25,36 +27,39 @@ const TOPIC: &str = "the collectives that it asks for";
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Wish<T> {
     pub(crate) collective: T,
-    /// How far the process has come. The one that is behind goes first, so that it catches up and shares later collectives.
+    /// How far the asking process has come in its work. The wish with the least progress goes first, so that a process
+    /// that is behind catches up and shares later collectives.
     pub(crate) progress: (usize, usize),
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 enum Announcement<T> {
     Wish(Wish<T>),
-    /// The process waits for these members of an exchange.
+    /// The announcing process is waiting in an exchange among the processes of these ranks.
     Exchange(Vec<usize>),
     End,
 }
 
-/// This process's list.
+/// Announces to all processes, in order, the collectives that this process asks for.
 #[derive(Clone)]
 pub(crate) struct Announcer<T> {
     call: Call,
-    /// The lock keeps the order the same for all readers, if several threads announce.
+    /// The channel to this process's own `Order`. If several threads announce, the lock makes all processes see the
+    /// announcements in the same order.
     own: Arc<Mutex<Sender<Announcement<T>>>>,
 }
 
-/// The merged order of all lists.
+/// Merges the announcements of all processes into one order of collectives, which is the same in every process.
 pub(crate) struct Order<T> {
     call: Call,
     own: Receiver<Announcement<T>>,
-    /// The first announcement of each process that is still open, once it has arrived.
+    /// Each process's oldest announcement that the merge has not yet consumed, or `None` until it has been received.
     heads: Vec<Option<Announcement<T>>>,
 }
 
 impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
-    /// Begins the lists in `call`, in all its processes.
+    /// Starts this process's list of announcements in `call`, and returns its announcer and the merged order. Every
+    /// process of the call must do so.
     pub(crate) fn begin(call: &Call) -> (Self, Order<T>) {
         let (sender, own) = mpsc::channel();
         let announcer = Self {
@@ -77,7 +82,7 @@ impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
         self.announce(Announcement::Wish(wish));
     }
 
-    /// Ends this process's list.
+    /// Announces that this process will ask for no more collectives in this call.
     pub(crate) fn end(&self) {
         self.call.watch(None);
         self.announce(Announcement::End);
@@ -86,13 +91,14 @@ impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
     fn announce(&self, announcement: Announcement<T>) {
         let own = self.own.lock();
         let (announcement, _) = self.call.send_to_all(TOPIC, (announcement, Vec::new()));
-        // The order is dropped only after a failure, which the call reports.
+        // `send` fails only if the `Order` has been dropped after a failure, which the call reports anyway.
         let _ = own.send(announcement);
     }
 }
 
 impl<T: Copy + PartialEq + DeserializeOwned> Order<T> {
-    /// The next collective, and whether this process has asked for it. `None` once all lists have ended.
+    /// Returns the next collective to run, and whether this process has asked for it. Returns `None` once all lists
+    /// have ended.
     pub(crate) fn next(&mut self) -> Result<Option<(T, bool)>, Error> {
         loop {
             self.receive_heads()?;
@@ -100,7 +106,8 @@ impl<T: Copy + PartialEq + DeserializeOwned> Order<T> {
                 continue;
             }
             let wishes = self.heads.iter().filter_map(wish_of);
-            // If no wish is left, the lists have ended, or the processes are at different exchanges, which fails the call.
+            // If no wish is left, either all lists have ended, or the processes wait in different exchanges, which
+            // fails the call.
             let Some(Wish { collective, .. }) = wishes.min_by_key(|wish| wish.progress) else {
                 return Ok(None);
             };
@@ -113,7 +120,8 @@ impl<T: Copy + PartialEq + DeserializeOwned> Order<T> {
         }
     }
 
-    /// This process's own head comes first, so that a process which is stuck does not answer a roll call.
+    /// Waits for the next announcement of each process that has none in `heads`. This process's own comes first:
+    /// waiting for a peer answers roll calls, which a process whose program is stuck must not do.
     fn receive_heads(&mut self) -> Result<(), Error> {
         let own = || self.own.recv().unwrap_or(Announcement::End);
         self.heads[self.call.rank()].get_or_insert_with(own);
@@ -125,7 +133,8 @@ impl<T: Copy + PartialEq + DeserializeOwned> Order<T> {
         Ok(())
     }
 
-    /// Takes off the heads an exchange that all its members have come to, and says whether there was one.
+    /// Removes from `heads` one exchange that all its members have reached, and returns whether there was such an
+    /// exchange.
     fn end_an_exchange(&mut self) -> bool {
         let complete = self.heads.iter().find_map(|head| match head {
             Some(Announcement::Exchange(members)) => {

@@ -13,11 +13,11 @@ use crate::util::tensor::AnyTensor;
 /// How tensors are combined, element by element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduce {
-    /// Their sum.
+    /// The sum of the elements.
     Sum,
-    /// The least.
+    /// The least element.
     Min,
-    /// The greatest.
+    /// The greatest element.
     Max,
 }
 
@@ -39,13 +39,14 @@ impl Reduce {
 }
 
 impl ProcessGroup {
-    /// `tensor` combined over all processes, without a gradient. All get the same bits. A NaN in any gives NaN.
+    /// Combines `tensor` over all processes with `op`. The result has no gradient, and the same bits in every process.
+    /// An element that is NaN in any process is NaN in the result.
     ///
     /// Inside a replica's closure, use the function [`all_reduce`](crate::all_reduce).
     ///
     /// # Errors
     ///
-    /// As [`barrier`](Self::barrier), or if the shapes, the types or the operations differ.
+    /// In the cases where [`barrier`](Self::barrier) fails, or if the processes' shapes, types or operations differ.
     pub fn all_reduce<const D: usize>(
         &self,
         tensor: Tensor<D>,
@@ -57,7 +58,8 @@ impl ProcessGroup {
             shape.as_slice()
         );
         self.exchange(tensor, |call, own| {
-            // Each process combines one slice, so that the traffic does not grow with their number.
+            // Each process combines one slice of the tensor, so that its traffic does not grow with the number of
+            // processes.
             let (bytes, len) = (own.as_bytes(), own.num_elements());
             let slice = |rank: usize| {
                 let [start, end] = [rank, rank + 1].map(|rank| rank * len / call.size());
@@ -73,22 +75,24 @@ impl ProcessGroup {
         })
     }
 
-    /// The sum of the `values` of all processes, each of which may have any number. It suits a metric that
-    /// [`evaluate`](crate::Trainer::evaluate) has given for each batch. All get the same bits.
+    /// Returns the sum of the `values` of all processes, with the same bits in each. A process may pass any number of
+    /// values, such as a metric that [`evaluate`](crate::Trainer::evaluate) has returned for each batch.
     ///
     /// # Errors
     ///
-    /// As [`barrier`](Self::barrier).
+    /// In the cases where [`barrier`](Self::barrier) fails.
     pub fn sum(&self, values: impl IntoIterator<Item = f64>) -> Result<f64, Error> {
         let own = values.into_iter().fold(0.0, |sum, value| sum + value);
         self.call(|call| Ok(call.all_gather("`sum`", own)?.iter().sum()))
     }
 
-    /// The rows of all processes, in the order of their ranks and without a gradient. Their numbers may differ.
+    /// Returns the rows of all processes, concatenated in rank order and without a gradient. The processes may pass
+    /// different numbers of rows.
     ///
     /// # Errors
     ///
-    /// As [`barrier`](Self::barrier), or if the tensors differ in their kind or in another dimension than the first.
+    /// In the cases where [`barrier`](Self::barrier) fails, or if the tensors differ in their kind or in any dimension
+    /// but the first.
     pub fn all_gather<const D: usize, K: Basic>(
         &self,
         tensor: Tensor<D, K>,
@@ -106,7 +110,8 @@ impl ProcessGroup {
         })
     }
 
-    /// What `work` makes of the data of `tensor`, on its device.
+    /// Reads `tensor` into host memory, runs `work` on the data as a collective call, and returns the result on the
+    /// tensor's device. A process that is alone gets `tensor` back, without its gradient.
     fn exchange<const D: usize, K: Basic>(
         &self,
         tensor: Tensor<D, K>,
@@ -126,14 +131,15 @@ impl ProcessGroup {
     }
 }
 
-/// The elements of `all`, which have one type, one after another.
+/// Concatenates the elements of `all`, which must have one type, into data of the given `shape`.
 pub(crate) fn concatenate(all: &[TensorData], shape: Shape) -> TensorData {
     let bytes = Vec::from_iter(all.iter().map(TensorData::as_bytes));
     TensorData::from_bytes(concat(&bytes), shape, all[0].dtype())
 }
 
 impl Call {
-    /// The tensor of each process, in the type of `own`. Back ends differ in their ints and bools.
+    /// Returns every process's tensor data in rank order, converted to the type of `own`, because back ends differ in
+    /// their int and bool types.
     pub(crate) fn all_gather_data(
         &self,
         topic: &str,
@@ -149,7 +155,8 @@ impl Call {
         ))
     }
 
-    /// The tensor of each process, on the device of `own`, which stands in its place as it is.
+    /// Returns every process's tensor in rank order, on the device of `own`. This process's entry is `own` itself, not
+    /// a copy.
     pub(crate) fn all_gather_tensors<const D: usize, K: Basic>(
         &self,
         topic: &str,

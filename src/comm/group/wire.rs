@@ -6,24 +6,25 @@ use super::mailbox::{Failure, Head, Mailbox, Message};
 use crate::error::Error;
 use crate::util::bytes::concat;
 
-/// It puts each message in its receiver's mailbox, in the order in which they were sent to that receiver.
+/// Carries messages to the other processes' mailboxes. Messages to one receiver arrive in the order in which they were
+/// sent.
 pub(super) trait Wire: Send + Sync {
-    /// This never waits, whatever the receiver does.
+    /// Sends `message` to the process of rank `to`. Sending never waits, whatever the receiver does.
     fn send(&self, to: usize, message: Message);
 
-    /// Whether its ends are processes of the system.
+    /// Whether the wire connects operating-system processes rather than threads.
     fn joins_processes(&self) -> bool {
         false
     }
 
-    /// Says that a thread is about to wait for a message.
+    /// Tells the wire that a thread is about to wait for a message, so that a wire which polls can wake up.
     fn expect(&self) {}
 
-    /// Says that this process has sent its last message.
+    /// Tells the wire that this process has sent its last message.
     fn close(&self) {}
 }
 
-/// One process's end of a group.
+/// One process's connection to its group: the mailbox in which it receives, and the wire on which it sends.
 pub(super) struct Post {
     pub(super) rank: usize,
     pub(super) size: usize,
@@ -39,7 +40,8 @@ impl Post {
         }
     }
 
-    /// Follows a wait for `awaited` that has outlasted the timeout, and names the processes that do not answer.
+    /// Holds a roll call after a wait for the process `awaited` has timed out, and returns a failure that names the
+    /// processes that do not answer.
     pub(super) fn roll_call(&self, awaited: Option<usize>) -> Failure {
         let answer = |suspect| self.tell_all(&Head::Waiting { suspect });
         self.mailbox.roll_call(awaited, answer)
@@ -53,7 +55,8 @@ impl Post {
         }
     }
 
-    /// If another thread is at it, this waits for that one, so that the process does not end in the middle.
+    /// Leaves the group. If another thread is already leaving, this waits for that thread, so that the process does not
+    /// end halfway through.
     pub(super) fn leave(&self) {
         self.left.call_once(|| {
             self.mailbox.leave();
@@ -63,7 +66,7 @@ impl Post {
     }
 }
 
-/// The wire between threads of one process, and that of a process which is alone.
+/// The wire of a group whose members are threads of one process. A process that is alone uses it too.
 pub(super) struct Threads {
     rank: usize,
     mailboxes: Arc<[Arc<Mailbox>]>,
@@ -88,7 +91,7 @@ impl Threads {
 
 impl Wire for Threads {
     fn send(&self, to: usize, mut message: Message) {
-        // The receiver gets memory of its own, as it would from a network.
+        // The bytes are copied so that the receiver gets memory of its own, as it would from a network.
         for piece in &mut message.pieces {
             *piece = concat(&[piece]);
         }

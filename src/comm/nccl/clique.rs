@@ -1,4 +1,4 @@
-//! The cards of one communicator, and giving them jobs.
+//! The cards of one NCCL communicator, and submitting jobs to them.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use burn::tensor::StreamId;
 
-use super::driver::{Driver, Progress, Submitted, overdue};
+use super::driver::{CliqueThread, JobProgress, Submitted, overdue};
 use super::ffi::UniqueId;
 use super::operation::{Operation, pin};
 use crate::comm::group::Call;
@@ -19,33 +19,35 @@ use crate::error::Error;
 use crate::util::panics::catch;
 use crate::util::tensor::Flat;
 
-/// The clique's thread has this long to find the process at fault after the timeout, or to abort before its successor starts.
+/// The extra time that a clique's thread gets to find the process at fault after a timeout, or to abort its
+/// communicator before a new clique starts.
 const GRACE: Duration = Duration::from_secs(10);
 
-/// Each card's list of operations, which NCCL makes at once.
-pub(crate) type Job = Vec<Vec<Operation>>;
+/// The operations of each of this process's cards, which NCCL runs together.
+pub(crate) type GpuJob = Vec<Vec<Operation>>;
 
-/// NCCL's word for the ranks of one communicator.
+/// The CUDA cards of one NCCL communicator, with the queue to the thread that drives this process's cards.
 #[derive(Debug)]
 pub(crate) struct Clique {
-    /// This process's cards, which are the ranks from `first` on.
+    /// This process's cards, which have the NCCL ranks from `first` on.
     pub(crate) cards: Vec<Endpoint>,
     pub(crate) first: usize,
-    /// The number of ranks in all processes.
+    /// The number of cards in all processes.
     pub(crate) size: usize,
-    /// The number of the collective call that made it.
+    /// The sequence number of the collective call that made the clique.
     made_in: u64,
     jobs: Sender<Submitted>,
     submitted: AtomicUsize,
-    progress: Arc<Progress>,
+    progress: Arc<JobProgress>,
 }
 
 impl Clique {
-    /// Starts the thread, which connects when it gets its first job. `call` is among all its processes.
+    /// Starts the clique's thread, which connects to the other cards when it gets its first job. `counts` is the number
+    /// of cards in each process of `call`, which must include every process of the clique.
     pub(super) fn start(id: UniqueId, cards: &[Endpoint], counts: &[usize], call: &Call) -> Self {
         let (first, size) = (counts[..call.rank()].iter().sum(), counts.iter().sum());
         let (jobs, queue) = mpsc::channel();
-        let driver = Driver {
+        let driver = CliqueThread {
             id,
             cards: cards.to_vec(),
             first,
@@ -79,17 +81,19 @@ impl Clique {
         self.progress.is_over.load(SeqCst)
     }
 
-    /// What all processes must have alike to go on with it. It is `None` unless every job so far has succeeded.
+    /// Returns the number of the call that made the clique, and how many jobs it has run. The processes may reuse a
+    /// clique only if these match in all of them. Returns `None` unless every job so far has succeeded.
     pub(super) fn history(&self) -> Option<(u64, usize)> {
         let jobs = self.submitted.load(SeqCst);
         (self.progress.succeeded.load(SeqCst) == jobs).then_some((self.made_in, jobs))
     }
 
-    pub(crate) fn new_job(&self) -> Job {
+    pub(crate) fn new_job(&self) -> GpuJob {
         self.cards.iter().map(|_| Vec::new()).collect()
     }
 
-    /// Reports what each card would send and receive if `whole` went once around a ring. NCCL chooses its own way.
+    /// Counts in the traffic report what each card would send and receive if `whole` went once around a ring. This is
+    /// an estimate, since NCCL chooses its own route.
     pub(crate) fn count_lap(&self, whole: &Flat, content: Content, transport: &Transport) {
         let bytes = 2 * whole.dims()[0] * whole.dtype().size() * (self.size - 1) / self.size;
         for card in &self.cards {
@@ -101,11 +105,11 @@ impl Clique {
     /// returns without waiting for the inputs or the operations. If `call` fails, the operations are given up.
     pub(crate) fn submit(
         &self,
-        job: Job,
+        job: GpuJob,
         call: &Call,
         transport: &Transport,
     ) -> Result<Running, Error> {
-        // Pinning waits for the thread that launches a card's kernels, so the cards are asked side by side.
+        // Pinning waits for the thread that launches a card's kernels, so all cards are pinned in parallel.
         let stream = StreamId::current();
         let start = |(own, card): (_, &Endpoint)| {
             let card = card.device.clone();
@@ -122,7 +126,8 @@ impl Clique {
         }
         let (reply, outcome) = mpsc::channel();
         self.submitted.fetch_add(1, SeqCst);
-        // If the thread has ended, the reply's channel says so.
+        // A failed send is ignored: if the clique's thread has ended, `reply` is dropped, and waiting for the job
+        // reports that.
         let _ = self.jobs.send(Submitted {
             operations,
             fences,
@@ -135,7 +140,7 @@ impl Clique {
 
     /// Waits for a job. Once it has succeeded, any stream may use its outputs.
     pub(crate) fn wait(&self, job: Running, transport: &Transport) -> Result<(), Error> {
-        // NCCL does not say which card has failed or hangs, so all are asked.
+        // NCCL does not say which card has failed or hangs, so after a failure all cards are synchronised to find it.
         match job.wait_for(transport.timeout.saturating_add(GRACE)) {
             Some(Err(error @ Error::Group { .. })) => Err(error),
             Some(Err(error)) => transport.sync(&self.cards).and(Err(error)),
@@ -146,8 +151,8 @@ impl Clique {
         }
     }
 
-    /// As `submit`, and waits.
-    pub(crate) fn run(&self, job: Job, call: &Call, transport: &Transport) -> Result<(), Error> {
+    /// Submits `job`, and waits for it to end.
+    pub(crate) fn run(&self, job: GpuJob, call: &Call, transport: &Transport) -> Result<(), Error> {
         self.wait(self.submit(job, call, transport)?, transport)
     }
 }
@@ -162,7 +167,7 @@ impl Drop for Clique {
 pub(crate) struct Running(Receiver<Result<(), Error>>);
 
 impl Running {
-    /// How it has ended, or `None` once `patience` has passed.
+    /// Waits for the job and returns its outcome, or `None` if it has not ended within `patience`.
     pub(super) fn wait_for(&self, patience: Duration) -> Option<Result<(), Error>> {
         let aborted =
             "NCCL was aborted, since another call on these cards has failed; make this call again";

@@ -18,19 +18,20 @@ use crate::device::Endpoint;
 use crate::error::{Error, FaultKind};
 use crate::util::panics::catch;
 
-/// The thread looks at NCCL this often, and at the group, which takes longer, less often.
+/// How often the clique's thread polls NCCL for the end of a job.
 const BETWEEN_LOOKS: Duration = Duration::from_micros(50);
+/// How often the clique's thread checks for a timeout or a failure in the process group, which costs more than a poll.
 const BETWEEN_CHECKS: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Default)]
-pub(super) struct Progress {
+pub(super) struct JobProgress {
     pub(super) succeeded: AtomicUsize,
-    /// This is set when a job fails or the `Clique` is dropped. The driver's thread then aborts the communicator and ends.
+    /// Set when a job fails or the `Clique` is dropped. The clique's thread then aborts the communicator and ends.
     pub(super) is_over: AtomicBool,
 }
 
 pub(super) struct Submitted {
-    /// By card.
+    /// The operations of each of this process's cards.
     pub(super) operations: Vec<Vec<Operation<Pinned>>>,
     pub(super) fences: Vec<Fence>,
     pub(super) call: Call,
@@ -41,7 +42,7 @@ pub(super) struct Submitted {
 /// Why a job has ended early.
 #[derive(From)]
 enum Stop {
-    /// The words of NCCL or of the driver.
+    /// An error message from NCCL or from the CUDA driver.
     Failed(String),
     Overdue,
     /// The failure of a card, or of the job's collective call.
@@ -52,16 +53,16 @@ pub(super) fn overdue(timeout: Duration) -> Error {
     Error::config(format!("NCCL did not finish within {timeout:?}; {CURE}"))
 }
 
-/// What the thread of a clique knows.
-pub(super) struct Driver {
+/// The state of the thread that runs a clique's jobs on NCCL, one after another.
+pub(super) struct CliqueThread {
     pub(super) id: UniqueId,
     pub(super) cards: Vec<Endpoint>,
     pub(super) first: usize,
     pub(super) size: usize,
-    pub(super) progress: Arc<Progress>,
+    pub(super) progress: Arc<JobProgress>,
 }
 
-impl Driver {
+impl CliqueThread {
     pub(super) fn serve(self, queue: Receiver<Submitted>) {
         let mut ranks = None;
         for job in queue {
@@ -79,16 +80,19 @@ impl Driver {
                 Err(Stop::Overdue) => call.roll_call(),
             };
             self.progress.is_over.store(true, SeqCst);
-            // The program's threads may be waiting for a process that is waiting in NCCL for this one.
+            // The call is failed here, because the program's threads may be waiting for a process that itself waits in
+            // NCCL for this process.
             call.fail(&error);
             let _ = reply.send(Err(error));
             break;
         }
-        // The abort comes last, since it may wait for processes that abort only once they have been told.
+        // Dropping `ranks` aborts the communicator. That comes last, since it may wait for processes that abort only
+        // once they have heard of the failure.
         drop(ranks);
     }
 
-    /// Runs `job` on `ranks`, which the first job makes.
+    /// Waits for the inputs of `job`, and runs it on the communicator in `ranks`. The first job creates that
+    /// communicator.
     fn run(&self, ranks: &mut Option<Ranks>, job: Submitted) -> Result<(), Stop> {
         for (fence, card) in job.fences.into_iter().zip(&self.cards) {
             fence().map_err(|message| card.fault(FaultKind::Lost, message))?;
@@ -123,11 +127,13 @@ impl Driver {
 static BUSY: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 static FREED: Condvar = Condvar::new();
 
-/// One clique's use of its cards.
+/// A clique's exclusive use of the cards with these ordinals, until it is dropped. Two communicators that ran on a card
+/// at once could deadlock.
 struct Turn<'a>(&'a [usize]);
 
 impl<'a> Turn<'a> {
-    /// Takes all cards at once, since a clique that held some could keep another from ending.
+    /// Waits until all cards in `ordinals` are free, and takes them at once. Two cliques that each held some could
+    /// deadlock.
     fn take(ordinals: &'a [usize]) -> Self {
         let mut busy = BUSY.lock();
         FREED.wait_while(&mut busy, |busy| {

@@ -1,7 +1,7 @@
 //! The calls to NCCL and to the CUDA driver.
 //!
-//! The driver is reached through cudarc. Its bindings of NCCL never try `libnccl.so.2`, which is the only name that
-//! the runtime packages ship, so NCCL's functions are looked up here. They are declared as in `nccl.h` since 2.14.
+//! The driver is reached through cudarc. cudarc's bindings of NCCL never try `libnccl.so.2`, which is the only name
+//! that the runtime packages ship, so NCCL's functions are looked up here. They are declared as in `nccl.h` since 2.14.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -22,16 +22,17 @@ const MAX: c_int = 2;
 const CALLS_PER_GROUP: usize = 1024;
 
 type Comm = *mut c_void;
-type Stream = sys::CUstream;
+type CuStream = sys::CUstream;
 /// A pointer into a card's memory, or 0.
-type Address = u64;
+type CardPtr = u64;
 
-/// What the ranks of a communicator find each other by.
+/// NCCL's `ncclUniqueId`, by which the ranks of a communicator find each other.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(super) struct UniqueId(pub(super) [u8; 128]);
 
-/// `ncclConfig_t` as 2.14 has it. Later versions go by its size and version, and give their newer fields defaults.
+/// `ncclConfig_t` as NCCL 2.14 declares it. Later versions read `size` and `version`, and use defaults for their newer
+/// fields.
 #[repr(C)]
 struct Config {
     size: usize,
@@ -67,11 +68,11 @@ library! {
     ncclCommAbort(Comm) -> c_int;
     ncclGroupStart() -> c_int;
     ncclGroupEnd() -> c_int;
-    ncclReduceScatter(Address, Address, usize, c_int, c_int, Comm, Stream) -> c_int;
-    ncclAllGather(Address, Address, usize, c_int, Comm, Stream) -> c_int;
-    ncclReduce(Address, Address, usize, c_int, c_int, c_int, Comm, Stream) -> c_int;
-    ncclBroadcast(Address, Address, usize, c_int, c_int, Comm, Stream) -> c_int;
-    ncclAllReduce(Address, Address, usize, c_int, c_int, Comm, Stream) -> c_int;
+    ncclReduceScatter(CardPtr, CardPtr, usize, c_int, c_int, Comm, CuStream) -> c_int;
+    ncclAllGather(CardPtr, CardPtr, usize, c_int, Comm, CuStream) -> c_int;
+    ncclReduce(CardPtr, CardPtr, usize, c_int, c_int, c_int, Comm, CuStream) -> c_int;
+    ncclBroadcast(CardPtr, CardPtr, usize, c_int, c_int, Comm, CuStream) -> c_int;
+    ncclAllReduce(CardPtr, CardPtr, usize, c_int, c_int, Comm, CuStream) -> c_int;
 }
 
 static NCCL: LazyLock<Result<Nccl, libloading::Error>> = LazyLock::new(load);
@@ -83,12 +84,12 @@ fn nccl() -> Result<&'static Nccl, String> {
     })
 }
 
-/// Fails, with the cure, unless NCCL's library can be loaded.
+/// Returns an error that says how to provide NCCL, unless its library can be loaded.
 pub(super) fn check_library() -> Result<(), String> {
     nccl().map(drop)
 }
 
-/// A new id. Its maker's process must be among the ranks.
+/// Creates the id for a new communicator. The calling process must take part in that communicator.
 pub(super) fn unique_id() -> Result<UniqueId, String> {
     let (nccl, mut id) = (nccl()?, UniqueId([0; 128]));
     // SAFETY: `id` has the size of an `ncclUniqueId`.
@@ -103,17 +104,19 @@ impl Nccl {
         if result == 0 || result == IN_PROGRESS {
             return Ok(result == 0);
         }
-        // SAFETY: NCCL gives a static C string for any number.
+        // SAFETY: NCCL returns a static C string for any result code.
         let text = unsafe { CStr::from_ptr((self.ncclGetErrorString)(result)) }.to_string_lossy();
         Err(format!("NCCL has failed with \"{text}\"; {CURE}"))
     }
 
-    /// Has NCCL start the calls that `issue` makes all at once, as one thread must do for several cards.
+    /// Runs `issue` inside an NCCL group, so that its calls all start at once. NCCL requires this of a thread that
+    /// drives several cards.
     fn group(&self, issue: impl FnOnce() -> Result<(), String>) -> Result<(), String> {
-        // SAFETY: a group only counts on this thread.
+        // SAFETY: `ncclGroupStart` takes no arguments, and affects only this thread's later calls.
         self.check(unsafe { (self.ncclGroupStart)() })?;
         let issued = issue();
-        // SAFETY: this ends the group above, whose calls have each been given what they need.
+        // SAFETY: `ncclGroupEnd` matches this function's `ncclGroupStart`, and each call in `issue` was given valid
+        // arguments.
         let ended = self.check(unsafe { (self.ncclGroupEnd)() });
         issued.and(ended).map(drop)
     }
@@ -126,9 +129,9 @@ fn driver_error(error: DriverError) -> String {
 struct Card {
     /// The card's primary context, which CubeCL uses too, and which is never released.
     context: sys::CUcontext,
-    stream: Stream,
+    stream: CuStream,
     event: sys::CUevent,
-    /// It is null until NCCL has made one.
+    /// The card's NCCL communicator, which is null until `Ranks::connect` has made it.
     comm: Comm,
 }
 
@@ -153,12 +156,12 @@ impl Card {
     }
 }
 
-/// This process's ranks of one communicator, none of whose calls blocks. Dropping it aborts whatever is under way,
-/// and may wait until the other ranks on this machine have aborted too.
+/// This process's cards in one non-blocking NCCL communicator. Dropping the value aborts whatever is under way, and may
+/// wait until the other NCCL ranks on this machine have aborted too.
 pub(super) struct Ranks {
     nccl: &'static Nccl,
     cards: Vec<Card>,
-    /// The rank of the first of `cards`, and the number of ranks in all processes.
+    /// The NCCL rank of the first of `cards`. The other cards follow in order.
     first: usize,
     size: usize,
     /// Each card's operations that may be under way. They hold the memory that NCCL uses.
@@ -166,10 +169,11 @@ pub(super) struct Ranks {
 }
 
 /// What a wait for NCCL does each time that it finds NCCL still busy. If this returns an error, the wait ends with it.
-pub(super) type Pause<'a, E> = &'a mut dyn FnMut() -> Result<(), E>;
+pub(super) type OnBusy<'a, E> = &'a mut dyn FnMut() -> Result<(), E>;
 
 impl Ranks {
-    /// The cards with these `ordinals`, which are to be the ranks from `first` on.
+    /// Opens the cards with these CUDA `ordinals`, which will be the NCCL ranks from `first` on, out of `size` in all
+    /// processes.
     pub(super) fn open(ordinals: &[usize], first: usize, size: usize) -> Result<Self, String> {
         let cards: Result<_, _> = ordinals.iter().copied().map(Card::open).collect();
         Ok(Self {
@@ -181,11 +185,11 @@ impl Ranks {
         })
     }
 
-    /// Makes the communicator, and waits for all other ranks. This is the first call.
+    /// Makes the communicator, and waits for all other NCCL ranks to join. Call this once, before `run`.
     pub(super) fn connect<E: From<String>>(
         &mut self,
         id: UniqueId,
-        pause: Pause<'_, E>,
+        pause: OnBusy<'_, E>,
     ) -> Result<(), E> {
         let (nccl, size) = (self.nccl, self.size);
         let mut config = Config {
@@ -206,12 +210,12 @@ impl Ranks {
         self.wait_until(Self::is_ready, pause)
     }
 
-    /// Makes each card's `operations`, and waits for their end. All ranks of all processes must have matching lists.
-    /// After an error they may still be under way, and all that is left to do is to drop `self`.
+    /// Runs each card's `operations`, and waits for them to end. All cards of all processes must have matching lists.
+    /// After an error the operations may still be under way, and the caller must drop `self`.
     pub(super) fn run<E: From<String>>(
         &mut self,
         operations: Vec<Vec<Operation<Pinned>>>,
-        pause: Pause<'_, E>,
+        pause: OnBusy<'_, E>,
     ) -> Result<(), E> {
         let is_connected = self.cards.iter().all(|card| !card.comm.is_null());
         assert!(is_connected && self.running.is_empty(), "NCCL is not ready");
@@ -226,7 +230,7 @@ impl Ranks {
                 }
                 Ok(())
             })?;
-            // Only now are the calls in their streams.
+            // A non-blocking communicator has put the group's calls into their streams only once it is ready again.
             self.wait_until(Self::is_ready, pause)?;
         }
         for card in &self.cards {
@@ -290,10 +294,10 @@ impl Ranks {
     fn wait_until<E: From<String>>(
         &self,
         holds: fn(&Self, &Card) -> Result<bool, String>,
-        pause: Pause<'_, E>,
+        pause: OnBusy<'_, E>,
     ) -> Result<(), E> {
         loop {
-            // Every card is asked each time, since the error of one may be what another waits for.
+            // Every card is polled each time, because one card may be waiting for another that has failed.
             let ask = |all, card| Ok::<_, String>(holds(self, card)? && all);
             if self.cards.iter().try_fold(true, ask)? {
                 return Ok(());

@@ -1,19 +1,20 @@
-//! NCCL, among the CUDA cards of one process or of a whole group.
+//! Collectives through NCCL, among the CUDA cards of one process or of a whole group. NCCL is loaded at run time. The
+//! cards of one communicator form a *clique*, and callers submit *jobs*, which are lists of NCCL calls, to its thread.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `vote`, `trial` | whether the cards use NCCL |
 //! | `clique`, `driver` | one communicator, and the thread that drives it |
 //! | `operation` | a call to NCCL, and the addresses of burn's tensors |
-//! | `ffi` | NCCL's library. It is the only `unsafe` code of the crate |
+//! | `ffi` | the calls into NCCL's library, which are the crate's only `unsafe` code |
 //!
-//! NCCL has rules, and to break one gives no error but a hang or wrong numbers:
+//! Breaking one of NCCL's rules causes a hang or wrong numbers, not an error:
 //!
 //! 1. Calls have no tags, and match by their order. So each communicator has one thread and one queue.
-//! 2. NCCL runs in a stream of its own, and CubeCL does not give out its streams. So that thread waits until the
-//!    operands have been computed, and whoever uses the results waits for that thread.
-//! 3. A card waits for ever for one that does not come. So the thread never blocks in NCCL. It watches the clock and
-//!    the group, and on any failure it aborts the communicator, which the next call makes anew.
+//! 2. NCCL runs in a stream of its own, and CubeCL does not expose its streams. So the clique's thread waits until
+//!    the operands have been computed, and whoever uses the results waits for that thread.
+//! 3. A card waits for ever for a card that does not join a call. So the thread never blocks in NCCL. It watches the
+//!    clock and the group, and on any failure it aborts the communicator, which the next call makes anew.
 //! 4. Two communicators that run on a card at once can deadlock. So they take turns.
 
 mod clique;
@@ -24,7 +25,7 @@ mod operation;
 mod trial;
 mod vote;
 
-pub(crate) use clique::{Clique, Job};
+pub(crate) use clique::{Clique, GpuJob};
 pub(crate) use operation::{Kind, Operation, Place};
 pub(crate) use vote::connect;
 

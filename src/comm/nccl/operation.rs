@@ -12,25 +12,26 @@ use crate::util::tensor::Flat;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
-    /// The input has `len` elements for each rank, and each rank gets the sum of its own.
+    /// The input has `len` elements for each NCCL rank, and each rank receives the sum over all ranks of its `len`
+    /// elements.
     ReduceScatter,
     /// The output has `len` elements from each rank.
     AllGather,
-    /// Only this rank has an output.
+    /// Sums the inputs of all cards into the output of the card with this NCCL rank. No other card has an output.
     Reduce(usize),
-    /// Only this rank has an input.
+    /// Copies the input of the card with this NCCL rank to every card's output. No other card has an input.
     Broadcast(usize),
     Sum,
     Max,
 }
 
-/// A call on `len` elements. All its tensors are plain floats of one type.
+/// One card's part in an NCCL call on `len` elements. Its tensors are plain floats of one type.
 pub(crate) struct Operation<T = Flat> {
     pub(crate) kind: Kind,
     pub(crate) len: usize,
     pub(crate) input: Option<Place<T>>,
-    /// NCCL writes here behind burn's back. So the tensor is new, and nothing uses it until the call has been waited for.
-    /// Only the root of a broadcast names its input here, which NCCL then leaves alone.
+    /// Where NCCL writes the result, without burn knowing. The tensor must therefore be new, and unused until the call
+    /// has been waited for. Only the root of a broadcast may name its input here, which NCCL then leaves unchanged.
     pub(crate) output: Option<Place<T>>,
 }
 
@@ -47,7 +48,8 @@ impl Place {
     }
 }
 
-/// The memory of a tensor, which CubeCL neither moves, nor frees, nor reuses for an operation's result while this lives.
+/// The memory of a tensor on a card. While this value lives, CubeCL does not move or free the memory, or reuse it for
+/// an operation's result.
 pub(super) struct Pinned {
     address: u64,
     len: usize,
@@ -56,7 +58,7 @@ pub(super) struct Pinned {
 }
 
 impl Place<Pinned> {
-    /// The address of the first of `len` elements.
+    /// Returns the device address of element `start`, after checking that the tensor has `len` elements from there on.
     pub(super) fn address(&self, len: usize) -> u64 {
         let tensor = &self.tensor;
         assert!(
@@ -78,8 +80,9 @@ pub(super) fn ordinal(card: &Endpoint) -> Option<usize> {
     }
 }
 
-/// Has the current stream launch the work behind the tensors of `operations`, and does not wait for it. A tensor whose
-/// allocation or launch has failed is an error here, before any other card depends on it.
+/// Launches, on the current stream, the kernels that compute the tensors of `operations`, and pins the tensors' memory.
+/// Returns the pinned operations, and a fence that waits for the kernels. A failed allocation or launch is an error
+/// here, before any other card depends on the tensor.
 pub(super) fn pin(
     operations: Vec<Operation>,
     card: &Device,
@@ -130,7 +133,8 @@ pub(super) fn pin(
             output,
         });
     }
-    // The fence follows the outputs' allocation, since kernels that are still queued may use that memory.
+    // The fence is made after the outputs are allocated, because kernels that are still queued may be using that
+    // memory.
     let event = client.map(|client| client.sync());
     let wait = || event.map_or(Ok(()), futures_lite::future::block_on);
     Ok((

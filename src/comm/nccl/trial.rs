@@ -14,15 +14,16 @@ use crate::device::transport::Transport;
 use crate::error::Error;
 use crate::util::tensor::Flat;
 
-/// The processes tell each other this often how it goes, since NCCL leaves them waiting for one that has failed.
+/// How often the processes exchange the status of their trial, since NCCL would leave them waiting for a process that
+/// has failed.
 const BETWEEN_REPORTS: Duration = Duration::from_millis(100);
 
-/// NCCL chooses its algorithm by the kind and the size of a call, and sets each up at its first use. So the trial has
-/// each kind of call, and a reduce-scatter and an all-gather of this many elements.
+/// The number of elements in the trial's large calls. NCCL chooses an algorithm by the kind and the size of a call, and
+/// sets each up at its first use, so the trial makes every kind of call, some of them large.
 const LARGE: usize = 1 << 20;
 
-/// Makes a clique, and tries it. Each process has so many cards as `counts` says. The inner error is NCCL's, and the
-/// same in all processes. The outer one fails the call.
+/// Makes a clique and runs a trial job on it. `counts` is the number of cards in each process. The inner error says why
+/// NCCL does not work, and is the same in all processes. The outer error fails the collective call.
 pub(super) fn try_out(
     call: &Call,
     cards: &[Endpoint],
@@ -43,7 +44,7 @@ pub(super) fn try_out(
         operations.push(calls(card, rank, &ranks));
         outputs.push((ranks, card));
     }
-    // The trial is no part of `call`, which its failure must not fail.
+    // The trial job runs outside `call`, so that its failure does not fail `call`, which can still go through the host.
     let running = clique.submit(operations, &Call::default(), transport)?;
     let (mut own, mut rounds) = (Ok(false), 0);
     loop {
@@ -75,7 +76,8 @@ pub(super) fn try_out(
     }
 }
 
-/// The calls of the card with this `rank`. The first gathers all cards' ranks in `ranks`, and the others' results are not looked at.
+/// Returns the trial's calls for the card with this NCCL `rank`. The first call gathers all cards' ranks into `ranks`,
+/// and is the only call whose result is checked.
 fn calls(card: &Endpoint, rank: usize, ranks: &Flat) -> Vec<Operation> {
     let (on, [size]) = ((&card.device, DType::F32), ranks.dims());
     let call = |kind, len, input: &Flat, output: &Flat| Operation {
@@ -98,7 +100,8 @@ fn calls(card: &Endpoint, rank: usize, ranks: &Flat) -> Vec<Operation> {
     ]
 }
 
-/// The first of the processes' errors, with its rank unless all have the same.
+/// Returns the first error among the processes' results, prefixed with its process's rank unless all have the same
+/// error.
 pub(super) fn first_error<'a, T>(
     all: impl Iterator<Item = Result<T, &'a String>>,
 ) -> Option<String> {

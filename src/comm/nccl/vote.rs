@@ -2,7 +2,8 @@
 //! since all must take the same route.
 //!
 //! A communicator takes seconds to make, and much of a card's memory. So all models on the same cards share one, which
-//! lasts until something fails. It starts with a trial. If that fails in any process, these cards keep to the host.
+//! lasts until something fails. A new communicator first runs a trial. If the trial fails in any process, these cards
+//! go through the host from then on.
 
 use std::sync::{Arc, Weak};
 
@@ -21,30 +22,33 @@ use crate::error::Error;
 /// The environment variable that turns NCCL off if it is 1.
 const NO_NCCL: &str = "BURN_DATA_PARALLEL_NO_NCCL";
 
-/// What is known of some cards: their clique if they have had one, or why they cannot use NCCL.
-type State = Result<Option<Arc<Clique>>, String>;
+/// The NCCL status of a set of cards: their clique, `None` if they have no clique yet, or why they cannot use NCCL.
+type NcclStatus = Result<Option<Arc<Clique>>, String>;
 
 struct Known {
-    /// The place in a group that the cards have, unless they only work with each other.
+    /// The token of the group membership under which the cards are used, or `None` if they only work with each other.
     member: Option<Weak<dyn Send + Sync>>,
     cards: Vec<Endpoint>,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<NcclStatus>>,
     /// A token of each transport that has used the cards.
     users: Vec<Weak<()>>,
 }
 
 static KNOWN: Mutex<Vec<Known>> = Mutex::new(Vec::new());
 
-/// What a process that has only cards tells the others.
+/// What a process whose devices are all CUDA cards tells the other processes before they decide on NCCL.
 #[derive(Serialize, Deserialize)]
 struct Offer {
     cards: usize,
-    /// The history of its clique, or why it cannot use NCCL.
+    /// The `Clique::history` of the process's clique, `None` if it has no usable clique, or why the process cannot use
+    /// NCCL.
     history: Result<Option<(u64, usize)>, String>,
 }
 
-/// The clique of `cards` and of those of the other processes of `call`, which all call this. It is `None`, in all, if
-/// any has no device or another kind, if a process of the group takes no part, or if NCCL does not work, which is said once.
+/// Returns the clique of `cards` and of the cards of the other processes of `call`, which must all call this function.
+///
+/// Every process gets `None` if any has no device or a device that is not a CUDA card, if a process of the group takes
+/// no part, or if NCCL does not work. In the last case the user is alerted once.
 pub(crate) fn connect(
     call: &Call,
     cards: &[Endpoint],
@@ -54,7 +58,7 @@ pub(crate) fn connect(
     let are_cards = is_enough && cards.iter().all(|card| ordinal(card).is_some());
     let state = are_cards.then(|| state_of(call, cards, transport));
     let mut state = state.as_deref().map(Mutex::lock);
-    let offer = |state: &State| Offer {
+    let offer = |state: &NcclStatus| Offer {
         cards: cards.len(),
         history: state.clone().map(|clique| clique?.history()),
     };
@@ -69,13 +73,13 @@ pub(crate) fn connect(
     let histories = || offers.iter().map(|offer| offer.history.as_ref());
     let has_one_history =
         histories().all(|it| matches!(it, Ok(Some(_))) && it == offers[MAIN].history.as_ref());
-    // In a process that is alone, other threads may have jobs under way.
+    // A process that is alone skips the comparison of histories, because its other threads may have jobs under way.
     let is_sound = |clique: &Clique| !clique.is_over() && (call.is_alone() || has_one_history);
     let outcome = match first_error(histories()) {
         Some(cause) => Err(cause),
         None if matches!(state, Ok(Some(clique)) if is_sound(clique)) => state.clone(),
         None => {
-            // The old clique goes first, so that its memory is free for the new one.
+            // The old clique is dropped first, so that its memory is free for the new clique.
             if let Ok(Some(old)) = std::mem::replace(state, Ok(None)) {
                 old.retire();
             }
@@ -92,7 +96,7 @@ pub(crate) fn connect(
     }))
 }
 
-fn state_of(call: &Call, cards: &[Endpoint], transport: &Transport) -> Arc<Mutex<State>> {
+fn state_of(call: &Call, cards: &[Endpoint], transport: &Transport) -> Arc<Mutex<NcclStatus>> {
     let member = call.member();
     let is_own = |known: &Known| {
         known.member.as_ref().map(|it| it.as_ptr().addr())
@@ -110,9 +114,11 @@ fn state_of(call: &Call, cards: &[Endpoint], transport: &Transport) -> Arc<Mutex
         known.users.push(user);
         return known.state.clone();
     }
-    // A clique outlasts its models, for the sake of the next on the same cards. It goes once other cards are wanted.
+    // A clique outlives its models, so that the next model on the same cards can reuse it. Unused cliques are dropped
+    // now, because another set of cards is wanted.
     all.retain(|known| known.users.iter().any(|user| user.strong_count() > 0));
-    // Cliques take turns on a card. Those of two groups could take them in different orders on two cards, and deadlock.
+    // Cliques take turns on a card. The cliques of two group members could take their turns in different orders on two
+    // cards and deadlock, so members may not share a card.
     let mut rivals = all
         .iter()
         .filter(|known| known.member.is_some() && member.is_some() && !is_own(known));

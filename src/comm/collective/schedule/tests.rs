@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-/// For each chunk and rank, the devices whose parts it holds, in the order in which they were added.
+/// For each chunk and device, the devices whose parts it holds, in the order in which they were added.
 type Held = Vec<Vec<Vec<usize>>>;
 
 /// With `adds`, a move hands its parts over to be added. Otherwise it copies them.
@@ -27,13 +27,13 @@ fn play(schedule: &Schedule, mut held: Held, adds: bool) -> Held {
 fn held_by(holders: impl Iterator<Item = usize>, devices: usize) -> Held {
     let only = |holder| {
         (0..devices)
-            .map(|rank| Vec::from_iter((rank == holder).then_some(rank)))
+            .map(|device| Vec::from_iter((device == holder).then_some(device)))
             .collect()
     };
     holders.map(only).collect()
 }
 
-fn ranks_and_owners() -> impl Strategy<Value = (usize, Vec<usize>)> {
+fn devices_and_owners() -> impl Strategy<Value = (usize, Vec<usize>)> {
     (1..=64_usize)
         .prop_flat_map(|devices| (Just(devices), prop::collection::vec(0..devices, 1..40)))
 }
@@ -47,7 +47,7 @@ proptest! {
     })]
 
     #[test]
-    fn every_chunk_reaches_every_rank_once((devices, owners) in ranks_and_owners()) {
+    fn every_chunk_reaches_every_device_once((devices, owners) in devices_and_owners()) {
         for route in [Route::Ring, Route::Star] {
             let schedule = Schedule::all_gather(&owners, devices, route);
             let held = play(&schedule, held_by(owners.iter().copied(), devices), false);
@@ -58,9 +58,9 @@ proptest! {
     }
 
     #[test]
-    fn every_rank_is_counted_once_in_every_sum((devices, owners) in ranks_and_owners()) {
+    fn every_device_is_counted_once_in_every_sum((devices, owners) in devices_and_owners()) {
         for route in [Route::Ring, Route::Star] {
-            let own = vec![(0..devices).map(|rank| vec![rank]).collect(); owners.len()];
+            let own = vec![(0..devices).map(|device| vec![device]).collect(); owners.len()];
             let held = play(&Schedule::reduce_scatter(&owners, devices, route), own, true);
             for (mut sums, &owner) in held.into_iter().zip(&owners) {
                 sums[owner].sort_unstable();
@@ -71,17 +71,17 @@ proptest! {
 
 
     #[test]
-    fn a_scatter_reaches_the_owners_alone((devices, owners) in ranks_and_owners()) {
+    fn a_scatter_reaches_the_owners_alone((devices, owners) in devices_and_owners()) {
         let at_home = held_by(owners.iter().map(|_| HOME), devices);
         let held = play(&Schedule::scatter(&owners, devices), at_home, false);
         for (copies, &owner) in held.iter().zip(&owners) {
-            let expected = (0..devices).map(|rank| usize::from(rank == HOME || rank == owner));
+            let expected = (0..devices).map(|device| usize::from(device == HOME || device == owner));
             prop_assert!(copies.iter().map(Vec::len).eq(expected));
         }
     }
 
     #[test]
-    fn a_ring_uses_each_link_once_per_round_and_never_stalls((devices, owners) in ranks_and_owners()) {
+    fn a_ring_uses_each_link_once_per_round_and_never_stalls((devices, owners) in devices_and_owners()) {
         let schedule = Schedule::all_gather(&owners, devices, Route::Ring);
         prop_assert!(schedule.rounds.len() <= (owners.len() + devices).saturating_sub(2));
         for round in &schedule.rounds {

@@ -1,7 +1,7 @@
-//! The wire between processes. MPI moves bytes, on one long-lived thread.
+//! The wire between real processes. One long-lived thread makes all MPI calls, and moves messages as plain bytes.
 //!
-//! Its collectives are not used: one that a process has not joined can never be left, and Open MPI's
-//! reduce-scatter takes half as long again as plain messages. Its blocking waits spin, so the thread polls.
+//! MPI's collectives are not used: a process can never leave a collective that another has not joined, and Open MPI's
+//! reduce-scatter takes half as long again as plain messages. MPI's blocking waits spin, so the thread polls instead.
 
 mod poller;
 mod speed;
@@ -17,22 +17,22 @@ use mpi::Threading;
 use mpi::traits::Communicator;
 use parking_lot::Mutex;
 
-use self::poller::{Order, Poller};
+use self::poller::{Command, Poller};
 use super::mailbox::{Head, Mailbox, Message};
 use super::wire::{Post, Wire};
 use crate::error::Error;
 
-/// MPI has at least this long to end, however short the timeout is.
+/// The least time that `MPI_Finalize` is given before the process aborts, however short the user's timeout is.
 const LEAST_TO_END: Duration = Duration::from_secs(30);
 
 struct Mpi {
-    orders: Sender<Order>,
+    commands: Sender<Command>,
     mailbox: Arc<Mailbox>,
-    /// Disconnects once MPI has been finalised.
+    /// A channel that carries nothing, and disconnects once MPI has been finalised.
     has_ended: Mutex<Receiver<()>>,
 }
 
-/// This process's end of MPI's world, and the name of its machine.
+/// Starts MPI on a thread of its own, and returns this process's connection to MPI's world and the name of its machine.
 pub(super) fn start() -> Result<(Post, String), Error> {
     let (tell, started) = mpsc::channel();
     let run = move || {
@@ -45,9 +45,9 @@ pub(super) fn start() -> Result<(Post, String), Error> {
         let [rank, size] = [world.rank(), world.size()].map(|number| number as usize);
         let mailbox = Arc::new(Mailbox::new(rank, size));
         let host = mpi::environment::processor_name().unwrap_or_default();
-        let (orders, inbox) = mpsc::channel();
+        let (commands, inbox) = mpsc::channel();
         let wire = Box::new(Mpi {
-            orders: orders.clone(),
+            commands: commands.clone(),
             mailbox: mailbox.clone(),
             has_ended: Mutex::new(has_ended),
         });
@@ -59,7 +59,7 @@ pub(super) fn start() -> Result<(Post, String), Error> {
             left: Once::new(),
         };
         let _ = tell.send((post, host));
-        Poller::new(world, mailbox, orders).run(&inbox);
+        Poller::new(world, mailbox, commands).run(&inbox);
     };
     (thread::Builder::new().name("mpi".to_owned()).spawn(run))
         .map_err(|error| Error::config(format!("cannot start the thread for MPI: {error}")))?;
@@ -72,7 +72,7 @@ pub(super) fn start() -> Result<(Post, String), Error> {
 
 impl Wire for Mpi {
     fn send(&self, to: usize, message: Message) {
-        let _ = self.orders.send(Order::Send(to, message));
+        let _ = self.commands.send(Command::Send(to, message));
     }
 
     fn joins_processes(&self) -> bool {
@@ -80,10 +80,11 @@ impl Wire for Mpi {
     }
 
     fn expect(&self) {
-        let _ = self.orders.send(Order::Expect);
+        let _ = self.commands.send(Command::Expect);
     }
 
-    /// `MPI_Finalize` waits for every process. If one is frozen, only an abort ends the job under every launcher.
+    /// Waits for the other processes to leave, and ends MPI. `MPI_Finalize` waits for every process, so if one is
+    /// frozen this aborts instead, which is the only way to end the job under every launcher.
     fn close(&self) {
         let ping = |to| self.send(to, Head::Ping.into());
         let silent = self.mailbox.wait_for_all_to_leave(ping);
@@ -92,12 +93,13 @@ impl Wire for Mpi {
                 "burn-data-parallel: ending the job, since the processes of ranks {silent:?} do not answer"
             );
         }
-        let _ = self.orders.send(if silent.is_empty() {
-            Order::Stop
+        let _ = self.commands.send(if silent.is_empty() {
+            Command::Stop
         } else {
-            Order::Abort
+            Command::Abort
         });
-        // A process can also freeze after it has left, and then nobody can tell which.
+        // The wait for `MPI_Finalize` is limited, because a process can also freeze after it has left, when pings no
+        // longer find it.
         let patience = *self.mailbox.timeout.lock();
         if self
             .has_ended

@@ -1,4 +1,5 @@
-//! The loop of MPI's thread. A transfer moves only while it is polled, but the thread may share its core with a replica.
+//! The loop of MPI's thread. A transfer moves only while it is polled, but the thread may share its core with a
+//! replica, so it yields or sleeps between polls.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -16,17 +17,19 @@ use super::tasks::Tasks;
 use super::transfer::{self, Arrival};
 use crate::comm::group::mailbox::{Head, Lane, Mailbox, Message};
 
-/// The thread sleeps for an eighth of the time since anything last happened, within these bounds.
+/// The bounds of the MPI thread's sleep between polls, which is an eighth of the time since anything last happened.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(30);
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 const LONGEST_SLEEP_IN_FLIGHT: Duration = Duration::from_micros(150);
 
-/// On fast links the next event is near, so for this long after the last one the thread only yields its core.
+/// For this long after a message, the MPI thread only yields its core instead of sleeping, if the links are fast,
+/// because the next message is then near.
 const AWAKE: Duration = Duration::from_millis(2);
 
-pub(super) enum Order {
+/// What another thread asks of the thread that polls MPI.
+pub(super) enum Command {
     Send(usize, Message),
-    /// A thread is about to wait for a message.
+    /// A thread is about to wait for a message, so the poller should wake up and poll often.
     Expect,
     Stop,
     Abort,
@@ -35,15 +38,16 @@ pub(super) enum Order {
 pub(super) struct Poller {
     world: Rc<SimpleCommunicator>,
     mailbox: Arc<Mailbox>,
-    /// The poller answers a ping by giving itself an order.
-    orders: Sender<Order>,
+    /// A sender to the poller's own inbox, through which it queues its answer to a ping.
+    commands: Sender<Command>,
     sends: Tasks,
     receives: Tasks,
     speed: Speed,
-    /// The bytes that have arrived in frames since `speed` was last told.
+    /// The bytes that have arrived in frames and have not yet been recorded in `speed`.
     arrived: Rc<Cell<usize>>,
-    /// Whether the latest message that was sent belongs to sharded weights. Each of those is needed within a layer's
-    /// time. A thread that has yielded gets a shared core back too late for that, and one that has slept gets it at once.
+    /// Whether the last message sent was for sharded weights, which are needed within one layer's compute time. The
+    /// poller then sleeps instead of yielding: a thread that has yielded gets a shared core back too late, but a thread
+    /// that has slept gets it at once.
     is_beside_compute: bool,
     is_stopped: bool,
 }
@@ -52,12 +56,12 @@ impl Poller {
     pub(super) fn new(
         world: SimpleCommunicator,
         mailbox: Arc<Mailbox>,
-        orders: Sender<Order>,
+        commands: Sender<Command>,
     ) -> Self {
         Self {
             world: Rc::new(world),
             mailbox,
-            orders,
+            commands,
             sends: Tasks::default(),
             receives: Tasks::default(),
             speed: Speed::default(),
@@ -67,20 +71,20 @@ impl Poller {
         }
     }
 
-    /// Sends and receives until it has been told to stop and nothing is in flight.
-    pub(super) fn run(mut self, inbox: &Receiver<Order>) {
+    /// Sends and receives messages until the poller has been told to stop and no transfer is in flight.
+    pub(super) fn run(mut self, inbox: &Receiver<Command>) {
         let mut latest_event = Instant::now();
         while !(self.is_stopped && self.is_idle()) {
             let (start, was_receiving) = (Instant::now(), !self.receives.is_empty());
             let first = self.rest(inbox, latest_event.elapsed());
-            let has_orders = first.is_some();
-            for order in first.into_iter().chain(inbox.try_iter()) {
-                self.obey(order);
+            let has_commands = first.is_some();
+            for command in first.into_iter().chain(inbox.try_iter()) {
+                self.obey(command);
             }
             let has_sent = self.sends.advance();
             self.accept_arrivals();
             let has_received = self.receives.advance();
-            if has_orders || has_sent || has_received {
+            if has_commands || has_sent || has_received {
                 latest_event = Instant::now();
             }
             let arrived = self.arrived.take();
@@ -94,8 +98,9 @@ impl Poller {
         self.sends.is_empty() && self.receives.is_empty()
     }
 
-    /// Leaves the core to others for a while, or until an order comes. Nothing has happened for `quiet`.
-    fn rest(&self, inbox: &Receiver<Order>, quiet: Duration) -> Option<Order> {
+    /// Yields the core, or sleeps until a command comes or a short time has passed, and returns the command if there is
+    /// one. `quiet` is the time since anything last happened.
+    fn rest(&self, inbox: &Receiver<Command>, quiet: Duration) -> Option<Command> {
         if self.speed.is_fast() && quiet < AWAKE && !self.is_beside_compute {
             thread::yield_now();
             return inbox.try_recv().ok();
@@ -108,22 +113,23 @@ impl Poller {
         inbox.recv_timeout(sleep).ok()
     }
 
-    fn obey(&mut self, order: Order) {
-        match order {
-            Order::Send(to, message) => {
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Send(to, message) => {
                 self.is_beside_compute =
                     matches!(message.head, Head::Data { lane, .. } if lane != Lane::Ordered);
                 let (world, frame_bytes) = (self.world.clone(), self.speed.frame_bytes());
-                // The queues take turns from the next process on, so that no link is everyone's first.
+                // The send queues are keyed by distance from this rank, so that not all processes serve the same peer
+                // first.
                 let distance = (to as Rank - world.rank()).rem_euclid(world.size());
                 self.sends.push(distance as usize, move |pause| {
                     let to = world.process_at_rank(to as Rank);
                     transfer::send(&to, message, frame_bytes, pause);
                 });
             }
-            Order::Expect => {}
-            Order::Stop => self.is_stopped = true,
-            Order::Abort => self.world.abort(1),
+            Command::Expect => {}
+            Command::Stop => self.is_stopped = true,
+            Command::Abort => self.world.abort(1),
         }
     }
 
@@ -132,12 +138,12 @@ impl Poller {
         while let Some(arrival) = Arrival::probe(&self.world) {
             let from = arrival.from;
             let (world, mailbox) = (self.world.clone(), self.mailbox.clone());
-            let (orders, arrived) = (self.orders.clone(), self.arrived.clone());
+            let (commands, arrived) = (self.commands.clone(), self.arrived.clone());
             self.receives.push(from, move |pause| {
                 let (message, framed_bytes) = arrival.receive(&world, pause);
                 arrived.update(|bytes| bytes + framed_bytes);
                 if matches!(message.head, Head::Ping) {
-                    let _ = orders.send(Order::Send(from, Head::Pong.into()));
+                    let _ = commands.send(Command::Send(from, Head::Pong.into()));
                 }
                 mailbox.deliver(from, message);
             });

@@ -1,24 +1,28 @@
-//! How fast the links have been, and the size of frames that suits them.
+//! Measuring how fast the links have been, and choosing the frame size that suits them.
 
 use std::time::Duration;
 
-/// Open MPI sends up to 64 KiB over TCP at once. For more it asks the receiver first, whose answer queues behind
-/// what that is sending itself, so the two directions of a slow link would take turns.
+/// The frame size on slow links. Over TCP, Open MPI sends up to 64 KiB at once. For more it first asks the receiver,
+/// whose answer queues behind the receiver's own sends, so the two directions of a slow link would take turns.
 const SMALL_FRAME: usize = 63 << 10;
 
-/// On a fast link that wait is short, and each frame's system calls cost more.
+/// The frame size on fast links, where each frame's system calls cost more than waiting for the receiver to accept a
+/// large frame.
 const LARGE_FRAME: usize = 1 << 20;
 
 /// A link is fast from this many bytes per second, which is 2.4 Gbit/s.
 const FAST: f64 = 300e6;
 
-/// Fewer bytes than this may have waited in the system's buffers, and say nothing of the link.
+/// The fewest bytes from which a link's speed is judged. Fewer may have waited in the system's buffers, and say nothing
+/// about the link.
 const FEWEST_BYTES: usize = 8 << 20;
 
-/// Beyond this many bytes, the past counts half. So a pause of one sender is forgotten.
+/// Once more bytes than this are recorded, the recorded bytes and time are halved, so that an old pause of one sender
+/// is forgotten.
 const MOST_BYTES: usize = 256 << 20;
 
-/// What has arrived in frames, and for how long any message was arriving.
+/// An estimate of the links' speed: the bytes that have arrived in frames, and the time during which any message was
+/// arriving.
 #[derive(Default)]
 pub(super) struct Speed {
     bytes: usize,

@@ -9,26 +9,27 @@ use std::collections::{BTreeMap, VecDeque};
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
-pub(super) type Pause = Yielder<(), ()>;
+/// The handle through which a transfer's coroutine pauses until the next poll.
+pub(super) type Pauser = Yielder<(), ()>;
 
-type Task = Box<dyn FnOnce(&Pause)>;
+type Task = Box<dyn FnOnce(&Pauser)>;
 
 /// A queue of tasks for each peer. The tasks of one queue run one after another, and the queues take turns in the order
 /// of their keys.
 #[derive(Default)]
 pub(super) struct Tasks {
-    queues: BTreeMap<usize, Queue>,
+    queues: BTreeMap<usize, PeerQueue>,
     spare_stacks: Vec<DefaultStack>,
 }
 
 #[derive(Default)]
-struct Queue {
+struct PeerQueue {
     paused: Option<Coroutine<(), (), ()>>,
     waiting: VecDeque<Task>,
 }
 
 impl Tasks {
-    pub(super) fn push(&mut self, peer: usize, task: impl FnOnce(&Pause) + 'static) {
+    pub(super) fn push(&mut self, peer: usize, task: impl FnOnce(&Pauser) + 'static) {
         let queue = self.queues.entry(peer).or_default();
         queue.waiting.push_back(Box::new(task));
     }
@@ -37,7 +38,7 @@ impl Tasks {
         self.queues.is_empty()
     }
 
-    /// Runs each queue until a task pauses or none is left, and says whether any task has ended.
+    /// Runs each queue until a task pauses or the queue is empty, and returns whether any task has ended.
     pub(super) fn advance(&mut self) -> bool {
         let (stacks, mut has_ended) = (&mut self.spare_stacks, false);
         self.queues.retain(|_, queue| {
@@ -55,7 +56,7 @@ impl Tasks {
     }
 }
 
-impl Queue {
+impl PeerQueue {
     fn next(&mut self, stacks: &mut Vec<DefaultStack>) -> Option<Coroutine<(), (), ()>> {
         self.paused.take().or_else(|| {
             let task = self.waiting.pop_front()?;

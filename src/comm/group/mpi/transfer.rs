@@ -1,4 +1,5 @@
-//! How one message crosses MPI: as a header, which has its small pieces, and then the *frames* of its large ones.
+//! How one message crosses MPI. A header goes first and holds the message's small byte buffers, or *pieces*. The large
+//! pieces follow, cut into *frames*.
 //!
 //! Frames are sent from the pieces' own memory, and received into the memory that they are delivered in.
 
@@ -9,7 +10,7 @@ use mpi::traits::{Communicator, Destination, Equivalence, Source};
 use mpi::{Rank, Tag};
 use serde::{Deserialize, Serialize};
 
-use super::tasks::Pause;
+use super::tasks::Pauser;
 use crate::comm::group::mailbox::{Head, Message};
 use crate::util::bytes::zeros;
 use crate::util::heap::keep_heap;
@@ -17,38 +18,38 @@ use crate::util::heap::keep_heap;
 const HEADER: Tag = 0;
 const FRAME: Tag = 1;
 
-/// The pieces in a header have at most this many bytes together.
+/// The most bytes of a message's pieces that travel inside its header.
 const INLINE: usize = 48 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
     head: Head,
-    pieces: Vec<Piece>,
+    pieces: Vec<HeaderPiece>,
     frame_bytes: usize,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Piece {
+enum HeaderPiece {
     Inline(Bytes),
-    /// So many bytes follow in frames.
+    /// A piece of this many bytes, which follows the header in frames.
     Framed(usize),
 }
 
-/// A header that has begun to arrive.
+/// A message whose header MPI has matched, but which has not yet been received.
 pub(super) struct Arrival {
     pub(super) from: usize,
     header: mpi::point_to_point::Message,
     len: usize,
 }
 
-pub(super) fn send(to: &Process<'_>, message: Message, frame_bytes: usize, pause: &Pause) {
+pub(super) fn send(to: &Process<'_>, message: Message, frame_bytes: usize, pause: &Pauser) {
     let (mut room, mut pieces, mut framed) = (INLINE, Vec::new(), Vec::new());
     for piece in message.pieces {
         if piece.len() <= room {
             room -= piece.len();
-            pieces.push(Piece::Inline(piece));
+            pieces.push(HeaderPiece::Inline(piece));
         } else {
-            pieces.push(Piece::Framed(piece.len()));
+            pieces.push(HeaderPiece::Framed(piece.len()));
             framed.push(piece);
         }
     }
@@ -68,9 +69,10 @@ pub(super) fn send(to: &Process<'_>, message: Message, frame_bytes: usize, pause
 }
 
 impl Arrival {
-    /// The next header from any process, if one has come.
+    /// Returns the next message from any process whose header has come, without waiting.
     pub(super) fn probe(world: &SimpleCommunicator) -> Option<Self> {
-        // A probe that finds nothing reads the network afterwards, so it takes a second to see what that has brought.
+        // MPI is probed twice, because a probe that finds nothing reads the network afterwards, and only the next probe
+        // sees what came.
         let probe = |_| world.any_process().immediate_matched_probe_with_tag(HEADER);
         let (header, status) = (0..2).find_map(probe)?;
         Some(Self {
@@ -80,8 +82,8 @@ impl Arrival {
         })
     }
 
-    /// The whole message, and how many of its bytes have come in frames.
-    pub(super) fn receive(self, world: &SimpleCommunicator, pause: &Pause) -> (Message, usize) {
+    /// Receives the whole message, and returns it with the number of its bytes that came in frames.
+    pub(super) fn receive(self, world: &SimpleCommunicator, pause: &Pauser) -> (Message, usize) {
         let mut bytes = vec![0_u8; self.len];
         scope(|scope| {
             let request = self
@@ -94,10 +96,10 @@ impl Arrival {
 
         let (mut pieces, mut are_framed, mut framed_bytes) = (Vec::new(), Vec::new(), 0);
         for piece in header.pieces {
-            are_framed.push(matches!(piece, Piece::Framed(_)));
+            are_framed.push(matches!(piece, HeaderPiece::Framed(_)));
             pieces.push(match piece {
-                Piece::Inline(bytes) => bytes,
-                Piece::Framed(len) => {
+                HeaderPiece::Inline(bytes) => bytes,
+                HeaderPiece::Framed(len) => {
                     framed_bytes += len;
                     keep_heap(len);
                     zeros(len)
@@ -116,7 +118,7 @@ impl Arrival {
     }
 }
 
-fn finish<'a>(requests: Vec<Request<'a, [u8], impl Scope<'a>>>, pause: &Pause) {
+fn finish<'a>(requests: Vec<Request<'a, [u8], impl Scope<'a>>>, pause: &Pauser) {
     for mut request in requests {
         while let Err(unfinished) = request.test() {
             request = unfinished;
