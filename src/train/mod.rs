@@ -1,12 +1,15 @@
-//! Whole updates: from batches to new weights, and to a checkpoint.
+//! Training loops that run whole updates, from batches to new weights and checkpoints.
+//!
+//! The replicas compute gradients, which are reduce-scattered to *owners*. Each owner keeps the optimizer's state for
+//! its part of the parameters and updates that part, and the new weights are all-gathered.
 //!
 //! | Folder | Job |
 //! |---|---|
 //! | `trainer` | `Trainer` as users see it: its options, calls and checkpoints |
-//! | `step` | the plain step, the type that it computes in, and its average |
+//! | `step` | one training step, mixed precision, and the moving average of the weights |
 //! | `optim` | the owners' update and the optimizer's state, which `sharded_optimizer` uses too |
-//! | `recovery` | making a step again without a device, and taking that device back |
-//! | `sharded`, `sharded_weights` | `ShardedTrainer`, and its weights, which are nowhere whole |
+//! | `recovery` | retrying a step without a lost device, and taking that device back |
+//! | `sharded`, `sharded_weights` | `ShardedTrainer`, and its weights, which are split among the processes |
 //! | `loader` | the batches of each update |
 //! | `run` | `Run`, which owns a trainer, a loader and a schedule, and resumes them together |
 

@@ -18,12 +18,12 @@ use crate::wrapper::DataParallel;
 /// Any of burn's optimizers, with its state and work split over the replicas, as in the first
 /// stage of ZeRO.
 ///
-/// Each replica keeps the state of a part of the weights, and updates that part. The weights are those of
-/// the plain optimizer, with groups, clipping and per-layer rules too. Its record is the plain
-/// optimizer's, and loads with any number of replicas or none.
+/// Each replica keeps the state of a part of the weights, and updates that part. The new weights equal those that the
+/// plain optimizer would compute, also with parameter groups, clipping and per-layer rules. The record has the plain
+/// optimizer's format, and loads with any number of replicas or none.
 ///
-/// It is for loops that work on the gradients before the step. Where that is not needed, a
-/// [`Trainer`](crate::Trainer) is faster between devices, since its gradients never come home.
+/// Use this type in loops that work on the gradients before the step. Otherwise a [`Trainer`](crate::Trainer) is faster
+/// across devices, since it never gathers the gradients on the model's own device.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
@@ -41,7 +41,7 @@ use crate::wrapper::DataParallel;
 /// ```
 #[derive(Clone)]
 pub struct ShardedOptimizer {
-    /// The settings, without state.
+    /// The user's optimizer with its settings but without any state.
     blank: ModuleOptimizer,
     state: Result<OptimizerState, BadRecord>,
 }
@@ -64,7 +64,7 @@ impl BadRecord {
 }
 
 impl ShardedOptimizer {
-    /// Shards `optimizer`, with whatever state it has.
+    /// Wraps `optimizer`, and keeps any state that it already has.
     pub fn new(optimizer: ModuleOptimizer) -> Self {
         Self {
             blank: OptimizerState::blank(&optimizer).blank,
@@ -72,8 +72,8 @@ impl ShardedOptimizer {
         }
     }
 
-    /// Updates `model` from `grads`. The state follows if the devices or the frozen parameters
-    /// have changed since the last step.
+    /// Updates `model` from `grads`. If the devices or the frozen parameters have changed since the last step, the
+    /// optimizer's state is redistributed first.
     ///
     /// # Errors
     ///
@@ -109,8 +109,8 @@ impl ShardedOptimizer {
         Ok(())
     }
 
-    /// The state of all shards, as the plain optimizer would record it. In a group every process calls it, and
-    /// gets all of it, under its own parameters' ids.
+    /// Returns the state of all shards, as the plain optimizer would record it. In a group every process must call this
+    /// method, and receives the whole state under the ids of its own parameters.
     ///
     /// # Errors
     ///
@@ -120,17 +120,17 @@ impl ShardedOptimizer {
         state.save_everywhere()?.into_record()
     }
 
-    /// Replaces the state by that of a sharded or a plain optimizer. In a group every process calls it, and the
-    /// main one's record counts.
+    /// Replaces the state by the record of a sharded or a plain optimizer. In a group every process must call this
+    /// method, and the main process's record is used.
     ///
-    /// If it is the record of a model or of another kind of optimizer, the next step is an error.
+    /// If `record` belongs to a model or to another kind of optimizer, the next step returns an error.
     #[must_use]
     pub fn load_record(self, record: OptimizerRecord) -> Self {
         let load = || {
             let mut state = OptimizerState::blank(&self.blank);
             let saved = &mut state.saved;
             saved.add(|| record).map_err(|_| BadRecord::Unreadable)?;
-            // Where burn cannot load any record, the step says why.
+            // The check itself fails only where burn cannot load any record. The next step reports that error.
             let is_foreign = |own: SavedState| own.is_foreign_to(&self.blank).unwrap_or(false);
             if saved.ids().filter_map(|id| saved.get(id)).any(is_foreign) {
                 return Err(BadRecord::Foreign);
@@ -142,7 +142,8 @@ impl ShardedOptimizer {
     }
 }
 
-/// Gives the new weights, and leaves the new state in `state`.
+/// Scatters `grads` to the owners and steps the optimizer there. Returns the new weights, and leaves the optimizer's
+/// new state in `state`.
 fn update<M: Module>(
     state: &mut OptimizerState,
     lr: &ModuleLearningRate,

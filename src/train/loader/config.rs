@@ -36,7 +36,8 @@ pub struct LoaderConfig {
 impl Config for LoaderConfig {}
 
 impl LoaderConfig {
-    /// For updates of `batch_size` rows, of all processes together. The last of an epoch has the rows that are left.
+    /// Creates the options for updates of `batch_size` rows, counted over all processes. The last update of an epoch
+    /// takes the rows that are left.
     pub fn new(batch_size: usize) -> Self {
         Self {
             batch_size,
@@ -49,7 +50,7 @@ impl LoaderConfig {
         }
     }
 
-    /// Gives each epoch an order of its own, which follows from `seed`. By default rows come in the data set's order.
+    /// Shuffles each epoch differently, in an order derived from `seed`. By default rows come in the data set's order.
     pub fn with_shuffle(mut self, seed: u64) -> Self {
         self.shuffle = Some(seed);
         self
@@ -61,8 +62,8 @@ impl LoaderConfig {
         self
     }
 
-    /// Shuffles blocks of so many neighbouring rows, and mixes the rows of four blocks at a time. It suits a data set in
-    /// many files, whose rows are cheap to read only in order. Give it the number of rows in a file.
+    /// Shuffles blocks of this many neighbouring rows, and mixes the rows of four blocks at a time. This suits a data
+    /// set in many files, whose rows are cheap to read only in order. Pass the number of rows in a file.
     ///
     /// Each thread reads this process's rows of four blocks in the data set's order, and holds them in memory. The seed
     /// is that of [`with_shuffle`](Self::with_shuffle), or else 0.
@@ -77,7 +78,8 @@ impl LoaderConfig {
         self
     }
 
-    /// Gives a process's rows in balanced batches of at most so many, which limits the memory of a step.
+    /// Splits a process's rows of each update into balanced batches of at most this many rows, which limits the memory
+    /// of a step.
     pub fn with_piece(mut self, rows: usize) -> Self {
         self.piece = Some(rows);
         self
@@ -93,7 +95,8 @@ impl LoaderConfig {
     ///
     /// # Errors
     ///
-    /// If a number is 0, the data set has no update's worth of rows, or the processes differ in its length or in the order.
+    /// If an option that counts something is 0, the data set has too few rows for one update, or the processes differ
+    /// in the data set's length or order.
     pub fn init<I: 'static, B>(
         &self,
         dataset: impl Dataset<I> + 'static,
@@ -103,12 +106,13 @@ impl LoaderConfig {
         self.init_seeded(dataset, Unseeded(batcher), device)
     }
 
-    /// As [`init`](Self::init), for a batcher that augments or masks its rows. It gets each with a seed, which follows from
-    /// the row's index and the epoch alone. So it makes the same of a row in a resumed run, and in any process.
+    /// Works like [`init`](Self::init), for a batcher that augments or masks its rows at random. The batcher receives
+    /// each row with a seed that depends only on the row's index and the epoch. So a row comes out the same in a
+    /// resumed run, and in any process.
     ///
     /// # Errors
     ///
-    /// As `init`.
+    /// The errors of [`init`](Self::init).
     pub fn init_seeded<I: 'static, B>(
         &self,
         dataset: impl Dataset<I> + 'static,
@@ -168,7 +172,7 @@ impl LoaderConfig {
     }
 }
 
-/// A batcher that has no use for the seeds.
+/// Adapts a plain batcher to rows that come with seeds, by dropping the seeds.
 struct Unseeded<T>(T);
 
 impl<I, B, T: Batcher<I, B>> Batcher<(I, u64), B> for Unseeded<T> {

@@ -1,4 +1,4 @@
-//! A loader as `Learner` takes it.
+//! The `DataLoader` implementation through which burn's `Learner` uses a `Loader`.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,8 +10,8 @@ use burn::tensor::Device;
 use super::Loader;
 use crate::error::Error;
 
-/// Each `iter` is the next epoch, with one batch per update whatever `with_piece` says. `Learner` needs a batch in every
-/// process, so a last update that has too few rows for that joins the one before.
+/// Each call of `iter` yields the next epoch, with one batch per update whatever `with_piece` says. `Learner` needs a
+/// batch in every process, so a last update with fewer rows than processes is merged into the update before it.
 impl<B: Send + 'static> DataLoader<B> for Loader<B> {
     fn iter<'a>(&'a self) -> Box<dyn DataLoaderIterator<B> + 'a> {
         let (order, size) = (self.order.clone(), self.group.size());
@@ -68,7 +68,7 @@ impl<B: Send + 'static> DataLoader<B> for Loader<B> {
 }
 
 struct Epoch<T> {
-    /// Each with the rows that all processes have then had.
+    /// Yields each batch, with the number of the epoch's rows that all processes together have read by its end.
     batches: T,
     progress: Progress,
 }

@@ -1,4 +1,7 @@
-//! The batches of each update.
+//! `Loader`, which reads each process's batches for each update.
+//!
+//! The rows of an update are computed from its number alone (`order`), so a run can resume at any update with any
+//! number of processes. Each process takes its share of those rows, and reads it ahead on threads (`read`).
 
 mod config;
 mod learner;
@@ -16,12 +19,12 @@ pub use config::LoaderConfig;
 
 use self::order::Order;
 pub(crate) use self::order::Stretch;
-use self::read::{Job, Outlet, Read};
+use self::read::{Outlet, ReadFn, ReadJob};
 use crate::comm::group::ProcessGroup;
 use crate::engine::batch::plan_pieces;
 use crate::error::Error;
 
-/// Gives each process its rows of each update, from one of burn's data sets. [`LoaderConfig`] makes one.
+/// Reads each process's rows of each update, from one of burn's data sets. [`LoaderConfig`] makes a loader.
 ///
 /// The rows of an update depend only on its number, the seed and the batch size, so a run can go on from any update
 /// with any number of processes. Each row comes once per epoch.
@@ -50,13 +53,13 @@ use crate::error::Error;
 ///
 /// In an `Arc` it is also a `DataLoader` for burn's `Learner`.
 pub struct Loader<B> {
-    read: Arc<Read<B>>,
+    read: Arc<ReadFn<B>>,
     pub(crate) order: Order,
     piece: usize,
     threads: usize,
     pub(crate) group: ProcessGroup,
     device: Device,
-    /// The number of epochs that `Learner` has begun.
+    /// How many epochs burn's `Learner` has started on this loader.
     epochs: Arc<AtomicU64>,
 }
 
@@ -66,12 +69,12 @@ impl<B: Send + 'static> Loader<B> {
         self.order.updates_per_epoch()
     }
 
-    /// This process's batches for each of these updates, which count on across epochs. An item is what one
-    /// [`step_over`](crate::Trainer::step_over) takes, and may be empty in a group. To resume, begin at
+    /// Returns this process's batches for each update in `range`. Updates are numbered on across epochs. An item is the
+    /// input of one [`step_over`](crate::Trainer::step_over), and may be empty in a group. To resume, begin at
     /// [`attempts`](crate::Trainer::attempts).
     ///
-    /// An item is an error if the data set or the batcher has failed. It then stands in for this process's next
-    /// collective call, so in a group the others get it from their step.
+    /// An item is an error if the data set or the batcher has failed. That error takes the place of this process's next
+    /// collective call, so in a group the other processes get the error from their step.
     pub fn updates<R: RangeBounds<u64>>(
         &self,
         range: R,
@@ -87,7 +90,7 @@ impl<B: Send + 'static> Loader<B> {
         self.batches(updates.map(move |update| order.update(update)), self.piece)
     }
 
-    /// This process's batches for `first` and every update after it. An error is this process's alone.
+    /// Returns this process's batches for `first` and every update after it. Other processes are not told of an error.
     pub(crate) fn updates_from(
         &self,
         first: Stretch,
@@ -97,7 +100,8 @@ impl<B: Send + 'static> Loader<B> {
         self.own_batches(all, self.piece)
     }
 
-    /// As `own_batches`, and an error also fails the next collective call of the other processes.
+    /// Returns this process's batches for each of `stretches`. An error in reading them also fails the next collective
+    /// call of the other processes.
     fn batches<S: Iterator<Item = Stretch> + Clone + Send + 'static>(
         &self,
         stretches: S,
@@ -122,7 +126,7 @@ impl<B: Send + 'static> Loader<B> {
             }
             Some(window)
         });
-        // The threads have no handle of the group, which would keep this process from leaving it.
+        // The reader threads must not hold a handle of the group, which would keep this process from leaving it.
         let (read, order, device) = (self.read.clone(), self.order.clone(), self.device.clone());
         let (rank, size) = (self.group.rank(), self.group.size());
         let make = move |window: Vec<Stretch>, outlet: Outlet<'_, Vec<B>>| {
@@ -134,7 +138,7 @@ impl<B: Send + 'static> Loader<B> {
                     .map(|len| rows.by_ref().take(len).collect())
                     .collect()
             };
-            let job = Job {
+            let job = ReadJob {
                 epoch: window[0].epoch,
                 updates: window.into_iter().map(batches).collect(),
                 reads_in_order: order.block.is_some(),

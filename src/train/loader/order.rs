@@ -1,19 +1,20 @@
-//! Which rows make which update. A resumed run relies on this, so it never changes.
+//! Which rows of the data set go into which update. Resumed runs rely on this mapping, so it must never change.
 
 use std::ops::Range;
 
 use crate::util::random::mix;
 
 const FEISTEL_ROUNDS: u64 = 8;
-/// Narrower halves would make some orders of a few rows likelier than others.
+/// The fewest bits in each half of the Feistel network. Narrower halves would make some shuffles of a small data set
+/// likelier than others.
 const FEWEST_BITS: u32 = 4;
 
-/// With blocks, the rows of this many are mixed.
+/// With a block shuffle, the rows of this many blocks are mixed with each other.
 const BLOCKS_PER_WINDOW: usize = 4;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Order {
-    /// Those of the data set that are used. There is at least one.
+    /// The indices of the data set's rows that the loader uses. The range is never empty.
     pub(super) rows: Range<usize>,
     pub(super) batch_size: usize,
     pub(super) seed: Option<u64>,
@@ -22,7 +23,7 @@ pub(crate) struct Order {
     pub(super) drop_last: bool,
 }
 
-/// Some places in the order of one epoch.
+/// A range of positions in one epoch's order of rows, such as the rows of one update.
 #[derive(Clone)]
 pub(crate) struct Stretch {
     pub(crate) epoch: u64,
@@ -30,7 +31,7 @@ pub(crate) struct Stretch {
 }
 
 impl Stretch {
-    /// The part of the process `rank`, of `size`.
+    /// Divides the positions evenly among `size` processes, and returns the share of the process `rank`.
     pub(super) fn share(self, rank: usize, size: usize) -> Self {
         let (start, len) = (self.places.start, self.places.len());
         let edge = |rank: usize| start + rank * (len / size) + rank.min(len % size);
@@ -55,7 +56,8 @@ impl Order {
         self.update_from(update / self.updates_per_epoch(), start)
     }
 
-    /// The update that begins at the place `start` of `epoch`, or else the first of the next epoch.
+    /// Returns the update that begins at position `start` of `epoch`. If too few rows are left there, returns the first
+    /// update of the next epoch.
     pub(crate) fn update_from(&self, epoch: u64, start: usize) -> Stretch {
         let fewest = if self.drop_last { self.batch_size } else { 1 };
         let (epoch, start) = match self.rows.len().saturating_sub(start) < fewest {
@@ -70,7 +72,8 @@ impl Order {
         self.update_from(update.epoch, update.places.end)
     }
 
-    /// What decides the row at each place, in words. Checkpoints store and compare this text, so it never changes.
+    /// Describes the settings that decide the order of the rows. Checkpoints store and compare this text, so its
+    /// wording must never change.
     pub(crate) fn describe(&self) -> String {
         let (len, seed, block) = (self.rows.len(), self.seed, self.block);
         format!(
@@ -101,7 +104,8 @@ fn shuffle(place: usize, len: usize, key: u64) -> usize {
     permute(place as u64, len as u64, key) as usize
 }
 
-/// As `shuffle`. The blocks are put in an order, and the rows are mixed within each *window* of a few blocks.
+/// Returns the row at position `place` of a block shuffle of `len` rows. The blocks are shuffled, and the rows are
+/// mixed within each *window* of a few blocks.
 fn shuffle_blocks(place: usize, len: usize, block: usize, key: u64) -> usize {
     let window = block.saturating_mul(BLOCKS_PER_WINDOW);
     let start = place - place % window;
@@ -111,7 +115,7 @@ fn shuffle_blocks(place: usize, len: usize, block: usize, key: u64) -> usize {
             window.min(len - start),
             mix(&[key, start as u64]),
         );
-    // The last block may be short, so it is put in between two of the others.
+    // The data set's last block may be short, so it is not shuffled with the others but inserted between two.
     let (whole_blocks, rest) = (len / block, len % block);
     let rest_start = (key % (whole_blocks as u64 + 1)) as usize * block;
     let place = match place.checked_sub(rest_start) {
@@ -122,8 +126,8 @@ fn shuffle_blocks(place: usize, len: usize, block: usize, key: u64) -> usize {
     shuffle(place / block, whole_blocks, key) * block + place % block
 }
 
-/// Where a shuffle of `0..len` takes `place`. A Feistel network permutes the next power of four, and is applied
-/// until its result is in range, so no list is needed.
+/// Returns the image of `place` under the permutation of `0..len` that `key` selects. A Feistel network permutes the
+/// next power of four, and is applied until its result is in range, so no list is needed.
 fn permute(mut place: u64, len: u64, key: u64) -> u64 {
     let bits = (u64::BITS - (len - 1).leading_zeros())
         .div_ceil(2)

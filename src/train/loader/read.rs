@@ -19,32 +19,32 @@ use crate::util::random::mix;
 static LOADER_STREAMS: StreamPool = StreamPool::new();
 
 /// The updates of one epoch that a thread reads together.
-pub(super) struct Job {
+pub(super) struct ReadJob {
     pub(super) epoch: u64,
-    /// The rows of each batch of each update.
+    /// The row indices of each batch of each update.
     pub(super) updates: Vec<Vec<Vec<usize>>>,
-    /// Whether all their rows are read first, in the data set's order.
+    /// Whether the rows of all the updates are read first, in the data set's order, before any batch is made.
     pub(super) reads_in_order: bool,
 }
 
-/// It takes the next result, and says whether more are wanted.
+/// A callback that receives a reader's next result, and returns whether more results are wanted.
 pub(super) type Outlet<'a, T> = &'a dyn Fn(Result<T, Error>) -> bool;
 
-/// Makes the batches of each update of a job on a device.
-pub(super) type Read<B> = dyn Fn(Job, &Device, Outlet<'_, Vec<B>>) + Send + Sync;
+/// A function that reads a job's rows, makes each update's batches on a device, and passes them to the outlet.
+pub(super) type ReadFn<B> = dyn Fn(ReadJob, &Device, Outlet<'_, Vec<B>>) + Send + Sync;
 
 pub(super) fn reader<I: 'static, B>(
     dataset: impl Dataset<I> + 'static,
     batcher: impl Batcher<(I, u64), B> + 'static,
-) -> Arc<Read<B>> {
-    // Two threads that read in order at once would send the data set back and forth between their files.
+) -> Arc<ReadFn<B>> {
+    // Threads take turns to read in order. Two at once would make the data set jump back and forth between files.
     let turn = Mutex::new(());
     Arc::new(move |job, device, outlet| {
         let mut ready = HashMap::new();
         if job.reads_in_order {
             let (mut rows, _turn) = (job.updates.concat().concat(), turn.lock());
             rows.sort_unstable();
-            // After a failure each batch reads its own rows, so that only the update with the bad row fails.
+            // If this read fails, each batch reads its own rows, so that only the update with the bad row fails.
             let items = try_get(&dataset, &rows).unwrap_or_default();
             ready.extend(rows.into_iter().zip(items));
         }
@@ -59,7 +59,8 @@ pub(super) fn reader<I: 'static, B>(
             })
         };
         for update in job.updates {
-            // The stream goes back before the batches are handed over, so that the next epoch finds it.
+            // The stream returns to the pool before the batches are sent, so that the next epoch's threads can reuse
+            // it.
             let batches = (LOADER_STREAMS.borrow().id)
                 .executes(|| update.into_iter().map(&mut batch).collect());
             if !outlet(batches) {
@@ -78,7 +79,7 @@ fn try_get<I>(dataset: &impl Dataset<I>, rows: &[usize]) -> Result<Vec<I>, Strin
     catch(get).flatten()
 }
 
-/// The items of `rows`, or an error that names the one at fault.
+/// Reads the items at `rows`. On a failure the error names the first row that also fails when read alone.
 fn get<I>(dataset: &impl Dataset<I>, rows: &[usize]) -> Result<Vec<I>, Error> {
     try_get(dataset, rows).map_err(|message| {
         let culprit = |&row: &usize| Some((vec![row], try_get(dataset, &[row]).err()?));
@@ -90,8 +91,9 @@ fn get<I>(dataset: &impl Dataset<I>, rows: &[usize]) -> Result<Vec<I>, Error> {
     })
 }
 
-/// The results of `jobs`, in order. `make` gives one for each element of a job. The threads take turns, and each waits
-/// until its result is taken. They end once the iterator is dropped.
+/// Runs `make` on `jobs` ahead of time, on `threads` threads, and returns the results in order. `make` must send one
+/// result for each element of a job. The threads take the jobs in turn, and each waits until its result is taken. They
+/// end once the iterator is dropped.
 pub(super) fn ahead<J, T: Send + 'static>(
     jobs: impl Iterator<Item = Vec<J>> + Clone + Send + 'static,
     threads: usize,

@@ -1,13 +1,15 @@
-//! The sharded update: each owner has some *parts* of the parameters, and steps burn's optimizer on them.
+//! The sharded optimizer update, as in ZeRO. Each *owner* (a device or a CPU replica) keeps the optimizer's state for
+//! some *parts* of the parameters, and steps burn's optimizer on each part as if it were a parameter. The new parts are
+//! then all-gathered.
 //!
 //! | File | Job |
 //! |---|---|
-//! | `update` | one update, from the owners' gradients to new weights on every rank |
+//! | `update` | one update, from the owners' gradients to new weights on every device |
 //! | `norm` | the gradients' norm |
 //! | `step` | the optimizer's step on some parts |
 //! | `state`, `parameter_state`, `part_state` | the optimizer's state, part by part |
-//! | `sharing` | how that state is divided, and its way between the processes of a group |
-//! | `parameter` | what the optimizer knows of a parameter |
+//! | `sharing` | how that state is divided among the processes of a group, and sent between them |
+//! | `parameter` | a trainable parameter's id, path, shape and type |
 
 mod norm;
 mod parameter;

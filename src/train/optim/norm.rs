@@ -7,10 +7,11 @@ use crate::device::transport::Transport;
 use crate::error::Error;
 use crate::util::tensor::cast;
 
-/// What gradients are multiplied by where their squares would overflow: 2⁻⁸⁰.
+/// The factor 2⁻⁸⁰, by which gradients are scaled down to compute their norm if their squares would overflow.
 const SHRINK: f64 = 1.0 / (1_u128 << 80) as f64;
 
-/// The sum of the squares of each of `grads`, which are on `own`. It reads them all at once.
+/// Returns the sum of the squares of each of `grads`, which are on the device `own`. All sums are read from the device
+/// in one transfer.
 pub(super) fn squares(
     mut grads: Vec<&mut Addends>,
     transport: &Transport,

@@ -1,4 +1,4 @@
-//! What the optimizer knows of a parameter.
+//! The description of a trainable parameter that the optimizer needs: its id, path, shape and type.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::params::{Layout, Role, places, visited_tensors};
 /// A trainable parameter.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Parameter {
-    /// The index of its entry.
+    /// The parameter's index in the module's layout.
     pub(crate) entry: usize,
     pub(crate) id: ParamId,
     pub(crate) path: String,
@@ -35,7 +35,8 @@ impl Parameter {
             .collect()
     }
 
-    /// The shape in which an optimizer sees these elements of the parameter.
+    /// The shape in which the optimizer sees the elements `range`: the parameter's own shape if `range` covers all of
+    /// it, and a flat shape otherwise.
     pub(super) fn shape_of(&self, range: &Range<usize>) -> Shape {
         match range.len() == self.shape.num_elements() {
             true => self.shape.clone(),

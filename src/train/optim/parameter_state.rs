@@ -1,6 +1,6 @@
 //! The optimizer's state of one parameter.
 //!
-//! When the parameter is cut in other places than before, its state is joined and cut in host memory.
+//! When a parameter is divided among owners in a new way, its state is joined and cut again in host memory.
 
 use std::ops::Range;
 
@@ -14,11 +14,12 @@ use crate::compat::SavedState;
 use crate::device::Endpoint;
 use crate::error::Error;
 
-/// The state of this process's span of a parameter.
+/// The optimizer's state for this process's slice of one parameter.
 #[derive(Clone)]
 pub(super) struct ParameterState {
     pub(super) shape: Shape,
-    /// In order. There is one part, with that shape, or there are several flat ones.
+    /// The element range and the state of each part, in the order of the elements. A part that covers the whole
+    /// parameter keeps the parameter's shape, and any other part is flat.
     pub(super) parts: Vec<(Range<usize>, PartState)>,
 }
 
@@ -32,18 +33,18 @@ impl ParameterState {
         SavedState::join(&parts.collect::<Result<Vec<_>, _>>()?, &self.shape)
     }
 
-    /// The same state in these `parts` of the parameter `of`.
+    /// Returns this state divided anew into `parts`, which are this process's parts of the parameter `of`.
     pub(super) fn cut(
         &self,
         of: &Parameter,
         parts: &[Part],
         blank: &ModuleOptimizer,
     ) -> Result<Self, Error> {
-        let (span, whole) = (span_of(parts), self.save()?);
-        let shape = of.shape_of(&span);
+        let (slice, whole) = (span_of(parts), self.save()?);
+        let shape = of.shape_of(&slice);
         let ranges = parts.iter().map(|part| part.range.clone());
-        let in_span = |range: Range<usize>| range.start - span.start..range.end - span.start;
-        let cut = whole.cut(&shape, &Vec::from_iter(ranges.clone().map(in_span)));
+        let in_slice = |range: Range<usize>| range.start - slice.start..range.end - slice.start;
+        let cut = whole.cut(&shape, &Vec::from_iter(ranges.clone().map(in_slice)));
         let cut = cut.ok_or_else(|| of.resized())?;
         let state = |saved| PartState::new(blank, saved);
         Ok(Self {

@@ -1,9 +1,9 @@
-//! The optimizer's state of one part, and its step.
+//! The optimizer's state for one part of a parameter, and the optimizer's step on that part.
 //!
-//! burn moves a parameter's state to the device of its gradient when it steps. So when a part gets a
-//! new owner, its state follows by itself, and is never gathered anywhere. That move is burn's own,
-//! and between two CUDA cards it is not safe. There the first step under the new owner
-//! is taken on the CPU, from which the state goes on in the second.
+//! burn moves a parameter's state to the device of its gradient when it steps. So when a part gets a new owner, its
+//! state follows by itself, and is never gathered anywhere. burn's move is not safe between two CUDA cards. In that
+//! case the first step under the new owner runs on the CPU, and the second step moves the state from the CPU to the new
+//! card.
 
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{DType, Device, Shape};
@@ -15,20 +15,20 @@ use crate::device::transport::{Path, Transport};
 use crate::error::Error;
 use crate::util::tensor::{Flat, cast};
 
-/// The optimizer of one part.
+/// An optimizer that holds the state of just one part of a parameter.
 #[derive(Clone)]
 pub(crate) struct PartState {
     optimizer: ModuleOptimizer,
-    /// The state that is still to be loaded, which burn does on its default device. The first step empties it.
+    /// Saved state that the first step will load into `optimizer`. burn loads it onto its default device.
     saved: SavedState,
-    /// The device that has the state, from the first step on.
+    /// The device that holds the optimizer's state. `None` before the first step.
     pub(crate) holder: Option<Endpoint>,
-    /// The type of its tensors, if they were loaded.
+    /// The float type of the state's tensors, if they were loaded from a record.
     dtype: Option<DType>,
 }
 
 impl PartState {
-    /// The state that goes on from `saved`, which may be empty.
+    /// Creates the state of a part that resumes from `saved`, which may be empty.
     pub(super) fn new(optimizer: &ModuleOptimizer, saved: SavedState) -> Self {
         Self {
             optimizer: optimizer.clone(),
@@ -38,7 +38,7 @@ impl PartState {
         }
     }
 
-    /// Whether its next step loads tensors.
+    /// Whether the next step has to load saved tensors into the optimizer.
     pub(super) fn is_to_load(&self) -> bool {
         self.saved.has_tensors()
     }
@@ -51,7 +51,8 @@ impl PartState {
         saved.add(|| self.optimizer.to_record()).map(|()| saved)
     }
 
-    /// The new value of a part of the parameter `of`, from its value and its gradient, which are on `own`.
+    /// Steps the optimizer on one part of the parameter `of`, and returns the part's new value. `value`, `grad` and the
+    /// result are on the device `own`.
     pub(super) fn step(
         &mut self,
         of: &Parameter,
@@ -90,7 +91,8 @@ impl PartState {
         if dtype == value.dtype() {
             return step(&mut self.optimizer, [value, grad], rate);
         }
-        // The state has come back in another type. The weights keep theirs, and take the change.
+        // burn has loaded the state in another float type than the weights'. The step runs in the state's type, and
+        // only its change is added to the weights, so that they keep their type and precision.
         let before = self.optimizer.clone();
         let change = |optimizer: &mut ModuleOptimizer, rate| {
             let new = step(optimizer, [value.clone(), grad.clone()], rate)?;

@@ -1,8 +1,9 @@
-//! How an optimizer's state is divided, and its way between the processes of a group.
+//! How an optimizer's state is divided among the processes of a group, and sent between them.
 //!
-//! Each process keeps the state of its own span of each trainable parameter, as if that were a flat parameter. The
-//! main process keeps all other state, such as that of a parameter which has been frozen. Whenever a parameter's spans
-//! change, its state passes through the main process, so its ids say which state belongs to which parameter.
+//! Each process keeps the state of its own slice of each trainable parameter, as if that slice were a flat parameter.
+//! The main process keeps all other state, such as that of a parameter which has been frozen. Whenever a parameter's
+//! slices change, its state passes through the main process, so the main process's parameter ids decide which state
+//! belongs to which parameter.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,12 +21,13 @@ const TOPIC: &str = "the optimizer's state";
 
 pub(crate) struct Sharing {
     pub(crate) group: ProcessGroup,
-    /// The id of each entry. Ids differ between processes, so state travels under the index of its entry.
+    /// The parameter id of each entry of the module's layout. Ids differ between processes, so optimizer state is sent
+    /// under the entry's index instead.
     pub(crate) ids: Vec<ParamId>,
-    /// The trainable parameters, in the order of their entries.
+    /// The trainable parameters, in the order of the module's layout.
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) partition: Arc<Partition>,
-    /// The parts of the sharded weights, whether they train or not. They are in `partition` too.
+    /// The parts of a `ShardedTrainer`'s sharded weights, trainable or frozen. `partition` includes these parts too.
     pub(crate) sharded: Arc<Partition>,
 }
 
@@ -36,7 +38,7 @@ impl Sharing {
 
     /// Whether `other` gives each process the same elements of the parameter `of`, so that its state need not move
     /// between processes. A process may still divide its elements differently among its own owners.
-    pub(super) fn has_same_spans(&self, other: &Self, of: &Parameter) -> bool {
+    pub(super) fn has_same_slices(&self, other: &Self, of: &Parameter) -> bool {
         let has = |it: &Self| {
             let at = it.parameters.partition_point(|own| own.entry < of.entry);
             it.parameters.get(at) == Some(of)
@@ -50,7 +52,8 @@ impl Sharing {
                 .eq(other.partition.spans(of.entry))
     }
 
-    /// What this process keeps of the main one's `whole` state.
+    /// Cuts the main process's `whole` optimizer state into slices, and sends each process its own. Returns the state
+    /// that this process keeps. All processes must call this.
     pub(super) fn scatter(&self, call: &Call, mut whole: SavedState) -> Result<SavedState, Error> {
         if call.rank() != MAIN {
             return self.unpack(call.receive(MAIN, TOPIC)?);
@@ -60,10 +63,10 @@ impl Sharing {
             let Some(state) = whole.remove(of.id) else {
                 continue;
             };
-            let (processes, spans): (Vec<_>, Vec<_>) = self.partition.spans(of.entry).unzip();
-            let cut = state.cut(&of.shape, &spans).ok_or_else(|| of.resized())?;
-            for (process, span) in processes.into_iter().zip(cut) {
-                all[process].append(span);
+            let (processes, slices): (Vec<_>, Vec<_>) = self.partition.spans(of.entry).unzip();
+            let cut = state.cut(&of.shape, &slices).ok_or_else(|| of.resized())?;
+            for (process, slice) in processes.into_iter().zip(cut) {
+                all[process].append(slice);
             }
         }
         for to in call.peers() {
@@ -73,7 +76,8 @@ impl Sharing {
         Ok(whole)
     }
 
-    /// Undoes `scatter`. Only the main process gets any state.
+    /// Joins the optimizer state of all processes, of which `own` is this process's. Returns the whole state in the
+    /// main process, and an empty state in the others.
     pub(super) fn gather(&self, call: &Call, mut own: SavedState) -> Result<SavedState, Error> {
         if call.rank() != MAIN {
             call.send([MAIN], TOPIC, (&(), self.pack(own)?));
@@ -83,13 +87,13 @@ impl Sharing {
         let mut others: HashMap<_, _> = call.peers().map(receive).collect::<Result<_, Error>>()?;
         for of in &self.parameters {
             let take = |(process, _)| others.get_mut(&process).unwrap_or(&mut own).remove(of.id);
-            let spans = Vec::from_iter(self.partition.spans(of.entry).filter_map(take));
-            own.append(SavedState::join(&spans, &of.shape)?);
+            let slices = Vec::from_iter(self.partition.spans(of.entry).filter_map(take));
+            own.append(SavedState::join(&slices, &of.shape)?);
         }
         Ok(own)
     }
 
-    /// The `whole` state of the main process, in every process.
+    /// Sends the main process's `whole` optimizer state to every process, and returns it there.
     pub(super) fn broadcast(&self, call: &Call, whole: SavedState) -> Result<SavedState, Error> {
         let payload = call.broadcast((MAIN, TOPIC), || Ok(((), self.pack(whole.clone())?)))?;
         match call.rank() {
@@ -101,7 +105,7 @@ impl Sharing {
     fn pack(&self, state: SavedState) -> Result<Vec<TensorData>, Error> {
         let mut entries =
             HashMap::<_, _>::from_iter(self.ids.iter().map(ParamId::val).zip(0_u64..));
-        // Among clones, which share an id, the state belongs to the one that trains.
+        // Cloned parameters share an id. The state under that id belongs to the clone that trains.
         entries.extend((self.parameters.iter()).map(|of| (of.id.val(), of.entry as u64)));
         let bytes = state
             .rename(|id| Some((*entries.get(&id)?).into()))

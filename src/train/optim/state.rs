@@ -1,4 +1,4 @@
-//! An optimizer's state, part by part, and where each part lies.
+//! An optimizer's state, divided into parts, and the owner that holds each part.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
@@ -25,31 +25,32 @@ const STATE_IS_LOST: &str = "a part of the optimizer's state is lost with it, an
 
 #[derive(Clone)]
 pub(crate) struct OptimizerState {
-    /// The optimizer's settings, without state.
+    /// The user's optimizer with its settings but without any state.
     pub(crate) blank: ModuleOptimizer,
     /// Whether the optimizer's state is kept on the model's home device alone, so that none is lost with another device.
     pub(crate) stays_home: bool,
     /// Whether a step changes the optimizer's state in place, which saves a copy but loses the state if the step fails.
     pub(crate) steps_in_place: bool,
-    /// Whether a step in place has taken some of the state and has not been committed.
+    /// Whether an in-place step has taken state out and not yet committed it. After a failed step, the state is lost.
     is_checked_out: bool,
-    /// The state that was given or loaded, of the parameters that have not stepped.
+    /// Optimizer state that the user passed in or a checkpoint loaded, for the parameters that have not stepped since.
     pub(crate) saved: SavedState,
     stepped: HashMap<ParamId, ParameterState>,
     can_cut: HashMap<ParamId, bool>,
-    /// How the state was last divided, and for which placement.
+    /// How the state was last divided among processes and owners. `None` before the first call of `divide`.
     sharing: Option<Arc<Sharing>>,
     divided_for: Weak<Placement>,
 }
 
 impl OptimizerState {
-    /// burn cannot divide an optimizer's state where it lies at less than quadratic cost, so that goes through its record.
+    /// Takes over the settings and the state of the optimizer `given`. The state goes through a record, because
+    /// dividing it directly with burn's API takes time that is quadratic in the number of parameters.
     pub(crate) fn new(given: &ModuleOptimizer) -> Result<Self, Error> {
         let mut state = Self::blank(given);
         state.saved.add(|| given.to_record()).map(|()| state)
     }
 
-    /// The settings of `optimizer`, and none of its state.
+    /// Creates an empty state with the settings of `optimizer`.
     pub(crate) fn blank(optimizer: &ModuleOptimizer) -> Self {
         Self {
             blank: optimizer.clone().load_record(OptimizerRecord::default()),
@@ -64,7 +65,7 @@ impl OptimizerState {
         }
     }
 
-    /// The same settings and options with no state, which will be divided anew.
+    /// Returns a copy with the same settings and options but no state. The copy must be divided before it steps.
     pub(crate) fn emptied(&self) -> Self {
         Self {
             stays_home: self.stays_home,
@@ -74,12 +75,12 @@ impl OptimizerState {
         }
     }
 
-    /// How the state is divided, once it has been.
+    /// Returns how the state is divided among owners. Panics if `divide` has not run.
     pub(crate) fn sharing(&self) -> Arc<Sharing> {
         self.sharing.clone().expect("the state has been divided")
     }
 
-    /// How the state is divided, if other processes have some of it.
+    /// Returns how the state is divided, or `None` if no other process holds any of it.
     fn shared(&self) -> Option<&Sharing> {
         self.sharing.as_deref().filter(|it| !it.group.is_alone())
     }
@@ -88,7 +89,7 @@ impl OptimizerState {
         topology.owners(self.stays_home)
     }
 
-    /// Refuses a state of which a failed step has taken some.
+    /// Returns an error if an in-place step has failed and lost some of the optimizer's state.
     pub(crate) fn check_whole(&self) -> Result<(), Error> {
         match self.is_checked_out {
             false => Ok(()),
@@ -99,7 +100,8 @@ impl OptimizerState {
         }
     }
 
-    /// Adds the state of some parameters that have none. If it is shared, that is the main process's, and all call this.
+    /// Adds `whole`, the optimizer state of parameters that have none yet. In a group all processes must call this, and
+    /// the main process's `whole` is scattered among them.
     pub(crate) fn take_in(&mut self, call: &Call, whole: SavedState) -> Result<(), Error> {
         let own = match self.shared() {
             Some(sharing) => sharing.scatter(call, whole)?,
@@ -109,18 +111,18 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// All that this process has of it, as the plain optimizer would record it.
+    /// Returns all the optimizer state that this process holds, as the plain optimizer would record it.
     fn save(&self) -> Result<SavedState, Error> {
         self.read(&Vec::from_iter(self.ids()))
     }
 
-    /// The parameters of which this process has state.
+    /// The ids of the parameters for which this process holds optimizer state.
     fn ids(&self) -> impl Iterator<Item = ParamId> {
         self.saved.ids().chain(self.stepped.keys().copied())
     }
 
-    /// As `save`, of these parameters. burn reads without a deadline and does not say which device failed, so the
-    /// devices are asked before and after.
+    /// Returns this process's optimizer state for the parameters `ids`. burn reads without a timeout and does not say
+    /// which device failed, so the devices are synced before the read, and again if it fails.
     pub(crate) fn save_of(
         &self,
         ids: &[ParamId],
@@ -138,7 +140,7 @@ impl OptimizerState {
             .map_err(|error| transport.sync(holders()).err().unwrap_or(error))
     }
 
-    /// Moves all that this process has of the state to host memory.
+    /// Moves all the optimizer state that this process holds to host memory.
     #[cfg(feature = "train")]
     pub(crate) fn move_to_host(&mut self, transport: &Transport) -> Result<(), Error> {
         self.saved = self.save_of(&Vec::from_iter(self.ids()), transport)?;
@@ -157,7 +159,7 @@ impl OptimizerState {
         Ok(all)
     }
 
-    /// All of it, in every process that shares it. Each of them calls this.
+    /// Returns the whole optimizer state in every process of the group. All processes must call this.
     pub(crate) fn save_everywhere(&self) -> Result<SavedState, Error> {
         let Some(sharing) = self.shared() else {
             return self.save();
@@ -169,7 +171,8 @@ impl OptimizerState {
         })
     }
 
-    /// All of it, from what `save_of` has given in each process, for the main one.
+    /// Joins the optimizer state that `save_of` returned in each process, here `own`. Only the main process receives
+    /// the result.
     pub(crate) fn gather(
         &self,
         group: &ProcessGroup,
@@ -191,8 +194,8 @@ impl OptimizerState {
         self.divided_for.ptr_eq(&Arc::downgrade(placement))
     }
 
-    /// Frees the state of the parameters that are not in `layout`. In a group this follows `divide`, which finds the
-    /// state by the main process's ids.
+    /// Frees the state of the parameters that are not in `layout`. In a group, call this only after `divide`, because
+    /// `divide` matches state to parameters by the main process's ids.
     pub(crate) fn forget_removed(&mut self, layout: &Layout) {
         let ids = HashSet::<_>::from_iter(layout.entries.iter().map(|entry| entry.id));
         self.saved.retain(|id| ids.contains(&id));
@@ -200,8 +203,8 @@ impl OptimizerState {
         self.can_cut.retain(|id, _| ids.contains(id));
     }
 
-    /// Divides the trainable parameters of `module` among the owners of all processes. The `sharded` weights
-    /// keep the parts that they have, and `module` has their whole shapes.
+    /// Divides the trainable parameters of `module` among the owners of all processes. Sharded weights keep the parts
+    /// that `sharded` lists, and must have their whole shapes in `module`.
     pub(crate) fn divide<M: Module>(
         &mut self,
         module: &M,
@@ -233,9 +236,9 @@ impl OptimizerState {
             count: owners.len(),
             share_memory: owners.iter().all(|owner| owner.device == owners[0].device),
             wants_even_parts: topology.is_on_cards(),
-            // A process that is alone would need another copy of its weights, to join those parts.
+            // Without a group, joining small parts would cost another copy of the weights.
             wants_small_parts: !call.is_alone()
-                && topology.devices.iter().all(|rank| rank.kind == Kind::Cpu),
+                && topology.devices.iter().all(|it| it.kind == Kind::Cpu),
         };
         let by_entry = HashMap::<_, _>::from_iter(parameters.iter().map(|of| (of.entry, of)));
         let can_cut = |entry| self.can_cut(by_entry[&entry]);
@@ -254,13 +257,14 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// Moves the state of the parameters whose spans are others in `new`, in all processes or in none.
+    /// Sends optimizer state between processes for each parameter that `new` slices differently than before. The change
+    /// takes effect in all processes or in none.
     fn move_to(&mut self, new: &Sharing, call: &Call) -> Result<(), Error> {
         let old = self.shared();
         if old.is_none() && call.is_alone() {
             return Ok(());
         }
-        let stays = |of: &&Parameter| old.is_some_and(|old| old.has_same_spans(new, of));
+        let stays = |of: &&Parameter| old.is_some_and(|old| old.has_same_slices(new, of));
         let all = old
             .iter()
             .flat_map(|old| &old.parameters)
@@ -310,7 +314,8 @@ impl OptimizerState {
         *self.can_cut.entry(of.id).or_insert_with(test)
     }
 
-    /// Learns which of `parameters` the optimizer can step on in parts. The processes must have the same optimizer.
+    /// Checks that all processes have the same optimizer, and learns from the main process which of `parameters` the
+    /// optimizer can update in parts.
     fn agree_on_cuts(&mut self, parameters: &[Parameter], call: &Call) -> Result<(), Error> {
         let fact = |of: &Parameter| {
             let end = trial_steps(&self.blank, (of.id, &of.path), of.shape.num_dims());
@@ -319,7 +324,7 @@ impl OptimizerState {
         let facts = Vec::from_iter(parameters.iter().map(fact));
         let cure = "give all processes the same optimizer, and freeze the same layers";
         call.agree("a new optimizer", (&facts, cure), ())?;
-        // The test opens burn's default device, which is the first card. The other processes keep off it.
+        // Only the main process runs this test, because it opens burn's default device, which is the first GPU.
         let test = || {
             let cuts = parameters.iter().map(|of| self.can_cut(of));
             Ok((Vec::from_iter(cuts), Vec::new()))
@@ -330,7 +335,8 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// Gives each of `parts` a state of its own, for a step on `devices`. A failure loses nothing.
+    /// Cuts the optimizer's state so that each of `parts` has its own, ready for a step on `devices`. No state is lost
+    /// if this fails.
     pub(super) fn prepare(
         &mut self,
         parts: &[Part],
@@ -339,17 +345,18 @@ impl OptimizerState {
     ) -> Result<(), Error> {
         let (sharing, mut must_load) = (self.sharing(), false);
         for parts in parts.chunk_by(|a, b| a.entry == b.entry) {
-            let (of, span) = (sharing.parameter(parts[0].entry), span_of(parts));
-            let shape = of.shape_of(&span);
+            let (of, slice) = (sharing.parameter(parts[0].entry), span_of(parts));
+            let shape = of.shape_of(&slice);
             let state = self.stepped.entry(of.id).or_insert_with(|| {
                 let saved = self.saved.remove(of.id).unwrap_or_default();
-                let parts = vec![(span, PartState::new(&self.blank, saved))];
+                let parts = vec![(slice, PartState::new(&self.blank, saved))];
                 ParameterState {
                     shape: shape.clone(),
                     parts,
                 }
             });
-            // burn reads state without a deadline, so a device that has been left out is asked first.
+            // burn reads state without a timeout. So first check that a device which holds state but is no longer among
+            // `devices` still answers.
             let left_out = state.holders().filter(|holder| !devices.contains(holder));
             transport
                 .sync(left_out)
@@ -364,7 +371,8 @@ impl OptimizerState {
         if must_load { check_loading() } else { Ok(()) }
     }
 
-    /// The state of a part that has been prepared, for a step to change.
+    /// Returns the state of `part` for a step to change: a copy, or the state itself if steps are in place. `prepare`
+    /// must have run for `part`.
     pub(super) fn check_out(&mut self, part: &Part) -> PartState {
         if !self.steps_in_place {
             return self.of(part).clone();
@@ -374,7 +382,7 @@ impl OptimizerState {
         std::mem::replace(self.of(part), blank)
     }
 
-    /// Puts in the state that these parts have reached.
+    /// Stores the new optimizer state that a step has computed for each part.
     pub(crate) fn commit(&mut self, states: Vec<Share<PartState>>) {
         for Share { part, value } in states {
             *self.of(&part) = value;

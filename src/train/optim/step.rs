@@ -11,17 +11,17 @@ use crate::error::Error;
 use crate::util::heap::keep_heap;
 use crate::util::tensor::Flat;
 
-/// What the optimizer takes of one part.
+/// The current value and the gradient of one part of a parameter, which are the inputs of the optimizer's step.
 pub(crate) struct Operands {
     pub(crate) value: Flat,
     pub(crate) grad: Addends,
 }
 
-/// How far a step goes.
+/// The learning rate and the gradient clipping factor of one optimizer step.
 #[derive(Clone, Copy)]
 pub(crate) struct Rate<'a> {
     pub(crate) lr: &'a ModuleLearningRate,
-    /// What the gradients are multiplied by, to clip them.
+    /// The factor by which the gradients are multiplied to clip them. It is 1 without clipping.
     pub(crate) factor: f64,
 }
 
@@ -35,7 +35,8 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// The new value and the new state of each part. Unless the state is stepped in place, only `commit` changes it.
+    /// Steps the optimizer on each part, on that part's owner, and returns the parts' new values and states. Unless
+    /// steps are in place, `self` keeps the old states until `commit`.
     pub(crate) fn step(
         &mut self,
         shares: Vec<Share<Operands>>,
@@ -71,7 +72,7 @@ impl OptimizerState {
     }
 }
 
-/// Refuses a learning rate that no optimizer can use. `whose` follows the words "the learning rate".
+/// Returns an error if `rate` is negative or not finite. In the message, `whose` follows "the learning rate".
 pub(crate) fn check_rate(rate: f64, whose: impl std::fmt::Display) -> Result<(), Error> {
     match rate.is_finite() && rate >= 0.0 {
         true => Ok(()),

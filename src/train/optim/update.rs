@@ -1,6 +1,7 @@
-//! One sharded update: the norm of the owners' gradients, their step, and new weights to every rank.
+//! One sharded update: the norm of the gradients, the owners' optimizer step, and the all-gather of the new weights.
 //!
-//! Nothing is put in place here, so a failure loses nothing unless the optimizer's state is stepped in place.
+//! This file only computes results, which the caller commits. So a failure loses nothing, unless the optimizer's state
+//! is stepped in place.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,10 +24,10 @@ use crate::error::Error;
 use crate::params::read;
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// The gradients of this process's parts, in the buckets in which they have come.
+/// The reduced gradients of this process's parts, grouped by the bucket in which they arrived.
 pub(crate) type Gradients = Vec<Vec<Share<Addends>>>;
 
-/// This process's owners during one update.
+/// The context of one update: this process's owners, which step the optimizer, and the communicator between owners.
 pub(crate) struct ShardedUpdate<'a> {
     pub(crate) communicator: Box<dyn Communicator + 'a>,
     pub(crate) mesh: &'a Mesh,
@@ -36,10 +37,10 @@ pub(crate) struct ShardedUpdate<'a> {
     sharing: Arc<Sharing>,
 }
 
-/// An update that only has to be put in place.
+/// The results of an optimizer step, computed but not yet committed to the model or the optimizer.
 pub(crate) struct Stepped {
     pub(crate) weights: NewWeights,
-    /// If there is a compute type, the new values in their own types, on their owners.
+    /// With mixed precision, each part's new full-precision value, on its owner. Empty otherwise.
     pub(crate) masters: Vec<Share<Flat>>,
     /// The new values of the sharded weights' parts, which stay with their owners.
     pub(crate) sharded: Vec<Share<Flat>>,
@@ -47,7 +48,8 @@ pub(crate) struct Stepped {
 }
 
 impl<'a> ShardedUpdate<'a> {
-    /// `state` has been divided for `placement`. If the update `overlaps`, its weights may arrive during the next call.
+    /// Starts an update. `state` must have been divided for `placement`. If `overlaps` is set, the new weights may
+    /// still be arriving during the next call.
     pub(crate) fn new(
         state: &OptimizerState,
         mesh: &'a Mesh,
@@ -69,7 +71,7 @@ impl<'a> ShardedUpdate<'a> {
         })
     }
 
-    /// This process's parts of the parameters that the module has whole.
+    /// This process's parts of all trainable parameters except the sharded weights.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &Part> {
         let entries = 0..self.placement.layout.entries.len();
         let entries = entries.filter(|&entry| !self.sharing.sharded.has(entry));
@@ -80,7 +82,8 @@ impl<'a> ShardedUpdate<'a> {
         self.owners[part.owner]
     }
 
-    /// The value of each part, from the copy of `module` that its owner has for its replica.
+    /// Returns the current value of each of this process's parts, sliced from the copy of `module` on its owner's
+    /// device.
     pub(crate) fn values<M: Module>(
         &self,
         module: &M,
@@ -93,9 +96,9 @@ impl<'a> ShardedUpdate<'a> {
         let value = |part: &Part| {
             let whole = match self.owner_of(part).device {
                 HOME => at_home[part.entry].clone().map(AnyTensor::from),
-                rank => away[&rank][part.entry].clone(),
+                device => away[&device][part.entry].clone(),
             };
-            let whole = whole.expect("every rank has every parameter");
+            let whole = whole.expect("every device has every parameter");
             Share::new(part, whole.slice(part.range.clone()).into_flat())
         };
         Ok(self.parts().map(value).collect())
@@ -111,15 +114,16 @@ impl<'a> ShardedUpdate<'a> {
         let by_owner = shares.map(|share| (self.owner_of(&share.part), &mut share.value));
         let measure = |owner: Owner, grads| squares(grads, &mesh.transport, &devices[owner.device]);
         let mut own = mesh.stage(Stage::Update, devices, || mesh.on_owners(by_owner, measure))?;
-        // The buckets' order differs from step to step, and must not change the last bit.
+        // The buckets' order differs from step to step, so sort the terms to get the same sum to the last bit.
         own.sort_by(f64::total_cmp);
-        // A sum of no floats would be -0.
+        // Fold from 0.0, because `sum` of no floats returns -0.0.
         let own = own.iter().fold(0.0, |sum, square| sum + square);
         let all = self.call.all_gather("the norm of its gradients", own)?;
         Ok(all.iter().sum::<f64>().sqrt())
     }
 
-    /// Has the owners step from `values`, and gathers the new weights for replicas that compute in `dtype`.
+    /// Steps the optimizer on each owner from the parts' current `values`, and all-gathers the new weights for replicas
+    /// that compute in `dtype`.
     pub(crate) fn step(
         &self,
         state: &mut OptimizerState,
@@ -130,7 +134,7 @@ impl<'a> ShardedUpdate<'a> {
     ) -> Result<Stepped, Error> {
         let mut values =
             HashMap::<_, _>::from_iter(values.into_iter().map(|it| (it.part, it.value)));
-        // The next forward pass needs the last bucket first.
+        // Buckets go in reverse, because the next forward pass first needs the weights whose gradients came last.
         let is_sharded = |part: &Part| self.sharing.sharded.has(part.entry);
         let len = |bucket: &Vec<Share<_>>| bucket.iter().filter(|it| !is_sharded(&it.part)).count();
         let lens = Vec::from_iter(gradients.iter().rev().map(len));
@@ -159,7 +163,7 @@ impl<'a> ShardedUpdate<'a> {
             if weights.are_computed {
                 return Ok(weights);
             }
-            // Calls from any thread will use the new weights.
+            // Later calls may use the new weights from any thread, so the devices' queued work must be visible there.
             mesh.transport.publish(&topology.devices[HOME + 1..])?;
             mesh.transport.compute(topology.home(), || Ok(weights))
         };

@@ -1,7 +1,7 @@
-//! Going on when a device is lost. This wraps the plain step, which knows nothing of it.
+//! Training on when a device is lost. This folder wraps the plain step, which knows nothing of recovery.
 //!
-//! A step changes nothing until all of it is ready, and with recovery the home has the whole weights and all of
-//! the optimizer's state. So to recover is to leave the device out, and make the same step again.
+//! A step changes nothing until all its results are ready, and with recovery the home device holds the whole weights
+//! and all of the optimizer's state. So recovery only has to leave the lost device out, and retry the step.
 
 mod rejoin;
 
@@ -21,7 +21,7 @@ const NONE_IS_LEFT: &str =
     "no device is left to train on; restart a worker, or give others through `set_devices`";
 
 impl Recovery {
-    /// Makes the step until it ends without the loss of a device.
+    /// Makes a step, and retries it without each device that is lost meanwhile.
     pub(crate) fn step<M: Module, I: Scatter + Clone, O: Gather>(
         &mut self,
         state: &mut TrainState<M>,
@@ -34,7 +34,7 @@ impl Recovery {
             let detours = state.model.mesh().transport.detours();
             match state.step(input) {
                 Ok(update) => return Ok(Update { lost, ..update }),
-                // Two workers have been cut off from each other, and both are still there.
+                // Two workers could not reach each other, but both are alive. The retry takes another route.
                 Err(Error::Config { .. }) if state.model.mesh().transport.detours() > detours => {}
                 Err(error) => {
                     let error = state.after_failure(error);
@@ -44,7 +44,8 @@ impl Recovery {
         }
     }
 
-    /// Gives up the device that `error` names, if the step can then succeed.
+    /// Removes the device that `error` blames from the run, and returns that device. Returns an error instead if a
+    /// retry without the device would not help.
     fn give_up_device<M: Module>(
         &mut self,
         model: &DataParallel<M>,
@@ -57,7 +58,7 @@ impl Recovery {
             &model.placement()?.topology.devices,
             &model.mesh().transport,
         );
-        let blamed = devices.iter().find(|rank| rank.is_blamed_by(&error));
+        let blamed = devices.iter().find(|it| it.is_blamed_by(&error));
         let gone = blamed.filter(|blamed| match kind {
             FaultKind::Lost => true,
             FaultKind::Panicked => transport.has_closed(blamed),
@@ -73,7 +74,7 @@ impl Recovery {
         match kind {
             _ if !self.can_train() => Err(error.unrecoverable(NONE_IS_LEFT)),
             FaultKind::Lost => Ok(gone.device.clone()),
-            // A panic would only happen again. The next step goes on in a new session.
+            // A retry would only panic again, so report the error. The next step reconnects to the worker.
             _ => Err(error),
         }
     }

@@ -10,26 +10,26 @@ use crate::engine::Engine;
 use crate::error::Error;
 use crate::wrapper::{DataParallel, ReplicaSpec};
 
-/// The roster of a run.
+/// The replicas that a run should have, and which of them have lost their device.
 #[derive(Default)]
 pub(crate) struct Recovery {
-    /// Each replica, with the search for its device if that is lost.
+    /// Each replica, with a `Search` for its device while that device is lost.
     specs: Vec<(ReplicaSpec, Option<Search>)>,
-    /// What the model ran on when these were last in line with it.
+    /// The model's engine when `specs` last matched the model. Another engine means that the user has set new devices.
     engine: Weak<Engine>,
     has_changed: bool,
 }
 
-/// The search for a lost device, which the transport that has lost it makes for as long as it is kept.
+/// A running attempt to reconnect to a lost device. The transport that lost the device retries while it is kept alive.
 struct Search {
     transport: Arc<Transport>,
-    /// The index that a replica on the device has in that transport.
+    /// The index, in `transport`, of a replica that was on the lost device.
     replica: usize,
 }
 
 impl Recovery {
-    /// Takes back the replicas whose devices have been found. If the user has set other devices, those
-    /// are the roster from now on.
+    /// Takes back the replicas whose devices have been found again. If the user has set other devices on `model`, those
+    /// devices replace the list of replicas.
     pub(super) fn take_in<M: Module>(&mut self, model: &DataParallel<M>) {
         if !self.engine.ptr_eq(&Arc::downgrade(model.engine())) {
             self.specs = model.specs().into_iter().map(|spec| (spec, None)).collect();
@@ -63,7 +63,7 @@ impl Recovery {
         transport.look_for_lost();
     }
 
-    /// Whether any replica is left that takes rows.
+    /// Whether any replica that takes rows of a batch still has its device.
     pub(super) fn can_train(&self) -> bool {
         self.present().any(ReplicaSpec::takes_rows)
     }

@@ -1,4 +1,4 @@
-//! The options of a run, and finding out where it stands.
+//! The options of a run, and starting or resuming a run from its folder.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::Run;
 use super::folder::Folder;
 use super::freezing::Freezing;
 use super::saving::Saver;
-use super::schedule::Schedule;
+use super::schedule::RateSchedule;
 use crate::comm::group::MAIN;
 use crate::error::Error;
 use crate::train::{Loader, Trainer};
@@ -35,7 +35,8 @@ pub struct RunConfig {
 impl Config for RunConfig {}
 
 impl RunConfig {
-    /// For a run that keeps its checkpoints in `folder`. Without a length, it goes on until it is [stopped](Run::stop_flag).
+    /// Creates the options of a run that keeps its checkpoints in `folder`. Unless you set a number of updates or
+    /// epochs, the run goes on until it is [stopped](Run::stop_flag).
     pub fn new(folder: impl AsRef<Path>) -> Self {
         Self {
             folder: folder.as_ref().to_owned(),
@@ -47,47 +48,50 @@ impl RunConfig {
         }
     }
 
-    /// Ends the run after so many updates, in all its jobs together. Those that were skipped or could not be read count too.
+    /// Ends the run after this many updates, counted across restarts. Updates that were skipped, or whose rows could
+    /// not be read, count too.
     pub fn with_updates(mut self, updates: u64) -> Self {
         self.updates = Some(updates);
         self
     }
 
-    /// Ends the run after so many passes over the data set, unless [`with_updates`](Self::with_updates) ends it earlier.
+    /// Ends the run after this many passes over the data set, unless [`with_updates`](Self::with_updates) ends it
+    /// earlier.
     pub fn with_epochs(mut self, epochs: u64) -> Self {
         self.epochs = Some(epochs);
         self
     }
 
-    /// Saves a checkpoint after this many updates each time. The default is 1,000. The run also saves when it ends or stops.
+    /// Sets the number of updates between checkpoints. The default is 1,000. The run also saves when it ends or stops.
     pub fn with_save_every(mut self, updates: u64) -> Self {
         self.save_every = updates;
         self
     }
 
-    /// Keeps so many checkpoints, and deletes older ones. The default is 2, so that one is left if the latest is damaged.
+    /// Keeps this many checkpoints, and deletes older ones. The default is 2, so that one is left if the latest is
+    /// damaged.
     pub fn with_keep_last(mut self, checkpoints: usize) -> Self {
         self.keep_last = checkpoints;
         self
     }
 
-    /// Lets the run go on although its data set has another length or another shuffle than when it saved. Its epoch
-    /// then begins again, on the new data.
+    /// Lets the run resume although its data set has another length or another shuffle than when it saved. The current
+    /// epoch then begins again, on the new data.
     pub fn with_new_data(mut self, new_data: bool) -> Self {
         self.new_data = new_data;
         self
     }
 
-    /// Makes a run, which goes on from the folder's latest sound checkpoint if there is one. In a group every process
-    /// calls it, and only the main one uses the folder.
+    /// Makes a run, which resumes from the folder's latest undamaged checkpoint if there is one. In a group every
+    /// process calls it, and only the main one uses the folder.
     ///
     /// `schedule` is a learning rate or one of burn's schedulers, as it is before its first step. The run steps it once
     /// for each update that has been applied, those of earlier jobs included.
     ///
     /// # Errors
     ///
-    /// If a number is 0, another job is using the folder, or all checkpoints are damaged. Also as
-    /// [`Trainer::load`], and if the checkpoint was saved on other data.
+    /// If an option that counts something is 0, another job is using the folder, all checkpoints are damaged, or the
+    /// checkpoint was saved on other data. Also the errors of [`Trainer::load`].
     pub fn init<M: Module, B: Send + 'static, W>(
         &self,
         mut trainer: Trainer<M, W>,
@@ -130,7 +134,8 @@ impl RunConfig {
                     order.describe()
                 )));
             }
-            // This comes first, so that the optimizer's state goes straight to the owners of the layers that train.
+            // Restore the frozen layers before loading, so that the optimizer's state goes straight to the owners of
+            // the layers that train.
             let model = trainer.state.model_mut();
             model.replace(freezing.restore(M::clone(model), &state.freezing));
         }
@@ -149,7 +154,7 @@ impl RunConfig {
             batches: Box::new(loader.updates_from(next.clone())),
             read: None,
             next,
-            schedule: Schedule::new(schedule.into()),
+            schedule: RateSchedule::new(schedule.into()),
             freezing,
             best,
             stop: Arc::default(),

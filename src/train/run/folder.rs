@@ -1,4 +1,4 @@
-//! The folder of a run, which only the main process uses.
+//! The folder that holds a run's checkpoints. Only the main process uses it.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
@@ -15,28 +15,30 @@ use crate::util::file::{NewFile, io_error};
 const LOCK: &str = ".lock";
 const BEST: &str = "best.bpk";
 
-/// The name under which a checkpoint has the state of its run.
+/// The name under which a checkpoint stores its `RunState`.
 pub(super) const RUN_STATE: &str = "run";
 
-/// What a checkpoint has beside the trainer's state. It is stored data: a new field needs a default.
+/// The state of a `Run` that a checkpoint stores beside the trainer's. A new field needs a default, so that older
+/// checkpoints still load.
 #[derive(Serialize, Deserialize)]
 pub(super) struct RunState {
     pub(super) updates: u64,
-    /// The next row is at this place in the order of this epoch.
+    /// The epoch of the next update.
     pub(super) epoch: u64,
+    /// The position of the next update's first row in its epoch's order of rows.
     pub(super) place: usize,
-    /// What decides that order, in words.
+    /// A description of the data set's length and shuffle, by which a resumed run detects that its data has changed.
     pub(super) data: String,
     pub(super) freezing: Trains,
-    /// The loss that has made the checkpoint the best.
+    /// The loss that was passed to `keep_if_best`. Only the best checkpoint has one.
     pub(super) loss: Option<f64>,
 }
 
-/// The checkpoint to go on from.
+/// The checkpoint that a run resumes from.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Latest {
     pub(super) path: PathBuf,
-    /// `None` if a trainer has saved it by itself.
+    /// The run's state, or `None` if `Trainer::save` wrote the checkpoint without a `Run`.
     pub(super) state: Option<RunState>,
 }
 
@@ -45,12 +47,12 @@ pub(super) struct Folder {
     keep_last: usize,
     lock: File,
     /// The random text that this job has written into the lock file. On many shared disks a lock holds only within one
-    /// node. A job on another node then overwrites the text, and this one saves no more.
+    /// node. A job on another node then overwrites the text, and this job notices and stops saving.
     token: String,
 }
 
 impl Folder {
-    /// Makes the folder if need be, and takes it for this job.
+    /// Creates the folder if it is missing, and locks it for this job.
     pub(super) fn take(path: &Path, keep_last: usize) -> Result<Self, Error> {
         let open = || {
             File::options()
@@ -79,7 +81,7 @@ impl Folder {
         })
     }
 
-    /// The path of the checkpoint after so many `updates`.
+    /// The path of the checkpoint that is saved after this number of `updates`.
     pub(super) fn checkpoint(&self, updates: u64) -> PathBuf {
         self.path.join(format!("update-{updates:08}.bpk"))
     }
@@ -88,7 +90,7 @@ impl Folder {
         self.path.join(BEST)
     }
 
-    /// Puts a checkpoint in place, and only then deletes those that are too old.
+    /// Commits the checkpoint `file`, and only then deletes the checkpoints beyond the latest `keep_last`.
     pub(super) fn commit(&self, file: NewFile) -> Result<(), Error> {
         let lock = self.path.join(LOCK);
         if fs::read(&lock).map_err(io_error(&lock))? != self.token.as_bytes() {
@@ -101,7 +103,8 @@ impl Folder {
         Ok(())
     }
 
-    /// The checkpoints of the run, and any other `.bpk` files but the best. Both lists begin with the latest.
+    /// Returns the run's numbered checkpoints, and all other `.bpk` files except `best.bpk`. Both lists are newest
+    /// first.
     fn checkpoints(&self) -> Result<(Vec<PathBuf>, Vec<PathBuf>), Error> {
         let (mut own, mut others) = (Vec::new(), Vec::new());
         for entry in fs::read_dir(&self.path).map_err(io_error(&self.path))? {
@@ -124,7 +127,8 @@ impl Folder {
         Ok((latest_first(own), latest_first(others)))
     }
 
-    /// The latest sound checkpoint of the run. If the run has none at all, one that a trainer has saved here counts.
+    /// Returns the run's latest undamaged checkpoint. If the run has saved none at all, falls back to the newest file
+    /// that `Trainer::save` wrote into the folder.
     pub(super) fn latest(&self) -> Result<Option<Latest>, Error> {
         let ((own, others), mut damaged) = (self.checkpoints()?, Vec::new());
         for path in &own {
@@ -132,7 +136,7 @@ impl Folder {
                 Err(error) if is_damaged(path) => damaged.push((path, error)),
                 latest => {
                     let latest = latest?;
-                    // Under its own name, a damaged file would count among those that are kept.
+                    // Rename the damaged files, which would otherwise count among the `keep_last` checkpoints.
                     for (path, error) in damaged {
                         eprintln!(
                             "burn-data-parallel: {error}. The run goes on from {}",
@@ -159,14 +163,15 @@ impl Folder {
             .find_map(|path| open(path).map_err(passed_over).ok()))
     }
 
-    /// The loss of the best checkpoint so far, if that is sound.
+    /// The loss stored in `best.bpk`, or `None` if that file is missing or damaged.
     pub(super) fn best(&self) -> Option<f64> {
         open(&self.best_path()).ok()?.state?.loss
     }
 }
 
 impl Drop for Folder {
-    /// A child process that is just being started has the file open too, and would keep the lock for a moment.
+    /// Unlocks explicitly, because a child process that is just starting has the file open too, and would keep the lock
+    /// for a moment.
     fn drop(&mut self) {
         let _ = self.lock.unlock();
     }

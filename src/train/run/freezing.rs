@@ -1,6 +1,7 @@
 //! The layers that have been frozen or unfrozen in the course of a run.
 //!
-//! A checkpoint has only the changes, so a later job can still start with other layers frozen than the first did.
+//! A checkpoint stores only the changes, so a later job can still start with other layers frozen than the first job
+//! did.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +12,8 @@ use burn::tensor::Tensor;
 pub(super) type Trains = BTreeMap<String, bool>;
 
 pub(super) struct Freezing {
-    /// How the model was when this job got it, apart from what earlier jobs have changed.
+    /// Which layers trained when this job received the model. Paths that earlier jobs froze or unfroze are left out, so
+    /// that they always count as changed.
     unchanged: Trains,
 }
 
@@ -22,14 +24,14 @@ impl Freezing {
         }
     }
 
-    /// What the run has changed to get `module`.
+    /// Returns the paths in `module` that the run has frozen or unfrozen, in this job or an earlier one.
     pub(super) fn changes<M: Module>(&self, module: &M) -> Trains {
         let mut all = survey(module);
         all.retain(|path, trains| self.unchanged.get(path) != Some(trains));
         all
     }
 
-    /// `module` with the `changes` of earlier jobs.
+    /// Returns `module` with its layers frozen and unfrozen as in `changes`, which earlier jobs have saved.
     pub(super) fn restore<M: Module>(&mut self, module: M, changes: &Trains) -> M {
         self.unchanged.retain(|path, _| !changes.contains_key(path));
         let group = |wanted: bool| {
@@ -44,11 +46,11 @@ impl Freezing {
 
 fn survey<M: Module>(module: &M) -> Trains {
     #[derive(Default)]
-    struct Survey {
+    struct TrainsVisitor {
         names: Vec<String>,
         trains: Trains,
     }
-    impl ModuleVisitor for Survey {
+    impl ModuleVisitor for TrainsVisitor {
         fn enter_module(&mut self, name: &str, _: &str) {
             self.names.push(name.to_owned());
         }
@@ -66,7 +68,7 @@ fn survey<M: Module>(module: &M) -> Trains {
             self.trains.insert(self.names.join("."), flag.is_enabled());
         }
     }
-    let mut survey = Survey::default();
+    let mut survey = TrainsVisitor::default();
     module.visit(&mut survey);
     survey.trains
 }

@@ -1,5 +1,8 @@
 //! `Run`: a trainer, a loader and a schedule that are saved and resumed together.
 //!
+//! A run stores its position in the data inside the trainer's checkpoints, which it writes to one folder on a
+//! background thread. A *job* is one start of the program, and it resumes from the folder's latest checkpoint.
+//!
 //! | File | Job |
 //! |---|---|
 //! | `config` | the options, and making a run from its latest checkpoint |
@@ -26,7 +29,7 @@ pub use config::RunConfig;
 use self::folder::RunState;
 use self::freezing::Freezing;
 use self::saving::Saver;
-use self::schedule::Schedule;
+use self::schedule::RateSchedule;
 use crate::comm::group::MAIN;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::{Loss, closure_id};
@@ -34,7 +37,7 @@ use crate::error::Error;
 use crate::train::loader::Stretch;
 use crate::train::{Evaluation, Loader, Trainer, Update, Whole};
 
-/// A training run that goes on exactly where it was, after a kill or a stop, and on any number of processes.
+/// A training run that resumes exactly where it was, after a kill or a stop, and on any number of processes.
 ///
 /// It owns all that a resume needs: a [`Trainer`] with whole or sharded weights, a [`Loader`] of batches `B`, and the
 /// learning rate's schedule. The loop stays yours. [`RunConfig`] makes one.
@@ -67,44 +70,48 @@ use crate::train::{Evaluation, Loader, Trainer, Update, Whole};
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
 ///
-/// In a group, every method that returns a `Result` is collective. To drop a run waits for the checkpoint that is being written.
+/// In a group, every method that returns a `Result` is collective. Dropping a run waits for the checkpoint that is
+/// being written.
 pub struct Run<M, B, W = Whole> {
-    /// This field is dropped first, so that its thread never has the last handle of the group.
+    /// Writes the checkpoints. This field is dropped first, so that its thread never holds the last handle of the
+    /// group.
     saver: Saver,
     config: RunConfig,
     trainer: Trainer<M, W>,
     loader: Loader<B>,
-    schedule: Schedule,
+    schedule: RateSchedule,
     freezing: Freezing,
-    /// The updates that have been made, skipped or passed over.
+    /// The number of updates so far, including those that were skipped or whose rows could not be read.
     updates: u64,
-    /// The place in the data of the next update.
+    /// The position of the next update's rows in the data.
     next: Stretch,
-    /// This process's batches from that update on. The first waits in `read` until its update has been made.
+    /// This process's batches for each coming update, read ahead by the loader.
     batches: Box<dyn Iterator<Item = Result<Vec<B>, Error>> + Send>,
+    /// The batches of the next update, kept until that update has been made, so that a failed step can try them again.
     read: Option<Result<Vec<B>, Error>>,
-    /// The loss of `best.bpk`.
+    /// The loss of the best checkpoint so far, `best.bpk`.
     best: Option<f64>,
     stop: Arc<AtomicBool>,
 }
 
-/// Why one process has asked the others to wait with the next update.
+/// One process's reasons for asking all processes to pause before the next update.
 #[derive(Serialize, Deserialize)]
 struct Pause {
     stops: bool,
     is_save_owed: bool,
-    /// The error of its loader.
+    /// The error message of this process's loader, if it could not read the next update's rows.
     unreadable: Option<String>,
 }
 
 impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
-    /// Makes the next update, and saves if that is due. `f` is as for [`Trainer::step_over`]. It gives `None` at the end
-    /// of the run or after a [stop](Self::stop_flag), and a checkpoint of the last update is on disk then.
+    /// Makes the next update, and saves a checkpoint if one is due. `f` is as for [`Trainer::step_over`]. Returns
+    /// `None` at the end of the run or after a [stop](Self::stop_flag), and a checkpoint of the last update is on disk
+    /// then.
     ///
     /// # Errors
     ///
-    /// Those of `step_over`, after which the next call tries the same rows again. Also if the update's rows could not be
-    /// read: the run passes over that update, so the next call goes on with the one after it. And if a checkpoint could
+    /// The errors of `step_over`, after which the next call tries the same rows again. Also if the update's rows could
+    /// not be read: the run skips that update, and the next call makes the following update. And if a checkpoint could
     /// not be written, in which case the next call trains on.
     #[track_caller]
     pub fn step<O: Gather>(
@@ -121,7 +128,8 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
             let read = self
                 .read
                 .get_or_insert_with(|| self.batches.next().expect("epochs never end"));
-            // Giving no batches asks for a pause. That travels with the step's first message, and so costs no exchange.
+            // Passing no batches asks all processes for a pause. The request is part of the step's first message, so it
+            // costs no extra exchange.
             let batches = read.as_deref().ok().filter(|_| !pauses);
             let (attempts, rate) = (
                 self.trainer.attempts(),
@@ -141,12 +149,12 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         self.finish().map(|()| None)
     }
 
-    /// The loss on one epoch of `loader`, a batch at a time, as [`Trainer::evaluate`] gives it. It is always the first
-    /// epoch, so a seeded batcher makes the same rows each time.
+    /// Returns the loss on one epoch of `loader`, computed a batch at a time by [`Trainer::evaluate`]. The loader's
+    /// first epoch is always used, so a seeded batcher makes the same rows each time.
     ///
     /// # Errors
     ///
-    /// Those of `Trainer::evaluate`, and if a row cannot be read.
+    /// The errors of `Trainer::evaluate`, and if a row cannot be read.
     #[track_caller]
     pub fn evaluate<I: Scatter + Send + 'static, O: Gather>(
         &self,
@@ -160,12 +168,12 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         failure.and(found)
     }
 
-    /// Writes the run to `best.bpk` in its folder if `loss` is lower than that of any earlier call, in this job or
-    /// another, and says whether it was. In a group the main process's `loss` counts. NaN is never the best.
+    /// Writes the run to `best.bpk` in its folder if `loss` is lower than in any earlier call, also before a restart.
+    /// Returns whether it was lower. In a group the main process's `loss` is used. NaN is never the best.
     ///
     /// # Errors
     ///
-    /// As [`Trainer::save`].
+    /// The errors of [`Trainer::save`].
     pub fn keep_if_best(&mut self, loss: f64) -> Result<bool, Error> {
         let model = &self.trainer.state.model;
         let loss = model.collectively(|call| Ok(call.all_gather("`keep_if_best`", loss)?[MAIN]))?;
@@ -178,13 +186,13 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         Ok(is_best)
     }
 
-    /// A flag that stops the run, as from a handler of SIGTERM. Once it is set in any process, all save after the same
-    /// update, and [`step`](Self::step) gives `None`.
+    /// Returns a flag that stops the run, for example from a handler of SIGTERM. Once the flag is set in any process,
+    /// all processes save after the same update, and [`step`](Self::step) returns `None`.
     pub fn stop_flag(&self) -> Arc<AtomicBool> {
         self.stop.clone()
     }
 
-    /// The trainer, for its model, its average and its counts.
+    /// The trainer, through which you can read the model, its moving average and the counts of steps.
     pub fn trainer(&self) -> &Trainer<M, W> {
         &self.trainer
     }
@@ -195,7 +203,7 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         &mut self.trainer
     }
 
-    /// Ends the run, once the checkpoint that is being written is on disk.
+    /// Waits until the checkpoint that is being written is on disk, then ends the run and returns its trainer.
     pub fn into_trainer(self) -> Trainer<M, W> {
         self.trainer
     }
@@ -208,7 +216,7 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
                 .is_some_and(|last| self.next.epoch >= last)
     }
 
-    /// Goes on to the next update.
+    /// Moves the run's position past the current update, and starts a checkpoint if one is due.
     fn advance(&mut self) -> Result<(), Error> {
         self.updates += 1;
         (self.next, self.read) = (self.loader.order.after(&self.next), None);
@@ -219,10 +227,10 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         self.seed_loop()
     }
 
-    /// Seeds the devices for what the user's loop draws before the next update, if the trainer has a seed.
+    /// If the trainer has a seed, seeds the devices for the random numbers that the user's loop draws between updates.
     fn seed_loop(&self) -> Result<(), Error> {
         let state = &self.trainer.state;
-        // The updates themselves count their moments from 0, so these count down from the top.
+        // Updates are seeded with numbers that count up from 0. Counting down from `u64::MAX` avoids their seeds.
         state.seed_devices(
             &state.model.placement()?.topology.devices,
             u64::MAX - self.updates,
@@ -230,7 +238,7 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         Ok(())
     }
 
-    /// Acts on the reasons that the processes have given for a pause, and says whether the run stops.
+    /// Exchanges the processes' reasons for a pause, and acts on them. Returns whether the run has to stop.
     fn settle_pause(&mut self) -> Result<bool, Error> {
         let unreadable = self.read.as_ref().and_then(|read| read.as_ref().err());
         let own = Pause {
@@ -261,7 +269,7 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
             }))
     }
 
-    /// Saves unless the latest checkpoint is up to date, and waits until that is on disk.
+    /// Saves a checkpoint unless the latest is up to date, and waits until it is on disk.
     fn finish(&mut self) -> Result<(), Error> {
         self.saver.wait();
         if self.report_saves(self.saver.is_current)?.contains(&false) {
@@ -272,7 +280,7 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         Ok(())
     }
 
-    /// Gives the `own` value of each process, or else fails in all if a save has failed.
+    /// All-gathers each process's `own` value. If a save has failed in any process, returns an error in all instead.
     fn report_saves<T: Serialize + for<'a> Deserialize<'a>>(
         &mut self,
         own: T,

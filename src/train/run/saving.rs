@@ -1,7 +1,7 @@
-//! Saving a run's checkpoints behind its training.
+//! Saving a run's checkpoints in the background, while training goes on.
 //!
-//! A thread in each process writes the snapshot of an update. The file is put in place only when the next step
-//! begins, since the user's loop may still act on that update, as by unfreezing a layer, and a resumed run would not
+//! A thread in each process writes the snapshot of an update. The file is committed only when the next step begins,
+//! since the user's loop may still react to that update, for example by unfreezing a layer, and a resumed run would not
 //! repeat that. If the loop changes the trainer, the file is dropped and the run saves anew.
 
 use std::path::PathBuf;
@@ -14,23 +14,23 @@ use burn::tensor::StreamId;
 
 use super::folder::{Folder, RUN_STATE, RunState};
 use crate::comm::group::ProcessGroup;
-use crate::device::STACK_BYTES;
+use crate::device::{Endpoint, STACK_BYTES};
 use crate::error::Error;
 use crate::train::Trainer;
 use crate::util::file::NewFile;
 
 pub(super) struct Saver {
-    /// Only the main process has it.
+    /// The run's folder in the main process, and `None` in the others.
     folder: Option<Arc<Folder>>,
-    /// The thread of the latest save, until it has been joined.
+    /// The thread that writes the latest checkpoint, until it has been joined.
     writer: Option<JoinHandle<Result<(), Error>>>,
-    /// A message here lets that thread put its file in place.
+    /// A message on this channel lets the writer thread commit its file. Dropping the sender discards the file.
     release: Option<Sender<()>>,
-    /// A failure that the user has yet to be told of.
+    /// The error of a failed save that has not been reported to the user yet.
     failure: Option<Error>,
-    /// Whether the latest save has all that the run is now.
+    /// Whether the run is unchanged since the latest save began, and that save has not failed.
     pub(super) is_current: bool,
-    /// Whether a save that was due has been dropped.
+    /// Whether a scheduled checkpoint was discarded because the user changed the trainer, and so must be saved again.
     pub(super) is_owed: bool,
 }
 
@@ -46,7 +46,8 @@ impl Saver {
         }
     }
 
-    /// Begins to save, once the save before has ended. All processes call this, and `check` reports a failure.
+    /// Waits for the previous save, and starts a new save in the background. All processes call this. A failure is kept
+    /// for `check` to return.
     pub(super) fn begin<M: Module, W>(&mut self, trainer: &Trainer<M, W>, state: &RunState) {
         self.wait();
         let path = self
@@ -95,15 +96,9 @@ impl Saver {
             let has_room = !call
                 .all_gather("its free memory", has_room)?
                 .contains(&false);
-            // A card has no room to keep old tensors beside the next update's.
-            if has_room
-                && model
-                    .placement()?
-                    .topology
-                    .devices
-                    .iter()
-                    .any(|rank| !rank.kind.is_cpu())
-            {
+            // A GPU has no room to keep the snapshot's tensors beside the next update's, so they move to the host.
+            let is_cpu = |endpoint: &Endpoint| endpoint.kind.is_cpu();
+            if has_room && !model.placement()?.topology.devices.iter().all(is_cpu) {
                 snapshot.move_to_host()?;
             }
             call.vote()?;
@@ -119,9 +114,9 @@ impl Saver {
                     call.vote().map(|()| file)
                 })
             });
-            // The step may not be waiting.
+            // The send may fail, because the training thread waits for this message only when memory is short.
             let _ = written.send(());
-            // The main process hears of any other's failure, and reports it for all.
+            // Only the main process has a folder. The vote has told it of any process's failure, which it reports.
             let Some(folder) = folder else { return Ok(()) };
             match (file?, released.recv()) {
                 (Some(file), Ok(())) => folder.commit(file),
@@ -142,13 +137,14 @@ impl Saver {
         Ok(())
     }
 
-    /// Lets the latest file be put in place as soon as it is written.
+    /// Lets the writer thread commit the latest checkpoint as soon as it is written.
     pub(super) fn release(&mut self) {
-        // The thread has ended already if it has failed, or if it is not the main process's.
+        // The send may fail, because the writer thread ends early after a failure, and outside the main process.
         let _ = self.release.take().map(|release| release.send(()));
     }
 
-    /// Says that the run has changed since its latest update. A file that has not been released is out of date then.
+    /// Notes that the user has changed the trainer since the latest update. A checkpoint that has not been released yet
+    /// is discarded, and has to be saved again.
     pub(super) fn outdate(&mut self) {
         self.is_owed |= self.release.take().is_some();
         self.is_current = false;
@@ -171,7 +167,7 @@ impl Saver {
         self.is_current = false;
     }
 
-    /// Whether a save is known to have failed. It does not wait.
+    /// Whether a save is known to have failed. This never waits for a save that is still running.
     pub(super) fn has_failed(&mut self) -> bool {
         if self.folder.is_some() && self.writer.as_ref().is_some_and(JoinHandle::is_finished) {
             self.wait();
@@ -179,7 +175,7 @@ impl Saver {
         self.failure.is_some()
     }
 
-    /// Gives the failure that is known, once.
+    /// Returns the error of a failed save, if there is one, and forgets it.
     pub(super) fn check(&mut self) -> Result<(), Error> {
         self.failure.take().map_or(Ok(()), Err)
     }
@@ -204,14 +200,14 @@ fn encode(state: &RunState) -> Option<(&'static str, Vec<u8>)> {
     ))
 }
 
-/// Whether half of this machine's free memory can hold its processes' share of a checkpoint of so many `bytes`.
+/// Whether this machine's processes can hold their share of a checkpoint of size `bytes` in half of its free memory.
 fn has_room(bytes: usize, group: &ProcessGroup) -> bool {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     let in_cgroup = system
         .cgroup_limits()
         .map_or(u64::MAX, |it| it.total_memory.saturating_sub(it.rss));
-    // The main process may have all the weights, which are a third of the file.
+    // The main process may hold all the weights, which are a third of the file.
     let share = (group.local_share() + 1.0 / 3.0).min(1.0);
     bytes as f64 * share < system.available_memory().min(in_cgroup) as f64 / 2.0
 }

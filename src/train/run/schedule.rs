@@ -2,17 +2,18 @@
 
 use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
 
-/// burn's schedulers only count their steps. So a run steps a new one up to its place, and saves nothing of it. A later
-/// job can then lengthen the schedule.
-pub(super) struct Schedule {
+/// A learning rate scheduler that can resume at any step. burn's schedulers only count their steps, so a resumed run
+/// replays a fresh scheduler up to its step, and saves none of its state. A later job can then lengthen the schedule.
+pub(super) struct RateSchedule {
     unused: ModuleLrScheduler,
     current: ModuleLrScheduler,
-    /// How often `current` has stepped, and what it gave last.
+    /// How many times the scheduler `current` has been stepped.
     calls: u64,
+    /// The learning rate that the scheduler returned last.
     rate: ModuleLearningRate,
 }
 
-impl Schedule {
+impl RateSchedule {
     pub(super) fn new(unused: ModuleLrScheduler) -> Self {
         Self {
             current: unused.clone(),
@@ -22,7 +23,7 @@ impl Schedule {
         }
     }
 
-    /// The rate of the update that follows so many applied `steps`.
+    /// Returns the learning rate of the next update, given the number of `steps` that have been applied.
     pub(super) fn rate(&mut self, steps: u64) -> &ModuleLearningRate {
         if self.calls > steps + 1 {
             *self = Self::new(self.unused.clone());

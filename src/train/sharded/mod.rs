@@ -1,4 +1,7 @@
-//! `ShardedTrainer`: a `Trainer` of a module with stand-ins, whose large weights are in `sharded_weights/`.
+//! `ShardedTrainer`, the `Trainer` for a model that does not fit one device.
+//!
+//! It trains a module in which a one-element *stand-in* replaces each large weight. The real weights are split among
+//! the processes, which `sharded_weights/` implements. This folder has the public methods.
 
 mod pytorch;
 
@@ -22,7 +25,8 @@ use crate::wrapper::{DataParallel, DataParallelConfig, NotWrapped};
 ///
 /// Each process of a group has one device, and an Nth of each large weight, of its gradient and of its optimizer's
 /// state. A weight is fetched just before it is used, and dropped after. The answer is that of one device, and the
-/// options, the closures and the checkpoints are those of a [`Trainer`]. Every method that returns a `Result` is collective.
+/// options, the closures and the checkpoints are those of a [`Trainer`]. Every method that returns a `Result` is
+/// collective, except `ema`.
 ///
 /// ```
 /// use burn::{nn::LinearConfig, optim::AdamWConfig, prelude::*};
@@ -41,15 +45,16 @@ use crate::wrapper::{DataParallel, DataParallelConfig, NotWrapped};
 pub type ShardedTrainer<M> = Trainer<M, Sharded>;
 
 impl TrainerConfig {
-    /// Makes a trainer that shares the weights of `net` among the processes of `group`, each of which computes on its `device`.
+    /// Makes a trainer that shards the weights of `net` among the processes of `group`, each of which computes on its
+    /// `device`.
     ///
-    /// burn's layers draw their weights only when those are first used. Hand over such a model unused, and keep no clone
-    /// of it, and it is never whole anywhere. The main process's weights and optimizer state count.
+    /// burn's layers initialize their weights only when those are first used. If you pass such a model unused and keep
+    /// no clone of it, no process ever holds the whole model. The main process's weights and optimizer state are used.
     ///
     /// # Errors
     ///
-    /// As [`init`](Self::init), and for what needs whole weights: an optimizer such as Muon, or `with_recovery`.
-    /// Also for a plain `BatchNorm` that trains, and for a worker's device.
+    /// The errors of [`init`](Self::init). Also if something needs whole weights, as `with_recovery` and optimizers
+    /// such as Muon do, if a plain `BatchNorm` trains, or if `device` belongs to a worker.
     pub fn init_sharded<M: NotWrapped>(
         &self,
         net: M,
@@ -66,7 +71,7 @@ impl TrainerConfig {
             let cut = catch_stage("replicate", || cut(net, call, device))?;
             call.vote().map(|()| cut)
         })?;
-        // The small tensors are too few to be worth overlap.
+        // Only the small, unsharded tensors go through the wrapper, and they are too few to gain from overlap.
         let config = DataParallelConfig::new()
             .with_group(group)
             .with_overlap(false)
@@ -103,13 +108,14 @@ impl TrainerConfig {
         Ok(trainer)
     }
 
-    /// Refuses a plain `BatchNorm` that trains, where it would go wrong.
+    /// Refuses a plain `BatchNorm` that trains in a group, or together with LoRA and a compute type.
     fn check_norms<M: Module>(
         &self,
         model: &DataParallel<M>,
         sharded: &ShardedWeights,
     ) -> Result<(), Error> {
-        // In a compute type the layer has a hook of its own, which would come off with the adapters.
+        // With a compute type, `BatchNorm` carries a reparameterization hook, which is lost when the LoRA adapters are
+        // taken off the module.
         let loses_its_hook = sharded.has_adapters() && self.compute_dtype.is_some();
         let Some(layer) = model.placement()?.layout.training_norm::<M>(model) else {
             return Ok(());
@@ -139,14 +145,15 @@ impl TrainerConfig {
 }
 
 impl<M: Module> ShardedTrainer<M> {
-    /// Ends training, and gives every process the whole model, which has to fit its device.
+    /// Ends training, and returns the whole model in every process. The model has to fit each process's device.
     pub fn into_model(self) -> Result<M, Error> {
         self.sharded_weights()
             .gather_model(self.state.model(), "`into_model`")
     }
 
-    /// Stops training the parameters in `group`, as burn's `freeze_group` does. Every process makes the same change
-    /// between the same two updates. The optimizer's state of those parameters waits in the main process's host memory.
+    /// Stops training the parameters in `group`, as burn's `freeze_group` does. Every process must make the same change
+    /// between the same two updates. The optimizer's state of those parameters is kept in the main process's host
+    /// memory.
     pub fn freeze_group(&mut self, group: ParamGroup) {
         let model = self.state.model_mut();
         model.replace(M::clone(model).freeze_group(group));
@@ -158,8 +165,9 @@ impl<M: Module> ShardedTrainer<M> {
         model.replace(M::clone(model).unfreeze_group(group));
     }
 
-    /// Freezes the model and gives it LoRA adapters, as burn's `apply_lora` does. That one draws every weight, so
-    /// use this for a model that is too large to be whole. Every process has the whole adapters, with the main one's values.
+    /// Freezes the model and adds LoRA adapters, as burn's `apply_lora` does. burn's method initializes every weight,
+    /// so use this method for a model that is too large for one device. Every process holds the whole adapters, with
+    /// the main process's values.
     ///
     /// # Errors
     ///
@@ -183,12 +191,13 @@ impl<M: Module> ShardedTrainer<M> {
         Ok(())
     }
 
-    /// A trainer whose weights are the average that [`with_ema`](TrainerConfig::with_ema) keeps, and are sharded alike. Use its
-    /// `evaluate`, `infer`, `export_pytorch` or `into_model`. It has no optimizer state. `None` without that option.
+    /// Returns a trainer whose sharded weights are the moving average that [`with_ema`](TrainerConfig::with_ema) keeps,
+    /// or `None` without that option. Use its `evaluate`, `infer`, `export_pytorch` or `into_model`. It has no
+    /// optimizer state.
     ///
     /// # Errors
     ///
-    /// If this process's device has failed. It is no collective call.
+    /// If this process's device has failed. The call is not collective, so other processes are not affected.
     pub fn ema(&self) -> Result<Option<Self>, Error> {
         let (model, mut sharded) = (self.state.model(), self.sharded_weights().clone());
         if !self.state.average.is_on() {
@@ -196,11 +205,11 @@ impl<M: Module> ShardedTrainer<M> {
         }
         let mut values = model.attempt(|| self.state.average.values(&self.state.weights()?))?;
         for entry in sharded.entries() {
-            if let Some(span) = values[entry]
+            if let Some(slice) = values[entry]
                 .take()
-                .filter(|_| sharded.span_len(entry).is_some())
+                .filter(|_| sharded.slice_len(entry).is_some())
             {
-                sharded.set_span(entry, span);
+                sharded.set_slice(entry, slice);
             }
         }
         let mut twin = model.twin()?;

@@ -1,4 +1,5 @@
-//! PyTorch's files, a tensor at a time. The main process has the file, and tells the others which tensor is next.
+//! Import and export of PyTorch's files for sharded weights, one tensor at a time. Only the main process opens the
+//! file, and it tells the others which tensor is next.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -22,17 +23,18 @@ impl<M: Module> ShardedTrainer<M> {
     ///
     /// # Errors
     ///
-    /// As those two, and if the model has no place for most tensors of the file. Nothing has changed then.
+    /// The errors of `NamedTensors::load` and `Exchange::import_pytorch`, and if the model has no place for most
+    /// tensors of the file. Nothing has changed then.
     pub fn import_pytorch(&mut self, path: impl AsRef<Path>) -> Result<Imported, Error> {
         self.import_pytorch_with(path, |name| Some(name.to_owned()))
     }
 
-    /// As [`import_pytorch`](Self::import_pytorch), with each tensor of the file under the name that `rename` gives for its
-    /// own. `None` leaves it out, as you would the old head of a model that gets a new one.
+    /// Works like [`import_pytorch`](Self::import_pytorch), but first passes the name of each tensor of the file
+    /// through `rename`. Return `None` to skip a tensor, such as the old head of a model that gets a new head.
     ///
     /// # Errors
     ///
-    /// Also if two tensors get one name.
+    /// The errors of `import_pytorch`, and if two tensors get the same name.
     pub fn import_pytorch_with(
         &mut self,
         path: impl AsRef<Path>,
@@ -74,22 +76,22 @@ impl<M: Module> ShardedTrainer<M> {
         })
     }
 
-    /// Writes what [`Exchange::export_pytorch`](crate::Exchange::export_pytorch) would give to one safetensors file, from
-    /// the main process. A file that is there is replaced at once, or not at all.
+    /// Writes the tensors that [`Exchange::export_pytorch`](crate::Exchange::export_pytorch) would return to one
+    /// safetensors file, from the main process. An existing file is replaced atomically.
     ///
     /// # Errors
     ///
-    /// As that, or if the file cannot be written.
+    /// The errors of `Exchange::export_pytorch`, and if the file cannot be written.
     pub fn export_pytorch(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         self.export_pytorch_with(path, None, |name| Some(name.to_owned()))
     }
 
-    /// As [`export_pytorch`](Self::export_pytorch), with the floats in `dtype` if that is given, and each tensor under the
-    /// name that `rename` gives for PyTorch's. `None` leaves it out.
+    /// Works like [`export_pytorch`](Self::export_pytorch), but casts the floats to `dtype` if one is given, and passes
+    /// each tensor's PyTorch name through `rename`. Return `None` to leave a tensor out.
     ///
     /// # Errors
     ///
-    /// Also if two tensors get one name, or a value is too large for `dtype`.
+    /// The errors of `export_pytorch`, and if two tensors get the same name or a value is too large for `dtype`.
     pub fn export_pytorch_with(
         &self,
         path: impl AsRef<Path>,
@@ -127,15 +129,16 @@ impl<M: Module> ShardedTrainer<M> {
     }
 }
 
-/// Has the main process run `work`, and gives it the result. Whenever that asks for it by a path, every process runs `each`
-/// on that one of `tensors`, and the main one with the data that it has given.
+/// Runs `work` in the main process, and returns its result there. `work` receives a callback that takes a tensor's path
+/// and optional data. Each use of the callback makes every process run `each` with that tensor's index in `tensors`.
+/// Only the main process's `each` receives the data.
 fn lead<T, R>(
     call: &Call,
     tensors: &[Recorded],
     mut each: impl FnMut(usize, Option<TensorData>) -> Result<T, Error>,
     work: impl FnOnce(&mut dyn FnMut(&str, Option<TensorData>) -> Result<T, Error>) -> Result<R, Error>,
 ) -> Result<Option<R>, Error> {
-    // Among all, so that nobody runs ahead.
+    // The index goes in an all-gather rather than a broadcast, so that no process runs ahead of the others.
     let announce = |next: Option<usize>| {
         Ok::<_, Error>(call.all_gather("the next tensor of the file", next)?[MAIN])
     };

@@ -1,4 +1,5 @@
-//! Modules that are made from the one with stand-ins: for a closure, with whole weights, or with their shapes alone.
+//! Variants of a module whose sharded weights are one-element stand-ins: one with hooks that gather each weight on use,
+//! one with whole weights, and an *outline* that has only the weights' shapes.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::cut::Checkpointing;
 use super::lora::{Adapter, take_adapters};
-use super::pass::{Pass, Setting};
+use super::pass::{Setting, ShardedPass};
 use super::{ShardedWeights, Weight};
 use crate::compat::{Fetch, fetched_weight, isolate};
 use crate::engine::runtime::{Member, or_abort};
@@ -20,9 +21,10 @@ use crate::error::Error;
 use crate::util::tensor::{AnyTensor, Flat, cast, with_context, with_ndim};
 use crate::wrapper::DataParallel;
 
-/// `f` for a module with stand-ins, if there is a `pass` that has not made its weights whole.
+/// Wraps the closure `f` so that it receives a module whose sharded weights are gathered on use. The module is passed
+/// unchanged if there is no `pass`, or if the pass has already gathered the whole model.
 pub(crate) fn attached<M: Module, I, O>(
-    pass: Option<&Arc<Pass>>,
+    pass: Option<&Arc<ShardedPass>>,
     f: &(impl Fn(&M, I) -> O + Sync + ?Sized),
 ) -> impl Fn(&M, I) -> O + Sync {
     move |module, batch| match pass.filter(|pass| !pass.is_whole.load(Relaxed)) {
@@ -31,8 +33,9 @@ pub(crate) fn attached<M: Module, I, O>(
     }
 }
 
-/// `module`, whose `val()` gathers each large weight. It is called in the replica, once for each batch.
-fn attach<M: Module>(pass: &Arc<Pass>, mut module: M) -> M {
+/// Returns `module` with a hook on each sharded weight, so that `val()` gathers the weight. The replica calls this once
+/// for each batch.
+fn attach<M: Module>(pass: &Arc<ShardedPass>, mut module: M) -> M {
     let batch = Arc::new(Batch {
         pass: pass.clone(),
         member: Member::current("a sharded step").expect("a replica runs this"),
@@ -49,7 +52,7 @@ fn attach<M: Module>(pass: &Arc<Pass>, mut module: M) -> M {
             return None;
         }
         let base = weight.map_or(own.clone(), |weight| nan_in_shape(weight, &own));
-        let hook = Hook {
+        let hook = WeightHook {
             batch: batch.clone(),
             weight: weight.cloned(),
             adapter,
@@ -59,8 +62,9 @@ fn attach<M: Module>(pass: &Arc<Pass>, mut module: M) -> M {
     })
 }
 
-impl Pass {
-    /// `module` with whole weights in the place of its stand-ins. Closures get it as it is from now on.
+impl ShardedPass {
+    /// Gathers every sharded weight, and returns `module` with the whole weights in place of its stand-ins. From then
+    /// on, this pass attaches no hooks to the modules that closures receive.
     pub(crate) fn whole<M: Module>(&self, module: M) -> Result<M, Error> {
         self.is_whole.store(true, Relaxed);
         self.begin_batch();
@@ -77,12 +81,13 @@ impl Pass {
 }
 
 impl ShardedWeights {
-    /// `module` in validation mode with the shapes of the whole model, and no memory behind them.
+    /// Returns `module` in validation mode, with each sharded weight in its whole shape but with no memory behind it.
     pub(crate) fn outline<M: Module>(&self, module: &M) -> M {
         self.with_shapes(module.valid())
     }
 
-    /// What `change` makes of `module`, which it gets with the shapes of the whole model but not its values.
+    /// Applies `change` to `module`, which `change` sees with the sharded weights' whole shapes but not their values.
+    /// The result has one-element stand-ins again.
     pub(crate) fn change_outline<M: Module>(&self, module: M, change: impl FnOnce(M) -> M) -> M {
         replace(change(self.with_shapes(module)), &mut |path, outlined| {
             let ones = vec![1; self.weight(path)?.shape.num_dims()];
@@ -100,7 +105,8 @@ impl ShardedWeights {
         })
     }
 
-    /// The whole of `model` in every process, with the gradient checkpointing that the user's had. It is the collective call `name`.
+    /// Gathers the whole of `model` in every process, as the collective call `name`. The result has the gradient
+    /// checkpointing setting of the user's original model.
     pub(crate) fn gather_model<M: Module>(
         &self,
         model: &DataParallel<M>,
@@ -121,13 +127,13 @@ impl ShardedWeights {
     }
 }
 
-/// The flat `value` of `weight` in its shape, and in the type of its stand-in.
+/// Returns the flat `value` reshaped to the shape of `weight`, and cast to the type of `stand_in`.
 fn shaped(value: Flat, weight: &Weight, stand_in: &AnyTensor) -> AnyTensor {
     AnyTensor::from(cast(value, stand_in.dtype())).reshape(weight.shape.clone())
 }
 
-/// One element in the shape of `weight`, which layers read, with the type and the device of `like`. Code that takes it
-/// for the weight gets no plausible answer.
+/// Returns a single NaN expanded to the shape of `weight`, with the type and the device of `like`. Layers can read the
+/// shape from it, and code that mistakes it for the weight gets NaN rather than a plausible answer.
 pub(super) fn nan_in_shape(weight: &Weight, like: &AnyTensor) -> AnyTensor {
     let on = (&like.device().without_autodiff(), like.dtype());
     with_ndim!(weight.shape.num_dims(), |D| {
@@ -136,20 +142,22 @@ pub(super) fn nan_in_shape(weight: &Weight, like: &AnyTensor) -> AnyTensor {
     })
 }
 
-/// Makes a new tensor for a parameter, and perhaps a hook, from its path and its tensor. `None` leaves it as it is.
-type Make<'a> = &'a mut dyn FnMut(&str, AnyTensor) -> Option<(AnyTensor, Option<Hook>)>;
+/// A callback that takes a parameter's path and tensor, and returns a new tensor and perhaps a hook for the parameter.
+/// It returns `None` to leave the parameter unchanged.
+type Make<'a> = &'a mut dyn FnMut(&str, AnyTensor) -> Option<(AnyTensor, Option<WeightHook>)>;
 
-/// A new tensor that is tracked goes in as it is. Any other takes the autodiff settings of the old one.
+/// Replaces the float parameters of `module` by what `make` returns. A new tensor that autodiff tracks is used
+/// unchanged. Any other takes the autodiff settings of the tensor that it replaces.
 pub(super) fn replace<M: Module>(module: M, make: Make<'_>) -> M {
-    struct Replacer<'a>(Make<'a>);
-    impl Reparameterizer for Replacer<'_> {
-        type Reparam = Hook;
+    struct ParamReplacer<'a>(Make<'a>);
+    impl Reparameterizer for ParamReplacer<'_> {
+        type Reparam = WeightHook;
 
         fn reparameterize<const D: usize>(
             &mut self,
             path: &str,
             param: Param<Tensor<D>>,
-        ) -> (Param<Tensor<D>>, Option<Hook>) {
+        ) -> (Param<Tensor<D>>, Option<WeightHook>) {
             let Some((new, hook)) = (self.0)(path, AnyTensor::new(param.val())) else {
                 return (param, None);
             };
@@ -162,41 +170,44 @@ pub(super) fn replace<M: Module>(module: M, make: Make<'_>) -> M {
             (param.map(put), hook)
         }
     }
-    module.apply_reparameterization(Replacer(make))
+    module.apply_reparameterization(ParamReplacer(make))
 }
 
-/// One run of the user's closure.
+/// The state that all weights' hooks share during one run of the user's closure.
 struct Batch {
-    pass: Arc<Pass>,
+    pass: Arc<ShardedPass>,
     member: Arc<Member>,
-    /// The number of weights that the closure has put in its graph.
+    /// How many uses of sharded weights the closure has added to its autodiff graph so far.
     fetched: AtomicUsize,
 }
 
-/// Gives one weight its value, and takes its gradient.
+/// A reparameterization that gathers a sharded weight whenever a layer reads it, and reduce-scatters its gradient.
 #[derive(Clone)]
-pub(super) struct Hook {
+pub(super) struct WeightHook {
     batch: Arc<Batch>,
-    /// `None` for a small weight, which has a hook only for the sake of its adapter.
+    /// The sharded weight. `None` for a small, unsharded weight, which has a hook only to apply its LoRA adapter.
     weight: Option<Weight>,
     adapter: Option<Adapter>,
-    /// The replica's own stand-in, in the compute type.
+    /// The replica's one-element placeholder for the weight, in the compute type.
     stand_in: AnyTensor,
 }
 
-impl Hook {
-    /// burn shows a visitor or a mapper the parameter without its hook, which holds no real values, and then the hook.
+impl WeightHook {
+    /// Notes that the closure has to run again on whole weights. A visitor or a mapper needs them, because burn shows
+    /// it the parameter's placeholder rather than the value that this hook would gather.
     fn ask_for_whole_weights(&self) {
         self.batch.member.notes.lock().needs_weights = true;
         self.batch.pass.was_visited.store(true, Relaxed);
     }
 
-    /// The weight as a result of its stand-in, if that trains, and of its adapter.
+    /// Returns the gathered weight as a node of the autodiff graph. The node depends on the adapter's factors, and on
+    /// the weight's stand-in if the weight `trains`.
     fn in_graph(&self, trains: bool, device: &Device) -> AnyTensor {
         let Batch { pass, member, .. } = &*self.batch;
         let index = self.batch.fetched.fetch_add(1, Relaxed);
         let depth = pass.plan.depths.lock().get(index, device);
-        // burn keeps a weight that it does not track, so a frozen one gets a leaf that is nobody's parameter.
+        // burn would keep an untracked weight in memory until the backward pass. So a frozen weight is tracked too,
+        // through a dummy leaf that belongs to no parameter.
         let leaf = match trains {
             true => self.stand_in.clone(),
             false => Flat::zeros([1], device).require_grad().into(),
@@ -231,7 +242,7 @@ impl Hook {
     }
 }
 
-impl Module for Hook {
+impl Module for WeightHook {
     fn visit<V: ModuleVisitor>(&self, _: &mut V) {
         self.ask_for_whole_weights();
     }
@@ -269,13 +280,13 @@ impl Module for Hook {
     }
 }
 
-impl std::fmt::Debug for Hook {
+impl std::fmt::Debug for WeightHook {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Sharded")
     }
 }
 
-impl Reparameterization for Hook {
+impl Reparameterization for WeightHook {
     const NAME: &str = "sharded";
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
@@ -289,9 +300,9 @@ impl Reparameterization for Hook {
     }
 }
 
-/// One use of a sharded weight in the graph.
+/// One use of a sharded weight in the autodiff graph. It gathers the weight on demand, and receives its gradient.
 struct Use {
-    hook: Hook,
+    hook: WeightHook,
     trains: bool,
 }
 

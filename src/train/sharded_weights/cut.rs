@@ -1,7 +1,7 @@
-//! Making the stand-ins and the parts.
+//! Sharding a model: each large weight is cut into the processes' parts, and replaced by a one-element stand-in.
 //!
-//! The main process alone draws the lazy parameters, in the order of a visit, so the size of the group does not matter.
-//! Each is cut and dropped before the next is drawn.
+//! Only the main process initializes the lazy parameters, in the order of a visit, so their random values do not depend
+//! on the size of the group. Each weight is cut and dropped before the next is initialized.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,12 +20,14 @@ use crate::error::Error;
 use crate::params::places;
 use crate::util::tensor::{is_checkpointing, with_context};
 
-/// In elements. Anything smaller costs more to fetch than to keep.
+/// The fewest elements that a matrix needs to be sharded. A smaller matrix costs more to gather than to keep whole.
 const SMALLEST_MATRIX: usize = 1 << 12;
-/// Biases and the scales of norms stay whole, however wide the model is.
+/// The fewest elements that a vector needs to be sharded. It is high so that biases and the scales of norms stay whole,
+/// even in a wide model.
 const SMALLEST_VECTOR: usize = 1 << 16;
 
-/// The module with stand-ins, on `device`, and this process's parts of its large weights.
+/// Shards the large weights of `module` among the processes. Returns the module on `device` with a one-element stand-in
+/// for each large weight, and this process's parts of those weights.
 pub(crate) fn cut<M: Module>(
     module: M,
     call: &Call,
@@ -39,7 +41,7 @@ pub(crate) fn cut<M: Module>(
     }
     let paths = Vec::from_iter(places(&module).into_iter().map(|place| place.path));
     let (mut survey, adapted) = (survey(&module), lora::adapted(&module)?);
-    // An adapter's factors stay whole.
+    // The two factors of a LoRA adapter, which follow its weight in the layout, are never sharded.
     for factor in adapted.keys().flat_map(|entry| [entry + 1, entry + 2]) {
         survey[factor].1 = false;
     }
@@ -80,12 +82,12 @@ pub(crate) fn cut<M: Module>(
     };
     let module = module.map(&mut cutter);
     cutter.failure.map_or(Ok(()), Err)?;
-    // Plain constants, which is what `isolate` leaves, meet tensors of any checkpointing strategy.
+    // `isolate` leaves frozen tensors as plain constants, which combine with tensors of any checkpointing strategy.
     let module = isolate(&module.fork(device).map(&mut Checkpointing(true)));
     Ok((module, cutter.sharded))
 }
 
-/// The length of each entry, and whether it is to be sharded. Nothing is drawn for this.
+/// Returns the length of each float tensor of `module`, and whether to shard it. No lazy parameter is initialized.
 fn survey<M: Module>(module: &M) -> Vec<(usize, bool)> {
     struct Shapes(Vec<Shape>);
     impl ModuleVisitor for Shapes {
@@ -118,7 +120,7 @@ struct Cutter<'a> {
     call: &'a Call,
     /// The weights that have been cut so far.
     sharded: ShardedWeights,
-    /// The entries that are still to come, and their paths.
+    /// The index and the path of each float tensor that the mapper has not reached yet.
     paths: std::iter::Enumerate<std::vec::IntoIter<String>>,
     failure: Option<Error>,
 }
@@ -146,13 +148,14 @@ impl Cutter<'_> {
                 param.dtype(),
             )
         });
-        // Among all, so that the main process cannot run ahead with the whole model in its queue.
+        // This is an all-gather rather than a broadcast, so that the main process cannot run ahead and fill its send
+        // queue with the whole model.
         let form = self
             .call
             .all_gather("the next of its weights", form)?
             .swap_remove(MAIN);
         let (shape, saved_shape, dtype) = form.expect("the main process has drawn it");
-        // Loading is the one way to fill a lazy parameter that keeps its mappers and draws nothing.
+        // Loading is the only way to fill a lazy parameter that keeps its mappers and does not run its initializer.
         let filled = |shape: Vec<usize>| {
             param.clone().transform_for_load(
                 Tensor::zeros(shape, (&param.lazy_device(), dtype)),
@@ -160,7 +163,7 @@ impl Cutter<'_> {
             )
         };
         if !self.sharded.partition().has(entry) {
-            // Wrapping gives it the main process's values.
+            // This tensor is not sharded. Zeros will do, since wrapping the model copies the main process's values.
             return Ok(if param.is_initialized() {
                 param.clone()
             } else {

@@ -1,7 +1,7 @@
 //! LoRA's adapters on a module with sharded weights.
 //!
-//! burn allows a parameter one reparameterization, and a sharded weight needs that for its hook. So the adapters are
-//! taken off the module that a closure gets, and the hooks apply them.
+//! burn allows one reparameterization per parameter, and a sharded weight needs it for the hook that gathers the
+//! weight. So the adapters are taken off the module that a closure gets, and the hooks apply them.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -15,12 +15,12 @@ use crate::error::Error;
 use crate::params::{replace_tensors, visited_tensors};
 use crate::util::tensor::{AnyTensor, cast, wide, widen};
 
-/// It adds `scale * a @ b` to a weight.
+/// A LoRA adapter that has been taken off its parameter. It adds `scale * a @ b` to the weight.
 #[derive(Clone)]
 pub(crate) struct Adapter {
     pub(super) a: Tensor<2>,
     pub(super) b: Tensor<2>,
-    /// One element.
+    /// The adapter's scale, as a tensor of one element.
     scale: Tensor<2>,
 }
 
@@ -43,7 +43,7 @@ impl Adapter {
         AnyTensor::new(adapter.apply::<2>(base.into_tensor(shape.into())))
     }
 
-    /// The gradients of `a` and `b`, from that of the merged weight.
+    /// Returns the gradients of the factors `a` and `b`, given the gradient `grad` of the merged weight.
     pub(super) fn gradients(&self, grad: AnyTensor) -> [AnyTensor; 2] {
         let (Self { a, b, .. }, shape) = (self.plain(), grad.shape());
         let grad = cast(grad.into_tensor::<2, _>(shape), a.dtype());
@@ -60,16 +60,17 @@ impl Adapter {
     }
 }
 
-/// The entry and the path of each weight that has an adapter. The adapter's `a` and `b` are the next two entries.
+/// Returns the layout index and the path of each weight that has a LoRA adapter. The adapter's factors `a` and `b` have
+/// the next two indices.
 pub(super) fn adapted<M: Module>(module: &M) -> Result<BTreeMap<usize, String>, Error> {
     #[derive(Default)]
-    struct Finder {
+    struct AdapterFinder {
         names: Vec<String>,
         entries: usize,
         adapted: BTreeMap<usize, String>,
         other: Option<String>,
     }
-    impl ModuleVisitor for Finder {
+    impl ModuleVisitor for AdapterFinder {
         fn enter_module(&mut self, name: &str, container_type: &str) {
             match (container_type, name) {
                 ("Reparameterization", LoraAdapter::NAME) => {
@@ -89,7 +90,7 @@ pub(super) fn adapted<M: Module>(module: &M) -> Result<BTreeMap<usize, String>, 
             self.entries += 1;
         }
     }
-    let mut finder = Finder::default();
+    let mut finder = AdapterFinder::default();
     module.visit(&mut finder);
     match finder.other {
         None => Ok(finder.adapted),
@@ -100,10 +101,11 @@ pub(super) fn adapted<M: Module>(module: &M) -> Result<BTreeMap<usize, String>, 
     }
 }
 
-/// `module` without adapters, and by path those that the weights in `taken` had. Any other adapter is merged.
+/// Takes the LoRA adapters off the weights in `taken`, and returns the module and those adapters by path. Any other
+/// adapter is merged into its weight.
 ///
-/// burn shows an adapter's scale to no visitor, and removes an adapter only by merging it. So it is given a weight
-/// of one 0 and factors of one 1 to merge, which leaves the scale.
+/// burn shows an adapter's scale to no visitor, and removes an adapter only by merging it. So each weight is replaced
+/// by a single 0 and each factor by a single 1 before the merge, whose result is then the scale.
 pub(super) fn take_adapters<M: Module>(
     module: M,
     taken: &BTreeMap<usize, String>,
@@ -134,11 +136,11 @@ pub(super) fn take_adapters<M: Module>(
     (module, adapters)
 }
 
-/// A module for an export, in which PyTorch's twin has no place for adapters.
+/// A model prepared for export with its LoRA adapters merged, since PyTorch's version of the model has no adapters.
 pub(crate) struct Merged<M> {
-    /// It has the shapes and types of the merged model, and the values of its small tensors.
+    /// A module with the shapes and types of the merged model. Only its unsharded tensors have real values.
     pub(crate) outline: M,
-    /// Those of the sharded weights, by path.
+    /// The adapters of the sharded weights, by path. Each is merged when its weight is exported.
     adapters: HashMap<String, Adapter>,
 }
 
@@ -163,7 +165,8 @@ impl ShardedWeights {
 }
 
 impl<M> Merged<M> {
-    /// The sharded `weight` at `path` with its adapter, as a record has it. `base` is its whole value.
+    /// Merges its adapter, if any, into the sharded `weight` at `path`, whose gathered value is `base`. Returns the
+    /// result in the form that a record stores.
     pub(crate) fn value(
         &self,
         path: &str,

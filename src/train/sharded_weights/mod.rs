@@ -1,17 +1,18 @@
-//! Weights that are nowhere whole. Each process keeps its parts of each large weight on its device.
+//! Sharded weights, as in FSDP. Each process keeps only its parts of each large weight on its device.
 //!
-//! The wrapper holds the module with a *stand-in* of one zero in the place of each large weight. So losses, small
-//! tensors, running state and freezing take the usual path. The parts belong to the same partition as those of the
-//! small tensors, and the same update steps on them. It only leaves out the all-gather, which follows when a layer runs.
+//! The wrapper holds the module with a *stand-in*, a single zero, in the place of each large weight. So losses, small
+//! tensors, running state and freezing take the usual path. The large weights' parts belong to the same partition as
+//! those of the small tensors, and the same update steps on them. The update skips their all-gather, which happens
+//! instead when a layer uses the weight.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `cut` | making the stand-ins and the parts, one weight at a time |
 //! | `attach` | giving a closure a module whose `val()` gathers a weight |
-//! | `lora` | LoRA's adapters on such a module |
+//! | `lora` | LoRA's adapters on a module with sharded weights |
 //! | `pass` | the all-gathers and reduce-scatters of one call |
 //! | `prefetch` | which weights to gather ahead |
-//! | `records` | a whole weight's way to and from a file, through the main process |
+//! | `records` | gathering a whole weight for a file and scattering it from one, through the main process |
 
 mod attach;
 mod cut;
@@ -29,7 +30,7 @@ use parking_lot::Mutex;
 
 pub(crate) use attach::attached;
 pub(crate) use cut::cut;
-pub(crate) use pass::{Pass, Setting, with_pass};
+pub(crate) use pass::{Setting, ShardedPass, with_pass};
 pub(crate) use records::distribute;
 
 use self::prefetch::Prefetch;
@@ -40,31 +41,33 @@ use crate::error::Error;
 use crate::params::places;
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// What all processes know of one large weight.
+/// The description of one sharded weight, which is the same in all processes.
 #[derive(Clone)]
 pub(crate) struct Weight {
-    /// The index of its stand-in in the module's layout.
+    /// The index of the weight's stand-in in the module's layout.
     pub(crate) entry: usize,
     shape: Shape,
     dtype: DType,
-    /// Its shape in a record.
+    /// The weight's shape in a record, which differs from `shape` if the parameter's mapper transposes or reshapes it.
     pub(crate) saved_shape: Shape,
-    /// These two apply the parameter's mappers.
+    /// Applies the parameter's `on_save` mapper to the whole weight.
     to_saved: Arc<Convert>,
+    /// Applies the parameter's `on_load` mapper to the whole weight.
     from_saved: Arc<Convert>,
 }
 
 type Convert = dyn Fn(TensorData) -> Result<TensorData, Error> + Send + Sync;
 
-/// What is the same for all values of the weights.
+/// How a model's weights are sharded. Updates change the weights' values, but not this plan.
 struct Plan {
-    /// By path. An id would not do, since clones share it.
+    /// The sharded weights by path. A parameter id would not do as the key, since cloned parameters share it.
     weights: HashMap<String, Weight>,
-    /// The entry and the path of each weight that has a LoRA adapter, whether it is sharded or not.
+    /// The layout index and the path of each weight that has a LoRA adapter, whether it is sharded or not.
     adapted: BTreeMap<usize, String>,
     partition: Arc<Partition>,
-    /// This process's place in the partition, and its device.
+    /// This process's rank in the group.
     process: usize,
+    /// The device that holds this process's parts.
     home: Endpoint,
     /// Whether the user's model had gradient checkpointing. Sharding always turns that on, and a whole model gets
     /// the user's setting back.
@@ -73,7 +76,8 @@ struct Plan {
     depths: Mutex<Depths>,
 }
 
-/// A clone shares the tensors, and changes to it leave the original alone.
+/// This process's parts of a model's sharded weights. A clone shares the tensors, but changes to the clone leave the
+/// original alone.
 #[derive(Clone)]
 pub(crate) struct ShardedWeights {
     plan: Arc<Plan>,
@@ -90,7 +94,7 @@ impl ShardedWeights {
         &self.plan.partition
     }
 
-    /// The entries of the stand-ins.
+    /// The index of each sharded weight in the module's layout.
     pub(crate) fn entries(&self) -> Vec<usize> {
         Vec::from_iter(self.plan.weights.values().map(|weight| weight.entry))
     }
@@ -99,42 +103,43 @@ impl ShardedWeights {
         self.plan.partition.parts_in(entry, self.plan.process)
     }
 
-    /// This process's parts of `entry`, with their values.
+    /// This process's parts of the weight at layout index `entry`, with their values.
     pub(crate) fn shares(&self, entry: usize) -> impl Iterator<Item = Share<Flat>> {
         let parts = self.own_parts(entry).iter();
         parts.map(|part| Share::new(part, self.parts[part].clone()))
     }
 
-    /// The number of elements that this process has of `entry`, if it has any.
-    pub(crate) fn span_len(&self, entry: usize) -> Option<usize> {
+    /// The number of elements in this process's slice of the weight at `entry`, or `None` if the process has no slice.
+    pub(crate) fn slice_len(&self, entry: usize) -> Option<usize> {
         let parts = self.own_parts(entry);
         (!parts.is_empty()).then(|| span_of(parts).len())
     }
 
-    /// All that this process has of `entry` as one tensor, if it has any.
-    pub(crate) fn span(&self, entry: usize) -> Option<Flat> {
-        self.span_len(entry)?;
+    /// This process's slice of the weight at `entry` as one flat tensor, or `None` if the process has no slice.
+    pub(crate) fn own_slice(&self, entry: usize) -> Option<Flat> {
+        self.slice_len(entry)?;
         Some(cat(self.shares(entry).map(|share| share.value).collect()))
     }
 
-    /// Undoes `span`.
-    pub(crate) fn set_span(&mut self, entry: usize, span: Flat) {
+    /// Replaces this process's slice of the weight at `entry`, by cutting `slice` into the process's parts.
+    pub(crate) fn set_slice(&mut self, entry: usize, slice: Flat) {
         let parts = self.plan.partition.parts_in(entry, self.plan.process);
         let start = span_of(parts).start;
         for part in parts {
             let range = part.range.start - start..part.range.end - start;
-            let value = AnyTensor::from(span.clone()).slice(range);
+            let value = AnyTensor::from(slice.clone()).slice(range);
             self.parts.insert(part.clone(), value.into_flat());
         }
     }
 
-    /// Puts in the values that an update has given some parts.
+    /// Stores the `new` values that an update has computed for some of this process's parts.
     pub(crate) fn commit(&mut self, new: Vec<Share<Flat>>) {
         let new = new.into_iter().map(|share| (share.part, share.value));
         self.parts.extend(new);
     }
 
-    /// The same weights for `module`, in which new adapters have moved the stand-ins to other entries.
+    /// Returns these weights with their layout indices taken from `module`, in which new LoRA adapters have shifted
+    /// them.
     pub(crate) fn renumbered<M: Module>(&self, module: &M) -> Result<Self, Error> {
         let (plan, mut entries) = (&self.plan, HashMap::new());
         let mut weights = plan.weights.clone();

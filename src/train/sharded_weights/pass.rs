@@ -1,8 +1,8 @@
 //! The all-gathers and reduce-scatters of one call.
 //!
-//! The replica asks for each weight a little before it needs it, and hands in each gradient as soon as that is made.
-//! Two threads work beside it. One starts the collectives that any process has asked for, in an order that all
-//! processes share. The other waits for them in turn, so that several can be under way.
+//! The replica requests each weight a little before it needs it, and submits each gradient as soon as it is computed.
+//! Two threads work beside the replica. One starts the collectives that any process has requested, in an order that all
+//! processes share. The other waits for the collectives in turn, so that several can be in flight.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -25,9 +25,9 @@ use crate::error::Error;
 use crate::util::panics::catch_stage;
 use crate::util::tensor::{Flat, cast};
 
-/// Each names the entry of a weight.
+/// A collective on one sharded weight, which is identified by its index in the module's layout.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-enum Collective {
+enum WeightCollective {
     AllGather(usize),
     ReduceScatter(usize),
 }
@@ -41,44 +41,46 @@ enum Started<'a> {
     Gradient(Handle<'a, Vec<Share<Addends>>>),
 }
 
-/// Where a pass runs.
+/// What the collectives of sharded weights need from the current call: its processes, devices and compute type.
 #[derive(Clone, Copy)]
 pub(crate) struct Setting<'a> {
     pub(crate) call: &'a Call,
     pub(crate) mesh: &'a Mesh,
-    /// That of the module with stand-ins.
+    /// The layout and the devices of the module in which stand-ins replace the sharded weights.
     pub(crate) placement: &'a Placement,
     pub(crate) compute_dtype: Option<DType>,
 }
 
-/// The replica's side of the collectives.
-pub(crate) struct Pass {
+/// The handle through which a replica gathers sharded weights and reduces their gradients during one call.
+pub(crate) struct ShardedPass {
     pub(super) plan: Arc<Plan>,
-    /// The size of each entry as it travels.
+    /// The size in bytes of each tensor of the module's layout, in the type in which it is sent.
     bytes: Vec<usize>,
-    /// Whether the closure gets whole weights, and so asks for none.
+    /// Whether all weights have been gathered up front, so that the closure requests none.
     pub(super) is_whole: AtomicBool,
-    /// Whether the closure has run a visitor or a mapper on weights that were not whole.
+    /// Whether the closure has run a visitor or a mapper on weights that were not gathered, which spoils its result.
     pub(crate) was_visited: AtomicBool,
-    /// `None` once the pass has ended.
+    /// The channels to the threads that run the collectives. `None` once the pass has ended.
     queues: Mutex<Option<Queues>>,
 }
 
 struct Queues {
-    announcer: Announcer<Collective>,
-    /// The number of batches that have begun.
+    announcer: Announcer<WeightCollective>,
+    /// The number of batches that have begun in this call.
     batches: usize,
-    /// The entries that have been asked for and not yet taken, in the order in which they come from `weights`.
+    /// The layout indices of the weights that were requested but not yet taken, in the order in which `weights`
+    /// delivers them.
     asked: VecDeque<usize>,
     weights: Receiver<Flat>,
     gradients: Sender<Sums>,
 }
 
-/// Runs `work`, with a pass if there are `sharded` weights. It also gives the weighted sums of the gradients of this process's parts.
+/// Runs `work`, with a pass that gathers weights if there are `sharded` weights. Returns the result of `work`, and the
+/// weighted sums of the gradients of this process's parts of the sharded weights.
 pub(crate) fn with_pass<T>(
     sharded: Option<&ShardedWeights>,
     setting: Setting<'_>,
-    work: impl FnOnce(Option<&Arc<Pass>>) -> Result<T, Error>,
+    work: impl FnOnce(Option<&Arc<ShardedPass>>) -> Result<T, Error>,
 ) -> Result<(T, Vec<Share<Addends>>), Error> {
     match sharded {
         Some(sharded) => sharded.with_pass(setting, |pass| work(Some(pass))),
@@ -90,10 +92,10 @@ impl ShardedWeights {
     pub(crate) fn with_pass<T>(
         &self,
         setting: Setting<'_>,
-        work: impl FnOnce(&Arc<Pass>) -> Result<T, Error>,
+        work: impl FnOnce(&Arc<ShardedPass>) -> Result<T, Error>,
     ) -> Result<(T, Vec<Share<Addends>>), Error> {
         let (call, placement) = (setting.call, setting.placement);
-        // A weight travels in the narrower of its own type and the compute type.
+        // To save traffic, a weight is sent in the narrower of its own type and the compute type.
         let mut entries = placement.layout.entries.clone();
         for weight in self.plan.weights.values() {
             let entry = &mut entries[weight.entry];
@@ -110,7 +112,7 @@ impl ShardedWeights {
         let (weight_sender, weights) = mpsc::channel();
         let (gradients, gradient_receiver) = mpsc::channel();
         let (started_sender, started) = mpsc::channel();
-        let pass = Arc::new(Pass {
+        let pass = Arc::new(ShardedPass {
             plan: self.plan.clone(),
             bytes: entries.iter().map(|it| it.len * it.dtype.size()).collect(),
             is_whole: AtomicBool::new(false),
@@ -130,10 +132,11 @@ impl ShardedWeights {
             compute_dtype: setting.compute_dtype,
             gradients: gradient_receiver,
         };
-        // A second stream would get a second pool of a card's memory.
+        // The helper threads use the caller's stream, because a second stream would get a second pool of GPU memory.
         let stream = StreamId::current();
         thread::scope(|scope| {
-            // Each thread keeps its channel open until it has reported its failure, which then counts as the first.
+            // Each thread keeps its channel open until it has reported its failure. Otherwise another thread could
+            // report the closed channel first, and hide the cause.
             let starter = scope.spawn(move || {
                 stream.executes(|| or_fail(call, || starter.run(order, &started_sender)))
             });
@@ -150,16 +153,16 @@ impl ShardedWeights {
     }
 }
 
-/// Runs `work`. If that fails, so does `call`, which ends the waits of all other threads and processes.
+/// Runs `work`, and fails `call` if `work` fails or panics, so that all other threads and processes stop waiting.
 fn or_fail<T>(call: &Call, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
     catch_stage("collective", work).inspect_err(|error| call.fail(error))
 }
 
-/// What the thread that starts the collectives needs.
+/// The state of the thread that starts the all-gathers and reduce-scatters.
 struct Starter<'a> {
     sharded: &'a ShardedWeights,
     communicator: &'a dyn Communicator,
-    /// The type that each entry travels in.
+    /// The type in which each tensor of the module's layout is sent.
     dtypes: Vec<DType>,
     compute_dtype: Option<DType>,
     /// The replica's gradients, in the order in which it has asked to reduce them.
@@ -169,19 +172,19 @@ struct Starter<'a> {
 impl<'a> Starter<'a> {
     fn run(
         self,
-        mut order: Order<Collective>,
+        mut order: Order<WeightCollective>,
         finisher: &Sender<Started<'a>>,
     ) -> Result<(), Error> {
         while let Some((collective, is_wanted)) = order.next()? {
             let started = match collective {
-                Collective::AllGather(entry) => {
+                WeightCollective::AllGather(entry) => {
                     let narrow =
                         |Share { part, value }| Share::new(&part, cast(value, self.dtypes[entry]));
                     let shares = self.sharded.shares(entry).map(narrow).collect();
                     let handle = self.communicator.gather(shares, Content::Weights)?;
                     Started::Weight { handle, is_wanted }
                 }
-                Collective::ReduceScatter(_) => {
+                WeightCollective::ReduceScatter(_) => {
                     let own = self.gradients.try_iter().take(usize::from(is_wanted));
                     let bucket = own.map(|sums| (HOME, sums)).collect();
                     Started::Gradient(
@@ -198,7 +201,8 @@ impl<'a> Starter<'a> {
     }
 }
 
-/// Waits for each collective. It passes the weights on to the `replica`, and gives the sums of the gradients.
+/// Waits for each started collective in turn, and sends the gathered weights to the `replica`. Returns the sum of the
+/// reduced gradients of each of this process's parts.
 fn finish(
     all: &Receiver<Started<'_>>,
     replica: &Sender<Flat>,
@@ -208,7 +212,7 @@ fn finish(
         match started {
             Started::Weight { handle, is_wanted } => {
                 let whole = handle()?[0].at_home();
-                // A replica that has ended needs no more weights.
+                // The send may fail, because a replica that has ended needs no more weights.
                 if is_wanted {
                     let _ = replica.send(whole);
                 }
@@ -225,13 +229,14 @@ fn finish(
     Ok(sums.into_values().collect())
 }
 
-impl Pass {
+impl ShardedPass {
     pub(super) fn begin_batch(&self) {
         self.plan.prefetch.lock().restart();
         self.with_queues(|queues| queues.batches += 1);
     }
 
-    /// The whole of a weight, flat and in the type that it travels in.
+    /// Gathers the weight at `entry`, and requests the weights that are likely to follow. Returns the whole weight,
+    /// flat and in the type in which it was sent.
     pub(super) fn gather(&self, entry: usize, is_backward: bool) -> Result<Flat, Error> {
         self.with_queues(|queues| {
             let found = queues.asked.iter().position(|&other| other == entry);
@@ -240,7 +245,7 @@ impl Pass {
             let bytes = |place| self.bytes[self.entry_at(place)];
             let ahead = prefetch.advance(place, found.is_some(), bytes);
             for &place in found.is_none().then_some(place).iter().chain(ahead) {
-                queues.ask(Collective::AllGather(self.entry_at(place)), place);
+                queues.ask(WeightCollective::AllGather(self.entry_at(place)), place);
                 queues.asked.push_back(self.entry_at(place));
             }
             queues.asked.drain(..=wrong_guesses);
@@ -249,16 +254,18 @@ impl Pass {
         })
     }
 
-    /// Sends `grad`, which counts `sum_weight` times, to the owners of its parts.
+    /// Starts the reduce-scatter of `grad`, the gradient of the weight at `entry`, scaled by `sum_weight`.
     pub(super) fn reduce(&self, entry: usize, grad: Flat, sum_weight: f64) {
         self.with_queues(|queues| {
-            // If the thread has failed, the call reports why.
+            // The send fails only if the thread that starts the collectives has failed, which the call reports.
             let _ = queues.gradients.send(Sums::of(entry, grad, sum_weight));
-            queues.ask(Collective::ReduceScatter(entry), self.place(entry, true));
+            let place = self.place(entry, true);
+            queues.ask(WeightCollective::ReduceScatter(entry), place);
         });
     }
 
-    /// A number that grows through a batch, if layers run in the order of their fields. Any other order only costs time.
+    /// Numbers a use of the weight at `entry`. The numbers grow through the forward and then the backward pass, if
+    /// layers run in the order of their fields. Any other order of layers only costs time.
     fn place(&self, entry: usize, is_backward: bool) -> usize {
         if is_backward {
             2 * self.bytes.len() - entry
@@ -267,7 +274,7 @@ impl Pass {
         }
     }
 
-    /// Undoes `place`.
+    /// Returns the layout index of the weight whose use has the number `place`. This is the inverse of `Self::place`.
     fn entry_at(&self, place: usize) -> usize {
         place.min(2 * self.bytes.len() - place)
     }
@@ -283,7 +290,7 @@ impl Pass {
 }
 
 impl Queues {
-    fn ask(&self, collective: Collective, place: usize) {
+    fn ask(&self, collective: WeightCollective, place: usize) {
         self.announcer.wish(Wish {
             collective,
             progress: (self.batches, place),

@@ -1,31 +1,36 @@
-//! Which weights to ask for ahead: those that came next in the batch before. A wrong guess costs only its bytes.
+//! Guessing which sharded weights to gather ahead: those that came next in the previous batch. A wrong guess costs only
+//! its traffic.
 
-/// Enough to keep a link busy while a layer computes. Beyond two weights, the bytes are the limit.
+/// At least this many weights are gathered ahead, which keeps a link busy while a layer computes.
 const FEWEST_AHEAD: usize = 2;
+/// More weights are gathered ahead until their sizes add up to this many bytes.
 const BYTES_AHEAD: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Prefetch {
-    /// The uses of weights in the batch before, forward and backward, and those of this batch so far.
+    /// The uses of weights in the previous batch, forward and backward, in order.
     before: Vec<usize>,
+    /// The uses of weights in the current batch so far.
     so_far: Vec<usize>,
-    /// The place in `before` that this batch has come to, and the first that has not been asked for.
+    /// How many of the previous batch's uses (`before`) the current batch has passed.
     reached: usize,
+    /// The index in `before` of the first use whose weight has not been requested yet.
     asked: usize,
 }
 
 impl Prefetch {
-    /// Begins a batch.
+    /// Begins a batch, and keeps the last batch's uses of weights as the guess for the new batch.
     pub(super) fn restart(&mut self) {
         let latest = std::mem::take(&mut self.so_far);
-        // An evaluation is only the forward half of a step.
+        // An evaluation makes only the forward half of a step's uses, and must not erase the backward half.
         if !self.before.starts_with(&latest) {
             self.before = latest;
         }
         (self.reached, self.asked) = (0, 0);
     }
 
-    /// Learns that `entry` is needed, and whether it had been asked for. It gives the entries to ask for now, after that one.
+    /// Records that the weight `entry` is needed now, and whether it had been requested already. Returns the weights to
+    /// request next, in order.
     pub(super) fn advance(
         &mut self,
         entry: usize,

@@ -1,4 +1,5 @@
-//! A whole weight's way to and from a file. Only the main process has the file, and it holds one weight at a time.
+//! Moving whole sharded weights between the processes and a file. Only the main process opens the file, and it holds
+//! one weight at a time.
 
 use std::ops::Range;
 
@@ -11,10 +12,10 @@ use crate::error::Error;
 use crate::util::bytes::concat;
 use crate::util::tensor::{AnyTensor, Flat};
 
-const TOPIC: &str = "a span of a weight";
+const TOPIC: &str = "a slice of a weight";
 
 impl Weight {
-    /// The `whole` weight, which is in the layout that the model computes with, as a record has it.
+    /// Converts the `whole` weight from the form that the model computes with to the form that a record stores.
     pub(crate) fn to_saved(&self, whole: TensorData) -> Result<TensorData, Error> {
         let (bytes, _, dtype) = whole.into_parts();
         (self.to_saved)(TensorData::from_bytes(bytes, self.shape.clone(), dtype))
@@ -22,35 +23,37 @@ impl Weight {
 }
 
 impl ShardedWeights {
-    /// Joins the processes' `spans` of something that is cut as `weight` is. All call this, and the main one gets the result.
+    /// Joins each process's `slice` of a tensor that is sharded like `weight`. All processes must call this, and only
+    /// the main process receives the result.
     pub(crate) fn join(
         call: &Call,
         weight: &Weight,
-        span: Option<TensorData>,
+        slice: Option<TensorData>,
     ) -> Result<Option<TensorData>, Error> {
         if call.rank() != MAIN {
-            call.send([MAIN], TOPIC, (&(), Vec::from_iter(span)));
+            call.send([MAIN], TOPIC, (&(), Vec::from_iter(slice)));
             return Ok(None);
         }
-        // Spans lie in the order of their processes.
-        let all = call.receive_all(TOPIC, ((), Vec::from_iter(span)))?;
-        let spans = Vec::from_iter(all.into_iter().flat_map(|((), span)| span));
-        Ok(Some(concatenate(&spans, weight.shape.clone())))
+        // Concatenating is enough, because the slices lie in the order of their processes.
+        let all = call.receive_all(TOPIC, ((), Vec::from_iter(slice)))?;
+        let slices = Vec::from_iter(all.into_iter().flat_map(|((), slice)| slice));
+        Ok(Some(concatenate(&slices, weight.shape.clone())))
     }
 
-    /// The whole of `weight`, in the main process. All call this.
+    /// Gathers the whole of `weight`, and returns it in the main process only. All processes must call this.
     pub(crate) fn gather(
         &self,
         call: &Call,
         weight: &Weight,
         transport: &Transport,
     ) -> Result<Option<TensorData>, Error> {
-        let span = self.span(weight.entry).map(|span| (span, &self.plan.home));
-        let span = transport.read_all(Vec::from_iter(span))?.pop();
-        Self::join(call, weight, span)
+        let slice = self.own_slice(weight.entry).map(|it| (it, &self.plan.home));
+        let slice = transport.read_all(Vec::from_iter(slice))?.pop();
+        Self::join(call, weight, slice)
     }
 
-    /// Undoes `join`, and puts this process's span on its device.
+    /// Cuts the main process's `whole` tensor like the weight at `entry`, and sends each process its slice. Returns
+    /// this process's slice on its device, if it has one. All processes must call this.
     pub(crate) fn scatter(
         &self,
         call: &Call,
@@ -59,10 +62,10 @@ impl ShardedWeights {
         transport: &Transport,
     ) -> Result<Option<Flat>, Error> {
         let mut own = None;
-        for (process, span) in self.plan.partition.spans(entry) {
+        for (process, slice) in self.plan.partition.spans(entry) {
             match &whole {
-                Some(whole) if process == MAIN => own = Some(copy_of(whole, span)),
-                Some(whole) => call.send([process], TOPIC, (&(), vec![copy_of(whole, span)])),
+                Some(whole) if process == MAIN => own = Some(copy_of(whole, slice)),
+                Some(whole) => call.send([process], TOPIC, (&(), vec![copy_of(whole, slice)])),
                 None if process == call.rank() => own = call.receive::<()>(MAIN, TOPIC)?.1.pop(),
                 None => {}
             }
@@ -73,7 +76,7 @@ impl ShardedWeights {
             .transpose()
     }
 
-    /// Gives the weight at `entry` the value `whole`, which the main process has. All call this.
+    /// Sets the sharded weight at `entry` to `whole`, which only the main process passes. All processes must call this.
     pub(super) fn set(
         &mut self,
         call: &Call,
@@ -81,15 +84,16 @@ impl ShardedWeights {
         whole: Option<TensorData>,
         transport: &Transport,
     ) -> Result<(), Error> {
-        if let Some(span) = self.scatter(call, entry, whole, transport)? {
-            self.set_span(entry, span);
+        if let Some(slice) = self.scatter(call, entry, whole, transport)? {
+            self.set_slice(entry, slice);
         }
         Ok(())
     }
 }
 
-/// Hands out the tensor at `path`, which only the main process reads through `saved`. All call this, and get the value
-/// that their module takes. For a sharded weight that is its stand-in, and its own value goes into `sharded`.
+/// Sends the tensor at `path`, which only the main process reads through `saved`, to all processes. All must call this,
+/// and each receives the value to put into its module. For a sharded weight that value is a stand-in, and the process's
+/// slice of the real value is stored in `sharded`.
 pub(crate) fn distribute(
     call: &Call,
     sharded: Option<&mut ShardedWeights>,
@@ -110,9 +114,9 @@ pub(crate) fn distribute(
     Ok(TensorData::zeros::<f32, _>(stand_in_shape))
 }
 
-/// These elements, in memory of their own, since a view would keep the whole.
-fn copy_of(data: &TensorData, span: Range<usize>) -> TensorData {
+/// Copies the elements `range` of `data` into a new buffer, since a view would keep all of `data` alive.
+fn copy_of(data: &TensorData, range: Range<usize>) -> TensorData {
     let width = data.dtype().size();
-    let bytes = concat(&[&data.as_bytes()[span.start * width..span.end * width]]);
-    TensorData::from_bytes(bytes, [span.len()], data.dtype())
+    let bytes = concat(&[&data.as_bytes()[range.start * width..range.end * width]]);
+    TensorData::from_bytes(bytes, [range.len()], data.dtype())
 }

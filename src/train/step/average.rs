@@ -1,11 +1,12 @@
 //! The exponential moving average of the weights and the running state.
 //!
-//! It is kept one update behind: a step folds in the weights that it began with, and whoever asks for the average
-//! folds in the present ones. So it never waits for new weights, and does not care which had a gradient. Before the user
-//! changes the weights between two steps, it catches up.
+//! The stored average is one update behind: a step folds in the weights that it began with, and reading the average
+//! folds in the current weights. So a step never waits for its new weights, and need not know which of them had a
+//! gradient. The average catches up before the user changes the weights between two steps.
 //!
-//! Each part's average is with its owner, who has its master anyway. All else is at home. A tensor that has never
-//! trained has none, and is its own. Of a sharded weight, each process averages its own span as if that were the tensor.
+//! The average of each part is stored on the part's owner, which holds its full-precision value anyway. All other
+//! averages are on the home device. A tensor that has never trained has no stored average, since it equals its average.
+//! For a sharded weight, each process averages its own slice as if that were the whole tensor.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -26,19 +27,19 @@ use crate::train::optim::ShardedUpdate;
 use crate::train::sharded_weights::ShardedWeights;
 use crate::util::tensor::{AnyTensor, Flat, cast, widen};
 
-/// By default there is none.
+/// The exponential moving average of a model's tensors. The default value is switched off, and stores nothing.
 #[derive(Clone, Default)]
 pub(crate) struct Average {
     decay: Option<f64>,
-    /// Whether all of it is at home, as it is in a group, so that each process can ask for it alone.
+    /// Whether the whole average is kept on the home device. In a group it is, so that one process can read it alone.
     stays_home: bool,
-    /// Whether it has caught up, so that the module's present weights are not to be folded in.
+    /// Whether the average already includes the module's current weights, so that they must not be folded in again.
     pub(crate) is_current: bool,
-    /// The pieces of each tensor, in the order of the elements.
-    pieces: HashMap<Key, Vec<Piece>>,
+    /// The stored average of each tensor, as pieces in the order of the elements.
+    pieces: HashMap<Key, Vec<AveragePiece>>,
 }
 
-/// The tensors of a model.
+/// The current tensors of a model, whole or sharded, and the devices that hold them.
 pub(crate) struct Weights<'a, M> {
     pub(super) module: &'a M,
     pub(super) sharded: Option<&'a ShardedWeights>,
@@ -47,7 +48,7 @@ pub(crate) struct Weights<'a, M> {
 }
 
 #[derive(Clone)]
-struct Piece {
+struct AveragePiece {
     range: Range<usize>,
     on: Endpoint,
     value: Flat,
@@ -71,13 +72,14 @@ impl Average {
         self.decay.is_some()
     }
 
-    /// Whether it has one for this tensor. One that has been resized begins again.
+    /// Whether an average of `len` elements is stored for the tensor `key`. A resized tensor has none, and starts anew.
     pub(crate) fn has(&self, key: &Key, len: usize) -> bool {
         let last = self.pieces.get(key).and_then(|pieces| pieces.last());
         last.is_some_and(|piece| piece.range.end == len)
     }
 
-    /// What the average is after an update of `weights`. `values` are those of the owners' parts before that update.
+    /// Returns the average to store once `update` is committed, with the weights from before that update folded in.
+    /// `values` holds those weights for the owners' parts.
     pub(super) fn next<M: Module>(
         &self,
         weights: &Weights<'_, M>,
@@ -104,7 +106,8 @@ impl Average {
             .map(|&share| (update.owner_of(&share.part), share));
         let folded = mesh.stage(Stage::Update, devices, || {
             mesh.on_owners(by_owner, |owner, shares| {
-                // Nothing else reads these, so a failure would show only at the next `save`.
+                // `compute` checks for a failure now. No later work reads the averages, so it would otherwise show only
+                // at the next `save`.
                 let own = &devices[owner.device];
                 let fold_all = || shares.into_iter().map(|share| fold(own, share)).collect();
                 transport.compute(own, fold_all)
@@ -114,7 +117,7 @@ impl Average {
             let range = part.range.clone();
             let on = devices[update.owner_of(part).device].clone();
             let pieces = next.pieces.entry(keys[part.entry].clone()).or_default();
-            pieces.push(Piece { range, on, value });
+            pieces.push(AveragePiece { range, on, value });
         }
 
         let owned = HashSet::<_>::from_iter(shares.iter().map(|share| share.part.entry));
@@ -125,7 +128,7 @@ impl Average {
         Ok(next)
     }
 
-    /// The average with `weights` folded in, which the latest update has left and the user is about to change.
+    /// Returns the average with the current `weights` folded in. It is called before the user changes the weights.
     pub(super) fn caught_up<M: Module>(&self, weights: &Weights<'_, M>) -> Result<Self, Error> {
         let mut next = self.clone();
         if !self.is_current && !self.pieces.is_empty() {
@@ -136,7 +139,8 @@ impl Average {
         Ok(next)
     }
 
-    /// The average of each entry that has one, in that entry's type.
+    /// Returns the up-to-date average of each tensor that has one, in that tensor's type and in the order of the
+    /// layout.
     pub(crate) fn values<M: Module>(&self, weights: &Weights<'_, M>) -> Result<Values, Error> {
         let values = self.fold_at_home(weights, |_, is_kept| is_kept)?;
         let values = values.into_iter().zip(&weights.placement.layout.entries);
@@ -145,8 +149,8 @@ impl Average {
         ))
     }
 
-    /// The average of the `wanted` entries with `weights` folded in. `wanted` is given the index of each entry, and
-    /// whether an average is kept for it already.
+    /// Returns the average of the `wanted` tensors with `weights` folded in, on the home device. `wanted` receives each
+    /// tensor's index in the layout, and whether an average is already stored for it.
     fn fold_at_home<M: Module>(
         &self,
         weights: &Weights<'_, M>,
@@ -162,25 +166,26 @@ impl Average {
         let (keys, entries) = (weights.keys(), &placement.layout.entries);
         let len = |at: usize| {
             sharded
-                .and_then(|it| it.span_len(at))
+                .and_then(|it| it.slice_len(at))
                 .unwrap_or(entries[at].len)
         };
         let wanted = |at| wanted(at, self.has(&keys[at], len(at)));
         let fold = |(at, value): (usize, Option<Flat>)| {
             let fold = |weights: Flat| {
-                // Running state can change its size without a new layout.
+                // The length comes from the tensor, because running state can change its size without a new layout.
                 let [len] = weights.dims();
                 let new = self.fold(&keys[at], len, &(0..len), weights.clone(), home, transport)?;
                 Ok(match entries[at].role {
-                    // Such as a running minimum, which begins at infinity.
+                    // Where the average is not finite, it restarts from the current value. A running minimum, for
+                    // example, begins at infinity.
                     Role::Statistic if !self.is_current && len > 0 => {
                         widen(weights).mask_where(new.clone().is_finite(), new)
                     }
                     _ => new,
                 })
             };
-            let span = |stand_in| sharded.and_then(|it| it.span(at)).unwrap_or(stand_in);
-            value.map(span).map(fold).transpose()
+            let slice = |stand_in| sharded.and_then(|it| it.own_slice(at)).unwrap_or(stand_in);
+            value.map(slice).map(fold).transpose()
         };
         mesh.compute(Stage::Update, &placement.topology.devices, || {
             read(&weights.module.valid(), false, wanted)
@@ -191,8 +196,8 @@ impl Average {
         })
     }
 
-    /// The average of the elements `range` of a tensor that has `len` in all, once their `weights` have gone into it.
-    /// The weights and the result are on the device `on`.
+    /// Returns the average of the elements `range` of the tensor `key`, with their current `weights` folded in. `len`
+    /// is the length of the whole tensor. The weights and the result are on the device `on`.
     fn fold(
         &self,
         key: &Key,
@@ -225,12 +230,12 @@ impl Average {
         })
     }
 
-    /// What is kept for a tensor that it [has](Self::has), in the order of the elements.
+    /// The stored pieces of the average of the tensor `key`, in the order of the elements. Panics if there are none.
     pub(crate) fn pieces(&self, key: &Key) -> impl Iterator<Item = Flat> {
         self.pieces[key].iter().map(|piece| piece.value.clone())
     }
 
-    /// Keeps the `values` that there are, which are at home.
+    /// Stores each of `values` that is `Some`, on the device `home`, as the whole average of the tensor with its key.
     fn set_all(&mut self, keys: Vec<Key>, values: Values, home: &Endpoint) {
         for (key, value) in keys.into_iter().zip(values) {
             if let Some(value) = value {
@@ -239,15 +244,16 @@ impl Average {
         }
     }
 
-    /// Keeps `value`, which is at `home`, as the whole average of a tensor.
+    /// Stores `value`, which is on the device `home`, as the whole average of the tensor `key`.
     pub(crate) fn set(&mut self, key: Key, value: Flat, home: &Endpoint) {
         let (range, on) = (0..value.dims()[0], home.clone());
-        self.pieces.insert(key, vec![Piece { range, on, value }]);
+        let piece = AveragePiece { range, on, value };
+        self.pieces.insert(key, vec![piece]);
     }
 }
 
 impl<M: Module> Weights<'_, M> {
-    /// The key of each entry.
+    /// The path and the id of each tensor, in the order of the module's layout.
     fn keys(&self) -> Vec<Key> {
         let entries = places(self.module)
             .into_iter()

@@ -1,18 +1,18 @@
-//! Keeping f16 gradients within the range of their type.
+//! Loss scaling, which keeps f16 gradients within the range of their type.
 
-/// The largest power of two in f16.
+/// The initial loss scale, which is the largest power of two in f16.
 const FIRST: f64 = 32_768.0;
 const GOOD_STEPS_TO_GROW: u64 = 2000;
 
-/// A run of NaNs that no scale cures must not leave the scale where every gradient is 0.
+/// The lowest loss scale. Without a limit, a run of NaNs that no scale cures would drive every gradient to 0.
 const SMALLEST: f64 = 1.0 / 256.0;
 const LARGEST: f64 = 16_777_216.0;
 
-/// What the loss is multiplied by. It is a power of two, so that it rounds nothing.
+/// The factor by which the loss is multiplied in f16. It is a power of two, so that scaling causes no rounding.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct LossScale {
     pub(crate) value: f64,
-    /// The updates since it last changed.
+    /// The number of updates with finite gradients since the scale last changed.
     pub(crate) good_steps: u64,
 }
 
@@ -34,7 +34,8 @@ impl LossScale {
         (SMALLEST..=LARGEST).contains(&self.value) && self.good_steps < GOOD_STEPS_TO_GROW
     }
 
-    /// Learns whether the gradients of a finite loss were finite too.
+    /// Adapts the scale after an update with a finite loss. The scale halves unless the gradients `were_finite`, and
+    /// doubles after `GOOD_STEPS_TO_GROW` finite updates in a row.
     pub(super) fn observe(&mut self, were_finite: bool) {
         self.good_steps += 1;
         if !were_finite {

@@ -5,9 +5,9 @@
 //!               └ reduce-scatter, a bucket at a time                        └ runs into the next forward pass
 //! ```
 //!
-//! All of it is prepared on copies of the running state and of the optimizer's state. Only once every device
-//! has what it needs does anything change, and that part cannot fail. So only a group's all-gather, which has
-//! nothing left to fail on but the loss of a process, follows the commit. Any other comes before the vote.
+//! A step is prepared on copies of the running state and of the optimizer's state. Nothing changes until every device
+//! has its results, and the commit cannot fail. Only a group's all-gather, which can fail only by the loss of a
+//! process, follows the commit. Any other all-gather comes before the vote.
 
 mod average;
 mod loss_scale;
@@ -41,18 +41,19 @@ use crate::train::optim::{OptimizerState, Rate, ShardedUpdate, Stepped};
 use crate::train::sharded_weights::ShardedWeights;
 use crate::wrapper::DataParallel;
 
-/// All that a step changes.
+/// Everything that a training step reads and changes: the model, the optimizer's state and the counters.
 pub(crate) struct TrainState<M> {
     pub(crate) model: DataParallel<M>,
     pub(crate) optimizer: OptimizerState,
     pub(crate) precision: Precision<M>,
     pub(crate) clip_norm: Option<f64>,
     pub(crate) average: Average,
-    /// The large weights, if the model has only their stand-ins.
+    /// This process's parts of the large weights, if those are sharded. `model` then holds only stand-ins for them.
     pub(crate) sharded: Option<ShardedWeights>,
     /// Whether the user has asked for sharded weights to be gathered once for each call.
     pub(crate) gathers_once: bool,
-    /// The paths of the tensors that have trained or have come from a checkpoint, and so are in every later one.
+    /// The paths of the tensors that have trained or were loaded from a checkpoint. Later checkpoints include these
+    /// tensors even if they are frozen.
     pub(crate) trained: HashSet<String>,
     pub(crate) seed: Option<u64>,
     /// A checksum of the first weights. It goes into the seed, so that two models with one seed draw different numbers.
@@ -61,16 +62,16 @@ pub(crate) struct TrainState<M> {
     pub(crate) attempts: u64,
 }
 
-/// What the user gives a step.
+/// The user's arguments to one step, and what the processes have agreed on for it.
 pub(crate) struct StepInput<'a, M, I, O> {
     pub(crate) lr: &'a ModuleLearningRate,
-    /// This process's. Some process has at least one.
+    /// This process's batches. The list may be empty, but at least one process has a batch.
     pub(crate) batches: &'a [I],
     pub(crate) f: Closure<'a, M, I, O>,
     pub(crate) agreement: &'a Agreement,
 }
 
-/// An update that only has to be put in place.
+/// All results of an update, computed but not yet committed.
 struct Changes<M> {
     stepped: Stepped,
     running_state: NewState,
@@ -80,7 +81,7 @@ struct Changes<M> {
 }
 
 impl<M: Module> TrainState<M> {
-    /// That of a new run without clipping, an average or a seed.
+    /// Creates the state of a new run, without clipping, a moving average or a seed.
     pub(crate) fn new(
         model: DataParallel<M>,
         optimizer: &ModuleOptimizer,
@@ -102,7 +103,7 @@ impl<M: Module> TrainState<M> {
         })
     }
 
-    /// Makes one update, once the processes have agreed on it.
+    /// Makes one update, from the forward pass to the commit. The processes have already agreed on it in `input`.
     pub(crate) fn step<I: Scatter + Clone, O: Gather>(
         &mut self,
         input: &StepInput<'_, M, I, O>,
@@ -136,7 +137,8 @@ impl<M: Module> TrainState<M> {
         Ok(update)
     }
 
-    /// Checks that a step can be made, and settles who updates what and how the gradients travel.
+    /// Checks that a step can be made, divides the parameters among owners if needed, and plans the gradients'
+    /// reduction.
     pub(crate) fn plan<'a, I, O>(
         &mut self,
         input: &StepInput<'a, M, I, O>,
@@ -145,7 +147,8 @@ impl<M: Module> TrainState<M> {
         optimizer.check_whole()?;
         let placement = model.placement()?;
         let has_changed = !optimizer.is_divided_for(&placement);
-        // Since the agreement, only an edit can have changed the placement, and an edit is due in all processes or in none.
+        // `divide` is collective, and all processes decide alike here: since the agreement, only a `Watch` edit can
+        // have changed the placement, and an edit is due in all processes or in none.
         if has_changed || !input.agreement.are_divided {
             divide(
                 optimizer,
@@ -188,7 +191,7 @@ impl<M: Module> TrainState<M> {
         )
     }
 
-    /// Has the owners step, and makes all else ready that the update changes.
+    /// Steps the optimizer on this process's owners, and computes the new moving average. Nothing is committed yet.
     fn update_own_share<O>(
         &mut self,
         owners: &ShardedUpdate<'_>,
@@ -244,7 +247,7 @@ impl<M: Module> TrainState<M> {
         self.steps += 1;
     }
 
-    /// Counts an update that has been applied or skipped, and lets the loss scale learn from it.
+    /// Counts an update that has been applied or skipped, and adapts the f16 loss scale to its result.
     pub(crate) fn count_attempt(&mut self, loss: f64, grad_norm: f64) {
         self.attempts += 1;
         if let Some(scale) = self
@@ -257,13 +260,13 @@ impl<M: Module> TrainState<M> {
         }
     }
 
-    /// The model, once any weights that are still on their way have arrived.
+    /// Waits until any new weights that are still being gathered have arrived, and returns the model.
     pub(crate) fn model(&self) -> &DataParallel<M> {
         self.model.await_weights();
         &self.model
     }
 
-    /// What an average is taken of.
+    /// The model's current tensors, in the form that the moving average reads.
     pub(crate) fn weights(&self) -> Result<Weights<'_, M>, Error> {
         Ok(Weights {
             module: &self.model,
@@ -273,11 +276,12 @@ impl<M: Module> TrainState<M> {
         })
     }
 
-    /// The model, for a change that no update makes.
+    /// Returns the model for a change between updates. The moving average first takes in the current weights.
     pub(crate) fn model_mut(&mut self) -> &mut DataParallel<M> {
         self.model.await_weights();
         if self.average.is_on() {
-            // This fails only if a device with a part of the average has, which every later use of the average reports.
+            // Catching up fails only if a device that holds a part of the average has failed. Every later use of the
+            // average reports that, so the error is ignored here.
             let caught_up = self
                 .model
                 .attempt(|| self.average.caught_up(&self.weights()?));
@@ -293,7 +297,7 @@ impl<M: Module> TrainState<M> {
         }
     }
 
-    /// Follows a step that has failed: nothing that a device at fault holds of the weights is used again.
+    /// After a failed step, drops the copies of the weights that a failed device may hold. Returns `error` unchanged.
     pub(crate) fn after_failure(&mut self, error: Error) -> Error {
         self.model.distrust(&error);
         self.precision.after_failure(&error);

@@ -12,24 +12,24 @@ use crate::engine::batch::{Gather, Scatter};
 use crate::engine::{Destination, NewState, Pipeline};
 use crate::error::Error;
 use crate::train::optim::{Gradients, ShardedUpdate};
-use crate::train::sharded_weights::{self, Setting, attached, with_pass};
+use crate::train::sharded_weights::{Setting, ShardedPass, attached, with_pass};
 use crate::util::random::mix;
 
-/// What the forward and backward passes of an update have left.
+/// The results of the forward and backward passes of one update.
 pub(crate) struct Pass<M, O> {
     /// The module that the replicas have run.
     pub(super) module: M,
     pub(crate) loss: f64,
     pub(super) rows: u64,
     pub(crate) output: Vec<O>,
-    /// There are none if the loss is not finite.
+    /// The reduced gradients of this process's parts. Empty if the loss is not finite.
     pub(crate) gradients: Gradients,
-    /// `None` if the new running state is not finite.
+    /// The running state after the forward passes, or `None` if it is not finite.
     pub(crate) running_state: Option<NewState>,
 }
 
 impl<M: Module> TrainState<M> {
-    /// Runs the batches, and leaves each part's gradient with its owner.
+    /// Runs the forward and backward passes of all batches, and reduces each part's gradient to the part's owner.
     pub(crate) fn forward_backward<I: Scatter + Clone, O: Gather>(
         &self,
         pipeline: &Pipeline<'_>,
@@ -48,8 +48,9 @@ impl<M: Module> TrainState<M> {
         let mut destination = Destination::new(&*owners.communicator, &layout.entries);
         destination.dtype = dtype;
         let mut sums = pipeline.accumulator(destination, scale);
-        let run = |pass: Option<&Arc<sharded_weights::Pass>>| {
-            // Each run of the batches begins here, and how many runs an update takes depends on those before it.
+        let run = |pass: Option<&Arc<ShardedPass>>| {
+            // An update may run its batches more than once, depending on earlier updates. Each run calls this closure
+            // and reseeds, so that the random numbers do not depend on the number of runs.
             let module = || {
                 mesh.stage(Stage::Replicate, devices, || {
                     self.seed_devices(devices, self.attempts);
@@ -67,7 +68,7 @@ impl<M: Module> TrainState<M> {
         };
         let ((module, output), mut of_sharded) = with_pass(self.sharded.as_ref(), setting, run)?;
         match &self.sharded {
-            // The gradients of whole weights are in `sums`. Any others are from a run that has been given up.
+            // With whole weights, their gradients are in `sums`. Any in `of_sharded` come from an abandoned run.
             Some(_) if self.needs_whole_weights() => of_sharded.clear(),
             Some(sharded) => sums.discard(&sharded.entries()),
             None => {}
@@ -96,16 +97,16 @@ impl<M: Module> TrainState<M> {
         })
     }
 
-    /// Whether closures get whole weights, even if those are kept sharded.
+    /// Whether sharded weights must all be gathered before a closure runs, rather than one by one as they are used.
     pub(crate) fn needs_whole_weights(&self) -> bool {
         self.model.engine().awaits_weights.load(Relaxed)
     }
 
-    /// `module`, with its sharded weights gathered by `pass` if closures need them whole.
+    /// Returns `module`, with its sharded weights gathered by `pass` if closures need them whole.
     pub(crate) fn make_whole_if_needed(
         &self,
         module: M,
-        pass: Option<&Arc<sharded_weights::Pass>>,
+        pass: Option<&Arc<ShardedPass>>,
     ) -> Result<M, Error> {
         let Some(pass) = pass.filter(|_| self.needs_whole_weights()) else {
             return Ok(module);
@@ -119,13 +120,14 @@ impl<M: Module> TrainState<M> {
         pass.whole(module)
     }
 
-    /// Seeds the devices for one `moment` of the run, if there is a seed. An update's moment is the number of its attempt.
+    /// Seeds `devices` from the trainer's seed, if it has one, and from `moment`, a number that identifies a point in
+    /// the run. An update passes the number of its attempt.
     pub(crate) fn seed_devices(&self, devices: &[Endpoint], moment: u64) {
         let Some(seed) = self.seed else { return };
         let process = self.model.group().rank() as u64;
         let seed = mix(&[seed ^ self.seed_salt, moment, process]);
-        for (rank, at) in devices.iter().zip(0..) {
-            rank.device.seed(mix(&[seed, at]));
+        for (endpoint, at) in devices.iter().zip(0..) {
+            endpoint.device.seed(mix(&[seed, at]));
         }
     }
 }

@@ -1,8 +1,8 @@
-//! The type that the replicas compute in, so that the step need not ask whether it is the weights' own.
+//! Mixed precision. This file hides from the step whether the replicas compute in the weights' own type.
 //!
-//! If it is not, the model's own weights are the *masters*. The replicas run a copy of the module in the
-//! compute type, which has a cache of its own. Each owner also keeps the masters of its parts, so a
-//! step sends masters only one way: home, where the model has to be up to date.
+//! If the types differ, the model's own weights are the *masters*. The replicas run a copy of the module in the compute
+//! type, which has a cache of its own. Each owner also keeps the masters of its parts, so a step sends masters in one
+//! direction only: to the home device, where the model has to be up to date.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
@@ -24,18 +24,19 @@ use crate::util::tensor::{Flat, cast, is_half};
 use crate::wrapper::DataParallel;
 
 pub(crate) struct Precision<M> {
-    /// The type to compute in. `None` if it is the weights' own.
+    /// The type that the replicas compute in, or `None` if they compute in the weights' own type.
     pub(crate) dtype: Option<DType>,
-    /// `None` unless it is f16.
+    /// The loss scale, if the compute type is f16.
     pub(crate) loss_scale: Option<LossScale>,
-    /// The devices that are known to compute in it.
+    /// The devices that are known to support the compute type.
     able: Vec<Endpoint>,
-    /// The state of the model that all below was made from.
+    /// The model's weight cache at the time when `weights`, `cache` and `masters` were made. Those fields are stale
+    /// once the model has another cache.
     source: Weak<WeightCache<M>>,
-    /// The parameters in the compute type, at home.
+    /// The parameters cast to the compute type, on the home device.
     weights: Vec<Edit>,
     cache: Arc<WeightCache<M>>,
-    /// The masters that the last step has left on their owners.
+    /// The full-precision value of each part, which the last step has left on the part's owner.
     masters: HashMap<Part, Flat>,
 }
 
@@ -73,21 +74,21 @@ impl<M: Module> Precision<M> {
                  gradients that look sound; use bf16",
             ));
         }
-        for rank in &placement.topology.devices {
-            if self.able.contains(rank) {
+        for endpoint in &placement.topology.devices {
+            if self.able.contains(endpoint) {
                 continue;
             }
-            // A worker is asked without a deadline.
-            transport.sync([rank])?;
-            let is_able = catch(|| rank.device.supports_dtype(dtype));
-            if !is_able.map_err(|message| rank.fault(FaultKind::Lost, message))? {
+            // `supports_dtype` asks a worker without a timeout, so first check that the worker answers.
+            transport.sync([endpoint])?;
+            let is_able = catch(|| endpoint.device.supports_dtype(dtype));
+            if !is_able.map_err(|message| endpoint.fault(FaultKind::Lost, message))? {
                 return Err(Error::config(format!(
                     "{} cannot compute in {dtype:?}; choose another type for `with_compute_dtype`, \
                      or do without that device",
-                    rank.name
+                    endpoint.name
                 )));
             }
-            self.able.push(rank.clone());
+            self.able.push(endpoint.clone());
         }
         Ok(())
     }
@@ -112,7 +113,8 @@ impl<M: Module> Precision<M> {
         Ok(())
     }
 
-    /// The weights that the optimizer steps on, on the owners of their parts.
+    /// Returns the full-precision value of each of this process's parts, on the part's owner, for the optimizer to
+    /// update.
     pub(super) fn values(
         &mut self,
         update: &ShardedUpdate<'_>,
@@ -132,7 +134,7 @@ impl<M: Module> Precision<M> {
         Ok(values)
     }
 
-    /// `master` for the replicas to run, with running state of its own.
+    /// Returns the copy of `master` that the replicas run: in the compute type, and with running state of its own.
     pub(super) fn module(&self, master: &M, layout: &Layout) -> M {
         let module = own_statistics(master, layout);
         match self.dtype {
@@ -141,12 +143,14 @@ impl<M: Module> Precision<M> {
         }
     }
 
-    /// What the devices hold of that module.
+    /// The cache of the devices' copies of the module that the replicas run. Without a compute type it is the model's
+    /// cache.
     pub(crate) fn cache<'a>(&'a self, model: &'a DataParallel<M>) -> &'a WeightCache<M> {
         self.dtype.map_or(model.cache(), |_| &self.cache)
     }
 
-    /// Gives `model` its new weights. `computed` is the module that the replicas have run, and its placement.
+    /// Stores a step's `new` weights in `model`, and in the copy in the compute type. `computed` is the module that the
+    /// replicas have run, and its placement.
     pub(super) fn commit(
         &mut self,
         new: NewWeights,
@@ -165,7 +169,7 @@ impl<M: Module> Precision<M> {
                 let dtype = placement.layout.entries[index].type_under(Some(dtype));
                 self.weights[index] = Edit::Late(Late::new(move || cast(master.wait(), dtype)));
             }
-            // Only the cache is kept, so the types of the late values do not matter.
+            // The `late` values are not in the compute type. That is harmless, because only the new cache is kept.
             (_, self.cache) =
                 self.cache
                     .after_step(&computed.0, &computed.1, (new.computed, &late));
@@ -179,13 +183,14 @@ impl<M: Module> Precision<M> {
         self.source = Arc::downgrade(model.cache());
     }
 
-    /// Frees what it holds of weights that have been replaced.
+    /// Frees the cast weights, the masters and the devices' copies, after the model's weights have been replaced.
     pub(crate) fn release(&mut self) {
         (self.weights, self.masters, self.source) = Default::default();
         self.cache = WeightCache::new(Arc::default());
     }
 
-    /// Stops trusting the devices if one has failed.
+    /// Drops the devices' copies of the weights if `error` is a device's failure, so that the next step makes new
+    /// copies.
     pub(super) fn after_failure(&mut self, error: &Error) {
         if matches!(error, Error::Device { .. }) {
             (self.source, self.cache) = (Weak::new(), WeightCache::new(Arc::default()));

@@ -1,4 +1,4 @@
-//! Telling weights from others by a sample of each, whether they are whole or sharded.
+//! Checksums of a small sample of each weight, which tell whether two models have the same weights, sharded or not.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -10,7 +10,7 @@ use crate::error::Error;
 use crate::params::{places, visited_tensors};
 use crate::util::tensor::{AnyTensor, cast};
 
-/// The sample is so many elements from the start, which are in one part however a weight is cut.
+/// The number of elements in a weight's sample. They are its first elements, which always lie in one part.
 const SAMPLE: usize = 256;
 
 impl<M: Module> TrainState<M> {

@@ -2,7 +2,7 @@
 
 use burn::tensor::Device;
 
-/// What a [`Trainer`](crate::Trainer) has made of one update's batches.
+/// The result of one update of a [`Trainer`](crate::Trainer).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Update<O = ()> {
@@ -18,6 +18,6 @@ pub struct Update<O = ()> {
     /// The devices that were given up during this update, with
     /// [`with_recovery`](crate::TrainerConfig::with_recovery).
     pub lost: Vec<Device>,
-    /// What the closure passed to [`Loss::with_output`](crate::Loss::with_output), gathered at home.
+    /// What the closure passed to [`Loss::with_output`](crate::Loss::with_output), gathered on the model's device.
     pub output: O,
 }

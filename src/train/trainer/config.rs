@@ -36,13 +36,13 @@ pub struct TrainerConfig {
 impl Config for TrainerConfig {}
 
 impl TrainerConfig {
-    /// The defaults.
+    /// Returns the default options.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Scales the gradients down where the L2 norm of all of them together is above `max`, as
-    /// PyTorch's `clip_grad_norm_` does. burn's own `GradientClipping` takes each tensor by itself.
+    /// PyTorch's `clip_grad_norm_` does. burn's own `GradientClipping` clips each tensor separately.
     pub fn with_clip_norm(mut self, max: f64) -> Self {
         self.clip_norm = Some(max);
         self
@@ -62,31 +62,34 @@ impl TrainerConfig {
         self
     }
 
-    /// Trains on when a device dies or stays silent for the timeout. The update is made again on the
-    /// others, from the whole batch, and [`Update::lost`](crate::Update::lost) says who went. A worker
-    /// that is back on its address is taken in between two updates.
+    /// Keeps training when a device dies or stays silent for the timeout. The update is retried on the other devices
+    /// with the whole batch, and [`Update::lost`](crate::Update::lost) lists the lost devices. A worker that comes back
+    /// on its address rejoins between two updates.
     ///
-    /// The optimizer's state stays at home, so any number of other devices may die at once. Keep the model on a local
-    /// device: the home must not die.
+    /// The optimizer's state stays on the model's own device, so any number of other devices may die at once. Keep the
+    /// model on a local device, because the model's device must not die.
     ///
-    /// A panic in the closure, and a lack of memory, are errors as before.
+    /// A panic in the closure, and a lack of memory, are still errors.
     pub fn with_recovery(mut self, recovery: bool) -> Self {
         self.recovery = recovery;
         self
     }
 
-    /// Seeds the devices before each update, from `seed`, the [attempt](Trainer::attempts) and the process's rank. A resumed
-    /// run then draws the numbers of one that never stopped. A checksum of the first weights goes in too, so that two models draw different ones.
+    /// Seeds the devices before each update, from `seed`, the [attempt](Trainer::attempts) and the process's rank. A
+    /// resumed run then draws the same random numbers as a run that never stopped. A checksum of the first weights is
+    /// mixed in too, so that two models draw different numbers.
     ///
-    /// Both have the same bits with one replica per process, or [`with_repeatable`](crate::DataParallelConfig::with_repeatable).
-    /// A back end has one generator per process, so no other thread may draw from it: neither a batcher, nor another thread of a group.
+    /// The resumed run matches bit for bit with one replica per process, or
+    /// [`with_repeatable`](crate::DataParallelConfig::with_repeatable). A back end has one generator per process, so no
+    /// other thread may draw from it: neither a batcher, nor another thread of a group.
     pub fn with_seed(mut self, seed: u64) -> Self {
         self.seed = Some(seed);
         self
     }
 
-    /// Keeps an exponential moving average of the weights and the running state, in f32, which [`ema`](Trainer::ema) gives.
-    /// It begins at the first weights. Each update that is applied leaves `decay` of it, such as 0.999, and takes the rest from the new ones.
+    /// Keeps an exponential moving average of the weights and the running state, in f32, which [`ema`](Trainer::ema)
+    /// returns. The average begins at the first weights. Each applied update sets it to `decay * average + (1 - decay)
+    /// * weights`. A typical `decay` is 0.999.
     pub fn with_ema(mut self, decay: f64) -> Self {
         self.ema = Some(decay);
         self
@@ -103,8 +106,8 @@ impl TrainerConfig {
         self
     }
 
-    /// Whether checkpoints have the frozen weights, as they do by default. Without them, that of a LoRA run has little
-    /// more than the adapters. A weight that has ever trained in the run is always saved.
+    /// Whether checkpoints include the frozen weights, as they do by default. Without them, the checkpoint of a LoRA
+    /// run holds little more than the adapters. A weight that has ever trained in the run is always saved.
     ///
     /// To resume from such a checkpoint, give the model the same frozen weights first. [`load`](Trainer::load) compares a
     /// sample of each.
@@ -113,23 +116,23 @@ impl TrainerConfig {
         self
     }
 
-    /// Has [sharded weights](Self::init_sharded) gathered once for each call and kept until it ends, rather than at each
-    /// use. A process then needs room for the whole model and its gradients, but not for the optimizer's state. It saves
-    /// traffic where a call has many batches, or uses a weight many times.
+    /// Gathers [sharded weights](Self::init_sharded) once per call and keeps them until the call ends, rather than
+    /// gathering them at each use. A process then needs room for the whole model and its gradients, but not for the
+    /// whole optimizer state. This saves traffic where a call has many batches, or uses a weight many times.
     pub fn with_gather_once(mut self, gather_once: bool) -> Self {
         self.gather_once = gather_once;
         self
     }
 
-    /// How long a trainer of [sharded weights](Self::init_sharded) waits for another process or for its device. A wrapped
-    /// model has [its own timeout](crate::DataParallelConfig::with_timeout). By default it is that of the model which was
-    /// wrapped last in the group.
+    /// How long a trainer of [sharded weights](Self::init_sharded) waits for another process or for its device. The
+    /// default is the timeout of the model that was wrapped last in the group. A trainer of a wrapped model uses [that
+    /// model's timeout](crate::DataParallelConfig::with_timeout).
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
     }
 
-    /// The options that the processes of a group must share.
+    /// Describes the options that must be equal in all processes of a group, so that the processes can compare them.
     pub(super) fn facts(&self) -> Vec<String> {
         vec![
             format!("`with_clip_norm` as {:?}", self.clip_norm),
@@ -140,14 +143,15 @@ impl TrainerConfig {
         ]
     }
 
-    /// Makes a trainer of `model` and any of burn's optimizers, with whatever state that has. In a group, the
-    /// main process's state counts.
+    /// Makes a trainer from `model` and any of burn's optimizers, and keeps the optimizer's existing state. In a group,
+    /// the main process's state is used.
     ///
     /// # Errors
     ///
     /// If the clipping norm or the decay is out of range, a device cannot compute in the type asked for, or a
-    /// type is asked for and the weights are in half precision themselves. Also for f16 with an `RmsNorm`, for recovery in place, and in a
-    /// group for recovery, or a plain `BatchNorm` that trains.
+    /// type is asked for and the weights are in half precision themselves. Also for f16 with an `RmsNorm`, for
+    /// `with_recovery` together with `with_in_place`, and in a group for `with_recovery` or a plain `BatchNorm` that
+    /// trains.
     pub fn init<M: Module>(
         &self,
         model: DataParallel<M>,

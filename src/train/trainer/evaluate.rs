@@ -1,4 +1,4 @@
-//! Running the model without training it, and its average.
+//! Evaluation and inference with a trainer's model, and access to the moving average of its weights.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,9 +11,9 @@ use crate::engine::runtime::Graphs;
 use crate::engine::{ClosureId, Loss, Setup, Tally, Total, closure_id};
 use crate::error::Error;
 use crate::params::overwrite;
-use crate::train::sharded_weights::{Pass, Setting, attached, with_pass};
+use crate::train::sharded_weights::{Setting, ShardedPass, attached, with_pass};
 
-/// What [`Trainer::evaluate`] has found.
+/// The result of [`Trainer::evaluate`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Evaluation<O = ()> {
@@ -25,9 +25,9 @@ pub struct Evaluation<O = ()> {
     pub output: Vec<O>,
 }
 
-/// What running a closure in validation mode has given.
+/// The results of running a closure on batches in validation mode.
 struct Validated<O> {
-    /// That of each of this process's batches.
+    /// The closure's output for each of this process's batches.
     output: Vec<O>,
     /// The losses of all processes.
     tallies: Vec<Tally>,
@@ -35,11 +35,11 @@ struct Validated<O> {
 }
 
 impl<M: Module, W> Trainer<M, W> {
-    /// The loss of a whole data set, from the closure that trains. The model is in validation mode and in the compute
-    /// type, and nothing changes. It takes one batch at a time, and keeps no graph.
+    /// Returns the loss of a whole data set, computed by the same closure that trains. The model runs in validation
+    /// mode and in the compute type, and nothing changes. The batches run one at a time, and no graph is kept.
     ///
-    /// In a group every process calls it, with any number of batches. Those of one index make one batch, which
-    /// [`all_reduce`](crate::all_reduce) spans.
+    /// In a group every process must call this method, with any number of batches. The processes' batches with the same
+    /// index count as one batch for [`all_reduce`](crate::all_reduce).
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
@@ -55,7 +55,8 @@ impl<M: Module, W> Trainer<M, W> {
     ///
     /// # Errors
     ///
-    /// Those of [`par_run`](crate::DataParallel::par_run), and if the losses cannot be combined or no process has a batch.
+    /// The errors of [`par_run`](crate::DataParallel::par_run), and if the losses cannot be combined or no process has
+    /// a batch.
     #[track_caller]
     pub fn evaluate<I: Scatter, O: Gather>(
         &self,
@@ -76,10 +77,11 @@ impl<M: Module, W> Trainer<M, W> {
         Ok(Evaluation { loss, rows, output })
     }
 
-    /// What `f` makes of each of `inputs`, with the model in validation mode and in the compute type. It serves to sample
-    /// or to score during training, also with sharded weights.
+    /// Runs `f` on each of `inputs` and returns the outputs, with the model in validation mode and in the compute type.
+    /// Use this method to sample or to score during training, also with sharded weights.
     ///
-    /// In a group every process calls it, with any number of inputs, or none. Each gets the outputs of its own.
+    /// In a group every process must call this method, with any number of inputs, or none. Each process gets the
+    /// outputs of its own inputs.
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
@@ -96,7 +98,7 @@ impl<M: Module, W> Trainer<M, W> {
     ///
     /// # Errors
     ///
-    /// Those of [`par_run`](crate::DataParallel::par_run).
+    /// The errors of [`par_run`](crate::DataParallel::par_run).
     #[track_caller]
     pub fn infer<I: Scatter + Clone, O: Gather>(
         &self,
@@ -115,8 +117,8 @@ impl<M: Module, W> Trainer<M, W> {
         }
     }
 
-    /// Makes the collective call `name`. It gives `None` if the closure has shown that it needs whole weights, which
-    /// the next call then has.
+    /// Runs `f` on `batches` in validation mode, as the collective call `name`. Returns `None` if `f` turned out to
+    /// need the sharded weights whole. Later calls gather them first, so the caller can retry.
     fn validate<I: Scatter, O: Gather>(
         &self,
         name: &str,
@@ -131,7 +133,7 @@ impl<M: Module, W> Trainer<M, W> {
             let mut valid = model.valid_in(precision.dtype, precision.cache(model))?;
             let setup = Setup::new(closure, Graphs::Joined, precision.dtype);
             let (mut output, mut tallies, mut rows) = (Vec::new(), Vec::new(), 0);
-            let run = |pass: Option<&Arc<Pass>>| {
+            let run = |pass: Option<&Arc<ShardedPass>>| {
                 if pass.is_some() {
                     valid.replace(self.state.make_whole_if_needed(M::clone(&valid), pass)?);
                 }
@@ -178,8 +180,9 @@ impl<M: Module, W> Trainer<M, W> {
 }
 
 impl<M: Module> Trainer<M> {
-    /// The model with the average that [`with_ema`](crate::TrainerConfig::with_ema) keeps, bare and in validation mode.
-    /// `None` without that option. In a group, one process can ask for it by itself.
+    /// Returns the unwrapped model, in validation mode, with the moving average that
+    /// [`with_ema`](crate::TrainerConfig::with_ema) keeps as its weights. Returns `None` without that option. In a
+    /// group, one process may call this method alone.
     ///
     /// # Panics
     ///

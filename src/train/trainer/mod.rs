@@ -1,4 +1,7 @@
 //! The `Trainer` as users see it: its options, its calls and its checkpoints.
+//!
+//! A trainer wraps a `TrainState`, which makes the step itself (see `train/step/`). The methods here check their
+//! arguments, open a collective call, and then step, evaluate, verify, save or load that state.
 
 mod checkpoint;
 mod config;
@@ -47,34 +50,34 @@ use crate::wrapper::DataParallel;
 pub struct Trainer<M, W = Whole> {
     pub(crate) state: TrainState<M>,
     pub(crate) config: TrainerConfig,
-    /// It stays empty unless the option is on.
+    /// The replicas and their lost devices, tracked only if `with_recovery` is on.
     recovery: Recovery,
-    /// The updates that have been skipped since the last one was applied.
+    /// How many updates in a row have been skipped since the last applied update.
     skipped: u32,
     weights: PhantomData<W>,
 }
 
-/// Says of a [`Trainer`] that every replica has the whole model.
+/// Marks a [`Trainer`] in which every replica holds the whole model.
 #[derive(Debug)]
 pub enum Whole {}
 
-/// Says of a [`Trainer`] that it is a [`ShardedTrainer`](crate::ShardedTrainer).
+/// Marks a [`Trainer`] whose weights are split among processes: a [`ShardedTrainer`](crate::ShardedTrainer).
 #[derive(Debug)]
 pub enum Sharded {}
 
 impl<M: Module> Trainer<M> {
-    /// The model, with the weights of the latest update. In a group, this waits for any that are still on their way.
+    /// The model, with the weights of the latest update. In a group, this waits until all new weights have arrived.
     pub fn model(&self) -> &DataParallel<M> {
         self.state.model()
     }
 
-    /// The model, for a change between two steps: to freeze a layer, set a field or move to other
-    /// devices. The optimizer's state follows.
+    /// The model, for a change between two steps: to freeze a layer, set a field or move to other devices. The next
+    /// step redistributes the optimizer's state to match.
     pub fn model_mut(&mut self) -> &mut DataParallel<M> {
         self.state.model_mut()
     }
 
-    /// Ends training, and drops the optimizer's state.
+    /// Ends training, drops the optimizer's state and returns the model.
     pub fn into_model(self) -> DataParallel<M> {
         self.state.model.await_weights();
         self.state.model
@@ -82,12 +85,13 @@ impl<M: Module> Trainer<M> {
 }
 
 impl<M: Module, W> Trainer<M, W> {
-    /// The updates that have been applied, with those before a checkpoint that was loaded.
+    /// The number of updates that have been applied, including those made before a loaded checkpoint was saved.
     pub fn steps(&self) -> u64 {
         self.state.steps
     }
 
-    /// The updates that have been applied or skipped, likewise. That is the place in the data.
+    /// The number of updates that have been applied or skipped, including those made before a loaded checkpoint was
+    /// saved. A loader resumes at this number.
     pub fn attempts(&self) -> u64 {
         self.state.attempts
     }

@@ -1,4 +1,4 @@
-//! The calls that train.
+//! The trainer's methods that make an update: `step` and `step_over`.
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
@@ -11,7 +11,8 @@ use crate::error::Error;
 use crate::train::optim::check_rate;
 use crate::train::step::{StepInput, Update};
 
-/// A run that skips so many updates in a row will not recover. The loss scale runs through its range in a third of them.
+/// A run that skips this many updates in a row will not recover, and gets an error. The f16 loss scale needs only a
+/// third as many to fall from its largest value to its smallest.
 const MOST_SKIPPED: u32 = 100;
 
 impl<M: Module, W> Trainer<M, W> {
@@ -19,8 +20,8 @@ impl<M: Module, W> Trainer<M, W> {
     ///
     /// # Errors
     ///
-    /// Those of `par_backward`, and if `lr` is negative or not finite, or this is the 100th update in a row that is
-    /// skipped. Nothing has changed then.
+    /// The errors of `par_backward`. Also if `lr` is negative or not finite, or this is the 100th update in a row that
+    /// is skipped. Nothing has changed then.
     #[track_caller]
     pub fn step<I: Scatter + Clone, O: Gather>(
         &mut self,
@@ -47,7 +48,8 @@ impl<M: Module, W> Trainer<M, W> {
     /// several terms needs the counts of all batches before its first backward pass, so then `f` runs
     /// twice on each batch.
     ///
-    /// In a group, processes may have different numbers of batches, or none. Those of one index make one batch.
+    /// In a group, processes may have different numbers of batches, or none. The processes' batches with the same index
+    /// count as one batch.
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
@@ -63,7 +65,7 @@ impl<M: Module, W> Trainer<M, W> {
     ///
     /// # Errors
     ///
-    /// As [`step`](Self::step), and [`Error::NoBatch`] in every process if none has a batch.
+    /// The errors of [`step`](Self::step), and [`Error::NoBatch`] in every process if no process has a batch.
     #[track_caller]
     pub fn step_over<I: Scatter + Clone, O: Gather>(
         &mut self,
@@ -76,7 +78,8 @@ impl<M: Module, W> Trainer<M, W> {
         update.ok_or(Error::NoBatch)
     }
 
-    /// Makes an update, unless no process has a batch, or any gives `None` for its `batches`.
+    /// Makes one update. Returns `None` without training if no process has a batch, or if any process passes `None` as
+    /// `batches` to ask for a pause.
     pub(crate) fn update<I: Scatter + Clone, O: Gather>(
         &mut self,
         lr: &ModuleLearningRate,
@@ -126,7 +129,8 @@ impl<M: Module, W> Trainer<M, W> {
         Ok(Some(update))
     }
 
-    /// Checks what a step has been given, here and against the other processes.
+    /// Checks a step's learning rate, and checks that all processes have the same options, step count and rates.
+    /// Returns what the processes have agreed on for the step.
     fn open(
         &self,
         call: &Call,

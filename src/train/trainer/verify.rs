@@ -1,4 +1,4 @@
-//! Checking the trainer's own path against one device.
+//! Checking that a trainer's step computes the same as one device does.
 
 use burn::module::Module;
 use burn::optim::SgdConfig;
@@ -17,9 +17,9 @@ impl<M: Module, W> Trainer<M, W> {
     /// Checks that a [`step`](Self::step) on `batch` has the outputs, the loss, the gradients and the running state
     /// of one device in f32, to the rounding of the compute type. Nothing changes, but `f` runs several times.
     ///
-    /// It takes the trainer's own path, with its compute type, its overlap and its group, which
-    /// [`par_verify_backward`](DataParallel::par_verify_backward) does not. What it shows holds for this batch.
-    /// With sharded weights, each device needs room for the whole model and two copies of its gradients.
+    /// The check runs the trainer's own code path, with its compute type, its overlap and its group, which
+    /// [`par_verify_backward`](DataParallel::par_verify_backward) does not. The result holds only for this batch. With
+    /// sharded weights, each device needs room for the whole model and two copies of its gradients.
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*, tensor::{DType, FloatDType}};
@@ -34,7 +34,7 @@ impl<M: Module, W> Trainer<M, W> {
     ///
     /// # Errors
     ///
-    /// As `par_verify_backward`, and those of `step`.
+    /// The errors of `par_verify_backward` and of `step`.
     #[track_caller]
     pub fn verify<I: Scatter + Clone, O: Gather>(
         &self,
@@ -47,7 +47,8 @@ impl<M: Module, W> Trainer<M, W> {
             model.replace(sharded.gather_model(&model, "`verify`")?);
         }
         let verdict = model.verify_path(batch.clone(), &f, dtype, |f| {
-            // The first step shows overlap its order. In f16, more may be needed to find the loss scale.
+            // The first trial only warms up, since overlap learns the order of the gradients from it. In f16, trials
+            // then repeat until the loss scale stops falling.
             let mut scale = self.state.precision.loss_scale;
             self.trial(&model, &batch, f, closure, &mut scale)?;
             loop {
@@ -61,15 +62,15 @@ impl<M: Module, W> Trainer<M, W> {
                 }
             }
         });
-        // A mistake that shows in f32 too has a cause of its own.
+        // If the check also fails without the compute type, that error names the real cause, so report it instead.
         match verdict {
             Err(error) if dtype.is_some() => model.par_verify_backward(batch, f).and(Err(error)),
             verdict => verdict,
         }
     }
 
-    /// A step of a trainer like this one up to the optimizer. It gives a twin of the `whole` model with the step's
-    /// running state, and the gradients that would be stepped on.
+    /// Runs a step on a copy of this trainer, and stops before the optimizer. Returns a copy of the `whole` model with
+    /// the step's running state, and the step's loss, output and gradients. The loss `scale` is updated too.
     fn trial<I: Scatter + Clone, O: Gather>(
         &self,
         whole: &DataParallel<M>,
@@ -107,7 +108,8 @@ impl<M: Module, W> Trainer<M, W> {
     }
 }
 
-/// Makes the first stages of a step, and brings its gradients and its running state to the `whole` model.
+/// Runs a step's forward pass, backward pass and gradient reduction. Writes the new running state to the `whole` model,
+/// and returns the gradients gathered on that model's device.
 fn up_to_the_optimizer<M: Module, I: Scatter + Clone, O: Gather>(
     state: &mut TrainState<M>,
     input: &StepInput<'_, M, I, O>,

@@ -1,4 +1,4 @@
-//! The file that a run resumes from. `docs/trainer.md` gives its format.
+//! The file format of a trainer's checkpoint, which `docs/trainer.md` specifies.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -16,7 +16,7 @@ use crate::error::Error;
 use crate::train::step::LossScale;
 use crate::util::file::io_error;
 
-/// The newest format, which is the one that is written.
+/// The newest version of the checkpoint format, which `save` writes.
 const FORMAT: u64 = 3;
 
 const FORMAT_KEY: &str = "trainer.format";
@@ -24,12 +24,13 @@ const STEPS: &str = "trainer.steps";
 const ATTEMPTS: &str = "trainer.attempts";
 const LOSS_SCALE: &str = "trainer.loss_scale";
 const GOOD_STEPS: &str = "trainer.good_steps";
-/// From format 3 on.
+/// The key of the seed's salt, which checkpoints store from format 3 on.
 const SEED_SALT: &str = "trainer.seed_salt";
 const AVERAGE_IS_CURRENT: &str = "trainer.average_is_current";
-/// The path of a frozen weight follows this, and the value is its checksum.
+/// The key prefix for a frozen weight that the checkpoint omits. The weight's path completes the key, and the value is
+/// the checksum of a sample of the weight.
 const LEFT_OUT: &str = "trainer.left_out.";
-/// In format 1.
+/// The key of the optimizer record's size in bytes, which only format 1 stores.
 const OPTIMIZER_BYTES: &str = "trainer.optimizer_bytes";
 
 /// The last bytes of the file, after its checksum.
@@ -37,14 +38,15 @@ const END: &[u8] = b"BDP-END\n";
 const TRAILER: u64 = 4 + END.len() as u64;
 const CHECKED_AT_ONCE: u64 = 1 << 16;
 
-/// State beside the trainer's, in MessagePack: the user's own under the name `extra`, or that of a `Run` under `run`.
+/// The name and the MessagePack bytes of any state that a checkpoint stores beside the trainer's. The name is `extra`
+/// for the user's own state, and `run` for the state of a `Run`.
 pub(crate) type Extra = Option<(&'static str, Vec<u8>)>;
 
 pub(super) const USER_STATE: &str = "extra";
 
-/// How far a run has come.
+/// The counters and other small values that a checkpoint stores beside its tensors.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Progress {
+pub(super) struct SavedProgress {
     pub(super) steps: u64,
     pub(super) attempts: u64,
     pub(super) loss_scale: Option<LossScale>,
@@ -53,8 +55,8 @@ pub(super) struct Progress {
     pub(super) left_out: LeftOut,
 }
 
-impl Progress {
-    /// The scalars of the record that has the weights.
+impl SavedProgress {
+    /// Returns the fields as named scalars, which are stored in the checkpoint's first record, with the weights.
     pub(super) fn scalars(&self) -> BTreeMap<String, Scalar> {
         let mut scalars = vec![
             (FORMAT_KEY, FORMAT.into()),
@@ -76,7 +78,7 @@ impl Progress {
     }
 }
 
-/// Writes the records of a checkpoint, and keeps their checksum. Outside the main process it has nowhere to write.
+/// Writes the records of a checkpoint, and computes their checksum. Processes other than the main one write to a sink.
 pub(super) struct Writer<'a> {
     out: &'a mut dyn Write,
     path: &'a Path,
@@ -104,7 +106,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Begins a record. Each of `forms` follows, through `tensor`.
+    /// Writes the header of a record. The caller must then call `tensor` once for each of `forms`, in order.
     pub(super) fn begin(
         &mut self,
         forms: Vec<Form>,
@@ -113,7 +115,7 @@ impl<'a> Writer<'a> {
         write_index(self, forms, scalars, BTreeMap::new()).map_err(io_error(self.path))
     }
 
-    /// Writes `data` in the type that its form has announced.
+    /// Writes the bytes of one tensor, converted to the type that `form` declared in the record's header.
     pub(super) fn tensor(&mut self, data: TensorData, form: &Form) -> Result<(), Error> {
         write_padded(self, data.convert_dtype(form.dtype).as_bytes()).map_err(io_error(self.path))
     }
@@ -123,7 +125,7 @@ impl<'a> Writer<'a> {
         pack.write(self).map_err(io_error(self.path))
     }
 
-    /// Writes the record with the state beside the trainer's, which is empty if there is none.
+    /// Writes the record that holds the user's or the `Run`'s `extra` state. The record is empty if `extra` is `None`.
     pub(super) fn extra(&mut self, extra: Extra) -> Result<(), Error> {
         let mut pack = Pack::default();
         if let Some((name, bytes)) = extra {
@@ -140,13 +142,14 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// An open file whose checksum is right. Its tensors are still on disk.
+/// An open checkpoint file whose checksum, if its format has one, is right. Its tensors are still on disk.
 #[derive(Default)]
 pub(super) struct Checkpoint {
-    /// Both by path.
+    /// The model's tensors, by path.
     pub(super) weights: BTreeMap<String, Tensor>,
+    /// The moving average of each tensor that has one, by path.
     pub(super) average: BTreeMap<String, Tensor>,
-    /// By name.
+    /// The user's or the `Run`'s serialized state, by name.
     pub(super) extra: BTreeMap<String, Tensor>,
     pub(super) optimizer: SavedState,
 }
@@ -162,7 +165,7 @@ pub(super) fn damaged(detail: impl Display) -> String {
 }
 
 impl Checkpoint {
-    pub(super) fn open(path: &Path) -> Result<(Self, Progress), Error> {
+    pub(super) fn open(path: &Path) -> Result<(Self, SavedProgress), Error> {
         let source = Source::open(path).map_err(io_error(path))?;
         let parsed = match is_intact(&source).map_err(io_error(path))? {
             Some(false) => Err(damaged("its checksum is wrong")),
@@ -171,13 +174,13 @@ impl Checkpoint {
         parsed.map_err(|reason| cannot_load(path, reason))
     }
 
-    /// The state beside the trainer's that the file at `path` has under this `name`.
+    /// Reads the extra state that is stored under `name`, if there is any. `path` is only for the error message.
     pub(super) fn extra(&self, name: &str, path: &Path) -> Result<Option<TensorData>, Error> {
         let data = self.extra.get(name).map(bridge::to_data).transpose();
         data.map_err(|error| cannot_load(path, damaged(error)))
     }
 
-    fn parse(source: &Source, has_checksum: bool) -> Result<(Self, Progress), String> {
+    fn parse(source: &Source, has_checksum: bool) -> Result<(Self, SavedProgress), String> {
         let (model, mut next) = Pack::read(source, 0).map_err(damaged)?;
         let count = |key: &str| {
             let count = model
@@ -217,7 +220,7 @@ impl Checkpoint {
                 left_out.insert(path.to_owned(), count(key)? as u32);
             }
         }
-        let progress = Progress {
+        let progress = SavedProgress {
             left_out,
             steps: steps?,
             attempts,
@@ -255,13 +258,13 @@ impl Checkpoint {
     }
 }
 
-/// What the checkpoint at `path` has beside the trainer's state under this `name`. It checks the whole file.
+/// Verifies the checksum of the checkpoint at `path`, and returns the extra state that it stores under `name`.
 #[cfg(feature = "train")]
 pub(crate) fn read_extra(path: &Path, name: &str) -> Result<Option<TensorData>, Error> {
     Checkpoint::open(path)?.0.extra(name, path)
 }
 
-/// Whether a file that was written with a checksum lacks that, or has another.
+/// Whether the checkpoint at `path` has a missing or wrong checksum. Use it only for formats that have a checksum.
 #[cfg(feature = "train")]
 pub(crate) fn is_damaged(path: &Path) -> bool {
     let checked = Source::open(path).and_then(|source| is_intact(&source));
@@ -275,7 +278,7 @@ fn by_path(pack: Pack) -> BTreeMap<String, Tensor> {
         .collect()
 }
 
-/// Whether the checksum is right, if there is one.
+/// Returns whether the file's checksum is right, or `None` if the file does not end in a checksum.
 fn is_intact(source: &Source) -> io::Result<Option<bool>> {
     let end = source.len().saturating_sub(TRAILER);
     let trailer = source.read(end..source.len())?;

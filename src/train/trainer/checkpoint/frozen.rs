@@ -1,4 +1,5 @@
-//! Frozen weights that a checkpoint leaves out. It has a checksum of a sample of each, to tell them from other weights.
+//! Frozen weights that a checkpoint leaves out. The checkpoint stores the checksum of a sample of each, so that `load`
+//! can check that the model has the same frozen weights.
 
 use std::collections::BTreeMap;
 
@@ -9,11 +10,11 @@ use crate::error::Error;
 use crate::params::{Role, places};
 use crate::train::trainer::Trainer;
 
-/// The checksum of each tensor that is left out, by path.
+/// The frozen tensors that a checkpoint leaves out: the checksum of a sample of each, by path.
 pub(super) type LeftOut = BTreeMap<String, u32>;
 
 impl<M: Module, W> Trainer<M, W> {
-    /// The tensors that the next checkpoint leaves out. All processes call this.
+    /// Returns the frozen tensors that the next checkpoint leaves out, with their checksums. All processes call this.
     pub(super) fn left_out(&self, call: &Call) -> Result<LeftOut, Error> {
         if !self.config.leaves_frozen_out {
             return Ok(LeftOut::new());
@@ -28,7 +29,8 @@ impl<M: Module, W> Trainer<M, W> {
             .checksums(&frozen.map(|(place, _)| place.path).collect(), call)
     }
 
-    /// Refuses a checkpoint that has `left_out` other frozen weights than the model has. All processes call this.
+    /// Returns an error unless the model's frozen weights match the checksums that a checkpoint stored in `left_out`.
+    /// All processes call this.
     pub(super) fn check_left_out(&self, left_out: &LeftOut, call: &Call) -> Result<(), Error> {
         let own = self
             .state

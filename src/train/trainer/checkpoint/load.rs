@@ -1,4 +1,4 @@
-//! From the file to the devices of all processes.
+//! Loading a checkpoint: the main process reads the file, and sends each process its tensors.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
@@ -8,7 +8,7 @@ use burn::store::bridge;
 use burn::store::burn_pack::Tensor;
 use burn::tensor::{DType, TensorData};
 
-use super::format::{Checkpoint, Progress, USER_STATE, cannot_load, damaged};
+use super::format::{Checkpoint, SavedProgress, USER_STATE, cannot_load, damaged};
 use super::{id_of, rounds};
 use crate::comm::group::{Call, MAIN};
 use crate::compat::{Form, SavedState};
@@ -21,13 +21,13 @@ use crate::train::trainer::Trainer;
 use crate::util::panics::catch_stage;
 use crate::util::tensor::Flat;
 
-/// One process's part in a load.
+/// The state of one process while a checkpoint is being loaded.
 struct Load<'a> {
     call: &'a Call,
     path: &'a Path,
-    /// It is empty outside the main process.
+    /// The open checkpoint in the main process, and an empty one in the others.
     file: Checkpoint,
-    /// The model's tensors.
+    /// The name, type and shape of each tensor of the model that is being loaded into.
     own: Vec<Form>,
 }
 
@@ -82,7 +82,7 @@ impl<M: Module, W> Trainer<M, W> {
     fn read_weights(
         &self,
         load: &Load<'_>,
-        progress: &Progress,
+        progress: &SavedProgress,
         sharded: &mut Option<ShardedWeights>,
     ) -> Result<M, Error> {
         let (tensors, transport) = (self.tensors("load")?, &self.state.model.mesh().transport);
@@ -115,9 +115,9 @@ impl<M: Module, W> Trainer<M, W> {
                 let value = catch_stage("load", || match self.sharded(&own.name) {
                     Some((sharded, weight)) => {
                         let whole = (load.call.rank() == MAIN).then(saved).transpose()?;
-                        let span = sharded.scatter(load.call, weight.entry, whole, transport)?;
-                        // A process without a span averages its stand-in.
-                        Ok(span.unwrap_or_else(|| Flat::zeros([1], &home.device)))
+                        let slice = sharded.scatter(load.call, weight.entry, whole, transport)?;
+                        // A process that holds no slice of the weight keeps an average of the one-element stand-in.
+                        Ok(slice.unwrap_or_else(|| Flat::zeros([1], &home.device)))
                     }
                     None => {
                         let data = distribute(load.call, None, &own.name, transport, saved)?;
@@ -169,8 +169,9 @@ impl<M: Module, W> Trainer<M, W> {
 }
 
 impl Load<'_> {
-    /// Opens the file, and checks that it is this model's. It gives the paths that have an average, and the user's own state.
-    fn open(&mut self) -> Result<(Progress, HashSet<String>, Option<TensorData>), Error> {
+    /// Opens the file in the main process, and checks that it fits the model. Returns the file's counters, the paths of
+    /// the tensors that have a moving average, and the user's own state.
+    fn open(&mut self) -> Result<(SavedProgress, HashSet<String>, Option<TensorData>), Error> {
         let open = || {
             let progress;
             (self.file, progress) = Checkpoint::open(self.path)?;
@@ -184,8 +185,8 @@ impl Load<'_> {
         let is_saved = |own: &&Form| !progress.left_out.contains_key(&own.name);
         check(self.own.iter().filter(is_saved), &forms)?;
 
-        // Ids are random, and the optimizer's groups may name those of this model.
-        // Among clones, which share an id, the state belongs to the one whose path it has.
+        // Parameter ids are random, and the optimizer's groups may name this model's ids, so the saved state is moved
+        // to those ids. Cloned parameters share an id, and the state goes to the clone whose path it stores.
         let mut ids = HashMap::new();
         for own in &self.own {
             let Some(saved) = self.file.weights.get(&own.name).and_then(|it| it.param_id) else {
@@ -207,7 +208,7 @@ impl Load<'_> {
     }
 }
 
-/// Refuses the checkpoint of another model.
+/// Returns an error unless a checkpoint's `saved` tensors match the model's `own` in name, shape and kind of element.
 fn check<'a>(own: impl Iterator<Item = &'a Form>, saved: &[Form]) -> Result<(), Error> {
     let kind = |dtype: DType| (dtype.is_bool(), dtype.is_int() || dtype.is_uint());
     let mut unused = BTreeMap::from_iter(saved.iter().map(|form| (&form.name, form)));

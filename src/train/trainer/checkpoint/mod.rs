@@ -1,7 +1,7 @@
-//! Saving a run, and going on with it.
+//! Saving a trainer to a checkpoint, and resuming from it.
 //!
-//! Only the main process touches the file. Tensors pass through it in *rounds*, each of which begins when all
-//! processes have ended the one before, so that nobody holds much more than its own share.
+//! Only the main process touches the file. Tensors pass through that process in *rounds*. A round begins when all
+//! processes have ended the round before, so that no process holds much more than its own share of the tensors.
 
 mod format;
 mod frozen;
@@ -27,13 +27,13 @@ use crate::train::sharded_weights::{ShardedWeights, Weight};
 use crate::util::panics::catch_stage;
 
 const ROUNDS: usize = 64;
-/// In elements. A round costs each process a message to every other.
+/// The fewest elements in one round of a save or load. Each round costs every process a message to every other.
 const SMALLEST_ROUND: usize = 1 << 14;
 
 impl<M: Module, W> Trainer<M, W> {
-    /// Writes the run to one file: the weights, the optimizer's state, the average, the loss scale and the counts of
-    /// steps and attempts. Whatever happens meanwhile, the file is the old checkpoint or the new one, which is on disk
-    /// when this returns. The weights also open in a bare model, with burn's `load_file`.
+    /// Writes the run to one file: the weights, the optimizer's state, the moving average, the loss scale and the
+    /// counts of steps and attempts. The file is replaced atomically, and is on disk when this method returns. The
+    /// weights also load into an unwrapped model, with burn's `load_file`.
     ///
     /// In a group every process calls it, and the main one writes the file.
     ///
@@ -44,11 +44,12 @@ impl<M: Module, W> Trainer<M, W> {
         self.write(path.as_ref(), || Ok(None))
     }
 
-    /// As [`save`](Self::save), with state of your own, such as the best loss so far. In a group, the main process's counts.
+    /// Works like [`save`](Self::save), and also stores state of your own, such as the best loss so far. In a group,
+    /// the main process's `extra` is saved.
     ///
     /// # Errors
     ///
-    /// Also if `extra` cannot be serialized.
+    /// The errors of `save`, and if `extra` cannot be serialized.
     pub fn save_with<E: Serialize + ?Sized>(
         &self,
         path: impl AsRef<Path>,
@@ -67,8 +68,8 @@ impl<M: Module, W> Trainer<M, W> {
         })
     }
 
-    /// Goes on from a checkpoint of the same model and optimizer, saved with any number of devices and
-    /// processes. In a group every process calls it, and the main one reads the file.
+    /// Resumes from a checkpoint of the same model and optimizer, saved with any number of devices and processes. In a
+    /// group every process calls it, and the main one reads the file.
     ///
     /// # Errors
     ///
@@ -78,11 +79,12 @@ impl<M: Module, W> Trainer<M, W> {
         self.read(path.as_ref(), |_| Ok(()))
     }
 
-    /// As [`load`](Self::load), and gives every process what [`save_with`](Self::save_with) was given.
+    /// Works like [`load`](Self::load), and returns in every process the state that was passed to
+    /// [`save_with`](Self::save_with).
     ///
     /// # Errors
     ///
-    /// Also if the file has no such state, or that is no `E`.
+    /// The errors of `load`, and if the file has no state of your own, or that state is not an `E`.
     pub fn load_with<E: DeserializeOwned>(&mut self, path: impl AsRef<Path>) -> Result<E, Error> {
         let (path, name) = (path.as_ref(), std::any::type_name::<E>());
         self.read(path, |extra| {
@@ -113,14 +115,15 @@ impl<M: Module, W> Trainer<M, W> {
         }
     }
 
-    /// A sharded weight is its stand-in here.
+    /// Returns the model's tensors as a record lists them. A sharded weight appears as its one-element stand-in.
     pub(crate) fn tensors(&self, stage: &'static str) -> Result<Vec<Recorded>, Error> {
-        // `valid` applies the updates that wait in running statistics.
+        // `valid` applies the pending updates of running statistics, so that the record has their latest values.
         catch_stage(stage, || Ok(recorded(&M::valid(&self.state.model))))
     }
 }
 
-/// The tensors of each round.
+/// Splits `forms` into ranges of consecutive tensors with about equally many elements. Each range is one round of a
+/// save or load.
 fn rounds(forms: &[Form]) -> Vec<Range<usize>> {
     let len = |form: &Form| form.shape.iter().product::<usize>();
     let least = SMALLEST_ROUND.max(forms.iter().map(len).sum::<usize>() / ROUNDS);

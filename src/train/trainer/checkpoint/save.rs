@@ -1,4 +1,4 @@
-//! From the devices of all processes to the file.
+//! Saving a checkpoint: all processes send their tensors to the main process, which writes the file.
 //!
 //! A save begins with a *snapshot*, which holds on to the run's tensors as they are. Nothing writes into a tensor that
 //! has a second handle, so another thread can write the snapshot while training goes on.
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use burn::module::Module;
 use burn::tensor::TensorData;
 
-use super::format::{Extra, Progress, Writer};
+use super::format::{Extra, SavedProgress, Writer};
 use super::{id_of, rounds};
 use crate::comm::group::{Call, ProcessGroup, concatenate};
 use crate::compat::Form;
@@ -25,22 +25,22 @@ use crate::util::file::NewFile;
 use crate::util::panics::catch_stage;
 use crate::util::tensor::{AnyTensor, wide};
 
-/// All that one process adds to a checkpoint.
-pub(crate) struct Snapshot {
-    progress: Progress,
-    weights: Vec<Item>,
-    average: Vec<Item>,
+/// Handles to everything that one process contributes to a checkpoint, taken between two updates.
+pub(crate) struct TrainerSnapshot {
+    progress: SavedProgress,
+    weights: Vec<FileTensor>,
+    average: Vec<FileTensor>,
     extra: Extra,
     optimizer: OptimizerState,
     group: ProcessGroup,
     transport: Arc<Transport>,
 }
 
-/// One tensor of the file.
-struct Item {
+/// One tensor that will be written to the checkpoint.
+struct FileTensor {
     form: Form,
     sharded: Option<Weight>,
-    /// What this process has of the tensor, in the order of the elements, until that is read into `data`.
+    /// This process's pieces of the tensor, in the order of the elements. `read` moves them into `data`.
     pieces: Vec<AnyTensor>,
     data: Option<TensorData>,
 }
@@ -66,19 +66,19 @@ impl<M: Module, W> Trainer<M, W> {
         })
     }
 
-    /// Opens `call`, and takes a snapshot. It copies no tensor.
+    /// Checks that all processes are saving the same trainer, and takes a snapshot of it without copying any tensor.
     pub(crate) fn snapshot(
         &self,
         call: &Call,
         extra: impl FnOnce() -> Result<Extra, Error>,
-    ) -> Result<Snapshot, Error> {
+    ) -> Result<TrainerSnapshot, Error> {
         let (state, model) = (&self.state, &self.state.model);
         model.open((call, "`save`"), || Ok(self.config.facts()), ())?;
         model.check_same(call)?;
         state.optimizer.check_whole()?;
         let (mut tensors, left_out) = (self.tensors("save")?, self.left_out(call)?);
         tensors.retain(|own| !left_out.contains_key(&own.path));
-        Ok(Snapshot {
+        Ok(TrainerSnapshot {
             weights: tensors
                 .iter()
                 .map(|own| self.weight_item(own))
@@ -87,7 +87,7 @@ impl<M: Module, W> Trainer<M, W> {
                 .iter()
                 .filter_map(|own| self.average_item(own))
                 .collect(),
-            progress: Progress {
+            progress: SavedProgress {
                 steps: state.steps,
                 attempts: state.attempts,
                 loss_scale: state.precision.loss_scale,
@@ -102,7 +102,7 @@ impl<M: Module, W> Trainer<M, W> {
         })
     }
 
-    fn weight_item(&self, own: &Recorded) -> Result<Item, Error> {
+    fn weight_item(&self, own: &Recorded) -> Result<FileTensor, Error> {
         let mut item = match self.sharded(&own.path) {
             Some((sharded, weight)) => self.item(
                 own,
@@ -110,7 +110,7 @@ impl<M: Module, W> Trainer<M, W> {
             ),
             None => self.item(own, [own.tensor.clone()].into_iter()),
         };
-        // What these become on the host is up to their back end.
+        // The back end decides the type and size of quantized and bool tensors on the host, so read them to find out.
         if own.tensor.is_quantized() || own.tensor.dtype().is_bool() {
             let data = self
                 .state
@@ -123,15 +123,15 @@ impl<M: Module, W> Trainer<M, W> {
         Ok(item)
     }
 
-    /// `None` if no average is kept of this tensor.
-    fn average_item(&self, own: &Recorded) -> Option<Item> {
+    /// Returns the moving average of the tensor `own` for the checkpoint, or `None` if the tensor has no average.
+    fn average_item(&self, own: &Recorded) -> Option<FileTensor> {
         let (average, sharded) = (&self.state.average, self.sharded(&own.path));
-        let span_len = sharded.and_then(|(sharded, weight)| sharded.span_len(weight.entry));
-        let key =
-            Some(own.key()).filter(|key| average.has(key, span_len.unwrap_or(own.tensor.len())))?;
+        let slice_len = sharded.and_then(|(sharded, weight)| sharded.slice_len(weight.entry));
+        let key = Some(own.key())
+            .filter(|key| average.has(key, slice_len.unwrap_or(own.tensor.len())))?;
         let pieces = average
             .pieces(&key)
-            .filter(|_| sharded.is_none() || span_len.is_some());
+            .filter(|_| sharded.is_none() || slice_len.is_some());
         let mut item = self.item(own, pieces.map(AnyTensor::from));
         let (len, dtype) = (item.form.shape.iter().product(), wide(item.form.dtype));
         (item.form.shape, item.form.dtype, item.form.bytes) =
@@ -139,11 +139,11 @@ impl<M: Module, W> Trainer<M, W> {
         Some(item)
     }
 
-    /// Of a tensor that every process has whole, only the main one keeps the `pieces`.
-    fn item(&self, own: &Recorded, pieces: impl Iterator<Item = AnyTensor>) -> Item {
+    /// Prepares the tensor `own` for the checkpoint. Unless it is sharded, only the main process keeps its `pieces`.
+    fn item(&self, own: &Recorded, pieces: impl Iterator<Item = AnyTensor>) -> FileTensor {
         let sharded = self.sharded(&own.path).map(|(_, weight)| weight.clone());
         let is_kept = sharded.is_some() || self.state.model.group().is_main();
-        Item {
+        FileTensor {
             form: self.form_of(own),
             sharded,
             pieces: pieces.filter(|_| is_kept).collect(),
@@ -152,7 +152,7 @@ impl<M: Module, W> Trainer<M, W> {
     }
 }
 
-impl Item {
+impl FileTensor {
     fn read(&mut self, transport: &Transport) -> Result<(), Error> {
         let all = self.pieces.drain(..).map(|piece| transport.read_any(piece));
         let mut all: Vec<_> = all.collect::<Result<_, _>>()?;
@@ -164,7 +164,7 @@ impl Item {
         Ok(())
     }
 
-    /// The whole tensor, in the main process. All call this.
+    /// Gathers the whole tensor, and returns it in the main process only. All processes must call this.
     fn gather(&mut self, call: &Call, transport: &Transport) -> Result<Option<TensorData>, Error> {
         self.read(transport)?;
         match &self.sharded {
@@ -174,15 +174,15 @@ impl Item {
     }
 }
 
-impl Snapshot {
-    /// About the size of the file, with an optimizer like Adam.
+impl TrainerSnapshot {
+    /// Estimates the size of the checkpoint file, assuming an optimizer with two values per weight, such as Adam.
     #[cfg(feature = "train")]
     pub(crate) fn bytes(&self) -> usize {
-        let bytes = |items: &[Item]| items.iter().map(|item| item.form.bytes).sum::<usize>();
+        let bytes = |items: &[FileTensor]| items.iter().map(|item| item.form.bytes).sum::<usize>();
         3 * bytes(&self.weights) + bytes(&self.average)
     }
 
-    /// Copies all tensors to host memory, so that the snapshot holds none of a device's.
+    /// Copies all tensors to host memory, so that the snapshot keeps no device memory alive.
     #[cfg(feature = "train")]
     pub(crate) fn move_to_host(&mut self) -> Result<(), Error> {
         for item in self.weights.iter_mut().chain(&mut self.average) {
@@ -191,7 +191,8 @@ impl Snapshot {
         self.optimizer.move_to_host(&self.transport)
     }
 
-    /// Fills the `file` that the main process has, and gives it back. All call this.
+    /// Writes the snapshot to `file`, which only the main process passes, and returns the file uncommitted. All
+    /// processes must call this.
     pub(crate) fn write(
         self,
         call: &Call,
@@ -207,7 +208,8 @@ impl Snapshot {
     }
 
     fn write_records(mut self, call: &Call, mut file: Writer<'_>) -> Result<(), Error> {
-        let forms_of = |items: &[Item]| Vec::from_iter(items.iter().map(|item| item.form.clone()));
+        let forms_of =
+            |items: &[FileTensor]| Vec::from_iter(items.iter().map(|item| item.form.clone()));
         let (forms, averaged) = (forms_of(&self.weights), forms_of(&self.average));
         file.begin(forms.clone(), self.progress.scalars())?;
         for round in rounds(&forms) {
