@@ -11,7 +11,7 @@ pub(crate) const MAX_REPLICAS: usize = 1024;
 ///
 /// A failed call leaves the model, its running statistics and its optimizer as they were.
 ///
-/// `Debug` gives the message too, so that `unwrap` and a `main` that returns the error show the cure.
+/// `Debug` prints the message too, so that `unwrap` and a `main` that returns the error show the cure.
 #[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -37,7 +37,7 @@ pub enum Error {
     #[error("the batch is empty (0 rows); skip empty batches before the call")]
     EmptyBatch,
 
-    /// No process has given the call a batch. With streams of data, that means that all of them have ended.
+    /// No process has passed a batch to the call. When training on streams, this means that every stream has ended.
     #[error(
         "the list of batches is empty in every process; if they come from a stream, it has ended"
     )]
@@ -50,7 +50,7 @@ pub enum Error {
     )]
     #[non_exhaustive]
     Dataset {
-        /// The row at fault, or if that is not known, those of its batch.
+        /// The index of the row at fault, or the indices of its whole batch if the row is not known.
         rows: Vec<usize>,
         /// What went wrong.
         message: String,
@@ -76,7 +76,7 @@ pub enum Error {
         reason: String,
     },
 
-    /// A replica panicked. If several did, this is the one with the lowest index.
+    /// A replica panicked. If several did, the error describes the replica with the lowest index.
     #[error("replica {index} on {name} panicked: {message}")]
     #[non_exhaustive]
     Replica {
@@ -84,7 +84,7 @@ pub enum Error {
         index: usize,
         /// The replica's device.
         device: Box<Device>,
-        /// That device as messages print it, such as `cuda:1`.
+        /// The device's name in messages, such as `cuda:1`.
         name: String,
         /// The panic's message.
         message: String,
@@ -96,21 +96,21 @@ pub enum Error {
     Device {
         /// The device at fault.
         device: Box<Device>,
-        /// That device as messages print it, such as `cuda:1`.
+        /// The device's name in messages, such as `cuda:1`.
         name: String,
-        /// What has happened to it.
+        /// What has happened to the device.
         kind: FaultKind,
         /// What the back end reported.
         message: String,
     },
 
-    /// A device has taken with it something that a [`Trainer`](crate::Trainer) cannot do without.
+    /// A device has failed, and state that a [`Trainer`](crate::Trainer) needs to go on was lost with it.
     #[error("{name} failed: {message}; {cure}")]
     #[non_exhaustive]
     Unrecoverable {
         /// The device that failed.
         device: Box<Device>,
-        /// That device as messages print it, such as `cuda:1`.
+        /// The device's name in messages, such as `cuda:1`.
         name: String,
         /// What the back end reported.
         message: String,
@@ -119,13 +119,13 @@ pub enum Error {
     },
 
     /// A collective call of a [`ProcessGroup`](crate::ProcessGroup) has failed. Every process gets this error, so all
-    /// take the same branch.
+    /// processes take the same branch.
     #[error("{}: {message}", at_fault(*rank, *kind))]
     #[non_exhaustive]
     Group {
         /// The process at fault. `None` if the processes differ, or if a link between their cards has stalled.
         rank: Option<usize>,
-        /// What has happened to it or to its device, if the fault is of that kind.
+        /// What has happened to the process or its device, or `None` if no [`FaultKind`] describes the failure.
         kind: Option<FaultKind>,
         /// The cause and the cure.
         message: String,
@@ -141,11 +141,11 @@ pub enum Error {
         message: String,
     },
 
-    /// A [`Service`](crate::Service) has as many requests in its queue as it may. The request has not run.
+    /// The queue of a [`Service`](crate::Service) is full. The request has not run.
     #[error("the service has {limit} requests waiting; try again later, or raise `with_max_queue`")]
     #[non_exhaustive]
     Overloaded {
-        /// The most that may wait.
+        /// The largest number of requests that the queue holds.
         limit: usize,
     },
 
@@ -163,7 +163,7 @@ pub enum Error {
     )]
     NotTraining,
 
-    /// One trainable parameter stands in two fields, of which an optimizer updates only one.
+    /// Two fields hold the same trainable parameter, and an optimizer would update only the first.
     #[error(
         "`{first}` and `{second}` are clones of one trainable parameter, and an optimizer would \
          update only the first; keep it in one field and use that field in both places"
@@ -190,9 +190,9 @@ pub enum Error {
     UnknownField {
         /// The name asked for.
         name: String,
-        /// The path that is most like it.
+        /// The path of the exposed field that is most like `name`.
         nearest: Option<String>,
-        /// The names that exist at the level where the path went astray.
+        /// The names of the exposed fields at the level where the path stopped matching.
         known: &'static [&'static str],
     },
 
@@ -208,7 +208,7 @@ pub enum Error {
         requested: &'static str,
     },
 
-    /// An exposed field cannot be set from this text.
+    /// An exposed field cannot be parsed from the given text.
     #[error("cannot set field `{name}` of type `{type_name}` to `{text}`: {reason}")]
     #[non_exhaustive]
     FieldText {
@@ -226,7 +226,7 @@ pub enum Error {
     #[error("the named tensors do not fit:\n  {}", first_lines(problems))]
     #[non_exhaustive]
     Mismatch {
-        /// Every problem found, one line each. The message shows the first of them.
+        /// Every problem found, one line each. The message shows only the first few.
         problems: Vec<String>,
     },
 
@@ -255,7 +255,7 @@ pub enum Error {
     Differs {
         /// The first tensor that differs, such as `output.logits` or `gradient of head.weight`.
         name: String,
-        /// How much it differs.
+        /// How much the tensor differs, in words.
         difference: String,
         /// The likely cause, and its cure.
         cause: String,
@@ -273,11 +273,11 @@ pub enum Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum FaultKind {
-    /// It has died, or has not answered within the timeout. Go on without it.
+    /// The device has died, or has not answered within the timeout. Go on without it.
     Lost,
-    /// It is sound, but was given more than it can hold.
+    /// The device still works, but has run out of memory.
     OutOfMemory,
-    /// It is sound, but an operation has failed on it, and would fail again.
+    /// The device still works, but an operation has failed on it, and would fail again.
     Panicked,
 }
 
@@ -335,7 +335,7 @@ impl Error {
         }
     }
 
-    /// The processes of a group differ in this way.
+    /// An error that says how the processes of a group differ, and blames no single process.
     pub(crate) fn differing(message: String) -> Self {
         let (rank, kind) = (None, None);
         Self::Group {
@@ -351,7 +351,7 @@ impl Error {
         }
     }
 
-    /// The fault of a device, as one after which a trainer cannot go on without this `cure`.
+    /// Turns an `Error::Device` into an `Error::Unrecoverable` with this `cure`. Any other error is returned unchanged.
     pub(crate) fn unrecoverable(self, cure: &'static str) -> Self {
         match self {
             Self::Device {
@@ -369,7 +369,7 @@ impl Error {
         }
     }
 
-    /// Refuses the first of these setters that was given 0.
+    /// Fails if an option was set to 0. Each pair says whether an option is 0, and names the option's setter.
     pub(crate) fn unless_zero<const N: usize>(setters: [(bool, &str); N]) -> Result<(), Self> {
         match setters.into_iter().find(|(is_zero, _)| *is_zero) {
             Some((_, setter)) => Err(Self::config(format!(
@@ -379,7 +379,7 @@ impl Error {
         }
     }
 
-    /// A mismatch, unless there are no `problems`.
+    /// Fails with `Error::Mismatch` if there are any `problems`.
     pub(crate) fn unless_empty(problems: Vec<String>) -> Result<(), Self> {
         match problems.is_empty() {
             true => Ok(()),
@@ -408,7 +408,7 @@ fn field_cure(nearest: Option<&str>, known: &[&str]) -> String {
     }
 }
 
-/// The problems that a message shows. One mistake, such as a prefix, can make thousands.
+/// The most problems or rows that an error message lists. One mistake, such as a wrong prefix, can cause thousands.
 pub(crate) const PROBLEMS_SHOWN: usize = 12;
 
 fn first_lines(problems: &[String]) -> String {

@@ -18,13 +18,14 @@
 //! # Ok::<(), burn_data_parallel::Error>(())
 //! ```
 //!
-//! The [`prelude`] has what most programs need. This is all of the crate, by task:
+//! The [`prelude`] exports what most programs need. The table lists the whole crate by task:
 //!
 //! | To | See |
 //! |---|---|
 //! | wrap a model and run it | [`DataParallel`], [`DataParallelConfig`], [`Forward`], [`NotWrapped`] |
 //! | choose devices | [`available_devices`], [`parse_devices`] |
-//! | train | [`Trainer`], [`TrainerConfig`], [`Loss`], [`Update`], [`Evaluation`], [`autocast`], `Loader`, `LoaderConfig` |
+//! | train | [`Trainer`], [`TrainerConfig`], [`Loss`], [`Update`], [`Evaluation`], [`autocast`] |
+//! | load a data set, save while training, and resume exactly | `Run`, `RunConfig`, `Loader`, `LoaderConfig` |
 //! | train with a process on each machine or card | [`ProcessGroup`] |
 //! | train a model that is larger than a device | [`ShardedTrainer`]; for a loop that serves both trainers, [`Whole`] and [`Sharded`] |
 //! | train in a loop with your own optimizer | [`DataParallel::par_backward`], [`Step`], [`ShardedOptimizer`] |
@@ -44,10 +45,10 @@
 //! | Feature | Gives |
 //! |---|---|
 //! | `flex` (default) | the CPU back end with SIMD and threads, and `SyncBatchNorm` on every back end |
-//! | `train` (default) | the `Loader`, and `TrainStep` and `InferenceStep` for burn's `Learner` |
+//! | `train` (default) | `Run` and `Loader`, and `TrainStep` and `InferenceStep` for burn's `Learner` |
 //! | `pytorch` (default) | reading the files of `torch.save` |
 //! | `cuda`, `rocm` | NVIDIA's and AMD's GPUs, with fusion and autotune |
-//! | `wgpu` | any vendor's GPUs, likewise |
+//! | `wgpu` | any vendor's GPUs, with fusion and autotune |
 //! | `metal`, `vulkan` | `wgpu`, with kernels compiled for that API |
 //! | `tch` | LibTorch, with its threads limited per replica |
 //! | `mpi` | groups of processes under `mpirun` and `srun` |
@@ -98,7 +99,7 @@ pub use train::{
 pub use train::{Loader, LoaderConfig, Run, RunConfig};
 pub use wrapper::{DataParallel, DataParallelConfig, Forward, NotWrapped, Snapshot, Watch};
 
-/// The code in the manual is tested with the rest.
+/// Runs the code examples of the README and of the pages in `docs/` as doctests.
 #[cfg(all(doctest, feature = "flex", feature = "train"))]
 mod manual {
     #[doc = include_str!("../README.md")]

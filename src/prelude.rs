@@ -1,4 +1,8 @@
-//! What most programs use: `use burn_data_parallel::prelude::*;`. None of these names is in burn's own prelude.
+//! The names that most programs use: `use burn_data_parallel::prelude::*;`. None of them is in burn's own prelude.
+//!
+//! [`DataParallel`] wraps a model, and [`TrainerConfig`] makes a [`Trainer`] for it. With the `train` feature,
+//! `LoaderConfig` makes a `Loader`, and `RunConfig` makes a `Run`, which saves checkpoints while it trains and resumes
+//! from them.
 
 pub use crate::comm::group::ProcessGroup;
 pub use crate::derives::{Expose, Gather, Scatter};

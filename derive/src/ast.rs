@@ -28,23 +28,23 @@ impl Field<'_> {
 /// A struct, or one variant of an enum.
 pub(crate) struct Variant<'a> {
     pub(crate) name: &'a Ident,
-    /// `Self`, or `Self::Name`.
+    /// The path that constructs or matches the variant: `Self` for a struct, and `Self::Name` for an enum.
     pub(crate) path: TokenStream,
     pub(crate) fields: Vec<Field<'a>>,
 }
 
 impl Variant<'_> {
-    /// A name for each field: `stem` and its index.
+    /// Returns an identifier for each field, made of `stem` and the field's index, such as `__field0`.
     pub(crate) fn numbered(&self, stem: &str) -> Vec<Ident> {
         Vec::from_iter((0..self.fields.len()).map(|at| format_ident!("__{stem}{at}")))
     }
 
-    /// Each field with the name that `pattern` gives it.
+    /// Returns each field with the variable that `pattern` binds it to.
     pub(crate) fn bindings(&self) -> impl Iterator<Item = (&Field<'_>, Ident)> {
         self.fields.iter().zip(self.numbered("field"))
     }
 
-    /// Binds each field, with `mode` before its name.
+    /// Returns a pattern that binds each field to a variable. `mode` is the binding mode: `ref`, or nothing.
     pub(crate) fn pattern(&self, mode: &TokenStream) -> TokenStream {
         let (path, bindings) = (&self.path, self.numbered("field"));
         let members = self.fields.iter().map(|field| &field.member);

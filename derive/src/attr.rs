@@ -1,4 +1,4 @@
-//! Reading attributes. This checks their spelling; `valid` checks that they go together.
+//! Parsing the derives' attributes. This module checks their spelling, and `valid` checks that they go together.
 
 use proc_macro2::{Span, TokenStream};
 use quote::ToTokens;

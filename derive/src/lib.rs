@@ -1,7 +1,7 @@
 //! The derives of `burn-data-parallel`. Use them through that crate.
 //!
-//! Each one goes through the same stages: `ast` reads the type, `attr` its attributes, `valid`
-//! checks them against each other, and `expand` writes the code.
+//! Each derive goes through the same stages: `ast` reads the type, `attr` reads its attributes, `valid` checks them
+//! against each other, and `expand` writes the code.
 
 mod ast;
 mod attr;

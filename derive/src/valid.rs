@@ -12,14 +12,14 @@ use crate::attr::{EXPOSE_FIELD, SCATTER_STRUCT, Word};
 /// How a field is split or joined.
 #[derive(Default)]
 pub(crate) struct Treatment {
-    /// `shared`, `clone`, `rows`, `samples`, `apart`, `sum` or `mean`.
+    /// The field's option, if it has one of `shared`, `clone`, `rows`, `samples`, `apart`, `sum` and `mean`.
     pub(crate) mode: Option<&'static str>,
     pub(crate) dim: Option<usize>,
     /// The value to pad with.
     pub(crate) pad: Option<TokenStream>,
 }
 
-/// Refuses a word that stands twice, or beside one that `go_together` does not allow.
+/// Refuses an option that is given twice, and any pair of options that `go_together` does not list.
 fn check_pairs(words: &[(Word, Span)], go_together: &[[&str; 2]]) -> Result<()> {
     for (index, (word, span)) in words.iter().enumerate() {
         for (earlier, _) in &words[..index] {
@@ -49,7 +49,7 @@ pub(crate) fn treatment(words: &[(Word, Span)]) -> Result<Treatment> {
     Ok(treatment)
 }
 
-/// The function that weighs a shard, if the struct names one.
+/// Returns the function that `#[scatter(weight = path)]` names, which computes a shard's weight in means.
 pub(crate) fn scatter_weight(attrs: &[Attribute]) -> Result<Option<ExprPath>> {
     let words = SCATTER_STRUCT.read(attrs)?;
     check_pairs(&words, &[])?;
@@ -59,7 +59,7 @@ pub(crate) fn scatter_weight(attrs: &[Attribute]) -> Result<Option<ExprPath>> {
     }))
 }
 
-/// The name under which a field is exposed, if it is, and whether its own fields are too.
+/// Returns the name under which `field` is exposed and whether it is `nested`, or `None` if it is not exposed.
 pub(crate) fn exposure(field: &syn::Field) -> Result<Option<(Ident, bool)>> {
     let words = EXPOSE_FIELD.read(&field.attrs)?;
     let pairs = [
@@ -84,7 +84,7 @@ fn exposed_name(field: &syn::Field, words: &[(Word, Span)]) -> Result<Option<Ide
             _ => {}
         }
     }
-    // `pub(crate)` does not count: the generated trait would show the field further than that.
+    // An unmarked `pub(crate)` field is not exposed, since the generated trait could show it outside its crate.
     if words.is_empty() && !matches!(field.vis, Visibility::Public(_)) {
         return Ok(None);
     }

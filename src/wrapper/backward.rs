@@ -19,9 +19,9 @@ impl<M: Module> DataParallel<M> {
     /// Splits `batch`, runs `f` and its backward pass on each replica, and combines the losses and
     /// gradients into those that one device would give. This is the fast way to train.
     ///
-    /// [`Loss`] says how the shards combine. A [`Shared`](crate::Shared) model is a constant, and
-    /// the output is detached. Several threads may call this on one model at once, except in a group.
-    /// There the loss and the gradients are those of all processes' rows, and the output is that of this one's.
+    /// [`Loss`] says how the shards combine. A [`Shared`](crate::Shared) model is a constant, and the output is
+    /// detached. Several threads may call this method on one model at once, except in a process group. In a group the
+    /// loss and the gradients cover the rows of all processes, and the output covers only this process's rows.
     ///
     /// ```
     /// # use burn::{nn::{LinearConfig, loss::CrossEntropyLossConfig}, optim::AdamConfig, prelude::*};
@@ -42,9 +42,9 @@ impl<M: Module> DataParallel<M> {
     ///
     /// # Errors
     ///
-    /// Those of [`par_run`](Self::par_run); and if the module has no trainable parameter, an input
-    /// is tracked, the losses are not single numbers of one kind that depend on the replicas, or
-    /// they depend on a tracked tensor from outside `f`, whose gradient would be lost.
+    /// Fails where [`par_run`](Self::par_run) does. Also fails if the module has no trainable parameter, an input is
+    /// tracked, the losses are not single numbers of one kind that depend on the replicas, or they depend on a tracked
+    /// tensor from outside `f`, whose gradient would be lost.
     #[track_caller]
     pub fn par_backward<I: Scatter, O: Gather>(
         &self,
@@ -54,26 +54,29 @@ impl<M: Module> DataParallel<M> {
         self.differentiate(batch, Some(closure_id(&f)), f)
     }
 
-    /// A `closure` that cannot be told from others is run with care every time.
+    /// Runs `par_backward`, with `closure` as the identity of `f`. Pass `None` if `f` cannot be told from other
+    /// closures. Every call then ends all forward passes before any backward pass starts, as a first call does.
     pub(super) fn differentiate<I: Scatter, O: Gather>(
         &self,
         batch: I,
         closure: Option<ClosureId>,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Step<O>, Error> {
-        self.train_on(
-            batch,
-            ("`par_backward`", closure),
-            |gradients, call, jobs| gradients.add_batch((call, &self.module), jobs, true, &f),
-        )
+        self.train_on(batch, "`par_backward`", closure, |gradients, call, jobs| {
+            gradients.add_batch((call, &self.module), jobs, true, &f)
+        })
     }
 
-    /// The call `name`, whose gradients end at home. `add` has the replicas make them, and gives the output.
+    /// Runs one training call on `batch`, and returns the loss and the reduced gradients on the home device.
+    ///
+    /// `add` runs the replicas' jobs, adds their gradients to the accumulator, and returns the output. `name`
+    /// identifies the call to the other processes and in error messages.
     #[track_caller]
     pub(super) fn train_on<I: Scatter, O>(
         &self,
         batch: I,
-        (name, closure): (&str, Option<ClosureId>),
+        name: &str,
+        closure: Option<ClosureId>,
         mut add: impl FnMut(
             &mut Accumulator<'_>,
             &mut Transaction<'_>,

@@ -30,7 +30,7 @@ impl<M: Module> DataParallel<M> {
         &self.cache
     }
 
-    /// Makes the next update count as a step.
+    /// Records that gradients were computed, so that the module's next update counts as an optimizer step.
     pub(crate) fn note_training(&self) {
         self.history.note_training();
     }
@@ -39,7 +39,7 @@ impl<M: Module> DataParallel<M> {
         self.cache.placement(&self.module, self.mesh())
     }
 
-    /// A copy of the module with `value(index)` for each tensor that it records.
+    /// Returns a copy of the module in which each tensor that a record would store is loaded from `value(index)`.
     pub(crate) fn with_recorded(
         &self,
         value: impl FnMut(usize) -> Result<TensorData, Error>,
@@ -56,7 +56,7 @@ impl<M: Module> DataParallel<M> {
         Ok(loaded?.1)
     }
 
-    /// Whether inference has a replica left that is not known to be lost, or one that has just come back.
+    /// Tries to reconnect to lost devices, and then returns whether any replica can run inference.
     pub(crate) fn finds_usable_replica(&self) -> bool {
         self.mesh().transport.look_for_lost();
         let health = &self.mesh().transport.health;
@@ -67,18 +67,18 @@ impl<M: Module> DataParallel<M> {
             .any(|replica| health.is_usable(replica, u64::MAX))
     }
 
-    /// Runs a call.
+    /// Runs `call` after `enter`. If a device fails during `call`, the values cached on that device are dropped.
     pub(crate) fn attempt<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         self.enter()?;
         call().inspect_err(|error| self.distrust(error))
     }
 
-    /// Begins a call.
+    /// Begins a parallel call: refuses a call from inside a replica, and shows any `DerefMut` write to the watches.
     pub(crate) fn enter(&self) -> Result<(), Error> {
         refuse_nested_call().map(|()| self.publish_write())
     }
 
-    /// If `error` is the failure of a device, what that holds is sent anew for the next call.
+    /// If `error` is a device's failure, forgets the values cached on that device, so the next call sends them again.
     pub(crate) fn distrust(&self, error: &Error) {
         if let Error::Device { device, .. } = error {
             self.cache.forget(device);
@@ -86,8 +86,10 @@ impl<M: Module> DataParallel<M> {
         }
     }
 
-    /// Makes `call`, and makes it again if its rows turn out to be coupled. If `input` cannot be copied for that, a
-    /// closure's first call runs whole.
+    /// Runs `call` so that the running state ends as it would on one device.
+    ///
+    /// If the first try finds that the state depends on the whole batch, `call` runs again, unsplit. If `input` cannot
+    /// be copied for a second try, the closure's first call runs unsplit from the start.
     pub(super) fn exactly<I: Scatter, T>(
         &self,
         input: I,
@@ -110,7 +112,7 @@ impl<M: Module> DataParallel<M> {
         call(copies.remove(0), setup)
     }
 
-    /// Commits `transaction`, and lists `grads`, which may be empty, for an optimizer.
+    /// Commits `transaction`, and returns `grads`, which may be empty, in the form that burn's optimizers take.
     pub(super) fn commit(&self, transaction: Transaction<'_>, grads: Values) -> GradientsParams {
         let layout = &transaction.placement.layout;
         let (is_training, has_state) = (layout.is_tracked(), layout.has(Role::Statistic));
@@ -118,7 +120,7 @@ impl<M: Module> DataParallel<M> {
         if is_training {
             self.history.note_training();
         } else if has_state {
-            // No step will follow that would show the running state.
+            // No optimizer step will follow to show the new running state to the watches, so publish it now.
             self.publish(News::Same);
         }
         if grads.is_empty() {

@@ -36,7 +36,7 @@ use crate::params::Layout;
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
 ///
-/// It is a burn [`Config`], so it can be saved and loaded, without its group.
+/// This type is a burn [`Config`], so it can be saved and loaded. The process group is not saved.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[must_use = "options do nothing until `init` is called"]
@@ -53,7 +53,7 @@ pub struct DataParallelConfig {
     bucket_bytes: Option<usize>,
     #[serde(skip, default = "ProcessGroup::unset")]
     pub(super) group: ProcessGroup,
-    /// The number of the collective call that made the wrapper, by which all processes know it.
+    /// The number of the collective call that made the wrapper. It identifies the model across processes.
     #[serde(skip)]
     pub(super) wrapped_in: u64,
 }
@@ -87,8 +87,9 @@ impl DataParallelConfig {
 
     /// Trains together with the other processes of `group`, each on its own devices and its own rows.
     ///
-    /// [`init`](Self::init) then gives every process the main one's parameters and running state, and a random
-    /// stream of its own. All must have the same model and options, but for shares and the report.
+    /// [`init`](Self::init) then copies the main process's parameters and running state to every process, and gives
+    /// each process a random stream of its own. All processes must use the same model and options, except for the
+    /// shares and the report.
     ///
     /// In a job of several processes, a model that trains must be given a group, if only [`ProcessGroup::alone`].
     pub fn with_group(mut self, group: &ProcessGroup) -> Self {
@@ -96,7 +97,7 @@ impl DataParallelConfig {
         self
     }
 
-    /// Leaves replicas idle rather than give one fewer than `rows` rows.
+    /// Leaves some replicas idle rather than give any replica fewer than `rows` rows.
     ///
     /// The default is 1. Training with `BatchNorm` raises it to 2, since one row alone normalises
     /// to zeros.
@@ -115,8 +116,8 @@ impl DataParallelConfig {
     /// Learns the shares from the replicas' measured times, starting from those of
     /// [`with_shares`](Self::with_shares) or from equal ones.
     ///
-    /// They move only for a clear gain, so they settle. Each call waits for its devices to finish,
-    /// and since shard sizes depend on timing, runs are no longer bit-identical.
+    /// The shares change only for a clear gain, so they settle. Each call waits for its devices to finish, and since
+    /// shard sizes depend on timing, runs are no longer bit-identical.
     pub fn with_adaptive_shares(mut self, adaptive: bool) -> Self {
         self.adaptive_shares = adaptive;
         self
@@ -126,9 +127,8 @@ impl DataParallelConfig {
     /// one piece's activations are in memory. Gradients add up on the device, and are unchanged.
     ///
     /// With [shard statistics](Self::with_shard_statistics), `BatchNorm` normalises each piece by itself, and its
-    /// running statistics move once per call.
-    /// It never gets a piece of one row: a limit of 1 is refused, and a limit of 2 gives one piece
-    /// of 3 where the rows are odd. A model with `SyncBatchNorm` is refused.
+    /// running statistics move once per call. `BatchNorm` never gets a piece of one row: a limit of 1 is refused, and a
+    /// limit of 2 gives one piece of 3 where the rows are odd. A model with `SyncBatchNorm` is refused.
     ///
     /// Calls that keep their graphs for later, `par_run` on a training model and
     /// `par_backward_gathered`, save no memory this way. Nor does `par_backward` with a loss of
@@ -138,12 +138,13 @@ impl DataParallelConfig {
         self
     }
 
-    /// Has each shard go by its own rows in a plain `BatchNorm`, and gives the model the shards' mean running state,
-    /// as PyTorch does. That is fast, but it is not one device's answer.
+    /// Lets a plain `BatchNorm` normalise each shard by that shard's own rows, and sets the model's running state to
+    /// the mean over the shards, as PyTorch does. This is fast, but the answer differs from one device's.
     ///
-    /// By default a call that trains such a layer, or that changes running state without
-    /// [`all_reduce`](crate::all_reduce), runs whole on one replica and warns of that. In a group, with micro-batches
-    /// or with a [`Kept`](crate::Kept) it is refused. `SyncBatchNorm` and `all_reduce` are both exact and parallel.
+    /// By default a call that trains a plain `BatchNorm`, or that changes running state without
+    /// [`all_reduce`](crate::all_reduce), runs unsplit on one replica and prints a warning. In a group, with
+    /// micro-batches or with a [`Kept`](crate::Kept), that call is refused. `SyncBatchNorm` and `all_reduce` are both
+    /// exact and parallel.
     pub fn with_shard_statistics(mut self, shard_statistics: bool) -> Self {
         self.shard_statistics = shard_statistics;
         self
@@ -151,28 +152,29 @@ impl DataParallelConfig {
 
     /// Makes a seeded run give the same bits every time, with dropout and other random layers too.
     ///
-    /// A back end has one generator for all its devices, so the replicas take turns to run their
-    /// closures. Forward passes then run one after another, and only backward passes side by side;
-    /// under `Learner`, whose `step` has both, nothing does. Seed each device, and make calls from
-    /// one thread. It cannot be combined with adaptive shares.
+    /// A back end has one generator for all its devices, so the replicas take turns to run their closures. Forward
+    /// passes then run one after another, and only backward passes run in parallel. Under `Learner`, whose `step`
+    /// contains both passes, nothing runs in parallel. Seed each device, and make calls from one thread. This option
+    /// cannot be combined with adaptive shares.
     pub fn with_repeatable(mut self, repeatable: bool) -> Self {
         self.repeatable = repeatable;
         self
     }
 
-    /// Sends gradients while the backward pass still runs, and in a group without NCCL a [`Trainer`](crate::Trainer)'s
-    /// new weights during the next forward pass. It is on by default.
+    /// Overlaps communication with computation, which is the default. Gradients are sent while the backward pass still
+    /// runs. In a group without NCCL, a [`Trainer`](crate::Trainer) also sends its new weights during the next forward
+    /// pass.
     ///
-    /// It applies to `par_backward` and the `Trainer`, from the second call of a closure on, in a group,
-    /// or on CUDA cards, for a model of a few megabytes or more. Where something keeps such a model
-    /// from it, such as a `SyncBatchNorm` or adaptive shares, the report has a warning that says what.
+    /// Overlap applies to `par_backward` and the `Trainer`, from the second call of a closure on. It needs a process
+    /// group or CUDA cards, and a model of a few megabytes or more. If something else prevents overlap, such as a
+    /// `SyncBatchNorm` or adaptive shares, a warning in the report names the cause.
     pub fn with_overlap(mut self, overlap: bool) -> Self {
         self.overlap = overlap;
         self
     }
 
-    /// Collects a [`Report`](crate::Report). Each stage then waits for its devices, so that its
-    /// time is its own.
+    /// Collects a [`Report`](crate::Report). Each stage of a call then waits for its devices, so that their work is
+    /// timed in the stage that started it.
     pub fn with_report(mut self, report: bool) -> Self {
         self.report = report;
         self
@@ -191,9 +193,9 @@ impl DataParallelConfig {
     /// The most bytes of weights or gradients in one transfer between devices. The default is 16 MiB. NCCL cuts
     /// its transfers by itself.
     ///
-    /// Smaller chunks are chosen where they pipeline better. Below 32 KiB this only limits how many
-    /// tensors are packed together, and a larger tensor travels by itself. [Overlap](Self::with_overlap) takes this
-    /// size to be worth a bucket, so a small one also turns it on for a small model.
+    /// Smaller chunks are chosen where they pipeline better. A value below 32 KiB only limits how many tensors are
+    /// packed together, and a larger tensor travels by itself. [Overlap](Self::with_overlap) treats this many bytes as
+    /// enough for a bucket of gradients, so a small value also turns overlap on for a small model.
     pub fn with_bucket_bytes(mut self, bytes: usize) -> Self {
         self.bucket_bytes = Some(bytes);
         self
@@ -203,7 +205,8 @@ impl DataParallelConfig {
     ///
     /// # Errors
     ///
-    /// As `new`, or if an option is out of range or does not suit the devices or the module.
+    /// Fails where [`DataParallel::new`] does, or if an option is out of range or does not suit the devices or the
+    /// module.
     pub fn init<M: NotWrapped>(
         &self,
         module: M,
@@ -248,7 +251,7 @@ impl DataParallelConfig {
         Ok(model)
     }
 
-    /// The options that the processes of a group must share.
+    /// Describes each option that must be equal in all processes of a group, so that the processes can compare them.
     pub(super) fn facts(&self) -> Vec<String> {
         let options: [(_, &dyn Debug); _] = [
             ("min_shard", &self.min_shard),
@@ -276,7 +279,7 @@ impl DataParallelConfig {
         self.check(devices.len())?;
         let home = Layout::home(module)?;
         check_float_types(&[home.as_slice(), &devices].concat())?;
-        // The survey also draws the lazy parameters now, in order, and not on racing replicas.
+        // `Layout::of` also initialises lazy parameters here, in a fixed order, so that the replicas do not race to.
         if Layout::of(module).synchronised && self.micro_batch.is_some() {
             return Err(Error::config(
                 "`with_micro_batch` cannot be used with SyncBatchNorm, which needs the whole \
@@ -352,7 +355,7 @@ impl DataParallelConfig {
         )))
     }
 
-    /// These options for replicas that move from `old` devices to `new` ones.
+    /// Returns these options with the shares carried over from the `old` devices to the `new` devices.
     pub(super) fn moved(&self, old: &[Device], new: &[Device]) -> Result<Self, Error> {
         let Some(shares) = self.shares.as_ref().filter(|_| old.len() != new.len()) else {
             return Ok(self.clone());

@@ -13,15 +13,14 @@ use crate::error::Error;
 use crate::util::panics::catch;
 
 impl<M: Module + 'static> Watch<M> {
-    /// Has the model's owner run `change` on the live model, between two steps. It does not wait.
+    /// Queues `change`, which the model's owner runs on the live model between two steps. Returns without waiting.
     ///
-    /// Edits are applied in order, right after the next step of a `ModuleOptimizer`. A
-    /// [`Trainer`](crate::Trainer) also applies them before it begins a step, and
-    /// [`into_inner`](DataParallel::into_inner) before it gives the module back.
+    /// Edits are applied in order, right after the next step of a `ModuleOptimizer`. A [`Trainer`](crate::Trainer) also
+    /// applies them before it begins a step, and [`into_inner`](DataParallel::into_inner) before it returns the module.
     ///
-    /// In a group, make each edit in every process, from the same line, at any time. All apply it at the same step: the first that
-    /// begins after the last of them has made it. If it has waited longer than the timeout for that, it is
-    /// dropped, and its receiver gets an error.
+    /// In a group, make each edit in every process, from the same line of code, at any time. All processes apply the
+    /// edit at the first step that begins after the last process has made it. An edit that waits longer than the
+    /// timeout for the other processes is dropped, and its receiver gets an error.
     ///
     /// ```
     /// # use burn::{nn::{Dropout, DropoutConfig, LinearConfig}, optim::SgdConfig, prelude::*};
@@ -38,9 +37,9 @@ impl<M: Module + 'static> Watch<M> {
     /// # Ok::<(), burn_data_parallel::Error>(())
     /// ```
     ///
-    /// The receiver, which you may drop, gets what `change` returns. If `change` panics, it gets that
-    /// error, and training goes on with the model as it was. It is disconnected once nothing is left of
-    /// the model but copies from `valid()`, such as the one that `Learner` returns.
+    /// The receiver, which you may drop, gets what `change` returns. If `change` panics, the receiver gets an error,
+    /// and training goes on with the model as it was. The receiver is disconnected once nothing is left of the model
+    /// but copies from `valid()`, such as the copy that `Learner` returns.
     #[track_caller]
     pub fn edit<R: Send + 'static>(
         &self,
@@ -54,7 +53,7 @@ impl<M: Module + 'static> Watch<M> {
                 let result = catch(|| change(&mut edited)).inspect(|_| *module = edited);
                 result.map_err(|message| Error::Panic { stage, message })
             });
-            // The editor need not listen.
+            // The caller may have dropped the receiver, which is no error.
             let _ = editor.send(result);
         };
         let edits = self.0.lock().edits.upgrade();
@@ -71,15 +70,15 @@ impl<M: Module + 'static> Watch<M> {
 }
 
 impl<M: Module> DataParallel<M> {
-    /// Applies the [edits](Watch::edit) that wait for this model. Optimizers do so by themselves, so
-    /// this is for a loop that updates the weights in a way of its own, or never.
+    /// Applies the [edits](Watch::edit) that wait for this model. An optimizer step applies them too, so this method is
+    /// for a loop that updates the weights without an optimizer, or never updates them.
     pub fn par_apply_edits(&mut self) {
         if let Some(edit) = self.take_due_edits() {
             edit(self);
         }
     }
 
-    /// Gives what applies the edits that are due, if there are any.
+    /// Takes the edits that are due, and returns a closure that applies them to a wrapper, or `None` if none is due.
     pub(crate) fn take_due_edits(&self) -> Option<impl FnOnce(&mut Self) + use<M>> {
         let edits = self.history.take_edits(false, self.group().is_alone());
         (!edits.is_empty()).then_some(|model: &mut Self| {

@@ -13,7 +13,8 @@ use crate::error::Error;
 use crate::params::{Entry, Role, cast_values, overwrite};
 
 impl<M: Module> DataParallel<M> {
-    /// As `valid`, with the weights in a trainer's compute type. `cache` has what the devices hold of those.
+    /// Returns a copy in validation mode whose weights are cast to `dtype`, the trainer's compute type, if one is
+    /// given. The copy reuses the weights in that type that `cache` already holds on the devices.
     pub(crate) fn valid_in(
         &self,
         dtype: Option<DType>,
@@ -33,7 +34,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Runs `f` on `batch`, beside the batches of `peers`. It gives the output, the loss of each piece, and the number of rows.
+    /// Runs `f` on `batch` without a backward pass, while the other processes in `peers` run their own batches. Returns
+    /// the output, the loss of each piece, and the number of rows.
     pub(crate) fn tally<I: Scatter, O: Gather>(
         &self,
         batch: I,

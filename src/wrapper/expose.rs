@@ -1,4 +1,4 @@
-//! The fields of the module inside, by name.
+//! `Expose` for the wrapper, which reads and sets the wrapped module's fields by name.
 
 use burn::module::Module;
 
@@ -28,7 +28,7 @@ impl<M: Module + Expose> Expose for DataParallel<M> {
     }
 }
 
-/// Writes to a clone first, so that a mistake does not count as a change of the model.
+/// Runs `write` on a clone of the module first, so that a failed write does not count as a change of the model.
 fn try_on_clone<M: Module>(
     model: &mut DataParallel<M>,
     write: impl FnOnce(&mut M) -> Result<(), Error>,

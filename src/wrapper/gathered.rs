@@ -22,8 +22,9 @@ struct Paused<M> {
     net: M,
     /// Each tracked output, and the loss's gradient for it.
     seeds: Vec<(Flat, Flat)>,
-    /// The gradients that the loss's own backward pass has left.
+    /// The gradients that the loss's backward pass has given this replica's parameters directly, through `Rows`.
     direct: Values,
+    /// The result of the replica's last `SyncBatchNorm` or `all_reduce` exchange that has a backward pass.
     last_result: Option<Tensor<2>>,
 }
 
@@ -36,7 +37,7 @@ impl<M: Module> DataParallel<M> {
     /// such as a learnt temperature, get their gradients too. To keep more than the loss, such as
     /// the logits, have `loss` write it to a variable that it captures.
     ///
-    /// In a group, `loss` runs in every process, on the rows of all. The output must then consist of tensors,
+    /// In a group, `loss` runs in every process, on the rows of all processes. The output must then consist of tensors,
     /// [`Sum`](crate::Sum) and [`Mean`](crate::Mean).
     ///
     /// ```
@@ -59,7 +60,7 @@ impl<M: Module> DataParallel<M> {
     ///
     /// # Errors
     ///
-    /// Those of [`par_backward`](Self::par_backward), or if `loss` panics.
+    /// Fails where [`par_backward`](Self::par_backward) does, or if `loss` panics.
     #[track_caller]
     pub fn par_backward_gathered<I: Scatter, O: Gather>(
         &self,
@@ -70,7 +71,8 @@ impl<M: Module> DataParallel<M> {
         let mut loss = Some(loss);
         let step = self.train_on(
             batch,
-            ("`par_backward_gathered`", None),
+            "`par_backward_gathered`",
+            None,
             |gradients, call, jobs| {
                 let results = call.apply(jobs, |replica, job| {
                     let net = replica.instance(&job.template, Leaves::Own);
@@ -98,17 +100,17 @@ impl<M: Module> DataParallel<M> {
                         &net, output
                     );
                     check_single("loss", &loss)?;
-                    // It may still depend on the rows of another process.
+                    // An untracked loss is no error yet, since the loss may be tracked in another process.
                     let mut at_home = Vec::new();
                     if loss.is_tracked() {
                         let mut grads = since.backward(loss.clone(), Probes::default())?;
-                        hand_back(&mut grads, cuts, &mut paused, &self.mesh().transport)?;
+                        send_seeds(&mut grads, cuts, &mut paused, &self.mesh().transport)?;
                         at_home = collect_gradients(&net, grads);
                     }
                     Ok((loss.without_autodiff(), (net, at_home)))
                 })?;
                 call.continue_from(&net)?;
-                // Unlike devices may have rounded it differently.
+                // Different devices may round the loss differently, so every process takes the main process's value.
                 let transport = &self.mesh().transport;
                 let loss = call
                     .group
@@ -137,15 +139,16 @@ impl<M: Module> DataParallel<M> {
     }
 }
 
-/// Gives each replica the loss's gradients for its outputs.
-fn hand_back<M: Module>(
+/// Sends each replica the loss's gradients for that replica's outputs, from which its backward pass starts.
+fn send_seeds<M: Module>(
     grads: &mut Gradients,
     mut cuts: Vec<Cut>,
     paused: &mut PerReplica<Paused<M>>,
     transport: &Transport,
 ) -> Result<(), Error> {
     for (index, replica) in paused {
-        // Tensors inside `Rows` are not cut, so the loss's pass went on through them.
+        // Tensors inside `Rows` stay attached to the replica's graph, so the loss's backward pass has already reached
+        // the replica's parameters through them.
         let direct = GradientsParams::from_module(grads, &replica.net);
         replica.direct = take_gradients(&replica.net, direct);
         for cut in cuts.extract_if(.., |cut| cut.replica == Some(*index)) {
@@ -159,7 +162,8 @@ fn hand_back<M: Module>(
 }
 
 impl<M: Module> Paused<M> {
-    /// One backward pass serves all pieces. burn looks through every live graph after each pass.
+    /// Runs the replica's backward pass from its outputs' gradients, and adds the parameters' gradients to `sums`. All
+    /// pieces share one pass, because burn scans every live graph after each pass.
     fn resume(self, since: Watermark, sums: &mut Sums) -> Result<(), Error> {
         sums.add(self.direct, 1.0);
         let probes = Probes {
@@ -170,7 +174,8 @@ impl<M: Module> Paused<M> {
         let root = |(output, seed): (Flat, Flat)| cast((output * seed).sum(), DType::F32);
         let mut roots: Vec<_> = self.seeds.into_iter().map(root).collect();
         if roots.is_empty() {
-            // The other replicas wait for this one's part in their shared statistics.
+            // A replica without tracked outputs must still run the backward pass of its `SyncBatchNorm` or
+            // `all_reduce`, because the other replicas wait for it there.
             roots.extend(self.last_result.map(|shared| shared.sum() * 0.0));
         }
         if !roots.is_empty() {

@@ -20,20 +20,22 @@ impl<M: Module> DataParallel<M> {
         &self.config.group
     }
 
-    /// For threads that may outlive their owner, and must not keep the process in its group.
+    /// Detaches the wrapper from its process group. A thread that may outlive its owner needs this, since its wrapper
+    /// would otherwise keep the process in the group.
     pub(crate) fn without_group(mut self) -> Self {
         std::sync::Arc::make_mut(&mut self.config).group = ProcessGroup::alone();
         self
     }
 
-    /// Waits for the weights that are late.
+    /// Waits until the weights that the last step is still all-gathering in the background have arrived.
     pub(crate) fn await_weights(&self) {
         if !self.group().is_alone() {
             drop(visited_tensors(&self.module));
         }
     }
 
-    /// As `attempt`, for a call that all processes make.
+    /// Runs `work` as a collective call, which every process of the group must make. If a device fails during `work`,
+    /// the values cached on that device are dropped.
     pub(crate) fn collectively<T>(
         &self,
         work: impl FnOnce(&Call) -> Result<T, Error>,
@@ -44,8 +46,9 @@ impl<M: Module> DataParallel<M> {
             .call_within(self.mesh().transport.timeout, work)
     }
 
-    /// The first exchange of the call `name`, whose `facts` must be the same in all processes. It also settles
-    /// which edits are due, and how closely [`check_same`](Self::check_same) has to look.
+    /// Opens the collective call `name`: checks that `facts` are equal in all processes, and returns every process's
+    /// `own`. The same exchange settles which edits are due, and how thoroughly [`check_same`](Self::check_same) must
+    /// compare the models.
     pub(crate) fn open<T: Serialize + DeserializeOwned>(
         &self,
         (call, name): (&Call, &str),
@@ -74,7 +77,8 @@ impl<M: Module> DataParallel<M> {
         Ok(all)
     }
 
-    /// As `open`, for a call that runs a closure on batches.
+    /// Opens the collective call `name`, which runs a closure on batches: checks that `facts` are equal in all
+    /// processes, and returns what the processes have agreed about their batches.
     pub(crate) fn open_training(
         &self,
         (call, name): (&Call, &str),
@@ -86,7 +90,7 @@ impl<M: Module> DataParallel<M> {
         Agreement::reach(&self.engine, call, intent, exchange)
     }
 
-    /// The facts of a step at the rate `lr`.
+    /// Describes the base learning rate and each parameter's differing rate, so that the processes can compare them.
     pub(crate) fn rates(&self, lr: &ModuleLearningRate) -> Result<Vec<String>, Error> {
         let mut facts = vec![format!("the learning rate {}", lr.base())];
         for (entry, place) in self
@@ -104,7 +108,8 @@ impl<M: Module> DataParallel<M> {
         Ok(facts)
     }
 
-    /// Makes a new wrapper one with those of the other processes: it takes the main one's weights and state.
+    /// Joins a new wrapper to its group: checks that the options agree, copies the main process's weights and running
+    /// state, and reseeds the devices of the other processes.
     pub(super) fn join(&mut self, call: &Call) -> Result<(), Error> {
         call.agree("`init`", (&self.config.facts(), SAME_CALL), ())?;
         self.take_main_weights(call)?;
@@ -114,7 +119,7 @@ impl<M: Module> DataParallel<M> {
         call.vote()
     }
 
-    /// Gives every process the main one's weights and state, if their modules are alike.
+    /// Broadcasts the main process's weights and running state. Fails if the processes' modules differ in structure.
     pub(crate) fn take_main_weights(&mut self, call: &Call) -> Result<(), Error> {
         self.check_forms(call)?;
         let of_main = |tensor| {
@@ -123,14 +128,15 @@ impl<M: Module> DataParallel<M> {
             sent.map(|((), mut data)| data.remove(0))
         };
         let tensors = recorded(&self.module.valid());
-        // The main process loads them too, in case saving and loading a parameter rounds it.
+        // The main process also loads the broadcast values, in case saving and loading a parameter rounds it.
         let module = self.with_recorded(|at| of_main(tensors[at].tensor.clone()))?;
         self.replace(module);
         *self.cache.compared.lock() = Compared::Fully;
         Ok(())
     }
 
-    /// Gives each device a random stream that follows from its seed, and that no other process has.
+    /// Reseeds each device from its current random stream and this process's `rank`, so that a seeded run repeats but
+    /// no two processes draw the same numbers.
     fn reseed(&self, rank: usize) -> Result<(), Error> {
         let placement = self.placement()?;
         for endpoint in &placement.topology.devices {

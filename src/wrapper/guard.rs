@@ -15,7 +15,7 @@ mod sealed {
 
 /// Every [`Module`] that neither is nor holds a [`DataParallel`](crate::DataParallel).
 ///
-/// It is sealed and needs no derive. Generic code that wraps a model names it as a bound:
+/// This trait is sealed and needs no derive. Generic code that wraps a model names it as a bound:
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, prelude::*};
@@ -27,7 +27,7 @@ mod sealed {
 /// wrap(LinearConfig::new(2, 2).init(&Device::flex()));
 /// ```
 ///
-/// The same function does not compile when it is used twice:
+/// Calling `wrap` on its own result does not compile:
 ///
 /// ```compile_fail,E0277
 /// # use burn::{nn::LinearConfig, prelude::*};
@@ -48,7 +48,7 @@ mod sealed {
 /// DataParallel::new(Net { layers: vec![] }, [Device::flex()]).unwrap();
 /// ```
 ///
-/// and this does not:
+/// A module with a wrapper in a field does not compile:
 ///
 /// ```compile_fail,E0277
 /// # use burn::{nn::Linear, prelude::*};
@@ -58,7 +58,7 @@ mod sealed {
 /// DataParallel::new(Net { layers: vec![] }, [Device::flex()]).unwrap();
 /// ```
 ///
-/// Nor can it be implemented by hand:
+/// The trait cannot be implemented by hand:
 ///
 /// ```compile_fail,E0277
 /// # use burn::{nn::Linear, prelude::*};
@@ -79,6 +79,6 @@ mod sealed {
 )]
 pub trait NotWrapped: Module + sealed::Sealed {}
 
-// The wrapper is `!Unpin`. Auto traits look through fields, so whatever holds one is too.
+// `DataParallel` is `!Unpin`. Auto traits look through fields, so a module that holds a wrapper is `!Unpin` too.
 #[diagnostic::do_not_recommend]
 impl<M: Module + Unpin> NotWrapped for M {}

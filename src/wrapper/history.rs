@@ -1,13 +1,12 @@
 //! Counting a wrapper's steps, and deciding which of its clones a watch follows.
 //!
-//! burn changes a module in place by cloning it, changing the clone and assigning that over the
-//! original. A watch has to follow such a clone, but not one that lives on beside the original, such
-//! as a moving average. The two differ only in whether the original is then dropped. So a watch has
-//! one *owner*. A clone that changes while the owner has not is a *successor*, and takes over if the owner
-//! is dropped before it changes.
+//! burn changes a module in place by cloning it, changing the clone and assigning the clone over the original. A watch
+//! has to follow that clone, but not a clone that lives on beside the original, such as a moving average. The two
+//! differ only in whether the original is then dropped. So a watch has one *owner*. A clone that changes while the
+//! owner has not is a *successor*, and takes over if the owner is dropped unchanged.
 //!
-//! An edit runs once, so it cannot wait to see who takes over. It goes to the owner, or to a clone that
-//! makes a step from the owner's gradients.
+//! An edit runs once, so it cannot wait to see which clone takes over. It goes to the owner, or to a clone that makes a
+//! step from the owner's gradients.
 
 use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,17 +30,17 @@ pub struct Snapshot<M> {
     pub step: u64,
 }
 
-/// It is given the module, or why it cannot have it.
+/// A callback that applies an edit. It receives the module, or the error for which the edit is dropped.
 type Apply<M> = Box<dyn FnOnce(Result<&mut M, Error>) + Send>;
 
 /// A change that waits for the model's owner.
 pub(super) struct PendingEdit<M> {
     pub(super) apply: Apply<M>,
-    /// A checksum of its type and of where it was made, by which other processes know it.
+    /// A checksum of the edit's closure type and call site, which identifies the edit across processes.
     pub(super) name: u32,
-    /// `None` once every process of the group has it.
+    /// When the edit was queued, or `None` once every process of the group has queued it too.
     pub(super) waiting_since: Option<Instant>,
-    /// The watch says who the owner is, so it must outlast its handles.
+    /// Keeps the watch alive after the user drops every handle, since the watch records which wrapper gets the edit.
     pub(super) _watch: Box<dyn Any + Send>,
 }
 
@@ -52,33 +51,33 @@ pub(super) fn edited<M>(mut module: M, edits: Vec<PendingEdit<M>>) -> M {
     module
 }
 
-/// What a wrapper has to tell.
+/// The kind of change to its module that a wrapper reports to its watches.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum News {
     Step,
     Change,
-    /// Its watchers may lack something, but it is the same version of the model.
+    /// The model's version is unchanged, but the watches' snapshots may be out of date.
     Same,
 }
 
-/// What the handles of one watch share.
+/// The state that all handles of one watch share.
 pub(super) struct Followed<M> {
     pub(super) snapshot: Snapshot<M>,
-    /// `None` once it is gone without a successor.
+    /// The id of the wrapper that the watch follows, or `None` once that wrapper is dropped without a successor.
     owner: Option<u64>,
-    /// Counts the owner's changes.
+    /// How many times the followed model has changed.
     version: u64,
     successors: Vec<Successor<M>>,
     pub(super) edits: Weak<Edits<M>>,
 }
 
-/// The wrappers hold these, so that they are dropped once nobody is left to apply them.
+/// A watch's queue of edits. Only wrappers hold it strongly, so it is dropped once no wrapper is left to apply them.
 type Edits<M> = Mutex<Vec<PendingEdit<M>>>;
 
 struct Successor<M> {
     id: u64,
     step: u64,
-    /// `None` while a write through `DerefMut` is all that it has had.
+    /// The successor's latest state, or `None` if its latest change is a `DerefMut` write that is not yet published.
     snapshot: Option<Snapshot<M>>,
 }
 
@@ -86,19 +85,20 @@ struct Successor<M> {
 #[derive(Clone)]
 struct Link<M> {
     followed: Weak<Mutex<Followed<M>>>,
-    /// `None` in a copy for validation, until that trains.
+    /// The watch's queue of edits. A copy from `valid()` has `None` until that copy trains.
     edits: Option<Arc<Edits<M>>>,
-    /// The version of the owner that the wrapper descends from. In the owner, `watches` brings it up to date.
+    /// The version of the watch's owner that this wrapper was cloned from. `History::watches` keeps the owner's own
+    /// link up to date.
     version: u64,
 }
 
 pub(super) struct History<M> {
     id: u64,
     pub(super) step: u64,
-    /// Whether gradients were computed since the last update. An optimizer reaches the wrapper as
-    /// a mapper like any other, so this is what tells it from a load or a freeze.
+    /// Whether gradients were computed since the last update. An optimizer reaches the wrapper as a mapper like any
+    /// other, so this flag tells an optimizer step from a load or a freeze.
     trained: AtomicBool,
-    /// The wrapper that computed them.
+    /// The id of the wrapper that last computed gradients.
     trained_by: AtomicU64,
     /// Whether a write through `DerefMut` has not been published.
     behind: AtomicBool,
@@ -118,7 +118,7 @@ impl<M> History<M> {
         }
     }
 
-    /// That of a copy in validation mode, for which no gradients have been computed.
+    /// Returns the history for a copy in validation mode, which has no gradients and keeps no queue of edits alive.
     pub(super) fn untrained(&self) -> Self
     where
         M: Clone,
@@ -150,7 +150,8 @@ impl<M> History<M> {
         }
     }
 
-    /// The lists of edits that are for this wrapper, which may be in an optimizer step.
+    /// Returns the queues of edits that this wrapper should apply. In an optimizer step (`is_step`), they include the
+    /// queue of the wrapper that computed the gradients.
     fn edits(&self, is_step: bool) -> Vec<Arc<Edits<M>>> {
         let source = is_step.then(|| self.trained_by.load(Relaxed));
         let own = |(watch, _): (Arc<Mutex<Followed<M>>>, u64)| {
@@ -161,21 +162,22 @@ impl<M> History<M> {
         self.watches().into_iter().filter_map(own).collect()
     }
 
-    /// Those edits that are due. In a process that is alone, all are.
+    /// Removes and returns the edits that every process has queued. In a process that is alone, all edits are due.
     pub(super) fn take_edits(&self, is_step: bool, is_alone: bool) -> Vec<PendingEdit<M>> {
         let is_due = |edit: &mut PendingEdit<M>| is_alone || edit.waiting_since.is_none();
         let take = |edits: Arc<Edits<M>>| Vec::from_iter(edits.lock().extract_if(.., is_due));
         self.edits(is_step).into_iter().flat_map(take).collect()
     }
 
-    /// The names of the edits that wait for other processes.
+    /// Returns the checksums of the edits that still wait for other processes to queue them too.
     pub(super) fn waiting_edits(&self) -> Vec<u32> {
         let name = |edit: &PendingEdit<M>| edit.waiting_since.map(|_| edit.name);
         let names = |edits: Arc<Edits<M>>| Vec::from_iter(edits.lock().iter().filter_map(name));
         self.edits(false).into_iter().flat_map(names).collect()
     }
 
-    /// Makes those due that are in each of the `others`' lists, and refuses any that has waited longer than `timeout`.
+    /// Marks an edit as due if every process's list in `others` names it, and drops with an error any edit that has
+    /// waited longer than `timeout`.
     pub(super) fn release_edits(&self, mut others: Vec<Vec<u32>>, timeout: Duration) {
         let mut is_stale = |edit: &mut PendingEdit<M>| {
             let place = |list: &Vec<u32>| list.iter().position(|name| *name == edit.name);
@@ -201,7 +203,7 @@ impl<M> History<M> {
         }
     }
 
-    /// Counts the coming update as a step if gradients were computed for it, and says what it is.
+    /// Counts the coming update as a step if gradients were computed for it, and returns which kind of change it is.
     pub(super) fn count_update(&mut self) -> News {
         match std::mem::take(self.trained.get_mut()) {
             true => {
@@ -226,7 +228,7 @@ impl<M> History<M> {
         self.tell(news, || Some(snapshot()));
     }
 
-    /// The watch that this wrapper owns, which is made if there is none.
+    /// Returns the watch that this wrapper owns, and creates that watch if there is none.
     pub(super) fn watch(&self, snapshot: Snapshot<M>) -> Arc<Mutex<Followed<M>>> {
         let mut watches = self.watches().into_iter();
         if let Some((owned, _)) = watches.find(|(watch, _)| watch.lock().owner == Some(self.id)) {
@@ -250,8 +252,8 @@ impl<M> History<M> {
         watch
     }
 
-    /// The watches that this wrapper owns or may still inherit, each with its version. It forgets
-    /// the others.
+    /// Returns the watches that this wrapper owns or may still inherit, each with its version, and drops the wrapper's
+    /// links to all other watches.
     fn watches(&self) -> Vec<(Arc<Mutex<Followed<M>>>, u64)> {
         let mut watches = Vec::new();
         self.links.lock().retain_mut(|link| {
@@ -271,7 +273,8 @@ impl<M> History<M> {
         for (watch, version) in self.watches() {
             let snapshot = snapshot();
             let watch = &mut *watch.lock();
-            // The owner may be dropped before its clone starts to train.
+            // The owner may be dropped before its clone starts to train, so a clone that steps adopts an ownerless
+            // watch.
             if watch.owner.is_none() && news == News::Step && watch.version == version {
                 watch.owner = Some(self.id);
             }
@@ -296,7 +299,7 @@ impl<M> Followed<M> {
         }
     }
 
-    /// Says whether `id` was a successor.
+    /// Removes the wrapper `id` from the successors, and returns whether it was among them.
     fn disown(&mut self, id: u64) -> bool {
         self.successors
             .extract_if(.., |successor| successor.id == id)
@@ -312,7 +315,7 @@ impl<M: Clone> Clone for History<M> {
         copy.trained = self.trained.load(Relaxed).into();
         copy.behind = self.behind.load(Relaxed).into();
         copy.trained_by = self.trained_by.load(Relaxed).into();
-        // The links are brought up to date first, since a clone descends from the owner as that is now.
+        // The links are brought up to date first, since the clone descends from the owner's current version.
         self.watches();
         copy.links = self.links.lock().clone().into();
         copy
@@ -325,7 +328,7 @@ impl<M> Drop for History<M> {
             let watch = &mut *watch.lock();
             watch.disown(self.id);
             if watch.owner == Some(self.id) {
-                // One that has made a step comes first, and then the one that changed last.
+                // The successor with the most steps takes over. In a tie, the successor that changed last wins.
                 let successor = watch
                     .successors
                     .drain(..)

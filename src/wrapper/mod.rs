@@ -1,4 +1,9 @@
-//! The wrapper, which composes the primitives.
+//! `DataParallel`, the public wrapper around a module, with its options and its parallel calls.
+//!
+//! The wrapper holds the module on its home device, the engine with the replicas' threads, and a cache of the weights
+//! that have been sent to the other devices. Each `par_*` method runs as a transaction of the engine, and commits only
+//! if it succeeds. Every write to the module forks the cache, so no replica uses stale weights, and is recorded in the
+//! `History`, which counts optimizer steps and updates the watches.
 
 mod backward;
 mod call;
@@ -45,7 +50,7 @@ use crate::engine::weights::{Placement, WeightCache};
 use crate::error::Error;
 use crate::params::overwrite;
 
-/// A model that runs on several devices, with the answer that one would give.
+/// A model that runs on several devices, with the answer that one device would give.
 ///
 /// [`forward`](Self::forward) and the `par_*` methods use all the devices. Whatever is reached
 /// through `Deref` is the plain module on its own device, the *home*, where results and gradients
@@ -85,7 +90,7 @@ pub struct DataParallel<M> {
     module: M,
     engine: Arc<Engine>,
     config: Arc<DataParallelConfig>,
-    /// Replaced whenever `module` can have changed.
+    /// The devices' copies of the weights. The cache is replaced whenever `module` may have changed.
     cache: Arc<WeightCache<M>>,
     history: History<M>,
     /// Makes the wrapper `!Unpin`, which is how [`NotWrapped`] finds it inside other types.
@@ -109,7 +114,7 @@ impl<M: Module> DataParallel<M> {
         DataParallelConfig::new().init(module, devices)
     }
 
-    /// Takes the wrapper off.
+    /// Returns the module inside, after applying the [edits](Watch::edit) that still wait.
     pub fn into_inner(mut self) -> M {
         self.history.release_edits(Vec::new(), Duration::MAX);
         self.par_apply_edits();
@@ -125,14 +130,14 @@ impl<M: Module> DataParallel<M> {
     /// Moves the replicas to other devices, for instance to go on without one that failed. To take a
     /// restarted worker back, get its devices anew from [`parse_devices`](crate::parse_devices).
     ///
-    /// A worker keeps none of an optimizer's state, so one that is left out can be stopped at once.
+    /// A remote worker keeps no optimizer state, so you can stop a worker as soon as it is left out of `devices`.
     ///
-    /// Shares apply in order if there are as many devices as before. Otherwise each device keeps
-    /// the share that it had. Learnt shares and the report start afresh.
+    /// The replicas' [shares](DataParallelConfig::with_shares) apply in order if there are as many devices as before.
+    /// Otherwise each device keeps the share that it had. Learnt shares and the report start afresh.
     ///
     /// # Errors
     ///
-    /// As [`new`](Self::new), or if a device is left without a share. Nothing changes then.
+    /// Fails where [`new`](Self::new) does, or if a device is left without a share. The wrapper is then unchanged.
     pub fn set_devices(&mut self, devices: impl IntoIterator<Item = Device>) -> Result<(), Error> {
         let devices = crate::device::collect(devices)?;
         let config = self.config.moved(self.replica_devices(), &devices)?;
@@ -144,13 +149,13 @@ impl<M: Module> DataParallel<M> {
         Ok(())
     }
 
-    /// Where the time has gone since this was last called, by this wrapper or a clone of it.
-    /// `None` unless [`with_report`](DataParallelConfig::with_report) is on.
+    /// Returns where the time has gone since this wrapper, or a clone of it, last called this method. Returns `None`
+    /// unless [`with_report`](DataParallelConfig::with_report) is on.
     pub fn take_report(&self) -> Option<Report> {
         self.engine.mesh.transport.meter.take()
     }
 
-    /// Replaces the module by what `change` makes of it.
+    /// Replaces the module with `change(module)`, invalidates the cached weights, and tells the watches.
     fn change(mut self, news: News, change: impl FnOnce(M) -> M) -> Self {
         self.cache = self.cache.fork(news == News::Step);
         self.module = change(self.module);
@@ -158,7 +163,8 @@ impl<M: Module> DataParallel<M> {
         self
     }
 
-    /// As `change`, for one that is an optimizer step if gradients were computed before it.
+    /// Replaces the module with `update(module)`. If gradients were computed since the last update, this one is counted
+    /// and timed as an optimizer step.
     fn update(mut self, update: impl FnOnce(M) -> M) -> Self {
         if self.history.count_update() == News::Change {
             return self.change(News::Change, update);
@@ -176,7 +182,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// As `update`, for one that is known to be an optimizer's. Edits follow it.
+    /// Runs an optimizer's `step` on the module, and then applies the edits that are due. If rounding has made this
+    /// process's weights differ from the main process's, the step starts from the main process's weights.
     fn optimizer_step(self, step: impl FnOnce(M) -> M) -> Self {
         let edits = self.history.take_edits(true, self.group().is_alone());
         let main_weights = self.cache.main_weights.lock().clone();
@@ -186,7 +193,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Puts in the values that an optimizer has made from a borrowed wrapper.
+    /// Writes an optimizer's new weights into the module. The weights that are still being all-gathered are passed as
+    /// `Late` values.
     pub(crate) fn take_step(
         &mut self,
         placement: &Arc<Placement>,
@@ -197,7 +205,7 @@ impl<M: Module> DataParallel<M> {
         self.publish(news);
     }
 
-    /// Puts in another state of the module, which no optimizer has made.
+    /// Replaces the module and tells the watches, without counting an optimizer step.
     pub(crate) fn replace(&mut self, module: M) {
         (self.module, self.cache) = (module, self.cache.fork(false));
         self.publish(News::Change);
@@ -231,7 +239,7 @@ impl<M: Clone> Clone for DataParallel<M> {
 }
 
 impl<M> DataParallel<M> {
-    /// A wrapper on the same replicas.
+    /// Wraps `module` in a new wrapper that shares this wrapper's replica threads and options.
     fn sibling(&self, module: M, cache: Arc<WeightCache<M>>, history: History<M>) -> Self {
         Self {
             module,

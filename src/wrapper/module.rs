@@ -15,7 +15,7 @@ use crate::compat::{Label, is_optimizer, isolate};
 use crate::engine::weights::WeightCache;
 use crate::params::{Layout, Role};
 
-/// `devices`, `fork` and `to_device` concern the home alone; the replicas stay where they are.
+/// `devices`, `fork` and `to_device` concern only the wrapped module's own device. The replicas stay where they are.
 impl<M: Module> Module for DataParallel<M> {
     fn collect_devices(&self, devices: Devices) -> Devices {
         self.module.collect_devices(devices)
@@ -35,7 +35,7 @@ impl<M: Module> Module for DataParallel<M> {
 
     fn valid(&self) -> Self {
         self.publish_write();
-        // The tensors are the same, so what is sent for either serves both.
+        // The validation copy has the same tensors, so it shares the weights that were already sent to the devices.
         let cache = WeightCache::new(self.cache.store.clone());
         self.sibling(self.module.valid(), cache, self.history.untrained())
     }
@@ -44,7 +44,8 @@ impl<M: Module> Module for DataParallel<M> {
         self.change(News::Change, M::materialize)
     }
 
-    /// A load into a clone must not reach the running statistics of a model that is being served.
+    /// Loads into a module with running statistics of its own. Clones share those statistics, so a load into a clone
+    /// would otherwise change a model that is being served.
     fn try_load_record(self, record: ModuleRecord) -> Result<Self, RecordError> {
         let own = match Layout::of(&self.module).has(Role::Statistic) {
             true => isolate(&self.module),

@@ -10,7 +10,7 @@ use super::config::DataParallelConfig;
 use crate::device::Endpoint;
 use crate::error::Error;
 
-/// What it takes to start one replica again.
+/// The device and the share of one replica, from which the replica can be started again.
 #[derive(Clone, Debug)]
 pub(crate) struct ReplicaSpec {
     pub(crate) device: Device,
@@ -35,7 +35,7 @@ impl<M: Module> DataParallel<M> {
         replicas.enumerate().map(spec).collect()
     }
 
-    /// As `set_devices`. At least one of `specs` takes rows.
+    /// Restarts the replicas from `specs`, keeping the present drivers. At least one spec must have a share above 0.
     pub(crate) fn regroup(&mut self, specs: &[ReplicaSpec]) -> Result<(), Error> {
         let mut config = DataParallelConfig::clone(&self.config);
         config.shares = specs.iter().map(|spec| spec.share).collect();

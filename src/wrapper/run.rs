@@ -1,4 +1,4 @@
-//! Calls whose outputs stay in one graph with the model.
+//! `forward`, `par_run` and `par_each`: the calls that run a closure on the replicas without a backward pass.
 
 use burn::module::Module;
 use burn::tensor::Device;
@@ -33,7 +33,7 @@ use crate::error::Error;
 /// assert_eq!(model.forward(Tensor::ones([5, 3], &Device::flex())).dims(), [5, 2]);
 /// ```
 ///
-/// Without it `model.forward(x)` does not compile, rather than quietly run on one device:
+/// Without this trait `model.forward(x)` does not compile, rather than quietly run on one device:
 ///
 /// ```compile_fail,E0277
 /// # use burn::{nn::LinearConfig, prelude::*};
@@ -60,9 +60,9 @@ impl<M: Module> DataParallel<M> {
     ///
     /// # Panics
     ///
-    /// Where `par_run` returns an error, as burn's own operations do.
-    // With `-> M::Output`, method lookup would skip this for a module that lacks `Forward`, and
-    // fall through `Deref` to a run on one device.
+    /// Panics wherever `par_run` returns an error, since burn's own operations also panic on failure.
+    // With `-> M::Output`, method lookup would skip this method for a module that lacks `Forward`, and fall through
+    // `Deref` to a run on one device.
     #[track_caller]
     pub fn forward<I: Scatter, O>(&self, input: I) -> O
     where
@@ -87,8 +87,9 @@ impl<M: Module> DataParallel<M> {
     /// backward pass runs on one thread, though: [`par_backward`](Self::par_backward) and
     /// [`par_backward_gathered`](Self::par_backward_gathered) are the fast ways to train.
     ///
-    /// Many threads can run inference at once. A call takes only the replicas that it has rows for,
-    /// the free ones first. A device that is lost fails the calls that it holds, and gets no more until it is back.
+    /// Many threads can run inference at once. A call takes only the replicas that it has rows for, and prefers idle
+    /// replicas. When a device is lost, the calls that are running on it fail, and later calls avoid it until it is
+    /// back.
     ///
     /// `f` must not call `backward`, and tracked tensors must reach it through `input` and not by capture.
     ///
@@ -130,7 +131,8 @@ impl<M: Module> DataParallel<M> {
         self.run_here(input, spread, closure_id(&f), f)
     }
 
-    /// Refuses a model that trains, if this process is one of several.
+    /// Refuses a model that tracks gradients if this process is one of several, since the gradients would not be
+    /// reduced across the processes.
     pub(super) fn check_inference(&self) -> Result<(), Error> {
         if let Err(unset) = self.group().check_given("the model")
             && self.placement()?.layout.is_tracked()
@@ -147,7 +149,8 @@ impl<M: Module> DataParallel<M> {
         Ok(())
     }
 
-    /// One transaction that runs `f`. With an `agreement`, its batch and its output are those of all processes.
+    /// Runs `f` on the replicas in one transaction. With an `agreement`, the call is collective and returns the output
+    /// for the rows of all processes.
     pub(super) fn run_once<I: Scatter, O: Gather>(
         &self,
         input: I,
@@ -175,7 +178,7 @@ impl<M: Module> DataParallel<M> {
         Ok(output)
     }
 
-    /// Runs `f` in this process, whatever the others do.
+    /// Runs `f` on this process's replicas, without communicating with the other processes of the group.
     pub(super) fn run_here<I: Scatter, O: Gather>(
         &self,
         input: I,

@@ -12,10 +12,10 @@ use crate::error::Error;
 use crate::params::{Role, places, visited_tensors};
 use crate::util::tensor::{AnyTensor, cast};
 
-/// The elements of each parameter that are compared after a plain optimizer's step.
+/// How many elements of each parameter the processes compare after a plain optimizer's step.
 const SAMPLE: usize = 32;
 
-/// How far one step on a GPU may round a tensor away from the main process's, as a share of its norm.
+/// How far rounding in one step on a GPU may move a tensor from the main process's copy, as a fraction of its norm.
 const ROUNDING: f64 = 1e-3;
 
 const SAME_MODEL: &str = "build the same model in all processes, and make each later change in all; a \
@@ -58,10 +58,11 @@ impl<M: Module> DataParallel<M> {
         Ok(())
     }
 
-    /// Says whether the tensors at these `positions` differ from the main process's by rounding alone, in all processes.
-    /// If so, the next optimizer step starts from the main one's, so that the differences cannot add up.
+    /// Returns whether, in every process, the tensors at `positions` differ from the main process's by rounding alone.
+    /// If so, the next optimizer step starts from the main process's weights, so that the differences cannot add up.
     ///
-    /// A sum on a GPU has no fixed order. So even on equal cards, an optimizer that takes a norm ends in other last bits.
+    /// A sum on a GPU has no fixed order, so an optimizer that takes a norm can differ in its last bits even between
+    /// identical cards.
     fn follow_main(
         &self,
         call: &Call,
@@ -93,13 +94,15 @@ impl<M: Module> DataParallel<M> {
         Ok(all_round)
     }
 
-    /// Refuses to go on unless all processes have tensors of the same forms, and the same settings.
+    /// Fails unless the modules of all processes agree in their settings and in each tensor's name, role, type and
+    /// shape.
     pub(super) fn check_forms(&self, call: &Call) -> Result<(), Error> {
         let facts = self.forms()?;
         call.agree("its model", (&facts, SAME_MODEL), ()).map(drop)
     }
 
-    /// The name, role, type and shape of each tensor, and the settings. Back ends differ in the types of ints and bools.
+    /// Describes the module's settings and each tensor's name, role, type and shape, for the processes to compare. The
+    /// types of int and bool tensors are left out, since they differ between back ends.
     fn forms(&self) -> Result<Vec<String>, Error> {
         let layout = &self.placement()?.layout;
         let tensors = visited_tensors(&self.module)
@@ -130,7 +133,7 @@ impl<M: Module> DataParallel<M> {
         Ok(forms.chain(sync).chain(settings).collect())
     }
 
-    /// The checksum of each tensor, with its position.
+    /// Returns the position and the checksum of each tensor of the module.
     fn checksums(&self) -> Result<Vec<(usize, u32)>, Error> {
         let checksum = |tensor: AnyTensor| {
             let is_float = matches!(tensor, AnyTensor::Float(_));
@@ -147,7 +150,8 @@ impl<M: Module> DataParallel<M> {
             .collect()
     }
 
-    /// As `checksums`, of a few elements of each trainable parameter, in one read. A step changes them all.
+    /// Returns the position of each trainable parameter and a checksum of a few of its elements, in one read from the
+    /// device. A sample is enough after an optimizer step, which changes every element.
     fn sampled_checksums(&self) -> Result<Vec<(usize, u32)>, Error> {
         let entries = &self.placement()?.layout.entries;
         let (mut sampled, mut samples) = (Vec::new(), Vec::new());

@@ -14,16 +14,16 @@ use super::history::{Followed, News, Snapshot};
 pub struct Watch<M>(pub(super) Arc<Mutex<Followed<M>>>);
 
 impl<M: Module> Watch<M> {
-    /// The model after its latest update, or its last state if it is gone.
+    /// Returns the model as of its latest update. If the model has been dropped, returns its last state.
     pub fn snapshot(&self) -> Snapshot<M> {
         let Snapshot { model, step } = self.0.lock().snapshot.clone();
-        // Clones share running statistics; `valid` makes new ones.
+        // A clone would share its running statistics with the stored snapshot, so `valid` makes separate ones.
         let model = model.valid();
         Snapshot { model, step }
     }
 }
 
-// A snapshot is replaced whole, so a panic cannot leave half of one.
+// A watch's snapshot is replaced whole, so a panic cannot leave it half written.
 impl<M> UnwindSafe for Watch<M> {}
 impl<M> RefUnwindSafe for Watch<M> {}
 
@@ -41,15 +41,14 @@ impl<M> fmt::Debug for Watch<M> {
 }
 
 impl<M: Module> DataParallel<M> {
-    /// A handle through which any thread can see and edit the model, while a trainer owns this one.
+    /// Returns a handle through which any thread can see and edit the model, even while a trainer owns the wrapper.
     ///
-    /// It follows this wrapper, and not its clones, such as a moving average of its weights. Only
-    /// when the wrapper is dropped in favour of a changed clone does that take its place, as in
+    /// The watch follows this wrapper, and not its clones, such as a moving average of its weights. A changed clone
+    /// takes the wrapper's place only when the wrapper is dropped in its favour, as in
     /// `model = optim.step(lr, model.clone(), grads)`, which is how `Learner` passes a model along.
     ///
-    /// Optimizer steps, loads and `set_field` show at once; a write through `DerefMut` shows with the
-    /// next call or step. A snapshot shares the weights' memory, and once every handle is dropped
-    /// none is made.
+    /// Optimizer steps, loads and `set_field` show at once; a write through `DerefMut` shows with the next call or
+    /// step. A snapshot shares the weights' memory, and no snapshots are made once every handle is dropped.
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, optim::SgdConfig, prelude::*};
@@ -86,7 +85,7 @@ impl<M: Module> DataParallel<M> {
             .iter()
             .map(|d| transport.locate(d))
             .collect();
-        // A device that has failed will say so where the snapshot is read.
+        // The error is ignored, since a failed device reports it again when the snapshot is read.
         let _ = transport.publish(&home);
         let step = self.history.step;
         Snapshot { model, step }

@@ -36,7 +36,7 @@ pub(crate) fn expose(input: &DeriveInput) -> Result<TokenStream> {
     Ok(quote!(#by_method #by_name))
 }
 
-/// The `…Fields` trait, for the struct and for the struct in a wrapper.
+/// Generates the `…Fields` trait of accessors, and its impls for the struct and for `DataParallel` of the struct.
 fn by_method(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
     let (vis, generics, model) = (&input.vis, &input.generics, self_type(input));
     let (_, arguments, where_clause) = generics.split_for_impl();
@@ -56,7 +56,7 @@ fn by_method(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
     let set_docs = (getters.iter())
         .map(|n| format!("The field `{}`, to change it on every replica.", n.unraw()));
 
-    // In the wrapper the fields are reached through `Deref`, so the bodies are the same.
+    // `DataParallel` reaches the fields through `Deref`, so both impls have the same method bodies.
     let targets = [
         model.clone(),
         quote!(::burn_data_parallel::DataParallel<#model>),
@@ -107,7 +107,7 @@ fn by_name(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
     let text = |field: &Exposed<'_>| field.name.unraw().to_string();
     let names: Vec<_> = fields.iter().map(text).collect();
     let members: Vec<_> = fields.iter().map(|field| &field.member).collect();
-    // Passes a path that leads into a nested field on to `method` of that field.
+    // `descend` generates the code that forwards a path such as `field.inner` to `method` of the nested field.
     let descend = |method: TokenStream, borrow: TokenStream, arguments: TokenStream| {
         let each = nested().map(|field| {
             let (name, member) = (text(field), &field.member);

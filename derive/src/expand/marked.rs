@@ -1,4 +1,4 @@
-//! A field's attribute, as the wrapper type that means the same.
+//! Turning a field's attribute into the wrapper type with the same meaning, such as `Sum` for `#[gather(sum)]`.
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote, quote_spanned};
@@ -8,7 +8,7 @@ use crate::ast::Field;
 use crate::valid::Treatment;
 
 impl Field<'_> {
-    /// What the field's type must satisfy, for the trait called `name`.
+    /// Generates the `where` bound that the field's type must meet to derive the trait called `name`.
     pub(super) fn bound(&self, name: &str) -> TokenStream {
         let ty = &self.syntax.ty;
         let span = ty.span();
@@ -34,7 +34,7 @@ impl Field<'_> {
         }
     }
 
-    /// `value` inside its wrappers.
+    /// Generates an expression that puts `value` in the wrapper types that the field's attributes stand for.
     pub(super) fn wrap(&self, value: impl ToTokens) -> TokenStream {
         let support = quote!(::burn_data_parallel::derive_support);
         let mut value = match self.attrs.mode {
@@ -59,7 +59,7 @@ impl Field<'_> {
         }
     }
 
-    /// Undoes `wrap`.
+    /// Generates an expression that takes `value` out of the wrapper types that `wrap` put it in.
     pub(super) fn unwrap(&self, value: impl ToTokens) -> TokenStream {
         let Treatment { mode, dim, pad } = &self.attrs;
         if *mode == Some("shared") {

@@ -1,4 +1,8 @@
-//! Writing the code.
+//! Generating the derives' code.
+//!
+//! `scatter`, `gather` and `expose` each generate one derive. `marked` turns a field's attribute into the wrapper type
+//! with the same meaning, such as `Sum` for `#[gather(sum)]`, so the generated code reuses that type's impl. This file
+//! has the `impl` headers that the derives share.
 
 mod expose;
 mod gather;
@@ -15,10 +19,10 @@ pub(crate) use scatter::scatter;
 
 use crate::ast::Variant;
 
-/// `impl Trait for Struct where ...`, with the struct's own generics and `bounds`.
+/// Generates the header `impl Trait for Struct where ...`, with the struct's own generics and the extra `bounds`.
 ///
-/// A field's needs are bounds even where nothing is generic. A field that does not meet them then
-/// gets one error, at its type, and not one for each use.
+/// The traits that a field needs are written as bounds even if nothing is generic. A field that lacks one then gets a
+/// single error, at its type, rather than an error for each use.
 fn impl_header(
     input: &DeriveInput,
     implemented: &TokenStream,
@@ -39,7 +43,7 @@ fn self_type(input: &DeriveInput) -> TokenStream {
     quote!(#name #arguments)
 }
 
-/// The header for `Scatter` or `Gather`, whichever `name` says, with what each field needs for it.
+/// Generates the `impl` header for the trait `name`, `Scatter` or `Gather`, with the bound that each field needs.
 fn batch_header(input: &DeriveInput, name: &str, variants: &[Variant<'_>]) -> TokenStream {
     let fields = variants.iter().flat_map(|variant| &variant.fields);
     let mut bounds: Vec<_> = fields.map(|field| field.bound(name)).collect();

@@ -85,7 +85,8 @@ fn split_variant(variant: &Variant<'_>) -> TokenStream {
     }
 }
 
-/// Measuring has only a borrow of the field, so it cannot use the wrapper types.
+/// Generates the call that measures one field's rows. `Scatter::measure` only borrows the field, so it calls a helper
+/// function rather than use the wrapper types, which take the field by value.
 fn measure((field, value): (&Field<'_>, Ident)) -> TokenStream {
     let (name, support) = (field.label(), quote!(::burn_data_parallel::derive_support));
     match (field.attrs.mode, field.attrs.dim) {

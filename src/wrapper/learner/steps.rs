@@ -11,7 +11,7 @@ use crate::engine::{Backward, Intent, Objective, Setup, Step, closure_id};
 use crate::error::Error;
 use crate::wrapper::DataParallel;
 
-/// The model's `step` has made the backward pass itself.
+/// A `TrainOutput` already holds gradients, since the model's `step` runs its own backward pass.
 impl<O: Gather> Objective for TrainOutput<O> {
     type Output = O;
 
@@ -29,17 +29,17 @@ impl<O: Gather> Objective for TrainOutput<O> {
     }
 }
 
-/// Runs the model's own `step` on each replica. Its loss must be a mean over the shard's
-/// rows, or over what the batch declares with `#[scatter(weight = path)]`. That is checked with the model's
-/// `InferenceStep`, on the first four steps and then at doubling intervals.
+/// Runs the model's own `step` on each replica. The model's loss must be a mean over the shard's rows, or over what the
+/// batch declares with `#[scatter(weight = path)]`. The wrapper checks this with the model's `InferenceStep`, on the
+/// first four steps and then at doubling intervals.
 ///
-/// In a group the output is that of all processes' rows, so that all have the same metrics.
+/// In a group the output covers the rows of all processes, so that every process reports the same metrics.
 ///
 /// Leave `Learner` on its default, single-device strategy: the wrapper does the splitting.
 ///
 /// # Panics
 ///
-/// `step` panics if that check fails, and where [`DataParallel::par_backward`] returns an error.
+/// `step` panics if the check of the loss fails, and wherever [`DataParallel::par_backward`] returns an error.
 impl<M> TrainStep for DataParallel<M>
 where
     M: Module
@@ -55,7 +55,8 @@ where
             .unwrap_or_else(|error| panic!("{error}"));
         let step = self.train_on(
             batch,
-            ("a step of `Learner`", None),
+            "a step of `Learner`",
+            None,
             |gradients, call, jobs| {
                 let step = <M as TrainStep>::step;
                 let output = gradients.add_batch((call, &self.module), jobs, true, &step)?;
@@ -88,7 +89,8 @@ where
     }
 }
 
-/// Runs the model's own `step` on each replica. In a group every process calls it, and gets the output of all their rows.
+/// Runs the model's own `step` on each replica. In a group every process must call `step`, and each gets the output for
+/// the rows of all processes.
 ///
 /// # Panics
 ///

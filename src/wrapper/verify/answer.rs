@@ -1,4 +1,4 @@
-//! Everything that one run gave, and how two runs differ.
+//! The recorded results of one run of a model, and the comparison of two runs.
 
 use std::collections::HashMap;
 
@@ -23,14 +23,14 @@ struct Value {
     name: String,
     quantity: Quantity,
     data: TensorData,
-    /// How far rounding has been seen to move it.
+    /// The largest change of `data`, as a norm, that rounding alone has been seen to cause.
     noise: f64,
 }
 
-/// The outputs, the loss, the gradients and the running state, in that order.
+/// The results of one run: the outputs, the loss, the gradients and the running state, in that order.
 pub(super) struct Answer {
     values: Vec<Value>,
-    /// The resolution of the coarsest type in the model or the outputs.
+    /// The machine epsilon of the least precise float type in the model or the outputs.
     resolution: f64,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct Difference {
     pub(super) text: String,
 }
 
-/// The distance from 1 to the next number of this type. It is 0 for a type that is no float, which rounding does not move.
+/// Returns the machine epsilon of `dtype`, or 0 for an int or a bool, which is never rounded.
 pub(super) fn resolution(dtype: DType) -> f64 {
     dtype.finfo().map_or(0.0, |info| info.epsilon)
 }
@@ -55,7 +55,7 @@ fn size(data: &TensorData) -> f64 {
     norm(data.iter::<f64>().filter(|value| value.is_finite()))
 }
 
-/// The norm of the difference. Infinities and NaN are equal to themselves alone.
+/// Returns the L2 norm of `a - b`. An infinity or a NaN matches only itself, and otherwise makes the norm infinite.
 fn gap(a: &TensorData, b: &TensorData) -> f64 {
     norm(
         a.iter::<f64>()
@@ -78,14 +78,14 @@ impl Value {
         }
     }
 
-    /// What a gradient's name shares with those of the same layer.
+    /// Returns the name up to its last dot, which is the same for all gradients of one layer.
     fn layer(&self) -> &str {
         self.name.rsplit_once('.').map_or("", |(layer, _)| layer)
     }
 }
 
 impl Answer {
-    /// The output of a run, and the running state that it left in `net`.
+    /// Records the output of a run, and the running state that the run left in `net`.
     pub(super) fn new<M: Module, O: Gather>(
         net: &M,
         output: Shard<O>,
@@ -151,12 +151,13 @@ impl Answer {
             .collect()
     }
 
-    /// Allows for the rounding of `dtype`.
+    /// Widens the tolerance of comparisons with this answer to cover rounding in `dtype`.
     pub(super) fn coarsen(&mut self, dtype: DType) {
         self.resolution = self.resolution.max(resolution(dtype));
     }
 
-    /// How a mean in the output differs from a finite one in `oracle`. If some are called a loss, only those count.
+    /// Describes the first `Mean` in the output that differs from its finite counterpart in `oracle`. If any mean has
+    /// "loss" in its name, only the means so named are compared.
     #[cfg(feature = "train")]
     pub(super) fn loss_difference(&self, oracle: &Self) -> Option<String> {
         let means = || {
@@ -173,7 +174,7 @@ impl Answer {
                 let Value { name, data, .. } = value;
                 let [split, whole] = [&ours.get(name.as_str())?.data, data]
                     .map(|data| data.iter::<f64>().sum::<f64>());
-                // The constant is for a loss that is zero but for rounding.
+                // The absolute 1e-6 covers a loss that would be zero without rounding.
                 let allowed = (tolerance * size(data) + 1e-6).max(4.0 * value.noise);
                 let is_near = (split - whole).abs() <= allowed;
                 (whole.is_finite() && !is_near).then(|| {
@@ -182,7 +183,7 @@ impl Answer {
             })
     }
 
-    /// Takes note of how far `other`, which differs from this answer by rounding alone, is from it.
+    /// Raises each value's `noise` to its distance from `other`, an answer that differs only through rounding.
     pub(super) fn allow_for(&mut self, other: &Self) {
         let others = other.by_name();
         for value in &mut self.values {
@@ -193,7 +194,7 @@ impl Answer {
         }
     }
 
-    /// What differs from `oracle` by more than rounding would, in order.
+    /// Returns, in order, the values that differ from `oracle` by more than rounding explains.
     pub(super) fn differences<'a>(
         &'a self,
         oracle: &'a Self,
@@ -203,7 +204,7 @@ impl Answer {
             fine if fine <= f64::EPSILON => 1e-9,
             coarse => (8.0 * coarse).max(1e-3),
         };
-        // A gradient that is zero in theory is rounding noise, which is tiny beside its layer's.
+        // A gradient that is zero in theory is all rounding noise, so it is judged against its whole layer's norm.
         let mut layers = HashMap::new();
         for value in oracle
             .values

@@ -19,8 +19,8 @@ const STATE: &str = "the likely cause is running state that is not a mean over r
     its update from `all_reduce`";
 
 impl Difference {
-    /// The likeliest cause of a difference that is neither random nor a misdeclared loss. `split_norm` has the
-    /// words for a plain `BatchNorm` that goes by each shard's own rows.
+    /// Words the likeliest cause of a difference that is neither random nor a misdeclared loss. `split_norm` names a
+    /// plain `BatchNorm` that normalises each shard by itself, if the model has one.
     pub(super) fn guess_cause(&self, split_norm: Option<String>) -> String {
         if self.is_in_shape {
             return BATCH_AXIS.to_owned();

@@ -12,16 +12,17 @@ use crate::params::{Edit, Role, edit, places, read, visited_tensors};
 use crate::util::tensor::{Flat, cast, widen};
 use crate::wrapper::DataParallel;
 
-/// The seed of the directions in which the weights are moved, and by what part of a step. With the last seed all
-/// shrink, which is for TF32 alone: some kernels cut its bits off, and do not round.
+/// The perturbations of the weights that measure rounding: a seed for each weight's direction, and a size in machine
+/// epsilons. The last seed shrinks every weight. It is used only for TF32, which some kernels truncate rather than
+/// round.
 const NUDGES: [(f64, f64); 3] = [(2.0, 1.0), (3.0, 1.0), (0.0, 0.5)];
 
-/// What one device makes of a module.
+/// A function that computes the reference answer of a module on one device.
 type Oracle<'a, M> = &'a dyn Fn(M) -> Result<Answer, Error>;
 
 impl<M: Module> DataParallel<M> {
-    /// Compares `parallel`, which was computed in `compute_dtype`, with what `bare` gives, and looks for the cause
-    /// of a difference. All processes of `group` get one verdict.
+    /// Compares the replicas' answer `parallel`, computed in `compute_dtype`, with one device's answer from `bare`. A
+    /// difference is returned as an error with its likely cause. All processes of `group` get the same verdict.
     pub(super) fn judge(
         &self,
         group: &ProcessGroup,
@@ -53,7 +54,8 @@ impl<M: Module> DataParallel<M> {
         group.call(|call| verdict.and_then(|()| call.vote()))
     }
 
-    /// The first difference that is more than rounding, and the answer of `bare` that it is from.
+    /// Returns the first difference between `parallel` and one device's answer that rounding does not explain, along
+    /// with that answer. Fails if two runs of `bare` differ from each other too.
     fn compare(
         &self,
         parallel: &Answer,
@@ -76,10 +78,11 @@ impl<M: Module> DataParallel<M> {
         Ok(first.map(|first| (first, oracle)))
     }
 
-    /// The type to which the factors of a product may be rounded, if that is not their own.
+    /// Returns the type to which a device in `group` may round the inputs of a matrix product, if any device may.
     ///
-    /// NVIDIA's cards can multiply f32 in TF32, which keeps ten bits as `Flex32` does. burn decides on that for each
-    /// shape by timing, so a shard may be rounded where the whole batch is not. A worker may have such a card.
+    /// NVIDIA's cards can multiply f32 in TF32, which keeps ten bits as `Flex32` does. burn picks a kernel for each
+    /// shape by timing, so a shard may be rounded where the whole batch is not. A remote worker may also have an NVIDIA
+    /// card.
     pub(super) fn product_type(&self, group: &ProcessGroup) -> Result<Option<DType>, Error> {
         let placement = self.placement()?;
         let (devices, entries) = (&placement.topology.devices, &placement.layout.entries);
@@ -88,7 +91,8 @@ impl<M: Module> DataParallel<M> {
         Ok((!in_all(group, is_exact)?).then_some(DType::Flex32))
     }
 
-    /// Finds how far rounding alone moves `oracle`, by moving each weight by about the least that its type and `compute_dtype` allow.
+    /// Records in `oracle` how far rounding alone can move its values, by running `bare` again with each weight moved
+    /// by about one machine epsilon of its own type or of `compute_dtype`, whichever is larger.
     pub(super) fn measure_rounding(
         &self,
         oracle: &mut Answer,
@@ -118,7 +122,8 @@ impl<M: Module> DataParallel<M> {
         Ok(())
     }
 
-    /// The entries of the frozen parameters that may be constants and not weights, such as a table of frequencies.
+    /// Returns the entry indices of the frozen parameters that are vectors. These may be constants rather than weights,
+    /// such as a table of frequencies.
     fn frozen_vectors(&self) -> Result<Vec<usize>, Error> {
         let (placement, tensors) = (self.placement()?, visited_tensors(&self.module));
         let entries = &placement.layout.entries;
@@ -168,7 +173,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// The module, with leaves and running state of its own, and with `change` made to the weights among `changed`.
+    /// Returns a copy of the module with its own autodiff leaves and running state, in which `change` is applied to
+    /// each weight whose entry index is in the sorted list `changed`.
     fn bare(&self, changed: &[usize], change: impl Fn(usize, Flat) -> Flat) -> Result<M, Error> {
         let (placement, net) = (self.placement()?, isolate(&self.module));
         let entries = &placement.layout.entries;
@@ -190,7 +196,7 @@ impl<M: Module> DataParallel<M> {
     }
 }
 
-/// Whether something `is_so` in every process of `group`.
+/// Returns whether `is_so` is true in every process of `group`. This is a collective call.
 pub(super) fn in_all(group: &ProcessGroup, is_so: bool) -> Result<bool, Error> {
     Ok(!group
         .call(|call| call.all_gather("the verdict", is_so))?

@@ -1,7 +1,8 @@
 //! Checking that the loss of a `Learner`'s model is a mean over what its batch declares.
 //!
-//! The model's own `step` makes the gradients, so nothing says what its loss is divided by. But if the shards' losses
-//! combine to that of the whole batch, so do their gradients. That takes forward passes alone, in validation mode.
+//! The model's own `step` computes the gradients, so the wrapper cannot see what the loss is divided by. But if the
+//! shards' losses combine to the whole batch's loss, so do their gradients. Comparing the losses needs only forward
+//! passes, in validation mode.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -16,10 +17,10 @@ use crate::engine::{Spread, closure_id};
 use crate::error::Error;
 use crate::wrapper::{DataParallel, DataParallelConfig};
 
-/// Every step is checked up to this one, and then those whose number is a power of two.
+/// The loss is checked on this many first steps, and afterwards on each step whose number is a power of two.
 const FIRST_STEPS: u64 = 4;
 
-/// Two runs that draw random numbers agree by chance now and then, and so many do not.
+/// How many extra runs look for randomness in the loss. Two random runs may agree by chance, but this many do not.
 const REPEATS: usize = 5;
 
 const CURE: &str = "under `Learner` the loss must be a mean over the rows, or over what the batch declares \
@@ -27,7 +28,8 @@ const CURE: &str = "under `Learner` the loss must be a mean over the rows, or ov
     the targets' weights; train any other loss with a `Trainer` or `par_backward`";
 
 impl<M: Module> DataParallel<M> {
-    /// Gives `batch` back, unless it is its turn to be checked with `infer` and it fails that.
+    /// Returns `batch` unchanged. On the steps that are due for a check, first runs `infer` on copies of the batch, and
+    /// fails if the shards' losses do not combine to the whole batch's loss.
     pub(in crate::wrapper) fn check_means<T: Scatter + 'static, I: Scatter + 'static, O: Gather>(
         &self,
         batch: T,
@@ -64,7 +66,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// `own` with the rows of one other process, if they fit together. Those of all would not fit in memory.
+    /// Joins the batch `own` with one neighbouring process's batch, if their shapes are compatible. The batches of all
+    /// processes together would not fit in memory.
     fn with_neighbour<I: Scatter>(&self, call: &Call, own: Option<I>) -> Result<Option<I>, Error> {
         let form = own
             .as_ref()
@@ -79,7 +82,7 @@ impl<M: Module> DataParallel<M> {
             .transpose()
     }
 
-    /// How the loss of the shards differs from that of the whole `batch`.
+    /// Describes how the shards' combined loss differs from the whole `batch`'s loss, or returns `None` if they agree.
     fn compare_means<I: Scatter, O: Gather>(
         &self,
         batch: I,
@@ -124,7 +127,8 @@ impl<M: Module> DataParallel<M> {
                 ));
             }
         }
-        // A small loss is a difference of larger numbers, and moves by much of its size when those are rounded.
+        // A small loss is a difference of larger numbers, whose rounding can move it by much of its own size. So the
+        // effect of rounding is measured before a difference is reported.
         let product_type = self.product_type(&ProcessGroup::alone())?;
         self.measure_rounding(&mut oracle, &whole, product_type)?;
         Ok(split.loss_difference(&oracle))

@@ -1,4 +1,8 @@
 //! Checking the replicas' answer against one device's, on the user's own model.
+//!
+//! A closure runs on the replicas of a throwaway copy of the wrapper, and again on the whole batch on the home device,
+//! which is the *oracle*. `answer` records and compares the two results, `judge` tells a real difference from rounding,
+//! and `cause` words the likely cause. `means` runs a cheaper check of the loss under `Learner`.
 
 mod answer;
 mod cause;
@@ -29,9 +33,9 @@ impl<M: Module> DataParallel<M> {
     /// Checks that [`par_run`](Self::par_run) gives the answer of one device, for this model, this
     /// closure and this input.
     ///
-    /// It runs `f` on the replicas, and on the whole input at home, and compares the outputs and the
-    /// running state, each tensor relative to its own size. Give it a batch with several rows for
-    /// each replica, which the home can hold.
+    /// Runs `f` on the replicas, and on the whole input on the home device, and compares the outputs and the running
+    /// state, each tensor relative to its own size. Pass a batch that has several rows for each replica and that fits
+    /// on the home device.
     ///
     /// The model is not changed, apart from state behind an `Arc`: `f` runs several times. Of a
     /// [`Rows`](crate::Rows), only the length is compared.
@@ -50,8 +54,8 @@ impl<M: Module> DataParallel<M> {
     ///
     /// # Errors
     ///
-    /// [`Error::Differs`] names the first tensor that differs by more than rounding would, says by
-    /// how much, and gives the likely cause. Also those of `par_run`, or if `f` panics at home.
+    /// [`Error::Differs`] names the first tensor that differs by more than rounding would, says by how much, and gives
+    /// the likely cause. The check also fails where `par_run` does, or if `f` panics on the home device.
     #[track_caller]
     pub fn par_verify<I: Scatter + Clone, O: Gather>(
         &self,
@@ -65,15 +69,16 @@ impl<M: Module> DataParallel<M> {
         self.judge(&ProcessGroup::alone(), None, parallel, bare, |_| None)
     }
 
-    /// As [`par_verify`](Self::par_verify), for [`par_backward`](Self::par_backward). It also
-    /// compares the loss and each gradient.
+    /// Checks that [`par_backward`](Self::par_backward) gives the answer of one device. Compares the loss and each
+    /// gradient, and also the outputs and the running state, as [`par_verify`](Self::par_verify) does.
     ///
-    /// In a group every process calls it, and compares with one device on the rows of all. The batch and the output
-    /// must then consist of tensors, of one shape in all processes but for their rows.
+    /// In a group every process must call this method, and one device's answer is computed on the rows of all
+    /// processes. The batch and the output must then consist of tensors whose shapes differ between processes only in
+    /// the number of rows.
     ///
     /// # Errors
     ///
-    /// As `par_verify`, and those of `par_backward`.
+    /// Fails where `par_verify` or `par_backward` does.
     pub fn par_verify_backward<I: Scatter + Clone, O: Gather>(
         &self,
         batch: I,
@@ -86,7 +91,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Compares one device with `path`, which runs a closure on a twin in `compute_dtype`, and gives that twin.
+    /// Checks a parallel training step against one device's. `path` runs a closure on a throwaway copy of the wrapper,
+    /// in `compute_dtype` if one is given, and returns that copy and the step's result.
     pub(crate) fn verify_path<I: Scatter + Clone, O: Gather>(
         &self,
         batch: I,
@@ -136,7 +142,7 @@ impl<M: Module> DataParallel<M> {
             })
         };
 
-        // A term is declared wrongly if declaring it the other way mends the loss.
+        // A term of the loss is declared wrongly if swapping its sum for a mean, or back, makes the losses agree.
         let misdeclared = |oracle: &Answer| {
             let are_sums: Vec<_> = are_sums.take();
             let is_mended = |&(at, is_sum): &(usize, bool)| {
@@ -164,7 +170,7 @@ impl<M: Module> DataParallel<M> {
         self.judge(self.group(), compute_dtype, parallel, bare, misdeclared)
     }
 
-    /// A wrapper on the same threads, whose running state is its own and which nobody watches.
+    /// Returns a throwaway copy of the wrapper, on the same threads, with its own running state and no watches.
     pub(crate) fn twin(&self) -> Result<Self, Error> {
         self.attempt(|| {
             Ok(self.sibling(
@@ -184,7 +190,7 @@ impl<M: Module> DataParallel<M> {
         self.with_rows_of(&Call::default(), input, work)
     }
 
-    /// As `at_home`, with the rows that the other processes of `group` have too.
+    /// Runs `work` on this thread, with the `input` of every process in `group` joined into one shard at home.
     fn with_rows_of<I: Scatter, T>(
         &self,
         group: &Call,
@@ -205,7 +211,7 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// The batches of all processes, as one.
+    /// Joins the batches of all processes into one batch, which every process receives.
     fn of_all_processes<I: Scatter>(&self, own: I) -> Result<I, Error> {
         if self.group().is_alone() {
             return Ok(own);
@@ -223,7 +229,7 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// The answer whose output `f` makes of all of `input` at home, and whose running state is then that of `net`.
+    /// Runs `f` on all of `input` at home, and records its output and the running state that `net` has afterwards.
     fn answer<I: Scatter, O: Gather>(
         &self,
         net: &M,
