@@ -118,6 +118,15 @@ pub enum Error {
         cure: &'static str,
     },
 
+    /// Two workers answer this process, but cannot reach each other. Later calls send their tensors by way of this
+    /// process, so the call can be made again.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    NoRoute {
+        /// Which workers they are.
+        reason: String,
+    },
+
     /// A collective call of a [`ProcessGroup`](crate::ProcessGroup) has failed. Every process gets this error, so all
     /// processes take the same branch.
     #[error("{}: {message}", at_fault(*rank, *kind))]

@@ -115,7 +115,7 @@ fn needs(feature: &str) -> String {
 }
 
 fn repeat(device: Device, count: Option<&str>) -> Result<Vec<Device>, String> {
-    match count.map_or(Ok(cores()), str::parse) {
+    match count.map_or(Ok(cores().min(MAX_REPLICAS)), str::parse) {
         Ok(count @ 1..=MAX_REPLICAS) => Ok(vec![device; count]),
         _ => Err(format!(
             "the number after the colon counts replicas, from 1 to {MAX_REPLICAS}"

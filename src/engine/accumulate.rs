@@ -32,7 +32,8 @@ impl Accumulator<'_> {
     /// `module` makes the module to train, with running state of its own and its weights in `compute_dtype`.
     pub(crate) fn add_batches<M: Module, I: Scatter + Clone, O: Gather>(
         &mut self,
-        (module, cache): (&dyn Fn() -> Result<M, Error>, &WeightCache<M>),
+        module: &dyn Fn() -> Result<M, Error>,
+        cache: &WeightCache<M>,
         compute_dtype: Option<DType>,
         batches: &[I],
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
@@ -60,7 +61,7 @@ impl Accumulator<'_> {
                 };
                 let (mut call, jobs) = Transaction::begin(engine, &module, cache, batch, setup)?;
                 call.join(agreement, index)?;
-                outputs.push(all.add_batch((&mut call, &module), jobs, is_last, f)?);
+                outputs.push(all.add_batch(&mut call, &module, jobs, is_last, f)?);
                 call.commit(&module);
                 if all.is_only_counting() {
                     free_dead_graphs(&placement.topology.home().device);

@@ -92,7 +92,7 @@ impl Agreement {
         let order = match all.iter().position(|other| other.order.is_some()) {
             Some(first) if all.iter().any(|other| other.order != order) => {
                 let own = || Ok((own.as_deref().cloned(), Vec::new()));
-                call.broadcast((first, "the order of its gradients"), own)?
+                call.broadcast(first, "the order of its gradients", own)?
                     .0
                     .map(Arc::new)
             }

@@ -1,6 +1,6 @@
 //! Adding up the gradients of a CPU's replicas, on those replicas' threads.
 
-use crate::comm::collective::{OwnerCount, Partition, RankedSums, Sums};
+use crate::comm::collective::{DeviceSums, OwnerCount, Partition, Sums};
 use crate::engine::runtime::Mesh;
 use crate::engine::weights::Placement;
 use crate::error::Error;
@@ -15,9 +15,9 @@ const WORTH_A_DISPATCH: usize = 1 << 17;
 pub(super) fn add_on_cpu_replicas(
     mesh: &Mesh,
     placement: &Placement,
-    mut sums: RankedSums,
+    mut sums: DeviceSums,
     is_final: bool,
-) -> Result<RankedSums, Error> {
+) -> Result<DeviceSums, Error> {
     let lens = placement.layout.trainable_lens();
     if lens.iter().flatten().sum::<usize>() < WORTH_A_DISPATCH {
         return Ok(sums);

@@ -2,7 +2,7 @@
 
 use burn::tensor::DType;
 
-use crate::comm::collective::{Addends, Communicator, Handle, RankedSums, Share};
+use crate::comm::collective::{Addends, Communicator, DeviceSums, Handle, Share};
 use crate::device::report::Content;
 use crate::error::Error;
 use crate::params::{Entry, Values};
@@ -39,7 +39,7 @@ impl<'a> Destination<'a> {
     }
 
     /// Starts the reduce-scatter of one bucket of gradients, and waits for it unless the communicator is asynchronous.
-    pub(super) fn reduce(&mut self, bucket: RankedSums) -> Result<(), Error> {
+    pub(super) fn reduce(&mut self, bucket: DeviceSums) -> Result<(), Error> {
         let handle = self.communicator.reduce_scatter(bucket, self.dtype)?;
         self.travelling.push(handle);
         match self.communicator.is_asynchronous() {

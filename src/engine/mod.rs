@@ -4,7 +4,7 @@
 //! threads and gathers the outputs. In training, each replica also runs its own backward pass, and the `Pipeline`
 //! weights and reduces the gradients so that they equal those of one device.
 //!
-//! | File or folder | Job |
+//! | File or folder | ReplicaJob |
 //! |---|---|
 //! | `transaction`, `plan`, `replica` | the stages of one call |
 //! | `batch` | `scatter` and `gather`: splitting inputs, and joining outputs |
@@ -48,11 +48,13 @@ pub(crate) use destination::Destination;
 pub(crate) use loss::{Closure, ClosureId, Weighting, check_single, closure_id};
 pub use loss::{Loss, Step};
 pub(crate) use overlap::Overlap;
+#[cfg(all(test, feature = "flex"))]
+pub(crate) use overlap::count_buckets;
 pub use parallel_apply::{Workers, parallel_apply};
 pub(crate) use pipeline::{Accumulator, Pipeline};
 pub(crate) use plan::{Planner, Spread};
 pub(crate) use running_state::NewState;
-pub(crate) use transaction::{Job, PerReplica, Setup, Transaction};
+pub(crate) use transaction::{PerReplica, ReplicaJob, Setup, Transaction};
 
 use crate::engine::runtime::Mesh;
 use crate::engine::weights::SharedStores;

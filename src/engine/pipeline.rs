@@ -26,8 +26,8 @@ use super::overlap::{
     Background, Contribution, GradientOrder, Reducer, count_buckets, warn_of_no_overlap,
 };
 use super::replica::Replica;
-use super::transaction::{Job, PerReplica, Transaction};
-use crate::comm::collective::{RankedSums, Sums};
+use super::transaction::{PerReplica, ReplicaJob, Transaction};
+use crate::comm::collective::{DeviceSums, Sums};
 use crate::compat::{Kind, Watermark};
 use crate::device::HOME;
 use crate::device::report::Stage;
@@ -117,8 +117,9 @@ impl<'a> Accumulator<'a> {
     /// during the backward pass only if the batch `is_last` in its update.
     pub(crate) fn add_batch<M: Module, I: Send, T: Objective>(
         &mut self,
-        (call, module): (&mut Transaction<'_>, &M),
-        jobs: PerReplica<Job<M, I>>,
+        call: &mut Transaction<'_>,
+        module: &M,
+        jobs: PerReplica<ReplicaJob<M, I>>,
         is_last: bool,
         f: &(impl Fn(&M, I) -> T + Sync),
     ) -> Result<T::Output, Error> {
@@ -304,7 +305,7 @@ impl<'a> Accumulator<'a> {
             // Buckets from a failed overlap are freed first, so that they are not in memory together with the new sums.
             self.destination.reset();
             let by_device = |(replica, sums): (usize, _)| (topology.device_of[replica], sums);
-            let mut all = RankedSums::from_iter(self.sums.into_iter().map(by_device));
+            let mut all = DeviceSums::from_iter(self.sums.into_iter().map(by_device));
             all.extend(self.at_home.map(|sums| (HOME, sums)));
             for (_, sums) in &mut all {
                 sums.divide(total.divisor * self.rules.loss_scale);

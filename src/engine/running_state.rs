@@ -154,7 +154,8 @@ impl NewState {
     /// Returns the running state of `module`, or `None` if it has more non-finite elements than that of `old`. The
     /// counts are compared because valid state, such as a running minimum, may begin at infinity.
     pub(crate) fn if_finite<M: Module>(
-        (module, old): (&M, &M),
+        module: &M,
+        old: &M,
         Placement {
             layout, topology, ..
         }: &Placement,

@@ -40,7 +40,7 @@ use crate::util::panics::catch_stage;
 use crate::util::tensor::Tensors;
 
 /// One replica's work: the module on its device, and its shard in one or more pieces.
-pub(crate) struct Job<M, I> {
+pub(crate) struct ReplicaJob<M, I> {
     pub(crate) template: M,
     pub(crate) pieces: Vec<Shard<I>>,
 }
@@ -110,7 +110,7 @@ impl<'a> Transaction<'a> {
         cache: &WeightCache<M>,
         input: I,
         mut setup: Setup,
-    ) -> Result<(Self, PerReplica<Job<M, I>>), Error> {
+    ) -> Result<(Self, PerReplica<ReplicaJob<M, I>>), Error> {
         let (mesh, planner, shared) = (&engine.mesh, &engine.planner, &engine.shared);
         let (placement, transport) = (cache.placement(module, mesh)?, &mesh.transport);
         let (layout, topology) = (&placement.layout, &placement.topology);
@@ -167,7 +167,7 @@ impl<'a> Transaction<'a> {
         let mut jobs = BTreeMap::new();
         for shard in shards {
             let replica = shard.replica.as_ref().expect("the plan names it").index;
-            let job = jobs.entry(replica).or_insert_with(|| Job {
+            let job = jobs.entry(replica).or_insert_with(|| ReplicaJob {
                 template: templates.modules[&topology.device_of[replica]].clone(),
                 pieces: Vec::new(),
             });

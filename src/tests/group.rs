@@ -145,3 +145,20 @@ fn workers_are_refused_in_a_group() {
         );
     });
 }
+
+#[test]
+fn a_chosen_bucket_size_decides_the_number_of_buckets() {
+    let buckets = |bucket_bytes| {
+        ProcessGroup::threads(2, |group| {
+            let wide = Vec::from_iter((0..4).map(|seed| linear(256, 256, seed)));
+            let config = config(&group).with_bucket_bytes(bucket_bytes);
+            let (model, _) = wrap(&config, wide, devices(Kind::Cpu, 1));
+            let (placement, transport) = (model.placement().unwrap(), &model.mesh().transport);
+            crate::engine::count_buckets(&placement, group.size(), transport)
+        })
+    };
+    assert_eq!(
+        [1, 512 << 10, 1 << 30].map(|bytes| buckets(bytes)[0]),
+        [4, 2, 1]
+    );
+}

@@ -99,12 +99,12 @@ impl ShardedOptimizer {
                 let given = paths.map(|(place, _)| format!("a gradient for `{}`", place.path));
                 Ok(model.rates(lr)?.into_iter().chain(given).collect())
             };
-            model.open((call, "a step of `ShardedOptimizer`"), facts, ())?;
+            model.open(call, "a step of `ShardedOptimizer`", facts, ())?;
             model.check_same(call)?;
             let updated = update(state, lr, model, call, grads)?;
             Ok((placement, updated))
         })?;
-        model.take_step(&placement, (updated, &[]));
+        model.take_step(&placement, updated, &[]);
         model.par_apply_edits();
         Ok(())
     }

@@ -10,8 +10,8 @@ use crate::device::report::Stage;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::runtime::Graphs;
 use crate::engine::{
-    Accumulator, ClosureId, Destination, Intent, Job, Loss, PerReplica, Pipeline, Setup, Step,
-    Transaction, closure_id,
+    Accumulator, ClosureId, Destination, Intent, Loss, PerReplica, Pipeline, ReplicaJob, Setup,
+    Step, Transaction, closure_id,
 };
 use crate::error::Error;
 
@@ -63,7 +63,7 @@ impl<M: Module> DataParallel<M> {
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Step<O>, Error> {
         self.train_on(batch, "`par_backward`", closure, |gradients, call, jobs| {
-            gradients.add_batch((call, &self.module), jobs, true, &f)
+            gradients.add_batch(call, &self.module, jobs, true, &f)
         })
     }
 
@@ -80,18 +80,15 @@ impl<M: Module> DataParallel<M> {
         mut add: impl FnMut(
             &mut Accumulator<'_>,
             &mut Transaction<'_>,
-            PerReplica<Job<M, I>>,
+            PerReplica<ReplicaJob<M, I>>,
         ) -> Result<O, Error>,
     ) -> Result<Step<O>, Error> {
         let id = closure.unwrap_or(closure_id(&add));
         let setup = Setup::new(id, Graphs::Separate, None);
         let mut train = |batch, setup| {
             self.collectively(|group| {
-                let agreement = self.open_training(
-                    (group, name),
-                    || Ok(Vec::new()),
-                    Intent::one_batch(closure),
-                )?;
+                let agreement =
+                    self.open_training(group, name, || Ok(Vec::new()), Intent::one_batch(closure))?;
                 self.check_same(group)?;
                 let (mut call, jobs) =
                     Transaction::begin(&self.engine, &self.module, &self.cache, batch, setup)?;

@@ -190,12 +190,12 @@ impl DataParallelConfig {
         self
     }
 
-    /// The most bytes of weights or gradients in one transfer between devices. The default is 16 MiB. NCCL cuts
-    /// its transfers by itself.
+    /// The size of the buckets in which [overlap](Self::with_overlap) sends gradients, like DDP's `bucket_cap_mb`. A
+    /// bucket holds whole tensors, and a model of fewer than two buckets is sent without overlap. By default the crate
+    /// chooses up to 16 buckets, from the sizes of the model and the group.
     ///
-    /// Smaller chunks are chosen where they pipeline better. A value below 32 KiB only limits how many tensors are
-    /// packed together, and a larger tensor travels by itself. [Overlap](Self::with_overlap) treats this many bytes as
-    /// enough for a bucket of gradients, so a small value also turns overlap on for a small model.
+    /// No transfer between a process's devices is larger either, where the default is 16 MiB. NCCL cuts its transfers
+    /// by itself, and a value below 32 KiB only limits how many tensors are packed together.
     pub fn with_bucket_bytes(mut self, bytes: usize) -> Self {
         self.bucket_bytes = Some(bytes);
         self
@@ -300,9 +300,7 @@ impl DataParallelConfig {
         let threads = ReplicaThreads::new(devices, endpoints, self.group.cores())?;
         let mut transport =
             Transport::new(drivers, &threads.endpoints, home.as_ref(), self.timeout);
-        if let Some(bytes) = self.bucket_bytes {
-            transport.chunk_bytes = bytes;
-        }
+        transport.bucket_bytes = self.bucket_bytes;
         if self.report {
             transport.meter = Meter::on(&threads.devices);
         }

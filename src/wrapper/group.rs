@@ -51,7 +51,8 @@ impl<M: Module> DataParallel<M> {
     /// compare the models.
     pub(crate) fn open<T: Serialize + DeserializeOwned>(
         &self,
-        (call, name): (&Call, &str),
+        call: &Call,
+        name: &str,
         facts: impl FnOnce() -> Result<Vec<String>, Error>,
         own: T,
     ) -> Result<Vec<T>, Error> {
@@ -68,7 +69,7 @@ impl<M: Module> DataParallel<M> {
             *self.cache.compared.lock(),
             self.history.waiting_edits(),
         );
-        let all = call.agree(name, (&facts, SAME_CALL), own)?;
+        let all = call.agree(name, &facts, SAME_CALL, own)?;
         let least_compared = all.iter().map(|(_, compared, _)| *compared).min();
         *self.cache.compared.lock() = least_compared.unwrap_or_default();
         let (all, edits) = all.into_iter().map(|(own, _, edits)| (own, edits)).unzip();
@@ -81,12 +82,13 @@ impl<M: Module> DataParallel<M> {
     /// processes, and returns what the processes have agreed about their batches.
     pub(crate) fn open_training(
         &self,
-        (call, name): (&Call, &str),
+        call: &Call,
+        name: &str,
         facts: impl FnOnce() -> Result<Vec<String>, Error>,
         intent: Intent,
     ) -> Result<Agreement, Error> {
         self.group().check_given("the model")?;
-        let exchange = |own| self.open((call, name), facts, own);
+        let exchange = |own| self.open(call, name, facts, own);
         Agreement::reach(&self.engine, call, intent, exchange)
     }
 
@@ -111,7 +113,7 @@ impl<M: Module> DataParallel<M> {
     /// Joins a new wrapper to its group: checks that the options agree, copies the main process's weights and running
     /// state, and reseeds the devices of the other processes.
     pub(super) fn join(&mut self, call: &Call) -> Result<(), Error> {
-        call.agree("`init`", (&self.config.facts(), SAME_CALL), ())?;
+        call.agree("`init`", &self.config.facts(), SAME_CALL, ())?;
         self.take_main_weights(call)?;
         if !self.group().is_main() && self.group().has_own_generators() {
             self.reseed(call.rank())?;
@@ -124,7 +126,7 @@ impl<M: Module> DataParallel<M> {
         self.check_forms(call)?;
         let of_main = |tensor| {
             let read = || Ok(((), vec![self.mesh().transport.read_any(tensor)?]));
-            let sent = call.broadcast((MAIN, "the main weights"), read);
+            let sent = call.broadcast(MAIN, "the main weights", read);
             sent.map(|((), mut data)| data.remove(0))
         };
         let tensors = recorded(&self.module.valid());

@@ -198,9 +198,12 @@ impl<M: Module> DataParallel<M> {
     pub(crate) fn take_step(
         &mut self,
         placement: &Arc<Placement>,
-        updated: (Vec<Updated>, &[(usize, Late)]),
+        updated: Vec<Updated>,
+        late: &[(usize, Late)],
     ) {
-        (self.module, self.cache) = self.cache.after_step(&self.module, placement, updated);
+        (self.module, self.cache) = self
+            .cache
+            .after_step(&self.module, placement, updated, late);
         let news = self.history.count_update();
         self.publish(news);
     }

@@ -52,7 +52,7 @@ impl<M: Module> DataParallel<M> {
                 format!("values in `{path}` whose checksum is {sum:08x}")
             };
             let facts = Vec::from_iter(checksums.into_iter().map(fact));
-            call.agree("its weights", (&facts, SAME_WEIGHTS), ())?;
+            call.agree("its weights", &facts, SAME_WEIGHTS, ())?;
         }
         *self.cache.compared.lock() = Compared::Fully;
         Ok(())
@@ -74,10 +74,7 @@ impl<M: Module> DataParallel<M> {
         for at in positions {
             let own = transport.read_any(tensors[at].tensor.clone())?;
             let send = || Ok(((), vec![own.clone()]));
-            let main = call
-                .broadcast((MAIN, "the main weights"), send)?
-                .1
-                .remove(0);
+            let main = call.broadcast(MAIN, "the main weights", send)?.1.remove(0);
             is_rounding &= is_rounding_of(&own, &main);
             let trains = entries.get(at).is_some_and(|it| it.role == Role::Trainable);
             if trains && main != own {
@@ -98,7 +95,7 @@ impl<M: Module> DataParallel<M> {
     /// shape.
     pub(super) fn check_forms(&self, call: &Call) -> Result<(), Error> {
         let facts = self.forms()?;
-        call.agree("its model", (&facts, SAME_MODEL), ()).map(drop)
+        call.agree("its model", &facts, SAME_MODEL, ()).map(drop)
     }
 
     /// Describes the module's settings and each tensor's name, role, type and shape, for the processes to compare. The

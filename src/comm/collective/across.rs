@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
 use super::late::LateGather;
 use super::local::Local;
-use super::partial::{Addends, Partial, RankedSums};
+use super::partial::{Addends, DeviceSums, Partial};
 use super::partition::Part;
 use super::reduce_scatter::Summand;
 use crate::comm::group::{Call, Payload, concatenate};
@@ -46,7 +46,7 @@ struct TermLabel {
 impl Communicator for Across<'_> {
     fn reduce_scatter(
         &self,
-        bucket: RankedSums,
+        bucket: DeviceSums,
         dtype: Option<DType>,
     ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
         let call = self.call;
@@ -70,7 +70,7 @@ impl Communicator for Across<'_> {
             .into_iter();
         for to in call.peers() {
             let data = leaving.by_ref().take(labels[to].len()).collect();
-            call.send([to], GRADIENTS, (&labels[to], data));
+            call.send([to], GRADIENTS, &labels[to], data);
         }
         let own = labels.swap_remove(call.rank());
         Ok(Box::new(|| self.add_processes(own, kept)))
@@ -148,7 +148,7 @@ impl Across<'_> {
     /// be sent.
     fn add_replicas(
         &self,
-        bucket: RankedSums,
+        bucket: DeviceSums,
         dtype: Option<DType>,
     ) -> Result<Vec<(Summand, Partial)>, Error> {
         let (collective, entries) = (self.local.collective, self.local.entries);

@@ -24,7 +24,7 @@ impl Collective<'_> {
     ) -> Result<Option<Vec<Vec<AnyTensor>>>, Error> {
         let (transport, alone) = (self.transport, &Call::default());
         let bytes: usize = tensors.iter().map(|owned| owned.tensor.bytes()).sum();
-        let is_worth_it = bytes >= SMALLEST_COPY.min(transport.chunk_bytes)
+        let is_worth_it = bytes >= SMALLEST_COPY.min(transport.chunk_bytes())
             && tensors.iter().all(|owned| owned.item().is_packable)
             && transport.are_all(self.devices);
         let clique = is_worth_it.then(|| nccl::connect(alone, self.devices, transport));

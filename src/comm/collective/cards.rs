@@ -11,7 +11,7 @@ use burn::tensor::DType;
 
 use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
 use super::local::Local;
-use super::partial::{Addends, Partial, RankedSums};
+use super::partial::{Addends, DeviceSums, Partial};
 use super::partition::Part;
 use crate::comm::group::Call;
 use crate::comm::nccl::{Clique, GpuJob, Kind, Operation, Place};
@@ -47,7 +47,7 @@ enum Way {
 impl Communicator for Cards<'_> {
     fn reduce_scatter(
         &self,
-        bucket: RankedSums,
+        bucket: DeviceSums,
         dtype: Option<DType>,
     ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
         let (cards, entries) = (&self.clique.cards, self.local.entries);

@@ -5,7 +5,7 @@ use burn::tensor::DType;
 use super::across::Across;
 use super::late::LateGather;
 use super::local::Local;
-use super::partial::{Addends, RankedSums};
+use super::partial::{Addends, DeviceSums};
 use super::partition::Part;
 use crate::comm::group::Call;
 use crate::device::HOME;
@@ -47,7 +47,7 @@ pub(crate) trait Communicator: Send + Sync {
     /// shares.
     fn reduce_scatter(
         &self,
-        bucket: RankedSums,
+        bucket: DeviceSums,
         dtype: Option<DType>,
     ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error>;
 

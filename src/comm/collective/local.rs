@@ -8,7 +8,7 @@ use burn::tensor::DType;
 use super::Collective;
 use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
 use super::copy::Owned;
-use super::partial::{Addends, RankedSums};
+use super::partial::{Addends, DeviceSums};
 use super::partition::{Part, Partition};
 use super::reduce_scatter::Summand;
 use crate::compat::cat;
@@ -30,7 +30,7 @@ pub(crate) struct Local<'a> {
 impl Communicator for Local<'_> {
     fn reduce_scatter(
         &self,
-        bucket: RankedSums,
+        bucket: DeviceSums,
         dtype: Option<DType>,
     ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
         let used = BTreeSet::from_iter(bucket.iter().flat_map(|(_, sums)| sums.entries()));

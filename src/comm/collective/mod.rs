@@ -44,8 +44,8 @@ pub(crate) use communicator::{Communicator, Handle, NewWeights, Share, Updated};
 pub(crate) use copy::Owned;
 pub(crate) use late::LateGather;
 pub(crate) use local::Local;
-pub(crate) use partial::{Addends, RankedSums, Squares, Sums};
-pub(crate) use partition::{OwnerCount, Part, Partition, span_of};
+pub(crate) use partial::{Addends, DeviceSums, Squares, Sums};
+pub(crate) use partition::{OwnerCount, Part, Partition, slice_of};
 
 use self::schedule::{Move, Schedule};
 use crate::device::Endpoint;

@@ -102,7 +102,7 @@ fn times(tensor: Flat, factor: f64) -> Flat {
 }
 
 /// The sums of some replicas, in replica order, each with the index of the device that holds them.
-pub(crate) type RankedSums = Vec<(usize, Sums)>;
+pub(crate) type DeviceSums = Vec<(usize, Sums)>;
 
 /// One replica's weighted sums, by entry.
 #[derive(Clone, Debug, Default)]

@@ -72,9 +72,9 @@ impl Partition {
         if owners.iter().all(|own| own.wants_even_parts) {
             parts = cut_evenly(lens, owners, &mut can_cut);
         } else {
-            let spans = spread(lens, owners.len(), &mut can_cut);
-            for (spans, own) in spans.into_iter().zip(owners) {
-                for part in deal(spans, *own, &mut can_cut) {
+            let slices = spread(lens, owners.len(), &mut can_cut);
+            for (slices, own) in slices.into_iter().zip(owners) {
+                for part in deal(slices, *own, &mut can_cut) {
                     let is_large = part.range.len() >= 2 * SMALL_PART;
                     match own.wants_small_parts && is_large && can_cut(part.entry) {
                         true => parts.extend(cut_small(part)),
@@ -123,7 +123,7 @@ impl Partition {
         &self.0[before(entry)..before(entry + 1)]
     }
 
-    /// Returns the parts of `entry` that `process` owns. They are adjacent, and make up the process's *span* of the
+    /// Returns the parts of `entry` that `process` owns. They are adjacent, and make up the process's *slice* of the
     /// entry.
     pub(crate) fn parts_in(&self, entry: usize, process: usize) -> &[Part] {
         let parts = self.parts_of(entry);
@@ -132,14 +132,14 @@ impl Partition {
     }
 
     /// Returns each process that owns elements of `entry` with the range that it owns, in the order of the elements.
-    pub(crate) fn spans(&self, entry: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    pub(crate) fn slices(&self, entry: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
         let by_process = self.parts_of(entry).chunk_by(|a, b| a.process == b.process);
-        by_process.map(|parts| (parts[0].process, span_of(parts)))
+        by_process.map(|parts| (parts[0].process, slice_of(parts)))
     }
 }
 
 /// Returns the range of elements that `parts` cover. The parts must be adjacent and in order.
-pub(crate) fn span_of(parts: &[Part]) -> Range<usize> {
+pub(crate) fn slice_of(parts: &[Part]) -> Range<usize> {
     parts[0].range.start..parts[parts.len() - 1].range.end
 }
 
@@ -184,13 +184,13 @@ fn cut_evenly(
     parts
 }
 
-/// Divides the entries among `processes`, and returns each process's spans, those of the largest entries first.
+/// Divides the entries among `processes`, and returns each process's slices, those of the largest entries first.
 fn spread(
     lens: &[Option<usize>],
     processes: usize,
     can_cut: &mut impl FnMut(usize) -> bool,
 ) -> Vec<Vec<Part>> {
-    let (mut spans, mut loads) = (vec![Vec::new(); processes], vec![0; processes]);
+    let (mut slices, mut loads) = (vec![Vec::new(); processes], vec![0; processes]);
     for (entry, len) in largest_first(lens) {
         let most = (len / SMALLEST_SPAN).min(processes);
         let count = if most > 1 && can_cut(entry) { most } else { 1 };
@@ -201,7 +201,7 @@ fn spread(
         for (at, &process) in emptiest[..count].iter().enumerate() {
             let range = border(at)..border(at + 1);
             loads[process] += range.len();
-            spans[process].push(Part {
+            slices[process].push(Part {
                 entry,
                 range,
                 process,
@@ -209,22 +209,22 @@ fn spread(
             });
         }
     }
-    spans
+    slices
 }
 
-/// Assigns each of one process's `spans` to the least loaded of its `owners`. If a span overfills that owner and may be
+/// Assigns each of one process's `slices` to the least loaded of its `owners`. If a slice overfills that owner and may be
 /// cut, the rest goes to the next least loaded.
 fn deal(
-    spans: Vec<Part>,
+    slices: Vec<Part>,
     owners: OwnerCount,
     can_cut: &mut impl FnMut(usize) -> bool,
 ) -> Vec<Part> {
-    let total: usize = spans.iter().map(|span| span.range.len()).sum();
+    let total: usize = slices.iter().map(|slice| slice.range.len()).sum();
     let even = total.div_ceil(owners.count);
     let (mut parts, mut loads) = (Vec::new(), vec![0; owners.count]);
-    for span in spans {
-        let may_gain = !owners.share_memory || span.range.len() >= SMALLEST_CUT_IN_SHARED_MEMORY;
-        let Range { mut start, end } = span.range;
+    for slice in slices {
+        let may_gain = !owners.share_memory || slice.range.len() >= SMALLEST_CUT_IN_SHARED_MEMORY;
+        let Range { mut start, end } = slice.range;
         loop {
             let owner = (0..owners.count)
                 .min_by_key(|&owner| loads[owner])
@@ -233,14 +233,14 @@ fn deal(
                 .saturating_sub(loads[owner])
                 .max(1)
                 .next_multiple_of(GRAIN);
-            let is_cut = may_gain && end - start > room + even / SLACK && can_cut(span.entry);
+            let is_cut = may_gain && end - start > room + even / SLACK && can_cut(slice.entry);
             let range = start..if is_cut { start + room } else { end };
             loads[owner] += range.len();
             start = range.end;
             parts.push(Part {
                 range,
                 owner,
-                ..span
+                ..slice
             });
             if !is_cut {
                 break;

@@ -11,7 +11,7 @@ use burn::tensor::DType;
 
 use super::chunks::{Chunk, ItemSpec, plan_chunks};
 use super::copy::owners;
-use super::partial::{Addends, Partial, RankedSums};
+use super::partial::{Addends, DeviceSums, Partial};
 use super::schedule::{Move, Schedule};
 use super::unpack::{Unpacker, pack};
 use super::{Buffers, Collective};
@@ -36,7 +36,7 @@ impl Collective<'_> {
     /// must have a term in at least one replica's `sums`.
     pub(super) fn reduce_scatter(
         &self,
-        sums: RankedSums,
+        sums: DeviceSums,
         summands: &[Summand],
     ) -> Result<Vec<Addends>, Error> {
         let mut involved = BTreeSet::from_iter(summands.iter().map(|summand| summand.owner));

@@ -28,7 +28,8 @@ impl Collective<'_> {
         let round = links.round_bytes;
         // A star suits few bytes. It also suits transfers that pass through the host anyway, where one read serves
         // every device.
-        if !links.join_neighbours || total <= self.transport.chunk_bytes.min(2 * round / devices) {
+        if !links.join_neighbours || total <= self.transport.chunk_bytes().min(2 * round / devices)
+        {
             return Ok(star);
         }
 
@@ -48,7 +49,7 @@ impl Collective<'_> {
 
     /// Returns the chunk sizes nearest to `best` bytes that the user's limit, `chunk_bytes`, allows.
     pub(super) fn sizes(&self, best: usize) -> Sizes {
-        let limit = self.transport.chunk_bytes;
+        let limit = self.transport.chunk_bytes();
         let cut = best.min(limit) / ALIGNMENT * ALIGNMENT;
         let (packed, cut) = match limit < SMALLEST_CUT {
             // A tiny limit only packs fewer tensors together. Cutting tensors that finely could take a round per

@@ -13,7 +13,8 @@ impl Call {
     pub(crate) fn agree<T: Serialize + DeserializeOwned>(
         &self,
         topic: &str,
-        (facts, cure): (&[String], &str),
+        facts: &[String],
+        cure: &str,
         own: T,
     ) -> Result<Vec<T>, Error> {
         let checksum = crc32fast::hash(facts.join("\n").as_bytes());
@@ -24,7 +25,7 @@ impl Call {
         };
         let of = |root| {
             let own = || Ok((facts.to_vec(), Vec::new()));
-            self.broadcast((root, "what differs"), own)
+            self.broadcast(root, "what differs", own)
                 .map(|(facts, _)| facts)
         };
         let both = [of(MAIN)?, of(other)?];

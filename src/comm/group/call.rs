@@ -148,7 +148,8 @@ impl Call {
         &self,
         targets: impl IntoIterator<Item = usize>,
         topic: &str,
-        (value, tensors): (&T, Vec<TensorData>),
+        value: &T,
+        tensors: Vec<TensorData>,
     ) {
         let (mut forms, mut pieces) = (Vec::new(), Vec::new());
         for (bytes, shape, dtype) in tensors.into_iter().map(TensorData::into_parts) {
@@ -251,7 +252,7 @@ impl Call {
         }
         let (value, tensors) = own;
         let tensors = Vec::from_iter(tensors.into_iter().map(shareable));
-        self.send(self.peers(), topic, (&value, tensors.clone()));
+        self.send(self.peers(), topic, &value, tensors.clone());
         (value, tensors)
     }
 
@@ -275,7 +276,8 @@ impl Call {
     /// tree, so no process sends it more than twice.
     pub(crate) fn broadcast<T: Serialize + DeserializeOwned>(
         &self,
-        (root, topic): (usize, &str),
+        root: usize,
+        topic: &str,
         make: impl FnOnce() -> Result<Payload<T>, Error>,
     ) -> Result<Payload<T>, Error> {
         if self.is_alone() {
@@ -292,7 +294,7 @@ impl Call {
         };
         let tensors = Vec::from_iter(tensors.into_iter().map(shareable));
         let children = (2 * place + 1..size).take(2).map(rank_at);
-        self.send(children, topic, (&value, tensors.clone()));
+        self.send(children, topic, &value, tensors.clone());
         Ok((value, tensors))
     }
 }

@@ -38,7 +38,7 @@ use parking_lot::Mutex;
 
 pub(crate) use call::{Call, Payload};
 pub(crate) use mailbox::Lane;
-pub(crate) use order::{Announcer, Order, Wish};
+pub(crate) use order::{AgreedOrder, Announcer, Wish};
 pub use tensors::Reduce;
 pub(crate) use tensors::concatenate;
 

@@ -44,13 +44,13 @@ enum Announcement<T> {
 #[derive(Clone)]
 pub(crate) struct Announcer<T> {
     call: Call,
-    /// The channel to this process's own `Order`. If several threads announce, the lock makes all processes see the
+    /// The channel to this process's own `AgreedOrder`. If several threads announce, the lock makes all processes see the
     /// announcements in the same order.
     own: Arc<Mutex<Sender<Announcement<T>>>>,
 }
 
 /// Merges the announcements of all processes into one order of collectives, which is the same in every process.
-pub(crate) struct Order<T> {
+pub(crate) struct AgreedOrder<T> {
     call: Call,
     own: Receiver<Announcement<T>>,
     /// Each process's oldest announcement that the merge has not yet consumed, or `None` until it has been received.
@@ -60,7 +60,7 @@ pub(crate) struct Order<T> {
 impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
     /// Starts this process's list of announcements in `call`, and returns its announcer and the merged order. Every
     /// process of the call must do so.
-    pub(crate) fn begin(call: &Call) -> (Self, Order<T>) {
+    pub(crate) fn begin(call: &Call) -> (Self, AgreedOrder<T>) {
         let (sender, own) = mpsc::channel();
         let announcer = Self {
             call: call.on(Lane::Wishes),
@@ -70,7 +70,7 @@ impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
         let watcher =
             move |members: &[usize]| clone.announce(Announcement::Exchange(members.to_vec()));
         call.watch(Some(Box::new(watcher)));
-        let order = Order {
+        let order = AgreedOrder {
             call: announcer.call.clone(),
             own,
             heads: vec![None; call.size()],
@@ -91,12 +91,12 @@ impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
     fn announce(&self, announcement: Announcement<T>) {
         let own = self.own.lock();
         let (announcement, _) = self.call.send_to_all(TOPIC, (announcement, Vec::new()));
-        // `send` fails only if the `Order` has been dropped after a failure, which the call reports anyway.
+        // `send` fails only if the `AgreedOrder` has been dropped after a failure, which the call reports anyway.
         let _ = own.send(announcement);
     }
 }
 
-impl<T: Copy + PartialEq + DeserializeOwned> Order<T> {
+impl<T: Copy + PartialEq + DeserializeOwned> AgreedOrder<T> {
     /// Returns the next collective to run, and whether this process has asked for it. Returns `None` once all lists
     /// have ended.
     pub(crate) fn next(&mut self) -> Result<Option<(T, bool)>, Error> {

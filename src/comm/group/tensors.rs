@@ -67,7 +67,7 @@ impl ProcessGroup {
                 vec![TensorData::from_bytes(bytes, [end - start], dtype)]
             };
             call.peers()
-                .for_each(|to| call.send([to], topic, (&(), slice(to))));
+                .for_each(|to| call.send([to], topic, &(), slice(to)));
             let terms = call.receive_all(topic, ((), slice(call.rank())))?;
             let terms = Vec::from_iter(terms.into_iter().flat_map(|((), terms)| terms));
             let slices = call.all_gather_data(topic, op.combine(&terms))?;

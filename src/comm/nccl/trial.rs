@@ -31,7 +31,7 @@ pub(super) fn try_out(
     transport: &Transport,
 ) -> Result<Result<Clique, String>, Error> {
     let make_id = || Ok((ffi::unique_id().map(|id| id.0.to_vec()), Vec::new()));
-    let id = match call.broadcast((MAIN, "the start of NCCL"), make_id)?.0 {
+    let id = match call.broadcast(MAIN, "the start of NCCL", make_id)?.0 {
         Ok(bytes) => UniqueId(bytes.try_into().expect("every id has one size")),
         Err(cause) => return Ok(Err(cause)),
     };

@@ -66,7 +66,8 @@ pub(crate) struct Transport {
     /// The distinct devices that the replicas had when this transport was made.
     known: Vec<Endpoint>,
     pub(crate) timeout: Duration,
-    pub(crate) chunk_bytes: usize,
+    /// The size of a bucket of gradients, if the user has chosen one.
+    pub(crate) bucket_bytes: Option<usize>,
     pub(crate) meter: Meter,
     pub(crate) health: health::Health,
     /// Host memory for the weights that arrive from other processes.
@@ -99,7 +100,7 @@ impl Transport {
             drivers,
             known: distinct(replicas).into_iter().cloned().collect(),
             timeout,
-            chunk_bytes: DEFAULT_CHUNK_BYTES,
+            bucket_bytes: None,
             meter: Meter::default(),
             health: health::Health::new(replicas),
             buffers: Arc::default(),
@@ -131,6 +132,11 @@ impl Transport {
             .network
             .as_deref()
             .filter(|_| endpoint.kind == Kind::Remote)
+    }
+
+    /// The most bytes in one transfer between devices.
+    pub(crate) fn chunk_bytes(&self) -> usize {
+        self.bucket_bytes.unwrap_or(DEFAULT_CHUNK_BYTES)
     }
 
     /// Counts the workers that cannot fetch from other workers. If the count grows during a failed call, a retry will

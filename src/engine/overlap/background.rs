@@ -122,6 +122,9 @@ pub(crate) fn count_buckets(
     let bytes: usize = trainable()
         .map(|entry| entry.len * entry.dtype.size())
         .sum();
-    let filled = bytes / smallest.min(transport.chunk_bytes);
-    filled.min(trainable().count()).clamp(1, most)
+    let buckets = match transport.bucket_bytes {
+        Some(chosen) => bytes / chosen,
+        None => (bytes / smallest.min(transport.chunk_bytes())).min(most),
+    };
+    buckets.min(trainable().count()).max(1)
 }

@@ -22,8 +22,8 @@ mod hook;
 mod order;
 mod reducer;
 
-pub(crate) use background::Overlap;
-pub(super) use background::{Background, count_buckets, warn_of_no_overlap};
+pub(super) use background::{Background, warn_of_no_overlap};
+pub(crate) use background::{Overlap, count_buckets};
 pub(super) use hook::{Contribution, GradientHook};
 pub(super) use order::GradientOrder;
 pub(super) use reducer::Reducer;

@@ -124,7 +124,8 @@ impl<M: Module> WeightCache<M> {
         &self,
         module: &M,
         placement: &Arc<Placement>,
-        (updated, late): (Vec<Updated>, &[(usize, Late)]),
+        updated: Vec<Updated>,
+        late: &[(usize, Late)],
     ) -> (M, Arc<Self>) {
         let mut edits = vec![Edit::Keep; placement.layout.entries.len()];
         for new in &updated {
@@ -157,7 +158,8 @@ impl<M: Module> WeightCache<M> {
     /// changed, and only once however many threads ask. Other devices are left alone, since they may be busy or dead.
     pub(crate) fn copies(
         &self,
-        (module, used): (&M, &[usize]),
+        module: &M,
+        used: &[usize],
         placement: &Placement,
         mesh: &Mesh,
     ) -> Result<Copies, Error> {
@@ -175,8 +177,7 @@ impl<M: Module> WeightCache<M> {
             _ => None,
         };
         mesh.threads.exclusively(only, move || {
-            let send =
-                || placement.copies((&module, used), |_| false, &self.store, &mesh.transport);
+            let send = || placement.copies(&module, used, |_| false, &self.store, &mesh.transport);
             let copies = known().map_or_else(send, Ok)?;
             self.copies.lock().extend(copies.clone());
             Ok(copies)
@@ -211,7 +212,7 @@ impl<M: Module> WeightCache<M> {
             return Ok(templates);
         }
         let devices = [&[HOME], &lacking[..]].concat();
-        let copies = self.copies((module, &devices), placement, mesh)?;
+        let copies = self.copies(module, &devices, placement, mesh)?;
         let has_constants = placement.assemble(module, &[], &copies, &mut templates, transport)?;
         if has_constants {
             let current = current();

@@ -98,7 +98,8 @@ impl Placement {
     /// `is_linked` selects. The copies are not tracked by autodiff, so they can be kept from call to call.
     pub(crate) fn copies<M: Module>(
         &self,
-        (module, used): (&M, &[usize]),
+        module: &M,
+        used: &[usize],
         is_linked: impl Fn(&Entry) -> bool,
         store: &ParamStore,
         transport: &Transport,
@@ -160,7 +161,7 @@ impl Placement {
             Some(tensor.reshape(shapes[position].clone()))
         };
         let home = replace_tensors(own_statistics(module, &self.layout), entries.len(), linked);
-        let stored = self.copies((module, &all), Entry::is_tracked, store, transport)?;
+        let stored = self.copies(module, &all, Entry::is_tracked, store, transport)?;
         self.assemble(module, &links, &stored, &mut templates, transport)?;
         templates.modules.insert(HOME, home);
         Ok(templates)

@@ -131,7 +131,7 @@ impl LoaderConfig {
             self.check(len)?;
             let facts = [order.describe(), format!("a batch size of {batch_size}"), format!("`with_drop_last` as {}", self.drop_last)];
             let cure = "give every process the whole data set and the same options; each reads only its own rows";
-            call.agree("a new loader", (&facts, cure), ())
+            call.agree("a new loader",&facts, cure, ())
         })?;
         Ok(Loader {
             read: read::reader(dataset, batcher),

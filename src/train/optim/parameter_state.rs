@@ -9,7 +9,7 @@ use burn::tensor::Shape;
 
 use super::parameter::Parameter;
 use super::part_state::PartState;
-use crate::comm::collective::{Part, span_of};
+use crate::comm::collective::{Part, slice_of};
 use crate::compat::SavedState;
 use crate::device::Endpoint;
 use crate::error::Error;
@@ -40,7 +40,7 @@ impl ParameterState {
         parts: &[Part],
         blank: &ModuleOptimizer,
     ) -> Result<Self, Error> {
-        let (slice, whole) = (span_of(parts), self.save()?);
+        let (slice, whole) = (slice_of(parts), self.save()?);
         let shape = of.shape_of(&slice);
         let ranges = parts.iter().map(|part| part.range.clone());
         let in_slice = |range: Range<usize>| range.start - slice.start..range.end - slice.start;

@@ -48,8 +48,8 @@ impl Sharing {
             && has(other)
             && self
                 .partition
-                .spans(of.entry)
-                .eq(other.partition.spans(of.entry))
+                .slices(of.entry)
+                .eq(other.partition.slices(of.entry))
     }
 
     /// Cuts the main process's `whole` optimizer state into slices, and sends each process its own. Returns the state
@@ -63,14 +63,14 @@ impl Sharing {
             let Some(state) = whole.remove(of.id) else {
                 continue;
             };
-            let (processes, slices): (Vec<_>, Vec<_>) = self.partition.spans(of.entry).unzip();
+            let (processes, slices): (Vec<_>, Vec<_>) = self.partition.slices(of.entry).unzip();
             let cut = state.cut(&of.shape, &slices).ok_or_else(|| of.resized())?;
             for (process, slice) in processes.into_iter().zip(cut) {
                 all[process].append(slice);
             }
         }
         for to in call.peers() {
-            call.send([to], TOPIC, (&(), self.pack(std::mem::take(&mut all[to]))?));
+            call.send([to], TOPIC, &(), self.pack(std::mem::take(&mut all[to]))?);
         }
         whole.append(all.swap_remove(MAIN));
         Ok(whole)
@@ -80,14 +80,14 @@ impl Sharing {
     /// main process, and an empty state in the others.
     pub(super) fn gather(&self, call: &Call, mut own: SavedState) -> Result<SavedState, Error> {
         if call.rank() != MAIN {
-            call.send([MAIN], TOPIC, (&(), self.pack(own)?));
+            call.send([MAIN], TOPIC, &(), self.pack(own)?);
             return Ok(SavedState::default());
         }
         let receive = |from| Ok((from, self.unpack(call.receive(from, TOPIC)?)?));
         let mut others: HashMap<_, _> = call.peers().map(receive).collect::<Result<_, Error>>()?;
         for of in &self.parameters {
             let take = |(process, _)| others.get_mut(&process).unwrap_or(&mut own).remove(of.id);
-            let slices = Vec::from_iter(self.partition.spans(of.entry).filter_map(take));
+            let slices = Vec::from_iter(self.partition.slices(of.entry).filter_map(take));
             own.append(SavedState::join(&slices, &of.shape)?);
         }
         Ok(own)
@@ -95,7 +95,7 @@ impl Sharing {
 
     /// Sends the main process's `whole` optimizer state to every process, and returns it there.
     pub(super) fn broadcast(&self, call: &Call, whole: SavedState) -> Result<SavedState, Error> {
-        let payload = call.broadcast((MAIN, TOPIC), || Ok(((), self.pack(whole.clone())?)))?;
+        let payload = call.broadcast(MAIN, TOPIC, || Ok(((), self.pack(whole.clone())?)))?;
         match call.rank() {
             MAIN => Ok(whole),
             _ => self.unpack(payload),

@@ -11,7 +11,7 @@ use super::parameter::Parameter;
 use super::parameter_state::ParameterState;
 use super::part_state::PartState;
 use super::sharing::Sharing;
-use crate::comm::collective::{OwnerCount, Part, Partition, Share, span_of};
+use crate::comm::collective::{OwnerCount, Part, Partition, Share, slice_of};
 use crate::comm::group::{Call, MAIN, ProcessGroup};
 use crate::compat::{Kind, SavedState, check_loading, is_elementwise, trial_steps};
 use crate::device::transport::Transport;
@@ -323,13 +323,13 @@ impl OptimizerState {
         };
         let facts = Vec::from_iter(parameters.iter().map(fact));
         let cure = "give all processes the same optimizer, and freeze the same layers";
-        call.agree("a new optimizer", (&facts, cure), ())?;
+        call.agree("a new optimizer", &facts, cure, ())?;
         // Only the main process runs this test, because it opens burn's default device, which is the first GPU.
         let test = || {
             let cuts = parameters.iter().map(|of| self.can_cut(of));
             Ok((Vec::from_iter(cuts), Vec::new()))
         };
-        let (cuts, _) = call.broadcast((MAIN, "what its optimizer can cut"), test)?;
+        let (cuts, _) = call.broadcast(MAIN, "what its optimizer can cut", test)?;
         let ids = parameters.iter().map(|of| of.id);
         self.can_cut.extend(ids.zip(cuts));
         Ok(())
@@ -345,7 +345,7 @@ impl OptimizerState {
     ) -> Result<(), Error> {
         let (sharing, mut must_load) = (self.sharing(), false);
         for parts in parts.chunk_by(|a, b| a.entry == b.entry) {
-            let (of, slice) = (sharing.parameter(parts[0].entry), span_of(parts));
+            let (of, slice) = (sharing.parameter(parts[0].entry), slice_of(parts));
             let shape = of.shape_of(&slice);
             let state = self.stepped.entry(of.id).or_insert_with(|| {
                 let saved = self.saved.remove(of.id).unwrap_or_default();

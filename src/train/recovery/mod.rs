@@ -35,7 +35,7 @@ impl Recovery {
             match state.step(input) {
                 Ok(update) => return Ok(Update { lost, ..update }),
                 // Two workers could not reach each other, but both are alive. The retry takes another route.
-                Err(Error::Config { .. }) if state.model.mesh().transport.detours() > detours => {}
+                Err(Error::NoRoute { .. }) if state.model.mesh().transport.detours() > detours => {}
                 Err(error) => {
                     let error = state.after_failure(error);
                     lost.push(self.give_up_device(&state.model, error)?);

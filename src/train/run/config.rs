@@ -113,12 +113,12 @@ impl RunConfig {
                 format!("`with_save_every` as {}", self.save_every),
                 format!("`with_new_data` as {}", self.new_data),
             ];
-            call.agree("a new run", (&facts, "give all processes the same `RunConfig`"), ())?;
+            call.agree("a new run",&facts, "give all processes the same `RunConfig`", ())?;
             let open = || {
                 let folder = folder.insert(Arc::new(Folder::take(&self.folder, self.keep_last)?));
                 Ok(((folder.latest()?, folder.best()), Vec::new()))
             };
-            Ok(call.broadcast((MAIN, "its latest checkpoint"), open)?.0)
+            Ok(call.broadcast(MAIN, "its latest checkpoint", open)?.0)
         })?;
 
         let (order, mut freezing) = (&loader.order, Freezing::of::<M>(model));

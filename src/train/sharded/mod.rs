@@ -177,7 +177,7 @@ impl<M: Module> ShardedTrainer<M> {
         let mut adapted = model.twin()?;
         let sharded = model.collectively(|call| {
             let facts = || Ok(vec![format!("LoRA with an alpha of {}", lora.alpha)]);
-            model.open((call, "`apply_lora`"), facts, ())?;
+            model.open(call, "`apply_lora`", facts, ())?;
             let apply = || Ok(old.change_outline(M::clone(&adapted), |net| net.apply_lora(lora)));
             let module = catch_stage("replicate", apply)?;
             let sharded = old.renumbered(&module)?;

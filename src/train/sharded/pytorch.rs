@@ -43,7 +43,7 @@ impl<M: Module> ShardedTrainer<M> {
         let (model, mut sharded) = (self.state.model(), self.sharded_weights().clone());
         let transport = &model.mesh().transport;
         let (lists, module) = model.collectively(|call| {
-            model.open((call, "`import_pytorch`"), || Ok(Vec::new()), ())?;
+            model.open(call, "`import_pytorch`", || Ok(Vec::new()), ())?;
             let (tensors, outline) = (self.tensors("load")?, sharded.outline::<M>(model));
             let mut values = HashMap::new();
             let put = |at: usize, data: Option<TensorData>| {
@@ -60,7 +60,7 @@ impl<M: Module> ShardedTrainer<M> {
             })?;
             let lists = imported.map(|it| [it.loaded, it.skipped, it.missing]);
             let payload = || Ok((lists.unwrap_or_default(), Vec::new()));
-            let (lists, _) = call.broadcast((MAIN, "what was imported"), payload)?;
+            let (lists, _) = call.broadcast(MAIN, "what was imported", payload)?;
             let unchanged = |at: usize| transport.read_any(tensors[at].tensor.clone());
             let module =
                 model.with_recorded(|at| values.remove(&at).map_or_else(|| unchanged(at), Ok))?;
@@ -101,7 +101,7 @@ impl<M: Module> ShardedTrainer<M> {
         let (model, sharded, path) = (self.state.model(), self.sharded_weights(), path.as_ref());
         let transport = &model.mesh().transport;
         model.collectively(|call| {
-            model.open((call, "`export_pytorch`"), || Ok(Vec::new()), ())?;
+            model.open(call, "`export_pytorch`", || Ok(Vec::new()), ())?;
             let merged = catch_stage("save", || Ok(sharded.merged::<M>(model)))?;
             let tensors = recorded(&merged.outline);
             let get = |at: usize, _| {

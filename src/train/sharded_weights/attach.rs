@@ -113,7 +113,7 @@ impl ShardedWeights {
         name: &str,
     ) -> Result<M, Error> {
         model.collectively(|call| {
-            model.open((call, name), || Ok(Vec::new()), ())?;
+            model.open(call, name, || Ok(Vec::new()), ())?;
             let setting = Setting {
                 call,
                 mesh: model.mesh(),

@@ -55,7 +55,7 @@ pub(crate) fn cut<M: Module>(
         wants_even_parts: home.kind == Kind::Cuda,
         wants_small_parts: home.kind == Kind::Cpu && !call.is_alone(),
     };
-    let owners = call.agree("`init_sharded`", (&facts, cure), own)?;
+    let owners = call.agree("`init_sharded`", &facts, cure, own)?;
     let lens = Vec::from_iter(
         survey
             .iter()

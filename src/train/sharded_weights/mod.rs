@@ -34,7 +34,7 @@ pub(crate) use pass::{Setting, ShardedPass, with_pass};
 pub(crate) use records::distribute;
 
 use self::prefetch::Prefetch;
-use crate::comm::collective::{Part, Partition, Share, span_of};
+use crate::comm::collective::{Part, Partition, Share, slice_of};
 use crate::compat::{Depths, cat};
 use crate::device::Endpoint;
 use crate::error::Error;
@@ -112,7 +112,7 @@ impl ShardedWeights {
     /// The number of elements in this process's slice of the weight at `entry`, or `None` if the process has no slice.
     pub(crate) fn slice_len(&self, entry: usize) -> Option<usize> {
         let parts = self.own_parts(entry);
-        (!parts.is_empty()).then(|| span_of(parts).len())
+        (!parts.is_empty()).then(|| slice_of(parts).len())
     }
 
     /// This process's slice of the weight at `entry` as one flat tensor, or `None` if the process has no slice.
@@ -124,7 +124,7 @@ impl ShardedWeights {
     /// Replaces this process's slice of the weight at `entry`, by cutting `slice` into the process's parts.
     pub(crate) fn set_slice(&mut self, entry: usize, slice: Flat) {
         let parts = self.plan.partition.parts_in(entry, self.plan.process);
-        let start = span_of(parts).start;
+        let start = slice_of(parts).start;
         for part in parts {
             let range = part.range.start - start..part.range.end - start;
             let value = AnyTensor::from(slice.clone()).slice(range);

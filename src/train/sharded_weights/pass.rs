@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Plan, ShardedWeights};
 use crate::comm::collective::{Addends, Communicator, Handle, Share, Sums, Updated};
-use crate::comm::group::{Announcer, Call, Lane, Order, Wish};
+use crate::comm::group::{AgreedOrder, Announcer, Call, Lane, Wish};
 use crate::device::HOME;
 use crate::device::report::Content;
 use crate::engine::runtime::Mesh;
@@ -172,7 +172,7 @@ struct Starter<'a> {
 impl<'a> Starter<'a> {
     fn run(
         self,
-        mut order: Order<WeightCollective>,
+        mut order: AgreedOrder<WeightCollective>,
         finisher: &Sender<Started<'a>>,
     ) -> Result<(), Error> {
         while let Some((collective, is_wanted)) = order.next()? {

@@ -31,7 +31,7 @@ impl ShardedWeights {
         slice: Option<TensorData>,
     ) -> Result<Option<TensorData>, Error> {
         if call.rank() != MAIN {
-            call.send([MAIN], TOPIC, (&(), Vec::from_iter(slice)));
+            call.send([MAIN], TOPIC, &(), Vec::from_iter(slice));
             return Ok(None);
         }
         // Concatenating is enough, because the slices lie in the order of their processes.
@@ -62,10 +62,10 @@ impl ShardedWeights {
         transport: &Transport,
     ) -> Result<Option<Flat>, Error> {
         let mut own = None;
-        for (process, slice) in self.plan.partition.spans(entry) {
+        for (process, slice) in self.plan.partition.slices(entry) {
             match &whole {
                 Some(whole) if process == MAIN => own = Some(copy_of(whole, slice)),
-                Some(whole) => call.send([process], TOPIC, (&(), vec![copy_of(whole, slice)])),
+                Some(whole) => call.send([process], TOPIC, &(), vec![copy_of(whole, slice)]),
                 None if process == call.rank() => own = call.receive::<()>(MAIN, TOPIC)?.1.pop(),
                 None => {}
             }
@@ -104,7 +104,7 @@ pub(crate) fn distribute(
     let Some((weight, sharded)) = sharded.and_then(|it| Some((it.weight(path)?.clone(), it)))
     else {
         let payload = || Ok(((), vec![saved()?]));
-        let ((), mut data) = call.broadcast((MAIN, "a saved tensor"), payload)?;
+        let ((), mut data) = call.broadcast(MAIN, "a saved tensor", payload)?;
         return Ok(data.remove(0));
     };
     let read = || (weight.from_saved)(saved()?.convert_dtype(weight.dtype));

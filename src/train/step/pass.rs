@@ -58,7 +58,7 @@ impl<M: Module> TrainState<M> {
                 })
             };
             let f = attached(pass, input.f);
-            sums.add_batches((&module, precision.cache(model)), dtype, input.batches, &f)
+            sums.add_batches(&module, precision.cache(model), dtype, input.batches, &f)
         };
         let setting = Setting {
             call,
@@ -85,8 +85,7 @@ impl<M: Module> TrainState<M> {
                 bucket.extend(of_sharded);
             }
         }
-        let running_state =
-            || NewState::if_finite::<M>((&module, model), placement, &mesh.transport);
+        let running_state = || NewState::if_finite::<M>(&module, model, placement, &mesh.transport);
         Ok(Pass {
             running_state: mesh.stage(Stage::Update, devices, running_state)?,
             module,

@@ -161,7 +161,7 @@ impl<M: Module> Precision<M> {
     ) {
         let late = new.late.map(LateGather::start).unwrap_or_default();
         if let Some(dtype) = self.dtype {
-            model.take_step(placement, (new.masters, &late));
+            model.take_step(placement, new.masters, &late);
             for weight in &new.computed {
                 self.weights[weight.index] = Edit::Update(weight.at_home());
             }
@@ -170,15 +170,15 @@ impl<M: Module> Precision<M> {
                 self.weights[index] = Edit::Late(Late::new(move || cast(master.wait(), dtype)));
             }
             // The `late` values are not in the compute type. That is harmless, because only the new cache is kept.
-            (_, self.cache) =
-                self.cache
-                    .after_step(&computed.0, &computed.1, (new.computed, &late));
+            (_, self.cache) = self
+                .cache
+                .after_step(&computed.0, &computed.1, new.computed, &late);
             self.masters = masters
                 .into_iter()
                 .map(|new| (new.part, new.value))
                 .collect();
         } else {
-            model.take_step(placement, (new.computed, &late));
+            model.take_step(placement, new.computed, &late);
         }
         self.source = Arc::downgrade(model.cache());
     }

@@ -128,7 +128,7 @@ impl<M: Module, W> Trainer<M, W> {
     ) -> Result<Option<Validated<O>>, Error> {
         let (model, precision) = (self.state.model(), &self.state.precision);
         model.collectively(|call| {
-            model.open((call, name), || Ok(self.config.facts()), ())?;
+            model.open(call, name, || Ok(self.config.facts()), ())?;
             model.check_same(call)?;
             let mut valid = model.valid_in(precision.dtype, precision.cache(model))?;
             let setup = Setup::new(closure, Graphs::Joined, precision.dtype);

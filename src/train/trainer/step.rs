@@ -21,7 +21,7 @@ impl<M: Module, W> Trainer<M, W> {
     /// # Errors
     ///
     /// The errors of `par_backward`. Also if `lr` is negative or not finite, or this is the 100th update in a row that
-    /// is skipped. Nothing has changed then.
+    /// is skipped. The weights and the optimizer's state are then as they were.
     #[track_caller]
     pub fn step<I: Scatter + Clone, O: Gather>(
         &mut self,
@@ -155,6 +155,6 @@ impl<M: Module, W> Trainer<M, W> {
             pauses: batches.is_none(),
             is_divided: !call.is_alone() && model.placement().is_ok_and(is_divided),
         };
-        model.open_training((call, "`step`"), facts, intent)
+        model.open_training(call, "`step`", facts, intent)
     }
 }

@@ -87,7 +87,8 @@ impl<M: Module, W> Trainer<M, W> {
         let step = self.state.model.collectively(|call| {
             let facts = || Ok(self.config.facts());
             let agreement = &state.model.open_training(
-                (call, "`verify`"),
+                call,
+                "`verify`",
                 facts,
                 Intent::one_batch(Some(closure)),
             )?;

@@ -59,7 +59,7 @@ where
             None,
             |gradients, call, jobs| {
                 let step = <M as TrainStep>::step;
-                let output = gradients.add_batch((call, &self.module), jobs, true, &step)?;
+                let output = gradients.add_batch(call, &self.module, jobs, true, &step)?;
                 call.gather_in_group(output)
             },
         );
@@ -106,9 +106,9 @@ where
         let output = match self.group().is_alone() {
             true => self.par_run(batch, M::step),
             false => self.collectively(|group| {
-                let name = (group, "a validation step of `Learner`");
+                let name = "a validation step of `Learner`";
                 let agreement =
-                    self.open_training(name, || Ok(Vec::new()), Intent::one_batch(None))?;
+                    self.open_training(group, name, || Ok(Vec::new()), Intent::one_batch(None))?;
                 self.check_inference()?;
                 let setup = Setup::new(closure_id(&M::step), Graphs::Joined, None);
                 self.run_once(batch, setup, Some(&agreement), &M::step)

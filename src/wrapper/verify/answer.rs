@@ -7,7 +7,7 @@ use burn::optim::GradientsParams;
 use burn::tensor::{DType, Tensor, TensorData};
 
 use crate::device::transport::Transport;
-use crate::engine::batch::{Gather, Leaf, Meaning, Shard, leaves};
+use crate::engine::batch::{Gather, Meaning, OutputLeaf, Shard, leaves};
 use crate::error::Error;
 use crate::params::{Layout, Role, places, read_state, take_gradients};
 
@@ -92,7 +92,7 @@ impl Answer {
         transport: &Transport,
     ) -> Result<Self, Error> {
         let output_value =
-            |leaf: Leaf| Value::new(leaf.path, Quantity::Output(leaf.meaning), leaf.data);
+            |leaf: OutputLeaf| Value::new(leaf.path, Quantity::Output(leaf.meaning), leaf.data);
         let mut values: Vec<_> = leaves(output, transport)?
             .into_iter()
             .map(output_value)

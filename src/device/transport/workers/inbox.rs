@@ -17,8 +17,6 @@
 
 use std::time::Instant;
 
-use burn::tensor::Tensor;
-
 use super::sessions::{InboxSession, MOMENT, Sessions};
 use crate::device::transport::Transport;
 use crate::device::transport::path::Hop;
@@ -66,12 +64,11 @@ impl<'a> Inbox<'a> {
 
     pub(super) fn ask(&self) -> Result<Read<'a>, Error> {
         let corners = self.expected.iter().flat_map(|(_, it)| it.clone().corner());
-        let (corners, inbox) = (Vec::from_iter(corners), &self.session.endpoint);
-        match corners.is_empty() {
-            true => self.transport.start_probe(inbox),
-            false => self
-                .transport
-                .start_read(Tensor::cat(corners, 0).into(), inbox),
+        let inbox = &self.session.endpoint;
+        // The elements are summed and not concatenated, because `cat` can hide a failed tensor.
+        match corners.reduce(|sum, corner| sum + corner) {
+            None => self.transport.start_probe(inbox),
+            Some(sum) => self.transport.start_read(sum.into(), inbox),
         }
     }
 
@@ -118,11 +115,12 @@ impl Drop for Inbox<'_> {
 
 fn cannot_reach(target: &Endpoint, sources: &[&Endpoint]) -> Error {
     let sources = Vec::from_iter(sources.iter().map(|source| &*source.name));
-    Error::config(format!(
+    let reason = format!(
         "{} cannot fetch a tensor from {}, though they all answer; the workers must be able to reach \
          each other at the addresses in the device list. From now on its tensors \
          will go by way of this process",
         target.name,
         sources.join(" or "),
-    ))
+    );
+    Error::NoRoute { reason }
 }

@@ -2,7 +2,7 @@
 
 use super::inbox::Inbox;
 use super::sessions::Sessions;
-use crate::compat::Kind;
+use crate::compat::{Kind, cat};
 use crate::device::transport::path::Hop;
 use crate::device::transport::{Path, Transfer, Transport};
 use crate::device::{Endpoint, distinct};
@@ -67,8 +67,11 @@ fn in_parts(transport: &Transport, hop: &Hop, limit: usize) -> Result<AnyTensor,
         };
         Ok(transport.round(vec![part], None)?.remove(0))
     };
-    let parts: Result<_, Error> = (0..len).step_by(step).map(send).collect();
-    parts.map(AnyTensor::cat)
+    let parts: Result<Vec<_>, Error> = (0..len).step_by(step).map(send).collect();
+    Ok(match whole {
+        AnyTensor::Float(_) => cat(parts?.into_iter().map(AnyTensor::into_flat).collect()).into(),
+        _ => AnyTensor::cat(parts?),
+    })
 }
 
 /// The error for a quantized tensor on a worker. burn's remote back end has none, and says only "not implemented".

@@ -68,7 +68,7 @@ fn constant_replicas<T: Module + 'static>(
     placement.converts_ints &= split.converts_ints;
     let all = placement.topology.all();
     let mut templates = placement.home_template(&module, &all, transport)?;
-    let copies = placement.copies((&module, &all), |_| false, &store, transport)?;
+    let copies = placement.copies(&module, &all, |_| false, &store, transport)?;
     placement.assemble(&module, &[], &copies, &mut templates, transport)?;
     if let Some(dtype) = float {
         // Running statistics keep their type, except in burn's plain `BatchNorm`, which needs them in its input's type.

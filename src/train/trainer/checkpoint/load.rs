@@ -41,7 +41,7 @@ impl<M: Module, W> Trainer<M, W> {
         // The sharded weights are loaded into a clone, so that a failure changes nothing.
         let mut sharded = self.state.sharded.clone();
         let (progress, extra, module, average, optimizer) = model.collectively(|call| {
-            model.open((call, "`load`"), || Ok(Vec::new()), ())?;
+            model.open(call, "`load`", || Ok(Vec::new()), ())?;
             let own = Vec::from_iter(self.tensors("load")?.iter().map(|own| self.form_of(own)));
             let mut load = Load {
                 call,
@@ -181,7 +181,7 @@ impl Load<'_> {
             Ok(((progress, forms, averaged), extra))
         };
         let ((progress, forms, averaged), mut extra) =
-            self.call.broadcast((MAIN, "the checkpoint"), open)?;
+            self.call.broadcast(MAIN, "the checkpoint", open)?;
         let is_saved = |own: &&Form| !progress.left_out.contains_key(&own.name);
         check(self.own.iter().filter(is_saved), &forms)?;
 

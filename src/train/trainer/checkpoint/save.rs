@@ -73,7 +73,7 @@ impl<M: Module, W> Trainer<M, W> {
         extra: impl FnOnce() -> Result<Extra, Error>,
     ) -> Result<TrainerSnapshot, Error> {
         let (state, model) = (&self.state, &self.state.model);
-        model.open((call, "`save`"), || Ok(self.config.facts()), ())?;
+        model.open(call, "`save`", || Ok(self.config.facts()), ())?;
         model.check_same(call)?;
         state.optimizer.check_whole()?;
         let (mut tensors, left_out) = (self.tensors("save")?, self.left_out(call)?);

@@ -34,7 +34,7 @@ pub(crate) enum Tracking<'a> {
     /// Each tracked output is replaced by a new autodiff leaf on the home device. The list records each replacement.
     Cut(&'a mut Vec<Cut>),
     /// The autodiff graphs are dropped, and each tensor and number of the output is read into the list.
-    List(&'a mut Vec<Leaf>),
+    List(&'a mut Vec<OutputLeaf>),
 }
 
 /// How the shards of a value are joined.
@@ -47,7 +47,7 @@ pub(crate) enum Meaning {
 
 /// One tensor or number of an output, read into host memory so that outputs can be compared.
 #[derive(Debug)]
-pub(crate) struct Leaf {
+pub(crate) struct OutputLeaf {
     pub(crate) path: String,
     pub(crate) meaning: Meaning,
     pub(crate) data: TensorData,
@@ -229,7 +229,7 @@ impl Join<'_> {
     /// Records the current tensor or number if this gather lists them (`Tracking::List`), and otherwise does nothing.
     pub(super) fn list(&mut self, meaning: Meaning, data: impl FnOnce() -> TensorData) {
         if let Tracking::List(leaves) = &mut self.tracking {
-            leaves.push(Leaf {
+            leaves.push(OutputLeaf {
                 path: self.path.clone(),
                 meaning,
                 data: data(),

@@ -2,7 +2,7 @@
 
 use burn::tensor::Device;
 
-use super::{Join, Leaf, Tracking};
+use super::{Join, OutputLeaf, Tracking};
 use crate::comm::group::Call;
 use crate::device::Endpoint;
 use crate::device::transport::Transport;
@@ -75,7 +75,7 @@ impl<'a> Join<'a> {
 pub(crate) fn leaves<O: Gather>(
     output: Shard<O>,
     transport: &Transport,
-) -> Result<Vec<Leaf>, Error> {
+) -> Result<Vec<OutputLeaf>, Error> {
     let mut leaves = Vec::new();
     let home = output.device.clone();
     let output = Shard {
