@@ -72,7 +72,8 @@ impl Depths {
 }
 
 /// Fetches a weight from `source` into the autodiff graph, and returns the weight and the id of its node. `parents` are
-/// at most three leaves on the weight's device, and the first must be tracked. `depth` comes from `Depths::get`.
+/// at most three leaves on the weight's device, and the first must be tracked. `depth` is an untracked tensor from
+/// `Depths::get` that becomes one more parent, so that the weight's backward step runs early instead of last.
 pub(crate) fn fetched_weight(
     source: Arc<dyn Fetch>,
     parents: Vec<AnyTensor>,

@@ -123,7 +123,8 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
 
     /// Turns batching off for good if `output`, which was computed from `rows` rows, has a different row count.
     fn note_rows(&self, output: &O, rows: usize) {
-        // An output without a signature, as with a `Kept`, is never split among requests, so its row count is harmless.
+        // An output with a part that does not follow the rows, such as a cache kept on the replica, has no `signature`.
+        // Such an output is never split among requests, so its row count is harmless.
         let fits = |measure: Measure| measure.signature.is_none() || measure.total() == rows;
         if !Measure::of(output, true).is_ok_and(fits) {
             self.queue.has_other_rows.store(true, Relaxed);

@@ -87,8 +87,8 @@ struct Link<M> {
     followed: Weak<Mutex<Followed<M>>>,
     /// The watch's queue of edits. A copy from `valid()` has `None` until that copy trains.
     edits: Option<Arc<Edits<M>>>,
-    /// The version of the watch's owner that this wrapper was cloned from. `History::watches` keeps the owner's own
-    /// link up to date.
+    /// How many times the watched model had changed when this wrapper last looked. A clone may take the watch over only
+    /// while the model has not changed since.
     version: u64,
 }
 

@@ -53,8 +53,8 @@ pub(crate) struct ReplicaThreads {
     pub(super) streams: Vec<BorrowedStream>,
     /// A lock for each pool, held while the pool runs a job.
     pub(super) locks: Vec<async_lock::Mutex<()>>,
-    /// For each replica, the index of the pool that sends weights to that replica alone. Each remote worker has a pool
-    /// of its own, since a worker may stop answering.
+    /// For each replica, the index in `pools` of the thread pool that sends it weights. All local replicas share one
+    /// pool. Each remote worker has its own, so that a worker which stops answering blocks no other.
     pub(super) senders: Vec<usize>,
     pub(super) id: u64,
     _heaps: KeptHeaps,

@@ -19,9 +19,9 @@ use crate::engine::runtime::Mesh;
 use crate::error::Error;
 use crate::params::{Edit, Values, edit, visited_tensors};
 
-/// The cached placement and device copies for one state of a module. The cache is replaced whenever the module may have
-/// changed, and only the store is passed on. A version number would not do, since two clones that diverge would count
-/// alike.
+/// What a wrapper remembers between calls while its module is unchanged: where the module's tensors lie, and their
+/// copies on the other devices. Any possible change of the module replaces the cache. A version number would not do,
+/// since two clones of a wrapper could reach one number with different weights.
 pub(crate) struct WeightCache<M> {
     placement: Mutex<Option<Arc<Placement>>>,
     /// The parameter copies on each device that a call has needed so far.
@@ -29,6 +29,8 @@ pub(crate) struct WeightCache<M> {
     /// For a module with plain `Tensor` fields, its fingerprint and its templates on devices other than the home. Any
     /// other module is assembled anew for each call, since a `Cell` in it can change.
     templates: Mutex<Option<(u64, BTreeMap<usize, M>)>>,
+    /// The copies of single parameters on the other devices. The next cache takes this field over, so that a parameter
+    /// which has not changed is not sent again.
     pub(crate) store: Arc<ParamStore>,
     pub(crate) compared: Mutex<Compared>,
     /// The main process's weights by entry, if this process's weights differ from them by rounding. The next optimizer

@@ -489,6 +489,67 @@ fn a_resumed_run_draws_the_noise_of_an_unbroken_one_with_either_kind_of_trainer(
 }
 
 #[test]
+fn a_stop_saves_and_so_does_a_save_that_a_change_of_the_trainer_has_put_off() {
+    let (folder, data) = (tempfile::tempdir().unwrap(), LoaderConfig::new(2));
+    let config = RunConfig::new(&folder).with_save_every(2);
+    let mut run = start(&config, &data, 64).unwrap();
+    train(&mut run, 2);
+    run.trainer_mut();
+    train(&mut run, 1);
+    run.stop_flag().store(true, Relaxed);
+    assert!(run.step(loss).unwrap().is_none());
+    assert_eq!(
+        files(folder.path()),
+        ["update-00000002.bpk", "update-00000003.bpk"]
+    );
+}
+
+#[test]
+fn evaluation_in_one_process_fails_on_a_row_that_cannot_be_read() {
+    let (folder, data) = (tempfile::tempdir().unwrap(), LoaderConfig::new(2));
+    let run = start(&RunConfig::new(&folder), &data, 8).unwrap();
+    let held_out = loader(&ProcessGroup::alone(), &data, 8, Some(5));
+    assert_error(run.evaluate(&held_out, loss), &["row 5"]);
+}
+
+#[test]
+fn the_schedule_follows_a_trainer_that_loads_an_earlier_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = wrap(Scale::new(1.0, &home()), 1);
+    let trainer = TrainerConfig::new().init(model, SgdConfig::new().init());
+    let rows = loader(&ProcessGroup::alone(), &LoaderConfig::new(1), 8, None);
+    let config = RunConfig::new(&folder).with_save_every(1).with_keep_last(9);
+    let mut run = config.init(trainer.unwrap(), rows, warm_up()).unwrap();
+    let step = |run: &mut Run<Scale, _>| {
+        run.step(|net, _| Loss::mean(net.w.val())).unwrap();
+        values(&run.trainer().model().w.val())
+    };
+    let weights = [(); 4].map(|()| step(&mut run));
+    let first = folder.path().join("update-00000001.bpk");
+    run.trainer_mut().load(first).unwrap();
+    assert_eq!(step(&mut run), weights[1]);
+}
+
+#[test]
+fn a_change_of_freezing_outlasts_a_job_that_began_with_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let job = |net: Net, unfreezes| {
+        let group = &ProcessGroup::alone();
+        let rows = loader(group, &LoaderConfig::new(2), 8, None);
+        let config = RunConfig::new(&folder).with_save_every(1);
+        let mut run = config.init(trainer(group, net), rows, RATE).unwrap();
+        if unfreezes {
+            let model = run.trainer_mut().model_mut();
+            model.frozen = model.frozen.clone().unfreeze();
+        }
+        train(&mut run, 1);
+        run.trainer().model().frozen.weight.is_require_grad()
+    };
+    let unfrozen = Net::new().unfreeze_group(frozen());
+    assert!(job(Net::new(), true) && job(unfrozen, false) && job(Net::new(), false));
+}
+
+#[test]
 fn bad_options_are_refused() {
     let (folder, data) = (tempfile::tempdir().unwrap(), LoaderConfig::new(2));
     let config = RunConfig::new(&folder);

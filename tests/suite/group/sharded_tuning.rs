@@ -316,3 +316,28 @@ fn an_export_that_would_overflow_its_type_is_refused() {
         assert!(!folder.join("out").exists());
     });
 }
+
+#[test]
+fn a_mapper_in_the_closure_sees_real_weights_in_inference_and_evaluation() {
+    struct Halve;
+    impl ModuleMapper for Halve {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|weight| weight * 0.5)
+        }
+    }
+    let halved = |net: &Net, batch| net.clone().map(&mut Halve).loss(batch);
+    let as_loss = |net: &Net, batch| Loss::mean(halved(net, batch));
+    ProcessGroup::threads(2, |group| {
+        let (all, own) = rows(&group, 0);
+        let start = || shard(&group, TrainerConfig::new(), Net::new());
+        let as_output = |net: &Net, batch| burn_data_parallel::Mean(halved(net, batch));
+        let inferred = start().infer([all.clone()], as_output).unwrap();
+        let expected = values(&halved(&Net::new(), all));
+        assert_within(&values(&inferred[0].0), &expected, TOLERANCE);
+
+        let trainer = start();
+        assert_error(trainer.evaluate([own.clone()], as_loss), &["call it again"]);
+        let found = trainer.evaluate([own], as_loss).unwrap();
+        assert_within(&[found.loss], &expected, TOLERANCE);
+    });
+}
