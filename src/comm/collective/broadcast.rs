@@ -3,7 +3,7 @@
 use super::Collective;
 use super::copy::Owned;
 use crate::comm::group::Call;
-use crate::comm::nccl::{self, Kind, Operation, Place};
+use crate::comm::nccl::{self, CardBuffer, NcclOp, Operation};
 use crate::device::report::Content;
 use crate::error::Error;
 use crate::util::tensor::{AnyTensor, Flat};
@@ -43,10 +43,10 @@ impl Collective<'_> {
                     false => Flat::empty([tensor.len()], (&card.device, tensor.dtype())),
                 };
                 job[device].push(Operation {
-                    kind: Kind::Broadcast(owner),
+                    kind: NcclOp::Broadcast(owner),
                     len: tensor.len(),
-                    input: (device == owner).then(|| Place::at(&copy, 0)),
-                    output: Some(Place::at(&copy, 0)),
+                    input: (device == owner).then(|| CardBuffer::at(&copy, 0)),
+                    output: Some(CardBuffer::at(&copy, 0)),
                 });
                 copies.push(AnyTensor::from(copy).with_context(&tensor.device()));
             }

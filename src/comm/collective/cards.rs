@@ -14,7 +14,7 @@ use super::local::Local;
 use super::partial::{Addends, DeviceSums, Partial};
 use super::partition::Part;
 use crate::comm::group::Call;
-use crate::comm::nccl::{Clique, GpuJob, Kind, Operation, Place};
+use crate::comm::nccl::{CardBuffer, Clique, GpuJob, NcclOp, Operation};
 use crate::device::report::Content;
 use crate::device::transport::Transport;
 use crate::error::Error;
@@ -222,7 +222,7 @@ impl<'a> Cards<'a> {
             let share = shares
                 .iter()
                 .find(|share| share.part.range.contains(&start));
-            share.map(|share| Place::at(&share.value, start - share.part.range.start))
+            share.map(|share| CardBuffer::at(&share.value, start - share.part.range.start))
         };
         for Extent { root, start, len } in self.extents(self.local.partition.parts_of(entry)) {
             for ((operations, whole), card) in job.iter_mut().zip(wholes).zip(self.clique.first..) {
@@ -230,10 +230,18 @@ impl<'a> Cards<'a> {
                     None => in_share(card * len),
                     Some(root) => in_share(start).filter(|_| root == card),
                 };
-                let whole = Some(Place::at(whole, start));
+                let whole = Some(CardBuffer::at(whole, start));
                 let (kind, input, output) = match way {
-                    Way::ToOwners => (root.map_or(Kind::ReduceScatter, Kind::Reduce), whole, own),
-                    Way::FromOwners => (root.map_or(Kind::AllGather, Kind::Broadcast), own, whole),
+                    Way::ToOwners => (
+                        root.map_or(NcclOp::ReduceScatter, NcclOp::Reduce),
+                        whole,
+                        own,
+                    ),
+                    Way::FromOwners => (
+                        root.map_or(NcclOp::AllGather, NcclOp::Broadcast),
+                        own,
+                        whole,
+                    ),
                 };
                 operations.push(Operation {
                     kind,

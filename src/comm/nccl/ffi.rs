@@ -12,7 +12,7 @@ use cudarc::driver::{DriverError, result as cuda, sys};
 use libloading::Library;
 
 use super::CURE;
-use super::operation::{Kind, Operation, Pinned, Place};
+use super::operation::{CardBuffer, NcclOp, Operation, Pinned};
 
 const IN_PROGRESS: c_int = 7;
 const SUM: c_int = 0;
@@ -248,15 +248,15 @@ impl Ranks {
         let Card { comm, stream, .. } = self.cards[at];
         let if_root = |root| usize::from(root == self.first + at) * len;
         let (input_len, output_len) = match operation.kind {
-            Kind::ReduceScatter => (self.size * len, len),
-            Kind::AllGather => (len, self.size * len),
-            Kind::Reduce(root) => (len, if_root(root)),
-            Kind::Broadcast(root) => (if_root(root), len),
-            Kind::Sum | Kind::Max => (len, len),
+            NcclOp::ReduceScatter => (self.size * len, len),
+            NcclOp::AllGather => (len, self.size * len),
+            NcclOp::Reduce(root) => (len, if_root(root)),
+            NcclOp::Broadcast(root) => (if_root(root), len),
+            NcclOp::Sum | NcclOp::Max => (len, len),
         };
         let any = operation.input.as_ref().or(operation.output.as_ref());
         let dtype = any.expect("an operation has a tensor").tensor.dtype;
-        let address = |place: Option<&Place<Pinned>>, len| match place {
+        let address = |place: Option<&CardBuffer<Pinned>>, len| match place {
             None if len == 0 => 0,
             Some(place) if place.tensor.dtype.size() == dtype.size() => place.address(len),
             _ => panic!("an operation lacks a tensor, or mixes types"),
@@ -274,18 +274,18 @@ impl Ranks {
         // that memory until the stream is idle. `comm` is ready, and only this thread uses it.
         let result = unsafe {
             match operation.kind {
-                Kind::ReduceScatter => {
+                NcclOp::ReduceScatter => {
                     (nccl.ncclReduceScatter)(from, to, len, dtype, SUM, comm, stream)
                 }
-                Kind::AllGather => (nccl.ncclAllGather)(from, to, len, dtype, comm, stream),
-                Kind::Reduce(root) => {
+                NcclOp::AllGather => (nccl.ncclAllGather)(from, to, len, dtype, comm, stream),
+                NcclOp::Reduce(root) => {
                     (nccl.ncclReduce)(from, to, len, dtype, SUM, root as c_int, comm, stream)
                 }
-                Kind::Broadcast(root) => {
+                NcclOp::Broadcast(root) => {
                     (nccl.ncclBroadcast)(from, to, len, dtype, root as c_int, comm, stream)
                 }
-                Kind::Sum => (nccl.ncclAllReduce)(from, to, len, dtype, SUM, comm, stream),
-                Kind::Max => (nccl.ncclAllReduce)(from, to, len, dtype, MAX, comm, stream),
+                NcclOp::Sum => (nccl.ncclAllReduce)(from, to, len, dtype, SUM, comm, stream),
+                NcclOp::Max => (nccl.ncclAllReduce)(from, to, len, dtype, MAX, comm, stream),
             }
         };
         nccl.check(result).map(drop)

@@ -26,7 +26,7 @@ mod trial;
 mod vote;
 
 pub(crate) use clique::{Clique, GpuJob};
-pub(crate) use operation::{Kind, Operation, Place};
+pub(crate) use operation::{CardBuffer, NcclOp, Operation};
 pub(crate) use vote::connect;
 
 /// What a user can do about a failure inside NCCL.

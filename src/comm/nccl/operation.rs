@@ -11,7 +11,7 @@ use crate::device::Endpoint;
 use crate::util::tensor::Flat;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Kind {
+pub(crate) enum NcclOp {
     /// The input has `len` elements for each NCCL rank, and each rank receives the sum over all ranks of its `len`
     /// elements.
     ReduceScatter,
@@ -27,21 +27,21 @@ pub(crate) enum Kind {
 
 /// One card's part in an NCCL call on `len` elements. Its tensors are plain floats of one type.
 pub(crate) struct Operation<T = Flat> {
-    pub(crate) kind: Kind,
+    pub(crate) kind: NcclOp,
     pub(crate) len: usize,
-    pub(crate) input: Option<Place<T>>,
+    pub(crate) input: Option<CardBuffer<T>>,
     /// Where NCCL writes the result, without burn knowing. The tensor must therefore be new, and unused until the call
     /// has been waited for. Only the root of a broadcast may name its input here, which NCCL then leaves unchanged.
-    pub(crate) output: Option<Place<T>>,
+    pub(crate) output: Option<CardBuffer<T>>,
 }
 
 /// The elements of a tensor from `start` on.
-pub(crate) struct Place<T = Flat> {
+pub(crate) struct CardBuffer<T = Flat> {
     pub(crate) tensor: T,
     pub(crate) start: usize,
 }
 
-impl Place {
+impl CardBuffer {
     pub(crate) fn at(tensor: &Flat, start: usize) -> Self {
         let tensor = tensor.clone();
         Self { tensor, start }
@@ -57,7 +57,7 @@ pub(super) struct Pinned {
     _held: Box<dyn Send>,
 }
 
-impl Place<Pinned> {
+impl CardBuffer<Pinned> {
     /// Returns the device address of element `start`, after checking that the tensor has `len` elements from there on.
     pub(super) fn address(&self, len: usize) -> u64 {
         let tensor = &self.tensor;
@@ -88,7 +88,7 @@ pub(super) fn pin(
     card: &Device,
 ) -> Result<(Vec<Operation<Pinned>>, Fence), String> {
     let mut client = None;
-    let mut pin = |Place { tensor, start }: Place| {
+    let mut pin = |CardBuffer { tensor, start }: CardBuffer| {
         assert!(
             tensor.device() == *card,
             "a tensor has left its replica's card"
@@ -114,7 +114,7 @@ pub(super) fn pin(
             dtype,
             _held: Box::new((raw, memory)),
         };
-        Ok::<_, String>(Place { tensor, start })
+        Ok::<_, String>(CardBuffer { tensor, start })
     };
     let mut pinned = Vec::new();
     for Operation {

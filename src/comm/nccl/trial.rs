@@ -7,7 +7,7 @@ use burn::tensor::DType;
 use super::CURE;
 use super::clique::Clique;
 use super::ffi::{self, UniqueId};
-use super::operation::{Kind, Operation, Place};
+use super::operation::{CardBuffer, NcclOp, Operation};
 use crate::comm::group::{Call, MAIN};
 use crate::device::Endpoint;
 use crate::device::transport::Transport;
@@ -83,20 +83,20 @@ fn calls(card: &Endpoint, rank: usize, ranks: &Flat) -> Vec<Operation> {
     let call = |kind, len, input: &Flat, output: &Flat| Operation {
         kind,
         len,
-        input: Some(Place::at(input, 0)),
-        output: Some(Place::at(output, 0)),
+        input: Some(CardBuffer::at(input, 0)),
+        output: Some(CardBuffer::at(output, 0)),
     };
     let own = Flat::from_data([rank as f32], on);
     // The calls of one job may run at once, so each has an output of its own.
     let input = Flat::empty([LARGE], on);
     let large = |kind, len, output_len| call(kind, len, &input, &Flat::empty([output_len], on));
     vec![
-        call(Kind::AllGather, 1, &own, ranks),
-        large(Kind::AllGather, LARGE / size, LARGE),
-        large(Kind::ReduceScatter, LARGE / size, LARGE / size),
-        large(Kind::Reduce(0), LARGE / size, LARGE / size),
-        large(Kind::Broadcast(0), LARGE / size, LARGE / size),
-        call(Kind::Sum, 1, &own, &Flat::empty([1], on)),
+        call(NcclOp::AllGather, 1, &own, ranks),
+        large(NcclOp::AllGather, LARGE / size, LARGE),
+        large(NcclOp::ReduceScatter, LARGE / size, LARGE / size),
+        large(NcclOp::Reduce(0), LARGE / size, LARGE / size),
+        large(NcclOp::Broadcast(0), LARGE / size, LARGE / size),
+        call(NcclOp::Sum, 1, &own, &Flat::empty([1], on)),
     ]
 }
 

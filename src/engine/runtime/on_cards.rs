@@ -10,7 +10,7 @@ use burn::tensor::Tensor;
 use super::member::{Member, or_abort};
 use super::rendezvous::Topic;
 use crate::comm::group::Reduce;
-use crate::comm::nccl::{self, Clique, Kind, Operation, Place};
+use crate::comm::nccl::{self, CardBuffer, Clique, NcclOp, Operation};
 use crate::compat::cat;
 use crate::util::tensor::{AnyTensor, Flat, cast, widen};
 
@@ -53,7 +53,7 @@ impl OnCards<'_> {
         let (shape, dtype) = (own.shape(), own.dtype());
         let own = widen(AnyTensor::new(own.without_autodiff()).into_flat());
         let combined = match op {
-            Reduce::Sum => self.run(own, Kind::Sum),
+            Reduce::Sum => self.run(own, NcclOp::Sum),
             Reduce::Max => self.max(own),
             Reduce::Min => -self.max(-own),
         };
@@ -65,19 +65,19 @@ impl OnCards<'_> {
     fn max(&self, own: Flat) -> Flat {
         let [len] = own.dims();
         let flags = cast(own.clone().is_nan().float(), own.dtype());
-        let both = self.run(cat(vec![own, flags]), Kind::Max);
+        let both = self.run(cat(vec![own, flags]), NcclOp::Max);
         let has_nan = both.clone().slice(len..).greater_elem(0.0);
         both.slice(..len).mask_fill(has_nan, f64::NAN)
     }
 
-    fn run(&self, own: Flat, kind: Kind) -> Flat {
+    fn run(&self, own: Flat, kind: NcclOp) -> Flat {
         let (Self { member, clique, .. }, [len]) = (self, own.dims());
         let output = Flat::empty([len], (&member.endpoint.device, own.dtype()));
         let operation = Operation {
             kind,
             len,
-            input: Some(Place::at(&own, 0)),
-            output: Some(Place::at(&output, 0)),
+            input: Some(CardBuffer::at(&own, 0)),
+            output: Some(CardBuffer::at(&output, 0)),
         };
         let place = clique
             .cards

@@ -1,7 +1,7 @@
 //! The trainer's plain step, from batches to new weights.
 //!
 //! ```text
-//! agree → forward, backward → norm → update own share → vote → commit → all-gather
+//! agree → forward, backward → norm → update own parts → vote → commit → all-gather
 //!               └ reduce-scatter, a bucket at a time                        └ runs into the next forward pass
 //! ```
 //!
@@ -10,6 +10,7 @@
 //! process, follows the commit. Any other all-gather comes before the vote.
 
 mod average;
+mod hints;
 mod loss_scale;
 mod pass;
 mod precision;
@@ -25,6 +26,7 @@ use burn::optim::ModuleOptimizer;
 use burn::tensor::FloatDType;
 
 pub(crate) use average::Average;
+pub(crate) use hints::explain;
 pub(crate) use loss_scale::LossScale;
 pub(crate) use precision::Precision;
 pub use update::Update;

@@ -9,7 +9,7 @@ use crate::engine::batch::{Gather, Scatter};
 use crate::engine::{Agreement, ClosureId, Intent, Loss, closure_id};
 use crate::error::Error;
 use crate::train::optim::check_rate;
-use crate::train::step::{StepInput, Update};
+use crate::train::step::{StepInput, Update, explain};
 
 /// A run that skips this many updates in a row will not recover, and gets an error. The f16 loss scale needs only a
 /// third as many to fall from its largest value to its smallest.
@@ -113,7 +113,8 @@ impl<M: Module, W> Trainer<M, W> {
             }
             .map(Some)
         });
-        let Some(update) = update.map_err(|error| self.state.precision.explain(error))? else {
+        let Some(update) = update.map_err(|error| explain(error, self.state.precision.dtype))?
+        else {
             return Ok(None);
         };
         self.state.apply_edits();

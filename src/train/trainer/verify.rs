@@ -10,7 +10,7 @@ use crate::engine::batch::{Gather, Scatter};
 use crate::engine::{Closure, ClosureId, Destination, Intent, Loss, Step, closure_id};
 use crate::error::Error;
 use crate::params::register_gradients;
-use crate::train::step::{LossScale, StepInput, TrainState};
+use crate::train::step::{LossScale, StepInput, TrainState, explain};
 use crate::wrapper::DataParallel;
 
 impl<M: Module, W> Trainer<M, W> {
@@ -103,7 +103,7 @@ impl<M: Module, W> Trainer<M, W> {
                 .map_err(|error| state.after_failure(error))?;
             call.vote().map(|()| step)
         });
-        let step = step.map_err(|error| state.precision.explain(error))?;
+        let step = step.map_err(|error| explain(error, state.precision.dtype))?;
         *scale = state.precision.loss_scale;
         Ok((whole, step))
     }

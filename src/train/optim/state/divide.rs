@@ -1,0 +1,150 @@
+//! Deciding which owner holds each part of the optimizer's state, and moving the state there.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use burn::module::Module;
+use burn::tensor::DType;
+
+use super::OptimizerState;
+use crate::comm::collective::{OwnerCount, Partition};
+use crate::comm::group::{Call, MAIN, ProcessGroup};
+use crate::compat::{Kind, is_elementwise, trial_steps};
+use crate::engine::weights::Placement;
+use crate::error::Error;
+use crate::train::optim::parameter::Parameter;
+use crate::train::optim::sharing::Sharing;
+
+impl OptimizerState {
+    /// Divides the trainable parameters of `module` among the owners of all processes. Sharded weights keep the parts
+    /// that `sharded` lists, and must have their whole shapes in `module`.
+    pub(crate) fn divide<M: Module>(
+        &mut self,
+        module: &M,
+        placement: &Arc<Placement>,
+        sharded: Arc<Partition>,
+        group: &ProcessGroup,
+        call: &Call,
+    ) -> Result<(), Error> {
+        if !call
+            .all_gather("its optimizer", self.is_divided_for(placement))?
+            .contains(&false)
+        {
+            return Ok(());
+        }
+        let Placement {
+            layout, topology, ..
+        } = &**placement;
+        let parameters = Parameter::all(module, layout);
+        if !call.is_alone() {
+            self.agree_on_cuts(&parameters, call)?;
+        }
+        let mut lens = layout.trainable_lens();
+        for of in parameters.iter().filter(|of| sharded.has(of.entry)) {
+            self.check_sharded(of)?;
+            lens[of.entry] = None;
+        }
+        let owners = self.owners(topology);
+        let own = OwnerCount {
+            count: owners.len(),
+            share_memory: owners.iter().all(|owner| owner.device == owners[0].device),
+            wants_even_parts: topology.is_on_cards(),
+            // Without a group, joining small parts would cost another copy of the weights.
+            wants_small_parts: !call.is_alone()
+                && topology.devices.iter().all(|it| it.kind == Kind::Cpu),
+        };
+        let by_entry = HashMap::<_, _>::from_iter(parameters.iter().map(|of| (of.entry, of)));
+        let can_cut = |entry| self.can_cut(by_entry[&entry]);
+        let partition = Partition::new(&lens, &call.all_gather("its owners", own)?, can_cut);
+        let new = Sharing {
+            group: group.clone(),
+            ids: layout.entries.iter().map(|entry| entry.id).collect(),
+            parameters,
+            partition: Arc::new(Partition::from_parts(
+                partition.parts().chain(sharded.parts()),
+            )),
+            sharded,
+        };
+        self.move_to(&new, call)?;
+        (self.sharing, self.divided_for) = (Some(Arc::new(new)), Arc::downgrade(placement));
+        Ok(())
+    }
+
+    /// Sends optimizer state between processes for each parameter that `new` slices differently than before. The change
+    /// takes effect in all processes or in none.
+    fn move_to(&mut self, new: &Sharing, call: &Call) -> Result<(), Error> {
+        let old = self.shared();
+        if old.is_none() && call.is_alone() {
+            return Ok(());
+        }
+        let stays = |of: &&Parameter| old.is_some_and(|old| old.has_same_slices(new, of));
+        let all = old
+            .iter()
+            .flat_map(|old| &old.parameters)
+            .chain(&new.parameters);
+        let own = Vec::from_iter(all.filter(|of| !stays(of)).map(|of| of.entry));
+        let moving =
+            HashSet::<_>::from_iter(call.all_gather("its optimizer's parts", own)?.concat());
+        if moving.is_empty() {
+            return Ok(());
+        }
+        let staying = new
+            .parameters
+            .iter()
+            .filter(|of| !moving.contains(&of.entry));
+        let staying = HashSet::<_>::from_iter(staying.map(|of| of.id));
+        let own = self.read(&Vec::from_iter(
+            self.ids().filter(|id| !staying.contains(id)),
+        ))?;
+        let own = new.scatter(call, self.gather(&new.group, call, own)?)?;
+        call.vote()?;
+        self.stepped.retain(|id, _| staying.contains(id));
+        self.saved.retain(|id| staying.contains(&id));
+        self.saved.append(own);
+        Ok(())
+    }
+
+    /// Refuses to train a sharded weight that the optimizer cannot step on in parts.
+    fn check_sharded(&mut self, of: &Parameter) -> Result<(), Error> {
+        let Parameter { path, dtype, .. } = of;
+        if *dtype != DType::F32 {
+            return Err(Error::config(format!(
+                "`{path}` is {dtype:?}, and a sharded weight trains only in f32; freeze it, or cast it and use `with_compute_dtype`"
+            )));
+        }
+        if !self.can_cut(of) {
+            return Err(Error::config(format!(
+                "the optimizer needs the whole of `{path}`, as Muon, LAMB, Adafactor and clipping by a tensor's norm \
+                 do; use one that goes element by element, such as AdamW, and `with_clip_norm`"
+            )));
+        }
+        Ok(())
+    }
+
+    fn can_cut(&mut self, of: &Parameter) -> bool {
+        let (name, ndim) = ((of.id, &*of.path), of.shape.num_dims());
+        let test = || is_elementwise(&self.blank, name, ndim, of.dtype);
+        *self.can_cut.entry(of.id).or_insert_with(test)
+    }
+
+    /// Checks that all processes have the same optimizer, and learns from the main process which of `parameters` the
+    /// optimizer can update in parts.
+    fn agree_on_cuts(&mut self, parameters: &[Parameter], call: &Call) -> Result<(), Error> {
+        let fact = |of: &Parameter| {
+            let end = trial_steps(&self.blank, (of.id, &of.path), of.shape.num_dims());
+            format!("an optimizer for `{}` whose trial steps {end}", of.path)
+        };
+        let facts = Vec::from_iter(parameters.iter().map(fact));
+        let cure = "give all processes the same optimizer, and freeze the same layers";
+        call.agree("a new optimizer", &facts, cure, ())?;
+        // Only the main process runs this test, because it opens burn's default device, which is the first GPU.
+        let test = || {
+            let cuts = parameters.iter().map(|of| self.can_cut(of));
+            Ok((Vec::from_iter(cuts), Vec::new()))
+        };
+        let (cuts, _) = call.broadcast(MAIN, "what its optimizer can cut", test)?;
+        let ids = parameters.iter().map(|of| of.id);
+        self.can_cut.extend(ids.zip(cuts));
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+//! An optimizer's state, divided into parts, and the owner that holds each part.
+
+mod divide;
+mod records;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Weak};
+
+use burn::module::ParamId;
+use burn::optim::{ModuleOptimizer, OptimizerRecord};
+
+use super::parameter_state::ParameterState;
+use super::part_state::PartState;
+use super::sharing::Sharing;
+use crate::comm::collective::{Part, Share, slice_of};
+use crate::compat::{SavedState, check_loading};
+use crate::device::transport::Transport;
+use crate::device::{Endpoint, Owner, Topology};
+use crate::engine::weights::Placement;
+use crate::error::Error;
+use crate::params::Layout;
+
+const STATE_IS_LOST: &str = "a part of the optimizer's state is lost with it, and no other device \
+    has a copy; `load` the last checkpoint, which puts the weights back too";
+
+#[derive(Clone)]
+pub(crate) struct OptimizerState {
+    /// The user's optimizer with its settings but without any state.
+    pub(crate) blank: ModuleOptimizer,
+    /// Whether the optimizer's state is kept on the model's home device alone, so that none is lost with another device.
+    pub(crate) stays_home: bool,
+    /// Whether a step changes the optimizer's state in place, which saves a copy but loses the state if the step fails.
+    pub(crate) steps_in_place: bool,
+    /// Whether an in-place step has taken state out and not yet committed it. After a failed step, the state is lost.
+    is_checked_out: bool,
+    /// Optimizer state that the user passed in or a checkpoint loaded, for the parameters that have not stepped since.
+    pub(crate) saved: SavedState,
+    stepped: HashMap<ParamId, ParameterState>,
+    can_cut: HashMap<ParamId, bool>,
+    /// How the state was last divided among processes and owners. `None` before the first call of `divide`.
+    sharing: Option<Arc<Sharing>>,
+    divided_for: Weak<Placement>,
+}
+
+impl OptimizerState {
+    /// Takes over the settings and the state of the optimizer `given`. The state goes through a record, because
+    /// dividing it directly with burn's API takes time that is quadratic in the number of parameters.
+    pub(crate) fn new(given: &ModuleOptimizer) -> Result<Self, Error> {
+        let mut state = Self::blank(given);
+        state.saved.add(|| given.to_record()).map(|()| state)
+    }
+
+    /// Creates an empty state with the settings of `optimizer`.
+    pub(crate) fn blank(optimizer: &ModuleOptimizer) -> Self {
+        Self {
+            blank: optimizer.clone().load_record(OptimizerRecord::default()),
+            stays_home: false,
+            steps_in_place: false,
+            is_checked_out: false,
+            saved: SavedState::default(),
+            stepped: HashMap::new(),
+            can_cut: HashMap::new(),
+            sharing: None,
+            divided_for: Weak::new(),
+        }
+    }
+
+    /// Returns a copy with the same settings and options but no state. The copy must be divided before it steps.
+    pub(crate) fn emptied(&self) -> Self {
+        Self {
+            stays_home: self.stays_home,
+            steps_in_place: self.steps_in_place,
+            can_cut: self.can_cut.clone(),
+            ..Self::blank(&self.blank)
+        }
+    }
+
+    /// Returns how the state is divided among owners. Panics if `divide` has not run.
+    pub(crate) fn sharing(&self) -> Arc<Sharing> {
+        self.sharing.clone().expect("the state has been divided")
+    }
+
+    /// Returns how the state is divided, or `None` if no other process holds any of it.
+    fn shared(&self) -> Option<&Sharing> {
+        self.sharing.as_deref().filter(|it| !it.group.is_alone())
+    }
+
+    pub(super) fn owners(&self, topology: &Topology) -> Vec<Owner> {
+        topology.owners(self.stays_home)
+    }
+
+    /// Returns an error if an in-place step has failed and lost some of the optimizer's state.
+    pub(crate) fn check_whole(&self) -> Result<(), Error> {
+        match self.is_checked_out {
+            false => Ok(()),
+            true => Err(Error::config(
+                "an earlier step failed after the optimizer had begun, and `with_in_place` keeps no second copy of \
+                 its state; `load` the last checkpoint",
+            )),
+        }
+    }
+
+    /// Whether the state was last divided among owners for this `placement`, so that it need not be divided again.
+    pub(crate) fn is_divided_for(&self, placement: &Arc<Placement>) -> bool {
+        self.divided_for.ptr_eq(&Arc::downgrade(placement))
+    }
+
+    /// Frees the state of the parameters that are not in `layout`. In a group, call this only after `divide`, because
+    /// `divide` matches state to parameters by the main process's ids.
+    pub(crate) fn forget_removed(&mut self, layout: &Layout) {
+        let ids = HashSet::<_>::from_iter(layout.entries.iter().map(|entry| entry.id));
+        self.saved.retain(|id| ids.contains(&id));
+        self.stepped.retain(|id, _| ids.contains(id));
+        self.can_cut.retain(|id, _| ids.contains(id));
+    }
+
+    /// Cuts the optimizer's state so that each of `parts` has its own, ready for a step on `devices`. No state is lost
+    /// if this fails.
+    pub(super) fn prepare(
+        &mut self,
+        parts: &[Part],
+        devices: &[Endpoint],
+        transport: &Transport,
+    ) -> Result<(), Error> {
+        let (sharing, mut must_load) = (self.sharing(), false);
+        for parts in parts.chunk_by(|a, b| a.entry == b.entry) {
+            let (of, slice) = (sharing.parameter(parts[0].entry), slice_of(parts));
+            let shape = of.shape_of(&slice);
+            let state = self.stepped.entry(of.id).or_insert_with(|| {
+                let saved = self.saved.remove(of.id).unwrap_or_default();
+                let parts = vec![(slice, PartState::new(&self.blank, saved))];
+                ParameterState {
+                    shape: shape.clone(),
+                    parts,
+                }
+            });
+            // burn reads state without a timeout. So first check that a device which holds state but is no longer among
+            // `devices` still answers.
+            let left_out = state.holders().filter(|holder| !devices.contains(holder));
+            transport
+                .sync(left_out)
+                .map_err(|error| error.unrecoverable(STATE_IS_LOST))?;
+            let ranges = state.parts.iter().map(|(range, _)| range);
+            if state.shape != shape || !parts.iter().map(|part| &part.range).eq(ranges) {
+                transport.sync(state.holders())?;
+                *state = state.cut(of, parts, &self.blank)?;
+            }
+            must_load |= state.parts.iter().any(|(_, state)| state.is_to_load());
+        }
+        if must_load { check_loading() } else { Ok(()) }
+    }
+
+    /// Returns the state of `part` for a step to change: a copy, or the state itself if steps are in place. `prepare`
+    /// must have run for `part`.
+    pub(super) fn check_out(&mut self, part: &Part) -> PartState {
+        if !self.steps_in_place {
+            return self.of(part).clone();
+        }
+        self.is_checked_out = true;
+        let blank = PartState::new(&self.blank, SavedState::default());
+        std::mem::replace(self.of(part), blank)
+    }
+
+    /// Stores the new optimizer state that a step has computed for each part.
+    pub(crate) fn commit(&mut self, states: Vec<Share<PartState>>) {
+        for Share { part, value } in states {
+            *self.of(&part) = value;
+        }
+        self.is_checked_out = false;
+    }
+
+    fn of(&mut self, part: &Part) -> &mut PartState {
+        let id = self.sharing().parameter(part.entry).id;
+        let parts = &mut self.stepped.get_mut(&id).expect("it is prepared").parts;
+        let at = parts.partition_point(|(range, _)| range.start < part.range.start);
+        &mut parts[at].1
+    }
+
+    /// The state of each part that has stepped.
+    #[cfg(all(test, feature = "flex"))]
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &PartState> {
+        self.stepped
+            .values()
+            .flat_map(|of| &of.parts)
+            .map(|(_, state)| state)
+    }
+}
