@@ -301,7 +301,8 @@ impl SavedState {
             .any(|id| kept.fields_of(id) != self.fields_of(id)))
     }
 
-    /// Whether the optimizer `blank` drops a parameter's state that has no fields, as Muon does and SGD does not.
+    /// Whether the optimizer `blank`, on loading a record, drops a parameter's state that holds no tensor or scalar.
+    /// Muon does and SGD does not, which tells their otherwise equal records apart.
     pub(super) fn needs_fields(
         blank: &ModuleOptimizer,
         name: (ParamId, &str),

@@ -66,20 +66,10 @@ impl Saver {
         trainer: &Trainer<M, W>,
         state: &RunState,
     ) -> Result<(), Error> {
-        trainer.state.model.collectively(|call| {
-            let snapshot = trainer.snapshot(call, || Ok(encode(state)))?;
-            let file = self
-                .folder
-                .as_ref()
-                .map(|it| NewFile::create(&it.best_path()));
-            if let Some((file, folder)) = snapshot
-                .write(call, file.transpose()?)?
-                .zip(self.folder.as_ref())
-            {
-                folder.commit(file)?;
-            }
-            call.vote()
-        })
+        let folder = self.folder.as_ref();
+        let path = folder.map(|it| it.best_path()).unwrap_or_default();
+        let commit = |file| folder.map_or(Ok(()), |it| it.commit(file));
+        trainer.write(&path, commit, || Ok(encode(state)))
     }
 
     fn start_writer<M: Module, W>(

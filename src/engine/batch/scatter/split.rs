@@ -39,8 +39,8 @@ pub struct Split<'a> {
     pub(crate) copies: bool,
     /// Whether the input's tensors are taken out of autodiff.
     pub(crate) strips: bool,
-    /// Whether tensors on an autodiff device get gradient checkpointing. burn cannot combine them with the weights of a
-    /// checkpointed model otherwise.
+    /// Whether the batch's tensors are moved to a device with gradient checkpointing. They must be if the model's
+    /// weights are on one, since burn refuses to combine tensors with and without checkpointing.
     pub(crate) checkpoints: bool,
     /// The float type that the parameters of `Shared` models are cast to, once they are on the replicas' devices.
     pub(crate) float: Option<DType>,

@@ -24,6 +24,7 @@ use crate::compat::Form;
 use crate::error::Error;
 use crate::params::{Recorded, recorded};
 use crate::train::sharded_weights::{ShardedWeights, Weight};
+use crate::util::file::NewFile;
 use crate::util::panics::catch_stage;
 
 const ROUNDS: usize = 64;
@@ -41,7 +42,7 @@ impl<M: Module, W> Trainer<M, W> {
     ///
     /// If a device does not answer, or the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        self.write(path.as_ref(), || Ok(None))
+        self.write(path.as_ref(), NewFile::commit, || Ok(None))
     }
 
     /// Works like [`save`](Self::save), and also stores state of your own, such as the best loss so far. In a group,
@@ -60,7 +61,7 @@ impl<M: Module, W> Trainer<M, W> {
                 "cannot serialize the state given to `save_with`: {error}"
             ))
         };
-        self.write(path.as_ref(), || {
+        self.write(path.as_ref(), NewFile::commit, || {
             Ok(Some((
                 USER_STATE,
                 rmp_serde::to_vec_named(extra).map_err(unfit)?,

@@ -46,9 +46,11 @@ struct FileTensor {
 }
 
 impl<M: Module, W> Trainer<M, W> {
+    /// The main process alone uses `path`, and calls `commit` to put the finished file in place.
     pub(crate) fn write(
         &self,
         path: &Path,
+        commit: impl FnOnce(NewFile) -> Result<(), Error>,
         extra: impl FnOnce() -> Result<Extra, Error>,
     ) -> Result<(), Error> {
         let model = &self.state.model;
@@ -59,9 +61,7 @@ impl<M: Module, W> Trainer<M, W> {
                 .is_main()
                 .then(|| NewFile::create(path))
                 .transpose()?;
-            snapshot
-                .write(call, file)?
-                .map_or(Ok(()), NewFile::commit)?;
+            snapshot.write(call, file)?.map_or(Ok(()), commit)?;
             call.vote()
         })
     }
