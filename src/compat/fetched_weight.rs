@@ -9,7 +9,6 @@
 //! before the weight.
 #![allow(unused, reason = "a build without a back end uses little of it")]
 
-use std::fmt;
 use std::sync::Arc;
 
 use burn::backend::autodiff::NodeId;
@@ -112,7 +111,8 @@ pub(crate) fn fetched_weight(
 }
 
 /// The autodiff operation that fetches a weight, in the forward pass and again in the backward pass.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("FetchedWeight")]
 struct Op<B: Backend> {
     source: Arc<dyn Fetch>,
     /// burn converts between tensors and primitives only for a concrete back end, so generic code receives the
@@ -125,12 +125,6 @@ impl<B: Backend> Op<B> {
     fn value(&self) -> B::FloatTensorPrimitive {
         let value = (self.to_primitive)(self.source.value());
         value.expect("a weight is on its leaf's device")
-    }
-}
-
-impl<B: Backend> fmt::Debug for Op<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("FetchedWeight")
     }
 }
 

@@ -184,7 +184,14 @@ impl Across<'_> {
                 let part = &label.part;
                 let owner = self.endpoint(self.local.device_of(part));
                 let tensor = match data.next() {
-                    Some(data) => self.upload(data, owner, Content::Gradients),
+                    Some(data) => {
+                        self.count(owner, Content::Gradients, data.as_bytes().len());
+                        self.transport
+                            .drivers
+                            .devices
+                            .upload(data, owner)
+                            .into_flat()
+                    }
                     None => {
                         let (term, source) = kept.next().expect("a term without data was kept");
                         self.transport
@@ -240,12 +247,6 @@ impl Across<'_> {
             );
         }
         self.transport.read_all(tensors)
-    }
-
-    fn upload(&self, data: TensorData, target: &Endpoint, content: Content) -> Flat {
-        self.count(target, content, data.as_bytes().len());
-        let driver = &self.transport.drivers.devices;
-        driver.upload(data, target).into_flat()
     }
 
     /// Counts in the traffic report the other processes' parts of `entry`, which arrive on the home device in the

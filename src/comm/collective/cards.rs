@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use burn::tensor::DType;
+use itertools::Itertools;
 
 use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
 use super::local::Local;
@@ -176,10 +177,7 @@ impl<'a> Cards<'a> {
         shares: Vec<Share<Flat>>,
         content: Content,
     ) -> Result<Handle<'_, Vec<Updated>>, Error> {
-        let mut by_entry = BTreeMap::<_, Vec<_>>::new();
-        for share in shares {
-            by_entry.entry(share.part.entry).or_default().push(share);
-        }
+        let mut by_entry = shares.into_iter().into_group_map_by(|it| it.part.entry);
         let own = Vec::from_iter(by_entry.keys().copied());
         let entries = self.call.all_gather("the results of its gradients", own)?;
         let (mut job, mut all) = (self.clique.new_job(), Vec::new());

@@ -140,21 +140,17 @@ impl NewWeights {
         entries: &[Entry],
         dtype: Option<DType>,
     ) -> Self {
-        let cast_all = |master: &Updated| {
-            let dtype = entries[master.index].type_under(dtype);
-            let copies = master.copies.iter().cloned();
-            Updated {
-                index: master.index,
-                copies: copies
-                    .map(|copy| cast(copy.into_flat(), dtype).into())
-                    .collect(),
-            }
-        };
-        let computed = masters.iter().map(cast_all).collect();
+        let mut computed = Vec::new();
+        for Updated { index, copies } in &mut masters {
+            let dtype = entries[*index].type_under(dtype);
+            let narrow = |copy: &AnyTensor| cast(copy.clone().into_flat(), dtype).into();
+            computed.push(Updated {
+                index: *index,
+                copies: copies.iter().map(narrow).collect(),
+            });
+            copies.truncate(1);
+        }
         masters.retain(|_| dtype.is_some());
-        masters
-            .iter_mut()
-            .for_each(|master| master.copies.truncate(1));
         Self {
             computed,
             masters,

@@ -38,7 +38,7 @@ mod schedule;
 mod tuning;
 mod unpack;
 
-use std::collections::HashMap;
+use itertools::Itertools;
 
 pub(crate) use communicator::{Communicator, Handle, NewWeights, Share, Updated};
 pub(crate) use copy::Owned;
@@ -80,14 +80,10 @@ impl Collective<'_> {
         content: Content,
         buffers: &mut dyn Buffers,
     ) -> Result<(), Error> {
-        let mut sends_left: HashMap<_, usize> = HashMap::new();
         let transfers =
             |round| <[Move]>::chunk_by(round, |a, b| (a.chunk, a.from) == (b.chunk, b.from));
-        for moves in schedule.rounds.iter().flat_map(|round| transfers(round)) {
-            *sends_left
-                .entry((moves[0].chunk, moves[0].from))
-                .or_default() += 1;
-        }
+        let all = schedule.rounds.iter().flat_map(|round| transfers(round));
+        let mut sends_left = all.counts_by(|moves| (moves[0].chunk, moves[0].from));
         for round in &schedule.rounds {
             let (mut sent, mut made) = (Vec::new(), Vec::new());
             for moves in transfers(round) {

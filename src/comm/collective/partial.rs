@@ -62,13 +62,10 @@ impl Partial {
 
     /// Returns the sum divided by `divisor`, as `dtype`.
     pub(super) fn divide(self, divisor: f64, dtype: DType) -> Flat {
-        let factor = self.scale / divisor;
-        let tensor = if factor == 1.0 {
-            self.tensor
-        } else {
-            widen(self.tensor) * factor
-        };
-        cast(tensor, dtype)
+        match self.scale / divisor {
+            1.0 => cast(self.tensor, dtype),
+            factor => cast(widen(self.tensor) * factor, dtype),
+        }
     }
 
     /// Multiplies the tensor by its scale, which becomes 1. A half-precision tensor is widened, so that it cannot

@@ -11,6 +11,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 /// Cuts fall on multiples of this many elements, where a GPU can slice without a copy.
@@ -70,10 +71,20 @@ impl Partition {
     ) -> Self {
         let mut parts = Vec::new();
         if owners.iter().all(|own| own.wants_even_parts) {
-            parts = cut_evenly(lens, owners, &mut can_cut);
+            let count = owners.iter().map(|own| own.count).sum();
+            let mut by_owner = spread(lens, count, true, &mut can_cut).into_iter();
+            for (process, own) in owners.iter().enumerate() {
+                for (owner, slices) in (0..own.count).zip(&mut by_owner) {
+                    parts.extend(slices.into_iter().map(|slice| Part {
+                        process,
+                        owner,
+                        ..slice
+                    }));
+                }
+            }
         } else {
-            let slices = spread(lens, owners.len(), &mut can_cut);
-            for (slices, own) in slices.into_iter().zip(owners) {
+            let by_process = spread(lens, owners.len(), false, &mut can_cut);
+            for (slices, own) in by_process.into_iter().zip(owners) {
                 for part in deal(slices, *own, &mut can_cut) {
                     let is_large = part.range.len() >= 2 * SMALL_PART;
                     match own.wants_small_parts && is_large && can_cut(part.entry) {
@@ -143,62 +154,29 @@ pub(crate) fn slice_of(parts: &[Part]) -> Range<usize> {
     parts[0].range.start..parts[parts.len() - 1].range.end
 }
 
-/// Returns `(entry, length)` for each entry that has a length, the longest first.
-fn largest_first(lens: &[Option<usize>]) -> Vec<(usize, usize)> {
-    let with_len = |(entry, len): (usize, &Option<usize>)| Some((entry, (*len)?));
-    let mut entries = Vec::from_iter(lens.iter().enumerate().filter_map(with_len));
-    entries.sort_by_key(|&(_, len)| Reverse(len));
-    entries
-}
-
-/// Cuts each large entry into one equal part per owner, with the remainder added to the last part. An entry that is
-/// small, or may not be cut, goes whole to the least loaded owner.
-fn cut_evenly(
-    lens: &[Option<usize>],
-    owners: &[OwnerCount],
-    can_cut: &mut impl FnMut(usize) -> bool,
-) -> Vec<Part> {
-    let of =
-        |(process, own): (usize, &OwnerCount)| (0..own.count).map(move |owner| (process, owner));
-    let owners = Vec::from_iter(owners.iter().enumerate().flat_map(of));
-    let (mut parts, mut loads) = (Vec::new(), vec![0; owners.len()]);
-    for (entry, len) in largest_first(lens) {
-        let even = len / owners.len() / EVEN_GRAIN * EVEN_GRAIN;
-        let takers = match owners.len() > 1 && even >= SMALLEST_SPAN && can_cut(entry) {
-            true => Vec::from_iter(0..owners.len()),
-            false => Vec::from_iter((0..owners.len()).min_by_key(|&at| loads[at])),
-        };
-        for (place, &at) in takers.iter().enumerate() {
-            let is_last = place + 1 == takers.len();
-            let range = place * even..if is_last { len } else { (place + 1) * even };
-            loads[at] += range.len();
-            let (process, owner) = owners[at];
-            parts.push(Part {
-                entry,
-                range,
-                process,
-                owner,
-            });
-        }
-    }
-    parts
-}
-
-/// Divides the entries among `processes`, and returns each process's slices, those of the largest entries first.
+/// Divides the entries among so many `takers`, and returns each taker's slices, those of the largest entries first. A
+/// slice's `process` is the index of its taker. An entry that is not cut goes to the least loaded taker.
+///
+/// With `is_even`, an entry is cut for all takers or not at all, into equal slices with the remainder in the last.
 fn spread(
     lens: &[Option<usize>],
-    processes: usize,
+    takers: usize,
+    is_even: bool,
     can_cut: &mut impl FnMut(usize) -> bool,
 ) -> Vec<Vec<Part>> {
-    let (mut slices, mut loads) = (vec![Vec::new(); processes], vec![0; processes]);
-    for (entry, len) in largest_first(lens) {
-        let most = (len / SMALLEST_SPAN).min(processes);
-        let count = if most > 1 && can_cut(entry) { most } else { 1 };
-        let mut emptiest = Vec::from_iter(0..processes);
-        emptiest.sort_by_key(|&process| loads[process]);
-        emptiest[..count].sort_unstable();
-        let border = |at: usize| (len * at / count).next_multiple_of(GRAIN).min(len);
-        for (at, &process) in emptiest[..count].iter().enumerate() {
+    let (mut slices, mut loads) = (vec![Vec::new(); takers], vec![0; takers]);
+    let entries = (0..lens.len()).filter_map(|entry| Some((entry, lens[entry]?)));
+    for (entry, len) in entries.sorted_by_key(|&(_, len)| Reverse(len)) {
+        let most = (len / SMALLEST_SPAN).min(takers);
+        let is_cut = most > 1 && (most == takers || !is_even) && can_cut(entry);
+        let count = if is_cut { most } else { 1 };
+        let border = |at: usize| match is_even {
+            true if at == count => len,
+            true => len / count / EVEN_GRAIN * EVEN_GRAIN * at,
+            false => (len * at / count).next_multiple_of(GRAIN).min(len),
+        };
+        let emptiest = (0..takers).sorted_by_key(|&taker| loads[taker]).take(count);
+        for (at, process) in emptiest.sorted().enumerate() {
             let range = border(at)..border(at + 1);
             loads[process] += range.len();
             slices[process].push(Part {
@@ -226,9 +204,7 @@ fn deal(
         let may_gain = !owners.share_memory || slice.range.len() >= SMALLEST_CUT_IN_SHARED_MEMORY;
         let Range { mut start, end } = slice.range;
         loop {
-            let owner = (0..owners.count)
-                .min_by_key(|&owner| loads[owner])
-                .unwrap_or(0);
+            let owner = loads.iter().position_min().unwrap_or(0);
             let room = even
                 .saturating_sub(loads[owner])
                 .max(1)

@@ -43,13 +43,8 @@ impl Sharing {
             let at = it.parameters.partition_point(|own| own.entry < of.entry);
             it.parameters.get(at) == Some(of)
         };
-        self.group == other.group
-            && has(self)
-            && has(other)
-            && self
-                .partition
-                .slices(of.entry)
-                .eq(other.partition.slices(of.entry))
+        let [own, others] = [self, other].map(|it| it.partition.slices(of.entry));
+        self.group == other.group && has(self) && has(other) && own.eq(others)
     }
 
     /// Cuts the main process's `whole` optimizer state into slices, and sends each process its own. Returns the state

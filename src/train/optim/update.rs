@@ -148,12 +148,10 @@ impl<'a> ShardedUpdate<'a> {
         let step = || {
             let mut new = Vec::new();
             for (value, state) in state.step(shares.collect(), rate, mesh, topology)? {
-                let list = if is_sharded(&state.part) {
-                    &mut sharded
-                } else {
-                    &mut new
-                };
-                list.push(Share::new(&state.part, value));
+                match is_sharded(&state.part) {
+                    true => sharded.push(Share::new(&state.part, value)),
+                    false => new.push(Share::new(&state.part, value)),
+                }
                 states.push(state);
             }
             masters.extend(new.iter().filter(|_| dtype.is_some()).cloned());

@@ -10,6 +10,7 @@ use burn::module::{
     Devices, Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer,
 };
 use burn::tensor::{Device, Tensor};
+use itertools::chain;
 
 use super::cut::Checkpointing;
 use super::lora::{Adapter, take_adapters};
@@ -91,11 +92,8 @@ impl ShardedWeights {
     pub(crate) fn change_outline<M: Module>(&self, module: M, change: impl FnOnce(M) -> M) -> M {
         replace(change(self.with_shapes(module)), &mut |path, outlined| {
             let ones = vec![1; self.weight(path)?.shape.num_dims()];
-            let on = (&self.plan.home.device, outlined.dtype());
-            Some((
-                AnyTensor::from(Flat::zeros([1], on)).reshape(ones.into()),
-                None,
-            ))
+            let zero = Flat::zeros([1], (&self.plan.home.device, outlined.dtype()));
+            Some((AnyTensor::from(zero).reshape(ones.into()), None))
         })
     }
 
@@ -182,7 +180,8 @@ struct Batch {
 }
 
 /// A reparameterization that gathers a sharded weight whenever a layer reads it, and reduce-scatters its gradient.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Sharded")]
 pub(super) struct WeightHook {
     batch: Arc<Batch>,
     /// The sharded weight. `None` for a small, unsharded weight, which has a hook only to apply its LoRA adapter.
@@ -214,7 +213,7 @@ impl WeightHook {
         };
         let factors = self.adapter.iter().flat_map(|it| [&it.a, &it.b]);
         let factors = factors.map(|factor| AnyTensor::new(factor.clone()));
-        let parents = [leaf].into_iter().chain(factors).collect();
+        let parents = chain([leaf], factors).collect();
         let source = Arc::new(Use {
             hook: self.clone(),
             trains,
@@ -280,12 +279,6 @@ impl Module for WeightHook {
     }
 }
 
-impl std::fmt::Debug for WeightHook {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Sharded")
-    }
-}
-
 impl Reparameterization for WeightHook {
     const NAME: &str = "sharded";
 
@@ -320,9 +313,6 @@ impl Fetch for Use {
         }
         // The stand-in's gradient of zero tells the step that the loss has reached a parameter.
         let zero = hook.stand_in.clone().without_autodiff();
-        [zero]
-            .into_iter()
-            .chain(of_factors.into_iter().flatten())
-            .collect()
+        chain([zero], of_factors.into_iter().flatten()).collect()
     }
 }

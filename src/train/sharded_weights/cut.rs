@@ -4,6 +4,7 @@
 //! on the size of the group. Each weight is cut and dropped before the next is initialized.
 
 use std::collections::HashMap;
+use std::iter::zip;
 use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamMapper};
@@ -40,13 +41,22 @@ pub(crate) fn cut<M: Module>(
         )));
     }
     let paths = Vec::from_iter(places(&module).into_iter().map(|place| place.path));
-    let (mut survey, adapted) = (survey(&module), lora::adapted(&module)?);
+    let (shapes, adapted) = (lazy_shapes(&module), lora::adapted(&module)?);
+    let mut lens = Vec::new();
+    for (shape, is_statistic) in zip(&shapes, find_statistics(module.clone())) {
+        let smallest = match shape.num_dims() {
+            1 => SMALLEST_VECTOR,
+            _ => SMALLEST_MATRIX,
+        };
+        lens.push(Some(shape.num_elements()).filter(|&len| !is_statistic && len >= smallest));
+    }
     // The two factors of a LoRA adapter, which follow its weight in the layout, are never sharded.
     for factor in adapted.keys().flat_map(|entry| [entry + 1, entry + 2]) {
-        survey[factor].1 = false;
+        lens[factor] = None;
     }
-    let fact = |(path, (len, _)): (&String, &(usize, bool))| format!("{len} elements in `{path}`");
-    let facts = Vec::from_iter(paths.iter().zip(&survey).map(fact));
+    let fact =
+        |(path, shape): (_, &Shape)| format!("{} elements in `{path}`", shape.num_elements());
+    let facts = Vec::from_iter(zip(&paths, &shapes).map(fact));
     let cure = "build the same model in all processes";
     let home = Endpoint::new(&device.clone().without_autodiff());
     let own = OwnerCount {
@@ -56,11 +66,6 @@ pub(crate) fn cut<M: Module>(
         wants_small_parts: home.kind == Kind::Cpu && !call.is_alone(),
     };
     let owners = call.agree("`init_sharded`", &facts, cure, own)?;
-    let lens = Vec::from_iter(
-        survey
-            .iter()
-            .map(|&(len, is_large)| is_large.then_some(len)),
-    );
     let plan = Plan {
         weights: HashMap::new(),
         adapted,
@@ -87,8 +92,8 @@ pub(crate) fn cut<M: Module>(
     Ok((module, cutter.sharded))
 }
 
-/// Returns the length of each float tensor of `module`, and whether to shard it. No lazy parameter is initialized.
-fn survey<M: Module>(module: &M) -> Vec<(usize, bool)> {
+/// Returns the shape of each float tensor of `module`, without initializing any lazy parameter.
+fn lazy_shapes<M: Module>(module: &M) -> Vec<Shape> {
     struct Shapes(Vec<Shape>);
     impl ModuleVisitor for Shapes {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
@@ -97,23 +102,7 @@ fn survey<M: Module>(module: &M) -> Vec<(usize, bool)> {
     }
     let mut shapes = Shapes(Vec::new());
     module.visit(&mut shapes);
-    let judge = |(shape, is_statistic): (Shape, bool)| {
-        let smallest = if shape.num_dims() == 1 {
-            SMALLEST_VECTOR
-        } else {
-            SMALLEST_MATRIX
-        };
-        (
-            shape.num_elements(),
-            !is_statistic && shape.num_elements() >= smallest,
-        )
-    };
-    shapes
-        .0
-        .into_iter()
-        .zip(find_statistics(module.clone()))
-        .map(judge)
-        .collect()
+    shapes.0
 }
 
 struct Cutter<'a> {
@@ -141,13 +130,8 @@ impl Cutter<'_> {
     fn cut<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Result<Param<Tensor<D>>, Error> {
         let (entry, path) = self.paths.next().expect("each tensor has a path");
         let is_main = self.call.rank() == MAIN;
-        let form = is_main.then(|| {
-            (
-                param.shape().to_vec(),
-                param.valid().transform_for_save().shape().to_vec(),
-                param.dtype(),
-            )
-        });
+        let saved_shape = || param.valid().transform_for_save().shape().to_vec();
+        let form = is_main.then(|| (param.shape().to_vec(), saved_shape(), param.dtype()));
         // This is an all-gather rather than a broadcast, so that the main process cannot run ahead and fill its send
         // queue with the whole model.
         let form = self

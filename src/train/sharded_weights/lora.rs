@@ -12,7 +12,7 @@ use super::attach::{nan_in_shape, replace};
 use super::{ShardedWeights, Weight};
 use crate::device::transport::Transport;
 use crate::error::Error;
-use crate::params::{replace_tensors, visited_tensors};
+use crate::params::{places, replace_tensors, visited_tensors};
 use crate::util::tensor::{AnyTensor, cast, wide, widen};
 
 /// A LoRA adapter that has been taken off its parameter. It adds `scale * a @ b` to the weight.
@@ -63,42 +63,33 @@ impl Adapter {
 /// Returns the layout index and the path of each weight that has a LoRA adapter. The adapter's factors `a` and `b` have
 /// the next two indices.
 pub(super) fn adapted<M: Module>(module: &M) -> Result<BTreeMap<usize, String>, Error> {
+    /// Notes each reparameterization's name under the layout index of its weight, which is the last one visited.
     #[derive(Default)]
-    struct AdapterFinder {
-        names: Vec<String>,
+    struct Finder {
         entries: usize,
-        adapted: BTreeMap<usize, String>,
-        other: Option<String>,
+        names: BTreeMap<usize, String>,
     }
-    impl ModuleVisitor for AdapterFinder {
+    impl ModuleVisitor for Finder {
         fn enter_module(&mut self, name: &str, container_type: &str) {
-            match (container_type, name) {
-                ("Reparameterization", LoraAdapter::NAME) => {
-                    self.adapted.insert(self.entries - 1, self.names.join("."));
-                }
-                ("Reparameterization", _) => self.other = Some(self.names.join(".")),
-                _ => {}
+            if container_type == "Reparameterization" {
+                self.names.insert(self.entries - 1, name.to_owned());
             }
-            self.names.push(name.to_owned());
-        }
-
-        fn exit_module(&mut self, _: &str, _: &str) {
-            self.names.pop();
         }
 
         fn visit_float<const D: usize>(&mut self, _: &Param<Tensor<D>>) {
             self.entries += 1;
         }
     }
-    let mut finder = AdapterFinder::default();
+    let (mut finder, places) = (Finder::default(), places(module));
     module.visit(&mut finder);
-    match finder.other {
-        None => Ok(finder.adapted),
-        Some(path) => Err(Error::config(format!(
+    let check = |(entry, name): (usize, String)| match &places[entry].path {
+        path if name == LoraAdapter::NAME => Ok((entry, path.clone())),
+        path => Err(Error::config(format!(
             "`{path}` has another reparameterization than burn's LoRA, and sharded weights allow no other; merge it \
              with `materialize()`, or train it with `init`"
         ))),
-    }
+    };
+    finder.names.into_iter().map(check).collect()
 }
 
 /// Takes the LoRA adapters off the weights in `taken`, and returns the module and those adapters by path. Any other

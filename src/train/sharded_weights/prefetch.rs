@@ -29,18 +29,18 @@ impl Prefetch {
         (self.reached, self.asked) = (0, 0);
     }
 
-    /// Records that the weight `entry` is needed now, and whether it had been requested already. Returns the weights to
-    /// request next, in order.
+    /// Records that the use of a weight with the number `place` has come, and whether its weight had been requested
+    /// already. Returns the uses whose weights to request next, in order.
     pub(super) fn advance(
         &mut self,
-        entry: usize,
+        place: usize,
         was_asked: bool,
         bytes: impl Fn(usize) -> usize,
     ) -> &[usize] {
-        self.so_far.push(entry);
+        self.so_far.push(place);
         let found = self.before[self.reached..]
             .iter()
-            .position(|&next| next == entry);
+            .position(|&next| next == place);
         self.reached += found.map_or(0, |skipped| skipped + 1);
         let start = if was_asked {
             self.asked.max(self.reached)

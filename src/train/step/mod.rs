@@ -209,12 +209,9 @@ impl<M: Module> TrainState<M> {
         })?;
         let average = self.average.next(&self.weights()?, owners, &values)?;
         if let Some(sharded) = &self.sharded {
-            values.extend(
-                sharded
-                    .entries()
-                    .into_iter()
-                    .flat_map(|it| sharded.shares(it)),
-            );
+            for entry in sharded.entries() {
+                values.extend(sharded.shares(entry));
+            }
         }
         let stepped = owners.step(&mut self.optimizer, values, pass.gradients, rate, dtype)?;
         Ok(Changes {
