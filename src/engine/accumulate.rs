@@ -14,7 +14,7 @@ use burn::tensor::DType;
 use super::backward::Denominators;
 use super::denominators::Count;
 use super::loss::{Loss, closure_id};
-use super::pipeline::{Accumulator, Pipeline};
+use super::pipeline::Accumulator;
 use super::running_state::{NewState, Packed};
 use super::transaction::{Setup, Transaction};
 use crate::compat::free_dead_graphs;
@@ -38,12 +38,8 @@ impl Accumulator<'_> {
         batches: &[I],
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
     ) -> Result<(M, Vec<O>), Error> {
-        let Pipeline {
-            engine,
-            placement,
-            agreement,
-            ..
-        } = self.pipeline;
+        let (engine, placement) = (&self.pipeline.engine, &self.pipeline.placement);
+        let agreement = self.pipeline.agreement;
         let closure = agreement.closure.unwrap_or(closure_id(f));
         let setup = Setup::new(closure, Graphs::Separate, compute_dtype);
         let count = agreement.batches();
@@ -72,10 +68,9 @@ impl Accumulator<'_> {
         if count > 1 {
             self.rules.denominators = Denominators::Unknown;
         }
+        let (coupling, layout) = (&engine.coupling, &placement.layout);
         let mut first = match agreement.call.is_alone() {
-            true => engine
-                .coupling
-                .retry(closure, &placement.layout, || run_each(self))?,
+            true => coupling.retry(closure, layout, || run_each(self))?,
             false => run_each(self)?,
         };
         if self.needs_weights {
@@ -110,27 +105,19 @@ impl Accumulator<'_> {
     /// the other processes computed to `module`.
     fn sit_out<M: Module>(&mut self, module: &M, is_last: bool) -> Result<(), Error> {
         self.contribute::<()>(&[], is_last, |none| Ok((Vec::new(), none)))?;
-        let Pipeline {
-            engine,
-            placement,
-            agreement,
-            ..
-        } = self.pipeline;
-        let (_, state) = engine
-            .mesh
-            .compute(Stage::Reduce, &placement.topology.devices, || {
-                let (none, transport) = (NewState::default(), &engine.mesh.transport);
-                let state =
-                    Packed::of_group(&agreement.call, &none, 0, module, placement, transport)?;
-                Ok(state.map(|state| state.unpack(placement.layout.entries.len())))
-            })?
-            .unzip();
-        state.unwrap_or_default().write_to(module);
+        let (mesh, placement) = (&self.pipeline.engine.mesh, &self.pipeline.placement);
+        let (call, unchanged) = (&self.pipeline.agreement.call, NewState::default());
+        let blended = mesh.compute(Stage::Reduce, &placement.topology.devices, || {
+            let state = unchanged.blend_in_group(call, 0, module, placement, &mesh.transport)?;
+            Ok(state.map(Packed::unpack))
+        })?;
+        if let Some((_, state)) = blended {
+            state.write_to(module);
+        }
         Ok(())
     }
 
     fn denominators(&self) -> Result<Vec<f64>, Error> {
-        let counts = self.tallies.iter().map(|tally| tally.counts.as_slice());
-        Count::denominators(counts).map_err(Error::loss)
+        Count::denominators(self.tallies.iter().map(|tally| &tally.counts))
     }
 }

@@ -72,12 +72,8 @@ impl Agreement {
         intent: Intent,
         exchange: impl FnOnce(Proposal) -> Result<Vec<Proposal>, Error>,
     ) -> Result<Self, Error> {
-        let overlap = engine
-            .overlap
-            .as_ref()
-            .zip(intent.closure)
-            .filter(|_| !call.is_alone());
-        let own = overlap.and_then(|(overlap, closure)| overlap.order_of(closure));
+        let closure = intent.closure.filter(|_| !call.is_alone());
+        let own = closure.and_then(|closure| engine.orders.lock().get(&closure).cloned());
         let order = own.as_ref().map(|order| {
             let mut hasher = DefaultHasher::new();
             order.hash(&mut hasher);

@@ -5,7 +5,7 @@
 //! coupling shows, the call fails without changing anything and runs again on the whole batch, as all later calls of
 //! that closure do.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use burn::module::Module;
 use burn::tensor::{DType, Tensor};
@@ -13,12 +13,12 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::loss::ClosureId;
+use super::replica::Replica;
 use crate::compat::cat;
 use crate::engine::batch::Measure;
-use crate::engine::runtime::Member;
 use crate::engine::weights::Placement;
 use crate::error::Error;
-use crate::params::{Layer, Layout, Values, places, read_state};
+use crate::params::{Layer, Layout, places, read_state};
 use crate::util::tensor::{Flat, cast};
 
 /// The reason why a call's rows depend on each other, so that its batch cannot be split.
@@ -72,19 +72,16 @@ pub(crate) struct Coupling {
 /// The changes that one piece of a batch has made to user-defined running state.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct StateChanges {
-    /// The layout index of each changed tensor, with two checksums of the change: the sum of its absolute values, and a
-    /// sum weighted by position.
-    entries: Vec<(usize, [f64; 2])>,
+    /// The `checksums` of the change to each changed tensor, keyed by its layout index.
+    entries: BTreeMap<usize, [f64; 2]>,
     has_all_reduced: bool,
 }
 
 /// Describes the first plain `BatchNorm` of `module` that may train, for use in a message.
 fn training_norm<M: Module>(module: &M, placement: &Placement) -> Option<String> {
-    let hidden = placement
-        .plain
-        .has_hidden_norm
-        .then_some("a BatchNorm in a skipped field");
-    (placement.layout.training_norm(module)).or(hidden.map(str::to_owned))
+    let Placement { layout, plain, .. } = placement;
+    let hidden = || "a BatchNorm in a skipped field".to_owned();
+    (layout.training_norm(module)).or(plain.has_hidden_norm.then(hidden))
 }
 
 impl Coupling {
@@ -155,13 +152,10 @@ impl Coupling {
     ) -> Result<T, Error> {
         let is_coupled = || self.of(closure, layout).flatten().is_some();
         let was_coupled = is_coupled();
-        call().or_else(|error| {
-            if !was_coupled && is_coupled() {
-                call()
-            } else {
-                Err(error)
-            }
-        })
+        match call() {
+            Err(_) if !was_coupled && is_coupled() => call(),
+            outcome => outcome,
+        }
     }
 
     /// Records and returns the coupling, if any, that shows in the changes which a call's `pieces` made to running
@@ -174,29 +168,23 @@ impl Coupling {
         pieces: &[StateChanges],
     ) -> Result<Option<Coupled>, Error> {
         let path = |entry: usize| places(module).swap_remove(entry).path;
-        let mut changed = pieces
-            .iter()
-            .flat_map(|piece| piece.entries.iter().map(move |change| (piece, change)));
-        for (_, (entry, _)) in changed.clone() {
-            let is_twin = |other: &usize| {
-                other != entry && layout.entries[*other].id == layout.entries[*entry].id
-            };
+        let id = |entry: usize| layout.entries[entry].id;
+        for &entry in pieces.iter().flat_map(|piece| piece.entries.keys()) {
+            let is_twin = |&other: &usize| other != entry && id(other) == id(entry);
             if let Some(twin) = (0..layout.entries.len()).find(is_twin) {
                 return Err(Error::config(format!(
                     "`{}` and `{}` are clones of one running state, and a replica cannot change both at \
                      once; keep it in one field and use that field in both places",
-                    path(twin.min(*entry)),
-                    path(twin.max(*entry))
+                    path(twin.min(entry)),
+                    path(twin.max(entry))
                 )));
             }
         }
         if self.is_accepted {
             return Ok(None);
         }
-        let coupled = changed.find(|(piece, change)| {
-            !piece.has_all_reduced || !pieces.iter().all(|other| other.has(change))
-        });
-        let coupled = coupled.map(|(_, (entry, _))| Coupled::State(path(*entry)));
+        let coupled = pieces.iter().find_map(|piece| piece.own_change(pieces));
+        let coupled = coupled.map(|entry| Coupled::State(path(entry)));
         let mut known = self.known.lock();
         let known = known.entry((closure, layout.autodiff)).or_default();
         *known = known.take().or(coupled.clone());
@@ -205,64 +193,56 @@ impl Coupling {
 }
 
 impl StateChanges {
-    /// Measures how the user-defined running state of `module` differs from `before`, after `member` has run it.
-    pub(super) fn of<M: Module>(
-        module: &M,
-        layout: &Layout,
-        before: &Values,
-        member: &Member,
-    ) -> Result<Self, Error> {
-        let mut state = read_state(module, layout);
-        state.retain(|(at, after)| layout.entries[*at].layer == Layer::Other && after.len() > 0);
-        let measure = |(at, after): &(usize, crate::util::tensor::AnyTensor)| {
-            let after = after.clone().into_flat();
-            // A plain subtraction is not enough, since a state may begin at infinity or change its size.
-            let change = match before[*at]
-                .clone()
-                .filter(|old| (old.dims(), old.dtype()) == (after.dims(), after.dtype()))
-            {
-                Some(old) => (after.clone() - old.clone().mask_fill(old.clone().is_inf(), 0.0))
-                    .mask_fill(after.equal(old), 0.0),
-                None => after.abs() + 1.0,
-            };
-            let [len] = change.dims();
-            let change = cast(change, DType::F32);
-            let weights = cast(
-                Tensor::arange(1..len as i64 + 1, &change.device()).float(),
-                DType::F32,
-            )
-            .sin();
-            [change.clone().abs().sum(), (change * weights).sum()]
-        };
-        let numbers: Vec<Flat> = state.iter().flat_map(measure).collect();
-        let mut all = Self {
-            entries: Vec::new(),
-            has_all_reduced: member.notes.lock().has_all_reduced,
-        };
-        if !numbers.is_empty() {
-            let numbers = member
-                .rendezvous
-                .transport
-                .read_from(cat(numbers), &member.endpoint)?;
-            let numbers = Vec::from_iter(numbers.iter::<f64>());
-            let each = state
-                .iter()
-                .map(|(at, _)| *at)
-                .zip(numbers.as_chunks().0.iter().copied());
-            all.entries
-                .extend(each.filter(|(_, [size, _])| *size != 0.0));
+    /// Measures how `replica` has changed the user-defined running state of `module`.
+    pub(super) fn of<M: Module>(module: &M, replica: &Replica<'_>) -> Result<Self, Error> {
+        let layout = &replica.call.placement.layout;
+        let (mut indices, mut sums) = (Vec::new(), Vec::new());
+        for (at, after) in read_state(module, layout) {
+            if layout.entries[at].layer == Layer::Other && after.len() > 0 {
+                let before = replica.statistics()[at].clone();
+                indices.push(at);
+                sums.extend(checksums(before, after.into_flat()));
+            }
         }
-        Ok(all)
+        let sums = (!sums.is_empty()).then(|| replica.read(cat(sums)));
+        let sums = sums.transpose()?.unwrap_or_default();
+        let each = indices.into_iter().zip(sums.as_chunks().0.iter().copied());
+        Ok(Self {
+            entries: each.filter(|(_, [size, _])| *size != 0.0).collect(),
+            has_all_reduced: replica.member.notes.lock().has_all_reduced,
+        })
+    }
+
+    /// Returns the first entry that this piece has changed by its own rows, and not as all `pieces` have after an
+    /// `all_reduce`.
+    fn own_change(&self, pieces: &[Self]) -> Option<usize> {
+        let is_own = |(entry, change): &(&usize, &[f64; 2])| {
+            !self.has_all_reduced || !pieces.iter().all(|other| other.has(entry, change))
+        };
+        self.entries.iter().find(is_own).map(|(entry, _)| *entry)
     }
 
     /// Whether this piece has made the same `change` to `entry`, up to rounding.
-    fn has(&self, (entry, change): &(usize, [f64; 2])) -> bool {
+    fn has(&self, entry: &usize, change: &[f64; 2]) -> bool {
         let is_near = |(a, b): (&f64, &f64)| {
             (a - b).abs() <= 1e-3 * change[0] || !(a.is_finite() || b.is_finite())
         };
-        let own = self
-            .entries
-            .binary_search_by_key(entry, |(entry, _)| *entry);
-        own.is_ok_and(|at| self.entries[at].1.iter().zip(change).all(is_near))
+        (self.entries.get(entry)).is_some_and(|own| own.iter().zip(change).all(is_near))
     }
+}
+
+/// Returns two checksums of the change from `before` to `after`: the sum of its absolute values, and a sum weighted by
+/// position.
+fn checksums(before: Option<Flat>, after: Flat) -> [Flat; 2] {
+    // A plain subtraction is not enough, since a state may begin at infinity or change its size.
+    let is_alike = |old: &Flat| (old.dims(), old.dtype()) == (after.dims(), after.dtype());
+    let change = match before.filter(is_alike) {
+        Some(old) => (after.clone() - old.clone().mask_fill(old.clone().is_inf(), 0.0))
+            .mask_fill(after.equal(old), 0.0),
+        None => after.abs() + 1.0,
+    };
+    let change = cast(change, DType::F32);
+    let positions = Tensor::arange(1..change.dims()[0] as i64 + 1, &change.device());
+    let weights = cast(positions.float(), DType::F32).sin();
+    [change.clone().abs().sum(), (change * weights).sum()]
 }

@@ -21,25 +21,24 @@ pub(crate) struct Count {
 impl Count {
     /// Returns the denominator of each loss term: its counts summed over all `pieces`, or 1 for a `Loss::sum`.
     pub(crate) fn denominators<'a>(
-        mut pieces: impl Iterator<Item = &'a [Self]>,
-    ) -> Result<Vec<f64>, String> {
-        let mut totals = pieces.next().unwrap_or_default().to_vec();
+        mut pieces: impl Iterator<Item = &'a Vec<Self>>,
+    ) -> Result<Vec<f64>, Error> {
+        let mut totals = pieces.next().cloned().unwrap_or_default();
         for counts in pieces {
             if counts.len() != totals.len() {
-                return Err(format!(
+                return Err(Error::loss(format!(
                     "one shard returned {} terms and another {}; return the same terms from all, \
                      with a count of 0 where there is nothing to count",
                     totals.len(),
                     counts.len()
-                ));
+                )));
             }
             for (total, count) in totals.iter_mut().zip(counts) {
                 if total.is_sum != count.is_sum {
-                    return Err(
-                        "one shard returned `Loss::sum` and another a mean; return the \
-                                same kind from all"
-                            .to_owned(),
-                    );
+                    return Err(Error::loss(
+                        "one shard returned `Loss::sum` and another a mean; return the same kind \
+                         from all",
+                    ));
                 }
                 total.weight += count.weight;
             }
@@ -69,10 +68,8 @@ impl Tally {
     ) -> Result<Self, Error> {
         let read = |term: &Term| {
             check_single("loss", &term.value)?;
-            Ok((
-                transport.read_number(term.value.clone(), &shard.endpoint)?,
-                term.count(shard, transport)?,
-            ))
+            let loss = transport.read_number(term.value.clone(), &shard.endpoint)?;
+            Ok((loss, term.count(shard, transport)?))
         };
         let (losses, counts) = terms.iter().map(read).collect::<Result<_, Error>>()?;
         Ok(Self {
@@ -97,18 +94,16 @@ impl Total {
     /// Returns the number to divide the summed gradients by. It is 1 for a loss of several terms, since those were
     /// divided before the backward pass.
     pub(super) fn divisor(denominators: &[f64]) -> f64 {
-        if let [only] = denominators {
-            *only
-        } else {
-            1.0
+        match denominators {
+            [only] => *only,
+            _ => 1.0,
         }
     }
 
     /// Combines the losses of all pieces into the loss of the whole batch. With no `tallies`, the loss is 0 and the
     /// divisor 1.
     pub(crate) fn of(tallies: &[Tally]) -> Result<Self, Error> {
-        let counts = tallies.iter().map(|tally| tally.counts.as_slice());
-        let denominators = Count::denominators(counts).map_err(Error::loss)?;
+        let denominators = Count::denominators(tallies.iter().map(|tally| &tally.counts))?;
         let mut used = tallies
             .iter()
             .flat_map(|tally| tally.divided_by.iter().zip(&denominators));

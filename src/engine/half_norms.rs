@@ -104,17 +104,12 @@ impl Reparameterizer for &mut HalfNorms<'_> {
         self.entry += 1;
         // In a `BatchNorm`'s layout, the running mean and variance are the two entries after `beta`.
         let (both, entries) = ([self.entry, self.entry + 1], &self.placement.layout.entries);
-        let is_beta = both.iter().all(|&at| {
-            entries
-                .get(at)
-                .is_some_and(|it| it.layer == Layer::TrainingNorm)
-        });
-        let counter = is_beta.then(Counter::default);
-        self.counters.extend(
-            counter
-                .iter()
-                .flat_map(|it| both.map(|at| (at, it.clone()))),
-        );
-        (param, counter)
+        let layer = |at: usize| Some(entries.get(at)?.layer);
+        if both.map(layer) != [Some(Layer::TrainingNorm); 2] {
+            return (param, None);
+        }
+        let counter = Counter::default();
+        self.counters.extend(both.map(|at| (at, counter.clone())));
+        (param, Some(counter))
     }
 }

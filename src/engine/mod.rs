@@ -4,9 +4,10 @@
 //! threads and gathers the outputs. In training, each replica also runs its own backward pass, and the `Pipeline`
 //! weights and reduces the gradients so that they equal those of one device.
 //!
-//! | File or folder | ReplicaJob |
+//! | File or folder | Job |
 //! |---|---|
 //! | `transaction`, `plan`, `replica` | the stages of one call |
+//! | `running_state`, `coupling` | combining the replicas' running state, and calls that no split makes exact |
 //! | `batch` | `scatter` and `gather`: splitting inputs, and joining outputs |
 //! | `weights` | `replicate`, and what each device holds of the module |
 //! | `parallel_apply`, `runtime` | the replicas' threads, and where they wait for each other |
@@ -34,7 +35,8 @@ pub(crate) mod runtime;
 mod transaction;
 pub(crate) mod weights;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
@@ -47,7 +49,6 @@ pub(crate) use denominators::{Tally, Total, unconnected};
 pub(crate) use destination::Destination;
 pub(crate) use loss::{Closure, ClosureId, Weighting, check_single, closure_id};
 pub use loss::{Loss, Step};
-pub(crate) use overlap::Overlap;
 #[cfg(all(test, feature = "flex"))]
 pub(crate) use overlap::count_buckets;
 pub use parallel_apply::{Workers, parallel_apply};
@@ -70,8 +71,10 @@ pub(crate) struct Engine {
     pub(crate) shared: SharedStores,
     /// Whether replicas run their closures one at a time.
     pub(crate) is_repeatable: bool,
-    /// The state for sending gradients during the backward pass, or `None` if they are sent only after the pass.
-    pub(crate) overlap: Option<Overlap>,
+    /// Whether gradients may be sent during the backward pass.
+    pub(crate) overlaps: bool,
+    /// The gradient order that overlap has seen in the latest call of each training closure.
+    pub(crate) orders: Mutex<HashMap<ClosureId, Arc<overlap::GradientOrder>>>,
     /// Whether a closure has shown that it needs all weights in place before it starts. If so, no weight may be
     /// sharded, or still be arriving from the last update.
     pub(crate) awaits_weights: AtomicBool,

@@ -12,29 +12,30 @@
 //! own code through [`Accumulator::backward`]. The gradients end on the home device, or in a sharded update.
 
 use std::collections::BTreeMap;
+use std::iter::zip;
+use std::mem::take;
 use std::sync::Arc;
 
 use burn::module::Module;
 
 use super::Engine;
 use super::agreement::Agreement;
-use super::backward::{Backward, Denominators, Objective, Rules};
+use super::backward::{Denominators, Objective, Rules};
 use super::cpu_sums::add_on_cpu_replicas;
 use super::denominators::{Tally, Total};
 use super::destination::Destination;
-use super::overlap::{
-    Background, Contribution, GradientOrder, Reducer, count_buckets, warn_of_no_overlap,
-};
+use super::overlap::{Background, GradientHook, GradientOrder, count_buckets, warn_of_no_overlap};
 use super::replica::Replica;
 use super::transaction::{PerReplica, ReplicaJob, Transaction};
 use crate::comm::collective::{DeviceSums, Sums};
-use crate::compat::{Kind, Watermark};
+use crate::compat::Kind;
 use crate::device::HOME;
 use crate::device::report::Stage;
-use crate::engine::batch::{Shard, Tracking};
-use crate::engine::weights::{Leaves, Placement};
+use crate::engine::batch::Tracking;
+use crate::engine::weights::Placement;
 use crate::error::Error;
 use crate::params::Values;
+use crate::util::tensor::Flat;
 
 /// The settings for reducing the gradients of one update: the devices, the buckets and whether to overlap.
 pub(crate) struct Pipeline<'a> {
@@ -54,14 +55,14 @@ impl<'p> Pipeline<'p> {
         agreement: &'p Agreement,
     ) -> Self {
         let buckets = count_buckets(&placement, agreement.call.size(), &engine.mesh.transport);
-        let overlap = engine.overlap.as_ref().filter(|_| buckets > 1);
-        let background = overlap.and_then(|it| it.background(agreement, &placement, engine));
+        let may_overlap = engine.overlaps && buckets > 1;
+        let background = may_overlap.then(|| Background::new(engine, &placement, agreement));
         Self {
             engine: engine.clone(),
             placement,
             agreement,
             buckets,
-            background,
+            background: background.flatten(),
         }
     }
 
@@ -82,8 +83,6 @@ impl<'p> Pipeline<'p> {
                 is_careful: !self.agreement.closure.is_some_and(is_proven),
                 loss_scale,
                 denominators: Denominators::OfBatch,
-                since: Watermark::now(),
-                batch_weight: 0.0,
             },
             sums: BTreeMap::new(),
             at_home: None,
@@ -95,19 +94,35 @@ impl<'p> Pipeline<'p> {
     }
 }
 
+/// One replica's gradients and losses for the current update.
+#[derive(Default)]
+pub(crate) struct Contribution {
+    pub(super) replica: usize,
+    /// The replica's weighted gradients, including those of earlier batches.
+    pub(crate) sums: Sums,
+    /// The loss of each piece.
+    pub(super) tallies: Vec<Tally>,
+    /// The loss values that are still on a CUDA card. They are read later, so that the replica's thread does not wait.
+    pub(super) unread: Vec<Flat>,
+    pub(super) hook: Option<GradientHook>,
+    /// Whether the closure has to run again with all weights in place, for example because it froze a clone of a weight
+    /// that was still arriving.
+    pub(super) needs_weights: bool,
+}
+
 /// Accumulates the gradients of one update on the replicas, until they are reduced.
 pub(crate) struct Accumulator<'a> {
     pub(super) pipeline: &'a Pipeline<'a>,
-    destination: Destination<'a>,
+    pub(super) destination: Destination<'a>,
     pub(super) rules: Rules,
     /// The weighted gradient sums of each replica, keyed by the replica's index.
-    sums: BTreeMap<usize, Sums>,
+    pub(super) sums: BTreeMap<usize, Sums>,
     at_home: Option<Sums>,
     pub(super) tallies: Vec<Tally>,
     /// The number of rows in this process's batches so far. After `end_batches`, it counts the rows of all processes.
     pub(crate) rows: u64,
     /// Whether all gradients were already sent to the destination during the backward pass.
-    is_reduced: bool,
+    pub(super) is_reduced: bool,
     /// Whether any replica's closure has shown that it needs all weights in place before it starts.
     pub(super) needs_weights: bool,
 }
@@ -123,25 +138,11 @@ impl<'a> Accumulator<'a> {
         is_last: bool,
         f: &(impl Fn(&M, I) -> T + Sync),
     ) -> Result<T::Output, Error> {
-        (self.rules.since, self.rules.batch_weight) = (call.since, call.weight);
         self.rows += call.rows() as u64;
         self.rules.is_careful |= call.has_modules;
         let rules = &self.rules.clone();
-        let may_be_late = !self.pipeline.agreement.call.is_alone();
         let done = self.backward(call, jobs, is_last, |replica, job, own| {
-            let (net, member) = (replica.instance(&job.template, Leaves::Own), replica.member);
-            let mut backward = Backward::new(&net, job.pieces.len(), member, rules, own);
-            let forward = |net: &M, input, shard: &Shard<()>| {
-                T::begin(member, shard);
-                f(net, input)
-            };
-            let differentiate =
-                |objective: T, shard: &Shard<()>| objective.differentiate(&mut backward, shard);
-            let done = replica.each_piece(&net, job.pieces, forward, differentiate)?;
-            backward.finish()?;
-            let needs_weights = member.notes.lock().needs_weights;
-            own.needs_weights = needs_weights || (may_be_late && replica.has_frozen(&net));
-            Ok(done)
+            replica.train(job, rules, own, f)
         })?;
         call.gather(module, done, Tracking::Drop)
     }
@@ -160,18 +161,14 @@ impl<'a> Accumulator<'a> {
             let result = work(replica, job, &mut own)?;
             // The sums are checked now, since another device would wait for ever for sums whose computation has failed.
             // A CUDA card's sums are checked later, when they are sent.
-            if placement.topology.devices.len() > 1 && replica.member.endpoint.kind != Kind::Cuda {
-                own.sums = mesh
-                    .transport
-                    .compute(&replica.member.endpoint, || Ok(own.sums))?;
+            let endpoint = &replica.member.endpoint;
+            if placement.topology.devices.len() > 1 && endpoint.kind != Kind::Cuda {
+                own.sums = mesh.transport.compute(endpoint, || Ok(own.sums))?;
             }
             Ok((result, own))
         };
         let on_replicas = |all: Vec<Contribution>| {
-            let jobs = jobs
-                .into_iter()
-                .zip(all)
-                .map(|((at, job), own)| (at, (job, own)));
+            let jobs = zip(jobs, all).map(|((at, job), own)| (at, (job, own)));
             Ok(call.apply(jobs.collect(), on_replica)?.into_iter().unzip())
         };
         self.contribute(&replicas, is_last, on_replicas)
@@ -185,44 +182,32 @@ impl<'a> Accumulator<'a> {
         is_last: bool,
         make: impl FnOnce(Vec<Contribution>) -> Result<(Vec<R>, Vec<Contribution>), Error>,
     ) -> Result<Vec<R>, Error> {
-        let Pipeline {
-            engine,
-            placement,
-            agreement,
-            ..
-        } = self.pipeline;
-        let mut all = Vec::from_iter(replicas.iter().map(|replica| Contribution {
-            sums: self.sums.remove(replica).unwrap_or_default(),
+        let (pipeline, transport) = (self.pipeline, &self.pipeline.engine.mesh.transport);
+        let all = Vec::from_iter(replicas.iter().map(|&replica| Contribution {
+            replica,
+            sums: self.sums.remove(&replica).unwrap_or_default(),
             ..Contribution::default()
         }));
         // A replica with sums from earlier batches and no rows now has no backward pass to send them from, which rules
         // out overlap. In a group no process can opt out alone, so there the reducer reads those sums directly.
-        let may_overlap = is_last && (self.sums.is_empty() || !agreement.call.is_alone());
-        let results;
-        ((results, all), self.is_reduced) = match &self.pipeline.background {
-            Some(background) if may_overlap => Reducer {
-                pipeline: self.pipeline,
-                background,
-                resting: &self.sums,
-                earlier: &self.tallies,
-                loss_scale: self.rules.loss_scale,
-                destination: &mut self.destination,
+        let may_overlap = self.sums.is_empty() || !pipeline.agreement.call.is_alone();
+        self.is_reduced = false;
+        let (results, all) = match pipeline.background.as_ref().filter(|_| is_last) {
+            Some(background) if may_overlap => self.overlap(background, all, make)?,
+            Some(_) => {
+                let cause = "the last batch of an update has no rows for some replica";
+                warn_of_no_overlap(transport, cause);
+                make(all)?
             }
-            .beside(replicas, all, make)?,
-            _ => (make(all)?, false),
+            None => make(all)?,
         };
-        if self.pipeline.background.is_some() && is_last && !may_overlap {
-            warn_of_no_overlap(
-                &engine.mesh.transport,
-                "the last batch of an update has no rows for some replica",
-            );
-        }
-        for (&replica, mut own) in replicas.iter().zip(all) {
-            own.read_losses(
-                &engine.mesh.transport,
-                placement.topology.endpoint_of(replica),
-            )?;
-            self.sums.insert(replica, own.sums);
+        for mut own in all {
+            let endpoint = pipeline.placement.topology.endpoint_of(own.replica);
+            let unread = own.unread.into_iter().map(|losses| (losses, endpoint));
+            for (tally, losses) in zip(&mut own.tallies, transport.read_all(unread.collect())?) {
+                tally.losses = losses.iter().collect();
+            }
+            self.sums.insert(own.replica, own.sums);
             self.tallies.extend(own.tallies);
             self.needs_weights |= own.needs_weights;
         }
@@ -232,9 +217,8 @@ impl<'a> Accumulator<'a> {
     /// Adds gradients that every process has computed identically on its home device. They are divided by the number of
     /// processes, so that they count once.
     pub(crate) fn add_at_home(&mut self, grads: Values) {
-        self.at_home
-            .get_or_insert_default()
-            .add(grads, 1.0 / self.pipeline.agreement.call.size() as f64);
+        let weight = 1.0 / self.pipeline.agreement.call.size() as f64;
+        self.at_home.get_or_insert_default().add(grads, weight);
     }
 
     /// Drops the gradients of these entries.
@@ -256,18 +240,11 @@ impl<'a> Accumulator<'a> {
     /// All-gathers the losses and row counts of all processes after the last batch. The gradients count as reduced only
     /// if overlap succeeded in every process.
     pub(crate) fn end_batches(&mut self) -> Result<(), Error> {
-        let own = (
-            std::mem::take(&mut self.tallies),
-            std::mem::take(&mut self.rows),
-            self.is_reduced,
-            self.needs_weights,
-        );
-        for (tallies, rows, is_reduced, needs_weights) in self
-            .pipeline
-            .agreement
-            .call
-            .all_gather("the end of its rows", own)?
-        {
+        let (call, tallies) = (&self.pipeline.agreement.call, take(&mut self.tallies));
+        let own = (tallies, self.rows, self.is_reduced, self.needs_weights);
+        let all = call.all_gather("the end of its rows", own)?;
+        self.rows = 0;
+        for (tallies, rows, is_reduced, needs_weights) in all {
             self.tallies.extend(tallies);
             self.rows += rows;
             self.is_reduced &= is_reduced;
@@ -278,9 +255,7 @@ impl<'a> Accumulator<'a> {
 
     /// Returns the loss over all rows of the update. On success, the closure is recorded as proven.
     pub(crate) fn total(&self) -> Result<Total, Error> {
-        let Pipeline {
-            engine, agreement, ..
-        } = self.pipeline;
+        let (engine, agreement) = (&self.pipeline.engine, self.pipeline.agreement);
         // A process without rows has not run its closure, so it must not record the closure as proven.
         let closure = agreement.closure.filter(|_| !self.sums.is_empty());
         Total::of(&self.tallies).inspect(|_| engine.proven.lock().extend(closure))
@@ -292,16 +267,11 @@ impl<'a> Accumulator<'a> {
         if self.is_reduced {
             return Ok(self.destination);
         }
-        let Pipeline {
-            engine,
-            placement,
-            agreement,
-            buckets,
-            ..
-        } = self.pipeline;
+        let (mesh, placement) = (&self.pipeline.engine.mesh, &self.pipeline.placement);
         let (topology, entries) = (&placement.topology, &placement.layout.entries);
-        let is_on_one_device = topology.devices.len() == 1 && agreement.call.is_alone();
-        engine.mesh.stage(Stage::Reduce, &topology.devices, || {
+        let is_alone = self.pipeline.agreement.call.is_alone();
+        let is_on_one_device = topology.devices.len() == 1 && is_alone;
+        mesh.stage(Stage::Reduce, &topology.devices, || {
             // Buckets from a failed overlap are freed first, so that they are not in memory together with the new sums.
             self.destination.reset();
             let by_device = |(replica, sums): (usize, _)| (topology.device_of[replica], sums);
@@ -313,18 +283,12 @@ impl<'a> Accumulator<'a> {
             // A sharded update on a single device skips this sum, since each CPU replica later adds up the part that it
             // owns.
             if !is_on_one_device || self.destination.gathers {
-                all = add_on_cpu_replicas(&engine.mesh, placement, all, is_on_one_device)?;
+                all = add_on_cpu_replicas(mesh, placement, all, is_on_one_device)?;
             }
             // A group reduces bucket by bucket, so that only one bucket's messages are in memory at a time.
-            let count = if agreement.call.is_alone() {
-                1
-            } else {
-                *buckets
-            };
+            let count = if is_alone { 1 } else { self.pipeline.buckets };
             for entries in GradientOrder::backwards(entries.len()).buckets(entries, count) {
-                let bucket = all
-                    .iter_mut()
-                    .map(|(device, sums)| (*device, sums.take(&entries)));
+                let bucket = all.iter_mut().map(|(on, sums)| (*on, sums.take(&entries)));
                 self.destination.reduce(bucket.collect())?;
             }
             self.destination.finish().map(|()| self.destination)

@@ -4,32 +4,29 @@ use burn::module::Module;
 
 use super::coupling::StateChanges;
 use super::half_norms::HalfNorms;
-use super::running_state::{Blend, Packed};
+use super::running_state::Blend;
+use super::transaction::Transaction;
 use crate::compat::cells;
-use crate::device::Endpoint;
 use crate::engine::batch::Shard;
 use crate::engine::runtime::Member;
 use crate::engine::weights::{Leaves, Placement};
 use crate::error::Error;
-use crate::params::{Layer, Role, Values, read_state, visited_tensors};
+use crate::params::{Layer, Values, read_state};
 use crate::util::tensor::Flat;
 
 pub(crate) struct Replica<'a> {
     pub(crate) index: usize,
+    /// The index of the replica's device in the call's topology.
+    pub(super) device: usize,
     pub(crate) member: &'a Member,
-    pub(super) placement: &'a Placement,
-    /// The running state on this replica's device at the start of the call.
-    pub(super) statistics: &'a Values,
-    /// Whether layers are in training mode.
-    pub(super) is_training: bool,
-    /// Whether to check that a plain `BatchNorm` sees more than one value per channel in a piece of one row.
-    pub(super) checks_single_rows: bool,
+    pub(super) call: &'a Transaction<'a>,
 }
 
 /// The outputs and running state that one replica has computed from its pieces of the batch.
 pub(crate) struct Done<O> {
     pub(super) outputs: Vec<Shard<O>>,
-    pub(super) endpoint: Endpoint,
+    /// The index of the device that holds `state`.
+    pub(super) device: usize,
     pub(super) state: Blend,
     /// How each piece changed user-defined running state. It is empty if the module has no state of that kind.
     pub(super) changes: Vec<StateChanges>,
@@ -39,19 +36,20 @@ pub(crate) struct Done<O> {
 impl Replica<'_> {
     /// Returns the module to run, made from `template`, which must be on this replica's device.
     pub(crate) fn instance<M: Module>(&self, template: &M, leaves: Leaves) -> M {
-        self.placement.instance(template, self.statistics, leaves)
+        let placement = &self.call.placement;
+        placement.instance(template, self.statistics(), leaves)
     }
 
-    /// Whether any trainable parameter of `net` is not tracked by autodiff. `net` must have been made with
-    /// `Leaves::Own`.
-    pub(super) fn has_frozen<M: Module>(&self, net: &M) -> bool {
-        let mut all = self
-            .placement
-            .layout
-            .entries
-            .iter()
-            .zip(visited_tensors(net));
-        all.any(|(entry, found)| entry.role == Role::Trainable && !found.tensor.is_tracked())
+    /// The running state on this replica's device at the start of the call.
+    pub(super) fn statistics(&self) -> &Values {
+        &self.call.statistics[self.device]
+    }
+
+    /// Reads the elements of `tensor`, which waits for the replica's device.
+    pub(super) fn read(&self, tensor: Flat) -> Result<Vec<f64>, Error> {
+        let transport = &self.member.rendezvous.transport;
+        let data = transport.read_from(tensor, &self.member.endpoint)?;
+        Ok(data.iter().collect())
     }
 
     /// Runs the user's `closure` on each piece, and then `finish` on what the closure returns. The pieces share the
@@ -63,30 +61,28 @@ impl Replica<'_> {
         closure: impl Fn(&M, I, &Shard<()>) -> T,
         mut finish: impl FnMut(T, &Shard<()>) -> Result<O, Error>,
     ) -> Result<Done<O>, Error> {
-        let member = self.member;
+        let Self { member, call, .. } = *self;
+        let Placement { layout, plain, .. } = &*call.placement;
         let count = pieces.len();
-        let (transport, endpoint) = (&*member.rendezvous.transport, &member.endpoint);
-        let Placement { layout, plain, .. } = self.placement;
-        let has_norms = || {
-            layout
-                .entries
-                .iter()
-                .any(|entry| entry.layer.is_plain_norm())
-        };
+        let has_norms = || layout.entries.iter().any(|it| it.layer.is_plain_norm());
         let half = member.compute_dtype().filter(|_| has_norms());
-        let mut outputs = Vec::new();
-        let mut state = Blend::default();
-        let mut changes = Vec::new();
         // An unsplit batch of one row behaves as it does on one device, so only split batches are checked.
         let is_split = count > 1 || !member.rendezvous.is_of_one();
-        let checks_single_rows = self.checks_single_rows && self.is_training && is_split;
-        let mut has_passed_single_row = false;
+        let is_doubted = call.engine.coupling.doubts_single_rows(call.setup.closure);
+        let checks_single_rows = is_doubted && call.plan.is_training && is_split;
+        let mut done = Done {
+            outputs: Vec::new(),
+            device: self.device,
+            state: Blend::default(),
+            changes: Vec::new(),
+            has_passed_single_row: false,
+        };
         for (index, piece) in pieces.into_iter().enumerate() {
             let (input, shard) = piece.open();
             let mut module = self.instance(net, Leaves::AsIs);
             let mut norms = None;
             if let Some(dtype) = half {
-                let entered = HalfNorms::enter(module, dtype, self.placement, self.statistics);
+                let entered = HalfNorms::enter(module, dtype, &call.placement, self.statistics());
                 (module, norms) = (entered.0, Some(entered.1));
             }
             let before = plain.has_cells.then(|| cells(&module));
@@ -96,27 +92,18 @@ impl Replica<'_> {
             if let Some(norms) = norms {
                 module = norms.leave(module);
             }
-            if shard.rows == 1 && checks_single_rows && !has_passed_single_row {
-                has_passed_single_row = self.check_variances(&module)?;
+            if shard.rows == 1 && checks_single_rows && !done.has_passed_single_row {
+                done.has_passed_single_row = self.check_variances(&module)?;
             }
-            let (old, is_eval) = (self.statistics, !self.is_training);
-            let left = Packed::if_touched(&module, layout, old, is_eval, transport, endpoint)?;
+            let touched = call.touched_state(&module, self.device)?;
             if layout.has_own_state() {
-                let found = left
-                    .as_ref()
-                    .map(|_| StateChanges::of(&module, layout, self.statistics, member));
-                changes.push(found.transpose()?.unwrap_or_default());
+                let changes = touched.as_ref().map(|_| StateChanges::of(&module, self));
+                done.changes.push(changes.transpose()?.unwrap_or_default());
             }
-            state.add(left, shard.rows)?;
-            outputs.push(shard.map(|()| output));
+            done.state.add(touched, shard.rows)?;
+            done.outputs.push(shard.map(|()| output));
         }
-        Ok(Done {
-            outputs,
-            endpoint: member.endpoint.clone(),
-            state,
-            changes,
-            has_passed_single_row,
-        })
+        Ok(done)
     }
 
     /// Fails if a `BatchNorm` of `module` has seen only one value per channel. Otherwise returns whether any has run.
@@ -124,23 +111,15 @@ impl Replica<'_> {
     /// No hook sees a `BatchNorm`'s input. But a single value has no variance, so the running variance will only have
     /// decayed.
     fn check_variances<M: Module>(&self, module: &M) -> Result<bool, Error> {
-        let (Placement { layout, plain, .. }, mut has_run) = (self.placement, false);
+        let (Placement { layout, plain, .. }, mut has_run) = (&*self.call.placement, false);
         let mut statistics = read_state(module, layout);
         statistics.retain(|(at, _)| layout.entries[*at].layer == Layer::TrainingNorm);
-        let read = |tensor: Flat| {
-            let data = self
-                .member
-                .rendezvous
-                .transport
-                .read_from(tensor, &self.member.endpoint)?;
-            Ok::<Vec<f64>, Error>(data.iter().collect())
-        };
         // Each `BatchNorm` lists its mean and then its variance, so every second statistic is a variance.
         for (at, variance) in statistics.into_iter().skip(1).step_by(2) {
-            let Some(old) = self.statistics[at].clone() else {
+            let Some(old) = self.statistics()[at].clone() else {
                 continue;
             };
-            let (old, new) = (read(old)?, read(variance.into_flat())?);
+            let (old, new) = (self.read(old)?, self.read(variance.into_flat())?);
             let left = 1.0 - plain.momentum(layout.entries[at].id);
             let has_grown = |(old, new): (&f64, &f64)| *new > old * left * (1.0 + 1e-6);
             if old != new && !old.iter().zip(&new).any(has_grown) {
@@ -158,11 +137,7 @@ impl Replica<'_> {
 /// Fails if the closure has written to a `Cell` field. The replica has only a copy of the cell, so the write would be
 /// lost.
 fn check_cells(before: &[(String, String)], after: &[(String, String)]) -> Result<(), Error> {
-    match before
-        .iter()
-        .zip(after)
-        .find(|(before, after)| before != after)
-    {
+    match before.iter().zip(after).find(|(old, new)| old != new) {
         None => Ok(()),
         Some(((field, _), _)) => Err(Error::config(format!(
             "a replica wrote to the cell in the field `{field}`, which is only its own copy, so the write \

@@ -7,148 +7,185 @@
 use std::collections::BTreeMap;
 
 use burn::module::Module;
-use burn::tensor::{DType, Shape, TensorData};
+use burn::tensor::{DType, Shape};
 
+use super::coupling::StateChanges;
+use super::replica::Done;
+use super::transaction::Transaction;
 use crate::comm::group::Call;
 use crate::compat::{cat, host, share_memory};
-use crate::device::Endpoint;
+use crate::device::HOME;
+use crate::device::report::{Content, Stage};
 use crate::device::transport::Transport;
-use crate::engine::weights::Placement;
+use crate::engine::batch::Shard;
+use crate::engine::weights::{Leaves, Placement};
 use crate::error::Error;
-use crate::params::{Layout, Role, Values, read_state, replace_tensors};
+use crate::params::{Role, Values, read_state, replace_tensors};
 use crate::util::tensor::{AnyTensor, Flat, cast};
 
-/// All the running state of a module, in one tensor of a type that holds each part exactly.
-#[derive(Clone)]
-pub(super) struct Packed {
-    /// The layout index, shape and type of each tensor that is packed in `values`.
-    forms: Vec<(usize, Shape, DType)>,
-    pub(super) values: Flat,
-}
-
-impl Packed {
-    /// Packs `state`, which pairs tensors with their layout indices and must not be empty.
-    pub(super) fn new(state: Vec<(usize, AnyTensor)>) -> Self {
-        let form = |(index, tensor): &(usize, AnyTensor)| (*index, tensor.shape(), tensor.dtype());
-        let forms: Vec<_> = state.iter().map(form).collect();
-        let wide = match forms.iter().any(|form| form.2 == DType::F64) {
-            true => DType::F64,
-            false => DType::F32,
-        };
-        let parts = state.into_iter().map(|(_, t)| cast(t.into_flat(), wide));
-        let values = cat(parts.collect());
-        Self { forms, values }
+impl Transaction<'_> {
+    /// Combines the replicas' running state at home, and returns their outputs in the order of the rows.
+    pub(super) fn blend<M: Module, O>(
+        &mut self,
+        module: &M,
+        all: Vec<Done<O>>,
+    ) -> Result<Vec<Shard<O>>, Error> {
+        let (mut outputs, mut touched, mut blend) = (Vec::new(), Vec::new(), Blend::default());
+        let mut changes = Vec::new();
+        for done in all {
+            if done.has_passed_single_row {
+                self.engine.coupling.trust_single_rows(self.setup.closure);
+            }
+            outputs.extend(done.outputs);
+            changes.extend(done.changes);
+            blend.untouched_rows += done.state.untouched_rows;
+            touched.extend(done.state.touched.map(|state| (done.device, state)));
+        }
+        self.check_coupling(module, changes)?;
+        if touched.is_empty() {
+            return self.share_state(module).map(|()| outputs);
+        }
+        self.leave_state(|call| {
+            let (placement, devices) = (&call.placement, &call.placement.topology.devices);
+            let (transport, content) = (&call.engine.mesh.transport, Some(Content::Statistics));
+            for (source, (mut state, rows)) in touched {
+                state.values =
+                    transport.send_from(state.values, &devices[source], &devices[HOME], content)?;
+                blend.add(Some(state), rows)?;
+            }
+            blend.finish(|| {
+                let before = placement.instance(module, &call.statistics[HOME], Leaves::AsIs);
+                Ok(Packed::new(read_state(&before, &placement.layout)))
+            })
+        })?;
+        self.share_state(module).map(|()| outputs)
     }
 
-    /// Packs the running state of `module`, which is on `endpoint`, or returns `None` if the state still equals
-    /// `before`. Comparing values costs a read from the device, so that is done only if the state `may_be_untouched`.
-    pub(super) fn if_touched<M: Module>(
+    /// Fails if the pieces have changed running state in a way that only the whole batch could.
+    fn check_coupling<M: Module>(&self, module: &M, own: Vec<StateChanges>) -> Result<(), Error> {
+        let (layout, peers) = (&self.placement.layout, &self.peers.call);
+        if !layout.has_own_state() {
+            return Ok(());
+        }
+        let all = peers.all_gather("the changes to its running state", own)?;
+        let all = Vec::from_iter(all.into_iter().flatten());
+        let coupling = &self.engine.coupling;
+        match coupling.observe(self.setup.closure, module, layout, &all)? {
+            Some(coupled) if all.len() > 1 || !self.group.is_alone() => Err(coupled.refusal()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Combines this process's new running state with the other processes' in the group.
+    fn share_state<M: Module>(&mut self, module: &M) -> Result<(), Error> {
+        if self.group.is_alone() {
+            return Ok(());
+        }
+        self.leave_state(|call| {
+            let (own, transport) = (&call.new_state, &call.engine.mesh.transport);
+            own.blend_in_group(&call.group, call.rows(), module, &call.placement, transport)
+        })
+    }
+
+    /// Returns a replica of `module` on the home device, which starts from the running state that this call has
+    /// computed so far.
+    pub(crate) fn replica_at_home<M: Module>(&self, module: &M) -> M {
+        let placement = &self.placement;
+        let replica = placement.instance(module, &Values::new(), Leaves::AsIs);
+        self.new_state.write_to(&replica);
+        placement.instance(&replica, &self.statistics[HOME], Leaves::Own)
+    }
+
+    /// Takes the call's new running state from `replica`, which has run on the home device after the other replicas.
+    pub(crate) fn continue_from<M: Module>(&mut self, replica: &M) -> Result<(), Error> {
+        self.leave_state(|call| call.touched_state(replica, HOME))?;
+        self.share_state(replica)
+    }
+
+    /// Stores the running state that `make` returns, if any, for `commit` to write to the model.
+    fn leave_state(
+        &mut self,
+        make: impl FnOnce(&Self) -> Result<Option<Packed>, Error>,
+    ) -> Result<(), Error> {
+        let unpack = || Ok(make(self)?.map(Packed::unpack));
+        if let Some((_, state)) = self.compute(Stage::Reduce, unpack)? {
+            let value = |at| Some(state.0.get(&at)?.clone().into_flat());
+            let entries = 0..self.placement.layout.entries.len();
+            (self.statistics[HOME], self.new_state) = (entries.map(value).collect(), state);
+        }
+        Ok(())
+    }
+
+    /// Packs the running state of `module`, which has run on `device`, or returns `None` if that state is unchanged.
+    /// Comparing values costs a read from the device, so that is done only outside training.
+    pub(super) fn touched_state<M: Module>(
+        &self,
         module: &M,
-        layout: &Layout,
-        before: &Values,
-        may_be_untouched: bool,
-        transport: &Transport,
-        endpoint: &Endpoint,
-    ) -> Result<Option<Self>, Error> {
+        device: usize,
+    ) -> Result<Option<Packed>, Error> {
+        let before = &self.statistics[device];
         if before.is_empty() {
             return Ok(None);
         }
-        let state = read_state(module, layout);
+        let state = read_state(module, &self.placement.layout);
         let mut pairs = Vec::new();
-        for (index, after) in &state {
-            let before = before[*index].clone().map(AnyTensor::from);
+        for (at, after) in &state {
+            let before = before[*at].clone().map(AnyTensor::from);
             let after = after.clone().flatten();
             match before.filter(|b| (b.len(), b.dtype()) == (after.len(), after.dtype())) {
                 Some(before) if share_memory(&before, &after) => {}
-                Some(before) if may_be_untouched => pairs.push(((*index, before), (*index, after))),
-                _ => return Ok(Some(Self::new(state))),
+                Some(before) if !self.plan.is_training => pairs.push(((*at, before), (*at, after))),
+                _ => return Ok(Some(Packed::new(state))),
             }
         }
         if pairs.is_empty() {
             return Ok(None);
         }
         let (before, after) = pairs.into_iter().unzip();
-        let [before, after] = [before, after].map(|state| AnyTensor::from(Self::new(state).values));
-        let is_same = transport.read_number(before.equals(after), endpoint)? == 1.0;
-        Ok((!is_same).then(|| Self::new(state)))
+        let [before, after] = [before, after].map(|it| AnyTensor::from(Packed::new(it).values));
+        let (transport, topology) = (&self.engine.mesh.transport, &self.placement.topology);
+        let is_same = transport.read_number(before.equals(after), &topology.devices[device])?;
+        Ok((is_same != 1.0).then(|| Packed::new(state)))
     }
+}
 
-    /// Combines the running state of all processes in `call`, or returns `None` if no process has changed it. This
-    /// process computed `own` from `rows` rows, and `module` holds the state that all began with.
-    pub(super) fn of_group<M: Module>(
-        call: &Call,
-        own: &NewState,
-        rows: usize,
-        module: &M,
-        placement: &Placement,
-        transport: &Transport,
-    ) -> Result<Option<Self>, Error> {
-        let (layout, home) = (&placement.layout, placement.topology.home());
-        if call.is_alone() || !layout.has(Role::Statistic) {
-            return Ok(None);
-        }
-        let download = |state: Vec<(usize, AnyTensor)>| match state.is_empty() {
-            true => Ok((Vec::new(), Vec::new())),
-            false => {
-                let Self { forms, values } = Self::new(state);
-                transport
-                    .read_from(values, home)
-                    .map(|data| (forms, vec![data]))
-            }
-        };
-        let (forms, data) = download(Vec::from_iter(own.parts.clone()))?;
-        // The states are averaged on the CPU, so that processes with different kinds of device get the same bits.
-        let cpu = host().unwrap_or_else(|| home.device.clone());
-        let on_cpu = |forms, mut data: Vec<TensorData>| {
-            let values = AnyTensor::from_data(data.pop()?, &cpu).into_flat();
-            Some(Self { forms, values })
-        };
-        let mut blend = Blend::default();
-        for ((forms, rows), data) in
-            call.all_gather_payloads("its running state", ((forms, rows), data))?
-        {
-            blend.add(on_cpu(forms, data), rows)?;
-        }
-        if blend.touched.is_some() && blend.untouched_rows > 0 {
-            let (forms, data) = download(read_state(module, layout))?;
-            blend.add(on_cpu(forms, data), blend.untouched_rows)?;
-        }
-        let upload = |(Self { forms, values }, _)| {
-            let values = transport
-                .drivers
-                .devices
-                .upload(values.into_data(), home)
-                .into_flat();
-            Self { forms, values }
-        };
-        Ok(blend.touched.map(upload))
+/// All the running state of a module, in one tensor of a type that holds each part exactly.
+pub(super) struct Packed {
+    /// The layout index, shape and type of each tensor that is packed in `values`.
+    forms: Vec<(usize, Shape, DType)>,
+    values: Flat,
+}
+
+impl Packed {
+    /// Packs `state`, which pairs tensors with their layout indices and must not be empty.
+    fn new(state: Vec<(usize, AnyTensor)>) -> Self {
+        let form = |(index, tensor): &(usize, AnyTensor)| (*index, tensor.shape(), tensor.dtype());
+        let forms: Vec<_> = state.iter().map(form).collect();
+        let has_f64 = forms.iter().any(|form| form.2 == DType::F64);
+        let wide = if has_f64 { DType::F64 } else { DType::F32 };
+        let parts = state.into_iter().map(|(_, t)| cast(t.into_flat(), wide));
+        let values = cat(parts.collect());
+        Self { forms, values }
     }
 
     /// Splits the packed tensor into its parts. The packed tensor is returned too, so that waiting for it covers all
     /// parts.
-    pub(super) fn unpack(self, entries: usize) -> (Flat, NewState) {
-        let (all, mut end) = (AnyTensor::from(self.values.clone()), 0);
-        let parts = self.forms.into_iter().map(|(index, shape, dtype)| {
-            end += shape.num_elements();
-            let part = all
-                .clone()
-                .slice(end - shape.num_elements()..end)
-                .into_flat();
-            (index, AnyTensor::from(cast(part, dtype)).reshape(shape))
-        });
-        let parts = parts.collect();
-        (self.values, NewState { entries, parts })
+    pub(super) fn unpack(self) -> (Flat, NewState) {
+        let (mut parts, mut start) = (BTreeMap::new(), 0);
+        for (index, shape, dtype) in self.forms {
+            let end = start + shape.num_elements();
+            let part = AnyTensor::from(self.values.clone()).slice(start..end);
+            let part = AnyTensor::from(cast(part.into_flat(), dtype));
+            parts.insert(index, part.reshape(shape));
+            start = end;
+        }
+        (self.values, NewState(parts))
     }
 }
 
-/// The running state to write to the model when a call commits. The default value changes nothing.
+/// The running state to write to the model when a call commits, keyed by layout index. The default changes nothing.
 #[derive(Default)]
-pub(crate) struct NewState {
-    /// The number of entries in the model's layout.
-    entries: usize,
-    /// The new value of each state tensor, keyed by its layout index.
-    parts: BTreeMap<usize, AnyTensor>,
-}
+pub(crate) struct NewState(BTreeMap<usize, AnyTensor>);
 
 impl NewState {
     /// Returns the running state of `module`, or `None` if it has more non-finite elements than that of `old`. The
@@ -156,11 +193,10 @@ impl NewState {
     pub(crate) fn if_finite<M: Module>(
         module: &M,
         old: &M,
-        Placement {
-            layout, topology, ..
-        }: &Placement,
+        placement: &Placement,
         transport: &Transport,
     ) -> Result<Option<Self>, Error> {
+        let layout = &placement.layout;
         if !layout.has(Role::Statistic) {
             return Ok(Some(Self::default()));
         }
@@ -169,24 +205,56 @@ impl NewState {
             let flags = Packed::new(state).values.is_finite().bool_not();
             cast(flags.float(), DType::F32).sum()
         };
-        let more = transport.read_number(
-            count(new.clone()) - count(read_state(old, layout)),
-            topology.home(),
-        )?;
-        let (entries, parts) = (layout.entries.len(), BTreeMap::from_iter(new));
-        Ok((more <= 0.0).then_some(Self { entries, parts }))
+        let more = count(new.clone()) - count(read_state(old, layout));
+        let more = transport.read_number(more, placement.topology.home())?;
+        Ok((more <= 0.0).then(|| Self(BTreeMap::from_iter(new))))
     }
 
-    pub(super) fn values(&self) -> Values {
-        let value = |at: usize| Some(self.parts.get(&at)?.clone().into_flat());
-        (0..self.entries).map(value).collect()
+    /// Combines this state, which was computed from `rows` rows, with that of the other processes in `call`. Returns
+    /// `None` if no process has changed the state that all began with, which `module` holds.
+    pub(super) fn blend_in_group<M: Module>(
+        &self,
+        call: &Call,
+        rows: usize,
+        module: &M,
+        placement: &Placement,
+        transport: &Transport,
+    ) -> Result<Option<Packed>, Error> {
+        let (layout, home) = (&placement.layout, placement.topology.home());
+        if !layout.has(Role::Statistic) {
+            return Ok(None);
+        }
+        let download = |state| {
+            let Packed { forms, values } = Packed::new(state);
+            transport.read_from(values, home).map(|data| (forms, data))
+        };
+        // The states are averaged on the CPU, so that processes with different kinds of device get the same bits.
+        let cpu = host().unwrap_or_else(|| home.device.clone());
+        let on_cpu = |(forms, data)| {
+            let values = AnyTensor::from_data(data, &cpu).into_flat();
+            Packed { forms, values }
+        };
+        let own = (!self.0.is_empty()).then(|| download(Vec::from_iter(self.0.clone())));
+        let (forms, data) = own.transpose()?.unzip();
+        let own = ((forms, rows), Vec::from_iter(data));
+        let mut blend = Blend::default();
+        for ((forms, rows), mut data) in call.all_gather_payloads("its running state", own)? {
+            blend.add(forms.zip(data.pop()).map(on_cpu), rows)?;
+        }
+        let mean = blend.finish(|| download(read_state(module, layout)).map(on_cpu))?;
+        Ok(mean.map(|Packed { forms, values }| {
+            let driver = &transport.drivers.devices;
+            let values = driver.upload(values.into_data(), home).into_flat();
+            Packed { forms, values }
+        }))
     }
 
     /// Writes the new state to `module`, and so to all clones that share its running state.
     pub(crate) fn write_to<M: Module>(&self, module: &M) {
-        let part = |at: usize| self.parts.get(&at).cloned();
-        if !self.parts.is_empty() {
-            drop(replace_tensors(module.clone(), self.entries, part));
+        let part = |at: usize| self.0.get(&at).cloned();
+        // The module's ints and bools are numbered from after the last part, so that none is replaced.
+        if let Some((last, _)) = self.0.last_key_value() {
+            drop(replace_tensors(module.clone(), last + 1, part));
         }
     }
 }
@@ -195,8 +263,8 @@ impl NewState {
 #[derive(Default)]
 pub(super) struct Blend {
     /// The mean state of the pieces that changed the state, and their total number of rows.
-    pub(super) touched: Option<(Packed, usize)>,
-    pub(super) untouched_rows: usize,
+    touched: Option<(Packed, usize)>,
+    untouched_rows: usize,
 }
 
 impl Blend {
@@ -226,5 +294,17 @@ impl Blend {
         }
         self.touched = Some((state, total));
         Ok(())
+    }
+
+    /// Returns the mean over all rows, or `None` if no piece has changed the state. The rows that have left the state
+    /// unchanged count with the state that `before` returns.
+    fn finish(
+        mut self,
+        before: impl FnOnce() -> Result<Packed, Error>,
+    ) -> Result<Option<Packed>, Error> {
+        if self.touched.is_some() && self.untouched_rows > 0 {
+            self.add(Some(before()?), self.untouched_rows)?;
+        }
+        Ok(self.touched.map(|(state, _)| state))
     }
 }

@@ -6,36 +6,37 @@
 //!
 //! 1. `begin` books replicas, splits the input, and brings their devices' copies of the module up to date.
 //! 2. `apply` runs the user's closure on every replica.
-//! 3. `gather` combines their running state and their outputs. Gradients go to the pipeline.
+//! 3. `gather` combines their running state (`running_state.rs`) and their outputs. Gradients go to the pipeline.
 //! 4. `commit` writes the running state to the model.
 //!
 //! To give up, drop the transaction.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use burn::module::Module;
 use burn::tensor::{DType, Device};
+use itertools::Itertools;
 
 use super::Engine;
 use super::agreement::Agreement;
-use super::coupling::{Coupled, StateChanges};
+use super::coupling::Coupled;
 use super::loss::ClosureId;
 use super::plan::{ShardPlan, Spread};
 use super::replica::{Done, Replica};
-use super::running_state::{Blend, NewState, Packed};
+use super::running_state::NewState;
 use crate::comm::group::Call;
 use crate::compat::Watermark;
-use crate::device::report::{Content, Stage};
-use crate::device::{Endpoint, HOME};
+use crate::device::Endpoint;
+use crate::device::report::Stage;
 use crate::engine::batch::{
     Gather, Join, Measure, Scatter, Shard, Split, Tracking, join_processes,
 };
 use crate::engine::runtime::{Booking, Graphs, Member, Peers, Rendezvous};
-use crate::engine::weights::{Leaves, Placement, WeightCache};
+use crate::engine::weights::{Placement, WeightCache};
 use crate::error::Error;
-use crate::params::{Role, Values, read_state};
+use crate::params::{Role, Values};
 use crate::util::panics::catch_stage;
 use crate::util::tensor::Tensors;
 
@@ -71,19 +72,19 @@ impl Setup {
 }
 
 pub(crate) struct Transaction<'a> {
-    engine: &'a Engine,
+    pub(super) engine: &'a Engine,
     pub(crate) placement: Arc<Placement>,
     /// The running state on each device at the start of the call. The home's is updated as the call changes the state.
-    statistics: Vec<Values>,
-    new_state: NewState,
+    pub(super) statistics: Vec<Values>,
+    pub(super) new_state: NewState,
     /// The point in autodiff's history at which the call began. Tracked tensors that are older come from outside the
     /// call.
     pub(crate) since: Watermark,
-    plan: ShardPlan,
+    pub(super) plan: ShardPlan,
     booking: Booking<'a>,
     /// The devices that this call queues work on.
     devices: Vec<Endpoint>,
-    setup: Setup,
+    pub(super) setup: Setup,
     coupled: Option<Coupled>,
     /// Whether the batch contains a `Shared` module, which could bring a tracked tensor into the call unnoticed.
     pub(super) has_modules: bool,
@@ -92,7 +93,7 @@ pub(crate) struct Transaction<'a> {
     /// The collective call among all processes of the group.
     pub(crate) group: Call,
     /// The processes that have rows of this batch.
-    peers: Peers,
+    pub(super) peers: Peers,
     /// The total weight of the batch's shards. With micro-batches, whose losses are divided by this weight, it includes
     /// the shards of all processes.
     pub(crate) weight: f64,
@@ -122,10 +123,8 @@ impl<'a> Transaction<'a> {
 
         shared.count_call();
         let batch = catch_stage(Stage::Scatter.name(), || Measure::of(&input, is_joined))?;
-        let coupled = engine
-            .coupling
-            .find(setup.closure, module, &placement, &batch);
-        let spread = setup.spread;
+        let (coupling, spread) = (&engine.coupling, setup.spread);
+        let coupled = coupling.find(setup.closure, module, &placement, &batch);
         let planned = coupled.as_ref().map_or(spread, |_| Spread::Whole);
         let (plan, booking) = planner.plan(&batch, planned, &placement, mesh)?;
         match &coupled {
@@ -138,11 +137,8 @@ impl<'a> Transaction<'a> {
         // burn records each operation on an autodiff device until the next backward pass, so a call that needs no
         // gradients strips autodiff from its inputs.
         let is_plain = !(plan.is_training || batch.is_tracked || batch.has_modules);
-        let stripped = batch
-            .devices
-            .iter()
-            .find(|device| is_plain && device.is_autodiff())
-            .cloned();
+        let on_autodiff = batch.devices.iter().find(|device| device.is_autodiff());
+        let stripped = on_autodiff.filter(|_| is_plain).cloned();
         // Inference touches only the booked replicas' devices, since others may be busy or lost. Training involves all.
         let used = match layout.is_tracked() {
             true => topology.all(),
@@ -173,9 +169,9 @@ impl<'a> Transaction<'a> {
             });
             job.pieces.push(shard);
         }
-        setup.graphs = planner
-            .micro_batch
-            .map_or(setup.graphs, |_| Graphs::InPieces);
+        if planner.micro_batch.is_some() {
+            setup.graphs = Graphs::InPieces;
+        }
         let transaction = Self {
             engine,
             statistics: templates.statistics,
@@ -208,10 +204,8 @@ impl<'a> Transaction<'a> {
         }
         let call = agreement.with_batch(index);
         if self.setup.graphs == Graphs::InPieces {
-            self.weight = call
-                .all_gather("its micro-batches", self.weight)?
-                .iter()
-                .sum();
+            let weights = call.all_gather("its micro-batches", self.weight)?;
+            self.weight = weights.iter().sum();
         }
         self.group = agreement.call.clone();
         self.meet(call);
@@ -220,13 +214,8 @@ impl<'a> Transaction<'a> {
 
     /// Makes each `all_reduce` and `SyncBatchNorm` of this transaction include the replicas of the processes in `call`.
     pub(crate) fn meet(&mut self, call: Call) {
-        let ids = self
-            .placement
-            .layout
-            .entries
-            .iter()
-            .map(|entry| entry.id)
-            .collect();
+        let entries = &self.placement.layout.entries;
+        let ids = entries.iter().map(|entry| entry.id).collect();
         self.peers = Peers { call, ids };
     }
 
@@ -242,41 +231,33 @@ impl<'a> Transaction<'a> {
         work: impl Fn(&Replica<'_>, J) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
         let Engine { mesh, planner, .. } = self.engine;
+        let topology = &self.placement.topology;
         let is_timed = planner.is_adaptive || mesh.transport.meter.is_on();
         let takes_turns = self.engine.is_repeatable;
         let mut rendezvous =
             Rendezvous::new(jobs.len(), self.setup.graphs, takes_turns, &mesh.transport);
         rendezvous.peers = self.peers.clone();
-        let topology = &self.placement.topology;
-        let at_work =
-            BTreeSet::from_iter(jobs.iter().map(|(replica, _)| topology.device_of[*replica]));
-        if at_work.len() == topology.devices.len() && jobs.len() == at_work.len() {
+        let mut at_work = jobs.iter().map(|(replica, _)| topology.device_of[*replica]);
+        if jobs.len() == topology.devices.len() && at_work.all_unique() {
             rendezvous.devices = topology.devices.clone();
         }
         let rendezvous = Arc::new(rendezvous);
         let numbered = jobs.into_iter().enumerate();
         let numbered = numbered.map(|(index, (replica, job))| (replica, (index, job)));
         let run = |replica, (index, job)| {
-            let endpoint = self.placement.topology.endpoint_of(replica);
             let start = Instant::now();
-            let member = Member::new(&rendezvous, index, endpoint);
+            let member = Member::new(&rendezvous, index, topology.endpoint_of(replica));
             member.notes.lock().compute_dtype = self.setup.compute_dtype;
             let own = Replica {
                 index: replica,
+                device: topology.device_of[replica],
                 member: &member,
-                placement: &self.placement,
-                statistics: &self.statistics[self.placement.topology.device_of[replica]],
-                is_training: self.plan.is_training,
-                checks_single_rows: self.engine.coupling.doubts_single_rows(self.setup.closure),
+                call: self,
             };
             let result = member.enter(|| work(&own, job))?;
-            mesh.transport.finish(endpoint, is_timed)?;
-
-            Ok((
-                replica,
-                start.elapsed() - member.notes.lock().waited,
-                result,
-            ))
+            mesh.transport.finish(&member.endpoint, is_timed)?;
+            let time = start.elapsed() - member.notes.lock().waited;
+            Ok((replica, time, result))
         };
         let results = self.stage(Stage::Apply, || {
             mesh.run(Some(&self.booking), numbered.collect(), run)
@@ -286,114 +267,6 @@ impl<'a> Transaction<'a> {
             result
         };
         Ok(results.into_iter().map(note_time).collect())
-    }
-
-    /// Combines the replicas' running state at home, and returns their outputs in the order of the rows.
-    fn blend<M: Module, O>(
-        &mut self,
-        module: &M,
-        all: Vec<Done<O>>,
-    ) -> Result<Vec<Shard<O>>, Error> {
-        let (mut outputs, mut touched, mut blend) = (Vec::new(), Vec::new(), Blend::default());
-        let mut changes = Vec::new();
-        for done in all {
-            if done.has_passed_single_row {
-                self.engine.coupling.trust_single_rows(self.setup.closure);
-            }
-            outputs.extend(done.outputs);
-            changes.extend(done.changes);
-            blend.untouched_rows += done.state.untouched_rows;
-            touched.extend(done.state.touched.map(|state| (done.endpoint, state)));
-        }
-        self.check_coupling(module, changes)?;
-        if touched.is_empty() {
-            return self.share_state(module).map(|()| outputs);
-        }
-        self.leave_state(|call| {
-            let (layout, topology) = (&call.placement.layout, &call.placement.topology);
-            let (transport, content) = (&call.engine.mesh.transport, Some(Content::Statistics));
-            for (source, (mut state, rows)) in touched {
-                state.values =
-                    transport.send_from(state.values, &source, topology.home(), content)?;
-                blend.add(Some(state), rows)?;
-            }
-            if blend.untouched_rows > 0 {
-                let found = call
-                    .placement
-                    .instance(module, &call.statistics[HOME], Leaves::AsIs);
-                blend.add(
-                    Some(Packed::new(read_state(&found, layout))),
-                    blend.untouched_rows,
-                )?;
-            }
-            Ok(blend.touched.map(|(state, _)| state))
-        })?;
-        self.share_state(module).map(|()| outputs)
-    }
-
-    /// Fails if the pieces have changed running state in a way that only the whole batch could.
-    fn check_coupling<M: Module>(&self, module: &M, own: Vec<StateChanges>) -> Result<(), Error> {
-        let layout = &self.placement.layout;
-        if !layout.has_own_state() {
-            return Ok(());
-        }
-        let all = self
-            .peers
-            .call
-            .all_gather("the changes to its running state", own)?;
-        let all = Vec::from_iter(all.into_iter().flatten());
-        let coupling = &self.engine.coupling;
-        match coupling.observe(self.setup.closure, module, layout, &all)? {
-            Some(coupled) if all.len() > 1 || !self.group.is_alone() => Err(coupled.refusal()),
-            _ => Ok(()),
-        }
-    }
-
-    /// Combines this process's new running state with the other processes' in the group.
-    fn share_state<M: Module>(&mut self, module: &M) -> Result<(), Error> {
-        if self.group.is_alone() {
-            return Ok(());
-        }
-        self.leave_state(|call| {
-            let (placement, transport) = (&*call.placement, &*call.engine.mesh.transport);
-            let (own, rows) = (&call.new_state, call.rows());
-            Packed::of_group(&call.group, own, rows, module, placement, transport)
-        })
-    }
-
-    /// Returns a replica of `module` on the home device, which starts from the running state that this call has
-    /// computed so far.
-    pub(crate) fn replica_at_home<M: Module>(&self, module: &M) -> M {
-        let replica = self
-            .placement
-            .instance(module, &Values::new(), Leaves::AsIs);
-        self.new_state.write_to(&replica);
-        self.placement
-            .instance(&replica, &self.statistics[HOME], Leaves::Own)
-    }
-
-    /// Takes the call's new running state from `replica`, which has run on the home device after the other replicas.
-    pub(crate) fn continue_from<M: Module>(&mut self, replica: &M) -> Result<(), Error> {
-        self.leave_state(|call| {
-            let (layout, topology) = (&call.placement.layout, &call.placement.topology);
-            let (transport, home) = (&*call.engine.mesh.transport, topology.home());
-            let (old, is_eval) = (&call.statistics[HOME], !call.plan.is_training);
-            Packed::if_touched(replica, layout, old, is_eval, transport, home)
-        })?;
-        self.share_state(replica)
-    }
-
-    /// Stores the running state that `make` returns, if any, for `commit` to write to the model.
-    fn leave_state(
-        &mut self,
-        make: impl FnOnce(&Self) -> Result<Option<Packed>, Error>,
-    ) -> Result<(), Error> {
-        let entries = self.placement.layout.entries.len();
-        let unpack = || Ok(make(self)?.map(|state| state.unpack(entries)));
-        if let Some((_, state)) = self.compute(Stage::Reduce, unpack)? {
-            (self.statistics[HOME], self.new_state) = (state.values(), state);
-        }
-        Ok(())
     }
 
     pub(crate) fn compute<T: Tensors>(

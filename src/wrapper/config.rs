@@ -20,7 +20,7 @@ use crate::device::transport::{DEFAULT_TIMEOUT, Drivers, Transport};
 use crate::device::{Endpoint, check_float_types};
 use crate::engine::runtime::{Mesh, ReplicaThreads};
 use crate::engine::weights::WeightCache;
-use crate::engine::{Coupling, Engine, Overlap, Planner};
+use crate::engine::{Coupling, Engine, Planner};
 use crate::error::Error;
 use crate::params::Layout;
 
@@ -317,7 +317,8 @@ impl DataParallelConfig {
             learner_steps: Default::default(),
             shared: Default::default(),
             is_repeatable: self.repeatable,
-            overlap: self.overlap.then(Overlap::default),
+            overlaps: self.overlap,
+            orders: Default::default(),
             awaits_weights: Default::default(),
             proven: Default::default(),
         })

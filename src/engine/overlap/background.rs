@@ -1,11 +1,5 @@
 //! Decides whether a call sends gradients during its backward pass, and in how many buckets.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
-use parking_lot::Mutex;
-
-use super::order::GradientOrder;
 use crate::compat::{BorrowedStream, Kind, StreamPool};
 use crate::device::transport::Transport;
 use crate::device::{Endpoint, HOME};
@@ -35,36 +29,22 @@ const GROUP_MESSAGES: usize = 2048;
 
 static REDUCER_STREAMS: StreamPool = StreamPool::new();
 
-/// The gradient order seen in the latest call of one closure, or `None` before its first call.
-type KnownOrder = Arc<Mutex<Option<Arc<GradientOrder>>>>;
-
-/// The gradient order of each training closure, which overlap keeps from call to call.
-#[derive(Default)]
-pub(crate) struct Overlap {
-    orders: Mutex<HashMap<ClosureId, KnownOrder>>,
-}
-
 /// What one call needs to reduce its gradients while its replicas compute.
 pub(crate) struct Background {
     /// The reducer's own stream. It is `None` on CUDA cards, where the reducer uses the caller's stream, since CubeCL
     /// would give a second stream a second pool of memory. NCCL still runs in parallel with the caller's stream.
     pub(super) stream: Option<BorrowedStream>,
-    pub(super) order: KnownOrder,
+    pub(super) closure: ClosureId,
 }
 
-impl Overlap {
-    pub(crate) fn order_of(&self, closure: ClosureId) -> Option<Arc<GradientOrder>> {
-        self.orders.lock().get(&closure)?.lock().clone()
-    }
-
+impl Background {
     /// Returns what a call needs in order to overlap. If overlap is unsafe or useless for the call, it warns with the
     /// reason and returns `None`.
-    pub(crate) fn background(
-        &self,
-        agreement: &Agreement,
-        placement: &Placement,
+    pub(crate) fn new(
         engine: &Engine,
-    ) -> Option<Background> {
+        placement: &Placement,
+        agreement: &Agreement,
+    ) -> Option<Self> {
         let devices = &placement.topology.devices;
         let has = |kind: Kind, devices: &[Endpoint]| devices.iter().any(|on| on.kind == kind);
         let are_cards = has(Kind::Cuda, &devices[HOME + 1..]) && !has(Kind::Remote, devices);
@@ -79,10 +59,8 @@ impl Overlap {
                 "it needs a group, or CUDA cards and no workers"
             }
             Some(closure) => {
-                return Some(Background {
-                    stream: (!placement.topology.is_on_cards()).then(|| REDUCER_STREAMS.borrow()),
-                    order: self.orders.lock().entry(closure).or_default().clone(),
-                });
+                let stream = (!placement.topology.is_on_cards()).then(|| REDUCER_STREAMS.borrow());
+                return Some(Self { stream, closure });
             }
         };
         warn_of_no_overlap(&engine.mesh.transport, obstacle);
@@ -106,16 +84,12 @@ pub(crate) fn count_buckets(
     let (devices, entries) = (&placement.topology.devices, &placement.layout.entries);
     let trainable = || entries.iter().filter(|entry| entry.role == Role::Trainable);
     let (smallest, most) = if processes > 1 {
+        let smallest = GROUP_BUCKET_BYTES.max(BYTES_PER_PROCESS * processes);
         let most = GROUP_MESSAGES / (2 * processes);
-        (
-            GROUP_BUCKET_BYTES.max(BYTES_PER_PROCESS * processes),
-            most.clamp(GROUP_BUCKETS.0, GROUP_BUCKETS.1),
-        )
+        (smallest, most.clamp(GROUP_BUCKETS.0, GROUP_BUCKETS.1))
     } else if devices.len() > 1 && devices.iter().any(|on| !on.kind.is_cpu()) {
-        (
-            BYTES_PER_DEVICE * devices.len().max(FEWEST_DEVICES),
-            MOST_BUCKETS,
-        )
+        let smallest = BYTES_PER_DEVICE * devices.len().max(FEWEST_DEVICES);
+        (smallest, MOST_BUCKETS)
     } else {
         return 1;
     };

@@ -14,7 +14,7 @@ use crate::comm::collective::Sums;
 use crate::compat::{Event, Listener, cat, share_memory};
 use crate::device::Endpoint;
 use crate::device::transport::Transport;
-use crate::engine::denominators::{Count, Tally};
+use crate::engine::denominators::Count;
 use crate::error::Error;
 use crate::params::Values;
 use crate::util::tensor::Flat;
@@ -24,7 +24,8 @@ pub(super) struct BucketPlan {
     /// The entries of each bucket.
     pub(super) buckets: Vec<Vec<usize>>,
     /// How many additions each gradient had in the previous call. After that many, the gradient counts as finished.
-    pub(super) expected: Arc<GradientOrder>,
+    /// If this process has made no such call, no gradient counts as finished until the backward pass ends.
+    pub(super) expected: Option<Arc<GradientOrder>>,
     pub(super) reducer_failed: AtomicBool,
 }
 
@@ -36,14 +37,18 @@ pub(super) struct ReadyBucket {
     pub(super) stream: StreamId,
 }
 
+/// The bucket plan, and the channel to the reducer.
+type Outlet = (Arc<BucketPlan>, Sender<ReadyBucket>);
+
 pub(crate) struct GradientHook(Arc<Mutex<HookState>>);
 
+#[derive(Default)]
 struct HookState {
-    endpoint: Endpoint,
-    transport: Arc<Transport>,
-    /// The bucket plan and the channel to the reducer, or `None` in a call that only learns the gradient order.
-    outlet: Option<(Arc<BucketPlan>, Sender<ReadyBucket>)>,
+    /// The outlet is `None` in a call that only learns the gradient order.
+    outlet: Option<Outlet>,
     order: GradientOrder,
+    /// How many additions all gradients together have had.
+    position: usize,
     /// The gradients that have had all their expected additions, held until their bucket is sent.
     finished: Values,
     /// The index of the next bucket to send, and how many of its entries are known to be finished.
@@ -62,26 +67,14 @@ struct HookState {
 }
 
 impl GradientHook {
-    pub(super) fn new(
-        endpoint: &Endpoint,
-        entries: usize,
-        transport: &Arc<Transport>,
-        outlet: Option<(Arc<BucketPlan>, Sender<ReadyBucket>)>,
-    ) -> Self {
+    pub(super) fn new(entries: usize, outlet: Option<Outlet>) -> Self {
         Self(Arc::new(Mutex::new(HookState {
-            endpoint: endpoint.clone(),
-            transport: transport.clone(),
             outlet,
             order: GradientOrder::new(entries),
             finished: vec![None; entries],
-            next: (0, 0),
             is_sent: vec![false; entries],
-            has_grown_since: false,
             guesses: vec![None; entries],
-            checks: Vec::new(),
-            earlier: Sums::default(),
-            weight: 1.0,
-            counts: Vec::new(),
+            ..HookState::default()
         })))
     }
 
@@ -92,10 +85,10 @@ impl GradientHook {
         net: &M,
         earlier: &Sums,
         weight: f64,
-        counts: Vec<Vec<Count>>,
+        counts: &[Vec<Count>],
     ) -> Listener {
         let (mut state, shared) = (self.0.lock(), self.0.clone());
-        (state.earlier, state.weight, state.counts) = (earlier.clone(), weight, counts);
+        (state.earlier, state.weight, state.counts) = (earlier.clone(), weight, counts.to_vec());
         Listener::new(
             net,
             Box::new(move |entry, event, grad| shared.lock().note(entry, event, grad)),
@@ -103,9 +96,9 @@ impl GradientHook {
     }
 
     /// Sends the remaining buckets to the reducer, taking them from the replica's final `sums`.
-    pub(crate) fn drain(&self, sums: &Sums, counts: Vec<Vec<Count>>) -> Result<(), Error> {
+    pub(crate) fn drain(&self, sums: &Sums, counts: &[Vec<Count>]) -> Result<(), Error> {
         let mut state = self.0.lock();
-        (state.earlier, state.counts) = (Sums::default(), counts);
+        (state.earlier, state.counts) = (Sums::default(), counts.to_vec());
         let Some((plan, _)) = state.outlet.clone() else {
             return Ok(());
         };
@@ -120,11 +113,16 @@ impl GradientHook {
     }
 
     /// Returns the gradient order that the hook has seen, and whether every gradient that it sent was final.
-    pub(super) fn finish(self) -> Result<(GradientOrder, bool), Error> {
+    /// `endpoint` is the replica's device.
+    pub(super) fn finish(
+        self,
+        transport: &Transport,
+        endpoint: &Endpoint,
+    ) -> Result<(GradientOrder, bool), Error> {
         let mut state = self.0.lock();
         if !state.checks.is_empty() {
             let least = cat(std::mem::take(&mut state.checks)).min();
-            state.has_grown_since |= state.transport.read_number(least, &state.endpoint)? != 1.0;
+            state.has_grown_since |= transport.read_number(least, endpoint)? != 1.0;
         }
         Ok((std::mem::take(&mut state.order), !state.has_grown_since))
     }
@@ -140,35 +138,32 @@ impl Drop for GradientHook {
 impl HookState {
     fn note(&mut self, entry: usize, event: Event, grad: &dyn Fn() -> Option<Flat>) {
         if event == Event::Known {
-            let pair = self.guesses[entry]
-                .take()
-                .and_then(|guess| Some((guess, grad()?)));
-            let pair = pair.filter(|(guess, known)| {
-                !share_memory(&guess.clone().into(), &known.clone().into())
-            });
-            return self
-                .checks
-                .extend(pair.map(|(guess, known)| guess.equal(known).all().float()));
+            if let Some(guess) = self.guesses[entry].take()
+                && let Some(known) = grad()
+                && !share_memory(&guess.clone().into(), &known.clone().into())
+            {
+                self.checks.push(guess.equal(known).all().float());
+            }
+            return;
         }
-        let additions = self.order.add(entry);
+        self.position += 1;
+        let additions = self.order.add(entry, self.position);
         self.has_grown_since |= self.is_sent[entry];
         let Some((plan, _)) = self.outlet.clone() else {
             return;
         };
-        if additions >= plan.expected.additions[entry].0 && !self.is_sent[entry] {
-            self.finished[entry] = grad();
-            self.guesses[entry] = self.finished[entry]
-                .clone()
-                .filter(|_| event == Event::Guessed);
+        let expected = plan.expected.as_ref().map(|order| order.additions[entry].0);
+        if expected.is_some_and(|expected| additions >= expected) && !self.is_sent[entry] {
+            let grad = grad();
+            self.guesses[entry] = grad.clone().filter(|_| event == Event::Guessed);
+            self.finished[entry] = grad;
         }
         // The last bucket is sent only after the pass ends, so that none of its gradients can grow afterwards.
         while self.next.0 + 1 < plan.buckets.len() {
             let entries = &plan.buckets[self.next.0];
             let is_finished = |entry: &&usize| self.finished[**entry].is_some();
-            self.next.1 += entries[self.next.1..]
-                .iter()
-                .take_while(is_finished)
-                .count();
+            let unchecked = entries[self.next.1..].iter();
+            self.next.1 += unchecked.take_while(is_finished).count();
             if self.next.1 < entries.len() {
                 return;
             }
@@ -192,36 +187,5 @@ impl HookState {
             counts: self.counts.clone(),
             stream: StreamId::current(),
         });
-    }
-}
-
-/// One replica's gradients and losses for the current update.
-#[derive(Default)]
-pub(crate) struct Contribution {
-    /// The replica's weighted gradients, including those of earlier batches.
-    pub(crate) sums: Sums,
-    /// The loss of each piece.
-    pub(crate) tallies: Vec<Tally>,
-    /// The loss values that are still on a CUDA card. They are read later, so that the replica's thread does not wait.
-    pub(crate) unread: Vec<Flat>,
-    pub(crate) hook: Option<GradientHook>,
-    /// Whether the closure has to run again with all weights in place, for example because it froze a clone of a weight
-    /// that was still arriving.
-    pub(crate) needs_weights: bool,
-}
-
-impl Contribution {
-    /// Reads the `unread` loss values from the device `own`, and stores them in the tallies.
-    pub(crate) fn read_losses(
-        &mut self,
-        transport: &Transport,
-        own: &Endpoint,
-    ) -> Result<(), Error> {
-        let losses =
-            transport.read_all(self.unread.drain(..).map(|losses| (losses, own)).collect())?;
-        for (tally, losses) in self.tallies.iter_mut().zip(losses) {
-            tally.losses = losses.iter().collect();
-        }
-        Ok(())
     }
 }

@@ -22,8 +22,7 @@ mod hook;
 mod order;
 mod reducer;
 
+pub(crate) use background::count_buckets;
 pub(super) use background::{Background, warn_of_no_overlap};
-pub(crate) use background::{Overlap, count_buckets};
-pub(super) use hook::{Contribution, GradientHook};
+pub(super) use hook::GradientHook;
 pub(super) use order::GradientOrder;
-pub(super) use reducer::Reducer;

@@ -10,47 +10,32 @@ pub(crate) struct GradientOrder {
     /// For each entry, how many times its gradient was added to, and the position of the last of those additions among
     /// the additions to all gradients.
     pub(super) additions: Vec<(u32, usize)>,
-    total: usize,
 }
 
 impl GradientOrder {
     pub(super) fn new(entries: usize) -> Self {
-        Self {
-            additions: vec![(0, 0); entries],
-            total: 0,
-        }
-    }
-
-    /// Returns an order in which no gradient counts as finished until the backward pass ends.
-    pub(super) fn unknown(entries: usize) -> Self {
-        Self {
-            additions: vec![(u32::MAX, 0); entries],
-            total: 0,
-        }
+        let additions = vec![(0, 0); entries];
+        Self { additions }
     }
 
     /// Returns the order for a model whose forward pass uses each entry once, in the order of its layout.
     pub(crate) fn backwards(entries: usize) -> Self {
-        Self {
-            additions: (0..entries).map(|entry| (1, entries - entry)).collect(),
-            total: entries,
-        }
+        let additions = (0..entries).map(|entry| (1, entries - entry)).collect();
+        Self { additions }
     }
 
-    /// Records an addition to the gradient of `entry`, and returns how many additions that gradient has had.
-    pub(super) fn add(&mut self, entry: usize) -> u32 {
-        self.total += 1;
-        self.additions[entry] = (self.additions[entry].0 + 1, self.total);
+    /// Records an addition to the gradient of `entry` at `position`, and returns how many that gradient has had.
+    pub(super) fn add(&mut self, entry: usize, position: usize) -> u32 {
+        self.additions[entry] = (self.additions[entry].0 + 1, position);
         self.additions[entry].0
     }
 
-    /// Merges the orders of two replicas. If they took different branches, each entry keeps the record with more
-    /// additions.
-    pub(super) fn merge(mut self, other: Self) -> Self {
+    /// Merges in the order of another replica. If the replicas took different branches, each entry keeps the record
+    /// with more additions.
+    pub(super) fn merge(&mut self, other: Self) {
         for (own, other) in self.additions.iter_mut().zip(other.additions) {
             *own = other.max(*own);
         }
-        self
     }
 
     /// Divides the trainable entries into up to `count` buckets, in the order in which their gradients finish. Entries
