@@ -1,6 +1,6 @@
 //! What the processes of a group agree on before a training call, so that all then run the same collectives.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -12,9 +12,10 @@ use crate::comm::group::Call;
 use crate::error::Error;
 
 /// A description of the training call that this process is about to make.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Intent {
     /// The identity of the training closure, or `None` if it cannot be told from other closures.
+    #[serde(skip)]
     pub(crate) closure: Option<ClosureId>,
     pub(crate) batches: usize,
     /// Whether this process's optimizer state is already divided among its current devices. It is `false` in a call
@@ -38,9 +39,7 @@ impl Intent {
 /// What one process sends to the other processes before a training call.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Proposal {
-    batches: usize,
-    is_divided: bool,
-    pauses: bool,
+    intent: Intent,
     /// A hash of the order in which this process's gradients became ready in the closure's last call.
     order: Option<u64>,
 }
@@ -74,32 +73,23 @@ impl Agreement {
     ) -> Result<Self, Error> {
         let closure = intent.closure.filter(|_| !call.is_alone());
         let own = closure.and_then(|closure| engine.orders.lock().get(&closure).cloned());
-        let order = own.as_ref().map(|order| {
-            let mut hasher = DefaultHasher::new();
-            order.hash(&mut hasher);
-            hasher.finish()
-        });
-        let all = exchange(Proposal {
-            batches: intent.batches,
-            is_divided: intent.is_divided,
-            pauses: intent.pauses,
-            order,
-        })?;
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        let order = own.as_ref().map(|order| hasher.hash_one(order));
+        let all = exchange(Proposal { intent, order })?;
         let order = match all.iter().position(|other| other.order.is_some()) {
             Some(first) if all.iter().any(|other| other.order != order) => {
                 let own = || Ok((own.as_deref().cloned(), Vec::new()));
-                call.broadcast(first, "the order of its gradients", own)?
-                    .0
-                    .map(Arc::new)
+                let (order, _) = call.broadcast(first, "the order of its gradients", own)?;
+                order.map(Arc::new)
             }
             _ => own,
         };
         Ok(Self {
             call: call.clone(),
             closure: intent.closure,
-            are_divided: all.iter().all(|other| other.is_divided),
-            pauses: all.iter().any(|other| other.pauses),
-            batches: all.iter().map(|other| other.batches).collect(),
+            are_divided: all.iter().all(|other| other.intent.is_divided),
+            pauses: all.iter().any(|other| other.intent.pauses),
+            batches: all.iter().map(|other| other.intent.batches).collect(),
             order,
         })
     }

@@ -10,14 +10,14 @@ const WINDOW: usize = 7;
 /// The fraction by which new shares must promise to shorten a step. Without a threshold, noise would keep moving them.
 const WORTHWHILE_GAIN: f64 = 0.04;
 
-pub(super) struct Balancer {
+pub(crate) struct Balancer {
     shares: Vec<f64>,
     /// For each call since the shares were last reviewed, each replica's fraction of the total speed.
     window: Vec<Vec<f64>>,
 }
 
 impl Balancer {
-    pub(super) fn new(shares: Vec<f64>) -> Self {
+    pub(crate) fn new(shares: Vec<f64>) -> Self {
         let largest = shares.iter().copied().fold(0.0, f64::max);
         Self {
             shares: shares.iter().map(|share| share / largest).collect(),

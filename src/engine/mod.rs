@@ -44,6 +44,7 @@ use parking_lot::Mutex;
 pub(crate) use agreement::{Agreement, Intent};
 #[cfg(feature = "train")]
 pub(crate) use backward::{Backward, Objective};
+pub(crate) use balancer::Balancer;
 pub(crate) use coupling::Coupling;
 pub(crate) use denominators::{Tally, Total, unconnected};
 pub(crate) use destination::Destination;

@@ -12,10 +12,10 @@ use crate::error::Error;
 
 /// The options that decide how batches are split, and each replica's current share.
 pub(crate) struct Planner {
-    min_shard: usize,
-    pub(super) micro_batch: Option<usize>,
-    pub(super) is_adaptive: bool,
-    balancer: Mutex<Balancer>,
+    pub(crate) min_shard: usize,
+    pub(crate) micro_batch: Option<usize>,
+    pub(crate) is_adaptive: bool,
+    pub(crate) balancer: Mutex<Balancer>,
 }
 
 /// How many replicas a batch goes to, unless a `Kept` in it decides that.
@@ -40,27 +40,11 @@ pub(super) struct ShardPlan {
 }
 
 impl Planner {
-    pub(crate) fn new(
-        shares: Vec<f64>,
-        is_adaptive: bool,
-        min_shard: usize,
-        micro_batch: Option<usize>,
-    ) -> Self {
-        let balancer = Mutex::new(Balancer::new(shares));
-        Self {
-            min_shard,
-            micro_batch,
-            is_adaptive,
-            balancer,
-        }
-    }
-
     /// Adjusts adaptive shares from the time that each replica took for its rows of `plan`.
     pub(super) fn observe(&self, plan: &ShardPlan, times: &[Duration]) {
         if self.is_adaptive && plan.follows_shares {
-            self.balancer
-                .lock()
-                .observe(&plan.rows, times, plan.min_rows);
+            let mut balancer = self.balancer.lock();
+            balancer.observe(&plan.rows, times, plan.min_rows);
         }
     }
 
@@ -92,18 +76,15 @@ impl Planner {
         let min_rows = self.min_shard.max(floor);
         let (shards, booking) = match batch.kept() {
             Some(shards) => (shards.to_vec(), book_kept(batch, floor, mesh)?),
-            None => {
-                let (sizes, booking) = std::iter::repeat_with(|| {
-                    self.book(batch.total(), spread, min_rows, mesh, placement.epoch)
-                })
-                .flatten()
-                .next()
-                .expect("it is endless");
+            None => loop {
+                let booked = self.book(batch.total(), spread, min_rows, mesh, placement.epoch);
                 let pieces = |(replica, rows)| {
                     plan_pieces(rows, limit, floor).map(move |rows| (mesh.replica(replica), rows))
                 };
-                (sizes.into_iter().flat_map(pieces).collect(), booking)
-            }
+                if let Some((sizes, booking)) = booked {
+                    break (sizes.into_iter().flat_map(pieces).collect(), booking);
+                }
+            },
         };
         let mut plan = ShardPlan {
             is_training,
@@ -137,11 +118,8 @@ impl Planner {
         let is_whole = spread == Spread::Whole;
         let is_usable =
             |replica| epoch.is_none_or(|epoch| mesh.transport.health.is_usable(replica, epoch));
-        let left = Vec::from_iter(
-            all.iter()
-                .enumerate()
-                .map(|(replica, &share)| if is_usable(replica) { share } else { 0.0 }),
-        );
+        let share_left = |(replica, &share)| if is_usable(replica) { share } else { 0.0 };
+        let left = Vec::from_iter(all.iter().enumerate().map(share_left));
         // If every replica is lost, all are tried: the call then reports a device's fault, or succeeds if it has
         // recovered.
         let (shares, epoch) = if left.iter().any(|&share| share > 0.0) {
@@ -207,12 +185,11 @@ fn book_kept<'a>(batch: &Measure, floor: usize, mesh: &'a Mesh) -> Result<Bookin
     }
     let mut among = Vec::from_iter(shards.iter().map(|(replica, _)| replica.index));
     among.dedup();
-    Ok(mesh
-        .book(BookingRequest {
-            count: among.len(),
-            among,
-            ahead: 0,
-            epoch: None,
-        })
-        .expect("it does not ask for their health"))
+    let booking = mesh.book(BookingRequest {
+        count: among.len(),
+        among,
+        ahead: 0,
+        epoch: None,
+    });
+    Ok(booking.expect("it does not ask for their health"))
 }

@@ -20,7 +20,7 @@ use crate::device::transport::{DEFAULT_TIMEOUT, Drivers, Transport};
 use crate::device::{Endpoint, check_float_types};
 use crate::engine::runtime::{Mesh, ReplicaThreads};
 use crate::engine::weights::WeightCache;
-use crate::engine::{Coupling, Engine, Planner};
+use crate::engine::{Balancer, Coupling, Engine, Planner};
 use crate::error::Error;
 use crate::params::Layout;
 
@@ -306,12 +306,12 @@ impl DataParallelConfig {
         }
         Ok(Engine {
             mesh: Mesh::new(threads, transport),
-            planner: Planner::new(
-                shares,
-                self.adaptive_shares,
-                self.min_shard,
-                self.micro_batch,
-            ),
+            planner: Planner {
+                min_shard: self.min_shard,
+                micro_batch: self.micro_batch,
+                is_adaptive: self.adaptive_shares,
+                balancer: Balancer::new(shares).into(),
+            },
             coupling: Coupling::new(self.shard_statistics),
             #[cfg(feature = "train")]
             learner_steps: Default::default(),
