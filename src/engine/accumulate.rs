@@ -104,7 +104,7 @@ impl Accumulator<'_> {
     /// Takes part in the collectives of a batch for which this process has no rows, and writes the running state that
     /// the other processes computed to `module`.
     fn sit_out<M: Module>(&mut self, module: &M, is_last: bool) -> Result<(), Error> {
-        self.contribute::<()>(&[], is_last, |none| Ok((Vec::new(), none)))?;
+        self.contribute(&[], is_last, |none| Ok(((), none)))?;
         let (mesh, placement) = (&self.pipeline.engine.mesh, &self.pipeline.placement);
         let (call, unchanged) = (&self.pipeline.agreement.call, NewState::default());
         let blended = mesh.compute(Stage::Reduce, &placement.topology.devices, || {

@@ -35,7 +35,7 @@ pub(super) fn add_on_cpu_replicas(
         };
         let partition = Partition::new(&lens, &[owners], |_| false);
         let mut entries = vec![Vec::new(); adders.len()];
-        for part in (0..lens.len()).flat_map(|entry| partition.parts_of(entry)) {
+        for part in partition.parts() {
             entries[part.owner].push(part.entry);
         }
         let mut terms = Vec::from_iter(sums.extract_if(.., |(on, _)| *on == device));
@@ -43,12 +43,8 @@ pub(super) fn add_on_cpu_replicas(
             Vec::from_iter(terms.iter_mut().map(|(_, sums)| sums.take(entries)))
         };
         let jobs = adders.into_iter().zip(entries.iter().map(take));
-        let totals = mesh.on_owners(jobs, |_, own| {
-            Ok(own
-                .into_iter()
-                .map(|terms| Sums::total(terms, is_final))
-                .collect())
-        })?;
+        let add_up = |terms| Sums::total(terms, is_final);
+        let totals = mesh.on_owners(jobs, |_, own| Ok(own.into_iter().map(add_up).collect()))?;
         sums.extend(totals.into_iter().map(|total| (device, total)));
     }
     Ok(sums)

@@ -104,10 +104,9 @@ impl Total {
     /// divisor 1.
     pub(crate) fn of(tallies: &[Tally]) -> Result<Self, Error> {
         let denominators = Count::denominators(tallies.iter().map(|tally| &tally.counts))?;
-        let mut used = tallies
-            .iter()
-            .flat_map(|tally| tally.divided_by.iter().zip(&denominators));
-        if used.any(|(used, total)| (used - total).abs() > 1e-9 * total) {
+        let differs = |(used, total): (&f64, &f64)| (used - total).abs() > 1e-9 * total;
+        let is_misdivided = |tally: &Tally| tally.divided_by.iter().zip(&denominators).any(differs);
+        if tallies.iter().any(is_misdivided) {
             return Err(Error::loss(
                 "a term is a `Loss::mean` in one micro-batch and has a count in another; return the \
                  same kind from all",

@@ -90,12 +90,11 @@ impl Loss {
         let (device, dtype) = (logits.device(), logits.dtype());
         let pads = criterion.pad_tokens.clone().unwrap_or_default();
         // The class weights are copied through the host, since a captured criterion may be on another replica's device.
-        criterion.weights = criterion
-            .weights
-            .map(|weights| match weights.device() == device {
-                true => cast(weights, dtype),
-                false => Tensor::from_data(weights.into_data(), (&device, dtype)),
-            });
+        let beside_logits = |weights: Tensor<1>| match weights.device() == device {
+            true => cast(weights, dtype),
+            false => Tensor::from_data(weights.into_data(), (&device, dtype)),
+        };
+        criterion.weights = criterion.weights.map(beside_logits);
         let loss = criterion.forward(logits, targets.clone());
         let each = match criterion.weights {
             None if pads.is_empty() => return Self::mean_over(loss, targets.dims()[0]),

@@ -180,8 +180,8 @@ impl<'a> Accumulator<'a> {
         &mut self,
         replicas: &[usize],
         is_last: bool,
-        make: impl FnOnce(Vec<Contribution>) -> Result<(Vec<R>, Vec<Contribution>), Error>,
-    ) -> Result<Vec<R>, Error> {
+        make: impl FnOnce(Vec<Contribution>) -> Result<(R, Vec<Contribution>), Error>,
+    ) -> Result<R, Error> {
         let (pipeline, transport) = (self.pipeline, &self.pipeline.engine.mesh.transport);
         let all = Vec::from_iter(replicas.iter().map(|&replica| Contribution {
             replica,

@@ -144,8 +144,8 @@ impl Transaction<'_> {
         let (before, after) = pairs.into_iter().unzip();
         let [before, after] = [before, after].map(|it| AnyTensor::from(Packed::new(it).values));
         let (transport, topology) = (&self.engine.mesh.transport, &self.placement.topology);
-        let is_same = transport.read_number(before.equals(after), &topology.devices[device])?;
-        Ok((is_same != 1.0).then(|| Packed::new(state)))
+        let equal = transport.read_number(before.equals(after), &topology.devices[device])?;
+        Ok((equal != 1.0).then(|| Packed::new(state)))
     }
 }
 

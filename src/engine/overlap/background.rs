@@ -93,9 +93,7 @@ pub(crate) fn count_buckets(
     } else {
         return 1;
     };
-    let bytes: usize = trainable()
-        .map(|entry| entry.len * entry.dtype.size())
-        .sum();
+    let bytes: usize = trainable().map(|it| it.len * it.dtype.size()).sum();
     let buckets = match transport.bucket_bytes {
         Some(chosen) => bytes / chosen,
         None => (bytes / smallest.min(transport.chunk_bytes())).min(most),

@@ -89,10 +89,8 @@ impl GradientHook {
     ) -> Listener {
         let (mut state, shared) = (self.0.lock(), self.0.clone());
         (state.earlier, state.weight, state.counts) = (earlier.clone(), weight, counts.to_vec());
-        Listener::new(
-            net,
-            Box::new(move |entry, event, grad| shared.lock().note(entry, event, grad)),
-        )
+        let note = move |entry, event, grad: &dyn Fn() -> _| shared.lock().note(entry, event, grad);
+        Listener::new(net, Box::new(note))
     }
 
     /// Sends the remaining buckets to the reducer, taking them from the replica's final `sums`.

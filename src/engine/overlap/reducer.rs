@@ -167,11 +167,9 @@ impl Accumulator<'_> {
             let start = Instant::now();
             let divisor = *divisor.insert(divisor.map_or_else(|| self.divisor(counts), Ok)?);
             // `self.sums` holds the sums of the replicas that had rows in earlier batches, but have none in this one.
-            all.extend(
-                self.sums
-                    .iter()
-                    .map(|(at, sums)| (*at, sums.select(entries))),
-            );
+            for (&replica, sums) in &self.sums {
+                all.insert(replica, sums.select(entries));
+            }
             all.values_mut().for_each(|sums| sums.divide(divisor));
             let by_device = all.into_iter().map(|(at, sums)| (device_of[at], sums));
             self.destination.reduce(by_device.collect())?;
