@@ -1,18 +1,19 @@
 //! The struct or enum that a derive is on.
 
 use proc_macro2::TokenStream;
-use quote::{format_ident, quote};
+use quote::{ToTokens, format_ident, quote};
 use syn::ext::IdentExt;
 use syn::{Data, DeriveInput, Error, Fields, Ident, Member, Result};
 
-use crate::attr::Grammar;
-use crate::valid::{Treatment, treatment};
+use crate::attr::{Grammar, Options};
 
 /// A field, with what its attributes say.
 pub(crate) struct Field<'a> {
     pub(crate) member: Member,
     pub(crate) syntax: &'a syn::Field,
-    pub(crate) attrs: Treatment,
+    pub(crate) options: Options,
+    /// The variable that `Variant::pattern` binds the field to, such as `__field0`.
+    pub(crate) variable: Ident,
 }
 
 impl Field<'_> {
@@ -34,21 +35,16 @@ pub(crate) struct Variant<'a> {
 }
 
 impl Variant<'_> {
-    /// Returns an identifier for each field, made of `stem` and the field's index, such as `__field0`.
-    pub(crate) fn numbered(&self, stem: &str) -> Vec<Ident> {
-        Vec::from_iter((0..self.fields.len()).map(|at| format_ident!("__{stem}{at}")))
-    }
-
-    /// Returns each field with the variable that `pattern` binds it to.
-    pub(crate) fn bindings(&self) -> impl Iterator<Item = (&Field<'_>, Ident)> {
-        self.fields.iter().zip(self.numbered("field"))
-    }
-
-    /// Returns a pattern that binds each field to a variable. `mode` is the binding mode: `ref`, or nothing.
-    pub(crate) fn pattern(&self, mode: &TokenStream) -> TokenStream {
-        let (path, bindings) = (&self.path, self.numbered("field"));
+    /// Generates the variant with `value(field)` in each field, which can be an expression or a pattern.
+    pub(crate) fn with(&self, value: impl Fn(&Field<'_>) -> TokenStream) -> TokenStream {
+        let (path, values) = (&self.path, self.fields.iter().map(value));
         let members = self.fields.iter().map(|field| &field.member);
-        quote!(#path { #(#members: #mode #bindings),* })
+        quote!(#path { #(#members: #values),* })
+    }
+
+    /// Generates a pattern that binds each field to its `variable`.
+    pub(crate) fn pattern(&self) -> TokenStream {
+        self.with(|field| field.variable.to_token_stream())
     }
 }
 
@@ -57,21 +53,26 @@ pub(crate) fn unsupported(input: &DeriveInput, derive: &str, kinds: &str) -> Err
     Error::new_spanned(&input.ident, message)
 }
 
+pub(crate) fn fields<'a>(fields: &'a Fields, grammar: &Grammar) -> Result<Vec<Field<'a>>> {
+    let mut all = Vec::new();
+    for (syntax, member) in fields.iter().zip(fields.members()) {
+        all.push(Field {
+            member,
+            syntax,
+            options: grammar.read(&syntax.attrs)?,
+            variable: format_ident!("__field{}", all.len()),
+        });
+    }
+    Ok(all)
+}
+
 pub(crate) fn variants<'a>(
     input: &'a DeriveInput,
     derive: &str,
     grammar: &Grammar,
 ) -> Result<Vec<Variant<'a>>> {
-    let field = |(syntax, member): (&'a syn::Field, _)| {
-        Ok(Field {
-            member,
-            syntax,
-            attrs: treatment(&grammar.read(&syntax.attrs)?)?,
-        })
-    };
-    let variant = |name, path, fields: &'a Fields| {
-        let fields = fields.iter().zip(fields.members()).map(field);
-        let fields = fields.collect::<Result<_>>()?;
+    let variant = |name, path, syntax| {
+        let fields = fields(syntax, grammar)?;
         Ok(Variant { name, path, fields })
     };
     let of_enum = |syntax: &'a syn::Variant| {
@@ -79,15 +80,12 @@ pub(crate) fn variants<'a>(
         let name = &syntax.ident;
         variant(name, quote!(Self::#name), &syntax.fields)
     };
+    let kinds = "structs, and enums with variants,";
     match &input.data {
         Data::Struct(data) => Ok(vec![variant(&input.ident, quote!(Self), &data.fields)?]),
         Data::Enum(data) if !data.variants.is_empty() => {
             data.variants.iter().map(of_enum).collect()
         }
-        _ => Err(unsupported(
-            input,
-            derive,
-            "structs, and enums with variants,",
-        )),
+        _ => Err(unsupported(input, derive, kinds)),
     }
 }

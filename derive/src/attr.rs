@@ -1,34 +1,49 @@
-//! Parsing the derives' attributes. This module checks their spelling, and `valid` checks that they go together.
+//! Parsing the derives' attributes, and checking that their options go together.
 
-use proc_macro2::{Span, TokenStream};
-use quote::ToTokens;
+use proc_macro2::Span;
 use syn::meta::ParseNestedMeta;
 use syn::parse::Parse;
 use syn::spanned::Spanned;
-use syn::{Attribute, Error, Expr, ExprPath, LitInt, LitStr, Meta, Result};
+use syn::{Attribute, Error, Expr, ExprPath, LitInt, LitStr, Meta, Result, Token, parse_quote};
 
-/// One word inside an attribute, such as `dim = 1`.
-pub(crate) enum Word {
-    /// `#[expose]`, with nothing inside.
-    Bare,
-    Flag(&'static str),
-    Dim(usize),
-    /// `pad`, with its value if it has one.
-    Pad(Option<TokenStream>),
-    Weight(ExprPath),
-    Rename(LitStr),
+/// What the attributes on one field or struct say.
+#[derive(Default)]
+pub(crate) struct Options {
+    /// The name of each option that is given. `#[expose]` with nothing inside counts as the option `expose`.
+    pub(crate) words: Vec<&'static str>,
+    /// The option that takes no value, such as `rows`, `sum` or `skip`. No two of those go together.
+    pub(crate) mode: Option<&'static str>,
+    pub(crate) dim: Option<usize>,
+    /// The value to pad with.
+    pub(crate) pad: Option<Expr>,
+    /// The function that computes a shard's weight in means.
+    pub(crate) weight: Option<ExprPath>,
+    pub(crate) rename: Option<LitStr>,
 }
 
-impl Word {
-    pub(crate) fn name(&self) -> &'static str {
-        match self {
-            Self::Bare => "expose",
-            Self::Flag(name) => name,
-            Self::Dim(_) => "dim",
-            Self::Pad(_) => "pad",
-            Self::Weight(_) => "weight",
-            Self::Rename(_) => "rename",
+/// The only pairs of options that can be combined.
+const GO_TOGETHER: [[&str; 2]; 4] = [
+    ["dim", "pad"],
+    ["expose", "rename"],
+    ["expose", "nested"],
+    ["nested", "rename"],
+];
+
+impl Options {
+    /// Notes the option `word`, unless it is given twice or cannot be combined with an earlier one.
+    fn add(&mut self, word: &'static str, span: Span) -> Result<()> {
+        for &earlier in &self.words {
+            if earlier == word {
+                let message = format!("`{word}` is given twice; keep one");
+                return Err(Error::new(span, message));
+            }
+            if !GO_TOGETHER.contains(&[earlier, word]) && !GO_TOGETHER.contains(&[word, earlier]) {
+                let message = format!("`{word}` cannot be combined with `{earlier}`; keep one");
+                return Err(Error::new(span, message));
+            }
         }
+        self.words.push(word);
+        Ok(())
     }
 }
 
@@ -68,64 +83,59 @@ pub(crate) const EXPOSE_FIELD: Grammar = Grammar {
 };
 
 impl Grammar {
-    pub(crate) fn read(&self, attrs: &[Attribute]) -> Result<Vec<(Word, Span)>> {
-        let mut words = Vec::new();
+    pub(crate) fn read(&self, attrs: &[Attribute]) -> Result<Options> {
+        let mut options = Options::default();
         for attr in attrs.iter().filter(|a| a.path().is_ident(self.attribute)) {
             match &attr.meta {
-                Meta::Path(path) if self.attribute == "expose" => {
-                    words.push((Word::Bare, path.span()));
+                Meta::Path(path) if path.is_ident("expose") => options.add("expose", path.span()),
+                Meta::List(list) if !list.tokens.is_empty() => {
+                    attr.parse_nested_meta(|meta| self.read_option(&meta, &mut options))
                 }
-                Meta::List(list) if !list.tokens.is_empty() => attr.parse_nested_meta(|meta| {
-                    words.push((self.word(&meta)?, meta.path.span()));
-                    Ok(())
-                })?,
-                _ => return Err(Error::new_spanned(attr, self.usage)),
-            }
+                _ => Err(Error::new_spanned(attr, self.usage)),
+            }?;
         }
-        Ok(words)
+        Ok(options)
     }
 
     /// Refuses this attribute where it has no meaning.
     pub(crate) fn refuse_on(&self, place: &str, attrs: &[Attribute]) -> Result<()> {
         let name = self.attribute;
-        match attrs.iter().find(|attr| attr.path().is_ident(name)) {
-            Some(attr) => Err(Error::new_spanned(
-                attr,
-                format!("`#[{name}]` has no meaning on {place}; move it to a field"),
-            )),
-            None => Ok(()),
+        if let Some(attr) = attrs.iter().find(|attr| attr.path().is_ident(name)) {
+            let message = format!("`#[{name}]` has no meaning on {place}; move it to a field");
+            return Err(Error::new_spanned(attr, message));
         }
+        Ok(())
     }
 
-    fn word(&self, meta: &ParseNestedMeta<'_>) -> Result<Word> {
-        let Some(&name) = self.words.iter().find(|word| meta.path.is_ident(word)) else {
+    /// Parses one option, such as `dim = 1`, into `options`.
+    fn read_option(&self, meta: &ParseNestedMeta<'_>, options: &mut Options) -> Result<()> {
+        let Some(&word) = self.words.iter().find(|word| meta.path.is_ident(word)) else {
             return Err(meta.error(format!("unknown option; {}", self.usage)));
         };
-        match name {
+        match word {
             "dim" => {
                 let usage = "write the dimension as a number from 0, such as `dim = 1`";
-                let dim = value::<LitInt>(meta, usage)?;
-                let dim = dim
-                    .base10_parse()
-                    .map_err(|_| Error::new(dim.span(), usage));
-                dim.map(Word::Dim)
+                let dim: LitInt = value(meta, usage)?;
+                let not_an_index = |_| Error::new(dim.span(), usage);
+                options.dim = Some(dim.base10_parse().map_err(not_an_index)?);
             }
-            "pad" if meta.input.peek(syn::Token![=]) => {
-                let fill = value::<Expr>(meta, "give a number or a constant, such as `pad = -1`")?;
-                Ok(Word::Pad(Some(fill.into_token_stream())))
+            "pad" if meta.input.peek(Token![=]) => {
+                let usage = "give a number or a constant, such as `pad = -1`";
+                options.pad = Some(value(meta, usage)?);
             }
-            "pad" => Ok(Word::Pad(None)),
-            "weight" => value(
-                meta,
-                "name a function, without quotes: `weight = Self::tokens`",
-            )
-            .map(Word::Weight),
+            "pad" => options.pad = Some(parse_quote!(0)),
+            "weight" => {
+                let usage = "name a function, without quotes: `weight = Self::tokens`";
+                options.weight = Some(value(meta, usage)?);
+            }
             "rename" => {
-                value(meta, "give the name in quotes: `rename = \"name\"`").map(Word::Rename)
+                let usage = "give the name in quotes: `rename = \"name\"`";
+                options.rename = Some(value(meta, usage)?);
             }
-            _ if meta.input.is_empty() || meta.input.peek(syn::Token![,]) => Ok(Word::Flag(name)),
-            _ => Err(meta.error(format!("`{name}` takes no value; write it alone"))),
+            _ if meta.input.is_empty() || meta.input.peek(Token![,]) => options.mode = Some(word),
+            _ => return Err(meta.error(format!("`{word}` takes no value; write it alone"))),
         }
+        options.add(word, meta.path.span())
     }
 }
 

@@ -1,12 +1,12 @@
 //! The derives of `burn-data-parallel`. Use them through that crate.
 //!
-//! Each derive goes through the same stages: `ast` reads the type, `attr` reads its attributes, `valid` checks them
-//! against each other, and `expand` writes the code.
+//! Each derive goes through the same stages: `ast` reads the type, `attr` reads and checks its attributes, and `expand`
+//! writes the code. For `Expose`, `exposed` first picks the fields and their names.
 
 mod ast;
 mod attr;
 mod expand;
-mod valid;
+mod exposed;
 
 use proc_macro::TokenStream;
 use syn::DeriveInput;

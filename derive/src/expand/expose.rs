@@ -4,134 +4,88 @@ use proc_macro2::TokenStream;
 use quote::{format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{Data, DeriveInput, Ident, Member, Result, Type};
+use syn::{DeriveInput, Ident, Result};
 
 use super::{impl_header, self_type};
-use crate::attr::EXPOSE_FIELD;
-use crate::{ast, valid};
-
-struct Exposed<'a> {
-    name: Ident,
-    member: Member,
-    ty: &'a Type,
-    is_nested: bool,
-}
+use crate::ast::Field;
+use crate::exposed;
 
 pub(crate) fn expose(input: &DeriveInput) -> Result<TokenStream> {
-    EXPOSE_FIELD.refuse_on("a struct", &input.attrs)?;
-    let Data::Struct(data) = &input.data else {
-        return Err(ast::unsupported(input, "Expose", "structs"));
-    };
-    let mut fields = Vec::new();
-    for (field, member) in data.fields.iter().zip(data.fields.members()) {
-        fields.extend(valid::exposure(field)?.map(|(name, is_nested)| Exposed {
-            name,
-            member,
-            ty: &field.ty,
-            is_nested,
-        }));
-    }
-    valid::distinct_methods(fields.iter().map(|field| &field.name))?;
+    let fields = exposed::fields(input)?;
     let (by_method, by_name) = (by_method(input, &fields), by_name(input, &fields));
     Ok(quote!(#by_method #by_name))
 }
 
 /// Generates the `…Fields` trait of accessors, and its impls for the struct and for `DataParallel` of the struct.
-fn by_method(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
+fn by_method(input: &DeriveInput, fields: &[(Ident, Field<'_>)]) -> TokenStream {
     let (vis, generics, model) = (&input.vis, &input.generics, self_type(input));
     let (_, arguments, where_clause) = generics.split_for_impl();
     let name = format_ident!("{}Fields", input.ident);
-    let doc = format!(
-        "The exposed fields of `{}`, whether or not it is wrapped.",
-        input.ident
-    );
+    let module = &input.ident;
+    let doc = format!("The exposed fields of `{module}`, whether or not it is wrapped.");
 
-    let types: Vec<_> = fields.iter().map(|field| field.ty).collect();
-    let members: Vec<_> = fields.iter().map(|field| &field.member).collect();
-    let getters: Vec<_> = fields.iter().map(|field| &field.name).collect();
-    let setters: Vec<_> = getters.iter().map(|n| format_ident!("{}_mut", n)).collect();
-    let get_docs = getters
-        .iter()
-        .map(|n| format!("The field `{}`.", n.unraw()));
-    let set_docs = (getters.iter())
-        .map(|n| format!("The field `{}`, to change it on every replica.", n.unraw()));
+    let (mut declarations, mut methods) = (TokenStream::new(), TokenStream::new());
+    for (getter, field) in fields {
+        let (member, ty, label) = (&field.member, &field.syntax.ty, getter.unraw());
+        let setter = format_ident!("{}_mut", getter);
+        let get_doc = format!("The field `{label}`.");
+        let set_doc = format!("The field `{label}`, to change it on every replica.");
+        declarations.extend(quote! {
+            #[doc = #get_doc]
+            fn #getter(&self) -> &#ty;
 
-    // `DataParallel` reaches the fields through `Deref`, so both impls have the same method bodies.
-    let targets = [
-        model.clone(),
-        quote!(::burn_data_parallel::DataParallel<#model>),
-    ];
-    let impls = targets.map(|target| {
-        let header = impl_header(input, &quote!(#name #arguments), &target, &[]);
-        quote! {
-            #header {#(
-                fn #getters(&self) -> &#types {
-                    &self.#members
-                }
+            #[doc = #set_doc]
+            fn #setter(&mut self) -> &mut #ty;
+        });
+        methods.extend(quote! {
+            fn #getter(&self) -> &#ty {
+                &self.#member
+            }
 
-                fn #setters(&mut self) -> &mut #types {
-                    &mut self.#members
-                }
-            )*}
-        }
-    });
+            fn #setter(&mut self) -> &mut #ty {
+                &mut self.#member
+            }
+        });
+    }
+
+    // `DataParallel` reaches the fields through `Deref`, so both impls have the same methods.
+    let wrapper = quote!(::burn_data_parallel::DataParallel<#model>);
+    let header = |target| impl_header(input, &quote!(#name #arguments), target, &[]);
+    let headers = [&model, &wrapper].map(header);
     quote! {
         #[doc = #doc]
         #[allow(dead_code)]
-        #vis trait #name #generics #where_clause {#(
-            #[doc = #get_docs]
-            fn #getters(&self) -> &#types;
+        #vis trait #name #generics #where_clause { #declarations }
 
-            #[doc = #set_docs]
-            fn #setters(&mut self) -> &mut #types;
-        )*}
-
-        #(#impls)*
+        #(#headers { #methods })*
     }
 }
 
-fn by_name(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
+/// Generates the impl of `Expose`, which first passes a path such as `field.inner` on to the nested field.
+fn by_name(input: &DeriveInput, fields: &[(Ident, Field<'_>)]) -> TokenStream {
     let support = quote!(::burn_data_parallel::derive_support);
     let implemented = quote!(::burn_data_parallel::Expose);
-    let is_generic = !input.generics.params.is_empty();
-    let types = fields.iter().map(|field| field.ty).filter(|_| is_generic);
-    let mut bounds: Vec<_> = types.map(|ty| quote!(#ty: 'static)).collect();
-    let nested = || fields.iter().filter(|field| field.is_nested);
-    bounds.extend(
-        nested().map(
-            |Exposed { ty, .. }| quote_spanned!(ty.span()=> #ty: ::burn_data_parallel::Expose),
-        ),
-    );
-    let header = impl_header(input, &implemented, &self_type(input), &bounds);
-
-    let text = |field: &Exposed<'_>| field.name.unraw().to_string();
-    let names: Vec<_> = fields.iter().map(text).collect();
-    let members: Vec<_> = fields.iter().map(|field| &field.member).collect();
-    // `descend` generates the code that forwards a path such as `field.inner` to `method` of the nested field.
-    let descend = |method: TokenStream, borrow: TokenStream, arguments: TokenStream| {
-        let each = nested().map(|field| {
-            let (name, member) = (text(field), &field.member);
-            quote! {
-                if let ::core::option::Option::Some(__rest) = #support::inside(__name, #name) {
-                    let __found = #implemented::#method(#borrow self.#member, __rest, #arguments);
-                    return #support::from_inside(#name, __found);
-                }
-            }
-        });
-        quote!(#(#each)*)
-    };
-    let read = descend(quote!(field), quote!(&), quote!());
-    let write = descend(quote!(set_field), quote!(&mut), quote!(__value));
-    let parse = descend(quote!(parse_field), quote!(&mut), quote!(__text));
-    let descriptions = fields.iter().map(|field| {
-        let (name, member) = (text(field), &field.member);
-        match field.is_nested {
-            true => quote!(#support::describe_nested(#name, &self.#member)),
-            false => quote! {
-                [#support::describe(#name, &self.#member, (&&&#support::Text::of(&self.#member)).show(&self.#member))]
-            },
+    let (mut names, mut members) = (Vec::new(), Vec::new());
+    let (mut nested_names, mut nested) = (Vec::new(), Vec::new());
+    let (mut bounds, mut descriptions) = (Vec::new(), Vec::new());
+    for (name, field) in fields {
+        let (name, member, ty) = (name.unraw().to_string(), &field.member, &field.syntax.ty);
+        if !input.generics.params.is_empty() {
+            bounds.push(quote!(#ty: 'static));
         }
-    });
+        if field.options.mode == Some("nested") {
+            bounds.push(quote_spanned!(ty.span()=> #ty: ::burn_data_parallel::Expose));
+            descriptions.push(quote!(#support::describe_nested(#name, &self.#member)));
+            nested_names.push(name.clone());
+            nested.push(member);
+        } else {
+            let text = quote!((&&&#support::Text::of(&self.#member)).show(&self.#member));
+            descriptions.push(quote!([#support::describe(#name, &self.#member, #text)]));
+        }
+        names.push(name);
+        members.push(member);
+    }
+    let header = impl_header(input, &implemented, &self_type(input), &bounds);
     let unknown = quote!(::core::result::Result::Err(#support::unknown_field(__name, self)));
     quote! {
         #header {
@@ -143,7 +97,9 @@ fn by_name(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
                 &self,
                 __name: &::core::primitive::str,
             ) -> ::core::result::Result<&__T, ::burn_data_parallel::Error> {
-                #read
+                #(if let ::core::option::Option::Some(__rest) = #support::inside(__name, #nested_names) {
+                    return #support::from_inside(#nested_names, #implemented::field(&self.#nested, __rest));
+                })*
                 match __name {
                     #(#names => #support::read_field(__name, &self.#members),)*
                     _ => #unknown,
@@ -155,7 +111,9 @@ fn by_name(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
                 __name: &::core::primitive::str,
                 __value: __T,
             ) -> ::core::result::Result<(), ::burn_data_parallel::Error> {
-                #write
+                #(if let ::core::option::Option::Some(__rest) = #support::inside(__name, #nested_names) {
+                    return #support::from_inside(#nested_names, #implemented::set_field(&mut self.#nested, __rest, __value));
+                })*
                 match __name {
                     #(#names => #support::write_field(__name, &mut self.#members, __value),)*
                     _ => #unknown,
@@ -168,7 +126,9 @@ fn by_name(input: &DeriveInput, fields: &[Exposed<'_>]) -> TokenStream {
                 __text: &::core::primitive::str,
             ) -> ::core::result::Result<(), ::burn_data_parallel::Error> {
                 use #support::{NotParsed as _, Parsed as _, ParsedOption as _, ParsedWithReason as _};
-                #parse
+                #(if let ::core::option::Option::Some(__rest) = #support::inside(__name, #nested_names) {
+                    return #support::from_inside(#nested_names, #implemented::parse_field(&mut self.#nested, __rest, __text));
+                })*
                 match __name {
                     #(#names => {
                         let __parser = (&&&&#support::Text::of(&self.#members)).parser();

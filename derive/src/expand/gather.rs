@@ -1,11 +1,11 @@
 //! `#[derive(Gather)]`.
 
 use proc_macro2::TokenStream;
-use quote::quote;
+use quote::{format_ident, quote};
 use syn::{DeriveInput, Result};
 
 use super::batch_header;
-use crate::ast::{self, Variant};
+use crate::ast::{self, Field, Variant};
 use crate::attr::GATHER_FIELD;
 
 pub(crate) fn gather(input: &DeriveInput) -> Result<TokenStream> {
@@ -27,13 +27,12 @@ pub(crate) fn gather(input: &DeriveInput) -> Result<TokenStream> {
 }
 
 fn join_variant(variant: &Variant<'_>) -> TokenStream {
-    let (path, name, fields) = (&variant.path, variant.name.to_string(), &variant.fields);
-    let pattern = variant.pattern(&quote!());
-    let members = fields.iter().map(|field| &field.member);
-    let lists = variant.numbered("list");
-    let wrapped = variant.bindings().map(|(field, value)| field.wrap(value));
-    let joined = fields.iter().zip(&lists).map(|(field, list)| {
-        let name = field.label();
+    let (path, name, pattern) = (&variant.path, variant.name.to_string(), variant.pattern());
+    let list = |field: &Field<'_>| format_ident!("{}_parts", field.variable);
+    let lists: Vec<_> = variant.fields.iter().map(list).collect();
+    let wrapped = variant.fields.iter().map(Field::wrap);
+    let joined = variant.with(|field| {
+        let (name, list) = (field.label(), list(field));
         field.unwrap(quote!(__join.field(#name, #list)?))
     });
     quote! {
@@ -48,7 +47,7 @@ fn join_variant(variant: &Variant<'_>) -> TokenStream {
                     ),
                 }
             }
-            ::core::result::Result::Ok(#path { #(#members: #joined,)* })
+            ::core::result::Result::Ok(#joined)
         }
     }
 }

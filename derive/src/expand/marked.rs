@@ -1,88 +1,73 @@
 //! Turning a field's attribute into the wrapper type with the same meaning, such as `Sum` for `#[gather(sum)]`.
 
-use proc_macro2::TokenStream;
-use quote::{ToTokens, quote, quote_spanned};
+use proc_macro2::{Span, TokenStream};
+use quote::{quote, quote_spanned};
+use syn::Ident;
 use syn::spanned::Spanned;
 
 use crate::ast::Field;
-use crate::valid::Treatment;
 
 impl Field<'_> {
     /// Generates the `where` bound that the field's type must meet to derive the trait called `name`.
     pub(super) fn bound(&self, name: &str) -> TokenStream {
         let ty = &self.syntax.ty;
         let span = ty.span();
-        let implemented = syn::Ident::new(name, span);
-        match self.attrs.mode {
-            Some("rows") => {
-                quote_spanned!(span=> #ty: ::burn_data_parallel::derive_support::RowList)
-            }
-            Some("samples") => {
-                quote_spanned!(span=> #ty: ::burn_data_parallel::derive_support::RowList<Row: ::burn_data_parallel::#implemented>)
-            }
-            Some("shared") => {
-                quote_spanned!(span=> #ty: ::burn_data_parallel::derive_support::Shareable)
-            }
+        let derived = exported(name, span);
+        let support = quote_spanned!(span=> ::burn_data_parallel::derive_support);
+        match self.options.mode {
+            Some("rows") => quote_spanned!(span=> #ty: #support::RowList),
+            Some("samples") => quote_spanned!(span=> #ty: #support::RowList<Row: #derived>),
+            Some("shared") => quote_spanned!(span=> #ty: #support::Shareable),
             Some("clone") => {
                 quote_spanned!(span=> #ty: ::core::clone::Clone + ::core::marker::Send)
             }
             Some(mode @ ("sum" | "mean")) => {
-                let marker = syn::Ident::new(marker_name(mode), span);
-                quote_spanned!(span=> ::burn_data_parallel::#marker<#ty>: ::burn_data_parallel::#implemented)
+                let marker = exported(mode, span);
+                quote_spanned!(span=> #marker<#ty>: #derived)
             }
-            _ => quote_spanned!(span=> #ty: ::burn_data_parallel::#implemented),
+            _ => quote_spanned!(span=> #ty: #derived),
         }
     }
 
-    /// Generates an expression that puts `value` in the wrapper types that the field's attributes stand for.
-    pub(super) fn wrap(&self, value: impl ToTokens) -> TokenStream {
-        let support = quote!(::burn_data_parallel::derive_support);
-        let mut value = match self.attrs.mode {
-            Some(mode @ ("rows" | "samples")) => {
-                let marker = quote::format_ident!("{}", marker_name(mode));
-                quote!(::burn_data_parallel::#marker(#support::RowList::into_list(#value)))
-            }
+    /// Generates an expression that puts the field's variable in the wrapper types that its options stand for.
+    pub(super) fn wrap(&self) -> TokenStream {
+        let (value, support) = (&self.variable, quote!(::burn_data_parallel::derive_support));
+        let mut value = match self.options.mode {
             Some("shared") => quote!(#support::Shareable::mark(#value)),
             Some("clone") => quote!(#support::Cloned(#value)),
             Some(mode) => {
-                let marker = quote::format_ident!("{}", marker_name(mode));
-                quote!(::burn_data_parallel::#marker(#value))
+                let marker = exported(mode, Span::call_site());
+                match mode {
+                    "rows" | "samples" => quote!(#marker(#support::RowList::into_list(#value))),
+                    _ => quote!(#marker(#value)),
+                }
             }
             None => quote!(#value),
         };
-        if let Some(fill) = &self.attrs.pad {
+        if let Some(fill) = &self.options.pad {
             value = quote!(#support::Padded(#value, #support::PadValue::into_fill(#fill)));
         }
-        match self.attrs.dim {
+        match self.options.dim {
             Some(dim) => quote!(::burn_data_parallel::Along::<#dim, _>(#value)),
             None => value,
         }
     }
 
-    /// Generates an expression that takes `value` out of the wrapper types that `wrap` put it in.
-    pub(super) fn unwrap(&self, value: impl ToTokens) -> TokenStream {
-        let Treatment { mode, dim, pad } = &self.attrs;
-        if *mode == Some("shared") {
-            return quote!(::burn_data_parallel::derive_support::Shareable::unmark(#value));
-        }
-        let layers = [mode.is_some(), dim.is_some(), pad.is_some()].into_iter();
-        let peel = layers.filter(|&is_there| is_there).map(|_| quote!(.0));
-        let value = quote!(#value #(#peel)*);
-        match *mode {
-            Some("rows" | "samples") => {
-                quote!(::burn_data_parallel::derive_support::RowList::from_list(#value))
-            }
-            _ => value,
+    /// Generates an expression that takes `value` out of the wrapper types that `wrap` has put it in.
+    pub(super) fn unwrap(&self, value: TokenStream) -> TokenStream {
+        let support = quote!(::burn_data_parallel::derive_support);
+        // Each option has added one wrapper.
+        let unwrap_each = self.options.words.iter().map(|_| quote!(.0));
+        match self.options.mode {
+            Some("shared") => quote!(#support::Shareable::unmark(#value)),
+            Some("rows" | "samples") => quote!(#support::RowList::from_list(#value.0)),
+            _ => quote!(#value #(#unwrap_each)*),
         }
     }
 }
 
-fn marker_name(mode: &str) -> &'static str {
-    match mode {
-        "rows" => "Rows",
-        "samples" => "Samples",
-        "apart" => "Apart",
-        "sum" => "Sum",
-        _ => "Mean",
-    }
+/// Generates the path of the main crate's type or trait that is `word` with a capital letter, such as `Sum` for `sum`.
+fn exported(word: &str, span: Span) -> TokenStream {
+    let name = Ident::new(&(word[..1].to_uppercase() + &word[1..]), span);
+    quote_spanned!(span=> ::burn_data_parallel::#name)
 }

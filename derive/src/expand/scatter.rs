@@ -1,19 +1,18 @@
 //! `#[derive(Scatter)]`.
 
 use proc_macro2::TokenStream;
-use quote::{format_ident, quote, quote_spanned};
+use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{DeriveInput, Ident, Result};
+use syn::{DeriveInput, Result};
 
 use super::batch_header;
 use crate::ast::{self, Field, Variant};
-use crate::attr::SCATTER_FIELD;
-use crate::valid;
+use crate::attr::{SCATTER_FIELD, SCATTER_STRUCT};
 
 pub(crate) fn scatter(input: &DeriveInput) -> Result<TokenStream> {
     let variants = ast::variants(input, "Scatter", &SCATTER_FIELD)?;
-    let borrowed: Vec<_> = variants.iter().map(|v| v.pattern(&quote!(ref))).collect();
-    let weight = match valid::scatter_weight(&input.attrs)? {
+    let patterns: Vec<_> = variants.iter().map(Variant::pattern).collect();
+    let weight = match SCATTER_STRUCT.read(&input.attrs)?.weight {
         Some(path) => quote_spanned! {path.span()=>
             ::core::option::Option::Some(
                 ::burn_data_parallel::derive_support::ShardWeight::into_weight(#path(self))
@@ -21,13 +20,13 @@ pub(crate) fn scatter(input: &DeriveInput) -> Result<TokenStream> {
         },
         None => {
             let weights = variants.iter().map(first_weight);
-            quote!(match *self { #(#borrowed => #weights,)* })
+            quote!(match self { #(#patterns => #weights,)* })
         }
     };
     let header = batch_header(input, "Scatter", &variants);
 
     let measures = variants.iter().map(|variant| {
-        let measures = variant.bindings().map(measure);
+        let measures = variant.fields.iter().map(measure);
         quote!(#(#measures?;)*)
     });
     let splits = variants.iter().map(split_variant);
@@ -37,7 +36,7 @@ pub(crate) fn scatter(input: &DeriveInput) -> Result<TokenStream> {
                 &self,
                 __batch: &mut ::burn_data_parallel::Measure,
             ) -> ::core::result::Result<(), ::burn_data_parallel::Error> {
-                match *self { #(#borrowed => { #measures })* }
+                match self { #(#patterns => { #measures })* }
                 ::core::result::Result::Ok(())
             }
 
@@ -45,7 +44,7 @@ pub(crate) fn scatter(input: &DeriveInput) -> Result<TokenStream> {
                 self,
                 __split: &mut ::burn_data_parallel::Split<'_>,
             ) -> ::core::result::Result<::std::vec::Vec<Self>, ::burn_data_parallel::Error> {
-                match self { #(#splits)* }
+                match self { #(#patterns => { #splits })* }
             }
 
             fn weight(&self) -> ::core::option::Option<::core::primitive::f64> {
@@ -56,45 +55,46 @@ pub(crate) fn scatter(input: &DeriveInput) -> Result<TokenStream> {
 }
 
 fn first_weight(variant: &Variant<'_>) -> TokenStream {
-    let fields = variant.bindings();
-    let plain = fields.filter(|(field, _)| field.attrs.mode.is_none());
-    let values = plain.map(|(_, value)| value);
+    let plain = variant.fields.iter().filter(|f| f.options.mode.is_none());
+    let values = plain.map(|field| &field.variable);
     quote! {
         ::core::option::Option::None #(.or_else(|| ::burn_data_parallel::Scatter::weight(#values)))*
     }
 }
 
+/// Generates code that replaces each field's variable by an iterator over its parts, and builds the shards from those.
 fn split_variant(variant: &Variant<'_>) -> TokenStream {
-    let (path, fields, pattern) = (&variant.path, &variant.fields, variant.pattern(&quote!()));
-    let members = fields.iter().map(|field| &field.member);
-    let parts = variant.numbered("parts");
-    let wrapped = variant.bindings().map(|(field, value)| field.wrap(value));
-    let next = |(field, parts): (&Field<'_>, _)| {
+    let variables = variant.fields.iter().map(|field| &field.variable);
+    let wrapped = variant.fields.iter().map(Field::wrap);
+    let shard = variant.with(|field| {
+        let parts = &field.variable;
         field.unwrap(quote!(::core::iter::Iterator::next(&mut #parts)?))
-    };
-    let values = fields.iter().zip(&parts).map(next);
+    });
     quote! {
-        #pattern => {
-            #(let mut #parts = ::core::iter::IntoIterator::into_iter(__split.field(#wrapped)?);)*
-            ::core::result::Result::Ok(::core::iter::Iterator::collect(
-                ::core::iter::Iterator::map_while(__split.shards(), |_| {
-                    ::core::option::Option::Some(#path { #(#members: #values,)* })
-                }),
-            ))
-        }
+        #(let mut #variables = ::core::iter::IntoIterator::into_iter(__split.field(#wrapped)?);)*
+        ::core::result::Result::Ok(::core::iter::Iterator::collect(
+            ::core::iter::Iterator::map_while(__split.shards(), |_| ::core::option::Option::Some(#shard)),
+        ))
     }
 }
 
-/// Generates the call that measures one field's rows. `Scatter::measure` only borrows the field, so it calls a helper
-/// function rather than use the wrapper types, which take the field by value.
-fn measure((field, value): (&Field<'_>, Ident)) -> TokenStream {
-    let (name, support) = (field.label(), quote!(::burn_data_parallel::derive_support));
-    match (field.attrs.mode, field.attrs.dim) {
-        (Some(mode), _) => {
-            let measure = format_ident!("measure_{mode}");
-            quote!(#support::#measure(__batch, #name, #value))
+/// Generates the call that measures one field's rows. `Scatter::measure` only borrows the field, so the call does what
+/// the field's wrapper type would do. The wrapper itself takes the field by value.
+fn measure(field: &Field<'_>) -> TokenStream {
+    let (name, value) = (field.label(), &field.variable);
+    let support = quote!(::burn_data_parallel::derive_support);
+    let measure = quote!(::burn_data_parallel::Scatter::measure);
+    let call = match (field.options.mode, field.options.dim) {
+        (Some("rows"), _) => quote!(__batch.rows(#support::RowList::as_list(#value).len())),
+        (Some("samples"), _) => quote!(__batch.samples(#support::RowList::as_list(#value))),
+        (Some("apart"), _) => quote!(__batch.apart(#value)),
+        (Some("shared"), _) => {
+            quote!(#measure(&#support::Shareable::mark(::core::clone::Clone::clone(#value)), __batch))
         }
-        (None, Some(dim)) => quote!(#support::measure_along(__batch, #name, #dim, #value)),
-        (None, None) => quote!(__batch.field(#name, #value)),
-    }
+        // `Cloned` does not look at its value to measure it, so the field is not cloned for that.
+        (Some("clone"), _) => quote!(#measure(&#support::Cloned(()), __batch)),
+        (_, Some(dim)) => quote!(__batch.along(#dim, |__batch| #measure(#value, __batch))),
+        (_, None) => quote!(#measure(#value, __batch)),
+    };
+    quote!(__batch.within(#name, |__batch| #call))
 }

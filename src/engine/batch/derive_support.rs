@@ -14,7 +14,9 @@ pub struct Cloned<T>(pub T);
 
 impl<T: Clone + Send> Scatter for Cloned<T> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
-        measure_clone(batch, "", self)
+        // The field belongs to no row, so a `Service` must not batch the request with others.
+        batch.signature = None;
+        Ok(())
     }
 
     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
@@ -102,57 +104,10 @@ impl<T: Module + 'static> Shareable for T {
     }
 }
 
-/// Measures a field marked `#[scatter(shared)]`, which every replica receives whole.
-pub fn measure_shared(
-    batch: &mut Measure,
-    name: &str,
-    value: &impl Shareable,
-) -> Result<(), Error> {
-    batch.field(name, &value.clone().mark())
-}
-
-/// Measures a field marked `clone`. The field belongs to no row, so this clears the batch's signature, which keeps a
-/// `Service` from batching the request with others.
-pub fn measure_clone<T>(batch: &mut Measure, _name: &str, _value: &T) -> Result<(), Error> {
-    batch.signature = None;
-    Ok(())
-}
-
-/// Measures a field marked `#[scatter(rows)]`, which is a list with one element per row.
-pub fn measure_rows(batch: &mut Measure, name: &str, rows: &impl RowList) -> Result<(), Error> {
-    batch.within(name, |batch| batch.rows(rows.as_list().len()))
-}
-
-/// Measures a field marked `#[scatter(samples)]`, which has one element per row, each moved to its device whole.
-pub fn measure_samples(
-    batch: &mut Measure,
-    name: &str,
-    samples: &impl RowList<Row: Scatter>,
-) -> Result<(), Error> {
-    batch.within(name, |batch| {
-        super::scatter::measure_samples(samples.as_list(), batch)
-    })
-}
-
-/// Measures a field marked `#[scatter(apart)]`, whose row count may differ from that of the batch.
-pub fn measure_apart(batch: &mut Measure, name: &str, value: &impl Scatter) -> Result<(), Error> {
-    batch.within(name, |batch| batch.apart(value))
-}
-
 /// The error for shards that return different variants of an enum.
 pub fn other_variant(join: &Join<'_>, first: &str, shard: usize) -> Error {
     join.error(format!(
         "shard 0 returned `{first}` and shard {shard} another variant; return the same variant from \
          every shard"
     ))
-}
-
-/// Measures a field marked `#[scatter(dim = ..)]`, whose tensors have the batch on dimension `dim`.
-pub fn measure_along(
-    batch: &mut Measure,
-    name: &str,
-    dim: usize,
-    value: &impl Scatter,
-) -> Result<(), Error> {
-    batch.along(dim, |batch| batch.field(name, value))
 }

@@ -34,14 +34,9 @@ impl<T: Scatter> Scatter for Option<T> {
     }
 }
 
-fn measure_each<T: Scatter>(items: &[T], batch: &mut Measure) -> Result<(), Error> {
-    let mut items = items.iter().enumerate();
-    items.try_for_each(|(index, item)| batch.field(index, item))
-}
-
 impl<T: Scatter> Scatter for Vec<T> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
-        measure_each(self, batch)
+        batch.each(self)
     }
 
     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
@@ -61,7 +56,7 @@ impl<T: Scatter> Scatter for Vec<T> {
 
 impl<T: Scatter, const N: usize> Scatter for [T; N] {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
-        measure_each(self, batch)
+        batch.each(self)
     }
 
     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {

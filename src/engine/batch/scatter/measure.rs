@@ -1,4 +1,6 @@
 //! `Measure`, which finds the row count of a batch and other facts that are needed before it is split.
+//!
+//! The methods marked `#[doc(hidden)]` are public only for the code that `#[derive(Scatter)]` generates.
 
 use std::fmt::{Display, Write};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -113,19 +115,27 @@ impl Measure {
         self.fewest_apart.map_or(floor, needed).max(floor)
     }
 
-    /// Measures one element of a `Samples`.
-    pub(crate) fn sample(&mut self, index: usize, value: &impl Scatter) -> Result<(), Error> {
-        let outer = (
-            self.first.take(),
-            std::mem::replace(&mut self.is_whole, true),
-        );
-        let result = self.along(0, |batch| batch.field(index, value));
-        (self.first, self.is_whole) = outer;
+    /// Measures the elements of a `Samples`, one per row, each of which will be moved whole.
+    #[doc(hidden)]
+    pub fn samples(&mut self, samples: &[impl Scatter]) -> Result<(), Error> {
+        self.form = None;
+        self.count(samples.len())?;
+        let first = self.first.take();
+        let was_whole = std::mem::replace(&mut self.is_whole, true);
+        let result = self.along(0, |batch| batch.each(samples));
+        (self.first, self.is_whole) = (first, was_whole);
         result
     }
 
+    /// Measures each of `items` as a part that is named by its index.
+    pub(super) fn each(&mut self, items: &[impl Scatter]) -> Result<(), Error> {
+        let mut items = items.iter().enumerate();
+        items.try_for_each(|(index, item)| self.field(index, item))
+    }
+
     /// Measures an `Apart` part, whose row count may differ from the batch's.
-    pub(crate) fn apart(&mut self, value: &impl Scatter) -> Result<(), Error> {
+    #[doc(hidden)]
+    pub fn apart(&mut self, value: &impl Scatter) -> Result<(), Error> {
         let outer = self.first.take();
         self.signature = None;
         value.measure(self)?;
@@ -243,7 +253,9 @@ impl Measure {
         ))
     }
 
-    pub(crate) fn within<T>(&mut self, name: impl Display, f: impl FnOnce(&mut Self) -> T) -> T {
+    /// Runs `f` for the part `name` of the value.
+    #[doc(hidden)]
+    pub fn within<T>(&mut self, name: impl Display, f: impl FnOnce(&mut Self) -> T) -> T {
         let outer = self.path.len();
         // The write fails only if the `Display` of a user's map key does, which merely shortens the path in messages.
         let _ = write!(self.path, ".{name}");
@@ -252,7 +264,9 @@ impl Measure {
         result
     }
 
-    pub(crate) fn along<T>(&mut self, dim: usize, f: impl FnOnce(&mut Self) -> T) -> T {
+    /// Runs `f` for tensors that have the batch on `dim`.
+    #[doc(hidden)]
+    pub fn along<T>(&mut self, dim: usize, f: impl FnOnce(&mut Self) -> T) -> T {
         let outer = std::mem::replace(&mut self.dim, dim);
         let result = f(self);
         self.dim = outer;

@@ -19,7 +19,6 @@ pub(crate) use duplicate::duplicate;
 pub use measure::Measure;
 pub(crate) use plan::{by_share, plan_pieces, plan_shards};
 pub use split::Split;
-pub(super) use tensor::measure_samples;
 pub use weight::ShardWeight;
 
 use crate::device::Endpoint;

@@ -91,15 +91,9 @@ impl<T: Send> Scatter for Rows<T> {
     }
 }
 
-pub(crate) fn measure_samples(samples: &[impl Scatter], batch: &mut Measure) -> Result<(), Error> {
-    batch.form = None;
-    batch.count(samples.len())?;
-    (samples.iter().enumerate()).try_for_each(|(index, sample)| batch.sample(index, sample))
-}
-
 impl<T: Scatter> Scatter for Samples<T> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
-        measure_samples(self, batch)
+        batch.samples(self)
     }
 
     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
