@@ -98,7 +98,8 @@ fn by_name(input: &DeriveInput, fields: &[(Ident, Field<'_>)]) -> TokenStream {
                 __name: &::core::primitive::str,
             ) -> ::core::result::Result<&__T, ::burn_data_parallel::Error> {
                 #(if let ::core::option::Option::Some(__rest) = #support::inside(__name, #nested_names) {
-                    return #support::from_inside(#nested_names, #implemented::field(&self.#nested, __rest));
+                    let __found = #implemented::field(&self.#nested, __rest);
+                    return #support::from_inside(#nested_names, __found);
                 })*
                 match __name {
                     #(#names => #support::read_field(__name, &self.#members),)*
@@ -112,7 +113,8 @@ fn by_name(input: &DeriveInput, fields: &[(Ident, Field<'_>)]) -> TokenStream {
                 __value: __T,
             ) -> ::core::result::Result<(), ::burn_data_parallel::Error> {
                 #(if let ::core::option::Option::Some(__rest) = #support::inside(__name, #nested_names) {
-                    return #support::from_inside(#nested_names, #implemented::set_field(&mut self.#nested, __rest, __value));
+                    let __found = #implemented::set_field(&mut self.#nested, __rest, __value);
+                    return #support::from_inside(#nested_names, __found);
                 })*
                 match __name {
                     #(#names => #support::write_field(__name, &mut self.#members, __value),)*
@@ -127,7 +129,8 @@ fn by_name(input: &DeriveInput, fields: &[(Ident, Field<'_>)]) -> TokenStream {
             ) -> ::core::result::Result<(), ::burn_data_parallel::Error> {
                 use #support::{NotParsed as _, Parsed as _, ParsedOption as _, ParsedWithReason as _};
                 #(if let ::core::option::Option::Some(__rest) = #support::inside(__name, #nested_names) {
-                    return #support::from_inside(#nested_names, #implemented::parse_field(&mut self.#nested, __rest, __text));
+                    let __found = #implemented::parse_field(&mut self.#nested, __rest, __text);
+                    return #support::from_inside(#nested_names, __found);
                 })*
                 match __name {
                     #(#names => {
