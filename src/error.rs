@@ -338,6 +338,11 @@ impl Error {
         }
     }
 
+    pub(crate) fn scatter(path: &str, reason: impl Into<String>) -> Self {
+        let (path, reason) = (path.to_owned(), reason.into());
+        Self::Scatter { path, reason }
+    }
+
     pub(crate) fn loss(reason: impl Into<String>) -> Self {
         Self::Loss {
             reason: reason.into(),

@@ -2,7 +2,7 @@
 
 use burn::tensor::StreamId;
 
-use super::{Gather, Join, Measure, Scatter, Split};
+use super::{Gather, Join, Measure, Piece, Scatter, Split};
 use crate::engine::runtime::ReplicaId;
 use crate::error::Error;
 
@@ -43,6 +43,11 @@ struct KeptOrigin {
 /// The replica that holds one value of a `Kept`, and the number of rows from which that value was computed.
 pub(crate) type KeptShard = (ReplicaId, usize);
 
+/// Returns `piece` as a `Kept` records it, or `None` if no replica computes it.
+fn kept_shard(piece: &Piece) -> Option<KeptShard> {
+    Some((piece.replica.clone()?, piece.rows))
+}
+
 impl<T> Kept<T> {
     /// Marks `value`, which a closure is about to return, to stay where it is.
     pub fn new(value: T) -> Self {
@@ -78,9 +83,7 @@ impl<T: Send> Gather for Kept<T> {
                 "this `Kept` is the result of another call; pass it in the input, not by capture",
             ));
         }
-        let shards = join.shards().iter();
-        let shards = shards.map(|shard| Some((shard.replica.clone()?, shard.rows)));
-        let shards = shards.collect::<Option<_>>();
+        let shards: Option<_> = join.shards().iter().map(kept_shard).collect();
         let Some(shards) = shards.filter(|_| !join.is_whole) else {
             return Err(join.error(
                 "a `Kept` stands for a whole shard in a call of `DataParallel`; it cannot be inside \
@@ -107,23 +110,16 @@ impl<T: Send> Scatter for Kept<T> {
     }
 
     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error> {
-        let refuse = |reason: &str| Error::Scatter {
-            path: "input".to_owned(),
-            reason: reason.to_owned(),
-        };
+        let refuse = |reason| Error::scatter("input", reason);
         let KeptOrigin { shards, stream } = self.origin.ok_or_else(|| refuse(NOT_FROM_A_CALL))?;
-        let planned = split
-            .pieces
-            .iter()
-            .map(|piece| (piece.replica.as_ref(), piece.rows));
-        if !planned.eq(shards.iter().map(|(replica, rows)| (Some(replica), *rows))) {
+        let planned = split.pieces.iter().map(kept_shard);
+        if !planned.eq(shards.into_iter().map(Some)) {
             return Err(refuse(
                 "a `Kept` can only go back to the replicas that made it, which `par_verify`, \
                  `scatter` and `Samples` do not do; make it inside the closure instead",
             ));
         }
-        let devices = split.pieces.iter().map(|piece| &piece.endpoint);
-        split.transport.follow(stream, devices)?;
+        split.transport.follow(stream, split.endpoints())?;
         Ok(self.values.into_iter().map(Self::new).collect())
     }
 }

@@ -5,7 +5,6 @@ use std::ops::Add;
 use burn::tensor::kind::Autodiff;
 use burn::tensor::{Int, Tensor};
 
-use super::tensor::bring_all;
 use super::{Gather, Join, Meaning};
 use crate::engine::batch::{Mean, Sum};
 use crate::error::Error;
@@ -35,7 +34,7 @@ fn terms<const D: usize, K: Autodiff>(
             )));
         }
     }
-    bring_all(parts.into_iter(), join)
+    join.bring_all(parts)
 }
 
 fn add_up<T: Add<Output = T>>(terms: impl IntoIterator<Item = T>) -> Result<T, Error> {

@@ -1,14 +1,12 @@
 //! `Gather` for tensors, and for the wrappers `Rows`, `Samples` and `Along`.
 
 use burn::tensor::kind::Autodiff;
-use burn::tensor::{DType, Int, Tensor, TensorData};
+use burn::tensor::{Tensor, TensorData};
 
 use super::pad::pad;
 use super::{Gather, Join, Meaning};
-use crate::device::transport::default_int;
 use crate::engine::batch::{Along, Rows, Samples};
 use crate::error::Error;
-use crate::util::tensor::rename_kind;
 
 impl<const D: usize, K: Autodiff> Gather for Tensor<D, K> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
@@ -16,7 +14,7 @@ impl<const D: usize, K: Autodiff> Gather for Tensor<D, K> {
         if !join.is_whole {
             check_shapes(&parts, dim, join)?;
         }
-        let mut parts = bring_all(parts.into_iter().enumerate(), join)?;
+        let mut parts = join.bring_all(parts.into_iter().enumerate().collect())?;
         if let Some(fill) = join.pad {
             pad(&mut parts, dim, fill);
         }
@@ -60,35 +58,6 @@ fn check_shapes<const D: usize, K: Autodiff>(
     Ok(())
 }
 
-/// Moves `parts`, each given with the index of its shard, to the home device. Ints of different types are cast to a
-/// common type, and any other difference in type is an error.
-pub(super) fn bring_all<const D: usize, K: Autodiff>(
-    parts: impl Iterator<Item = (usize, Tensor<D, K>)>,
-    join: &mut Join<'_>,
-) -> Result<Vec<Tensor<D, K>>, Error> {
-    let parts = join.bring_each(parts.collect())?;
-    let mut types = parts.iter().map(Tensor::dtype);
-    let (Some(first), Some(other)) = (parts.first(), types.find(|t| *t != parts[0].dtype())) else {
-        return Ok(parts);
-    };
-    if other.is_int() || other.is_uint() {
-        // Back ends differ in their default int type, through no fault of the model.
-        let home = default_int(join.home());
-        let fits = |part: &Tensor<D, K>| part.dtype().size() <= home.size();
-        let dtype = if parts.iter().all(fits) {
-            home
-        } else {
-            DType::I64
-        };
-        let cast = |part| rename_kind(rename_kind::<D, K, Int>(part).cast(dtype));
-        return Ok(parts.into_iter().map(cast).collect());
-    }
-    Err(join.error(format!(
-        "one shard has type {:?} and another {other:?}; cast them to one type",
-        first.dtype()
-    )))
-}
-
 /// Refuses lists that do not have one element per row.
 fn check_lengths(
     kind: &str,
@@ -121,13 +90,13 @@ impl<T: Send> Gather for Rows<T> {
 impl<T: Gather> Gather for Samples<T> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
         check_lengths("Samples", parts.iter().map(|part| part.len()), join)?;
-        let with_shard = |(shard, part): (usize, Self)| part.into_iter().map(move |s| (shard, s));
-        let samples = parts
-            .into_iter()
-            .enumerate()
-            .flat_map(with_shard)
-            .enumerate();
-        (samples.map(|(index, (shard, sample))| join.sample(shard, index, sample))).collect()
+        let mut samples = Vec::new();
+        for (shard, part) in parts.into_iter().enumerate() {
+            for sample in part {
+                samples.push(join.sample(shard, samples.len(), sample)?);
+            }
+        }
+        Ok(Samples(samples))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::engine::batch::KeptShard;
 use crate::error::Error;
 
 /// Collects the row counts of an input's parts, in [`Scatter::measure`].
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Measure {
     /// The place of the value inside the input, for error messages.
     path: String,
@@ -54,21 +54,10 @@ impl Measure {
     fn new(differentiable: bool) -> Self {
         Self {
             path: "input".to_owned(),
-            first: None,
-            fewest_apart: None,
-            is_whole: false,
-            dim: 0,
             differentiable,
-            autodiff: false,
-            shard_statistics: false,
-            shared_norm: None,
-            has_modules: false,
-            is_opaque: false,
             form: Some(0),
             signature: Some(0),
-            is_tracked: false,
-            devices: Vec::new(),
-            kept: None,
+            ..Self::default()
         }
     }
 
@@ -139,14 +128,12 @@ impl Measure {
         let outer = self.first.take();
         self.signature = None;
         value.measure(self)?;
-        match std::mem::replace(&mut self.first, outer) {
-            Some((rows, _)) if !self.is_whole => {
-                if rows == 0 {
-                    return Err(self.error("it has no rows; make it an `Option`, and pass `None`"));
-                }
-                self.fewest_apart = Some(self.fewest_apart.map_or(rows, |other| other.min(rows)));
+        let own = std::mem::replace(&mut self.first, outer);
+        if let Some((rows, _)) = own.filter(|_| !self.is_whole) {
+            if rows == 0 {
+                return Err(self.error("it has no rows; make it an `Option`, and pass `None`"));
             }
-            _ => {}
+            self.fewest_apart = Some(self.fewest_apart.map_or(rows, |other| other.min(rows)));
         }
         Ok(())
     }
@@ -187,10 +174,7 @@ impl Measure {
 
     /// An [`Error::Scatter`] that names the value being measured.
     pub fn error(&self, reason: impl Into<String>) -> Error {
-        Error::Scatter {
-            path: self.path.clone(),
-            reason: reason.into(),
-        }
+        Error::scatter(&self.path, reason)
     }
 
     /// Declares that the batch must be split into `shards`, because a `Kept` in it has its values on those replicas.
@@ -217,16 +201,14 @@ impl Measure {
     /// Returns an [`Error::Scatter`] with the path of the first `Kept` in the input.
     pub(crate) fn kept_error(&self, reason: impl Into<String>) -> Error {
         let path = self.kept.as_ref().map_or(&self.path, |(_, path)| path);
-        Error::Scatter {
-            path: path.clone(),
-            reason: reason.into(),
-        }
+        Error::scatter(path, reason)
     }
 
-    /// Adds one tensor to the hashes `form` and `signature`. `others` has the index and length of each non-batch
-    /// dimension. A tensor inside `Samples` is left out of the signature, since samples may differ in shape.
-    pub(super) fn sign(&mut self, dtype: DType, others: impl Iterator<Item = (usize, usize)>) {
+    /// Adds one tensor to the hashes `form` and `signature`. The length of the batch's dimension is left out
+    /// of both. A tensor inside `Samples` is left out of the signature, since samples may differ in shape.
+    pub(super) fn sign(&mut self, dtype: DType, dims: &[usize]) {
         let mut hasher = DefaultHasher::new();
+        let others = dims.iter().enumerate().filter(|(at, _)| *at != self.dim);
         others.for_each(|dim| dim.hash(&mut hasher));
         self.form = self.form.map(|sum| sum.wrapping_add(hasher.finish()));
         (&self.path, dtype).hash(&mut hasher);

@@ -20,10 +20,8 @@ impl<T: Module + 'static> Scatter for Shared<T> {
         let layout = Layout::of(&self.0);
         batch.signature = None;
         batch.shard_statistics |= layout.has_shard_statistics() && layout.flag_on;
-        if let Some(layer) = layout.training_norm(&self.0) {
-            batch
-                .shared_norm
-                .get_or_insert(format!("{layer} of a `Shared` model"));
+        if let (None, Some(layer)) = (&batch.shared_norm, layout.training_norm(&self.0)) {
+            batch.shared_norm = Some(format!("{layer} of a `Shared` model"));
         }
         (self.0.devices().into_iter()).for_each(|device| batch.note_device(device));
         match as_tensors(&self.0) {
@@ -40,14 +38,11 @@ impl<T: Module + 'static> Scatter for Shared<T> {
         }
         if let Some(tensors) = as_tensors(&self.0) {
             let copies = tensors.scatter(split)?.into_iter();
-            return Ok(copies
-                .flat_map(|copy| copy.downcast().map(|copy| Shared(*copy)))
-                .collect());
+            let unboxed = copies.flat_map(|copy| copy.downcast().map(|copy| Shared(*copy)));
+            return Ok(unboxed.collect());
         }
-        Ok(constant_replicas(self.0, split.float, split)?
-            .into_iter()
-            .map(Shared)
-            .collect())
+        let copies = constant_replicas(self.0, split.float, split)?;
+        Ok(copies.into_iter().map(Shared).collect())
     }
 }
 
@@ -59,11 +54,7 @@ fn constant_replicas<T: Module + 'static>(
 ) -> Result<Vec<T>, Error> {
     let store = split.store_for::<T>();
     let transport = split.transport;
-    let endpoints: Vec<_> = split
-        .pieces
-        .iter()
-        .map(|piece| piece.endpoint.clone())
-        .collect();
+    let endpoints: Vec<_> = split.endpoints().cloned().collect();
     let mut placement = Placement::new(&module, &endpoints, transport)?;
     placement.converts_ints &= split.converts_ints;
     let all = placement.topology.all();
@@ -77,12 +68,12 @@ fn constant_replicas<T: Module + 'static>(
             let values = cast_values(module, &placement.layout, dtype, is_cast);
             *module = overwrite(isolate(module), values);
         }
-        let each = templates
-            .statistics
-            .iter_mut()
-            .flat_map(|own| own.iter_mut().zip(&placement.layout.entries));
-        for value in each.filter_map(|(value, entry)| value.as_mut().filter(|_| is_cast(entry))) {
-            *value = cast(value.clone(), dtype);
+        for statistics in &mut templates.statistics {
+            for (value, entry) in statistics.iter_mut().zip(&placement.layout.entries) {
+                if let Some(value) = value.as_mut().filter(|_| is_cast(entry)) {
+                    *value = cast(value.clone(), dtype);
+                }
+            }
         }
     }
     Ok(placement.instances(&templates, Leaves::None))
@@ -108,38 +99,27 @@ fn as_tensors(value: &dyn Any) -> Option<Box<dyn SharedTensors>> {
     where
         List<T>: SharedTensors,
     {
-        let list = if let Some(one) = value.downcast_ref::<T>() {
-            List {
-                tensors: vec![one.clone()],
-                rebuild: |mut list| Box::new(list.remove(0)),
-            }
-        } else if let Some(option) = value.downcast_ref::<Option<T>>() {
-            List {
-                tensors: option.as_slice().to_vec(),
-                rebuild: |mut list| Box::new(list.pop()),
-            }
-        } else {
-            List {
-                tensors: value.downcast_ref::<Vec<T>>()?.clone(),
-                rebuild: |list| Box::new(list),
-            }
-        };
-        Some(Box::new(list))
+        let list = |tensors, rebuild| Some(Box::new(List { tensors, rebuild }) as _);
+        if let Some(one) = value.downcast_ref::<T>() {
+            return list(vec![one.clone()], |mut copy| Box::new(copy.remove(0)));
+        }
+        if let Some(option) = value.downcast_ref::<Option<T>>() {
+            return list(option.as_slice().to_vec(), |mut copy| Box::new(copy.pop()));
+        }
+        let tensors = value.downcast_ref::<Vec<T>>()?;
+        list(tensors.clone(), |copy| Box::new(copy))
     }
     fn of_ndim<const D: usize>(value: &dyn Any) -> Option<Box<dyn SharedTensors>> {
         (of_type::<Tensor<D>>(value))
             .or_else(|| of_type::<Tensor<D, Int>>(value))
             .or_else(|| of_type::<Tensor<D, Bool>>(value))
     }
-    let ndims = [
-        of_ndim::<1>,
-        of_ndim::<2>,
-        of_ndim::<3>,
-        of_ndim::<4>,
-        of_ndim::<5>,
-        of_ndim::<6>,
-    ];
-    ndims.iter().find_map(|of_ndim| of_ndim(value))
+    of_ndim::<1>(value)
+        .or_else(|| of_ndim::<2>(value))
+        .or_else(|| of_ndim::<3>(value))
+        .or_else(|| of_ndim::<4>(value))
+        .or_else(|| of_ndim::<5>(value))
+        .or_else(|| of_ndim::<6>(value))
 }
 
 impl<const D: usize, K: Basic> SharedTensors for List<Tensor<D, K>>
@@ -159,11 +139,8 @@ where
                 // An untracked tensor is wrapped in a `Param`, so that the parameter store can cache its copies.
                 None => {
                     let param = Param::initialized(ParamId::new(), split.adapted(tensor));
-                    Vec::from_iter(
-                        constant_replicas(param, None, split)?
-                            .iter()
-                            .map(Param::val),
-                    )
+                    let copies = constant_replicas(param, None, split)?;
+                    copies.iter().map(Param::val).collect()
                 }
             };
             for (list, copy) in lists.iter_mut().zip(copies) {
@@ -181,10 +158,8 @@ fn send_to_each<const D: usize, K: Basic>(
 ) -> Result<Vec<Tensor<D, K>>, Error> {
     let mut copies = Vec::new();
     for pieces in split.pieces.chunk_by(|a, b| a.endpoint == b.endpoint) {
-        let copy =
-            split
-                .transport
-                .send(tensor.clone(), &pieces[0].endpoint, Some(Content::Batch))?;
+        let (transport, target) = (split.transport, &pieces[0].endpoint);
+        let copy = transport.send(tensor.clone(), target, Some(Content::Batch))?;
         copies.extend(std::iter::repeat_n(copy, pieces.len()));
     }
     Ok(copies)

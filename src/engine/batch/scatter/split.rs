@@ -9,6 +9,7 @@ use burn::tensor::{DType, Device, Tensor};
 
 use super::{Measure, Scatter};
 use crate::comm::group::Call;
+use crate::device::Endpoint;
 use crate::device::transport::Transport;
 use crate::engine::batch::{Piece, Shard};
 use crate::engine::runtime::SharedGraph;
@@ -77,34 +78,32 @@ impl<'a> Split<'a> {
         (self.pieces.iter().enumerate()).map(move |(at, piece)| (rows[at], &piece.device))
     }
 
+    /// Returns where each shard goes.
+    pub(crate) fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.pieces.iter().map(|piece| &piece.endpoint)
+    }
+
     /// Splits a part of the value, into exactly one value per shard.
     ///
     /// # Errors
     ///
     /// If splitting `value` fails, or does not yield exactly one value per shard.
     pub fn field<T: Scatter>(&mut self, value: T) -> Result<Vec<T>, Error> {
-        let parts = match self.is_whole {
-            true => self.with_rows(Arc::from([Measure::first_rows(&value, self.dim)?]), value),
-            false => value.scatter(self),
-        }?;
-        if parts.len() == self.pieces.len() {
-            return Ok(parts);
+        let outer = self.rows.clone();
+        if self.is_whole {
+            self.rows = Arc::from([Measure::first_rows(&value, self.dim)?]);
         }
-        Err(Error::Scatter {
-            path: std::any::type_name::<T>().to_owned(),
-            reason: format!(
-                "its `Scatter` made {} values for {} shards; make one per item of `Split::shards`",
-                parts.len(),
-                self.pieces.len()
-            ),
-        })
-    }
-
-    fn with_rows<T: Scatter>(&mut self, rows: Arc<[usize]>, value: T) -> Result<Vec<T>, Error> {
-        let outer = std::mem::replace(&mut self.rows, rows);
         let parts = value.scatter(self);
         self.rows = outer;
-        parts
+        let (parts, shards) = (parts?, self.pieces.len());
+        if parts.len() != shards {
+            let reason = format!(
+                "its `Scatter` made {} values for {shards} shards; make one per item of `Split::shards`",
+                parts.len()
+            );
+            return Err(Error::scatter(std::any::type_name::<T>(), reason));
+        }
+        Ok(parts)
     }
 
     /// Returns `tensor` with the autodiff settings that the replicas need.
@@ -132,10 +131,8 @@ impl<'a> Split<'a> {
         let mut dims = own.dims().map(|len| len.to_string());
         dims[self.dim] = "rows".to_owned();
         let topic = format!("an input of shape [{}]", dims.join(", "));
-        Ok(Tensor::cat(
-            self.group.all_gather_tensors(&topic, own, self.transport)?,
-            self.dim,
-        ))
+        let all = self.group.all_gather_tensors(&topic, own, self.transport)?;
+        Ok(Tensor::cat(all, self.dim))
     }
 
     /// Returns the cache of device copies for the next `Shared` input of type `T`. Inputs of one type are told apart by
@@ -183,9 +180,10 @@ impl<'a> Split<'a> {
             end += piece.rows;
             end * own / batch - (end - piece.rows) * own / batch
         };
-        // The value is wrapped in a tuple so that it goes through `field`, which checks the number of parts.
-        let parts = self.with_rows(self.pieces.iter().map(share).collect(), (value,))?;
-        Ok(parts.into_iter().map(|(part,)| part).collect())
+        let outer = std::mem::replace(&mut self.rows, self.pieces.iter().map(share).collect());
+        let parts = self.field(value);
+        self.rows = outer;
+        parts
     }
 
     /// Splits a whole input into shards, and checks each shard's weight.
@@ -195,12 +193,9 @@ impl<'a> Split<'a> {
         let shard = |(value, piece): (I, &Piece)| {
             let weight = value.weight().unwrap_or(piece.rows as f64);
             if !(weight.is_finite() && weight >= 0.0) {
-                return Err(Error::Scatter {
-                    path: "input".to_owned(),
-                    reason: format!(
-                        "a shard's weight is {weight}; it must be finite, and 0 or more"
-                    ),
-                });
+                let reason =
+                    format!("a shard's weight is {weight}; it must be finite, and 0 or more");
+                return Err(Error::scatter("input", reason));
             }
             Ok(Shard {
                 weight,

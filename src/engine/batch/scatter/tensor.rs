@@ -12,11 +12,10 @@ use crate::util::tensor::{AnyTensor, rename_kind, tracked, with_context};
 
 impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
-        let dim = batch.dim;
-        let Some(&rows) = self.dims().get(dim) else {
+        let (dim, dims) = (batch.dim, self.dims());
+        let Some(&rows) = dims.get(dim) else {
             return Err(batch.error(format!(
-                "dim {dim} is out of range for shape {:?}; dimensions count from 0",
-                self.dims()
+                "dim {dim} is out of range for shape {dims:?}; dimensions count from 0"
             )));
         };
         if tracked(self).is_some() {
@@ -24,12 +23,7 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
         }
         batch.autodiff |= self.device().is_autodiff();
         batch.note_device(self.device());
-        let others = self
-            .dims()
-            .into_iter()
-            .enumerate()
-            .filter(|(at, _)| *at != dim);
-        batch.sign(self.dtype(), others);
+        batch.sign(self.dtype(), &dims);
         batch.count(rows)
     }
 
@@ -39,13 +33,11 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
         }
         self = split.of_all(split.adapted(self))?;
         if let Some(tracked) = tracked(&self) {
-            let link = split.graph.link(tracked);
-            self = rename_kind(link);
+            self = rename_kind(split.graph.link(tracked));
         }
         let (transport, device) = (split.transport, self.device());
         let source = transport.locate(&device);
-        let on_host =
-            transport.read_once(&self, split.pieces.iter().map(|piece| &piece.endpoint))?;
+        let on_host = transport.read_once(&self, split.endpoints())?;
         let (mut start, mut shards) = (0, Vec::new());
         for ((rows, _), piece) in split.shards().zip(split.pieces) {
             let (whole, source) = match &on_host {
@@ -100,13 +92,12 @@ impl<T: Scatter> Scatter for Samples<T> {
         if split.duplicates {
             return Ok(split.field(self.0)?.into_iter().map(Samples).collect());
         }
-        let lists = split.deal(self.0).into_iter().enumerate();
-        let send = |(shard, list): (usize, Vec<T>)| {
-            list.into_iter()
-                .map(|sample| split.sample(shard, sample))
-                .collect()
-        };
-        lists.map(send).collect()
+        let mut shards = Vec::new();
+        for (shard, list) in split.deal(self.0).into_iter().enumerate() {
+            let moved = list.into_iter().map(|sample| split.sample(shard, sample));
+            shards.push(moved.collect::<Result<_, _>>()?);
+        }
+        Ok(shards)
     }
 }
 

@@ -10,7 +10,8 @@ use std::any::type_name;
 use std::fmt::{Display, Write};
 
 use burn::tensor::kind::Autodiff;
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use itertools::{AllEqualValueError, Itertools};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -132,11 +133,8 @@ impl Join<'_> {
         let joined = T::gather(parts, self)?;
         // A value that visited no field or tensor was not exchanged with the other processes, so a group refuses it.
         // Containers of the standard library are exempt, because they may simply be empty.
-        let is_std = || {
-            ["core::", "alloc::", "std::", "["]
-                .iter()
-                .any(|start| type_name::<T>().starts_with(start))
-        };
+        let starts_with = |start| type_name::<T>().starts_with(start);
+        let is_std = || ["core::", "alloc::", "std::", "["].iter().any(starts_with);
         if self.reached == before && size_of::<T>() > 0 && !self.group.is_alone() && !is_std() {
             self.refuse_group()?;
         }
@@ -145,13 +143,13 @@ impl Join<'_> {
 
     /// Fails if the gather spans several processes. Call it for a value that cannot be sent between processes.
     pub(super) fn refuse_group(&self) -> Result<(), Error> {
-        match self.group.is_alone() {
-            true => Ok(()),
-            false => Err(self.error(
-                "this call joins the outputs of all processes, and only tensors, `Sum` and `Mean` can \
-                 pass between them; make it a tensor, or leave it out",
-            )),
+        if self.group.is_alone() {
+            return Ok(());
         }
+        Err(self.error(
+            "this call joins the outputs of all processes, and only tensors, `Sum` and `Mean` can \
+             pass between them; make it a tensor, or leave it out",
+        ))
     }
 
     /// Returns the tensor of every shard: `parts` itself in a single process, and in a group the all-gathered tensors
@@ -161,12 +159,11 @@ impl Join<'_> {
         parts: impl IntoIterator<Item = Tensor<D, K>>,
     ) -> Result<Vec<Tensor<D, K>>, Error> {
         let mut parts = Vec::from_iter(parts);
-        match self.topic() {
-            None => Ok(parts),
-            Some(topic) => self
-                .group
-                .all_gather_tensors(&topic, parts.remove(0), self.transport),
-        }
+        let Some(topic) = self.topic() else {
+            return Ok(parts);
+        };
+        let own = parts.remove(0);
+        self.group.all_gather_tensors(&topic, own, self.transport)
     }
 
     /// Returns the number of every shard: `parts` itself in a single process, and in a group the all-gathered numbers
@@ -210,10 +207,8 @@ impl Join<'_> {
         index: usize,
         value: T,
     ) -> Result<T, Error> {
-        let alone = Shard {
-            weight: 1.0,
-            ..self.shards[shard].clone()
-        };
+        let mut alone = self.shards[shard].clone();
+        alone.weight = 1.0;
         let shards = std::mem::replace(&mut self.shards, vec![alone]);
         let was_whole = std::mem::replace(&mut self.is_whole, true);
         let moved = self.field(index, vec![value]);
@@ -253,30 +248,52 @@ impl Join<'_> {
         Ok(self.context.into_iter().fold(tensor, with_context))
     }
 
-    /// Moves `parts`, each given with the index of its shard, to the home device. If `converts_ints` is set and every
-    /// part has its own device's default int type, the parts are converted to the home's default int type.
-    pub(super) fn bring_each<const D: usize, K: Autodiff>(
+    /// Moves `parts`, each given with the index of its shard, to the home device, and gives them one type. If
+    /// `converts_ints` is set and every part has its own device's default int type, that type is the home's default.
+    pub(super) fn bring_all<const D: usize, K: Autodiff>(
         &mut self,
         parts: Vec<(usize, Tensor<D, K>)>,
     ) -> Result<Vec<Tensor<D, K>>, Error> {
-        let is_default =
-            |(_, part): &(_, Tensor<D, K>)| part.dtype() == default_int(&part.device());
-        let converts = self.converts_ints && parts.iter().all(is_default);
-        let bring = |(shard, part): (usize, Tensor<D, K>)| {
+        let is_default = |part: &Tensor<D, K>| part.dtype() == default_int(&part.device());
+        let converts = self.converts_ints && parts.iter().all(|(_, part)| is_default(part));
+        let mut at_home = Vec::new();
+        for (shard, part) in parts {
             let (shape, source) = (part.shape(), part.device());
-            let part = self.bring(shard, part)?;
+            let mut part = self.bring(shard, part)?;
             // Each part is checked separately on a CubeCL device, where concatenation can hide that one part failed.
             if self.endpoint.kind.is_cube() {
                 self.joined.extend(AnyTensor::new(part.clone()).corner());
             }
-            if !converts {
-                return Ok(part);
+            if converts {
+                let ints =
+                    convert_ints(AnyTensor::new(part), [&source, self.home], self.transport)?;
+                part = ints.into_tensor(shape);
             }
-            let converted =
-                convert_ints(AnyTensor::new(part), [&source, self.home], self.transport)?;
-            Ok(converted.into_tensor(shape))
+            at_home.push(part);
+        }
+        self.unify_types(at_home)
+    }
+
+    /// Casts ints of different types to a common type. Any other difference in type is an error.
+    fn unify_types<const D: usize, K: Autodiff>(
+        &self,
+        parts: Vec<Tensor<D, K>>,
+    ) -> Result<Vec<Tensor<D, K>>, Error> {
+        let mut types = parts.iter().map(Tensor::dtype);
+        let Err(AllEqualValueError(Some([first, other]))) = types.all_equal_value() else {
+            return Ok(parts);
         };
-        parts.into_iter().map(bring).collect()
+        if !(other.is_int() || other.is_uint()) {
+            return Err(self.error(format!(
+                "one shard has type {first:?} and another {other:?}; cast them to one type"
+            )));
+        }
+        // Back ends differ in their default int type, through no fault of the model.
+        let home = default_int(self.home);
+        let all_fit = parts.iter().all(|part| part.dtype().size() <= home.size());
+        let dtype = if all_fit { home } else { DType::I64 };
+        let cast = |part| rename_kind(rename_kind::<D, K, Int>(part).cast(dtype));
+        Ok(parts.into_iter().map(cast).collect())
     }
 
     /// Moves one shard's tensor to the home device, and keeps, drops or cuts its autodiff graph as `tracking` says.
@@ -285,37 +302,29 @@ impl Join<'_> {
         shard: usize,
         tensor: Tensor<D, K>,
     ) -> Result<Tensor<D, K>, Error> {
-        let source = (self.transport).locate_near(&tensor.device(), &self.shards[shard].endpoint);
-        let (transport, home) = (self.transport, &self.endpoint);
+        let (transport, home, shard) = (self.transport, &self.endpoint, &self.shards[shard]);
+        let source = transport.locate_near(&tensor.device(), &shard.endpoint);
         let content = Some(Content::Batch);
         match (&mut self.tracking, tracked(&tensor)) {
             (Tracking::Drop | Tracking::List(_), _) => {
-                transport.send_from(tensor.without_autodiff(), &source, home, content)
+                return transport.send_from(tensor.without_autodiff(), &source, home, content);
             }
             (Tracking::Cut(cuts), Some(output)) => {
                 let (shape, output) = (output.shape(), flatten(output));
-                let value = transport.send_from(
-                    output.clone().without_autodiff(),
-                    &source,
-                    home,
-                    content,
-                )?;
+                let value = output.clone().without_autodiff();
+                let value = transport.send_from(value, &source, home, content)?;
                 let leaf = with_context(value, &output.device()).require_grad();
-                let joined = leaf.clone().reshape::<D, _>(shape);
                 cuts.push(Cut {
-                    replica: self.shards[shard].replica.as_ref().map(|it| it.index),
+                    replica: shard.replica.as_ref().map(|replica| replica.index),
                     output,
                     endpoint: source,
-                    leaf,
+                    leaf: leaf.clone(),
                 });
-                Ok(rename_kind(joined))
+                return Ok(rename_kind(leaf.reshape::<D, _>(shape)));
             }
-            (tracking, tracked) => {
-                if let Tracking::Keep(is_tracked) = tracking {
-                    **is_tracked |= tracked.is_some();
-                }
-                transport.send_from(tensor, &source, home, content)
-            }
+            (Tracking::Keep(is_tracked), Some(_)) => **is_tracked = true,
+            (_, None) => {}
         }
+        transport.send_from(tensor, &source, home, content)
     }
 }

@@ -73,15 +73,12 @@ impl<'a> Join<'a> {
 
 /// Reads every tensor and number of `output`, the output of a whole batch, into host memory.
 pub(crate) fn leaves<O: Gather>(
-    output: Shard<O>,
+    mut output: Shard<O>,
     transport: &Transport,
 ) -> Result<Vec<OutputLeaf>, Error> {
     let mut leaves = Vec::new();
     let home = output.device.clone();
-    let output = Shard {
-        weight: 1.0,
-        ..output
-    };
+    output.weight = 1.0;
     Join::new(&home, Tracking::List(&mut leaves), transport).gather(vec![output])?;
     Ok(leaves)
 }
