@@ -74,14 +74,10 @@ impl<M> WeightCache<M> {
     pub(crate) fn forget(&self, device: &Device) {
         self.forget_constants();
         let placement = self.placement.lock().clone();
-        let is_elsewhere = |index: usize| {
-            placement.as_ref().is_some_and(|it| {
-                [HOME, index]
-                    .iter()
-                    .all(|&at| it.topology.devices[at].device != *device)
-            })
-        };
-        self.copies.lock().retain(|&index, _| is_elsewhere(index));
+        let devices = placement.as_ref().map(|it| &it.topology.devices);
+        let is_well = |at: usize| devices.is_some_and(|all| all[at].device != *device);
+        let is_kept = |at: usize| is_well(HOME) && is_well(at);
+        self.copies.lock().retain(|&at, _| is_kept(at));
         self.store.forget(device);
     }
 

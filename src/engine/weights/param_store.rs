@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use burn::module::ParamId;
 use burn::tensor::Device;
+use itertools::chain;
 use parking_lot::Mutex;
 
 use crate::comm::collective::{Collective, Owned};
@@ -19,18 +20,11 @@ use crate::compat::{cat, share_memory};
 use crate::device::report::Content;
 use crate::device::{Endpoint, HOME};
 use crate::error::Error;
-use crate::params::Visited;
+use crate::params::{Entry, Role, Visited};
 use crate::util::tensor::{AnyTensor, Flat};
 
 /// One device's copies of a module's tensors, in the order in which a visitor meets them.
 pub(super) type Held = Vec<Option<AnyTensor>>;
-
-/// A tensor on the home device that is to be copied to the other devices.
-pub(crate) struct Wanted {
-    pub(crate) id: ParamId,
-    pub(crate) tensor: AnyTensor,
-    pub(crate) is_frozen: bool,
-}
 
 /// The copies of one tensor on the devices other than the home.
 #[derive(Clone, Debug)]
@@ -38,26 +32,30 @@ struct CopySlot {
     id: ParamId,
     /// The tensor at home, as it was when the copies were made.
     source: AnyTensor,
-    copies: Arc<[(Endpoint, AnyTensor)]>,
+    /// The list is shared among the slot's clones, since cloning a tensor can be a blocking call.
+    copies: Arc<Vec<(Endpoint, AnyTensor)>>,
     /// Whether the tensor has had a gradient, so that the next optimizer step will change it.
     has_gradient: bool,
 }
 
 impl CopySlot {
-    fn new(id: ParamId, source: AnyTensor, devices: &[Endpoint], copies: Vec<AnyTensor>) -> Self {
-        let shape = source.shape();
-        let copies = copies.into_iter().map(|copy| copy.reshape(shape.clone()));
-        let away = devices.iter().cloned().zip(copies).skip(HOME + 1);
+    /// A slot for `source` that has no copies yet.
+    fn new(source: Visited) -> Self {
         Self {
-            id,
-            source,
-            copies: away.collect(),
+            id: source.id,
+            source: source.tensor.without_autodiff(),
+            copies: Arc::default(),
             has_gradient: false,
         }
     }
 
-    fn tensors(&self) -> Vec<AnyTensor> {
-        self.copies.iter().map(|(_, copy)| copy.clone()).collect()
+    /// Takes `copies`, one for each of `devices`, of which the first is the home. Copies on other devices are kept.
+    fn add(&mut self, devices: &[Endpoint], copies: Vec<AnyTensor>) {
+        self.retain(|at| !devices.contains(at));
+        let shape = self.source.shape();
+        let copies = copies.into_iter().map(|copy| copy.reshape(shape.clone()));
+        let away = devices.iter().cloned().zip(copies).skip(HOME + 1);
+        Arc::make_mut(&mut self.copies).extend(away);
     }
 
     fn on(&self, endpoint: &Endpoint) -> Option<&AnyTensor> {
@@ -67,12 +65,7 @@ impl CopySlot {
 
     fn retain(&mut self, keep: impl Fn(&Endpoint) -> bool) {
         if !self.copies.iter().all(|(at, _)| keep(at)) {
-            self.copies = self
-                .copies
-                .iter()
-                .filter(|(at, _)| keep(at))
-                .cloned()
-                .collect();
+            Arc::make_mut(&mut self.copies).retain(|(at, _)| keep(at));
         }
     }
 }
@@ -120,115 +113,109 @@ impl ParamStore {
         let mut slots = self.0.lock();
         let len = slots.len().max(position + 1);
         slots.resize(len, None);
-        let (id, tensor) = (source.id, source.tensor.clone().without_autodiff());
-        let is_everywhere = copies.len() == devices.len();
-        slots[position] = is_everywhere.then(|| CopySlot::new(id, tensor, devices, copies));
-        slots[position].as_ref().map(CopySlot::tensors)
+        if copies.len() != devices.len() {
+            slots[position] = None;
+            return None;
+        }
+        let slot = slots[position].insert(CopySlot::new(source.clone()));
+        slot.add(devices, copies);
+        Some(slot.copies.iter().map(|(_, copy)| copy.clone()).collect())
     }
 
     /// Sends each wanted tensor to the devices of `collective` that lack a current copy, and returns the copies on each
     /// device other than the home. Current copies on the transport's other devices are kept.
-    pub(crate) fn refresh(
+    pub(super) fn refresh(
         &self,
-        wanted: Vec<Option<Wanted>>,
+        wanted: impl Iterator<Item = Option<Visited>>,
+        entries: &[Entry],
         collective: Collective<'_>,
     ) -> Result<Vec<Held>, Error> {
         let (transport, away) = (collective.transport, &collective.devices[HOME + 1..]);
-        let mut slots = self.current_slots(&wanted, collective)?;
+        let mut slots = Vec::from_iter(wanted.map(|tensor| tensor.map(CopySlot::new)));
+        self.reuse_copies(&mut slots, collective)?;
         // Stale copies are freed before the new ones are sent, so that a device never holds both.
-        self.0.lock().clone_from(&slots);
+        self.keep(&slots);
 
-        let lacks = |slot: &Option<CopySlot>, endpoint| {
-            slot.as_ref().is_none_or(|slot| slot.on(endpoint).is_none())
-        };
-        let stale = wanted.into_iter().zip(&mut slots);
-        let stale = stale.filter(|(_, slot)| away.iter().any(|endpoint| lacks(slot, endpoint)));
-        let stale = Vec::from_iter(stale.filter_map(|(wanted, slot)| Some((wanted?, slot))));
+        let (mut stale, mut owned) = (Vec::new(), Vec::new());
+        for (position, slot) in slots.iter_mut().enumerate() {
+            if let Some(slot) = slot
+                && away.iter().any(|at| slot.on(at).is_none())
+            {
+                let role = entries.get(position).map(|entry| entry.role);
+                owned.push(Owned {
+                    tensor: slot.source.clone(),
+                    owner: HOME,
+                    outlasts: role != Some(Role::Trainable),
+                });
+                stale.push(slot);
+            }
+        }
         if !stale.is_empty() {
-            let targets = away
-                .iter()
-                .filter(|endpoint| stale.iter().any(|(_, slot)| lacks(slot, endpoint)));
-            let devices = &Vec::from_iter(
-                [&collective.devices[HOME]]
-                    .into_iter()
-                    .chain(targets)
-                    .cloned(),
-            );
-            let owned = stale.iter().map(|(wanted, _)| Owned {
-                tensor: wanted.tensor.clone(),
-                owner: HOME,
-                outlasts: wanted.is_frozen,
-            });
-            let collective = Collective { devices, transport };
-            let copies = collective.all_gather(owned.collect(), Content::Weights)?;
+            let lacks_one = |at: &&Endpoint| stale.iter().any(|slot| slot.on(at).is_none());
+            let targets = chain([&collective.devices[HOME]], away.iter().filter(lacks_one));
+            let devices = &Vec::from_iter(targets.cloned());
+            let copies = Collective { devices, transport }.all_gather(owned, Content::Weights)?;
             // The copies are published because calls from other threads, in other streams, will use them.
             transport.publish(&devices[HOME + 1..])?;
-            for ((wanted, slot), copies) in stale.into_iter().zip(copies) {
-                let mut new = CopySlot::new(wanted.id, wanted.tensor, devices, copies);
-                if let Some(mut old) = slot.take() {
-                    old.retain(|at| !devices.contains(at));
-                    new.copies = [old.copies, new.copies].concat().into();
-                }
-                *slot = Some(new);
+            for (slot, copies) in stale.into_iter().zip(copies) {
+                slot.add(devices, copies);
             }
-            self.0.lock().clone_from(&slots);
+            self.keep(&slots);
         }
-        let held = |endpoint| {
-            slots
-                .iter()
-                .map(|slot| slot.as_ref()?.on(endpoint).cloned())
-                .collect()
-        };
+        let copy_on = |at, slot: &Option<CopySlot>| slot.as_ref()?.on(at).cloned();
+        let held = |at| slots.iter().map(|slot| copy_on(at, slot)).collect();
         Ok(away.iter().map(held).collect())
     }
 
-    /// For each wanted tensor, the slot that holds its value, if there is one.
-    fn current_slots(
+    /// Replaces the store's slots with those of `slots` that have a copy.
+    fn keep(&self, slots: &[Option<CopySlot>]) {
+        let has_copies = |slot: &&CopySlot| !slot.copies.is_empty();
+        let kept = |slot: &Option<CopySlot>| slot.as_ref().filter(has_copies).cloned();
+        *self.0.lock() = slots.iter().map(kept).collect();
+    }
+
+    /// Gives each of the new `slots` the copies that the store has of its value.
+    fn reuse_copies(
         &self,
-        wanted: &[Option<Wanted>],
+        slots: &mut [Option<CopySlot>],
         collective: Collective<'_>,
-    ) -> Result<Vec<Option<CopySlot>>, Error> {
+    ) -> Result<(), Error> {
         let Collective { devices, transport } = collective;
         let old = self.0.lock().clone();
         // Slots are matched by id or by position: a tensor keeps its id when layers are added before it, and its
         // position when a record is loaded.
         let by_id: HashMap<_, _> = old.iter().flatten().map(|slot| (slot.id, slot)).collect();
-        let mut slots = vec![None; wanted.len()];
         let (mut compared, mut verdicts) = (Vec::new(), Vec::new());
-        for (position, wanted) in wanted.iter().enumerate() {
-            let Some(Wanted { id, tensor, .. }) = wanted else {
-                continue;
-            };
+        for (position, slot) in slots.iter_mut().enumerate() {
+            let Some(slot) = slot else { continue };
             let in_place = old.get(position).and_then(Option::as_ref);
             // Clones of a parameter share an id, so a matching slot in the same position is preferred.
-            let candidate = (in_place.filter(|slot| slot.id == *id))
-                .or(by_id.get(id).copied())
+            let candidate = (in_place.filter(|known| known.id == slot.id))
+                .or(by_id.get(&slot.id).copied())
                 .or(in_place);
-            let candidate = candidate.filter(|slot| is_comparable(&slot.source, tensor));
-            let Some(mut slot) = candidate.cloned() else {
+            let Some(known) = candidate.filter(|it| is_comparable(&it.source, &slot.source)) else {
                 continue;
             };
+            slot.copies = known.copies.clone();
             slot.retain(|at| devices.contains(at) || transport.serves(at));
             if slot.copies.is_empty() {
                 continue;
             }
-            if tensor.len() > 0 && !share_memory(&slot.source, tensor) {
-                compared.push(position);
-                verdicts.push(slot.source.clone().equals(tensor.clone()));
+            slot.has_gradient = known.has_gradient;
+            if slot.source.len() > 0 && !share_memory(&known.source, &slot.source) {
+                verdicts.push(known.source.clone().equals(slot.source.clone()));
+                compared.push(slot);
             }
-            slots[position] = Some(CopySlot {
-                id: *id,
-                source: tensor.clone(),
-                ..slot
-            });
         }
         if !verdicts.is_empty() {
             let verdicts = transport.read_from(cat(verdicts), &devices[HOME])?;
-            for (position, verdict) in compared.into_iter().zip(verdicts.iter::<f64>()) {
-                slots[position].take_if(|_| verdict == 0.0);
+            for (slot, verdict) in compared.into_iter().zip(verdicts.iter::<f64>()) {
+                if verdict == 0.0 {
+                    (slot.copies, slot.has_gradient) = Default::default();
+                }
             }
         }
-        Ok(slots)
+        Ok(())
     }
 }
 

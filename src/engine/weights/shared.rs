@@ -39,9 +39,8 @@ impl SharedStores {
     }
 
     pub(crate) fn forget(&self, device: &Device) {
-        self.0
-            .lock()
-            .values()
-            .for_each(|kept| kept.store.forget(device));
+        for kept in self.0.lock().values() {
+            kept.store.forget(device);
+        }
     }
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::{Shape, TensorData};
+use itertools::Itertools;
 
-use super::param_store::{Held, ParamStore, Wanted};
+use super::param_store::{Held, ParamStore};
 use super::placement::Placement;
 use crate::comm::collective::{Collective, Owned};
 use crate::compat::isolate;
@@ -16,8 +17,7 @@ use crate::device::{Endpoint, HOME};
 use crate::engine::runtime::SharedGraph;
 use crate::error::Error;
 use crate::params::{
-    Edit, Entry, Layout, Role, Values, Visited, edit, proxies, read, replace_tensors,
-    visited_tensors,
+    Edit, Entry, Layout, Role, Values, edit, proxies, read, replace_tensors, visited_tensors,
 };
 use crate::util::tensor::AnyTensor;
 
@@ -68,30 +68,28 @@ impl Placement {
         let bring = |value| transport.send(value, self.topology.home(), None);
         let values = values.into_iter().map(|value| value.map(bring).transpose());
         let values: Values = values.collect::<Result<_, _>>()?;
-        let copies = self.broadcast(values, used, Content::Statistics, transport)?;
-        templates.statistics.fill(vec![None; entries.len()]);
-        for (index, copies) in copies.into_iter().enumerate() {
-            for (&device, copy) in used.iter().zip(copies.into_iter().flatten()) {
-                templates.statistics[device][index] = Some(copy.into_flat());
-            }
-        }
+        templates.statistics = self.broadcast(values, used, Content::Statistics, transport)?;
         Ok(templates)
     }
 
-    /// Broadcasts each of `values` from the home, and returns its copies on the `used` devices.
+    /// Broadcasts each of `values` from the home, and returns each device's copies. Only the `used` devices get any.
     fn broadcast(
         &self,
         values: Values,
         used: &[usize],
         content: Content,
         transport: &Transport,
-    ) -> Result<Vec<Option<Vec<AnyTensor>>>, Error> {
+    ) -> Result<Vec<Values>, Error> {
         let devices = &self.topology.endpoints(used);
         let owned = values.iter().flatten().map(|v| Owned::new(v.clone(), HOME));
         let copies = Collective { devices, transport }.all_gather(owned.collect(), content)?;
-        let mut copies = copies.into_iter();
-        let copies_of = |value: Option<_>| value.and_then(|_| copies.next());
-        Ok(values.into_iter().map(copies_of).collect())
+        let mut by_device = vec![vec![None; values.len()]; self.topology.devices.len()];
+        for (index, copies) in values.iter().positions(Option::is_some).zip(copies) {
+            for (&device, copy) in used.iter().zip(copies) {
+                by_device[device][index] = Some(copy.into_flat());
+            }
+        }
+        Ok(by_device)
     }
 
     /// Returns copies of `module`'s parameters on the `used` devices other than the home, except for the entries that
@@ -108,31 +106,21 @@ impl Placement {
         if devices.len() == 1 {
             return Ok(Copies::new());
         }
-        let wanted = |(position, visited): (usize, Visited)| {
-            let entry = self.layout.entries.get(position);
-            let is_apart = |entry: &Entry| entry.role == Role::Statistic || is_linked(entry);
-            (!entry.is_some_and(is_apart)).then(|| Wanted {
-                id: visited.id,
-                tensor: visited.tensor.without_autodiff(),
-                is_frozen: entry.is_none_or(|entry| entry.role != Role::Trainable),
-            })
-        };
-        let wanted = visited_tensors(module).into_iter().enumerate().map(wanted);
-        let mut all = store.refresh(wanted.collect(), Collective { devices, transport })?;
-        for (held, endpoint) in all.iter_mut().zip(&devices[HOME + 1..]) {
+        let entries = &self.layout.entries;
+        let is_apart = |entry: &Entry| entry.role == Role::Statistic || is_linked(entry);
+        let is_wanted = |position: usize| !entries.get(position).is_some_and(is_apart);
+        let visited = visited_tensors(module).into_iter().enumerate();
+        let wanted = visited.map(|(position, tensor)| is_wanted(position).then_some(tensor));
+        let all = store.refresh(wanted, entries, Collective { devices, transport })?;
+        let mut copies = Copies::new();
+        for (&device, mut held) in used[HOME + 1..].iter().zip(all) {
+            let ends = [HOME, device].map(|end| &self.topology.devices[end].device);
             for copy in held.iter_mut().flatten().filter(|_| self.converts_ints) {
-                *copy = convert_ints(
-                    copy.clone(),
-                    [&devices[HOME].device, &endpoint.device],
-                    transport,
-                )?;
+                *copy = convert_ints(copy.clone(), ends, transport)?;
             }
+            copies.insert(device, Arc::new(held));
         }
-        Ok(used[HOME + 1..]
-            .iter()
-            .copied()
-            .zip(all.into_iter().map(Arc::new))
-            .collect())
+        Ok(copies)
     }
 
     /// Returns a template of `module` on every device, from which gradients flow back to `module`'s parameters. All
@@ -148,22 +136,13 @@ impl Placement {
         let all = self.topology.all();
         let mut templates = self.home_template(module, &all, transport)?;
         let tracked = proxies(module, |index| entries[index].is_tracked());
-        let tracked: Values = tracked
-            .into_iter()
-            .map(|value| Some(graph.link(value?)))
-            .collect();
+        let tracked = Values::from_iter(tracked.into_iter().map(|value| Some(graph.link(value?))));
         graph.merge(transport)?;
         let links = self.broadcast(tracked, &all, Content::Weights, transport)?;
-
-        let shapes = shapes(module);
-        let linked = |position: usize| {
-            let tensor = links.get(position)?.as_ref()?[HOME].clone();
-            Some(tensor.reshape(shapes[position].clone()))
-        };
-        let home = replace_tensors(own_statistics(module, &self.layout), entries.len(), linked);
-        let stored = self.copies(module, &all, Entry::is_tracked, store, transport)?;
+        let mut stored = self.copies(module, &all, Entry::is_tracked, store, transport)?;
+        // The home's template takes its links too, and keeps the module's other parameters.
+        stored.insert(HOME, Arc::default());
         self.assemble(module, &links, &stored, &mut templates, transport)?;
-        templates.modules.insert(HOME, home);
         Ok(templates)
     }
 
@@ -191,36 +170,33 @@ impl Placement {
     /// Returns an instance of the module for each replica in the topology, made from the template on its device.
     pub(crate) fn instances<M: Module>(&self, templates: &Templates<M>, leaves: Leaves) -> Vec<M> {
         let make = |&device: &usize| {
-            self.instance(
-                &templates.modules[&device],
-                &templates.statistics[device],
-                leaves,
-            )
+            let statistics = &templates.statistics[device];
+            self.instance(&templates.modules[&device], statistics, leaves)
         };
         self.topology.device_of.iter().map(make).collect()
     }
 
     /// Assembles `module` on each device in `stored`, and adds it to `templates`. Each parameter comes from `stored`,
-    /// or else from `links`, which is indexed by position and then by device. Returns whether the module has plain
+    /// or else from `links`, which is indexed by device and then by position. Returns whether the module has plain
     /// `Tensor` fields, which had to be sent.
     pub(crate) fn assemble<M: Module>(
         &self,
         module: &M,
-        links: &[Option<Vec<AnyTensor>>],
+        links: &[Values],
         stored: &Copies,
         templates: &mut Templates<M>,
         transport: &Transport,
     ) -> Result<bool, Error> {
-        let shapes = shapes(module);
+        let visited = visited_tensors(module).into_iter();
+        let shapes = Vec::from_iter(visited.map(|visited| visited.tensor.shape()));
         let mut has_constants = false;
         for (&device, held) in stored {
             let target = &self.topology.devices[device];
-            let statistics = &templates.statistics[device];
             let tensor = |position: usize| {
-                let stored = held[position].clone();
-                let linked = || Some(links.get(position)?.as_ref()?[device].clone());
-                let statistic = || statistics.get(position)?.clone().map(AnyTensor::from);
-                let tensor = stored.or_else(linked).or_else(statistic)?;
+                let among = |all: &[Values]| all.get(device)?.get(position)?.clone();
+                let sent = || among(links).or_else(|| among(&templates.statistics));
+                let stored = held.get(position).cloned().flatten();
+                let tensor = stored.or_else(|| sent().map(AnyTensor::from))?;
                 Some(tensor.reshape(shapes[position].clone()))
             };
             let fill = |frame: M| replace_tensors(frame, self.layout.entries.len(), tensor);
@@ -262,11 +238,6 @@ impl Placement {
         let on_host = transport.send_constants(without_weights, home, &host)?;
         transport.send_constants(fill(on_host), &host, target)
     }
-}
-
-fn shapes<M: Module>(module: &M) -> Vec<Shape> {
-    let visited = visited_tensors(module).into_iter();
-    visited.map(|visited| visited.tensor.shape()).collect()
 }
 
 /// A clone of `module` that shares no running state with it.
