@@ -96,5 +96,5 @@ pub fn parallel_apply<M: Module, I: Send, O: Send>(
         Ok(output)
     };
     let jobs = replicas.into_iter().zip(shards).enumerate().collect();
-    workers.0.run(&transport, jobs, apply, &drop)
+    workers.0.run(&transport, None, jobs, apply)
 }

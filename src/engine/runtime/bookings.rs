@@ -75,31 +75,16 @@ impl Bookings {
         }
     }
 
-    /// Returns the calls booked on `replica` whose tickets are lower than `before`.
-    fn calls(&self, replica: usize, before: Ticket) -> impl Iterator<Item = &Ticket> {
-        self.booked[replica]
-            .iter()
-            .filter(move |&&ticket| ticket < before)
-    }
-
     /// Whether `waiter` could book now, if only the calls with tickets lower than `before` are counted.
     fn has_room(&self, waiter: &Waiter, before: Ticket, mesh: &Mesh) -> bool {
-        let BookingRequest {
-            count,
-            among,
-            ahead,
-            ..
-        } = &waiter.request;
-        let free = waiter
-            .usable(mesh)
-            .filter(|&replica| self.calls(replica, before).count() <= *ahead);
+        let request = &waiter.request;
+        let is_counted = |ticket: &&Ticket| **ticket < before;
+        let calls = |replica: usize| self.booked[replica].iter().filter(is_counted);
+        let is_free = |&replica: &usize| calls(replica).count() <= request.ahead;
         // A call that needs all its candidates, which all have the same calls ahead, leaves none idle by booking now.
-        let is_level = || {
-            among
-                .iter()
-                .all(|&replica| self.calls(replica, before).eq(self.calls(among[0], before)))
-        };
-        free.count() >= *count || (among.len() == *count && is_level())
+        let is_level = |&replica: &usize| calls(replica).eq(calls(request.among[0]));
+        waiter.usable(mesh).filter(is_free).count() >= request.count
+            || (request.among.len() == request.count && request.among.iter().all(is_level))
     }
 
     /// Books the least busy replicas for the waiter at `place` in the queue, or tells the waiter that too few are left.
@@ -183,32 +168,24 @@ pub(crate) struct Booking<'a> {
 }
 
 impl Booking<'_> {
-    /// Releases `replica`, and returns whether another call has booked it next.
-    pub(crate) fn finish(&self, replica: usize) -> bool {
+    /// Releases `replica` if this booking still holds it, and returns whether that leaves the replica to another call.
+    pub(super) fn release(&self, replica: usize) -> bool {
         let mut queue = self.mesh.bookings.lock();
-        self.release(&mut queue, replica) && !queue.booked[replica].is_empty()
-    }
-
-    /// Releases `replica` and serves the waiting calls. Returns whether this booking still held the replica.
-    fn release(&self, queue: &mut Bookings, replica: usize) -> bool {
-        let had_it = queue.booked[replica]
-            .extract_if(.., |ticket| *ticket == self.ticket)
-            .count()
-            > 0;
-        if had_it {
-            queue.serve(self.mesh);
+        if !queue.booked[replica].contains(&self.ticket) {
+            return false;
         }
-        had_it
+        queue.booked[replica].retain(|&ticket| ticket != self.ticket);
+        queue.serve(self.mesh);
+        !queue.booked[replica].is_empty()
     }
 }
 
 impl Drop for Booking<'_> {
     fn drop(&mut self) {
         BOOKINGS_HELD.set(BOOKINGS_HELD.get() - 1);
-        let mut queue = self.mesh.bookings.lock();
         for &replica in &self.replicas {
-            queue.open[replica] -= 1;
-            self.release(&mut queue, replica);
+            self.mesh.bookings.lock().open[replica] -= 1;
+            self.release(replica);
         }
     }
 }

@@ -12,6 +12,7 @@ use async_lock::MutexGuard;
 use burn::tensor::StreamId;
 use rayon::Yield;
 
+use super::bookings::Booking;
 use super::lanes::{may_block, own_replica};
 use super::member::Abort;
 use super::threads::{ReplicaThreads, as_replica, refuse_nested_call};
@@ -31,24 +32,21 @@ const STAY_AWAKE: Duration = Duration::from_millis(1);
 
 impl ReplicaThreads {
     /// Runs each job on the threads of the replica that it names, and waits for them all. If several jobs fail, the
-    /// first job's error is returned. `freed` is called with a replica's index as soon as its job has succeeded.
+    /// first job's error is returned. Each replica is taken out of `booking` as soon as its job has succeeded.
     pub(crate) fn run<J: Send, R: Send>(
         &self,
         transport: &Transport,
+        booking: Option<&Booking<'_>>,
         jobs: Vec<(usize, J)>,
         work: impl Fn(usize, J) -> Result<R, Error> + Sync,
-        freed: &(dyn Fn(usize) + Sync),
     ) -> Result<Vec<R>, Error> {
         refuse_nested_call()?;
-        let endpoints = || jobs.iter().map(|(index, _)| &self.endpoints[*index]);
-        let is_shared = |endpoint: &&_| endpoints().filter(|other| other == endpoint).count() > 1;
-        let shared: Vec<_> = endpoints()
-            .filter(|e| e.kind.has_streams())
-            .filter(is_shared)
-            .collect();
+        let endpoints = jobs.iter().map(|(index, _)| &self.endpoints[*index]);
+        let with_streams = Vec::from_iter(endpoints.filter(|on| on.kind.has_streams()));
+        let is_shared = |endpoint| with_streams.iter().filter(|on| **on == endpoint).count() > 1;
         let stream = StreamId::current();
         let work = |index: usize, job| match &self.endpoints[index] {
-            endpoint if shared.contains(&endpoint) => self.streams[index].id.executes(|| {
+            endpoint if is_shared(endpoint) => self.streams[index].id.executes(|| {
                 transport.follow(stream, [endpoint])?;
                 let result = work(index, job)?;
                 transport.publish([endpoint]).map(|()| result)
@@ -58,7 +56,6 @@ impl ReplicaThreads {
         };
         let mut outcomes: Vec<_> = jobs.iter().map(|(index, _)| (*index, None)).collect();
         let work = &work;
-        let shared = &shared;
         let tasks = jobs.into_iter().zip(&mut outcomes);
         let tasks = tasks.map(|((index, job), (_, outcome))| -> PoolTask<'_> {
             let task = move |lock: MutexGuard<'_, ()>| {
@@ -67,13 +64,13 @@ impl ReplicaThreads {
                 *outcome = Some(catch_unwind(AssertUnwindSafe(|| work(index, job))));
                 let has_succeeded = matches!(outcome, Some(Ok(Ok(_))));
                 let endpoint = &self.endpoints[index];
-                if !has_succeeded && shared.contains(&endpoint) {
+                if !has_succeeded && is_shared(endpoint) {
                     let own = self.streams[index].id;
                     own.executes(|| transport.drain([endpoint]));
                 }
                 drop(lock);
-                if has_succeeded {
-                    freed(index);
+                if has_succeeded && booking.is_some_and(|booking| booking.release(index)) {
+                    self.expect_job(index);
                 }
             };
             (index, Box::new(task))
@@ -126,7 +123,7 @@ impl ReplicaThreads {
 
     /// Keeps a replica's thread awake for a job that is about to come. A thread that sleeps between short jobs is often
     /// woken on another replica's core, while its own core stays idle.
-    pub(crate) fn expect_job(&self, index: usize) {
+    fn expect_job(&self, index: usize) {
         if own_replica(self) == Some(index) {
             return;
         }

@@ -42,17 +42,13 @@ impl ReplicaThreads {
         let work = Arc::new(work);
         for &replica in replicas {
             let own = (self.endpoints[replica].kind == Kind::Cpu).then_some((self.id, replica));
-            let (name, threads) = match own {
-                Some(_) => (
-                    format!("replica-{replica}"),
-                    self.pools[replica].current_num_threads(),
-                ),
-                None => (format!("lane-{replica}"), 1),
+            let (name, threads, lanes) = match own {
+                Some(_) => ("replica", self.pools[replica].current_num_threads(), 1),
+                None => ("lane", 1, per_device),
             };
-            let lanes = if own.is_some() { 1 } else { per_device };
             for _ in 0..lanes {
                 let (work, stream) = (work.clone(), LANE_STREAMS.borrow());
-                start_pool(&name, threads, handles)?.spawn(move || {
+                start_pool(&format!("{name}-{replica}"), threads, handles)?.spawn(move || {
                     LANE.set(Some(own));
                     as_replica(false, || stream.id.executes(|| work()));
                     drop(stream);

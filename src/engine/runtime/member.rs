@@ -36,17 +36,18 @@ pub(crate) struct Member {
 /// meanwhile, since an operation may take the lock again.
 #[derive(Debug, Default)]
 pub(crate) struct Notes {
+    /// What this replica's gradients will be multiplied by, relative to the others'.
     #[cfg_attr(
         not(feature = "flex"),
         allow(dead_code, reason = "`SyncBatchNorm` needs flex")
     )]
-    loss_weight: f64,
+    pub(crate) loss_weight: f64,
     /// The time spent waiting for other members.
     pub(crate) waited: Duration,
     has_turn: bool,
     pub(crate) has_all_reduced: bool,
     pub(crate) compute_dtype: Option<DType>,
-    last_result: Option<Tensor<2>>,
+    pub(crate) last_result: Option<Tensor<2>>,
     /// The point in autodiff's history of the exchange that produced `last_result`. No other replica's loss depends on
     /// a newer tensor.
     pub(crate) last_exchange: Option<Watermark>,
@@ -131,10 +132,7 @@ impl Member {
             // The device is synced before the turn passes, since a GPU or a worker draws random numbers only when it
             // reaches the queued operation.
             or_abort(self.rendezvous.transport.sync([&self.endpoint]));
-            match is_last {
-                true => turns.retire(self.index),
-                false => turns.pass(),
-            }
+            turns.end(self.index, is_last);
         }
         had_turn
     }
@@ -205,19 +203,6 @@ impl Member {
     /// Returns the type that the replica computes in, or `None` if that is the weights' own type.
     pub(crate) fn compute_dtype(&self) -> Option<DType> {
         self.notes.lock().compute_dtype
-    }
-}
-
-#[cfg(feature = "flex")]
-impl Member {
-    pub(crate) fn set_last_result(&self, result: Tensor<2>) {
-        let mut notes = self.notes.lock();
-        (notes.last_result, notes.last_exchange) = (Some(result), Some(Watermark::now()));
-    }
-
-    /// What this replica's gradients will be multiplied by, relative to the others'.
-    pub(crate) fn loss_weight(&self) -> f64 {
-        self.notes.lock().loss_weight
     }
 }
 

@@ -20,30 +20,25 @@ pub(crate) struct Mesh {
     pub(crate) threads: ReplicaThreads,
     pub(crate) transport: Arc<Transport>,
     pub(super) bookings: Mutex<Bookings>,
-    /// A token for each replica. Every `ReplicaId` of that replica holds a clone, which identifies the replica.
-    tokens: Vec<Arc<()>>,
+    /// A token for each replica, whose value is the id of `threads`. Every `ReplicaId` of that replica holds a clone.
+    tokens: Vec<Arc<u64>>,
 }
 
 /// Identifies one replica among the replicas of all meshes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ReplicaId {
-    token: Arc<()>,
+    token: Arc<u64>,
     /// The health epoch in which the replica's device joined, so that a restarted worker counts as a different replica.
     since: u64,
     pub(crate) index: usize,
 }
 
-impl PartialEq for ReplicaId {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.token, &other.token) && self.since == other.since
-    }
-}
-
 impl Mesh {
     pub(crate) fn new(threads: ReplicaThreads, transport: Transport) -> Self {
+        let replicas = threads.endpoints.len();
         Self {
-            bookings: Mutex::new(Bookings::new(threads.endpoints.len())),
-            tokens: threads.endpoints.iter().map(|_| Arc::default()).collect(),
+            bookings: Mutex::new(Bookings::new(replicas)),
+            tokens: (0..replicas).map(|_| Arc::new(threads.id)).collect(),
             threads,
             transport: Arc::new(transport),
         }
@@ -92,8 +87,7 @@ impl Mesh {
         Ok(order.iter().filter_map(next).collect())
     }
 
-    /// Runs each job on the threads of its replica, and waits for them all. Each replica is taken out of `booking` as
-    /// soon as its job has succeeded.
+    /// Runs each job on the threads of its replica, and waits for them all. `ReplicaThreads::run` has the details.
     pub(crate) fn run<J: Send, R: Send>(
         &self,
         booking: Option<&Booking<'_>>,
@@ -101,12 +95,7 @@ impl Mesh {
         work: impl Fn(usize, J) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
         let _call = self.transport.begin_call();
-        let freed = |replica| {
-            if booking.is_some_and(|booking| booking.finish(replica)) {
-                self.threads.expect_job(replica);
-            }
-        };
-        self.threads.run(&self.transport, jobs, work, &freed)
+        self.threads.run(&self.transport, booking, jobs, work)
     }
 
     /// Runs and times one stage of a call, which queues work on `devices`. A panic becomes an error.

@@ -20,4 +20,4 @@ pub(crate) use member::{Member, or_abort};
 pub(crate) use mesh::{Mesh, ReplicaId};
 pub(crate) use rendezvous::{Graphs, Peers, Rendezvous, Topic};
 pub(crate) use shared_graph::SharedGraph;
-pub(crate) use threads::{ReplicaThreads, refuse_nested_call};
+pub(crate) use threads::{JoinOnDrop, ReplicaThreads, refuse_nested_call};

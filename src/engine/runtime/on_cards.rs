@@ -71,18 +71,16 @@ impl OnCards<'_> {
     }
 
     fn run(&self, own: Flat, kind: NcclOp) -> Flat {
-        let (Self { member, clique, .. }, [len]) = (self, own.dims());
-        let output = Flat::empty([len], (&member.endpoint.device, own.dtype()));
+        let Self { member, clique, .. } = self;
+        let (card, [len]) = (&member.endpoint, own.dims());
+        let output = Flat::empty([len], (&card.device, own.dtype()));
         let operation = Operation {
             kind,
             len,
             input: Some(CardBuffer::at(&own, 0)),
             output: Some(CardBuffer::at(&output, 0)),
         };
-        let place = clique
-            .cards
-            .iter()
-            .position(|card| *card == member.endpoint);
+        let place = clique.cards.iter().position(|known| known == card);
         member.exchange(self.topic.clone(), (place, operation), |mut all| {
             all.sort_by_key(|(place, _)| *place);
             let job = all.into_iter().map(|(_, operation)| vec![operation]);

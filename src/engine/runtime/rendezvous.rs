@@ -155,7 +155,7 @@ impl Rendezvous {
     /// Records that member `index` has ended, which fails all pending and later exchanges.
     pub(super) fn leave(&self, index: usize) {
         self.close(&mut self.state.lock(), ENDED);
-        self.turns.iter().for_each(|turns| turns.retire(index));
+        self.turns.iter().for_each(|turns| turns.end(index, true));
     }
 
     /// Closes the rendezvous and wakes all waiters. Returns the first reason for closing, since later reasons follow

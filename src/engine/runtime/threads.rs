@@ -1,11 +1,11 @@
 //! The threads that replicas run on.
 
 use std::cell::Cell;
-use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
 use burn::tensor::Device;
+use derive_more::{Deref, DerefMut};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::compat::{BorrowedStream, Kind, Label, StreamPool};
@@ -43,12 +43,15 @@ pub(crate) fn refuse_nested_call() -> Result<(), Error> {
 ///
 /// A GPU replica has one thread. CPU replicas divide the cores among them, and the back end's own
 /// threads stay within each one's pool.
+#[derive(derive_more::Debug)]
+#[debug("{:?}", Vec::from_iter(devices.iter().map(Label)))]
 pub(crate) struct ReplicaThreads {
     pub(crate) devices: Vec<Device>,
     pub(crate) endpoints: Vec<Endpoint>,
     /// A thread pool for each replica, followed by the pools that send weights.
     pub(super) pools: Vec<ThreadPool>,
-    threads: Vec<JoinHandle<()>>,
+    /// The threads of `pools`. They end only once their pools are dropped, so this field must come after `pools`.
+    threads: JoinOnDrop,
     /// Each replica's own stream, which it uses only if it shares its GPU with another replica.
     pub(super) streams: Vec<BorrowedStream>,
     /// A lock for each pool, held while the pool runs a job.
@@ -79,7 +82,7 @@ impl ReplicaThreads {
             devices,
             endpoints,
             pools: Vec::new(),
-            threads: Vec::new(),
+            threads: JoinOnDrop::default(),
             _heaps: KeptHeaps::new(),
         };
         for (index, &Endpoint { kind, .. }) in all.endpoints.iter().enumerate() {
@@ -106,23 +109,18 @@ impl ReplicaThreads {
     }
 }
 
-impl Drop for ReplicaThreads {
+/// Threads that are waited for when this is dropped.
+#[derive(Default, Deref, DerefMut)]
+pub(crate) struct JoinOnDrop(Vec<JoinHandle<()>>);
+
+impl Drop for JoinOnDrop {
     fn drop(&mut self) {
-        self.pools.clear();
-        let current = thread::current().id();
-        for handle in self.threads.drain(..) {
-            if handle.thread().id() != current {
+        for handle in self.0.drain(..) {
+            if handle.thread().id() != thread::current().id() {
                 // The result of the join is ignored, since panics in jobs have already been caught and reported.
                 let _ = handle.join();
             }
         }
-    }
-}
-
-impl fmt::Debug for ReplicaThreads {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let devices = Vec::from_iter(self.devices.iter().map(Label));
-        devices.fmt(f)
     }
 }
 

@@ -29,16 +29,13 @@ impl Turns {
         self.bells[index].wait_while(&mut self.queue.lock(), is_waiting);
     }
 
-    /// Ends the turn of the member at the front of the queue, and moves that member to the back.
-    pub(super) fn pass(&self) {
-        let mut queue = self.queue.lock();
-        queue.rotate_left(1);
-        self.bells[queue[0]].notify_one();
-    }
-
-    pub(super) fn retire(&self, index: usize) {
+    /// Ends the turn of member `index`, which goes to the back of the queue, or leaves the queue if `is_last`.
+    pub(super) fn end(&self, index: usize, is_last: bool) {
         let mut queue = self.queue.lock();
         queue.retain(|&member| member != index);
+        if !is_last {
+            queue.push_back(index);
+        }
         if let Some(&next) = queue.front() {
             self.bells[next].notify_one();
         }

@@ -7,7 +7,7 @@
 use burn::module::ParamId;
 use burn::tensor::{Device, Tensor, TensorData};
 
-use crate::compat::with_custom_gradient;
+use crate::compat::{Watermark, with_custom_gradient};
 use crate::device::transport::cpu_hop;
 use crate::engine::runtime::{Graphs, Member, Topic};
 use crate::util::tensor::{cast, widen};
@@ -67,7 +67,8 @@ fn across_graphs(member: &Member, layer: ParamId, own: Tensor<2>, count: f64) ->
     let own = about(own, all.clone()) * (count / total);
     let all = with_custom_gradient(all, own, move |grad| add_gradients(layer, grad));
     if all.is_tracked() {
-        member.set_last_result(all.clone());
+        member.notes.lock().last_result = Some(all.clone());
+        member.notes.lock().last_exchange = Some(Watermark::now());
     }
     all
 }
@@ -124,18 +125,14 @@ fn add_gradients(layer: ParamId, grad: Tensor<2>) -> Tensor<2> {
     // A replica's gradients are later multiplied by its loss weight (by 1 if that is 0). So `grad` is scaled by that
     // weight before the sum, and the sum is divided by it.
     let is_finite = |grad: &Tensor<2>| grad.clone().is_finite().all().into_scalar::<bool>();
-    let is_left_out = member.loss_weight() == 0.0;
-    let weight = match member.loss_weight() {
-        0.0 => {
-            assert!(
-                is_finite(&grad),
-                "a shard of weight 0 has NaN gradients, which SyncBatchNorm would share; \
-                 have its loss divide by at least 1"
-            );
-            1.0
-        }
-        weight => weight,
-    };
+    let loss_weight = member.notes.lock().loss_weight;
+    let is_left_out = loss_weight == 0.0;
+    assert!(
+        !is_left_out || is_finite(&grad),
+        "a shard of weight 0 has NaN gradients, which SyncBatchNorm would share; \
+         have its loss divide by at least 1"
+    );
+    let weight = if is_left_out { 1.0 } else { loss_weight };
     let dtype = grad.dtype();
     let sum = sum_in_group(&member, Topic::MomentGradients(layer), widen(grad) * weight);
     let sum = cast(sum / weight, dtype);
