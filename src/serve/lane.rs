@@ -2,6 +2,7 @@
 
 use burn::module::Module;
 use burn::tensor::{Device, StreamId};
+use itertools::Itertools;
 
 use crate::device::Endpoint;
 use crate::error::Error;
@@ -9,7 +10,6 @@ use crate::util::panics::catch_stage;
 use crate::wrapper::DataParallel;
 
 /// The stream of the thread that made a batch, and the devices that the batch's tensors are on.
-#[derive(Clone, PartialEq)]
 pub(super) struct Origin {
     stream: StreamId,
     devices: Vec<Device>,
@@ -34,21 +34,11 @@ impl<M: Module> DataParallel<M> {
     ) -> Result<T, Error> {
         catch_stage("stream", || {
             let (placement, transport) = (self.placement()?, &self.mesh().transport);
-            let (home, mut seen) = (placement.topology.home(), Vec::new());
-            for origin in origins {
-                let devices = origin
-                    .devices
-                    .iter()
-                    .map(|device| transport.locate_near(device, home));
-                let devices = Vec::from_iter(
-                    devices
-                        .chain([home.clone()])
-                        .filter(|on| on.kind.has_streams()),
-                );
-                if !devices.is_empty() && !seen.contains(&origin) {
-                    transport.follow(origin.stream, &devices)?;
-                    seen.push(origin);
-                }
+            let home = placement.topology.home();
+            for (stream, origins) in origins.into_iter().into_group_map_by(|it| it.stream) {
+                let devices = origins.iter().flat_map(|origin| &origin.devices);
+                let devices = Vec::from_iter(devices.map(|on| transport.locate_near(on, home)));
+                transport.follow(stream, devices.iter().chain([home]))?;
             }
             let outcome = work(home).and_then(|result| transport.publish([home]).map(|()| result));
             outcome.inspect_err(|_| transport.drain(&placement.topology.devices))

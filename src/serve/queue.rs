@@ -19,7 +19,8 @@ const MOST_PASSED: usize = 256;
 const ALONE_AFTER_REFUSAL: usize = 1024;
 
 pub(super) struct Request<I, O> {
-    pub(super) input: Input<I>,
+    /// The input, which is `None` only while the request is being dropped.
+    pub(super) input: Option<I>,
     pub(super) rows: usize,
     /// Requests with equal signatures can be joined into one batch. `None` if the request must run alone.
     pub(super) signature: Option<u64>,
@@ -29,24 +30,16 @@ pub(super) struct Request<I, O> {
     pub(super) reply: Reply<O>,
 }
 
-/// The input of a request. A panic in the input's `Drop` is caught, so that it cannot end a lane's thread.
-pub(super) struct Input<I>(Option<I>);
-
-impl<I> Input<I> {
-    pub(super) fn new(value: I) -> Self {
-        Self(Some(value))
+impl<I: Clone, O> Request<I, O> {
+    pub(super) fn clone_input(&self) -> I {
+        self.input.clone().expect("only `drop` takes it")
     }
 }
 
-impl<I: Clone> Input<I> {
-    pub(super) fn cloned(&self) -> I {
-        self.0.clone().expect("only `drop` takes it")
-    }
-}
-
-impl<I> Drop for Input<I> {
+impl<I, O> Drop for Request<I, O> {
     fn drop(&mut self) {
-        let _ = catch(|| self.0 = None);
+        // A panic in the input's `Drop` is caught, so that it cannot end a lane's thread.
+        let _ = catch(|| self.input = None);
     }
 }
 
@@ -92,9 +85,8 @@ impl<I, O> RequestQueue<I, O> {
         let mut state = self.state.lock();
         if Arc::strong_count(&self.tickets) > self.max_queue {
             drop(state);
-            return request.reply.send(Err(Error::Overloaded {
-                limit: self.max_queue,
-            }));
+            let limit = self.max_queue;
+            return request.reply.send(Err(Error::Overloaded { limit }));
         }
         // At twice the limit, at least half of the queued requests have been cancelled, so removing them takes
         // amortised constant time.
@@ -130,8 +122,8 @@ impl<I, O> RequestQueue<I, O> {
         }
         // The batch takes only its share of the waiting requests, because idle lanes have been woken to run the rest.
         let share = (state.waiting.len() + 1).div_ceil(state.idle_lanes + 1);
-        let (signature, mut rows, mut batch, mut place) =
-            (first.signature, first.rows, vec![first], 0);
+        let (signature, mut rows) = (first.signature, first.rows);
+        let (mut batch, mut place) = (vec![first], 0);
         while signature.is_some()
             && batch.len() < share
             && rows < self.max_batch

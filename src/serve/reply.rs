@@ -9,30 +9,30 @@ use parking_lot::Mutex;
 use crate::error::Error;
 use crate::util::panics::catch;
 
-/// The result in a reply channel: `None` before it is sent, and after it is taken.
-type ReplyValue<O> = Option<Result<O, Error>>;
-
 struct ReplySlot<O> {
-    state: Mutex<(ReplyValue<O>, Option<Waker>)>,
+    /// The result, which is `None` before it is sent and after it is taken.
+    answer: Option<Result<O, Error>>,
+    waker: Option<Waker>,
     /// The request's ticket, held while it waits in the queue. A client that drops its future drops the ticket too,
     /// which frees room in the queue at once.
-    ticket: Mutex<Option<QueueTicket>>,
+    ticket: Option<QueueTicket>,
 }
 
 /// A request's claim on room in the queue. All tickets are clones of one `Arc`, whose count says how many are held.
 pub(super) type QueueTicket = Arc<()>;
 
 /// The receiving end of a reply channel: a future for the result. Dropping it cancels a request that has not begun.
-pub(super) struct ReplyFuture<O>(Arc<ReplySlot<O>>);
+pub(super) struct ReplyFuture<O>(Arc<Mutex<ReplySlot<O>>>);
 
 /// The sending end of a reply channel, through which a lane returns the result.
-pub(super) struct Reply<O>(Weak<ReplySlot<O>>);
+pub(super) struct Reply<O>(Weak<Mutex<ReplySlot<O>>>);
 
 pub(super) fn channel<O>() -> (Reply<O>, ReplyFuture<O>) {
-    let slot = Arc::new(ReplySlot {
-        state: Mutex::new((None, None)),
-        ticket: Mutex::new(None),
-    });
+    let slot = Arc::new(Mutex::new(ReplySlot {
+        answer: None,
+        waker: None,
+        ticket: None,
+    }));
     (Reply(Arc::downgrade(&slot)), ReplyFuture(slot))
 }
 
@@ -43,16 +43,17 @@ impl<O> Reply<O> {
 
     pub(super) fn set_ticket(&self, ticket: Option<QueueTicket>) {
         if let Some(slot) = self.0.upgrade() {
-            *slot.ticket.lock() = ticket;
+            slot.lock().ticket = ticket;
         }
     }
 
     /// Sends `answer` and wakes the client. If the client has gone, the answer is dropped here, and a panic in its
     /// `Drop` is caught so that it cannot end the lane's thread.
-    pub(super) fn send(self, answer: Result<O, Error>) {
+    pub(super) fn send(&self, answer: Result<O, Error>) {
         let _ = catch(|| {
             let Some(slot) = self.0.upgrade() else { return };
-            let (_, waker) = std::mem::replace(&mut *slot.state.lock(), (Some(answer), None));
+            slot.lock().answer = Some(answer);
+            let waker = slot.lock().waker.take();
             waker.into_iter().for_each(Waker::wake);
         });
     }
@@ -60,7 +61,7 @@ impl<O> Reply<O> {
 
 impl<O> ReplyFuture<O> {
     pub(super) fn is_ready(&self) -> bool {
-        self.0.state.lock().0.is_some()
+        self.0.lock().answer.is_some()
     }
 }
 
@@ -68,8 +69,8 @@ impl<O> Future for ReplyFuture<O> {
     type Output = Result<O, Error>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut state = self.0.state.lock();
-        state.1 = Some(context.waker().clone());
-        state.0.take().map_or(Poll::Pending, Poll::Ready)
+        let mut slot = self.0.lock();
+        slot.waker = Some(context.waker().clone());
+        slot.answer.take().map_or(Poll::Pending, Poll::Ready)
     }
 }

@@ -21,54 +21,53 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
     Runner<'_, M, F, I, O>
 {
     /// Answers each request once. If the batch fails, it is halved and retried until the failing requests run alone.
-    pub(super) fn answer(&self, mut batch: Vec<Request<I, O>>) {
+    pub(super) fn answer(&self, batch: &[Request<I, O>]) {
         // Each lost device takes at least one replica out of use, so one retry per replica is enough. A request with a
         // `Kept` cannot move to another replica.
-        let mut retries = match batch[0].is_kept {
+        let retries = match batch[0].is_kept {
             true => 0,
             false => self.model.replica_devices().len(),
         };
-        let result = loop {
-            match self.run(&batch) {
-                Err(Error::Device {
-                    device,
-                    name,
-                    kind: kind @ FaultKind::Lost,
-                    message,
-                }) if retries > 0 => {
-                    retries -= 1;
-                    if !self.model.finds_usable_replica() {
-                        for request in batch {
-                            request.reply.send(Err(Error::Device {
-                                device: device.clone(),
-                                name: name.clone(),
-                                kind,
-                                message: message.clone(),
-                            }));
-                        }
-                        return;
-                    }
+        let mut result = self.run(batch);
+        for _ in 0..retries {
+            let Err(Error::Device {
+                device,
+                name,
+                kind: FaultKind::Lost,
+                message,
+            }) = &result
+            else {
+                break;
+            };
+            if !self.model.finds_usable_replica() {
+                for request in batch {
+                    request.reply.send(Err(Error::Device {
+                        device: device.clone(),
+                        name: name.clone(),
+                        kind: FaultKind::Lost,
+                        message: message.clone(),
+                    }));
                 }
-                result => break result,
+                return;
             }
-        };
+            result = self.run(batch);
+        }
         match result {
-            Ok(outputs) => batch
-                .into_iter()
-                .zip(outputs)
-                .for_each(|(request, output)| request.reply.send(Ok(output))),
-            Err(error) if batch.len() == 1 => batch.remove(0).reply.send(Err(error)),
+            Ok(outputs) => {
+                for (request, output) in batch.iter().zip(outputs) {
+                    request.reply.send(Ok(output));
+                }
+            }
+            Err(error) if batch.len() == 1 => batch[0].reply.send(Err(error)),
             // The output cannot be split by rows, as when it has a `Kept`. Halving the batch would not help, so each
             // request runs alone.
             Err(Error::Scatter { .. }) => {
                 self.queue.pause_joining();
-                batch
-                    .into_iter()
-                    .for_each(|request| self.answer(vec![request]));
+                batch.chunks(1).for_each(|alone| self.answer(alone));
             }
             Err(_) => {
-                let second = batch.split_off(batch.len() / 2);
-                self.answer(batch);
+                let (first, second) = batch.split_at(batch.len() / 2);
+                self.answer(first);
                 self.answer(second);
             }
         }
@@ -79,12 +78,11 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
         let transport = &model.mesh().transport;
         model.after(batch.iter().map(|request| &request.origin), |home| {
             if let [only] = batch {
-                let spread = if only.rows > self.queue.max_batch {
-                    Spread::Split
-                } else {
-                    Spread::Whole
+                let spread = match only.rows > self.queue.max_batch {
+                    true => Spread::Split,
+                    false => Spread::Whole,
                 };
-                let output = model.run_spread(only.input.cloned(), spread, self.f)?;
+                let output = model.run_spread(only.clone_input(), spread, self.f)?;
                 if only.signature.is_some() {
                     self.note_rows(&output, only.rows);
                 }
@@ -93,8 +91,7 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
             let pieces = Vec::from_iter(batch.iter().map(|request| Piece::at(home, request.rows)));
             let rows = pieces.iter().map(|piece| piece.rows).sum();
             let each = pieces.iter().zip(batch);
-            let shards =
-                each.map(|(piece, request)| piece.clone().map(|()| request.input.cloned()));
+            let shards = each.map(|(piece, request)| piece.clone().map(|()| request.clone_input()));
             let join = Join::new(&home.device, Tracking::Drop, transport);
             let input = join.gather(shards.collect())?;
             self.check_rows(&input, rows)?;

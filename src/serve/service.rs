@@ -4,7 +4,6 @@
 //! load, and no request is delayed to fill a batch.
 
 use std::any::{Any, type_name};
-use std::fmt;
 use std::sync::Arc;
 
 use burn::config::Config;
@@ -13,7 +12,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::lane::Origin;
-use super::queue::{Input, Request, RequestQueue};
+use super::queue::{Request, RequestQueue};
 use super::reply;
 use super::run::Runner;
 use crate::comm::group::ProcessGroup;
@@ -86,10 +85,8 @@ impl ServiceConfig {
             (self.max_queue == 0, "with_max_queue"),
         ])?;
         check_servable(&model)?;
-        let (engine, queue) = (
-            model.engine().clone(),
-            Arc::new(RequestQueue::new(self.max_batch, self.max_queue)),
-        );
+        let engine = model.engine().clone();
+        let queue = Arc::new(RequestQueue::new(self.max_batch, self.max_queue));
         let group = model.group().clone();
         let served = Arc::new(Mutex::new(model.without_group()));
         let service = Service(Arc::new(ServiceInner {
@@ -107,12 +104,11 @@ impl ServiceConfig {
                     f: &f,
                     queue: &queue,
                 }
-                .answer(batch);
+                .answer(&batch);
             }
         };
-        threads
-            .start_lanes(&replicas, 1, &mut Vec::new(), serve)
-            .map(|()| service)
+        threads.start_lanes(&replicas, 1, &mut Vec::new(), serve)?;
+        Ok(service)
     }
 }
 
@@ -146,6 +142,8 @@ fn check_servable<M: Module>(model: &DataParallel<M>) -> Result<(), Error> {
 ///
 /// Clones share one service. When the last clone is dropped, the queued requests are still answered, and then the
 /// service's threads end.
+#[derive(derive_more::Debug)]
+#[debug("Service {{ .. }}")]
 pub struct Service<I, O>(Arc<ServiceInner<I, O>>);
 
 struct ServiceInner<I, O> {
@@ -187,7 +185,7 @@ impl<I: Scatter, O: Send> Service<I, O> {
         {
             Err(error) => reply.send(Err(error)),
             Ok(measure) => self.0.queue.push(Request {
-                input: Input::new(input),
+                input: Some(input),
                 rows: measure.total(),
                 signature: measure.signature.filter(|_| !measure.is_tracked),
                 is_kept: measure.kept().is_some(),
@@ -205,16 +203,12 @@ impl<I: Scatter, O: Send> Service<I, O> {
     ///
     /// If `model` is in training mode, or its type differs from that of the model that the service started with.
     pub fn swap<M: Module + 'static>(&self, model: DataParallel<M>) -> Result<(), Error> {
-        let served = self
-            .0
-            .served
-            .downcast_ref::<Mutex<DataParallel<M>>>()
-            .ok_or_else(|| {
-                Error::config(format!(
-                    "this service was not started with a `{}`; start another for that",
-                    type_name::<M>()
-                ))
-            })?;
+        let Some(served) = self.0.served.downcast_ref::<Mutex<DataParallel<M>>>() else {
+            return Err(Error::config(format!(
+                "this service was not started with a `{}`; start another for that",
+                type_name::<M>()
+            )));
+        };
         check_servable(&model)?;
         let model = model.without_group();
         let old = std::mem::replace(&mut *served.lock(), model);
@@ -226,11 +220,5 @@ impl<I: Scatter, O: Send> Service<I, O> {
 impl<I, O> Clone for Service<I, O> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
-    }
-}
-
-impl<I, O> fmt::Debug for Service<I, O> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Service").finish_non_exhaustive()
     }
 }

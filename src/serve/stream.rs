@@ -7,7 +7,6 @@
 use std::collections::VecDeque;
 use std::iter::Fuse;
 use std::sync::mpsc::{self, Sender};
-use std::thread::JoinHandle;
 
 use burn::module::Module;
 use futures_lite::future::block_on;
@@ -17,6 +16,7 @@ use super::lane::Origin;
 use super::reply::{self, Reply, ReplyFuture};
 use crate::engine::Spread;
 use crate::engine::batch::{Gather, Measure, Scatter};
+use crate::engine::runtime::JoinOnDrop;
 use crate::error::Error;
 use crate::util::panics::catch;
 use crate::wrapper::DataParallel;
@@ -77,13 +77,15 @@ impl<M: Module + 'static> DataParallel<M> {
 /// A batch, where it was made, and where its output goes.
 type Submission<I, O> = (I, Origin, Reply<O>);
 
+/// The order of the fields stops the work when a stream is dropped. A lane ends at the first batch whose output is not
+/// wanted, or once no batch can come, and only then can the lanes be joined.
 struct BatchStream<B: Iterator, O> {
-    batches: Fuse<B>,
     /// The futures for the outputs of the batches that have been read, in order. There are at most `limit`.
     pending: VecDeque<ReplyFuture<O>>,
+    submissions: Sender<Submission<B::Item, O>>,
+    lanes: JoinOnDrop,
+    batches: Fuse<B>,
     limit: usize,
-    submissions: Option<Sender<Submission<B::Item, O>>>,
-    lanes: Vec<JoinHandle<()>>,
 }
 
 impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> BatchStream<B, O> {
@@ -109,8 +111,8 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> BatchStream<B, O
             batches: batches.fuse(),
             pending: VecDeque::new(),
             limit,
-            submissions: Some(submissions),
-            lanes: Vec::new(),
+            submissions,
+            lanes: JoinOnDrop::default(),
         };
         let queue = Mutex::new(queue);
         // A module need not be `Sync`, so each lane takes a clone.
@@ -126,9 +128,8 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> BatchStream<B, O
                 reply.send(model.after([&origin], run));
             }
         };
-        threads
-            .start_lanes(replicas, per_device, &mut stream.lanes, lane)
-            .map(|()| stream)
+        threads.start_lanes(replicas, per_device, &mut stream.lanes, lane)?;
+        Ok(stream)
     }
 
     /// Sends the next batch to the lanes, if there is one and there is room. Returns whether a batch was sent.
@@ -147,9 +148,8 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> BatchStream<B, O
             }
             devices = measure.devices;
         }
-        let origin = Origin::here(devices);
-        let submissions = self.submissions.as_ref().expect("only `drop` takes it");
-        submissions.send((batch, origin, reply)).is_ok()
+        let submission = (batch, Origin::here(devices), reply);
+        self.submissions.send(submission).is_ok()
     }
 }
 
@@ -161,17 +161,5 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Iterator for Bat
         // ready.
         while self.read_ahead() && !self.pending[0].is_ready() {}
         self.pending.pop_front().map(block_on)
-    }
-}
-
-impl<B: Iterator, O> Drop for BatchStream<B, O> {
-    fn drop(&mut self) {
-        // A lane ends at the first batch whose output is no longer wanted.
-        self.pending.clear();
-        self.submissions = None;
-        for lane in self.lanes.drain(..) {
-            // A lane catches the panics of its batches, so the result of `join` can be ignored.
-            let _ = lane.join();
-        }
     }
 }
