@@ -6,15 +6,13 @@
 mod config;
 mod moments;
 
-use std::fmt;
-
 use burn::module::{
     Content, Devices, DisplaySettings, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper,
     ModuleVisitor, RunningState,
 };
 use burn::nn::BatchNorm;
 use burn::tensor::{Device, Tensor};
-use derive_more::{Deref, DerefMut, From};
+use derive_more::{Deref, DerefMut, Display, From};
 
 pub use self::config::SyncBatchNormConfig;
 use crate::engine::runtime::{Graphs, Member};
@@ -43,7 +41,8 @@ use crate::util::tensor::{cast, widen};
 /// assert!((y.max().into_scalar::<f32>() - 1.177).abs() < 1e-3);
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
-#[derive(Clone, Debug, Deref, DerefMut, From)]
+#[derive(Clone, Debug, Deref, DerefMut, Display, From)]
+#[display("{}", self.format(DisplaySettings::default()))]
 pub struct SyncBatchNorm(BatchNorm);
 
 impl From<SyncBatchNorm> for BatchNorm {
@@ -64,10 +63,8 @@ impl SyncBatchNorm {
     /// If `input` and the layer differ in their number of channels.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let is_training = input.is_autodiff() && self.training.is_enabled();
-        let Some(member) = is_training
-            .then(|| Member::current("a SyncBatchNorm"))
-            .flatten()
-        else {
+        let member = is_training.then(|| Member::current("a SyncBatchNorm"));
+        let Some(member) = member.flatten() else {
             return self.by_itself(input);
         };
         assert!(
@@ -109,17 +106,10 @@ impl SyncBatchNorm {
         if self.gamma.dtype() == wide {
             return self.0.forward(input);
         }
-        let [gamma, beta] =
-            [&self.gamma, &self.beta].map(|param| param.clone().map(|value| cast(value, wide)));
-        cast(
-            BatchNorm {
-                gamma,
-                beta,
-                ..self.0.clone()
-            }
-            .forward(cast(input, wide)),
-            dtype,
-        )
+        let mut norm = self.0.clone();
+        norm.gamma = norm.gamma.map(|value| cast(value, wide));
+        norm.beta = norm.beta.map(|value| cast(value, wide));
+        cast(norm.forward(cast(input, wide)), dtype)
     }
 
     fn track(&self, running: &RunningState<Tensor<1>>, batch: &Tensor<1>) {
@@ -184,11 +174,5 @@ impl ModuleDisplay for SyncBatchNorm {
 
     fn custom_content(&self, content: Content) -> Option<Content> {
         self.0.custom_content(content)
-    }
-}
-
-impl fmt::Display for SyncBatchNorm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.format(DisplaySettings::default()))
     }
 }
