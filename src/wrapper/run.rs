@@ -8,7 +8,7 @@ use crate::device::report::Stage;
 use crate::engine::batch::{Gather, Scatter, Tracking};
 use crate::engine::runtime::{Graphs, Member, Rendezvous};
 use crate::engine::weights::Leaves;
-use crate::engine::{Agreement, ClosureId, Setup, Spread, Transaction, closure_id};
+use crate::engine::{Agreement, Setup, Spread, Transaction, closure_id};
 use crate::error::Error;
 
 /// The method that [`DataParallel::forward`] runs on each replica.
@@ -128,7 +128,7 @@ impl<M: Module> DataParallel<M> {
         if !self.attempt(|| self.placement())?.layout.is_tracked() {
             self.mesh().transport.look_for_lost();
         }
-        self.run_here(input, spread, closure_id(&f), f)
+        self.run_here(input, spread, &f)
     }
 
     /// Refuses a model that tracks gradients if this process is one of several, since the gradients would not be
@@ -179,16 +179,16 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// Runs `f` on this process's replicas, without communicating with the other processes of the group.
+    #[track_caller]
     pub(super) fn run_here<I: Scatter, O: Gather>(
         &self,
         input: I,
         spread: Spread,
-        closure: ClosureId,
-        f: impl Fn(&M, I) -> O + Sync,
+        f: &(impl Fn(&M, I) -> O + Sync),
     ) -> Result<O, Error> {
-        let mut setup = Setup::new(closure, Graphs::Joined, None);
+        let mut setup = Setup::new(closure_id(f), Graphs::Joined, None);
         setup.spread = spread;
-        let run = |input, setup| self.attempt(|| self.run_once(input, setup, None, &f));
+        let run = |input, setup| self.attempt(|| self.run_once(input, setup, None, f));
         self.exactly(input, setup, run)
     }
 

@@ -16,7 +16,7 @@ mod markers;
 mod scatter;
 mod shard;
 
-pub(crate) use gather::{Cut, Meaning, OutputLeaf, Tracking, join_processes, leaves};
+pub(crate) use gather::{Cut, Meaning, Tracking, join_processes, leaves};
 pub use gather::{Gather, Join, gather};
 pub use kept::Kept;
 pub(crate) use kept::KeptShard;

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Tensor, TensorData};
+use itertools::izip;
 
 use crate::device::transport::Transport;
-use crate::engine::batch::{Gather, Meaning, OutputLeaf, Shard, leaves};
+use crate::engine::batch::{Gather, Meaning, Shard, leaves};
 use crate::error::Error;
 use crate::params::{Layout, Role, places, read_state, take_gradients};
 
@@ -28,8 +29,11 @@ struct Value {
 }
 
 /// The results of one run: the outputs, the loss, the gradients and the running state, in that order.
+#[derive(Default)]
 pub(super) struct Answer {
     values: Vec<Value>,
+    /// For each term of the loss, whether it is declared as a sum. Only one device's answer has these.
+    pub(super) are_sums: Vec<bool>,
     /// The machine epsilon of the least precise float type in the model or the outputs.
     resolution: f64,
 }
@@ -57,24 +61,21 @@ fn size(data: &TensorData) -> f64 {
 
 /// Returns the L2 norm of `a - b`. An infinity or a NaN matches only itself, and otherwise makes the norm infinite.
 fn gap(a: &TensorData, b: &TensorData) -> f64 {
-    norm(
-        a.iter::<f64>()
-            .zip(b.iter::<f64>())
-            .map(|(a, b)| match a - b {
-                _ if a == b || (a.is_nan() && b.is_nan()) => 0.0,
-                gap if gap.is_nan() => f64::INFINITY,
-                gap => gap,
-            }),
-    )
+    let distance = |(a, b): (f64, f64)| match a - b {
+        _ if a == b || (a.is_nan() && b.is_nan()) => 0.0,
+        gap if gap.is_nan() => f64::INFINITY,
+        gap => gap,
+    };
+    norm(a.iter().zip(b.iter()).map(distance))
 }
 
 impl Value {
-    fn new(name: String, quantity: Quantity, data: TensorData) -> Self {
-        Self {
-            name,
-            quantity,
-            data,
-            noise: 0.0,
+    fn difference(&self, text: impl Into<String>, is_in_shape: bool) -> Difference {
+        Difference {
+            name: self.name.clone(),
+            quantity: self.quantity,
+            is_in_shape,
+            text: text.into(),
         }
     }
 
@@ -91,25 +92,21 @@ impl Answer {
         output: Shard<O>,
         transport: &Transport,
     ) -> Result<Self, Error> {
-        let output_value =
-            |leaf: OutputLeaf| Value::new(leaf.path, Quantity::Output(leaf.meaning), leaf.data);
-        let mut values: Vec<_> = leaves(output, transport)?
-            .into_iter()
-            .map(output_value)
-            .collect();
-        let (layout, places) = (Layout::of(net), places(net));
-        for (index, state) in read_state(net, &layout) {
-            let data = transport.read(state.into_flat())?;
-            values.push(Value::new(
-                format!("state of {}", places[index].path),
-                Quantity::State,
-                data,
-            ));
+        let mut answer = Self::default();
+        for leaf in leaves(output, transport)? {
+            answer.coarsen(leaf.data.dtype());
+            answer.push(leaf.path, Quantity::Output(leaf.meaning), leaf.data);
         }
-        let types = layout.entries.iter().map(|entry| entry.dtype);
-        let types = types.chain(values.iter().map(|value| value.data.dtype()));
-        let resolution = types.map(resolution).fold(0.0, f64::max);
-        Ok(Self { values, resolution })
+        let (layout, places) = (Layout::of(net), places(net));
+        for entry in &layout.entries {
+            answer.coarsen(entry.dtype);
+        }
+        for (index, state) in read_state(net, &layout) {
+            answer.coarsen(state.dtype());
+            let name = format!("state of {}", places[index].path);
+            answer.push(name, Quantity::State, transport.read(state.into_flat())?);
+        }
+        Ok(answer)
     }
 
     pub(super) fn with_loss<M: Module>(
@@ -119,36 +116,37 @@ impl Answer {
         net: &M,
         transport: &Transport,
     ) -> Result<Self, Error> {
-        let mut values = vec![Value::new(
-            "loss".to_owned(),
-            Quantity::Loss,
-            transport.read(loss)?,
-        )];
-        let found = take_gradients(net, grads).into_iter().zip(places(net));
-        for ((grad, place), entry) in found.zip(Layout::of(net).entries) {
+        self.push("loss".to_owned(), Quantity::Loss, transport.read(loss)?);
+        let grads = take_gradients(net, grads);
+        for (grad, place, entry) in izip!(grads, places(net), Layout::of(net).entries) {
             let data = match grad {
                 Some(grad) => transport.read(grad)?,
                 None if entry.role == Role::Trainable => TensorData::zeros::<f32, _>([entry.len]),
                 None => continue,
             };
-            values.push(Value::new(
-                format!("gradient of {}", place.path),
-                Quantity::Gradient,
-                data,
-            ));
+            let name = format!("gradient of {}", place.path);
+            self.push(name, Quantity::Gradient, data);
         }
-        let outputs = self
-            .values
-            .partition_point(|value| value.quantity != Quantity::State);
-        self.values.splice(outputs..outputs, values);
+        self.values
+            .sort_by_key(|value| value.quantity == Quantity::State);
         Ok(self)
     }
 
-    fn by_name(&self) -> HashMap<&str, &Value> {
-        self.values
-            .iter()
-            .map(|value| (value.name.as_str(), value))
-            .collect()
+    fn push(&mut self, name: String, quantity: Quantity, data: TensorData) {
+        self.values.push(Value {
+            name,
+            quantity,
+            data,
+            noise: 0.0,
+        });
+    }
+
+    fn values_of(&self, quantity: Quantity) -> impl Iterator<Item = &Value> {
+        self.values.iter().filter(move |it| it.quantity == quantity)
+    }
+
+    fn by_name(&self) -> HashMap<&String, &Value> {
+        HashMap::from_iter(self.values.iter().map(|value| (&value.name, value)))
     }
 
     /// Widens the tolerance of comparisons with this answer to cover rounding in `dtype`.
@@ -160,45 +158,36 @@ impl Answer {
     /// "loss" in its name, only the means so named are compared.
     #[cfg(feature = "train")]
     pub(super) fn loss_difference(&self, oracle: &Self) -> Option<String> {
-        let means = || {
-            oracle
-                .values
-                .iter()
-                .filter(|value| value.quantity == Quantity::Output(Meaning::Mean))
-        };
+        let means = || oracle.values_of(Quantity::Output(Meaning::Mean));
         let has_loss = means().any(|value| value.name.contains("loss"));
+        let mut compared = means().filter(|value| !has_loss || value.name.contains("loss"));
         let (ours, tolerance) = (self.by_name(), (8.0 * oracle.resolution).max(1e-4));
-        means()
-            .filter(|value| !has_loss || value.name.contains("loss"))
-            .find_map(|value| {
-                let Value { name, data, .. } = value;
-                let [split, whole] = [&ours.get(name.as_str())?.data, data]
-                    .map(|data| data.iter::<f64>().sum::<f64>());
-                // The absolute 1e-6 covers a loss that would be zero without rounding.
-                let allowed = (tolerance * size(data) + 1e-6).max(4.0 * value.noise);
-                let is_near = (split - whole).abs() <= allowed;
-                (whole.is_finite() && !is_near).then(|| {
-                    format!("`{name}` is {whole} for the whole batch, but {split} from its shards")
-                })
+        compared.find_map(|value| {
+            let Value { name, data, .. } = value;
+            let split: f64 = ours.get(name)?.data.iter::<f64>().sum();
+            let whole: f64 = data.iter::<f64>().sum();
+            // The absolute 1e-6 covers a loss that would be zero without rounding.
+            let allowed = (tolerance * size(data) + 1e-6).max(4.0 * value.noise);
+            let is_near = (split - whole).abs() <= allowed;
+            (whole.is_finite() && !is_near).then(|| {
+                format!("`{name}` is {whole} for the whole batch, but {split} from its shards")
             })
+        })
     }
 
     /// Raises each value's `noise` to its distance from `other`, an answer that differs only through rounding.
     pub(super) fn allow_for(&mut self, other: &Self) {
         let others = other.by_name();
         for value in &mut self.values {
-            let gap = others
-                .get(value.name.as_str())
-                .map_or(0.0, |other| gap(&value.data, &other.data));
-            value.noise = value.noise.max(if gap.is_finite() { gap } else { 0.0 });
+            let gap = others.get(&value.name).map(|it| gap(&value.data, &it.data));
+            if let Some(gap) = gap.filter(|gap| gap.is_finite()) {
+                value.noise = value.noise.max(gap);
+            }
         }
     }
 
-    /// Returns, in order, the values that differ from `oracle` by more than rounding explains.
-    pub(super) fn differences<'a>(
-        &'a self,
-        oracle: &'a Self,
-    ) -> impl Iterator<Item = Difference> + 'a {
+    /// Describes the first value that differs from `oracle` by more than rounding explains.
+    pub(super) fn difference(&self, oracle: &Self) -> Option<Difference> {
         // Sums in another order lose a few bits, and a GPU's f32 products may keep only ten.
         let tolerance = match oracle.resolution {
             fine if fine <= f64::EPSILON => 1e-9,
@@ -206,59 +195,35 @@ impl Answer {
         };
         // A gradient that is zero in theory is all rounding noise, so it is judged against its whole layer's norm.
         let mut layers = HashMap::new();
-        for value in oracle
-            .values
-            .iter()
-            .filter(|value| value.quantity == Quantity::Gradient)
-        {
+        for value in oracle.values_of(Quantity::Gradient) {
             let norm: &mut f64 = layers.entry(value.layer()).or_default();
             *norm = norm.hypot(size(&value.data));
         }
         let floor = (100.0 * oracle.resolution).min(tolerance / 4.0);
 
         let (ours, theirs) = (self.by_name(), oracle.by_name());
-        let extra = self
-            .values
-            .iter()
-            .filter(move |value| !theirs.contains_key(value.name.as_str()));
-        let extra = extra.map(|value| (value, true, "one device has no such value".to_owned()));
-        let compared = oracle.values.iter().filter_map(move |expected| {
-            let Some(actual) = ours.get(expected.name.as_str()) else {
-                return Some((expected, true, "the replicas give no such value".to_owned()));
+        for expected in &oracle.values {
+            let Some(actual) = ours.get(&expected.name) else {
+                return Some(expected.difference("the replicas give no such value", true));
             };
             let [found, wanted] = [actual, expected].map(|value| value.data.shape().as_slice());
             if found != wanted {
-                return Some((
-                    expected,
-                    true,
-                    format!("its shape is {found:?}, and not {wanted:?}"),
-                ));
+                let text = format!("its shape is {found:?}, and not {wanted:?}");
+                return Some(expected.difference(text, true));
             }
             let (gap, size) = (gap(&actual.data, &expected.data), size(&expected.data));
-            let layer = layers
-                .get(expected.layer())
-                .filter(|_| expected.quantity == Quantity::Gradient);
-            let is_noise = layer.is_some_and(|layer| size.max(gap) <= floor * layer);
-            let relative = if expected.data.dtype().is_float() {
-                tolerance * size
-            } else {
-                0.0
-            };
-            (gap > relative.max(4.0 * expected.noise) && !is_noise).then(|| {
-                let text = format!(
-                    "it is off by {gap:.3e}, which is {:.2e} of its own size",
-                    gap / size
-                );
-                (expected, false, text)
-            })
-        });
-        compared
-            .chain(extra)
-            .map(|(value, is_in_shape, text)| Difference {
-                name: value.name.clone(),
-                quantity: value.quantity,
-                is_in_shape,
-                text,
-            })
+            let is_noise = expected.quantity == Quantity::Gradient
+                && size.max(gap) <= floor * layers[expected.layer()];
+            let is_float = expected.data.dtype().is_float();
+            let relative = if is_float { tolerance * size } else { 0.0 };
+            if gap > relative.max(4.0 * expected.noise) && !is_noise {
+                let share = gap / size;
+                let text = format!("it is off by {gap:.3e}, which is {share:.2e} of its own size");
+                return Some(expected.difference(text, false));
+            }
+        }
+        let is_extra = |value: &&Value| !theirs.contains_key(&value.name);
+        let extra = self.values.iter().find(is_extra)?;
+        Some(extra.difference("one device has no such value", true))
     }
 }

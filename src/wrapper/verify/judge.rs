@@ -2,13 +2,14 @@
 
 use burn::module::Module;
 use burn::tensor::{DType, Tensor};
+use itertools::Itertools;
 
 use super::answer::{Answer, Difference, Quantity, resolution};
 use super::cause::RANDOMNESS;
 use crate::comm::group::ProcessGroup;
 use crate::compat::isolate;
 use crate::error::Error;
-use crate::params::{Edit, Role, edit, places, read, visited_tensors};
+use crate::params::{Edit, Entry, Role, edit, places, read, visited_tensors};
 use crate::util::tensor::{Flat, cast, widen};
 use crate::wrapper::DataParallel;
 
@@ -62,20 +63,19 @@ impl<M: Module> DataParallel<M> {
         bare: Oracle<'_, M>,
         compute_dtype: Option<DType>,
     ) -> Result<Option<(Difference, Answer)>, Error> {
-        let plain = || bare(self.bare(&[], |_, weight| weight)?);
+        let plain = || bare(self.altered(|_| false, |_, weight| weight)?);
         let mut oracle = plain()?;
-        compute_dtype
-            .into_iter()
-            .for_each(|dtype| oracle.coarsen(dtype));
-        let Some(first) = parallel.differences(&oracle).next() else {
+        if let Some(dtype) = compute_dtype {
+            oracle.coarsen(dtype);
+        }
+        let Some(first) = parallel.difference(&oracle) else {
             return Ok(None);
         };
-        if plain()?.differences(&oracle).next().is_some() {
+        if plain()?.difference(&oracle).is_some() {
             return Err(first.into_error(RANDOMNESS.to_owned()));
         }
         self.measure_rounding(&mut oracle, bare, compute_dtype)?;
-        let first = parallel.differences(&oracle).next();
-        Ok(first.map(|first| (first, oracle)))
+        Ok(parallel.difference(&oracle).map(|first| (first, oracle)))
     }
 
     /// Returns the type to which a device in `group` may round the inputs of a matrix product, if any device may.
@@ -99,25 +99,21 @@ impl<M: Module> DataParallel<M> {
         bare: Oracle<'_, M>,
         compute_dtype: Option<DType>,
     ) -> Result<(), Error> {
-        let exempt = compute_dtype
-            .map(|_| self.frozen_vectors())
-            .transpose()?
-            .unwrap_or_default();
-        let mut moved = Vec::from_iter(0..self.placement()?.layout.entries.len());
-        moved.retain(|at| exempt.binary_search(at).is_err());
+        let exempt = match compute_dtype {
+            Some(_) => self.frozen_vectors()?,
+            None => Vec::new(),
+        };
         let count = NUDGES.len() - usize::from(compute_dtype != Some(DType::Flex32));
         for &(seed, part) in &NUDGES[..count] {
             let nudge = |at: usize, weight: Flat| {
                 let (dtype, weight) = (weight.dtype(), widen(weight));
                 let places = Tensor::arange(0..weight.dims()[0] as i64, &weight.device()).float();
-                let signs = cast(
-                    ((places + at as f64 + 0.5) * seed - 1.0).sin().sign(),
-                    weight.dtype(),
-                );
+                let signs = ((places + at as f64 + 0.5) * seed - 1.0).sin().sign();
+                let signs = cast(signs, weight.dtype());
                 let step = resolution(dtype).max(compute_dtype.map_or(0.0, resolution));
                 cast(weight * (signs * (step * part) + 1.0), dtype)
             };
-            oracle.allow_for(&bare(self.bare(&moved, nudge)?)?);
+            oracle.allow_for(&bare(self.altered(|at| !exempt.contains(&at), nudge)?)?);
         }
         Ok(())
     }
@@ -126,17 +122,11 @@ impl<M: Module> DataParallel<M> {
     /// such as a table of frequencies.
     fn frozen_vectors(&self) -> Result<Vec<usize>, Error> {
         let (placement, tensors) = (self.placement()?, visited_tensors(&self.module));
-        let entries = &placement.layout.entries;
-        let is_vector = |at: usize| {
-            tensors[at]
-                .tensor
-                .shape()
-                .as_slice()
-                .contains(&entries[at].len)
-        };
-        Ok(Vec::from_iter((0..entries.len()).filter(|&at| {
-            entries[at].role == Role::Constant && is_vector(at)
-        })))
+        let all = placement.layout.entries.iter().zip(tensors);
+        let found = all.positions(|(entry, found)| {
+            entry.role == Role::Constant && found.tensor.shape().as_slice().contains(&entry.len)
+        });
+        Ok(found.collect())
     }
 
     /// Looks for a frozen parameter whose rounding to `dtype` alone spoils the answer, and gives the cause in words.
@@ -146,13 +136,10 @@ impl<M: Module> DataParallel<M> {
         bare: Oracle<'_, M>,
         dtype: DType,
     ) -> Result<String, Error> {
-        let spoils = |entries: &[usize]| {
-            let rounded = self.bare(entries, |_, weight| {
-                cast(cast(weight.clone(), dtype), weight.dtype())
-            })?;
-            Ok::<_, Error>(
-                !entries.is_empty() && bare(rounded)?.differences(oracle).next().is_some(),
-            )
+        let round = |_, weight: Flat| cast(cast(weight.clone(), dtype), weight.dtype());
+        let spoils = |entries: &[usize]| -> Result<bool, Error> {
+            let rounded = self.altered(|at| entries.contains(&at), round)?;
+            Ok(!entries.is_empty() && bare(rounded)?.difference(oracle).is_some())
         };
         let all = self.frozen_vectors()?;
         let mut suspects = &all[..];
@@ -174,31 +161,27 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// Returns a copy of the module with its own autodiff leaves and running state, in which `change` is applied to
-    /// each weight whose entry index is in the sorted list `changed`.
-    fn bare(&self, changed: &[usize], change: impl Fn(usize, Flat) -> Flat) -> Result<M, Error> {
+    /// each weight whose entry index is `chosen`.
+    fn altered(
+        &self,
+        chosen: impl Fn(usize) -> bool,
+        change: impl Fn(usize, Flat) -> Flat,
+    ) -> Result<M, Error> {
         let (placement, net) = (self.placement()?, isolate(&self.module));
         let entries = &placement.layout.entries;
-        let is_weight = |at: usize| {
-            entries[at].role != Role::Statistic
-                && entries[at].dtype.is_float()
-                && entries[at].len > 0
-        };
-        let mut weights = read(&net, false, |at| {
-            changed.binary_search(&at).is_ok() && is_weight(at)
-        });
-        Ok(edit(net, |at| {
-            match (weights[at].take(), entries[at].role) {
-                (Some(weight), _) => Edit::Update(change(at, weight)),
-                (None, Role::Trainable) => Edit::Leaf,
-                (None, _) => Edit::Keep,
-            }
+        let is_weight =
+            |it: &Entry| it.role != Role::Statistic && it.dtype.is_float() && it.len > 0;
+        let mut weights = read(&net, false, |at| chosen(at) && is_weight(&entries[at]));
+        Ok(edit(net, |at| match weights[at].take() {
+            Some(weight) => Edit::Update(change(at, weight)),
+            None if entries[at].role == Role::Trainable => Edit::Leaf,
+            None => Edit::Keep,
         }))
     }
 }
 
 /// Returns whether `is_so` is true in every process of `group`. This is a collective call.
 pub(super) fn in_all(group: &ProcessGroup, is_so: bool) -> Result<bool, Error> {
-    Ok(!group
-        .call(|call| call.all_gather("the verdict", is_so))?
-        .contains(&false))
+    let all = group.call(|call| call.all_gather("the verdict", is_so))?;
+    Ok(!all.contains(&false))
 }

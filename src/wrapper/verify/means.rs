@@ -12,8 +12,8 @@ use burn::module::Module;
 
 use crate::comm::group::{Call, ProcessGroup};
 use crate::device::transport::Drivers;
+use crate::engine::Spread;
 use crate::engine::batch::{Gather, Measure, Scatter, duplicate};
-use crate::engine::{Spread, closure_id};
 use crate::error::Error;
 use crate::wrapper::{DataParallel, DataParallelConfig};
 
@@ -46,10 +46,8 @@ impl<M: Module> DataParallel<M> {
         self.collectively(|call| {
             let mut copies = duplicate(batch, placement.topology.home(), transport)?;
             let batch = copies.remove(0);
-            let copy = copies
-                .pop()
-                .and_then(|copy| (Box::new(copy) as Box<dyn Any>).downcast::<I>().ok());
-            let found = match self.with_neighbour(call, copy.map(|copy| *copy))? {
+            let as_input = |copy: T| Some(*(Box::new(copy) as Box<dyn Any>).downcast::<I>().ok()?);
+            let found = match self.with_neighbour(call, copies.pop().and_then(as_input))? {
                 Some(copy) => self.compare_means(copy, &infer),
                 None => Err(Error::config(
                     "its batch holds `Rows`, or is not of the type that its `InferenceStep` takes",
@@ -69,11 +67,8 @@ impl<M: Module> DataParallel<M> {
     /// Joins the batch `own` with one neighbouring process's batch, if their shapes are compatible. The batches of all
     /// processes together would not fit in memory.
     fn with_neighbour<I: Scatter>(&self, call: &Call, own: Option<I>) -> Result<Option<I>, Error> {
-        let form = own
-            .as_ref()
-            .map(|own| Measure::of(own, true))
-            .transpose()?
-            .and_then(|batch| batch.form);
+        let batch = own.as_ref().map(|own| Measure::of(own, true)).transpose()?;
+        let form = batch.and_then(|batch| batch.form);
         let forms = call.all_gather("a step of `Learner`", form)?;
         let pair = call.among(|process| {
             process / 2 == call.rank() / 2 && form.is_some() && forms[process] == form
@@ -100,14 +95,11 @@ impl<M: Module> DataParallel<M> {
             true => self.valid().twin()?,
             false => {
                 let config = DataParallelConfig::new().with_shard_statistics(true);
-                config.init_with(
-                    self.module.valid(),
-                    vec![home.device.clone(); 2],
-                    Drivers::default(),
-                )?
+                let devices = vec![home.device.clone(); 2];
+                config.init_with(self.module.valid(), devices, Drivers::default())?
             }
         };
-        let output = twin.run_here(copy()?, Spread::Split, closure_id(infer), infer)?;
+        let output = twin.run_here(copy()?, Spread::Split, infer)?;
         let split = self.answer(&twin.module, copy()?, |_| output)?;
         let whole = |net: M| {
             let net = net.valid();
@@ -118,10 +110,8 @@ impl<M: Module> DataParallel<M> {
             return Ok(None);
         }
         for _ in 0..REPEATS {
-            if whole(self.module.clone())?
-                .loss_difference(&oracle)
-                .is_some()
-            {
+            let again = whole(self.module.clone())?;
+            if again.loss_difference(&oracle).is_some() {
                 return Err(Error::config(
                     "it draws random numbers in validation mode too",
                 ));

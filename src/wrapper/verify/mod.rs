@@ -10,8 +10,6 @@ mod judge;
 #[cfg(feature = "train")]
 mod means;
 
-use std::cell::Cell;
-
 use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Tensor};
@@ -25,7 +23,7 @@ use crate::comm::group::{Call, ProcessGroup};
 use crate::compat::isolate;
 use crate::device::report::Stage;
 use crate::engine::batch::{Gather, Measure, Piece, Scatter, Shard, Split, join_processes};
-use crate::engine::{Closure, Loss, Spread, Step, Weighting, closure_id};
+use crate::engine::{Closure, Loss, Spread, Step, Weighting};
 use crate::error::Error;
 use crate::util::tensor::{cast, widen};
 
@@ -63,7 +61,7 @@ impl<M: Module> DataParallel<M> {
         f: impl Fn(&M, I) -> O + Sync,
     ) -> Result<(), Error> {
         let twin = self.twin()?;
-        let output = twin.run_here(input.clone(), Spread::Split, closure_id(&f), &f)?;
+        let output = twin.run_here(input.clone(), Spread::Split, &f)?;
         let parallel = self.answer(&twin.module, input.clone(), |_| output)?;
         let bare = |net: M| self.answer(&net, input.clone(), |x| f(&net, x));
         self.judge(&ProcessGroup::alone(), None, parallel, bare, |_| None)
@@ -86,8 +84,8 @@ impl<M: Module> DataParallel<M> {
     ) -> Result<(), Error> {
         self.verify_path(batch.clone(), &f, None, |f| {
             let twin = self.twin()?;
-            twin.differentiate(batch.clone(), None, f)
-                .map(|step| (twin, step))
+            let step = twin.differentiate(batch.clone(), None, f)?;
+            Ok((twin, step))
         })
     }
 
@@ -116,55 +114,48 @@ impl<M: Module> DataParallel<M> {
                 call.vote().map(|()| answer)
             })
         };
-        let are_sums = Cell::new(Vec::new());
         let bare = |net: M| {
             self.at_home(whole.clone(), |shard| {
                 let (input, shard) = shard.open();
                 let Loss { terms, output } = f(&net, input);
-                are_sums.set(
-                    terms
-                        .iter()
-                        .map(|t| matches!(t.weighting, Weighting::Sum))
-                        .collect(),
-                );
                 let dtype = widen(terms[0].value.clone()).dtype();
                 let mut loss = Tensor::<1>::zeros([1], (&shard.device, dtype));
+                let mut are_sums = Vec::new();
                 for term in terms {
+                    are_sums.push(matches!(term.weighting, Weighting::Sum));
                     if term.count(&shard, transport)?.weight > 0.0 {
                         loss = loss + cast(term.value, dtype);
                     }
                 }
-                let grads = loss
-                    .is_tracked()
-                    .then(|| GradientsParams::from_grads(loss.backward(), &net));
-                let answer = Answer::new(&net, shard.map(|()| output), transport)?;
-                answer.with_loss(loss, grads.unwrap_or_default(), &net, transport)
+                let grads = match loss.is_tracked() {
+                    true => GradientsParams::from_grads(loss.backward(), &net),
+                    false => GradientsParams::new(),
+                };
+                let mut answer = Answer::new(&net, shard.map(|()| output), transport)?;
+                answer.are_sums = are_sums;
+                answer.with_loss(loss, grads, &net, transport)
             })
         };
 
         // A term of the loss is declared wrongly if swapping its sum for a mean, or back, makes the losses agree.
         let misdeclared = |oracle: &Answer| {
-            let are_sums: Vec<_> = are_sums.take();
-            let is_mended = |&(at, is_sum): &(usize, bool)| {
+            for (at, is_sum) in oracle.are_sums.iter().enumerate() {
+                let (other, cause) = match is_sum {
+                    true => (Weighting::Shard, MEAN_AS_SUM),
+                    false => (Weighting::Sum, SUM_AS_MEAN),
+                };
                 let flipped = in_parallel(&|net, input| {
                     let mut loss = f(net, input);
-                    loss.terms[at].weighting = if is_sum {
-                        Weighting::Shard
-                    } else {
-                        Weighting::Sum
-                    };
+                    loss.terms[at].weighting = other.clone();
                     loss
                 });
-                let is_mended = flipped.is_ok_and(|answer| {
-                    answer
-                        .differences(oracle)
-                        .all(|d| d.quantity != Quantity::Loss)
-                });
-                in_all(self.group(), is_mended).unwrap_or(false)
-            };
-            let (_, is_sum) = are_sums.into_iter().enumerate().find(is_mended)?;
-            let cause = if is_sum { MEAN_AS_SUM } else { SUM_AS_MEAN };
-            Some(cause.to_owned())
+                let first = flipped.map(|it| it.difference(oracle).map(|first| first.quantity));
+                let is_mended = first.is_ok_and(|first| first != Some(Quantity::Loss));
+                if in_all(self.group(), is_mended).unwrap_or(false) {
+                    return Some(cause.to_owned());
+                }
+            }
+            None
         };
         let parallel = in_parallel(f)?;
         self.judge(self.group(), compute_dtype, parallel, bare, misdeclared)
@@ -172,13 +163,9 @@ impl<M: Module> DataParallel<M> {
 
     /// Returns a throwaway copy of the wrapper, on the same threads, with its own running state and no watches.
     pub(crate) fn twin(&self) -> Result<Self, Error> {
-        self.attempt(|| {
-            Ok(self.sibling(
-                isolate(&self.module),
-                self.cache.fork(false),
-                History::new(),
-            ))
-        })
+        self.enter()?;
+        let cache = self.cache.fork(false);
+        Ok(self.sibling(isolate(&self.module), cache, History::new()))
     }
 
     /// Runs `work` on this thread, with all of `input` as one shard at home.
@@ -201,10 +188,8 @@ impl<M: Module> DataParallel<M> {
         let home = placement.topology.home();
         mesh.stage(Stage::Verify, std::slice::from_ref(home), || {
             let own = Measure::of(&input, true)?.total();
-            let whole = [Piece::at(
-                home,
-                group.all_gather("the rows to verify", own)?.iter().sum(),
-            )];
+            let rows = group.all_gather("the rows to verify", own)?.iter().sum();
+            let whole = [Piece::at(home, rows)];
             let mut split = Split::new(&whole, true, &mesh.transport);
             split.group = group.clone();
             work(split.run(input)?.remove(0))

@@ -12,7 +12,7 @@ mod tensor;
 use burn::tensor::Device;
 
 pub use join::Join;
-pub(crate) use join::{Cut, Meaning, OutputLeaf, Tracking, join_processes, leaves};
+pub(crate) use join::{Cut, Meaning, Tracking, join_processes, leaves};
 pub use pad::{Fill, PadValue};
 
 use crate::device::transport::Transport;
