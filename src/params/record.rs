@@ -4,6 +4,7 @@
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
+use itertools::process_results;
 
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
@@ -35,14 +36,12 @@ pub(crate) fn recorded<M: Module>(module: &M) -> Vec<Recorded> {
 /// Loads `value(index)` into each tensor that `recorded` lists, in order. Each tensor keeps its id and its dtype.
 pub(crate) fn load_recorded<M: Module>(
     module: M,
-    mut value: impl FnMut(usize) -> Result<TensorData, Error>,
+    value: impl FnMut(usize) -> Result<TensorData, Error>,
 ) -> Result<M, Error> {
-    let mut loader = RecordLoader {
-        value: &mut value,
-        next: Ok(0),
-    };
-    let module = module.map(&mut loader);
-    loader.next.map(|_| module)
+    // `fuse` keeps `value` from being called again once it has failed.
+    process_results((0..).map(value), |values| {
+        module.map(&mut RecordLoader(&mut values.fuse()))
+    })
 }
 
 #[derive(Default)]
@@ -75,26 +74,13 @@ impl ModuleVisitor for Recorder {
     record!(visit_float: burn::tensor::Float, visit_int: Int, visit_bool: Bool);
 }
 
-struct RecordLoader<'a> {
-    value: &'a mut dyn FnMut(usize) -> Result<TensorData, Error>,
-    next: Result<usize, Error>,
-}
-
-impl RecordLoader<'_> {
-    /// Returns the data for the next tensor, or `None` once any call of `value` has failed.
-    fn take(&mut self) -> Option<TensorData> {
-        let index = *self.next.as_ref().ok()?;
-        self.next = Ok(index + 1);
-        (self.value)(index)
-            .map_err(|error| self.next = Err(error))
-            .ok()
-    }
-}
+/// Loads the next value into each tensor, until the values end.
+struct RecordLoader<'a>(&'a mut dyn Iterator<Item = TensorData>);
 
 macro_rules! load {
     ($($map:ident: $Kind:ty),*) => {$(
         fn $map<const D: usize>(&mut self, param: Param<Tensor<D, $Kind>>) -> Param<Tensor<D, $Kind>> {
-            let Some(data) = self.take() else { return param };
+            let Some(data) = self.0.next() else { return param };
             let dtype = match (param.dtype(), data.dtype()) {
                 (DType::QFloat(_), saved) | (_, saved @ DType::QFloat(_)) => saved,
                 (own, _) => own,

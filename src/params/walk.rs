@@ -29,11 +29,8 @@ pub(crate) enum Edit {
 
 /// Applies `choose(index)` to each float tensor. Running statistics are written through to every
 /// clone of `module`.
-pub(crate) fn edit<M: Module>(module: M, mut choose: impl FnMut(usize) -> Edit) -> M {
-    module.map(&mut Editor {
-        index: 0,
-        choose: &mut choose,
-    })
+pub(crate) fn edit<M: Module>(module: M, choose: impl FnMut(usize) -> Edit) -> M {
+    module.map(&mut Editor(&mut (0..).map(choose)))
 }
 
 /// Replaces each float tensor of `module` for which `values` holds a tensor, and keeps the others.
@@ -87,18 +84,14 @@ pub(crate) fn register_gradients<M: Module>(module: &M, mut values: Values) -> G
     grads
 }
 
-struct Editor<'a> {
-    index: usize,
-    choose: &'a mut dyn FnMut(usize) -> Edit,
-}
+/// Applies the next edit to each float tensor.
+struct Editor<'a>(&'a mut dyn Iterator<Item = Edit>);
 
 impl ModuleMapper for Editor<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let edit = (self.choose)(self.index);
-        self.index += 1;
         let set =
             |old: &Tensor<D>, new: Flat| with_context(new.reshape(old.shape()), &old.device());
-        match edit {
+        match self.0.next().unwrap_or(Edit::Keep) {
             Edit::Keep => param,
             // Turning gradients off and on makes a new node. `require_grad` alone would keep the node's id, which every
             // clone has too. `init_mapper` is used because it does not wait for a value that is still on its way.
