@@ -25,12 +25,13 @@ mod verify;
 mod watch;
 
 use std::marker::PhantomPinned;
-use std::ops::{Deref, DerefMut};
+use std::ops::DerefMut;
 use std::sync::Arc;
 use std::time::Duration;
 
 use burn::module::Module;
 use burn::tensor::Device;
+use derive_more::{Deref, Display};
 
 pub use config::DataParallelConfig;
 pub use guard::NotWrapped;
@@ -44,7 +45,7 @@ use crate::comm::collective::Updated;
 use crate::compat::Late;
 use crate::device::Endpoint;
 use crate::device::report::{Report, Stage};
-use crate::device::transport::Drivers;
+use crate::device::transport::{Drivers, Transport};
 use crate::engine::Engine;
 use crate::engine::weights::{Placement, WeightCache};
 use crate::error::Error;
@@ -86,7 +87,10 @@ use crate::params::overwrite;
 /// let model = DataParallel::new(layer, [Device::flex()]).unwrap();
 /// DataParallel::new(model, [Device::flex()]);
 /// ```
+#[derive(Clone, Deref, Display)]
+#[display("{module}")]
 pub struct DataParallel<M> {
+    #[deref]
     module: M,
     engine: Arc<Engine>,
     config: Arc<DataParallelConfig>,
@@ -155,6 +159,18 @@ impl<M: Module> DataParallel<M> {
         self.engine.mesh.transport.meter.take()
     }
 
+    /// Wraps `module` in a new wrapper that shares this wrapper's replica threads and options.
+    fn sibling(&self, module: M, cache: Arc<WeightCache<M>>, history: History<M>) -> Self {
+        Self {
+            module,
+            engine: self.engine.clone(),
+            config: self.config.clone(),
+            cache,
+            history,
+            _guard: PhantomPinned,
+        }
+    }
+
     /// Replaces the module with `change(module)`, invalidates the cached weights, and tells the watches.
     fn change(mut self, news: News, change: impl FnOnce(M) -> M) -> Self {
         self.cache = self.cache.fork(news == News::Step);
@@ -170,15 +186,10 @@ impl<M: Module> DataParallel<M> {
             return self.change(News::Change, update);
         }
         let engine = self.engine.clone();
-        let transport = &engine.mesh.transport;
-        let settle = |module: &M| {
-            let home = module.devices().first().map(|home| transport.locate(home));
-            engine.mesh.settle(home.as_slice());
-        };
+        let meter = &engine.mesh.transport.meter;
+        let settle = |module: &M| engine.mesh.settle(&home_of(module, &engine.mesh.transport));
         self.change(News::Step, |module| {
-            transport
-                .meter
-                .time(Stage::Update, || update(module), settle)
+            meter.time(Stage::Update, || update(module), settle)
         })
     }
 
@@ -215,14 +226,6 @@ impl<M: Module> DataParallel<M> {
     }
 }
 
-impl<M> Deref for DataParallel<M> {
-    type Target = M;
-
-    fn deref(&self) -> &M {
-        &self.module
-    }
-}
-
 impl<M> DerefMut for DataParallel<M> {
     fn deref_mut(&mut self) -> &mut M {
         self.cache = self.cache.fork(false);
@@ -231,26 +234,7 @@ impl<M> DerefMut for DataParallel<M> {
     }
 }
 
-impl<M: Clone> Clone for DataParallel<M> {
-    fn clone(&self) -> Self {
-        self.sibling(
-            self.module.clone(),
-            self.cache.clone(),
-            self.history.clone(),
-        )
-    }
-}
-
-impl<M> DataParallel<M> {
-    /// Wraps `module` in a new wrapper that shares this wrapper's replica threads and options.
-    fn sibling(&self, module: M, cache: Arc<WeightCache<M>>, history: History<M>) -> Self {
-        Self {
-            module,
-            engine: self.engine.clone(),
-            config: self.config.clone(),
-            cache,
-            history,
-            _guard: PhantomPinned,
-        }
-    }
+/// Returns the endpoint of the device that `module` is on. The list is empty if the module has no tensors.
+fn home_of<M: Module>(module: &M, transport: &Transport) -> Vec<Endpoint> {
+    Vec::from_iter(module.devices().iter().map(|home| transport.locate(home)))
 }

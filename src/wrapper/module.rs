@@ -11,9 +11,9 @@ use burn::tensor::Device;
 
 use super::DataParallel;
 use super::history::News;
-use crate::compat::{Label, is_optimizer, isolate};
-use crate::engine::weights::WeightCache;
-use crate::params::{Layout, Role};
+use crate::compat::{Label, is_optimizer};
+use crate::engine::weights::{WeightCache, own_statistics};
+use crate::params::Layout;
 
 /// `devices`, `fork` and `to_device` concern only the wrapped module's own device. The replicas stay where they are.
 impl<M: Module> Module for DataParallel<M> {
@@ -47,10 +47,7 @@ impl<M: Module> Module for DataParallel<M> {
     /// Loads into a module with running statistics of its own. Clones share those statistics, so a load into a clone
     /// would otherwise change a model that is being served.
     fn try_load_record(self, record: ModuleRecord) -> Result<Self, RecordError> {
-        let own = match Layout::of(&self.module).has(Role::Statistic) {
-            true => isolate(&self.module),
-            false => self.module.clone(),
-        };
+        let own = own_statistics(&self.module, &Layout::of(&self.module));
         let loaded = own.try_load_record(record)?;
         Ok(self.update(|_| loaded))
     }
@@ -88,12 +85,6 @@ impl<M: ModuleDisplay> ModuleDisplay for DataParallel<M> {
 
     fn custom_content(&self, content: Content) -> Option<Content> {
         self.module.custom_content(content)
-    }
-}
-
-impl<M: fmt::Display> fmt::Display for DataParallel<M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.module.fmt(f)
     }
 }
 

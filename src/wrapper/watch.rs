@@ -7,8 +7,8 @@ use std::sync::Arc;
 use burn::module::Module;
 use parking_lot::Mutex;
 
-use super::DataParallel;
 use super::history::{Followed, News, Snapshot};
+use super::{DataParallel, home_of};
 
 /// A handle on the latest state of a wrapped model, from [`DataParallel::watch`].
 pub struct Watch<M>(pub(super) Arc<Mutex<Followed<M>>>);
@@ -80,13 +80,8 @@ impl<M: Module> DataParallel<M> {
     fn snapshot(&self) -> Snapshot<M> {
         self.await_weights();
         let (model, transport) = (self.module.valid(), &self.mesh().transport);
-        let home: Vec<_> = model
-            .devices()
-            .iter()
-            .map(|d| transport.locate(d))
-            .collect();
         // The error is ignored, since a failed device reports it again when the snapshot is read.
-        let _ = transport.publish(&home);
+        let _ = transport.publish(&home_of(&model, transport));
         let step = self.history.step;
         Snapshot { model, step }
     }
