@@ -403,14 +403,11 @@ impl Error {
 }
 
 fn row_list(rows: &[usize]) -> String {
-    match rows {
-        [row] => format!("row {row}"),
-        _ if rows.len() <= PROBLEMS_SHOWN => format!("the rows {rows:?}"),
-        _ => format!(
-            "the rows {:?} and {} more",
-            &rows[..PROBLEMS_SHOWN],
-            rows.len() - PROBLEMS_SHOWN
-        ),
+    let (shown, rest) = rows.split_at(rows.len().min(PROBLEMS_SHOWN));
+    match (shown, rest.len()) {
+        ([row], _) => format!("row {row}"),
+        (_, 0) => format!("the rows {shown:?}"),
+        (_, more) => format!("the rows {shown:?} and {more} more"),
     }
 }
 

@@ -101,11 +101,8 @@ impl Layout {
         module.visit(&mut survey);
 
         let mut layout = survey.layout;
-        for (entry, is_statistic) in layout
-            .entries
-            .iter_mut()
-            .zip(find_statistics(module.valid()))
-        {
+        let are_statistics = find_statistics(module.valid());
+        for (entry, is_statistic) in layout.entries.iter_mut().zip(are_statistics) {
             match is_statistic {
                 true => entry.role = Role::Statistic,
                 false => entry.layer = Layer::Other,
@@ -127,23 +124,17 @@ impl Layout {
     }
 
     pub(crate) fn norm_statistics(&self) -> Vec<ParamId> {
-        Vec::from_iter(
-            self.entries
-                .iter()
-                .filter(|entry| entry.layer != Layer::Other)
-                .map(|entry| entry.id),
-        )
+        let statistics = self.entries.iter().filter(|it| it.layer != Layer::Other);
+        statistics.map(|entry| entry.id).collect()
     }
 
     /// Names, for a message, the first unsynchronised `BatchNorm` of `module` whose training flag is on.
     pub(crate) fn training_norm<M: Module>(&self, module: &M) -> Option<String> {
         let entry = self.training_batch_norm?;
-        Some(
-            match places(module).swap_remove(entry).path.rsplit_once('.') {
-                Some((layer, _)) => format!("the BatchNorm `{layer}`"),
-                None => "the BatchNorm".to_owned(),
-            },
-        )
+        Some(match places(module)[entry].path.rsplit_once('.') {
+            Some((layer, _)) => format!("the BatchNorm `{layer}`"),
+            None => "the BatchNorm".to_owned(),
+        })
     }
 
     pub(crate) fn has(&self, role: Role) -> bool {

@@ -46,9 +46,7 @@ impl<M: Module> DataParallel<M> {
     ) -> Result<M, Error> {
         let fill = || {
             let module = load_recorded(isolate(&self.module), value)?;
-            let tensors = visited_tensors(&module)
-                .into_iter()
-                .map(|found| found.tensor);
+            let tensors = visited_tensors(&module).into_iter().map(|it| it.tensor);
             Ok((Vec::from_iter(tensors), module))
         };
         let (placement, transport) = (self.placement()?, &self.mesh().transport);
@@ -60,11 +58,8 @@ impl<M: Module> DataParallel<M> {
     pub(crate) fn finds_usable_replica(&self) -> bool {
         self.mesh().transport.look_for_lost();
         let health = &self.mesh().transport.health;
-        self.engine
-            .planner
-            .by_share()
-            .into_iter()
-            .any(|replica| health.is_usable(replica, u64::MAX))
+        let mut replicas = self.engine.planner.by_share().into_iter();
+        replicas.any(|replica| health.is_usable(replica, u64::MAX))
     }
 
     /// Runs `call` after `enter`. If a device fails during `call`, the values cached on that device are dropped.

@@ -222,31 +222,30 @@ impl DataParallelConfig {
         drivers: Drivers,
     ) -> Result<DataParallel<M>, Error> {
         let timeout = Some(self.timeout).filter(|timeout| !timeout.is_zero());
-        let model = self
-            .group
-            .call_within(timeout.unwrap_or(DEFAULT_TIMEOUT), |call| {
-                let devices = crate::device::collect(devices)?;
-                let endpoints = drivers.devices.open(&devices);
-                let engine = self.start(&module, devices, endpoints, drivers)?;
-                if Layout::of(&module).is_tracked() {
-                    self.group.check_given("the model")?;
-                }
-                let mut model = DataParallel {
-                    module,
-                    engine: Arc::new(engine),
-                    config: Arc::new(Self {
-                        wrapped_in: call.number(),
-                        ..self.clone()
-                    }),
-                    cache: WeightCache::new(Arc::default()),
-                    history: History::new(),
-                    _guard: PhantomPinned,
-                };
-                if !call.is_alone() {
-                    model.join(call)?;
-                }
-                Ok(model)
-            })?;
+        let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let model = self.group.call_within(timeout, |call| {
+            let devices = crate::device::collect(devices)?;
+            let endpoints = drivers.devices.open(&devices);
+            let engine = self.start(&module, devices, endpoints, drivers)?;
+            if Layout::of(&module).is_tracked() {
+                self.group.check_given("the model")?;
+            }
+            let mut model = DataParallel {
+                module,
+                engine: Arc::new(engine),
+                config: Arc::new(Self {
+                    wrapped_in: call.number(),
+                    ..self.clone()
+                }),
+                cache: WeightCache::new(Arc::default()),
+                history: History::new(),
+                _guard: PhantomPinned,
+            };
+            if !call.is_alone() {
+                model.join(call)?;
+            }
+            Ok(model)
+        })?;
         self.group.set_timeout(self.timeout);
         Ok(model)
     }
@@ -286,11 +285,9 @@ impl DataParallelConfig {
                  batch at once; drop the option, or use plain BatchNorm and `with_shard_statistics(true)`",
             ));
         }
-        let mut all = home
-            .iter()
-            .map(Kind::of)
-            .chain(endpoints.iter().map(|endpoint| endpoint.kind));
-        if !self.group.is_alone() && all.any(|kind| kind == Kind::Remote) {
+        let has_worker = home.as_ref().map(Kind::of) == Some(Kind::Remote)
+            || endpoints.iter().any(|it| it.kind == Kind::Remote);
+        if has_worker && !self.group.is_alone() {
             return Err(Error::config(
                 "workers cannot be among the devices of a group; run the program itself on their \
                  machines, or train on workers without a group",

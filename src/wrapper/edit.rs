@@ -10,7 +10,7 @@ use super::history::{PendingEdit, edited};
 use super::watch::Watch;
 use crate::engine::closure_id;
 use crate::error::Error;
-use crate::util::panics::catch;
+use crate::util::panics::catch_stage;
 
 impl<M: Module + 'static> Watch<M> {
     /// Queues `change`, which the model's owner runs on the live model between two steps. Returns without waiting.
@@ -49,9 +49,8 @@ impl<M: Module + 'static> Watch<M> {
         let (editor, outcome) = sync_channel(1);
         let apply = move |module: Result<&mut M, Error>| {
             let result = module.and_then(|module| {
-                let (mut edited, stage) = (module.clone(), "edit");
-                let result = catch(|| change(&mut edited)).inspect(|_| *module = edited);
-                result.map_err(|message| Error::Panic { stage, message })
+                let mut edited = module.clone();
+                catch_stage("edit", || Ok(change(&mut edited))).inspect(|_| *module = edited)
             });
             // The caller may have dropped the receiver, which is no error.
             let _ = editor.send(result);

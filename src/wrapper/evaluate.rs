@@ -50,24 +50,18 @@ impl<M: Module> DataParallel<M> {
             call.meet(peers.clone());
             let all = call.apply(jobs, |replica, job| {
                 let mut own = Vec::new();
-                let done = replica.each_piece(
-                    &job.template,
-                    job.pieces,
-                    |net, x, _| f(net, x),
-                    |loss, shard| {
+                let forward = |net: &M, x, _: &_| f(net, x);
+                let done =
+                    replica.each_piece(&job.template, job.pieces, forward, |loss, shard| {
                         own.push(Tally::read(&loss.terms, shard, transport)?);
                         Ok(loss.output)
-                    },
-                )?;
+                    })?;
                 Ok((done, own))
             })?;
             let (done, own): (_, Vec<_>) = all.into_iter().unzip();
             let output = call.gather(&self.module, done, Tracking::Drop)?;
-            Ok((
-                output,
-                own.into_iter().flatten().collect(),
-                call.rows() as u64,
-            ))
+            let tallies = own.into_iter().flatten().collect();
+            Ok((output, tallies, call.rows() as u64))
         })
     }
 }

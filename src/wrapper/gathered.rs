@@ -69,68 +69,58 @@ impl<M: Module> DataParallel<M> {
         loss: impl FnOnce(&M, O) -> Tensor<1>,
     ) -> Result<Step, Error> {
         let mut loss = Some(loss);
-        let step = self.train_on(
-            batch,
-            "`par_backward_gathered`",
-            None,
-            |gradients, call, jobs| {
-                let results = call.apply(jobs, |replica, job| {
-                    let net = replica.instance(&job.template, Leaves::Own);
-                    let closure = |net: &M, x, _: &_| forward(net, x);
-                    let done = replica.each_piece(&net, job.pieces, closure, |y, _| Ok(y))?;
-                    let paused = Paused {
-                        net,
-                        seeds: Vec::new(),
-                        direct: Vec::new(),
-                        last_result: replica.member.last_result(),
-                    };
-                    Ok((done, (replica.index, paused)))
-                })?;
-                let (done, mut paused): (_, Vec<_>) = results.into_iter().unzip();
-                let mut cuts = Vec::new();
-                let output = call.gather(&self.module, done, Tracking::Cut(&mut cuts))?;
-                let output = call.gather_in_group(output)?;
+        let (name, transport) = ("`par_backward_gathered`", &self.mesh().transport);
+        let step = self.train_on(batch, name, None, |gradients, call, jobs| {
+            let results = call.apply(jobs, |replica, job| {
+                let net = replica.instance(&job.template, Leaves::Own);
+                let closure = |net: &M, x, _: &_| forward(net, x);
+                let done = replica.each_piece(&net, job.pieces, closure, |y, _| Ok(y))?;
+                let paused = Paused {
+                    net,
+                    seeds: Vec::new(),
+                    direct: Vec::new(),
+                    last_result: replica.member.last_result(),
+                };
+                Ok((done, (replica.index, paused)))
+            })?;
+            let (done, mut paused): (_, Vec<_>) = results.into_iter().unzip();
+            let mut cuts = Vec::new();
+            let output = call.gather(&self.module, done, Tracking::Cut(&mut cuts))?;
+            let output = call.gather_in_group(output)?;
 
-                let since = call.since;
-                let (loss, (net, at_home)) = call.compute(Stage::Gather, || {
-                    let net = call.replica_at_home(&self.module);
-                    let loss = loss
-                        .take()
-                        .expect("a call is made again only before its loss")(
-                        &net, output
-                    );
-                    check_single("loss", &loss)?;
-                    // An untracked loss is no error yet, since the loss may be tracked in another process.
-                    let mut at_home = Vec::new();
-                    if loss.is_tracked() {
-                        let mut grads = since.backward(loss.clone(), Probes::default())?;
-                        send_seeds(&mut grads, cuts, &mut paused, &self.mesh().transport)?;
-                        at_home = collect_gradients(&net, grads);
-                    }
-                    Ok((loss.without_autodiff(), (net, at_home)))
-                })?;
-                call.continue_from(&net)?;
-                // Different devices may round the loss differently, so every process takes the main process's value.
-                let transport = &self.mesh().transport;
-                let loss = call
-                    .group
-                    .all_gather_tensors("its loss", loss, transport)?
-                    .swap_remove(MAIN);
-
-                gradients.add_at_home(at_home);
-                gradients.backward(call, paused, true, |_, paused, own| {
-                    paused.resume(since, &mut own.sums)
-                })?;
-                match call
-                    .group
-                    .all_gather("the end of its backward pass", gradients.is_empty())?
-                    .contains(&false)
-                {
-                    true => Ok(loss),
-                    false => Err(unconnected()),
+            let since = call.since;
+            let (loss, (net, at_home)) = call.compute(Stage::Gather, || {
+                let net = call.replica_at_home(&self.module);
+                let loss_of = loss
+                    .take()
+                    .expect("a call is made again only before its loss");
+                let loss = loss_of(&net, output);
+                check_single("loss", &loss)?;
+                // An untracked loss is no error yet, since the loss may be tracked in another process.
+                let mut at_home = Vec::new();
+                if loss.is_tracked() {
+                    let mut grads = since.backward(loss.clone(), Probes::default())?;
+                    send_seeds(&mut grads, cuts, &mut paused, transport)?;
+                    at_home = collect_gradients(&net, grads);
                 }
-            },
-        )?;
+                Ok((loss.without_autodiff(), (net, at_home)))
+            })?;
+            call.continue_from(&net)?;
+            // Different devices may round the loss differently, so every process takes the main process's value.
+            let mut losses = call.group.all_gather_tensors("its loss", loss, transport)?;
+            let loss = losses.swap_remove(MAIN);
+
+            gradients.add_at_home(at_home);
+            gradients.backward(call, paused, true, |_, paused, own| {
+                paused.resume(since, &mut own.sums)
+            })?;
+            let topic = "the end of its backward pass";
+            let are_empty = call.group.all_gather(topic, gradients.is_empty())?;
+            match are_empty.contains(&false) {
+                true => Ok(loss),
+                false => Err(unconnected()),
+            }
+        })?;
         Ok(Step {
             loss: step.output,
             grads: step.grads,

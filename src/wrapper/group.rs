@@ -11,7 +11,7 @@ use crate::comm::group::{Call, MAIN, ProcessGroup};
 use crate::engine::weights::Compared;
 use crate::engine::{Agreement, Intent};
 use crate::error::Error;
-use crate::params::{places, recorded, visited_tensors};
+use crate::params::{Place, places, recorded, visited_tensors};
 
 const SAME_CALL: &str = "give all processes the same model, options and learning rate";
 
@@ -60,15 +60,12 @@ impl<M: Module> DataParallel<M> {
             return Ok(vec![own]);
         }
         let mut facts = facts()?;
+        let number = self.config.wrapped_in;
         facts.push(format!(
-            "the model that was wrapped in collective call {}",
-            self.config.wrapped_in
+            "the model that was wrapped in collective call {number}"
         ));
-        let own = (
-            own,
-            *self.cache.compared.lock(),
-            self.history.waiting_edits(),
-        );
+        let compared = *self.cache.compared.lock();
+        let own = (own, compared, self.history.waiting_edits());
         let all = call.agree(name, &facts, SAME_CALL, own)?;
         let least_compared = all.iter().map(|(_, compared, _)| *compared).min();
         *self.cache.compared.lock() = least_compared.unwrap_or_default();
@@ -95,17 +92,12 @@ impl<M: Module> DataParallel<M> {
     /// Describes the base learning rate and each parameter's differing rate, so that the processes can compare them.
     pub(crate) fn rates(&self, lr: &ModuleLearningRate) -> Result<Vec<String>, Error> {
         let mut facts = vec![format!("the learning rate {}", lr.base())];
-        for (entry, place) in self
-            .placement()?
-            .layout
-            .entries
-            .iter()
-            .zip(places(&self.module))
-        {
-            let own = lr.lr_from_param(entry.id, Some(&place.path));
-            facts.extend(
-                (own != lr.base()).then(|| format!("the learning rate {own} for `{}`", place.path)),
-            );
+        let layout = &self.placement()?.layout;
+        for (entry, Place { path, .. }) in layout.entries.iter().zip(places(&self.module)) {
+            let own = lr.lr_from_param(entry.id, Some(&path));
+            if own != lr.base() {
+                facts.push(format!("the learning rate {own} for `{path}`"));
+            }
         }
         Ok(facts)
     }
@@ -124,14 +116,13 @@ impl<M: Module> DataParallel<M> {
     /// Broadcasts the main process's weights and running state. Fails if the processes' modules differ in structure.
     pub(crate) fn take_main_weights(&mut self, call: &Call) -> Result<(), Error> {
         self.check_forms(call)?;
-        let of_main = |tensor| {
-            let read = || Ok(((), vec![self.mesh().transport.read_any(tensor)?]));
-            let sent = call.broadcast(MAIN, "the main weights", read);
-            sent.map(|((), mut data)| data.remove(0))
-        };
         let tensors = recorded(&self.module.valid());
         // The main process also loads the broadcast values, in case saving and loading a parameter rounds it.
-        let module = self.with_recorded(|at| of_main(tensors[at].tensor.clone()))?;
+        let module = self.with_recorded(|at| {
+            let own = tensors[at].tensor.clone();
+            let read = || Ok(((), vec![self.mesh().transport.read_any(own)?]));
+            Ok(call.broadcast(MAIN, "the main weights", read)?.1.remove(0))
+        })?;
         self.replace(module);
         *self.cache.compared.lock() = Compared::Fully;
         Ok(())

@@ -125,22 +125,17 @@ impl<M> History<M> {
     {
         let copy = self.clone();
         copy.trained.store(false, Relaxed);
-        copy.links
-            .lock()
-            .iter_mut()
-            .for_each(|link| link.edits = None);
+        for link in copy.links.lock().iter_mut() {
+            link.edits = None;
+        }
         copy
     }
 
     pub(super) fn note_training(&self) {
         self.trained.store(true, Relaxed);
         self.trained_by.store(self.id, Relaxed);
-        for link in self
-            .links
-            .lock()
-            .iter_mut()
-            .filter(|link| link.edits.is_none())
-        {
+        let mut links = self.links.lock();
+        for link in links.iter_mut().filter(|link| link.edits.is_none()) {
             link.edits = link.followed.upgrade().map(|watch| {
                 let watch = &mut *watch.lock();
                 let edits = watch.edits.upgrade().unwrap_or_default();
@@ -184,10 +179,9 @@ impl<M> History<M> {
             if let Some(places) = others.iter().map(place).collect::<Option<Vec<_>>>()
                 && edit.waiting_since.take().is_some()
             {
-                others
-                    .iter_mut()
-                    .zip(places)
-                    .for_each(|(list, at)| _ = list.remove(at));
+                for (list, at) in others.iter_mut().zip(places) {
+                    list.remove(at);
+                }
             }
             edit.waiting_since
                 .is_some_and(|since| since.elapsed() > timeout)
@@ -205,13 +199,11 @@ impl<M> History<M> {
 
     /// Counts the coming update as a step if gradients were computed for it, and returns which kind of change it is.
     pub(super) fn count_update(&mut self) -> News {
-        match std::mem::take(self.trained.get_mut()) {
-            true => {
-                self.step += 1;
-                News::Step
-            }
-            false => News::Change,
+        if !std::mem::take(self.trained.get_mut()) {
+            return News::Change;
         }
+        self.step += 1;
+        News::Step
     }
 
     pub(super) fn fall_behind(&mut self) {
@@ -301,10 +293,7 @@ impl<M> Followed<M> {
 
     /// Removes the wrapper `id` from the successors, and returns whether it was among them.
     fn disown(&mut self, id: u64) -> bool {
-        self.successors
-            .extract_if(.., |successor| successor.id == id)
-            .count()
-            > 0
+        self.successors.extract_if(.., |it| it.id == id).count() > 0
     }
 }
 
@@ -329,10 +318,7 @@ impl<M> Drop for History<M> {
             watch.disown(self.id);
             if watch.owner == Some(self.id) {
                 // The successor with the most steps takes over. In a tie, the successor that changed last wins.
-                let successor = watch
-                    .successors
-                    .drain(..)
-                    .max_by_key(|successor| successor.step);
+                let successor = watch.successors.drain(..).max_by_key(|it| it.step);
                 watch.owner = successor.as_ref().map(|successor| successor.id);
                 if let Some(successor) = successor {
                     watch.update(successor.snapshot, true);

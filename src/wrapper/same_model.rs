@@ -2,6 +2,7 @@
 
 use burn::module::Module;
 use burn::tensor::{DType, Tensor, TensorData};
+use itertools::izip;
 
 use super::DataParallel;
 use crate::comm::group::{Call, MAIN};
@@ -9,7 +10,7 @@ use crate::compat::float_settings;
 use crate::device::report::Stage;
 use crate::engine::weights::Compared;
 use crate::error::Error;
-use crate::params::{Role, places, visited_tensors};
+use crate::params::{Entry, Role, places, visited_tensors};
 use crate::util::tensor::{AnyTensor, cast};
 
 /// How many elements of each parameter the processes compare after a plain optimizer's step.
@@ -32,12 +33,11 @@ impl<M: Module> DataParallel<M> {
             return Ok(());
         }
         self.check_forms(call)?;
-        let checksums = self
-            .mesh()
-            .stage(Stage::Replicate, &[], || match compared {
-                Compared::BeforeItsStep => self.sampled_checksums(),
-                _ => self.checksums(),
-            })?;
+        let sum_up = || match compared {
+            Compared::BeforeItsStep => self.sampled_checksums(),
+            _ => self.checksums(),
+        };
+        let checksums = self.mesh().stage(Stage::Replicate, &[], sum_up)?;
         let has_gpu = !self.placement()?.topology.home().kind.is_cpu();
         let bytes = checksums.iter().flat_map(|(_, sum)| sum.to_le_bytes());
         let digest = crc32fast::hash(&Vec::from_iter(bytes));
@@ -84,67 +84,46 @@ impl<M: Module> DataParallel<M> {
                 transport.publish([home])?;
             }
         }
-        let all_round = !call
-            .all_gather("its rounding", is_rounding)?
-            .contains(&false);
+        let are_rounding = call.all_gather("its rounding", is_rounding)?;
+        let all_round = !are_rounding.contains(&false);
         *self.cache.main_weights.lock() = all_round.then_some(main_weights);
         Ok(all_round)
     }
 
     /// Fails unless the modules of all processes agree in their settings and in each tensor's name, role, type and
-    /// shape.
+    /// shape. The types of int and bool tensors are left out, since they differ between back ends.
     pub(super) fn check_forms(&self, call: &Call) -> Result<(), Error> {
-        let facts = self.forms()?;
-        call.agree("its model", &facts, SAME_MODEL, ()).map(drop)
-    }
-
-    /// Describes the module's settings and each tensor's name, role, type and shape, for the processes to compare. The
-    /// types of int and bool tensors are left out, since they differ between back ends.
-    fn forms(&self) -> Result<Vec<String>, Error> {
         let layout = &self.placement()?.layout;
-        let tensors = visited_tensors(&self.module)
-            .into_iter()
-            .zip(places(&self.module));
-        let forms = tensors.enumerate().map(|(at, (found, place))| {
-            let kind = layout
-                .entries
-                .get(at)
-                .map_or("ints or bools".to_owned(), |entry| {
-                    let role = match entry.role {
-                        Role::Trainable => "trainable",
-                        Role::Statistic => "running",
-                        Role::Constant | Role::Derived => "frozen",
-                    };
-                    format!("{role} {:?}", entry.dtype)
-                });
-            format!(
-                "`{}` as {kind} {:?}",
-                place.path,
-                found.tensor.shape().as_slice()
-            )
-        });
-        let sync = layout.synchronised.then(|| "a `SyncBatchNorm`".to_owned());
-        let settings = float_settings(&self.module)
-            .into_iter()
-            .map(|setting| format!("the setting `{setting}`"));
-        Ok(forms.chain(sync).chain(settings).collect())
+        let mut facts = Vec::new();
+        for (at, found, place) in izip!(0.., visited_tensors(&self.module), places(&self.module)) {
+            let kind = match layout.entries.get(at).map(|it: &Entry| (it.role, it.dtype)) {
+                Some((Role::Trainable, dtype)) => format!("trainable {dtype:?}"),
+                Some((Role::Statistic, dtype)) => format!("running {dtype:?}"),
+                Some((Role::Constant | Role::Derived, dtype)) => format!("frozen {dtype:?}"),
+                None => "ints or bools".to_owned(),
+            };
+            let (path, shape) = (place.path, found.tensor.shape());
+            facts.push(format!("`{path}` as {kind} {:?}", shape.as_slice()));
+        }
+        facts.extend(layout.synchronised.then(|| "a `SyncBatchNorm`".to_owned()));
+        for setting in float_settings(&self.module) {
+            facts.push(format!("the setting `{setting}`"));
+        }
+        call.agree("its model", &facts, SAME_MODEL, ()).map(drop)
     }
 
     /// Returns the position and the checksum of each tensor of the module.
     fn checksums(&self) -> Result<Vec<(usize, u32)>, Error> {
-        let checksum = |tensor: AnyTensor| {
-            let is_float = matches!(tensor, AnyTensor::Float(_));
-            let data = self.mesh().transport.read_any(tensor)?;
-            let data = if is_float {
-                data
-            } else {
-                data.convert::<i64>()
-            };
-            Ok(crc32fast::hash(data.as_bytes()))
-        };
-        let all = visited_tensors(&self.module).into_iter().enumerate();
-        all.map(|(at, found)| Ok((at, checksum(found.tensor)?)))
-            .collect()
+        let mut checksums = Vec::new();
+        for (at, found) in visited_tensors(&self.module).into_iter().enumerate() {
+            let is_float = matches!(found.tensor, AnyTensor::Float(_));
+            let mut data = self.mesh().transport.read_any(found.tensor)?;
+            if !is_float {
+                data = data.convert::<i64>();
+            }
+            checksums.push((at, crc32fast::hash(data.as_bytes())));
+        }
+        Ok(checksums)
     }
 
     /// Returns the position of each trainable parameter and a checksum of a few of its elements, in one read from the
@@ -152,11 +131,7 @@ impl<M: Module> DataParallel<M> {
     fn sampled_checksums(&self) -> Result<Vec<(usize, u32)>, Error> {
         let entries = &self.placement()?.layout.entries;
         let (mut sampled, mut samples) = (Vec::new(), Vec::new());
-        for (at, (entry, found)) in entries
-            .iter()
-            .zip(visited_tensors(&self.module))
-            .enumerate()
-        {
+        for (at, entry, found) in izip!(0.., entries, visited_tensors(&self.module)) {
             if entry.role == Role::Trainable && entry.len > 0 {
                 let len = entry.len.min(SAMPLE);
                 let start = (entry.len - len) / 2;

@@ -53,16 +53,12 @@ where
         let batch = self
             .check_means(batch, <M as InferenceStep>::step)
             .unwrap_or_else(|error| panic!("{error}"));
-        let step = self.train_on(
-            batch,
-            "a step of `Learner`",
-            None,
-            |gradients, call, jobs| {
-                let step = <M as TrainStep>::step;
-                let output = gradients.add_batch(call, &self.module, jobs, true, &step)?;
-                call.gather_in_group(output)
-            },
-        );
+        let name = "a step of `Learner`";
+        let step = self.train_on(batch, name, None, |gradients, call, jobs| {
+            let step = <M as TrainStep>::step;
+            let output = gradients.add_batch(call, &self.module, jobs, true, &step)?;
+            call.gather_in_group(output)
+        });
         let Step { grads, output, .. } = step.unwrap_or_else(|error| panic!("{error}"));
         TrainOutput {
             grads,
