@@ -139,15 +139,6 @@ impl Transport {
         self.bucket_bytes.unwrap_or(DEFAULT_CHUNK_BYTES)
     }
 
-    /// Counts the workers that cannot fetch from other workers. If the count grows during a failed call, a retry will
-    /// avoid the route that failed.
-    pub(crate) fn detours(&self) -> usize {
-        self.drivers
-            .network
-            .as_ref()
-            .map_or(0, |network| network.detours())
-    }
-
     /// Whether a replica is on `endpoint`.
     pub(crate) fn serves(&self, endpoint: &Endpoint) -> bool {
         self.known.contains(endpoint) || self.health.has(endpoint)

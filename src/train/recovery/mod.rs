@@ -31,11 +31,11 @@ impl Recovery {
         self.take_in(&state.model);
         loop {
             self.apply_to(&mut state.model)?;
-            let detours = state.model.mesh().transport.detours();
             match state.step(input) {
                 Ok(update) => return Ok(Update { lost, ..update }),
                 // Two workers could not reach each other, but both are alive. The retry takes another route.
-                Err(Error::NoRoute { .. }) if state.model.mesh().transport.detours() > detours => {}
+                // The worker that could not fetch never fetches again, so there is at most one such retry per worker.
+                Err(Error::NoRoute { .. }) => {}
                 Err(error) => {
                     let error = state.after_failure(error);
                     lost.push(self.give_up_device(&state.model, error)?);

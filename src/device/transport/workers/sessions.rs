@@ -59,11 +59,6 @@ impl Sessions {
         })
     }
 
-    /// How many workers have been found unable to fetch.
-    pub(crate) fn detours(&self) -> usize {
-        self.refusing.lock().len()
-    }
-
     /// Returns an idle inbox session on the worker of `main`, opening one if necessary. Returns `None`, with a warning
     /// in the report, if that worker cannot fetch from other workers.
     pub(super) fn take_inbox(
@@ -98,10 +93,9 @@ impl Sessions {
             .map(|(_, why)| *why)
     }
 
+    /// Denies the worker of `main` an inbox for good. Recovery relies on this to bound its retries of `Error::NoRoute`.
     pub(super) fn stop_fetching(&self, main: &Endpoint) {
-        if self.refusal(main).is_none() {
-            self.refusing.lock().push((main.clone(), CUT_OFF));
-        }
+        self.refusing.lock().push((main.clone(), CUT_OFF));
     }
 
     /// Probes the worker's inboxes that a fault has left with unfinished work, returns one that answers again, and
