@@ -1,30 +1,40 @@
 //! Starting transfers, and waiting for them to land.
 
+use itertools::Itertools;
+
 use super::Transport;
 use super::path::{Hop, Path};
-use crate::compat::read_tracked_now;
+use super::workers::{Inbox, start_on_workers};
+use crate::compat::{Kind, read_tracked_now};
+use crate::device::distinct;
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
 impl Transport {
-    /// Carries out `hops`, and returns the tensor that arrived for each. `meanwhile` must complete the worker-to-worker
-    /// hops. It runs once every transfer that needs no worker's answer has been started.
-    pub(super) fn carry(
-        &self,
-        mut hops: Vec<Hop>,
-        meanwhile: impl FnOnce(&mut [Hop]) -> Result<(), Error>,
-    ) -> Result<Vec<AnyTensor>, Error> {
+    /// Carries out `hops`, and returns the tensor that arrived for each.
+    pub(super) fn carry(&self, mut hops: Vec<Hop>) -> Result<Vec<AnyTensor>, Error> {
+        // The commands to the inboxes are sent first, or they would wait behind the uploads on this process's link.
+        let mut inboxes = start_on_workers(self, &mut hops)?;
+        let proofs: Vec<_> = inboxes.iter().map(Inbox::ask).try_collect()?;
         for hop in hops.iter_mut().filter(|hop| hop.takes(Path::Detour)) {
             hop.arrived = Some(by_detour(self, hop)?);
         }
         // Each tensor that passes through the host is read once for all its targets.
         let read = |hops: Vec<&mut Hop>| self.start_read(hops[0].tensor.clone(), &hops[0].source);
-        let reads: Result<Vec<_>, _> = through_host(&mut hops).map(read).collect();
-        let reads = reads?;
+        let reads: Vec<_> = through_host(&mut hops).map(read).try_collect()?;
         for hop in hops.iter_mut().filter(|hop| hop.takes(Path::Direct)) {
             hop.arrived = Some(self.copy(hop.tensor.clone(), hop.ends())?);
         }
-        meanwhile(&mut hops)?;
+        // Each worker is flushed, because burn holds an upload back until its session is next asked for something.
+        let is_upload = |hop: &&Hop| hop.path == Path::Direct && hop.target.kind == Kind::Remote;
+        for worker in distinct(hops.iter().filter(is_upload).map(|hop| &hop.target)) {
+            self.flush(worker)?;
+        }
+
+        // The waits begin only once every transfer that needs no answer has been started.
+        for (inbox, proof) in inboxes.iter_mut().zip(proofs) {
+            inbox.pass_on(proof, &mut hops)?;
+        }
         for (read, hops) in reads.into_iter().zip(through_host(&mut hops)) {
             let copies = std::iter::repeat_n(read.wait()?, hops.len());
             for (hop, data) in hops.into_iter().zip(copies) {
@@ -34,7 +44,10 @@ impl Transport {
             }
         }
         let arrived = |hop: Hop| hop.arrived.expect("every path ends at its target");
-        Ok(hops.into_iter().map(arrived).collect())
+        let arrived = hops.into_iter().map(arrived).collect();
+        self.sync(inboxes.iter().map(|inbox| &inbox.taker))?;
+        inboxes.into_iter().for_each(Inbox::release);
+        Ok(arrived)
     }
 }
 

@@ -82,7 +82,7 @@ impl Transport {
         transfers: Vec<Transfer<'_>>,
         content: Option<Content>,
     ) -> Result<Vec<AnyTensor>, Error> {
-        let (mut hops, mut network) = (Vec::new(), None);
+        let mut hops = Vec::new();
         for (index, transfer) in transfers.into_iter().enumerate() {
             let (tensor, source) = (transfer.tensor, transfer.source);
             for target in transfer.targets {
@@ -91,27 +91,17 @@ impl Transport {
                     self.meter
                         .transfer([source, target], content, tensor.bytes());
                 }
-                network = network
-                    .or(self.network_of(source))
-                    .or(self.network_of(target));
-                let path = match Path::of(&tensor, source, target) {
-                    Path::Fetch if network.is_none() => Path::Host,
-                    path => path,
-                };
                 hops.push(Hop {
                     transfer: index,
                     tensor: tensor.clone(),
                     source: source.clone(),
                     target: target.clone(),
-                    path,
+                    path: Path::of(&tensor, source, target),
                     arrived: None,
                 });
             }
         }
-        match network {
-            Some(network) => network.round(self, hops),
-            None => self.carry(hops, |_| Ok(())),
-        }
+        self.carry(hops)
     }
 
     /// Moves `module` with burn's `to_device`, which also reaches the tensors that no visitor sees, and makes the

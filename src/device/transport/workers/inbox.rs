@@ -30,7 +30,7 @@ use crate::util::tensor::{AnyTensor, Flat};
 pub(crate) struct Inbox<'a> {
     sessions: &'a Sessions,
     transport: &'a Transport,
-    pub(super) taker: Endpoint,
+    pub(crate) taker: Endpoint,
     session: InboxSession,
     /// The tensors that the inbox has been told to fetch, each with the index of its hop in the round.
     expected: Vec<(usize, AnyTensor)>,
@@ -62,7 +62,7 @@ impl<'a> Inbox<'a> {
         Ok(())
     }
 
-    pub(super) fn ask(&self) -> Result<Read<'a>, Error> {
+    pub(crate) fn ask(&self) -> Result<Read<'a>, Error> {
         let corners = self.expected.iter().flat_map(|(_, it)| it.clone().corner());
         let inbox = &self.session.endpoint;
         // The elements are summed and not concatenated, because `cat` can hide a failed tensor.
@@ -74,7 +74,7 @@ impl<'a> Inbox<'a> {
 
     /// Waits for `proof`, the read from `ask` that shows that the fetched tensors have arrived. Then passes each tensor
     /// to the worker's main session, and stores it in its hop.
-    pub(super) fn pass_on(&mut self, mut proof: Read<'a>, hops: &mut [Hop]) -> Result<(), Error> {
+    pub(crate) fn pass_on(&mut self, mut proof: Read<'a>, hops: &mut [Hop]) -> Result<(), Error> {
         let (transport, inbox) = (self.transport, &self.session.endpoint.clone());
         let start = Instant::now();
         let left = || transport.timeout.saturating_sub(start.elapsed());
@@ -101,7 +101,7 @@ impl<'a> Inbox<'a> {
         Ok(())
     }
 
-    pub(super) fn release(mut self) {
+    pub(crate) fn release(mut self) {
         self.session.silences = None;
     }
 }

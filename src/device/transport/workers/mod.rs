@@ -8,11 +8,12 @@
 //! | main | runs the replica, and is the `Device` that users have | `device/remote/` |
 //! | inbox | fetches tensors from other workers | `inbox` |
 //!
-//! `sessions` keeps the inboxes, and `round` carries out transfers.
+//! `sessions` keeps the inboxes, and `round` starts the transfers that need them.
 
 mod inbox;
 mod round;
 mod sessions;
 
 pub(super) use inbox::Inbox;
+pub(super) use round::start_on_workers;
 pub(crate) use sessions::Sessions;

@@ -1,59 +1,42 @@
-//! A round of transfers that involves a remote worker.
+//! What a round of transfers has to do first for the hops that involve a remote worker.
 
 use super::inbox::Inbox;
-use super::sessions::Sessions;
 use crate::compat::{Kind, cat};
+use crate::device::Endpoint;
+use crate::device::transport::connector::MESSAGE_BYTES;
 use crate::device::transport::path::Hop;
 use crate::device::transport::{Path, Transfer, Transport};
-use crate::device::{Endpoint, distinct};
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
-impl Sessions {
-    /// Carries out `hops`, some of which involve remote workers, and returns the tensor that arrived for each.
-    pub(in crate::device) fn round(
-        &self,
-        transport: &Transport,
-        mut hops: Vec<Hop>,
-    ) -> Result<Vec<AnyTensor>, Error> {
-        let mut inboxes = Vec::<Inbox<'_>>::new();
-        let limit = self.connector.message_bytes();
-        for (at, hop) in hops.iter_mut().enumerate() {
-            let mut ends = [&hop.target, &hop.source].into_iter();
-            let Some(worker) = ends.find(|end| end.kind == Kind::Remote) else {
-                continue;
-            };
-            if hop.tensor.is_quantized() {
-                return Err(cannot_quantize(worker));
-            } else if hop.tensor.bytes() > limit {
-                hop.arrived = Some(in_parts(transport, hop, limit)?);
-            } else if hop.path == Path::Fetch {
-                if !inboxes.iter().any(|inbox| inbox.taker == hop.target) {
-                    inboxes.extend(Inbox::new(transport, &hop.target)?);
-                }
-                match inboxes.iter_mut().find(|inbox| inbox.taker == hop.target) {
-                    Some(inbox) => inbox.fetch(at, hop)?,
-                    None => hop.path = Path::Host,
-                }
+/// Starts the hops from worker to worker, and returns the inboxes that fetch them. A hop whose target has no inbox is
+/// rerouted through the host, and one that is too large for a message is completed here, in parts.
+pub(crate) fn start_on_workers<'a>(
+    transport: &'a Transport,
+    hops: &mut [Hop],
+) -> Result<Vec<Inbox<'a>>, Error> {
+    let mut inboxes = Vec::<Inbox<'_>>::new();
+    for (at, hop) in hops.iter_mut().enumerate() {
+        let Some(worker) = hop.ends().into_iter().rfind(|end| end.kind == Kind::Remote) else {
+            continue;
+        };
+        let network = transport.network_of(worker);
+        let limit = network.map_or(MESSAGE_BYTES, |network| network.connector.message_bytes());
+        if hop.tensor.is_quantized() {
+            return Err(cannot_quantize(worker));
+        } else if hop.tensor.bytes() > limit {
+            hop.arrived = Some(in_parts(transport, hop, limit)?);
+        } else if hop.path == Path::Fetch {
+            if !inboxes.iter().any(|inbox| inbox.taker == hop.target) {
+                inboxes.extend(Inbox::new(transport, &hop.target)?);
+            }
+            match inboxes.iter_mut().find(|inbox| inbox.taker == hop.target) {
+                Some(inbox) => inbox.fetch(at, hop)?,
+                None => hop.path = Path::Host,
             }
         }
-        // The commands to the inboxes are sent first, or they would wait behind the uploads on this process's link.
-        let proofs: Vec<_> = inboxes.iter().map(Inbox::ask).collect::<Result<_, _>>()?;
-        let arrived = transport.carry(hops, |hops| {
-            // Flush each target, because burn holds an upload back until its session is next asked for something.
-            let uploads = hops.iter().filter(|hop| hop.path == Path::Direct);
-            for worker in distinct(uploads.map(|hop| &hop.target)) {
-                transport.flush(worker)?;
-            }
-            for (inbox, proof) in inboxes.iter_mut().zip(proofs) {
-                inbox.pass_on(proof, hops)?;
-            }
-            Ok(())
-        })?;
-        transport.sync(inboxes.iter().map(|inbox| &inbox.taker))?;
-        inboxes.into_iter().for_each(Inbox::release);
-        Ok(arrived)
     }
+    Ok(inboxes)
 }
 
 fn in_parts(transport: &Transport, hop: &Hop, limit: usize) -> Result<AnyTensor, Error> {
