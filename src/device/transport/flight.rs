@@ -61,11 +61,11 @@ fn through_host(hops: &mut [Hop]) -> impl Iterator<Item = Vec<&mut Hop>> {
 
 fn by_detour(transport: &Transport, hop: &Hop) -> Result<AnyTensor, Error> {
     // Wait for the tensor first, because burn's own read has no deadline, and panics without naming the device.
-    transport.confirm([(&hop.source, hop.tensor.clone())])?;
+    let tensor = transport.compute(&hop.source, || Ok(hop.tensor.clone()))?;
     let Some(host) = Path::detour(&hop.source, &hop.target)? else {
-        return transport.copy(hop.tensor.clone(), hop.ends());
+        return transport.copy(tensor, hop.ends());
     };
-    let on_host = match transport.copy(hop.tensor.clone(), [&hop.source, &host])? {
+    let on_host = match transport.copy(tensor, [&hop.source, &host])? {
         tracked if tracked.is_tracked() => AnyTensor::new(read_tracked_now(tracked.into_flat())),
         quantized => quantized,
     };

@@ -14,42 +14,23 @@ use super::Transport;
 use crate::compat::Kind;
 use crate::device::{Endpoint, distinct};
 use crate::error::Error;
-use crate::util::tensor::{AnyTensor, Flat, Tensors};
+use crate::util::tensor::{AnyTensor, Tensors};
 
 impl Transport {
-    /// Runs `work`, whose result is tensors on the device `on`, and waits until they have been computed.
+    /// Runs `work`, whose result is tensors on the device `on`, and waits until they have been computed. One small
+    /// read does that, and reports any failure.
     pub(crate) fn compute<T: Tensors>(
         &self,
         on: &Endpoint,
         work: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
         let result = work()?;
-        if on.kind.has_streams() {
-            self.confirm(result.tensors().into_iter().map(|tensor| (on, tensor)))?;
+        if on.kind.has_streams()
+            && let Some(sum) = self.on_device(on, || Ok(sum_of_corners(result.tensors())))?
+        {
+            self.start_read(sum, on)?.wait()?;
         }
         Ok(result)
-    }
-
-    /// Waits until `tensors` are computed, and reports any failure, by reading the first element of each. There is one
-    /// read per device, and the reads overlap.
-    pub(super) fn confirm<'a>(
-        &self,
-        tensors: impl IntoIterator<Item = (&'a Endpoint, AnyTensor)>,
-    ) -> Result<(), Error> {
-        // The elements of one device are summed and not concatenated, because `cat` can hide a failed tensor.
-        let mut groups: Vec<(&Endpoint, Flat)> = Vec::new();
-        for (endpoint, tensor) in tensors.into_iter().filter(|(on, _)| on.kind.has_streams()) {
-            let Some(corner) = self.on_device(endpoint, || Ok(tensor.corner()))? else {
-                continue;
-            };
-            match groups.iter_mut().find(|(known, _)| *known == endpoint) {
-                Some((_, sum)) => *sum = self.on_device(endpoint, || Ok(sum.clone() + corner))?,
-                None => groups.push((endpoint, corner)),
-            }
-        }
-        let read = |(endpoint, sum): (_, Flat)| self.start_read(sum.into(), endpoint);
-        let reads: Vec<_> = groups.into_iter().map(read).collect::<Result<_, _>>()?;
-        reads.into_iter().try_for_each(|read| read.wait().map(drop))
     }
 
     /// Lets any thread use the work that the current stream has queued `on` these devices. On wgpu all streams feed one
@@ -77,4 +58,11 @@ impl Transport {
             false => stream.executes(|| self.publish(on)),
         }
     }
+}
+
+/// Returns one element that depends on all `tensors`, or `None` if they are all empty. Their first elements are summed
+/// and not concatenated, because `cat` can hide a failed tensor.
+pub(super) fn sum_of_corners(tensors: impl IntoIterator<Item = AnyTensor>) -> Option<AnyTensor> {
+    let corners = tensors.into_iter().filter_map(AnyTensor::corner);
+    corners.reduce(|sum, corner| sum + corner).map(Into::into)
 }

@@ -21,6 +21,7 @@ use super::sessions::{InboxSession, MOMENT, Sessions};
 use crate::device::transport::Transport;
 use crate::device::transport::path::Hop;
 use crate::device::transport::read::Read;
+use crate::device::transport::work::sum_of_corners;
 use crate::device::{Endpoint, distinct};
 use crate::error::Error;
 use crate::util::tensor::{AnyTensor, Flat};
@@ -63,12 +64,10 @@ impl<'a> Inbox<'a> {
     }
 
     pub(crate) fn ask(&self) -> Result<Read<'a>, Error> {
-        let corners = self.expected.iter().flat_map(|(_, it)| it.clone().corner());
         let inbox = &self.session.endpoint;
-        // The elements are summed and not concatenated, because `cat` can hide a failed tensor.
-        match corners.reduce(|sum, corner| sum + corner) {
+        match sum_of_corners(self.expected.iter().map(|(_, tensor)| tensor.clone())) {
             None => self.transport.start_probe(inbox),
-            Some(sum) => self.transport.start_read(sum.into(), inbox),
+            Some(sum) => self.transport.start_read(sum, inbox),
         }
     }
 
