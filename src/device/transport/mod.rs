@@ -128,10 +128,8 @@ impl Transport {
 
     /// Returns the sessions with workers if `endpoint` is a remote worker, and `None` for a local device.
     fn network_of(&self, endpoint: &Endpoint) -> Option<&Sessions> {
-        self.drivers
-            .network
-            .as_deref()
-            .filter(|_| endpoint.kind == Kind::Remote)
+        let network = self.drivers.network.as_deref();
+        network.filter(|_| endpoint.kind == Kind::Remote)
     }
 
     /// The most bytes in one transfer between devices.

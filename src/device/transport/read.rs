@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use burn::tensor::kind::Basic;
 use burn::tensor::{Tensor, TensorData};
+use itertools::Itertools;
 
 use super::Transport;
-use super::driver::{Driver, Pending};
+use super::driver::Pending;
 #[cfg(feature = "flex")]
 use crate::compat::view_data;
 use crate::compat::{Kind, cat};
@@ -27,7 +28,19 @@ pub(crate) struct Read<'a> {
     pending: Pending,
 }
 
-impl Read<'_> {
+impl<'a> Read<'a> {
+    fn start(
+        transport: &'a Transport,
+        source: &Endpoint,
+        read: impl FnOnce() -> Pending,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            transport,
+            source: source.clone(),
+            pending: transport.on_device(source, || Ok(read()))?,
+        })
+    }
+
     /// Waits for the data, and returns `None` if it has not come within `patience`.
     pub(crate) fn wait_for(&mut self, patience: Duration) -> Result<Option<TensorData>, Error> {
         self.transport
@@ -78,10 +91,8 @@ impl Transport {
         &self,
         tensors: Vec<(Flat, &Endpoint)>,
     ) -> Result<Vec<TensorData>, Error> {
-        let (mut left, mut reads) = (
-            VecDeque::from_iter(tensors.into_iter().enumerate()),
-            Vec::new(),
-        );
+        let mut left = VecDeque::from_iter(tensors.into_iter().enumerate());
+        let mut reads = Vec::new();
         let mut all = BTreeMap::new();
         while let Some((at, (first, on))) = left.pop_front() {
             #[cfg(feature = "flex")]
@@ -127,27 +138,13 @@ impl Transport {
         tensor: AnyTensor,
         source: &Endpoint,
     ) -> Result<Read<'_>, Error> {
-        self.start(source, |driver| {
-            driver.read(tensor.without_autodiff(), source)
-        })
+        let read = || self.drivers.devices.read(tensor.without_autodiff(), source);
+        Read::start(self, source, read)
     }
 
     /// Starts to read a fresh one-element tensor, which arrives once the current stream's earlier work is done.
     pub(crate) fn start_probe(&self, endpoint: &Endpoint) -> Result<Read<'_>, Error> {
-        self.start(endpoint, |driver| driver.probe(endpoint))
-    }
-
-    fn start(
-        &self,
-        source: &Endpoint,
-        read: impl FnOnce(&dyn Driver) -> Pending,
-    ) -> Result<Read<'_>, Error> {
-        let pending = self.on_device(source, || Ok(read(&*self.drivers.devices)))?;
-        Ok(Read {
-            transport: self,
-            source: source.clone(),
-            pending,
-        })
+        Read::start(self, endpoint, || self.drivers.devices.probe(endpoint))
     }
 
     /// Waits until each device has done the work of the current stream, and so checks that it answers.
@@ -164,12 +161,9 @@ impl Transport {
         endpoints: impl IntoIterator<Item = &'a Endpoint>,
         patience: Duration,
     ) -> Result<(), Error> {
-        let mut endpoints = distinct(endpoints);
-        endpoints.retain(|endpoint| !endpoint.kind.is_cpu());
-        let probes = endpoints
-            .into_iter()
-            .map(|endpoint| self.start_probe(endpoint));
-        for probe in probes.collect::<Result<Vec<_>, _>>()? {
+        let queued = distinct(endpoints.into_iter().filter(|on| !on.kind.is_cpu()));
+        let probes: Vec<_> = queued.iter().map(|on| self.start_probe(on)).try_collect()?;
+        for probe in probes {
             probe.wait_within(patience)?;
         }
         Ok(())
@@ -223,34 +217,32 @@ impl Transport {
         endpoint: &Endpoint,
         work: impl FnOnce() -> Result<T, String>,
     ) -> Result<T, Error> {
-        catch(work).flatten().map_err(|message| {
-            let (kind, message) = match self.network_of(endpoint) {
-                _ if is_out_of_memory(&message) => (FaultKind::OutOfMemory, message),
-                _ if !self.has_closed(endpoint) => (FaultKind::Panicked, message),
-                // burn's message for a closed session says only that a channel gave no answer, so it is replaced.
-                Some(network) => {
-                    self.health.mark_lost(endpoint);
-                    network
-                        .connector
-                        .why_closed(endpoint)
-                        .unwrap_or((FaultKind::Lost, "the connection is closed".to_owned()))
-                }
-                None => (FaultKind::Lost, message),
-            };
-            self.blame(endpoint, kind, message)
-        })
+        (catch(work).flatten()).map_err(|message| self.blame(endpoint, message))
     }
 
-    pub(crate) fn silence(&self, endpoint: &Endpoint) -> Error {
-        let message = format!("it did not answer within {:?}", self.timeout);
-        self.blame(endpoint, FaultKind::Lost, message)
-    }
-
-    fn blame(&self, endpoint: &Endpoint, kind: FaultKind, message: String) -> Error {
-        if kind == FaultKind::Lost {
-            self.health.mark_lost(endpoint);
+    /// Finds out what kind of fault of `endpoint` the failure with this `message` is.
+    fn blame(&self, endpoint: &Endpoint, message: String) -> Error {
+        if is_out_of_memory(&message) {
+            return endpoint.fault(FaultKind::OutOfMemory, message);
+        } else if !self.has_closed(endpoint) {
+            return endpoint.fault(FaultKind::Panicked, message);
         }
-        endpoint.fault(kind, message)
+        self.health.mark_lost(endpoint);
+        let Some(network) = self.network_of(endpoint) else {
+            return endpoint.fault(FaultKind::Lost, message);
+        };
+        // burn's message for a closed session says only that a channel gave no answer, so it is replaced.
+        match network.connector.why_closed(endpoint) {
+            Some((kind, why)) => endpoint.fault(kind, why),
+            None => endpoint.fault(FaultKind::Lost, "the connection is closed"),
+        }
+    }
+
+    /// Marks `endpoint` as lost, and returns the error for a device that has not answered within the timeout.
+    pub(crate) fn silence(&self, endpoint: &Endpoint) -> Error {
+        self.health.mark_lost(endpoint);
+        let message = format!("it did not answer within {:?}", self.timeout);
+        endpoint.fault(FaultKind::Lost, message)
     }
 
     /// Replaces a panic by the fault of a device, if that is what caused it. A dead worker makes
@@ -264,13 +256,11 @@ impl Transport {
             Error::Panic { message, .. } => (devices.first().cloned(), message),
             _ => return error,
         };
-        match device.filter(|_| is_out_of_memory(message)) {
-            Some(full) => full.fault(FaultKind::OutOfMemory, message),
-            None => self
-                .sync(devices.iter().filter(|it| it.kind == Kind::Remote))
-                .err()
-                .unwrap_or(error),
+        if let Some(full) = device.filter(|_| is_out_of_memory(message)) {
+            return full.fault(FaultKind::OutOfMemory, message);
         }
+        let workers = devices.iter().filter(|it| it.kind == Kind::Remote);
+        self.sync(workers).err().unwrap_or(error)
     }
 }
 

@@ -49,10 +49,8 @@ impl Transport {
             source,
             targets: vec![target],
         };
-        Ok(self
-            .round(vec![transfer], content)?
-            .remove(0)
-            .into_tensor(shape))
+        let arrived = self.round(vec![transfer], content)?.remove(0);
+        Ok(arrived.into_tensor(shape))
     }
 
     /// Copies a CUDA tensor to the host once, if its slices would otherwise pass through the host separately on their
@@ -62,15 +60,11 @@ impl Transport {
         tensor: &Tensor<D, K>,
         targets: impl Iterator<Item = &'a Endpoint>,
     ) -> Result<Option<(Tensor<D, K>, Endpoint)>, Error> {
-        let (source, any) = (
-            self.locate(&tensor.device()),
-            AnyTensor::new(tensor.clone()),
-        );
-        let is_staged = |target: &&Endpoint| {
-            **target != source && Path::of(&any, &source, target) == Path::Host
-        };
-        let host =
-            host().filter(|_| source.kind == Kind::Cuda && targets.filter(is_staged).count() > 1);
+        let source = self.locate(&tensor.device());
+        let any = AnyTensor::new(tensor.clone());
+        let staged = targets.filter(|to| **to != source && Path::of(&any, &source, to) == Path::Host);
+        let helps = source.kind == Kind::Cuda && staged.count() > 1;
+        let host = host().filter(|_| helps);
         let read = |host| Ok((self.send_from(tensor.clone(), &source, &host, None)?, host));
         host.as_ref().map(Endpoint::new).map(read).transpose()
     }
