@@ -11,6 +11,7 @@ use std::time::Duration;
 use parking_lot::RwLock;
 
 use super::Transport;
+use super::driver::Pending;
 use crate::device::{Endpoint, distinct};
 use crate::util::panics::catch;
 
@@ -67,17 +68,16 @@ impl Health {
 
     /// Returns the device of `replica`, or `None` if that device is lost.
     pub(crate) fn present(&self, replica: usize) -> Option<Endpoint> {
-        let ReplicaHealth {
-            endpoint, status, ..
-        } = &self.0.read()[replica];
-        (*status == Status::Well).then(|| endpoint.clone())
+        let replica = &self.0.read()[replica];
+        (replica.status == Status::Well).then(|| replica.endpoint.clone())
     }
 
     pub(super) fn has(&self, endpoint: &Endpoint) -> bool {
-        self.0
-            .read()
-            .iter()
-            .any(|replica| replica.endpoint == *endpoint)
+        self.any(|replica| replica.endpoint == *endpoint)
+    }
+
+    fn any(&self, is_meant: impl Fn(&ReplicaHealth) -> bool) -> bool {
+        self.0.read().iter().any(is_meant)
     }
 
     pub(crate) fn mark_lost(&self, endpoint: &Endpoint) {
@@ -93,30 +93,21 @@ impl Health {
         there.map(|replica| replica.status = to).count() > 0
     }
 
-    fn with(&self, is_meant: impl Fn(Status) -> bool) -> Vec<Endpoint> {
+    fn lost(&self) -> Vec<Endpoint> {
         let all = self.0.read();
-        let meant = all.iter().filter(|replica| is_meant(replica.status));
-        distinct(meant.map(|replica| &replica.endpoint))
-            .into_iter()
-            .cloned()
-            .collect()
-    }
-
-    fn is_sought(&self, endpoint: &Endpoint) -> bool {
-        self.with(|status| status == Status::Sought)
-            .contains(endpoint)
+        let lost = all.iter().filter(|replica| replica.status != Status::Well);
+        let lost = distinct(lost.map(|replica| &replica.endpoint));
+        lost.into_iter().cloned().collect()
     }
 
     fn take_back(&self, lost: &Endpoint, found: &Endpoint) {
         let mut all = self.0.write();
         let next = latest_epoch(&all) + 1;
         for replica in all.iter_mut().filter(|replica| replica.endpoint == *lost) {
-            let since = if found == lost { replica.since } else { next };
-            *replica = ReplicaHealth {
-                endpoint: found.clone(),
-                since,
-                status: Status::Well,
-            };
+            replica.status = Status::Well;
+            if found != lost {
+                (replica.endpoint, replica.since) = (found.clone(), next);
+            }
         }
     }
 }
@@ -129,10 +120,8 @@ impl Transport {
     /// Starts a thread that searches for each newly lost device. If all devices are lost, also tries once to reconnect
     /// to each before it returns.
     pub(crate) fn look_for_lost(self: &Arc<Self>) {
-        let lost = self.health.with(|status| status != Status::Well);
-        let is_none_left =
-            !lost.is_empty() && self.health.with(|status| status == Status::Well).is_empty();
-        for lost in lost {
+        let is_none_left = !self.health.any(|replica| replica.status == Status::Well);
+        for lost in self.health.lost() {
             if self.health.change(&lost, Status::Lost, Status::Sought) {
                 let (transport, lost) = (Arc::downgrade(self), lost.clone());
                 thread::spawn(move || search(&transport, &lost));
@@ -156,14 +145,10 @@ fn search(transport: &Weak<Transport>, lost: &Endpoint) {
     // The whole search uses one probe, since every further probe would pile up in a silent device's queue.
     let start = |transport: Arc<Transport>| catch(|| transport.drivers.devices.probe(lost)).ok();
     let mut probe = transport.upgrade().and_then(start);
-    while let Some(transport) = transport
-        .upgrade()
-        .filter(|transport| transport.health.is_sought(lost))
-    {
-        match probe
-            .as_mut()
-            .map(|probe| catch(|| probe(Duration::ZERO)).flatten())
-        {
+    let is_sought = |it: &ReplicaHealth| it.endpoint == *lost && it.status == Status::Sought;
+    while let Some(transport) = transport.upgrade().filter(|it| it.health.any(is_sought)) {
+        let poll = |probe: &mut Pending| catch(|| probe(Duration::ZERO)).flatten();
+        match probe.as_mut().map(poll) {
             Some(Ok(Some(_))) => return transport.health.take_back(lost, lost),
             Some(Ok(None)) => {}
             // A local card does not come back without a new process.
