@@ -1,11 +1,12 @@
 //! The address of a remote device, which burn gives only in the device's printed form.
 
-use std::fmt;
+use derive_more::Display;
 
 use super::unknown_text::unknown_text;
 
 /// The address of a WebSocket worker. It prints without the URL's user name, where people may have put a secret.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Display, PartialEq)]
+#[display("ws://{authority}")]
 pub(crate) struct Address {
     pub(crate) name: Option<String>,
     /// The host, and the port if there is one.
@@ -13,15 +14,14 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    /// Parses `url` as burn does, keeping only the user name, the host and the port.
-    pub(crate) fn parse(url: &str) -> Self {
+    /// Splits `url`, as burn does, into the address and whatever follows the port.
+    pub(crate) fn split(url: &str) -> (Self, &str) {
         let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
-        let rest = rest.split(['/', '?', '#']).next().unwrap_or_default();
-        let (name, authority) = rest.rsplit_once('@').unzip();
-        Self {
-            name: name.map(str::to_owned),
-            authority: authority.unwrap_or(rest).to_owned(),
-        }
+        let (host, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        let (name, authority) = host.rsplit_once('@').unzip();
+        let name = name.map(str::to_owned);
+        let authority = authority.unwrap_or(host).to_owned();
+        (Self { name, authority }, path)
     }
 
     /// Parses the `Debug` text of a device into its worker's address and its index on that worker. Returns `None`
@@ -38,12 +38,6 @@ impl Address {
         let mut url = field("host: \"", '"')?.to_owned();
         url.extend(field("port: Some(", ')').map(|port| format!(":{port}")));
         let index = field("device_index: ", ',')?.parse().ok()?;
-        Some((Self::parse(&url), index))
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ws://{}", self.authority)
+        Some((Self::split(&url).0, index))
     }
 }

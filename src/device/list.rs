@@ -46,7 +46,7 @@ pub fn parse_devices(list: &str) -> Result<Vec<Device>, Error> {
         devices.extend(parse_entry(entry).map_err(|reason| {
             // The error shows only a URL's scheme, host and port, because the rest may hold a token.
             let shown = match entry.split_once("://") {
-                Some((scheme, _)) => format!("{scheme}://{}", Address::parse(entry).authority),
+                Some((scheme, _)) => format!("{scheme}://{}", Address::split(entry).0.authority),
                 None => entry.to_owned(),
             };
             Error::config(format!("cannot use device `{shown}`: {reason}"))
@@ -79,35 +79,28 @@ fn parse_entry(entry: &str) -> Result<Vec<Device>, String> {
                 "write auto, cpu:COUNT, cuda:INDEX, rocm:INDEX, metal:INDEX, vulkan:INDEX, \
                  wgpu:INDEX, tch-cpu:COUNT, tch-gpu:INDEX or ws://HOST:PORT",
             )?;
-            pick(
-                backend.cards.ok_or_else(|| needs(backend.feature))?(),
-                index,
-            )
+            let cards = backend.cards.ok_or_else(|| needs(backend.feature))?;
+            pick(cards(), index)
         }
     }
 }
 
 #[cfg(feature = "remote")]
 fn of_worker(url: &str) -> Result<Vec<Device>, String> {
-    let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
-    let path = rest
-        .find(['/', '?', '#'])
-        .map_or("", |at| &rest[at..])
-        .trim_end_matches('/');
-    let index = path
-        .strip_prefix('/')
-        .and_then(|index| index.parse::<usize>().ok());
+    let (address, path) = Address::split(url);
+    let path = path.trim_end_matches('/');
+    let index: Option<usize> = path.strip_prefix('/').and_then(|index| index.parse().ok());
     if index.is_none() && !path.is_empty() {
         return Err(
             "only the number of a device may follow the port, as in ws://HOST:PORT/1".to_owned(),
         );
     }
-    let all = crate::device::remote::Worker::connect(&Address::parse(url))?;
-    let Some(index) = index else { return Ok(all) };
-    let device = all
-        .get(index)
-        .ok_or_else(|| format!("its devices are numbered 0 to {}", all.len() - 1))?;
-    Ok(vec![device.clone()])
+    let all = crate::device::remote::Worker::connect(&address)?;
+    match index {
+        None => Ok(all),
+        Some(index) if index < all.len() => Ok(vec![all[index].clone()]),
+        Some(_) => Err(format!("its devices are numbered 0 to {}", all.len() - 1)),
+    }
 }
 
 fn needs(feature: &str) -> String {

@@ -1,6 +1,6 @@
 //! The distinct devices of a call.
 
-use std::collections::BTreeSet;
+use itertools::Itertools;
 
 use crate::compat::Kind;
 use crate::device::{Endpoint, distinct};
@@ -55,14 +55,11 @@ impl Topology {
     /// Returns the indices of the home device and of the devices of `replicas`, sorted and without duplicates.
     pub(crate) fn devices_of(&self, replicas: &[usize]) -> Vec<usize> {
         let devices = replicas.iter().map(|&replica| self.device_of[replica]);
-        Vec::from_iter(BTreeSet::from_iter(devices.chain([HOME])))
+        devices.chain([HOME]).sorted().dedup().collect()
     }
 
     pub(crate) fn endpoints(&self, devices: &[usize]) -> Vec<Endpoint> {
-        devices
-            .iter()
-            .map(|&device| self.devices[device].clone())
-            .collect()
+        devices.iter().map(|&at| self.devices[at].clone()).collect()
     }
 
     /// Returns the owners among which the optimizer state is sharded. A remote worker is no owner unless it is the home
@@ -86,17 +83,11 @@ impl Topology {
     pub(crate) fn owners_at(&self, device: usize) -> Vec<Owner> {
         let is_cpu = self.devices[device].kind.is_cpu();
         let most = if is_cpu { usize::MAX } else { 1 };
-        let replicas = self.replicas_at(device).into_iter().take(most);
-        replicas
-            .map(|replica| Owner {
-                device,
-                replica: Some(replica),
-            })
-            .collect()
+        let replicas = self.replicas_at(device).into_iter().take(most).map(Some);
+        replicas.map(|replica| Owner { device, replica }).collect()
     }
 
     pub(crate) fn replicas_at(&self, device: usize) -> Vec<usize> {
-        let replicas = 0..self.device_of.len();
-        replicas.filter(|&r| self.device_of[r] == device).collect()
+        Vec::from_iter(self.device_of.iter().positions(|&own| own == device))
     }
 }

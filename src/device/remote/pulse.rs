@@ -14,11 +14,9 @@ use crate::compat::Address;
 const REQUEST: &[u8] = b"HEAD / HTTP/1.1\r\nHost: worker\r\n\r\n";
 
 pub(super) fn resolve(address: &Address) -> Vec<SocketAddr> {
-    let on_default_port = || format!("{}:80", address.authority).to_socket_addrs();
-    let found = address
-        .authority
-        .to_socket_addrs()
-        .or_else(|_| on_default_port());
+    let host = &address.authority;
+    let on_default_port = |_| format!("{host}:80").to_socket_addrs();
+    let found = host.to_socket_addrs().or_else(on_default_port);
     found.into_iter().flatten().collect()
 }
 

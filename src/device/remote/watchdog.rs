@@ -82,10 +82,8 @@ impl Watched {
             return Some((FaultKind::Lost, message));
         }
         if self.was_cut_off.load(Relaxed) {
-            return Some((
-                FaultKind::Lost,
-                "it was cut off for so long that its connection has closed".to_owned(),
-            ));
+            let message = "it was cut off for so long that its connection has closed".to_owned();
+            return Some((FaultKind::Lost, message));
         }
         let message = "an operation panicked there, which closed its session".to_owned();
         (self.lifeline.holds()).then_some((FaultKind::Panicked, message))

@@ -86,7 +86,7 @@ impl Worker {
         if known.is_empty() {
             worker.knock();
         }
-        let host = worker.host(worker.token.clone());
+        let host = worker.host(None);
         let devices = match deadline::wait(host.devices_async(), CONNECT_PATIENCE) {
             Some(Ok(devices)) => devices.into_vec(),
             Some(Err(error)) => return Err(format!("{error}; {cure}")),
@@ -108,8 +108,7 @@ impl Worker {
     /// Those leftovers could take this trainer's tensors. The clearing may cut the connection, and another server may
     /// refuse it, so failure is ignored.
     fn knock(&self) {
-        let token = self.token.as_deref().unwrap_or_default();
-        let host = self.host(Some(format!("{token}\0knock")));
+        let host = self.host(Some("knock"));
         if let Some(Ok(devices)) = deadline::wait(host.devices_async(), KNOCK_PATIENCE) {
             // burn has opened a session on the first device. It is never used again, so its thread is quietened.
             devices.into_vec().iter().take(1).for_each(quieten);
@@ -126,14 +125,13 @@ impl Worker {
     /// Opens one more session on `device`, or returns `None` if the worker does not allow that.
     ///
     /// burn keeps one session for each address and credential, and passes tensors without a copy between two sessions
-    /// with the same address. So the new session's credential is the token, a zero byte and a unique number.
+    /// with the same address. So the new session's credential is tagged with a unique number.
     async fn open_session(device: Device) -> Result<Option<Endpoint>, String> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let Some(worker) = Self::of(&device) else {
             return Ok(None);
         };
-        let token = worker.token.as_deref().unwrap_or_default();
-        let host = worker.host(Some(format!("{token}\0{}", COUNT.fetch_add(1, Relaxed))));
+        let host = worker.host(Some(&COUNT.fetch_add(1, Relaxed).to_string()));
         let index = Address::of(&device).map_or(0, |(_, index)| index);
         let options = Device::remote_options(&host).device_index(index);
         match options.init_async().await.inspect(quieten) {
@@ -143,11 +141,15 @@ impl Worker {
         }
     }
 
-    fn host(&self, credential: Option<String>) -> RemoteHost {
+    /// Returns the worker as burn dials it. The credential is the token, followed by a zero byte and `tag` if there is
+    /// one.
+    fn host(&self, tag: Option<&str>) -> RemoteHost {
         let host = RemoteHost::websocket(&self.address.url());
-        credential
-            .into_iter()
-            .fold(host, RemoteHost::with_credential)
+        match (self.token.as_deref(), tag) {
+            (None, None) => host,
+            (Some(token), None) => host.with_credential(token.to_owned()),
+            (token, Some(tag)) => host.with_credential(format!("{}\0{tag}", token.unwrap_or(""))),
+        }
     }
 }
 
