@@ -9,6 +9,7 @@
 use burn::module::ParamId;
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{DType, Shape, Tensor};
+use itertools::Itertools;
 
 use super::optimizer_record::VELOCITY;
 use super::{SavedState, loaded_type, step_parameter};
@@ -69,14 +70,9 @@ pub(crate) fn is_elementwise(
 pub(crate) fn trial_steps(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> String {
     let (device, mut optimizer) = (crate::compat::host().unwrap_or_default(), blank.clone());
     let step = |value, grad: [f32; 4]| {
+        let shape = two_rows(rank, 2);
         let operands = [value, Flat::from_floats(grad, &device)];
-        step_parameter(
-            &mut optimizer,
-            &1.0.into(),
-            name,
-            &two_rows(rank, 2),
-            operands,
-        )
+        step_parameter(&mut optimizer, &1.0.into(), name, &shape, operands)
     };
     let start = Flat::from_floats([1.0, -20.0, 0.3, 2.0], &device);
     let grads = [
@@ -99,17 +95,14 @@ fn two_rows(rank: usize, len: usize) -> Shape {
 }
 
 fn has_known_state(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> bool {
-    let mut all = RULES.concat();
-    all.sort_unstable();
-    all.dedup();
+    let all = RULES.concat().into_iter().sorted().dedup().collect_vec();
     let kept = SavedState::with_fields(name, rank, &all).as_loaded_by(blank);
-    kept.ok()
-        .and_then(|kept| kept.fields_of(name.0))
-        .is_some_and(|fields| {
-            // Muon, which is not element-wise, has the same single field as SGD. Only Muon requires that field.
-            RULES.iter().any(|rule| *rule == fields)
-                && (fields != SGD || !SavedState::needs_fields(blank, name, rank))
-        })
+    let Some(fields) = kept.ok().and_then(|kept| kept.fields_of(name.0)) else {
+        return false;
+    };
+    // Muon, which is not element-wise, has the same single field as SGD. Only Muon requires that field.
+    RULES.iter().any(|rule| *rule == fields)
+        && (fields != SGD || !SavedState::needs_fields(blank, name, rank))
 }
 
 fn steps_alike_in_halves(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> bool {

@@ -12,18 +12,11 @@ use crate::util::tensor::Flat;
 /// Returns a one-element tensor that carries CubeCL's failure mark if any of `parts` does. The parts must have one
 /// dtype. Returns `None` if they are all empty, or are not on a CubeCL device.
 pub(crate) fn witness<'a>(parts: impl IntoIterator<Item = &'a Flat>) -> Option<Flat> {
-    let mut parts = parts
-        .into_iter()
-        .filter(|part| part.dims() != [0])
-        .peekable();
-    parts
-        .peek()
-        .filter(|first| Kind::of(&first.device()).is_cube())?;
+    let mut parts = parts.into_iter().filter(|part| part.dims() != [0]);
+    let first = (parts.next()).filter(|first| Kind::of(&first.device()).is_cube())?;
+    let corner = |part: &Flat| part.clone().without_autodiff().slice(0..1);
     // Multiplying makes a new tensor. A view of a part would keep that part from being written in place.
-    let sum = parts
-        .map(|part| part.clone().without_autodiff().slice(0..1))
-        .reduce(|sum, first| sum + first)?;
-    Some(sum * 1.0)
+    Some(parts.fold(corner(first), |sum, part| sum + corner(part)) * 1.0)
 }
 
 /// Returns `buffer` with its values unchanged, and with CubeCL's failure mark if `witness` carries one.

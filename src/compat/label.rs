@@ -1,7 +1,5 @@
 //! Printing a device in the syntax of `parse_devices`, such as `cuda:1`.
 
-use std::fmt;
-
 use burn::tensor::Device;
 
 use super::device_kind::printed_name;
@@ -9,19 +7,14 @@ use super::remote_address::Address;
 
 /// Prints a device for errors and reports, such as `cuda:1`. A device that `parse_devices` cannot name keeps burn's
 /// text.
+#[derive(derive_more::Debug, derive_more::Display)]
+#[display("{}", label(_0))]
+#[debug("{}", label(_0))]
 pub(crate) struct Label<'a>(pub(crate) &'a Device);
 
-impl fmt::Display for Label<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let printed = printed_name(self.0);
-        f.pad(&entry(&printed).unwrap_or(printed))
-    }
-}
-
-impl fmt::Debug for Label<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
+fn label(device: &Device) -> String {
+    let printed = printed_name(device);
+    entry(&printed).unwrap_or(printed)
 }
 
 /// Translates burn's printed name of a device into the syntax of `parse_devices`, if that can name the device.

@@ -35,7 +35,7 @@ struct AtPath<const D: usize> {
     param: Param<Tensor<D>>,
 }
 
-/// An optimizer calls only `map`, so only `map` reports the parameter's path.
+/// An optimizer calls only `map`, so the other methods do nothing.
 impl<const D: usize> Module for AtPath<D> {
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
         mapper.enter_module(&self.path, "");
@@ -44,40 +44,26 @@ impl<const D: usize> Module for AtPath<D> {
         self
     }
 
-    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        self.param.visit(visitor);
-    }
+    fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
 
     fn collect_devices(&self, devices: Devices) -> Devices {
-        self.param.collect_devices(devices)
+        devices
     }
 
-    fn fork(self, device: &Device) -> Self {
-        Self {
-            param: self.param.fork(device),
-            ..self
-        }
+    fn fork(self, _: &Device) -> Self {
+        self
     }
 
-    fn to_device(self, device: &Device) -> Self {
-        Self {
-            param: self.param.to_device(device),
-            ..self
-        }
+    fn to_device(self, _: &Device) -> Self {
+        self
     }
 
     fn train(self) -> Self {
-        Self {
-            param: self.param.train(),
-            ..self
-        }
+        self
     }
 
     fn valid(&self) -> Self {
-        Self {
-            param: self.param.valid(),
-            path: self.path.clone(),
-        }
+        self.clone()
     }
 
     fn materialize(self) -> Self {

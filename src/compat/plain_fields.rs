@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Debug;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::LazyLock;
 
 use burn::module::ParamId;
@@ -114,9 +114,7 @@ fn cells_in(text: &str) -> Vec<(String, String)> {
 
 /// Hashes the module's `Debug` text. The hash changes when a plain field does, even through a shared reference.
 pub(crate) fn fingerprint(module: &impl Debug) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    format!("{module:?}").hash(&mut hasher);
-    hasher.finish()
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(format!("{module:?}"))
 }
 
 /// Lists each float in `module` with the name of its field, such as `prob: 0.1`, also inside an `Option` or a list.
