@@ -3,8 +3,6 @@
 //! burn's custom operations, and its conversions between tensors and primitives, need the back end as a type. So each
 //! enabled back end is tried in turn.
 
-use std::fmt;
-
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
 use burn::backend::autodiff::grads::Gradients;
@@ -40,15 +38,11 @@ pub(crate) fn with_custom_gradient(
     unreachable!("the tensors are on the CPU or on a CUDA card")
 }
 
+#[derive(derive_more::Debug)]
+#[debug("CustomGradient")]
 struct ClosureStep<B: Backend>(
     Box<dyn Fn(B::FloatTensorPrimitive) -> B::FloatTensorPrimitive + Send>,
 );
-
-impl<B: Backend> fmt::Debug for ClosureStep<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("CustomGradient")
-    }
-}
 
 impl<B: Backend> Backward<B, 1> for ClosureStep<B> {
     type State = ();

@@ -10,6 +10,7 @@ use burn::backend::autodiff::grads::GradID;
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::container::TensorContainer;
 use burn::tensor::{Shape, Tensor};
+use itertools::Itertools;
 
 use super::unknown_text::unknown_text;
 use crate::util::tensor::{AnyTensor, Flat};
@@ -74,16 +75,11 @@ impl Graph {
     /// Maps each node to the nodes that use it, once for each use. The flag says whether the user has no other tracked
     /// input.
     pub(super) fn users(&self) -> HashMap<u64, Vec<(u64, bool)>> {
-        let mut users = HashMap::<_, Vec<_>>::new();
-        for (node, parents) in &self.0 {
-            for parent in parents {
-                users
-                    .entry(*parent)
-                    .or_default()
-                    .push((*node, parents.len() == 1));
-            }
-        }
-        users
+        let uses = self.0.iter().flat_map(|(node, parents)| {
+            let user = (*node, parents.len() == 1);
+            parents.iter().map(move |parent| (*parent, user))
+        });
+        uses.into_group_map()
     }
 }
 

@@ -14,10 +14,13 @@ use burn::backend::autodiff::grads::{DistributedRegistration, Gradients};
 use burn::backend::autodiff::ops::{Backward, Ops};
 use burn::tensor::Tensor;
 
+use super::device_kind::host;
 use super::graph::{Container, Graph, for_each_backend};
 use super::probes::Probes;
 
 /// The hook on a backward pass. It runs `probes`, and sets `reached` if the pass reaches a node older than `since`.
+#[derive(derive_more::Debug)]
+#[debug("Hook")]
 pub(super) struct RootHook {
     pub(super) since: NodeId,
     pub(super) reached: Arc<AtomicBool>,
@@ -33,30 +36,17 @@ impl RootHook {
     pub(super) fn install(self, root: Tensor<1>) -> Tensor<1> {
         use burn::backend::Autodiff;
         use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
-        macro_rules! try_on {
-            ($B:ty, $root:expr) => {
-                if let Ok(root) = $root.try_into_primitive::<Autodiff<$B>>() {
-                    let step = Backward::<$B, 1>::prepare::<NoCheckpointing>(self, [root.node()]);
-                    let hooked = step.compute_bound().stateless(root.into_primitive());
-                    return Tensor::from_primitive::<Autodiff<$B>>(hooked);
-                }
-            };
-        }
         for_each_backend!(|B| {
-            try_on!(B, root.clone());
+            if let Ok(root) = root.clone().try_into_primitive::<Autodiff<B>>() {
+                let step = Backward::<B, 1>::prepare::<NoCheckpointing>(self, [root.node()]);
+                let hooked = step.compute_bound().stateless(root.into_primitive());
+                return Tensor::from_primitive::<Autodiff<B>>(hooked);
+            }
         });
-        #[cfg(feature = "flex")]
-        try_on!(
-            burn::backend::Flex,
-            root.clone().to_device(&burn::tensor::Device::flex())
-        );
-        root
-    }
-}
-
-impl std::fmt::Debug for RootHook {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Hook")
+        match host() {
+            Some(host) if host != root.device() => self.install(root.to_device(&host)),
+            _ => root,
+        }
     }
 }
 

@@ -58,12 +58,9 @@ impl WideLookups {
             }
         }
         for (table, own) in users.iter().filter(|(id, _)| self.leaves.contains_key(id)) {
-            for (node, _) in own
-                .iter()
-                .filter(|(_, uses_nothing_else)| *uses_nothing_else)
-            {
-                self.lookups
-                    .insert(*node, (*table, users.get(node).map_or(0, Vec::len)));
+            for &(node, _) in own.iter().filter(|(_, is_only_input)| *is_only_input) {
+                let terms = users.get(&node).map_or(0, Vec::len);
+                self.lookups.insert(node, (*table, terms));
                 self.tied.extend((own.len() > 1).then_some(*table));
             }
         }
@@ -88,10 +85,10 @@ impl WideLookups {
         let mut aside = self.aside.lock();
         let term = widen((table.peek)(container, node)?.into_flat());
         (table.put)(container, node, None);
-        let sum = aside
-            .remove(&table.entry)
-            .into_iter()
-            .fold(term, |term, sum| sum + term);
+        let sum = match aside.remove(&table.entry) {
+            Some(sum) => sum + term,
+            None => term,
+        };
         aside.insert(table.entry, sum.clone());
         Some(sum)
     }
