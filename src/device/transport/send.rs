@@ -62,7 +62,8 @@ impl Transport {
     ) -> Result<Option<(Tensor<D, K>, Endpoint)>, Error> {
         let source = self.locate(&tensor.device());
         let any = AnyTensor::new(tensor.clone());
-        let staged = targets.filter(|to| **to != source && Path::of(&any, &source, to) == Path::Host);
+        let staged =
+            targets.filter(|to| **to != source && Path::of(&any, &source, to) == Path::Host);
         let helps = source.kind == Kind::Cuda && staged.count() > 1;
         let host = host().filter(|_| helps);
         let read = |host| Ok((self.send_from(tensor.clone(), &source, &host, None)?, host));
