@@ -46,16 +46,7 @@ pub(crate) enum Content {
 
 /// Collects times and traffic into a [`Report`]. It does nothing if reporting is off.
 #[derive(Debug, Default)]
-pub(crate) struct Meter(Option<Mutex<Draft>>);
-
-#[derive(Debug, derive_more::Deref, derive_more::DerefMut)]
-struct Draft {
-    #[deref]
-    #[deref_mut]
-    report: Report,
-    /// The device of each row of the report's traffic.
-    endpoints: Vec<Endpoint>,
-}
+pub(crate) struct Meter(Option<Mutex<Report>>);
 
 impl Meter {
     pub(crate) fn on(replicas: &[Device]) -> Self {
@@ -110,23 +101,20 @@ impl Meter {
         bytes: usize,
     ) {
         let Some(report) = &self.0 else { return };
-        let Draft { report, endpoints } = &mut *report.lock();
-        let all = &mut report.traffic;
+        let all = &mut report.lock().traffic;
         for end in ends {
-            let known = endpoints.iter().position(|known| known == end);
-            let index = known.unwrap_or_else(|| {
-                endpoints.push(end.clone());
-                all.push(Traffic {
+            let traffic = match all.iter().position(|known| known.endpoint == *end) {
+                Some(index) => &mut all[index],
+                None => all.push_mut(Traffic {
                     device: end.device.clone(),
                     weight_bytes: 0,
                     gradient_bytes: 0,
                     statistic_bytes: 0,
                     batch_bytes: 0,
                     transfers: 0,
-                });
-                all.len() - 1
-            });
-            let traffic = &mut all[index];
+                    endpoint: end.clone(),
+                }),
+            };
             traffic.transfers += 1;
             *match content {
                 Content::Weights => &mut traffic.weight_bytes,
@@ -139,9 +127,8 @@ impl Meter {
 
     /// Records time in which gradient transfers overlapped with the replicas' computation.
     pub(crate) fn hide(&self, time: Duration) {
-        self.0
-            .iter()
-            .for_each(|report| report.lock().hidden += time);
+        let Some(report) = &self.0 else { return };
+        report.lock().hidden += time;
     }
 
     /// Adds `warning` to the report, and prints it on standard error the first time that it occurs in this process.
@@ -165,7 +152,7 @@ impl Meter {
     pub(crate) fn take(&self) -> Option<Report> {
         let mut current = self.0.as_ref()?.lock();
         let next = blank(current.replicas.iter().map(|r| r.device.clone()));
-        let mut report = std::mem::replace(&mut *current, next).report;
+        let mut report = std::mem::replace(&mut *current, next);
         for replica in &mut report.replicas {
             replica.waiting = report.apply.saturating_sub(replica.compute);
         }
@@ -173,19 +160,15 @@ impl Meter {
     }
 }
 
-fn blank(replicas: impl Iterator<Item = Device>) -> Draft {
+fn blank(replicas: impl Iterator<Item = Device>) -> Report {
     let idle = |device| ReplicaReport {
         device,
         rows: 0,
         compute: Duration::ZERO,
         waiting: Duration::ZERO,
     };
-    let report = Report {
+    Report {
         replicas: replicas.map(idle).collect(),
         ..Report::default()
-    };
-    Draft {
-        report,
-        endpoints: Vec::new(),
     }
 }

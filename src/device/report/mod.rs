@@ -12,6 +12,8 @@ use burn::tensor::Device;
 
 pub(crate) use meter::{Content, Meter, Stage};
 
+use crate::device::Endpoint;
+
 /// Times and traffic, added up over calls. It prints as a table.
 ///
 /// [`with_report`](crate::DataParallelConfig::with_report) turns reporting on, and
@@ -65,7 +67,7 @@ pub struct ReplicaReport {
 ///
 /// What burn moves by itself is not seen: a module's plain `Tensor` fields, an optimizer's state, and
 /// gradients in the `backward()` that follows a `par_run`.
-#[derive(Clone, Debug)]
+#[derive(Clone, derive_more::Debug)]
 #[non_exhaustive]
 pub struct Traffic {
     /// The device whose traffic this is.
@@ -80,6 +82,9 @@ pub struct Traffic {
     pub batch_bytes: u64,
     /// The number of transfers.
     pub transfers: u64,
+    /// The device as the transport knows it, by which the meter finds this entry.
+    #[debug(skip)]
+    endpoint: Endpoint,
 }
 
 impl Report {
