@@ -13,7 +13,6 @@ use burn::module::Module;
 use burn::tensor::Shape;
 
 use super::graph::{Container, Graph, Leaf};
-use crate::util::tensor::AnyTensor;
 
 pub(crate) struct CopiedWeights {
     /// The autodiff node and the shape of each fetched weight. `survey` keeps only the weights that the backward pass
@@ -51,13 +50,12 @@ impl CopiedWeights {
     /// Sets `found` if `node`, which has just received a gradient, is a leaf that is newer than an unused fetched
     /// weight and has that weight's shape.
     pub(super) fn on_register(&self, node: u64, container: &Container) {
-        let may_be = !self.fetched.is_empty() && self.leaves.contains(&node);
-        let grad = may_be
-            .then(|| (self.access.peek)(container, node))
-            .flatten();
-        let is_of = |grad: AnyTensor| {
-            (self.fetched.iter()).any(|(weight, shape)| *weight < node && *shape == grad.shape())
-        };
-        self.found.fetch_or(grad.is_some_and(is_of), Relaxed);
+        if self.fetched.is_empty() || !self.leaves.contains(&node) {
+            return;
+        }
+        let shape = (self.access.peek)(container, node).map(|grad| grad.shape());
+        let is_copied =
+            |(weight, own): &(u64, Shape)| *weight < node && Some(own) == shape.as_ref();
+        (self.found).fetch_or(self.fetched.iter().any(is_copied), Relaxed);
     }
 }

@@ -52,8 +52,8 @@ impl Listener {
     pub(super) fn survey(&mut self, graph: &Graph) {
         let users = graph.users();
         for (id, leaf) in &self.leaves {
-            if let (Some(&[(user, true)]), 2..) =
-                (users.get(id).map(Vec::as_slice), leaf.shape.num_dims())
+            if leaf.shape.num_dims() >= 2
+                && let Some(&[(user, true)]) = users.get(id).map(Vec::as_slice)
             {
                 self.only_users.insert(user, *id);
             }

@@ -139,15 +139,13 @@ impl ModuleVisitor for Finder {
                         container.register(node, TensorPrimitive::<B>::Float(grad));
                     }
                 };
-                self.found.insert(
-                    value.id().value,
-                    Leaf {
-                        entry,
-                        shape: param.shape(),
-                        peek,
-                        put,
-                    },
-                );
+                let leaf = Leaf {
+                    entry,
+                    shape: param.shape(),
+                    peek,
+                    put,
+                };
+                self.found.insert(value.id().value, leaf);
             }
         });
     }

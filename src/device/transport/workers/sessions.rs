@@ -88,9 +88,8 @@ impl Sessions {
 
     fn refusal(&self, main: &Endpoint) -> Option<&'static str> {
         let all = self.refusing.lock();
-        all.iter()
-            .find(|(worker, _)| worker == main)
-            .map(|(_, why)| *why)
+        let (_, why) = all.iter().find(|(worker, _)| worker == main)?;
+        Some(why)
     }
 
     /// Denies the worker of `main` an inbox for good. Recovery relies on this to bound its retries of `Error::NoRoute`.
@@ -138,10 +137,8 @@ impl Sessions {
             transport.sync_within([main], transport.timeout.saturating_sub(start.elapsed()))?;
             if outcome.is_err() || start.elapsed() > transport.timeout {
                 let reason = outcome.err().unwrap_or_else(|| "no answer".to_owned());
-                return Err(main.fault(
-                    FaultKind::Lost,
-                    format!("it takes no new connection ({reason})"),
-                ));
+                let message = format!("it takes no new connection ({reason})");
+                return Err(main.fault(FaultKind::Lost, message));
             }
         }
     }
