@@ -21,7 +21,7 @@ const LONGEST_PICKLE: u64 = 64 << 20;
 /// What is known of a value on the pickle's stack.
 #[derive(Clone, Copy, Default)]
 struct PickleValue<'a> {
-    /// The text of a string, or the name of a class.
+    /// The text of a string, the name of a class, or the little-endian bytes of a number.
     text: &'a [u8],
     /// If the value is an object that a call created, the offset in the pickle at which that call ends.
     made_at: Option<usize>,
@@ -32,7 +32,7 @@ struct PickleValue<'a> {
 }
 
 /// A byte range of a pickle, and the opcodes that replace it.
-type OpcodePatch = (Range<usize>, &'static [u8]);
+type OpcodePatch = (Range<usize>, Vec<u8>);
 
 /// Writes a temporary copy of the `torch.save` file at `path`, with its pickle rewritten so that burn's reader accepts
 /// it. Returns `None` if the file has nothing that can be rewritten.
@@ -94,7 +94,7 @@ fn mend(bytes: &[u8], count: usize) -> Option<(Vec<u8>, usize)> {
     edits.dedup();
     let (mut mended, mut copied) = (Vec::new(), 0);
     for (range, opcodes) in edits {
-        mended.extend([bytes.get(copied..range.start)?, opcodes].concat());
+        mended.extend([bytes.get(copied..range.start)?, &opcodes].concat());
         copied = range.end;
     }
     mended.extend(&bytes[copied..input.at]);
@@ -115,17 +115,20 @@ impl<'a> PickleCursor<'a> {
 
     /// Reads a little-endian number of `len` bytes.
     fn number(&mut self, len: usize) -> Option<usize> {
-        let digits = self.take(len)?.iter().rev();
-        Some(digits.fold(0, |number, digit| number << 8 | usize::from(*digit)))
+        self.take(len).map(little_endian)
     }
 
-    /// Reads a string that is prefixed by its length, a number of `len` bytes.
-    fn string(&mut self, len: usize) -> Option<PickleValue<'a>> {
-        let text = self.number(len).and_then(|len| self.take(len))?;
+    /// Reads a value of `len` bytes.
+    fn value(&mut self, len: usize) -> Option<PickleValue<'a>> {
         Some(PickleValue {
-            text,
+            text: self.take(len)?,
             ..PickleValue::default()
         })
+    }
+
+    /// Reads a value that is prefixed by its length, a number of `len` bytes.
+    fn string(&mut self, len: usize) -> Option<PickleValue<'a>> {
+        self.number(len).and_then(|len| self.value(len))
     }
 
     fn line(&mut self) -> Option<&'a [u8]> {
@@ -134,6 +137,11 @@ impl<'a> PickleCursor<'a> {
             .position(|byte| *byte == b'\n')?;
         self.take(len + 1)?.get(..len)
     }
+}
+
+fn little_endian(bytes: &[u8]) -> usize {
+    let digits = bytes.iter().rev();
+    digits.fold(0, |number, digit| number << 8 | usize::from(*digit))
 }
 
 /// Simulates one pickle to its end, and adds the edits that it needs to `edits`. Returns `None` if the pickle is
@@ -166,10 +174,10 @@ fn follow(input: &mut PickleCursor<'_>, edits: &mut Vec<OpcodePatch>) -> Option<
             b'h' => stack.push(*memo.get(&input.number(1)?)?),
             b'j' => stack.push(*memo.get(&input.number(4)?)?),
             // These opcodes push a number, a string or bytes. They differ in the size of the value or of its length.
-            b'K' => stack.push(input.take(1).and(Some(plain))?),
-            b'M' => stack.push(input.take(2).and(Some(plain))?),
-            b'J' => stack.push(input.take(4).and(Some(plain))?),
-            b'G' => stack.push(input.take(8).and(Some(plain))?),
+            b'K' => stack.push(input.value(1)?),
+            b'M' => stack.push(input.value(2)?),
+            b'J' => stack.push(input.value(4)?),
+            b'G' => stack.push(input.value(8)?),
             0x8c | b'U' | b'C' | 0x8a => stack.push(input.string(1)?),
             b'X' | b'T' | b'B' | 0x8b => stack.push(input.string(4)?),
             0x8d | 0x8e | 0x96 => stack.push(input.string(8)?),
@@ -181,7 +189,7 @@ fn follow(input: &mut PickleCursor<'_>, edits: &mut Vec<OpcodePatch>) -> Option<
                     _ => (input.line()?, input.line()?, b"ctorch\nDoubleStorage\n"),
                 };
                 let is_complex = module == b"torch" && text.starts_with(b"Complex");
-                edits.extend(is_complex.then_some((start..input.at, real)));
+                edits.extend(is_complex.then_some((start..input.at, real.to_vec())));
                 stack.push(PickleValue {
                     text,
                     is_complex,
@@ -190,6 +198,16 @@ fn follow(input: &mut PickleCursor<'_>, edits: &mut Vec<OpcodePatch>) -> Option<
             }
             // These opcodes push a constant, an empty container, a tuple or a reference to a tensor's storage.
             b'N' | 0x88 | 0x89 | b')' | b']' | b'}' | 0x8f | b't' | 0x91 | 0x85..=0x87 | b'Q' => {
+                // The pre-zip format finds a storage by adding up the sizes of those before it, and an element of
+                // `complex128` takes two doubles. So the last two fields of such a reference are popped, and pushed
+                // again with twice the length (LONG1) and no view (`N`).
+                if let [_, class, _, _, len, _] = taken[..]
+                    && class.text == b"ComplexDoubleStorage"
+                {
+                    let doubles = (little_endian(len.text) as u64).checked_mul(2)?;
+                    let opcodes = [b"00\x8a\x08", &doubles.to_le_bytes()[..], b"N"];
+                    edits.push((start..start, opcodes.concat()));
+                }
                 stack.push(PickleValue {
                     is_complex,
                     ..plain
@@ -200,7 +218,7 @@ fn follow(input: &mut PickleCursor<'_>, edits: &mut Vec<OpcodePatch>) -> Option<
             b'R' | 0x81 | 0x92 => {
                 let is_complex =
                     is_complex && taken[0].text.starts_with(b"_rebuild") && opcode == b'R';
-                edits.extend(is_complex.then_some((start..input.at, &b"00N"[..])));
+                edits.extend(is_complex.then_some((start..input.at, b"00N".to_vec())));
                 let made_at = (taken[0].text != b"OrderedDict").then_some(input.at);
                 stack.push(PickleValue {
                     made_at,
@@ -210,7 +228,7 @@ fn follow(input: &mut PickleCursor<'_>, edits: &mut Vec<OpcodePatch>) -> Option<
             }
             // BUILD sets an object's attributes. Unless the object is a module, `0` (POP) discards them instead.
             b'b' if stack.last()?.made_at.is_some() && !taken[0].is_module_state => {
-                edits.push((start..input.at, b"0"));
+                edits.push((start..input.at, b"0".to_vec()));
             }
             b'b' => {}
             // These opcodes add items to a container. If a call created the container, as for a subclass of `dict`, it
@@ -221,13 +239,13 @@ fn follow(input: &mut PickleCursor<'_>, edits: &mut Vec<OpcodePatch>) -> Option<
                     0x90 => (stack.last_mut()?, b"0\x8f"),
                     _ => (stack.last_mut()?, b"0}"),
                 };
-                edits.extend(container.made_at.map(|at| (at..at, empty)));
+                edits.extend(container.made_at.map(|at| (at..at, empty.to_vec())));
                 // An optimizer's state is keyed by tensors, and burn's reader accepts no object as a key, so those
                 // items are discarded: `00` pops one key and value, and `1` (POP_MARK) pops all of them.
                 let has_object_keys = taken.iter().step_by(2).all(|key| key.made_at.is_some());
                 match opcode {
-                    b's' if has_object_keys => edits.push((start..input.at, b"00")),
-                    b'u' if has_object_keys => edits.push((start..input.at, b"1")),
+                    b's' if has_object_keys => edits.push((start..input.at, b"00".to_vec())),
+                    b'u' if has_object_keys => edits.push((start..input.at, b"1".to_vec())),
                     _ => {}
                 }
                 container.is_module_state |= taken.iter().any(|key| key.text == b"_parameters");

@@ -73,6 +73,26 @@ fn what_stands_beside_the_weights_is_passed_over() {
     }
 }
 
+/// The bytes are what `torch.save` writes without zip for `{"phases": ones(2, dtype=complex128), "w": tensor([1., 2.])}`.
+#[cfg(feature = "pytorch")]
+#[test]
+fn a_complex128_tensor_in_an_old_file_does_not_shift_the_tensors_after_it() {
+    let bytes = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19.\x80\x02M\xe9\x03.\x80\x02}q\0(X\x10\0\0\0protocol_version\
+        q\x01M\xe9\x03X\r\0\0\0little_endianq\x02\x88X\n\0\0\0type_sizesq\x03}q\x04(X\x05\0\0\0shortq\x05K\x02\
+        X\x03\0\0\0intq\x06K\x04X\x04\0\0\0longq\x07K\x04uu.\x80\x02}q\0(X\x06\0\0\0phasesq\x01\
+        ctorch._utils\n_rebuild_tensor_v2\nq\x02((X\x07\0\0\0storageq\x03ctorch\nComplexDoubleStorage\nq\x04\
+        X\x0e\0\0\x0094436677662704q\x05X\x03\0\0\0cpuq\x06K\x02Ntq\x07QK\0K\x02\x85q\x08K\x01\x85q\t\x89\
+        ccollections\nOrderedDict\nq\n)Rq\x0btq\x0cRq\rX\x01\0\0\0wq\x0eh\x02((h\x03ctorch\nFloatStorage\nq\x0f\
+        X\x0e\0\0\x0094436751138112q\x10h\x06K\x02Ntq\x11QK\0K\x02\x85q\x12K\x01\x85q\x13\x89h\n)Rq\x14tq\x15Rq\x16u.\
+        \x80\x02]q\0(X\x0e\0\0\x0094436677662704q\x01X\x0e\0\0\x0094436751138112q\x02e.\
+        \x02\0\0\0\0\0\0\0\0\0\0\0\0\0\xf0?\0\0\0\0\0\0\0\0\0\0\0\0\0\0\xf0?\0\0\0\0\0\0\0\0\
+        \x02\0\0\0\0\0\0\0\0\0\x80?\0\0\0@";
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    let expected = NamedTensors::from([("w", TensorData::from([1.0_f32, 2.0]))]);
+    assert_eq!(NamedTensors::load(&file).unwrap(), expected);
+}
+
 #[test]
 fn an_import_reaches_frozen_parameters_and_says_what_it_left() {
     let mut net = Net::new().train().freeze();
