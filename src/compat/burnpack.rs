@@ -93,18 +93,16 @@ impl Source {
 
     pub(crate) fn read(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
         self.check(&range)?;
-        match self {
-            Self::Memory(bytes) => Ok(bytes[range.start as usize..range.end as usize].to_vec()),
-            Self::File(file, _) => {
-                let (mut file, len) = (file.lock(), range.end - range.start);
-                let mut bytes = reserve(len)?;
-                file.seek(SeekFrom::Start(range.start))?;
-                (&*file).take(len).read_to_end(&mut bytes)?;
-                match bytes.len() as u64 == len {
-                    true => Ok(bytes),
-                    false => Err(io::ErrorKind::UnexpectedEof.into()),
-                }
-            }
+        let mut file = match self {
+            Self::Memory(all) => return Ok(all[range.start as usize..range.end as usize].to_vec()),
+            Self::File(file, _) => file.lock(),
+        };
+        let len = range.end - range.start;
+        let mut bytes = reserve(len)?;
+        file.seek(SeekFrom::Start(range.start))?;
+        match (&*file).take(len).read_to_end(&mut bytes)? as u64 == len {
+            true => Ok(bytes),
+            false => Err(io::ErrorKind::UnexpectedEof.into()),
         }
     }
 
@@ -119,21 +117,15 @@ impl Source {
 /// Returns an empty buffer with room for `len` bytes. A lack of memory is an error, where `vec!` would abort.
 pub(crate) fn reserve(len: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    match bytes.try_reserve_exact(len.try_into().unwrap_or(usize::MAX)) {
-        Ok(()) => Ok(bytes),
-        Err(_) => Err(io::Error::other(format!(
-            "{len} bytes do not fit in memory"
-        ))),
-    }
+    let reserved = bytes.try_reserve_exact(len.try_into().unwrap_or(usize::MAX));
+    reserved.map_err(|_| io::Error::other(format!("{len} bytes do not fit in memory")))?;
+    Ok(bytes)
 }
 
 fn check_index(len: usize) -> io::Result<u32> {
+    let too_long = || format!("its index has {len} bytes, and may have {LONGEST_INDEX}");
     let fitting = u32::try_from(len).ok().filter(|len| *len <= LONGEST_INDEX);
-    fitting.ok_or_else(|| {
-        io::Error::other(format!(
-            "its index has {len} bytes, and may have {LONGEST_INDEX}"
-        ))
-    })
+    fitting.ok_or_else(|| io::Error::other(too_long()))
 }
 
 impl Pack {
@@ -179,15 +171,12 @@ impl Pack {
     }
 
     pub(crate) fn write(self, out: &mut dyn Write) -> io::Result<()> {
-        write_index(
-            out,
-            self.tensors.iter().map(Form::of),
-            self.scalars,
-            self.metadata,
-        )?;
-        let write =
-            |tensor: Tensor| write_padded(out, &tensor.into_bytes().map_err(io::Error::other)?);
-        self.tensors.into_iter().try_for_each(write)
+        let forms = self.tensors.iter().map(Form::of);
+        write_index(out, forms, self.scalars, self.metadata)?;
+        for tensor in self.tensors {
+            write_padded(out, &tensor.into_bytes().map_err(io::Error::other)?)?;
+        }
+        Ok(())
     }
 }
 

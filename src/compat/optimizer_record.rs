@@ -10,6 +10,7 @@ use burn::module::ParamId;
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burn::store::burn_pack::{Scalar, Tensor};
 use burn::tensor::{Bytes, DType, Device, Shape};
+use itertools::Itertools;
 
 use super::burnpack::{Pack, Source};
 use super::label::Label;
@@ -19,13 +20,13 @@ use crate::util::panics::catch;
 use crate::util::tensor::Flat;
 
 /// The key of the scalar in an optimizer record that holds a parameter's number of dimensions.
-const RANK: &str = "__rank";
+const RANK: &str = ".__rank";
 
 /// The only state field of SGD, and also of Muon.
 pub(super) const VELOCITY: &str = "momentum.velocity";
 /// The key of the scalar by which a checkpoint tells SGD's state from Muon's. It is 1 for Muon, which requires a
 /// velocity.
-const NEEDS_VELOCITY: &str = "__needs_velocity";
+const NEEDS_VELOCITY: &str = ".__needs_velocity";
 
 /// The dtype to which burn's `load_record` converts all optimizer state, whatever dtype the state was saved in.
 pub(crate) fn loaded_type() -> DType {
@@ -50,11 +51,12 @@ pub(crate) fn check_loading() -> Result<(), Error> {
 #[derive(Clone, Default)]
 pub(crate) struct SavedState(BTreeMap<u64, Fields>);
 
+/// The state of one parameter. Its keys and its tensors' names are stored without the id, as in `.momentum.moment_1`.
 #[derive(Clone, Default)]
 struct Fields {
     tensors: Vec<Tensor>,
-    scalars: Vec<(String, Scalar)>,
-    paths: Vec<(String, String)>,
+    scalars: BTreeMap<String, Scalar>,
+    path: Option<String>,
 }
 
 impl Fields {
@@ -62,39 +64,24 @@ impl Fields {
     /// Returns `None` if the parameter's state has no velocity.
     fn label(&self, id: u64, blank: &ModuleOptimizer) -> Option<Scalar> {
         let velocity = self.tensors.iter().find(|it| it.name.ends_with(VELOCITY))?;
-        let path = self.paths.first().map_or("", |(_, path)| path);
+        let path = self.path.as_deref().unwrap_or_default();
         let rank = velocity.shape.num_dims();
         Some(usize::from(SavedState::needs_fields(blank, (id.into(), path), rank)).into())
     }
-
-    /// Copies this state's scalars and path but not its tensors, and records `rank` as the number of dimensions.
-    fn without_tensors(&self, rank: usize) -> Self {
-        let mut scalars = self.scalars.clone();
-        for (_, value) in scalars.iter_mut().filter(|(key, _)| key.ends_with(RANK)) {
-            *value = rank.into();
-        }
-        Self {
-            tensors: Vec::new(),
-            scalars,
-            paths: self.paths.clone(),
-        }
-    }
 }
 
+/// Returns a tensor with the name and type of `other`. Its clones share `bytes`.
 fn like(other: &Tensor, shape: impl Into<Shape>, bytes: Bytes) -> Tensor {
-    let bytes = bytes.shared();
-    Tensor::new(
-        other.name.clone(),
-        other.dtype,
-        shape,
-        other.param_id,
-        bytes,
-    )
+    Tensor::new(other.name.clone(), other.dtype, shape, None, bytes.shared())
 }
 
-fn tiny(name: String, id: u64, rank: usize) -> Tensor {
+fn tiny(name: String, rank: usize) -> Tensor {
     let zero = Bytes::from_elems(vec![0.0_f32]);
-    Tensor::new(name, DType::F32, vec![1_usize; rank], Some(id), zero)
+    Tensor::new(name, DType::F32, vec![1_usize; rank], None, zero)
+}
+
+fn bytes_of(tensor: &Tensor) -> Result<Bytes, Error> {
+    tensor.to_bytes().map_err(unreadable)
 }
 
 fn unreadable(error: impl std::fmt::Display) -> Error {
@@ -119,28 +106,49 @@ impl SavedState {
     }
 
     pub(crate) fn add_pack(&mut self, pack: Pack) -> Result<(), Error> {
-        for (key, value) in pack.scalars {
-            self.fields(&key)?.scalars.push((key, value));
+        for (mut key, value) in pack.scalars {
+            self.strip_id(&mut key)?.scalars.insert(key, value);
         }
-        for (key, path) in pack.metadata {
-            self.fields(&key)?.paths.push((key, path));
+        for (mut key, path) in pack.metadata {
+            self.strip_id(&mut key)?.path = Some(path);
         }
-        for tensor in pack.tensors {
-            self.fields(&tensor.name)?.tensors.push(tensor);
+        for mut tensor in pack.tensors {
+            self.strip_id(&mut tensor.name)?.tensors.push(tensor);
         }
         Ok(())
     }
 
-    /// Loads the bytes of all the state's tensors into memory. Clones of the result share those bytes.
-    pub(crate) fn fetch(mut self) -> Result<Self, Error> {
-        for tensor in self.0.values_mut().flat_map(|fields| &mut fields.tensors) {
-            *tensor = like(
-                tensor,
-                tensor.shape.clone(),
-                tensor.to_bytes().map_err(unreadable)?,
-            );
+    /// Removes the parameter's id from the start of `key`, and returns the state of that parameter.
+    fn strip_id(&mut self, key: &mut String) -> Result<&mut Fields, Error> {
+        let rest = key.split_off(key.find('.').unwrap_or(key.len()));
+        let unnamed = |_| unreadable(format_args!("`{key}{rest}` names no parameter"));
+        let id = key.parse().map_err(unnamed)?;
+        *key = rest;
+        Ok(self.0.entry(id).or_default())
+    }
+
+    /// Returns a copy of the state, with each tensor replaced by what `new` makes of it and its parameter's id.
+    fn map(&self, new: impl Fn(u64, &Tensor) -> Result<Tensor, Error>) -> Result<Self, Error> {
+        let mut state = self.clone();
+        for (&id, fields) in &mut state.0 {
+            for tensor in &mut fields.tensors {
+                *tensor = new(id, tensor)?;
+            }
         }
-        Ok(self)
+        Ok(state)
+    }
+
+    /// Records `rank` as the number of dimensions of each parameter.
+    fn with_rank(mut self, rank: usize) -> Self {
+        for fields in self.0.values_mut() {
+            fields.scalars.insert(RANK.to_owned(), rank.into());
+        }
+        self
+    }
+
+    /// Loads the bytes of all the state's tensors into memory. Clones of the result share those bytes.
+    pub(crate) fn fetch(self) -> Result<Self, Error> {
+        self.map(|_, tensor| Ok(like(tensor, tensor.shape.clone(), bytes_of(tensor)?)))
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = ParamId> {
@@ -149,7 +157,7 @@ impl SavedState {
 
     /// The path that a parameter had when it last stepped.
     pub(crate) fn path_of(&self, id: ParamId) -> Option<&String> {
-        Some(&self.0.get(&id.val())?.paths.first()?.1)
+        self.0.get(&id.val())?.path.as_ref()
     }
 
     /// Keeps the state of the parameters that `keep` chooses.
@@ -182,20 +190,7 @@ impl SavedState {
 
     /// Moves each parameter's state to the id that `new_id` returns for it, and drops the state where that is `None`.
     pub(crate) fn rename(self, new_id: impl Fn(u64) -> Option<ParamId>) -> Self {
-        let rename = |(old, mut fields): (u64, Fields)| {
-            let new = new_id(old)?.val();
-            fields
-                .tensors
-                .iter_mut()
-                .for_each(|tensor| tensor.param_id = Some(new));
-            let names = (fields.tensors.iter_mut().map(|tensor| &mut tensor.name))
-                .chain(fields.scalars.iter_mut().map(|(key, _)| key))
-                .chain(fields.paths.iter_mut().map(|(key, _)| key));
-            for name in names {
-                name.replace_range(..name.find('.').unwrap_or(name.len()), &new.to_string());
-            }
-            Some((new, fields))
-        };
+        let rename = |(old, fields)| Some((new_id(old)?.val(), fields));
         Self(self.0.into_iter().filter_map(rename).collect())
     }
 
@@ -205,87 +200,67 @@ impl SavedState {
         if ranges.len() == 1 {
             return Some(vec![self]);
         }
-        let mut parts = vec![Self::default(); ranges.len()];
-        for (&id, fields) in &self.0 {
-            let mut cut = vec![fields.without_tensors(1); ranges.len()];
-            for tensor in &fields.tensors {
-                let bytes = tensor.to_bytes().ok().filter(|_| tensor.shape == *shape)?;
-                let width = tensor.dtype.size();
-                for (part, range) in cut.iter_mut().zip(ranges) {
-                    let bytes = bytes.get(range.start * width..range.end * width)?;
-                    part.tensors
-                        .push(like(tensor, [range.len()], concat(&[bytes])));
+        let cut = |range: &Range<usize>| {
+            let part = self.map(|_, tensor| {
+                let (bytes, width) = (bytes_of(tensor)?, tensor.dtype.size());
+                match bytes.get(range.start * width..range.end * width) {
+                    Some(bytes) if tensor.shape == *shape => {
+                        Ok(like(tensor, [range.len()], concat(&[bytes])))
+                    }
+                    _ => Err(unreadable("it has another shape than its parameter")),
                 }
-            }
-            for (part, fields) in parts.iter_mut().zip(cut) {
-                part.0.insert(id, fields);
-            }
-        }
-        Some(parts)
+            });
+            Some(part.ok()?.with_rank(1))
+        };
+        ranges.iter().map(cut).collect()
     }
 
     /// Joins the flat `parts` that `cut` has made into the state of a whole parameter of this `shape`.
     pub(crate) fn join(parts: &[Self], shape: &Shape) -> Result<Self, Error> {
-        if let [whole] = parts {
-            return Ok(whole.clone());
-        }
-        let mut whole = Self::default();
-        for (&id, first) in parts.iter().take(1).flat_map(|first| &first.0) {
-            let mut fields = first.without_tensors(shape.num_dims());
-            for tensor in &first.tensors {
-                let all = parts
-                    .iter()
-                    .flat_map(|part| part.0.get(&id))
-                    .flat_map(|f| &f.tensors);
-                let mut bytes = with_capacity(shape.num_elements() * tensor.dtype.size());
-                for part in all.filter(|part| part.name == tensor.name) {
-                    bytes.extend_from_byte_slice(&part.to_bytes().map_err(unreadable)?);
+        let [first, _, ..] = parts else {
+            return Ok(parts.first().cloned().unwrap_or_default());
+        };
+        let whole = first.map(|id, tensor| {
+            let mut bytes = with_capacity(shape.num_elements() * tensor.dtype.size());
+            for fields in parts.iter().filter_map(|part| part.0.get(&id)) {
+                if let Some(part) = fields.tensors.iter().find(|it| it.name == tensor.name) {
+                    bytes.extend_from_byte_slice(&bytes_of(part)?);
                 }
-                fields.tensors.push(like(tensor, shape.clone(), bytes));
             }
-            whole.0.insert(id, fields);
-        }
-        Ok(whole)
+            Ok(like(tensor, shape.clone(), bytes))
+        })?;
+        Ok(whole.with_rank(shape.num_dims()))
     }
 
     /// Makes up a state of zeros, with the fields `names`, for a parameter of one element and `rank` dimensions.
     pub(super) fn with_fields((id, path): (ParamId, &str), rank: usize, names: &[&str]) -> Self {
-        let id = id.val();
         let mut fields = Fields {
-            scalars: vec![(format!("{id}.{RANK}"), rank.into())],
-            paths: vec![(id.to_string(), path.to_owned())],
-            tensors: Vec::new(),
+            path: Some(path.to_owned()),
+            ..Fields::default()
         };
-        for name in names.iter().map(|name| format!("{id}.{name}")) {
+        for name in names.iter().map(|name| format!(".{name}")) {
             match name.ends_with(".time") {
-                true => fields.scalars.push((name, 0_usize.into())),
-                false => fields.tensors.push(tiny(name, id, rank)),
+                true => _ = fields.scalars.insert(name, 0_usize.into()),
+                false => fields.tensors.push(tiny(name, rank)),
             }
         }
-        Self([(id, fields)].into())
+        Self([(id.val(), fields)].into()).with_rank(rank)
     }
 
     /// The sorted names of a parameter's fields, if it has a state.
     pub(super) fn fields_of(&self, id: ParamId) -> Option<Vec<String>> {
         let fields = self.0.get(&id.val())?;
-        let keys = (fields.tensors.iter().map(|tensor| &tensor.name))
-            .chain(fields.scalars.iter().map(|(key, _)| key));
-        let names = keys.filter_map(|key| Some(key.split_once('.')?.1.to_owned()));
-        let mut names = Vec::from_iter(names.filter(|name| name != RANK));
-        names.sort_unstable();
-        Some(names)
+        let tensors = fields.tensors.iter().map(|tensor| &tensor.name);
+        let keys = tensors.chain(fields.scalars.keys().filter(|key| *key != RANK));
+        let names = keys.filter_map(|key| key.strip_prefix('.'));
+        Some(names.map(str::to_owned).sorted().collect())
     }
 
     /// Loads this state, shrunk to one element per tensor, into the optimizer `blank`, and returns what that keeps. An
     /// optimizer drops the fields that it does not use.
     pub(super) fn as_loaded_by(&self, blank: &ModuleOptimizer) -> Result<Self, Error> {
-        let (mut small, mut kept) = (self.clone(), Self::default());
-        for (&id, fields) in &mut small.0 {
-            for tensor in &mut fields.tensors {
-                *tensor = tiny(tensor.name.clone(), id, tensor.shape.num_dims());
-            }
-        }
-        let record = small.into_record()?;
+        let small = self.map(|_, tensor| Ok(tiny(tensor.name.clone(), tensor.shape.num_dims())))?;
+        let (record, mut kept) = (small.into_record()?, Self::default());
         kept.add(|| blank.clone().load_record(record).to_record())?;
         Ok(kept)
     }
@@ -293,12 +268,10 @@ impl SavedState {
     /// Whether the optimizer `blank` would silently drop any of this state on loading it. This loads a trial record, so
     /// call it on the state of only a few parameters.
     pub(crate) fn is_foreign_to(&self, blank: &ModuleOptimizer) -> Result<bool, Error> {
-        let kept = self
-            .as_loaded_by(blank)
-            .map_err(|error| check_loading().err().unwrap_or(error))?;
-        Ok(self
-            .ids()
-            .any(|id| kept.fields_of(id) != self.fields_of(id)))
+        let kept = self.as_loaded_by(blank);
+        let kept = kept.map_err(|error| check_loading().err().unwrap_or(error))?;
+        let is_changed = |id| kept.fields_of(id) != self.fields_of(id);
+        Ok(self.ids().any(is_changed))
     }
 
     /// Whether the optimizer `blank`, on loading a record, drops a parameter's state that holds no tensor or scalar.
@@ -317,8 +290,7 @@ impl SavedState {
     pub(crate) fn labelled(mut self, blank: &ModuleOptimizer) -> Self {
         for (&id, fields) in &mut self.0 {
             if let Some(label) = fields.label(id, blank) {
-                let key = format!("{id}.{NEEDS_VELOCITY}");
-                fields.scalars.push((key, label));
+                fields.scalars.insert(NEEDS_VELOCITY.to_owned(), label);
             }
         }
         self
@@ -328,18 +300,23 @@ impl SavedState {
     /// without labels, as in older checkpoints, matches.
     pub(crate) fn take_labels(&mut self, blank: &ModuleOptimizer) -> bool {
         self.0.iter_mut().all(|(&id, fields)| {
-            let is_label = |(key, _): &mut (String, Scalar)| key.ends_with(NEEDS_VELOCITY);
-            let saved = fields.scalars.extract_if(.., is_label).last();
-            saved.is_none_or(|(_, saved)| Some(saved) == fields.label(id, blank))
+            let saved = fields.scalars.remove(NEEDS_VELOCITY);
+            saved.is_none() || saved == fields.label(id, blank)
         })
     }
 
     pub(crate) fn into_pack(self) -> Pack {
         let mut pack = Pack::default();
-        for fields in self.0.into_values() {
-            pack.tensors.extend(fields.tensors);
-            pack.scalars.extend(fields.scalars);
-            pack.metadata.extend(fields.paths);
+        for (id, fields) in self.0 {
+            for mut tensor in fields.tensors {
+                (tensor.name, tensor.param_id) = (format!("{id}{}", tensor.name), Some(id));
+                pack.tensors.push(tensor);
+            }
+            for (key, value) in fields.scalars {
+                pack.scalars.insert(format!("{id}{key}"), value);
+            }
+            let path = fields.path.map(|path| (id.to_string(), path));
+            pack.metadata.extend(path);
         }
         pack
     }
@@ -352,11 +329,5 @@ impl SavedState {
         let mut bytes = Vec::new();
         self.into_pack().write(&mut bytes).map_err(unreadable)?;
         Ok(Bytes::from_bytes_vec(bytes))
-    }
-
-    fn fields(&mut self, key: &str) -> Result<&mut Fields, Error> {
-        let id = key.split('.').next().and_then(|id| id.parse().ok());
-        let id = id.ok_or_else(|| unreadable(format_args!("`{key}` names no parameter")))?;
-        Ok(self.0.entry(id).or_default())
     }
 }
