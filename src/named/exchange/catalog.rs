@@ -1,5 +1,7 @@
 //! `Catalog`, which lists a module's tensors with the paths and shapes that they have in its record.
 
+use std::collections::HashMap;
+
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Shape, Tensor, TensorData};
@@ -57,10 +59,9 @@ impl Catalog {
         let items = items.collect();
         // `would_train` has created an autodiff leaf for each tensor. Only a backward pass would free those leaves, and
         // a process that only serves never runs one, so they are freed here.
-        module
-            .devices()
-            .first()
-            .inspect(|home| free_dead_graphs(home));
+        if let Some(home) = module.devices().first() {
+            free_dead_graphs(home);
+        }
         Self {
             items,
             others: others.zip(tensors.map(|found| found.tensor)).collect(),
@@ -72,6 +73,11 @@ impl Catalog {
         let items = self.items.iter().map(|item| &item.place);
         let others = self.others.iter().map(|(place, _)| place);
         items.chain(others).map(|place| place.path.as_str())
+    }
+
+    /// Returns the position in `paths` of each path.
+    pub(super) fn positions(&self) -> HashMap<&str, usize> {
+        self.paths().zip(0..).collect()
     }
 
     /// The trainable parameters.

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use burn::tensor::{Shape, TensorData};
+use strsim::levenshtein;
 
 use super::NamedTensors;
 use super::catalog::{Catalog, Category, Listed};
@@ -31,19 +32,19 @@ pub(super) struct Accepted {
 
 impl Catalog {
     pub(super) fn import(&self, values: &NamedTensors, needs: Needs) -> Result<Accepted, Error> {
-        let by_name: HashMap<_, _> = self.paths().zip(0..).collect();
-        let mut problems = Vec::new();
+        let (positions, mut problems) = (self.positions(), Vec::new());
         let mut accepted = vec![None; self.items.len() + self.others.len()];
         for (name, data) in values {
-            let checked = match by_name.get(name.as_str()) {
-                Some(&at) => self
-                    .fit(at, data, needs)
-                    .map(|data| accepted[at] = Some(data)),
+            let checked = match positions.get(name.as_str()) {
+                Some(&at) => self.fit(at, data, needs).map(|data| (at, data)),
                 // Searching for the nearest known name is slow, so it is skipped for problems that will not be shown.
                 None if problems.len() >= PROBLEMS_SHOWN => Err("is unknown".to_owned()),
-                None => Err(unknown(name, &by_name)),
+                None => Err(unknown(name, &Vec::from_iter(self.paths()))),
             };
-            problems.extend(checked.err().map(|problem| format!("`{name}` {problem}")));
+            match checked {
+                Ok((at, data)) => accepted[at] = Some(data),
+                Err(problem) => problems.push(format!("`{name}` {problem}")),
+            }
         }
         let (given, missing): (Vec<_>, Vec<_>) =
             (self.parameters()).partition(|item| values.contains(&item.place.path));
@@ -82,30 +83,23 @@ impl Catalog {
     }
 }
 
-/// Returns the message for a `name` that is not in `by_name`, with the nearest known name as a suggestion.
-pub(super) fn unknown(name: &str, by_name: &HashMap<&str, usize>) -> String {
+/// Returns the message for a `name` that is not among the `known`, with the nearest known name as a suggestion.
+pub(super) fn unknown(name: &str, known: &[&str]) -> String {
     // The name is cut to 256 bytes, since no real name is longer and the search takes time in proportion to length.
     let name = &name[..name.floor_char_boundary(256)];
-    let mut splits = name
-        .match_indices('.')
-        .map(|(dot, _)| name.split_at(dot + 1));
-    let (nearest, prefix) = match splits.find(|(_, rest)| by_name.contains_key(rest)) {
-        Some((prefix, rest)) => (Some(rest), format!(", without the prefix `{prefix}`")),
-        None => (
-            (by_name.iter())
-                .min_by_key(|(known, at)| (strsim::levenshtein(name, known), **at))
-                .map(|(known, _)| *known),
-            String::new(),
-        ),
-    };
-    let Some(nearest) = nearest else {
-        return "is unknown; the module has no parameters".to_owned();
+    let mut splits = (name.match_indices('.')).map(|(dot, _)| name.split_at(dot + 1));
+    let nearest = match splits.find(|(_, rest)| known.contains(rest)) {
+        Some((prefix, rest)) => format!("`{rest}`, without the prefix `{prefix}`"),
+        None => match known.iter().min_by_key(|known| levenshtein(name, known)) {
+            Some(nearest) => format!("`{nearest}`"),
+            None => return "is unknown; the module has no parameters".to_owned(),
+        },
     };
     let hint = match name.starts_with("module.") {
         true => " (names from PyTorch go through `from_pytorch` first)",
         false => "",
     };
-    format!("is unknown; the nearest known name is `{nearest}`{prefix}{hint}")
+    format!("is unknown; the nearest known name is {nearest}{hint}")
 }
 
 /// Returns a problem for each `missing` parameter that is a clone of a `given` one. Setting only one would untie them.

@@ -1,10 +1,10 @@
 //! Named tensors as safetensors bytes and files.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use burn::tensor::{BoolStore, DType, TensorData};
-use safetensors::tensor::TensorInfo;
-use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+use safetensors::tensor::{Dtype, SafeTensors, TensorInfo, TensorView};
 
 use super::NamedTensors;
 use super::stored::{contents, metadata};
@@ -34,16 +34,18 @@ impl NamedTensors {
     ///
     /// If a tensor is quantized, or is called `__metadata__`, which the format reserves.
     pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
-        let is_bool = |(_, data): &(&String, &TensorData)| data.dtype().is_bool();
-        let bools = self
-            .iter()
-            .filter(is_bool)
-            .map(|(name, data)| (name, data.clone().convert_dtype(portable(data.dtype()))));
-        let bools = Self::from_iter(bools);
-        let views = self
-            .iter()
-            .map(|(name, data)| Ok((name, view(name, bools.get(name).unwrap_or(data))?)));
-        safetensors::serialize(views.collect::<Result<Vec<_>, Error>>()?, Some(metadata()))
+        let mut bools = Self::new();
+        for (name, data) in self.iter().filter(|(_, data)| data.dtype().is_bool()) {
+            bools.insert(name, data.clone().convert_dtype(portable(data.dtype())));
+        }
+        let mut views = Vec::new();
+        for (name, data) in self {
+            let data = bools.get(name).unwrap_or(data);
+            let (dtype, shape) = (stored_type(name, data.dtype())?, data.shape().to_vec());
+            let view = TensorView::new(dtype, shape, data.as_bytes());
+            views.push((name, view.map_err(|error| unwritable(name, error))?));
+        }
+        safetensors::serialize(views, Some(metadata()))
             .map_err(|error| Error::format(format!("cannot write safetensors: {error}")))
     }
 
@@ -63,16 +65,13 @@ impl NamedTensors {
                 "the data is not valid safetensors ({error}); {cure}"
             ))
         })?;
-        let read = |(name, info): (String, TensorInfo)| {
+        let mut all = Self::new();
+        for (name, info) in contents(&header).map_err(Error::format)? {
             let (from, to) = info.data_offsets;
-            let data = data(&name, &info, bytes[8 + len..][from..to].to_vec())?;
-            Ok((name, data))
-        };
-        contents(&header)
-            .map_err(Error::format)?
-            .into_iter()
-            .map(read)
-            .collect()
+            let data = data(&name, info, bytes[8 + len..][from..to].to_vec())?;
+            all.insert(name, data);
+        }
+        Ok(all)
     }
 
     /// Writes a safetensors file. An existing file is replaced atomically.
@@ -98,48 +97,33 @@ pub(super) fn portable(dtype: DType) -> DType {
     }
 }
 
-fn unwritable(name: &str, why: impl std::fmt::Display) -> Error {
+fn unwritable(name: &str, why: impl Display) -> Error {
     Error::format(format!("cannot write `{name}` as safetensors: {why}"))
 }
 
 pub(super) fn stored_type(name: &str, dtype: DType) -> Result<Dtype, Error> {
-    if name == "__metadata__" {
-        return Err(unwritable(
-            name,
-            "the format reserves that name; choose another",
-        ));
-    }
-    let found = TYPES.iter().find(|(burn, _)| *burn == portable(dtype));
-    Ok(found
-        .ok_or_else(|| {
-            unwritable(
-                name,
-                format_args!("it has no type {dtype:?}; convert it first"),
-            )
-        })?
-        .1)
+    let why = match TYPES.iter().find(|(burn, _)| *burn == portable(dtype)) {
+        _ if name == "__metadata__" => "the format reserves that name; choose another".to_owned(),
+        None => format!("it has no type {dtype:?}; convert it first"),
+        Some((_, stored)) => return Ok(*stored),
+    };
+    Err(unwritable(name, why))
 }
 
-fn view<'a>(name: &str, data: &'a TensorData) -> Result<TensorView<'a>, Error> {
-    TensorView::new(
-        stored_type(name, data.dtype())?,
-        data.shape().to_vec(),
-        data.as_bytes(),
-    )
-    .map_err(|error| unwritable(name, error))
+pub(super) fn unreadable_tensor(name: &str, why: impl Display) -> Error {
+    Error::format(format!("cannot read the tensor `{name}`: {why}"))
 }
 
 pub(super) fn data(name: &str, info: &TensorInfo, bytes: Vec<u8>) -> Result<TensorData, Error> {
-    let unfit = |why: &str| Error::format(format!("cannot read the tensor `{name}`: {why}"));
     let stored = info.dtype;
-    let (dtype, _) = (TYPES.iter().find(|(_, known)| *known == stored)).ok_or_else(|| {
-        unfit(&format!(
-            "burn has no type {stored:?}; save it as f32 or f16"
-        ))
-    })?;
+    let Some((dtype, _)) = TYPES.iter().find(|(_, known)| *known == stored) else {
+        let why = format_args!("burn has no type {stored:?}; save it as f32 or f16");
+        return Err(unreadable_tensor(name, why));
+    };
     if stored == Dtype::BOOL && bytes.iter().any(|&byte| byte > 1) {
-        return Err(unfit("a bool is neither 0 nor 1, so the data is corrupt"));
+        let why = "a bool is neither 0 nor 1, so the data is corrupt";
+        return Err(unreadable_tensor(name, why));
     }
     TensorData::try_from_bytes_vec(bytes, info.shape.clone(), *dtype)
-        .map_err(|error| unfit(&error.to_string()))
+        .map_err(|error| unreadable_tensor(name, error))
 }

@@ -22,32 +22,20 @@ impl NamedTensors {
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let stored = open(path)?;
-        let bytes = stored
-            .values()
-            .map(|tensor| tensor.bytes)
-            .fold(0, u64::saturating_add);
-        reserve(bytes).map_err(|error| {
-            unreadable(
-                path,
-                format_args!("{error}; a `ShardedTrainer` imports a tensor at a time"),
-            )
-        })?;
-        let read = |(name, tensor): (String, StoredTensor)| {
-            Ok((
-                name,
-                (tensor.read)().map_err(|error| unreadable(path, error))?,
-            ))
-        };
-        stored.into_iter().map(read).collect()
+        let sizes = stored.values().map(|tensor| tensor.bytes);
+        if let Err(error) = reserve(sizes.fold(0, u64::saturating_add)) {
+            let reason = format_args!("{error}; a `ShardedTrainer` imports a tensor at a time");
+            return Err(unreadable(path, reason));
+        }
+        let read = |(name, tensor): (String, StoredTensor)| Ok((name, (tensor.read)()?));
+        let all: Result<_, Error> = stored.into_iter().map(read).collect();
+        all.map_err(|error| unreadable(path, error))
     }
 }
 
 /// Opens any checkpoint that [`NamedTensors::load`] accepts, and lists its tensors without reading their values.
 pub(super) fn open(path: &Path) -> Result<Stored, Error> {
-    match path
-        .extension()
-        .is_some_and(|it| it.eq_ignore_ascii_case("json"))
-    {
+    match (path.extension()).is_some_and(|it| it.eq_ignore_ascii_case("json")) {
         true => open_shards(path),
         false => open_file(path),
     }
@@ -59,22 +47,17 @@ fn unreadable(path: &Path, reason: impl std::fmt::Display) -> Error {
 
 fn open_file(path: &Path) -> Result<Stored, Error> {
     let source = Source::open(path).map_err(file::io_error(path))?;
-    let bytes = source
-        .read(0..source.len().min(9))
-        .map_err(file::io_error(path))?;
+    let start = source.read(0..source.len().min(9));
+    let start = start.map_err(file::io_error(path))?;
     // `torch.save` writes a zip archive, or in its older format a bare pickle. A safetensors file starts with an 8-byte
     // length that can look like either, so the `{` of its JSON header tells it apart.
     let is_torch =
-        matches!(bytes[..], [b'P', b'K', ..] | [0x80, ..]) && bytes.get(8) != Some(&b'{');
-    if !is_torch {
-        return stored::open(&source).map_err(|error| unreadable(path, error));
-    }
-    open_torch(path).map_err(|reason| {
-        unreadable(
-            path,
-            format_args!("it looks like `torch.save`, but {reason}"),
-        )
-    })
+        matches!(start[..], [b'P', b'K', ..] | [0x80, ..]) && start.get(8) != Some(&b'{');
+    let opened = match is_torch {
+        true => open_torch(path).map_err(|why| format!("it looks like `torch.save`, but {why}")),
+        false => stored::open(&source),
+    };
+    opened.map_err(|reason| unreadable(path, reason))
 }
 
 fn open_shards(index: &Path) -> Result<Stored, Error> {
@@ -85,10 +68,8 @@ fn open_shards(index: &Path) -> Result<Stored, Error> {
         .map_err(file::io_error(index))?;
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let refuse = |what, error| {
-        unreadable(
-            index,
-            format_args!("{what} ({error}); give a checkpoint's `index.json`, in UTF-8"),
-        )
+        let reason = format_args!("{what} ({error}); give a checkpoint's `index.json`, in UTF-8");
+        unreadable(index, reason)
     };
     let json: serde_json::Value =
         serde_json::from_slice(text).map_err(|error| refuse("it is not valid JSON", error))?;
@@ -122,33 +103,23 @@ const CONVERT: &str = "if it is whole, convert it in Python with `safetensors.to
 
 #[cfg(feature = "pytorch")]
 fn open_torch(path: &Path) -> Result<Stored, String> {
-    use std::rc::Rc;
-
     use burn::store::bridge;
     use pytorch_reader::{PytorchReader, Tensor};
 
     let unopened = |error: &dyn std::fmt::Display| format!("it does not open ({error}); {CONVERT}");
-    let (reader, copy) = match PytorchReader::new(path) {
-        Ok(reader) => (reader, None),
-        Err(error) => {
-            let copy = super::pickle::plain_copy(path).map_err(|error| unopened(&error))?;
-            let copy = copy.ok_or_else(|| unopened(&error))?;
-            let reader = PytorchReader::new(copy.path()).map_err(|error| unopened(&error))?;
-            (reader, Some(Rc::new(copy)))
-        }
-    };
+    let reader = PytorchReader::new(path).or_else(|error| {
+        let copy = super::pickle::plain_copy(path).map_err(|error| unopened(&error))?;
+        let copy = copy.ok_or_else(|| unopened(&error))?;
+        // The reader holds the copy open, so it can still read the tensors' values once the copy is removed.
+        PytorchReader::new(copy.path()).map_err(|error| unopened(&error))
+    })?;
     let stored = |(name, tensor): (String, Tensor)| {
-        let tensor = bridge::from_pytorch(tensor);
-        let (key, copy) = (name.clone(), copy.clone());
+        let (key, tensor) = (name.clone(), bridge::from_pytorch(tensor));
         let (shape, bytes) = (tensor.shape.to_vec(), tensor.byte_len() as u64);
         let read = Box::new(move || {
-            // `tensor` reads its values lazily from the temporary file, so this closure keeps that file alive.
-            let _copy = &copy;
-            bridge::to_data(&tensor).map_err(|error| {
-                Error::format(format!(
-                    "`{name}` is broken ({error}); fetch or save the file again"
-                ))
-            })
+            let broken =
+                |error| format!("`{name}` is broken ({error}); fetch or save the file again");
+            bridge::to_data(&tensor).map_err(|error| Error::format(broken(error)))
         });
         (key, StoredTensor { shape, bytes, read })
     };

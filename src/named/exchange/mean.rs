@@ -3,6 +3,7 @@
 use burn::tensor::TensorData;
 
 use super::NamedTensors;
+use super::check::is_finite;
 use crate::error::Error;
 
 impl NamedTensors {
@@ -77,7 +78,7 @@ fn differences(part: &NamedTensors, first: &NamedTensors, first_index: usize) ->
                 format!(" with shape {given:?}, not {expected:?}")
             }
             _ if !data.dtype().is_float() => format!(" of type {:?}, not a float", data.dtype()),
-            _ if !data.iter::<f64>().all(f64::is_finite) => " with NaN or infinite values".into(),
+            _ if !is_finite(data) => " with NaN or infinite values".into(),
             _ => return None,
         };
         Some(format!("has `{name}`{problem}"))

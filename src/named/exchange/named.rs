@@ -61,20 +61,7 @@ impl NamedTensors {
     ///
     /// If two tensors get the same new name.
     pub fn rename(self, mut new_name: impl FnMut(&str) -> String) -> Result<Self, Error> {
-        let (mut renamed, mut problems) = (BTreeMap::new(), Vec::new());
-        for (old, data) in self {
-            let new = new_name(&old);
-            if let Some((other, _)) = renamed.insert(new.clone(), (old.clone(), data)) {
-                problems.push(format!(
-                    "`{other}` and `{old}` both become `{new}`; remove one, or rename it otherwise"
-                ));
-            }
-        }
-        Error::unless_empty(problems)?;
-        Ok(renamed
-            .into_iter()
-            .map(|(name, (_, data))| (name, data))
-            .collect())
+        renamed(self.0, |name| Some(new_name(name))).map(Self)
     }
 
     /// The tensor called `name`.
@@ -116,6 +103,25 @@ impl NamedTensors {
     pub fn iter_mut(&mut self) -> <&mut Self as IntoIterator>::IntoIter {
         self.0.iter_mut()
     }
+}
+
+/// Applies `new_name` to the keys of `all`, and drops the entries for which it returns `None`. Fails if two entries get
+/// the same name.
+pub(super) fn renamed<T>(
+    all: BTreeMap<String, T>,
+    mut new_name: impl FnMut(&str) -> Option<String>,
+) -> Result<BTreeMap<String, T>, Error> {
+    let (mut kept, mut old_names, mut problems) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+    for (old, value) in all {
+        let Some(new) = new_name(&old) else { continue };
+        if let Some(other) = old_names.insert(new.clone(), old.clone()) {
+            problems.push(format!(
+                "`{other}` and `{old}` both become `{new}`; remove one, or rename it otherwise"
+            ));
+        }
+        kept.insert(new, value);
+    }
+    Error::unless_empty(problems).map(|()| kept)
 }
 
 /// # Panics

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use burn::tensor::{DType, TensorData};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
-use super::format::{data, stored_type};
+use super::format::{data, stored_type, unreadable_tensor};
 use crate::compat::Source;
 use crate::error::Error;
 
@@ -42,43 +42,38 @@ pub(super) fn open(source: &Source) -> Result<Stored, String> {
     if start.checked_add(header.data_len() as u64) != Some(source.len()) {
         return Err(invalid(&"it has another length than its header says"));
     }
-    let stored = |(name, info): (String, TensorInfo)| {
-        let (key, source, (from, to)) = (name.clone(), source.clone(), info.data_offsets);
-        let (shape, bytes) = (info.shape.clone(), (to - from) as u64);
-        let read = Box::new(
-            move || match source.read(start + from as u64..start + to as u64) {
-                Ok(bytes) => data(&name, &info, bytes),
-                Err(error) => Err(Error::format(format!(
-                    "cannot read the tensor `{name}`: {error}"
-                ))),
-            },
-        );
-        (key, StoredTensor { shape, bytes, read })
-    };
-    Ok(contents(&header)?.into_iter().map(stored).collect())
+    let mut all = Stored::new();
+    for (name, info) in contents(&header)? {
+        let (key, source, info) = (name.clone(), source.clone(), info.clone());
+        let range = start + info.data_offsets.0 as u64..start + info.data_offsets.1 as u64;
+        let (shape, bytes) = (info.shape.clone(), range.end - range.start);
+        let read = Box::new(move || match source.read(range.clone()) {
+            Ok(bytes) => data(&name, &info, bytes),
+            Err(error) => Err(unreadable_tensor(&name, error)),
+        });
+        all.insert(key, StoredTensor { shape, bytes, read });
+    }
+    Ok(all)
 }
 
 /// Returns each tensor that `header` lists, once under each of its names.
 ///
 /// `safetensors.torch.save_model` stores a tied weight once, and notes its other names in the metadata.
-pub(super) fn contents(header: &Metadata) -> Result<Vec<(String, TensorInfo)>, String> {
+pub(super) fn contents(header: &Metadata) -> Result<Vec<(String, &TensorInfo)>, String> {
     let notes = header.metadata().iter().flatten();
     let aliases = notes.filter(|(alias, _)| *alias != "format" && header.info(alias).is_none());
     let aliases = aliases.filter_map(|(alias, name)| Some((alias.clone(), header.info(name)?)));
     let mut all = Vec::from_iter(header.tensors().into_iter().chain(aliases));
     // Complex tensors are skipped, because no burn module can hold them.
     all.retain(|(_, info)| info.dtype != Dtype::C64);
-    let lens = all
-        .iter()
-        .map(|(_, info)| info.data_offsets.1 - info.data_offsets.0);
+    let offsets = all.iter().map(|(_, info)| info.data_offsets);
+    let lens = offsets.map(|(from, to)| to - from);
     if lens.fold(0, usize::saturating_add) > header.data_len().saturating_mul(MOST_COPIES) {
         return Err(format!(
             "its tied weights have so many names that they would take over {MOST_COPIES} times its size; save it with fewer"
         ));
     }
-    Ok(Vec::from_iter(
-        all.into_iter().map(|(name, info)| (name, info.clone())),
-    ))
+    Ok(all)
 }
 
 /// Returns the length prefix and header of a safetensors file whose tensors have the names, types and shapes in

@@ -42,7 +42,7 @@ impl<M: Module> ShardedTrainer<M> {
     ) -> Result<Imported, Error> {
         let (model, mut sharded) = (self.state.model(), self.sharded_weights().clone());
         let transport = &model.mesh().transport;
-        let (lists, module) = model.collectively(|call| {
+        let (imported, module) = model.collectively(|call| {
             model.open(call, "`import_pytorch`", || Ok(Vec::new()), ())?;
             let (tensors, outline) = (self.tensors("load")?, sharded.outline::<M>(model));
             let mut values = HashMap::new();
@@ -58,22 +58,16 @@ impl<M: Module> ShardedTrainer<M> {
                     put(path, Some(data))
                 })
             })?;
-            let lists = imported.map(|it| [it.loaded, it.skipped, it.missing]);
-            let payload = || Ok((lists.unwrap_or_default(), Vec::new()));
-            let (lists, _) = call.broadcast(MAIN, "what was imported", payload)?;
+            let payload = || Ok((imported.expect("the main process has imported"), Vec::new()));
+            let (imported, _) = call.broadcast(MAIN, "what was imported", payload)?;
             let unchanged = |at: usize| transport.read_any(tensors[at].tensor.clone());
             let module =
                 model.with_recorded(|at| values.remove(&at).map_or_else(|| unchanged(at), Ok))?;
-            call.vote().map(|()| (lists, module))
+            call.vote().map(|()| (imported, module))
         })?;
         self.state.model_mut().replace(module);
         self.state.sharded = Some(sharded);
-        let [loaded, skipped, missing] = lists;
-        Ok(Imported {
-            loaded,
-            skipped,
-            missing,
-        })
+        Ok(imported)
     }
 
     /// Writes the tensors that [`Exchange::export_pytorch`](crate::Exchange::export_pytorch) would return to one

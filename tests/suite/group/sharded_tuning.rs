@@ -278,7 +278,7 @@ fn a_file_is_renamed_on_its_way_in_and_out_and_a_head_is_left_out() {
         );
         assert_error(
             trainer.import_pytorch_with(file("in"), |_| Some("x".into())),
-            &["both renamed to `x`"],
+            &["both become `x`"],
         );
 
         let is_new = |name: &String| name.starts_with("frozen") || name.starts_with("unused");

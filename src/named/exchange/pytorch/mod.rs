@@ -9,13 +9,11 @@ mod stream;
 mod table;
 mod wrappers;
 
-use std::collections::HashSet;
-
 use burn::module::Module;
 use burn::tensor::TensorData;
 
 pub(crate) use self::stream::{export_each, import_each};
-use self::table::{Naming, Table, join, split};
+use self::table::{Naming, Table, join, split, table_of};
 use self::wrappers::{Reading, resolve};
 use super::catalog::Catalog;
 use super::check::Needs;
@@ -25,7 +23,7 @@ use crate::error::Error;
 use crate::params::read;
 
 /// What [`import_pytorch`](crate::Exchange::import_pytorch) has done.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[must_use = "tensors may have been skipped, or be missing"]
 #[non_exhaustive]
 pub struct Imported {
@@ -35,6 +33,18 @@ pub struct Imported {
     pub skipped: Vec<String>,
     /// The module's tensors that were not given, and are unchanged.
     pub missing: Vec<String>,
+}
+
+impl Imported {
+    fn new(catalog: &Catalog, is_given: impl Fn(&str) -> bool, skipped: Vec<String>) -> Self {
+        let paths = catalog.paths().map(str::to_owned);
+        let (loaded, missing) = paths.partition(|path| is_given(path));
+        Self {
+            loaded,
+            skipped,
+            missing,
+        }
+    }
 }
 
 impl NamedTensors {
@@ -90,7 +100,7 @@ impl NamedTensors {
     fn to_twin<M: Module>(&self, module: &M, naming: Naming) -> Result<Self, Error> {
         let catalog = Catalog::of(module);
         let (mut rest, mut converted, mut problems) = (self.clone(), Vec::new(), Vec::new());
-        for (name, stack) in Table::new(module, &catalog, naming)?.0 {
+        for (name, stack) in table_of(module, &catalog, naming)? {
             let paths = stack.iter().flatten().map(|part| &part.place.path);
             if paths.filter_map(|path| rest.remove(path)).count() > 0 {
                 match join(&stack, |path| self.get(path).cloned()) {
@@ -119,10 +129,10 @@ fn constituents<'a>(
 ) -> Result<Vec<(&'a str, TensorData)>, String> {
     match meaning {
         Reading::Known(found) => match &found[..] {
-            [only] => split(&table.0[only], data),
+            [only] => split(&table[only], data),
             _ => Err(format!("could be `{}`; rename it", found.join("` or `"))),
         },
-        Reading::Unknown(short) => Ok(vec![(short, data.clone())]),
+        Reading::Own(short) | Reading::Unknown(short) => Ok(vec![(short, data.clone())]),
         Reading::Dropped => Ok(Vec::new()),
     }
 }
@@ -134,12 +144,11 @@ fn from_twin<M: Module>(
     module: &M,
     catalog: &Catalog,
 ) -> Result<(NamedTensors, Vec<String>), Error> {
-    let table = Table::new(module, catalog, Naming::Any)?;
-    let own = HashSet::<_>::from_iter(catalog.paths());
-    let meanings = resolve(&Vec::from_iter(theirs.names()), &table);
+    let table = table_of(module, catalog, Naming::Any)?;
+    let meanings = resolve(theirs.names().collect(), &table, catalog);
     let (mut ours, mut skipped, mut problems) = (NamedTensors::new(), Vec::new(), Vec::new());
     for ((name, data), meaning) in theirs.iter().zip(meanings) {
-        if !meaning.is_among(|path| own.contains(path)) {
+        if !meaning.has_place() {
             skipped.push(name.clone());
         }
         match constituents(meaning, &table, data) {
@@ -169,23 +178,14 @@ pub(super) fn export<M: Module>(module: &M) -> Result<NamedTensors, Error> {
 pub(super) fn import<M: Module>(module: &mut M, state: &NamedTensors) -> Result<Imported, Error> {
     let catalog = Catalog::of(module);
     let (mut given, skipped) = from_twin(state, module, &catalog)?;
-    let (loaded, missing): (Vec<_>, _) = catalog
-        .paths()
-        .map(str::to_owned)
-        .partition(|path| given.contains(path));
-    if loaded.is_empty() {
+    let imported = Imported::new(&catalog, |path| given.contains(path), skipped);
+    if imported.loaded.is_empty() {
         // No name has matched. `Catalog::import` is called only for its error, which suggests the nearest known names.
         catalog.import(&given, Needs::Anything)?;
         let problems = vec!["there is nothing to load; give a `state_dict`".to_owned()];
         return Err(Error::Mismatch { problems });
     }
-    let values = loaded
-        .iter()
-        .filter_map(|path| Some((path, given.remove(path)?)));
-    set(module, &values.collect(), Needs::Anything)?;
-    Ok(Imported {
-        loaded,
-        skipped,
-        missing,
-    })
+    let own = catalog.positions();
+    given.retain(|path, _| own.contains_key(path));
+    set(module, &given, Needs::Anything).map(|()| imported)
 }

@@ -57,6 +57,9 @@ const PROJECTIONS: &[&str] = &[
 /// own field names.
 const BIASES: [&str; 4] = ["query.bias", "key.bias", "value.bias", "output.bias"];
 
+/// The projections of an attention layer, in the order in which PyTorch stacks them.
+const STACKED: [&str; 3] = ["query", "key", "value"];
+
 /// Returns the path made of the first `depth` levels of `place`, followed by `rest`.
 pub(super) fn path_below(place: &Place, depth: usize, rest: &str) -> String {
     let outer = place.names[..depth].iter().map(String::as_str);
@@ -75,13 +78,8 @@ pub(super) fn levels<'a>(place: &'a Place, paths: &HashSet<&str>) -> Vec<Level<'
         });
         (if is_namesake { "" } else { container }, name.as_str())
     };
-    place
-        .containers
-        .iter()
-        .zip(&place.names)
-        .enumerate()
-        .map(level)
-        .collect()
+    let levels = place.containers.iter().zip(&place.names);
+    levels.enumerate().map(level).collect()
 }
 
 /// Returns the path of the transformer layer that `levels` lead through, if there is one.
@@ -145,10 +143,7 @@ pub(super) fn keys(levels: &[Level<'_>], settings: Settings) -> Vec<TorchKey> {
             ref outer @ ..,
             ("MultiHeadAttention" | "CrossAttention", projection),
             ("Linear", tensor),
-        ] if let Some(part) = ["query", "key", "value"]
-            .iter()
-            .position(|it| *it == projection) =>
-        {
+        ] if let Some(part) = STACKED.iter().position(|it| *it == projection) => {
             vec![match settings.has_other_context && tensor == "weight" {
                 true => key(outer, format!("{}_proj_weight", &projection[..1]), (0, 1)),
                 false => key(outer, format!("in_proj_{tensor}"), (part, 3)),
@@ -199,6 +194,7 @@ fn gate_part(layer: &str, gate: &str) -> Option<(usize, usize)> {
 
 /// PyTorch's names for the levels above a tensor.
 fn outer_names(levels: &[Level<'_>], settings: Settings) -> Vec<String> {
+    let norm_number = |name: &str| name.strip_prefix("norm_")?.parse::<usize>().ok();
     let rename = |(at, &(container, name)): (usize, &Level<'_>)| {
         let norms = norm_count(container);
         let in_layer = at > 0 && norm_count(levels[at - 1].0) > 0;
@@ -211,16 +207,15 @@ fn outer_names(levels: &[Level<'_>], settings: Settings) -> Vec<String> {
             (_, "pwff") if norms > 0 => return None,
             (_, "linear_inner") if in_layer => "linear1".to_owned(),
             (_, "linear_outer") if in_layer => "linear2".to_owned(),
-            _ => match name
-                .strip_prefix("norm_")
-                .and_then(|number| number.parse::<usize>().ok())
+            _ if norms > 0
+                && let Some(number) = norm_number(name) =>
             {
-                Some(number) if norms > 0 && settings.norm_first => {
-                    format!("norm{}", number % norms + 1)
+                match settings.norm_first {
+                    true => format!("norm{}", number % norms + 1),
+                    false => format!("norm{number}"),
                 }
-                Some(number) if norms > 0 => format!("norm{number}"),
-                _ => name.to_owned(),
-            },
+            }
+            _ => name.to_owned(),
         })
     };
     levels.iter().enumerate().filter_map(rename).collect()

@@ -1,19 +1,21 @@
 //! Imports and exports PyTorch checkpoints one tensor at a time, for a sharded model that no device holds whole. The
 //! functions take an `outline` of the model, and use only its structure and shapes, never its values.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
+use std::iter::zip;
 use std::path::Path;
 
 use burn::module::Module;
 use burn::tensor::{DType, FloatDType, TensorData};
 
-use super::table::{Naming, Table, complete, join, stacked_shape};
+use super::table::{Naming, complete, join, stacked_shape, table_of};
 use super::wrappers::{Reading, resolve};
 use super::{Imported, constituents, twice};
 use crate::error::{Error, PROBLEMS_SHOWN};
 use crate::named::exchange::catalog::Catalog;
 use crate::named::exchange::check::{self, Needs};
 use crate::named::exchange::format::portable;
+use crate::named::exchange::named::renamed;
 use crate::named::exchange::{load, stored};
 use crate::params::visited_tensors;
 
@@ -25,19 +27,6 @@ type Rename<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 const LEAVE_OUT: &str = "if the model is to keep its own, leave it out with `import_pytorch_with`";
 
-/// Applies `rename` to the keys of `all`, and drops the entries that it leaves out. Fails if two get the same name.
-fn renamed<T>(all: BTreeMap<String, T>, rename: Rename<'_>) -> Result<BTreeMap<String, T>, Error> {
-    let (mut kept, mut problems) = (BTreeMap::new(), Vec::new());
-    for (old, value) in all {
-        if let Some(new) = rename(&old)
-            && kept.insert(new.clone(), value).is_some()
-        {
-            problems.push(format!("`{old}` and another tensor are both renamed to `{new}`; give each a name of its own"));
-        }
-    }
-    Error::unless_empty(problems).map(|()| kept)
-}
-
 /// Reads the checkpoint at `path` one tensor at a time. Calls `put` with the path and the value, in the layout of
 /// burn's records, of each tensor that the model `outline` has a place for.
 pub(crate) fn import_each<M: Module>(
@@ -47,35 +36,27 @@ pub(crate) fn import_each<M: Module>(
     mut put: impl FnMut(&str, TensorData) -> Result<(), Error>,
 ) -> Result<Imported, Error> {
     let (catalog, stored) = (Catalog::of(outline), renamed(load::open(path)?, rename)?);
-    let (table, positions) = (
-        Table::new(outline, &catalog, Naming::Any)?,
-        HashMap::<_, _>::from_iter(catalog.paths().zip(0..)),
-    );
-    let meanings = resolve(&Vec::from_iter(stored.keys().map(String::as_str)), &table);
-    let is_known = |meaning: &Reading<'_>| meaning.is_among(|path| positions.contains_key(path));
-    let known = meanings.iter().filter(|meaning| is_known(meaning)).count();
-    let unknown = stored.keys().zip(&meanings);
-    let unknown =
-        unknown.filter(|(_, meaning)| !is_known(meaning) && !matches!(meaning, Reading::Dropped));
+    let table = table_of(outline, &catalog, Naming::Any)?;
+    let names = Vec::from_iter(stored.keys().map(String::as_str));
+    let meanings = resolve(names.clone(), &table, &catalog);
+    let known = meanings.iter().filter(|it| it.has_place()).count();
+    let unknown = zip(names, &meanings).filter(|(_, it)| matches!(it, Reading::Unknown(_)));
     if known == 0 || unknown.clone().count() > known {
-        let names = HashMap::from_iter(table.0.keys().map(String::as_str).zip(0..));
+        let names = Vec::from_iter(table.keys().map(String::as_str));
         let mut problems = vec![format!(
             "the model has a place for only {known} of the file's {} tensors; give a `state_dict` of this model, or rename \
              the others or leave them out with `import_pytorch_with`",
             stored.len()
         )];
-        let nearest =
-            |(name, _): (&String, _)| format!("`{name}` {}", check::unknown(name, &names));
+        let nearest = |(name, _)| format!("`{name}` {}", check::unknown(name, &names));
         problems.extend(unknown.take(PROBLEMS_SHOWN - 1).map(nearest));
         return Err(Error::Mismatch { problems });
     }
-    let lens = visited_tensors(outline)
-        .into_iter()
-        .map(|found| found.tensor.len());
-    let largest = lens.max().unwrap_or(0);
+    let (tensors, positions) = (visited_tensors(outline), catalog.positions());
+    let largest = tensors.iter().map(|it| it.tensor.len()).max().unwrap_or(0);
     let (mut given, mut skipped, mut problems) = (HashSet::new(), Vec::new(), Vec::new());
     for ((name, tensor), meaning) in stored.iter().zip(meanings) {
-        if !is_known(&meaning) {
+        if !meaning.has_place() {
             skipped.push(name.clone());
             continue;
         }
@@ -99,15 +80,7 @@ pub(crate) fn import_each<M: Module>(
         }
     }
     Error::unless_empty(problems)?;
-    let (loaded, missing) = catalog
-        .paths()
-        .map(str::to_owned)
-        .partition(|path| given.contains(&**path));
-    Ok(Imported {
-        loaded,
-        skipped,
-        missing,
-    })
+    Ok(Imported::new(&catalog, |it| given.contains(it), skipped))
 }
 
 /// Writes the PyTorch `state_dict` of the model `outline` as safetensors through `write`, with floats converted to
@@ -123,7 +96,7 @@ pub(crate) fn export_each<M: Module>(
     let unfit = |name: &str, problem| Error::Mismatch {
         problems: vec![format!("`{name}` {problem}")],
     };
-    let table = renamed(Table::new(outline, &catalog, Naming::Layers)?.0, rename)?;
+    let table = renamed(table_of(outline, &catalog, Naming::Layers)?, rename)?;
     let mut forms = Vec::new();
     for (name, stack) in &table {
         let parts = complete(stack).map_err(|problem| unfit(name, problem))?;
@@ -147,10 +120,8 @@ pub(crate) fn export_each<M: Module>(
         let may_overflow = dtype.is_float() && dtype != data.dtype() && check::is_finite(&data);
         let data = data.convert_dtype(dtype);
         if may_overflow && !check::is_finite(&data) {
-            return Err(unfit(
-                name,
-                format!("holds values too large for {dtype:?}; export it in bf16 or f32"),
-            ));
+            let problem = format!("holds values too large for {dtype:?}; export it in bf16 or f32");
+            return Err(unfit(name, problem));
         }
         write(data.as_bytes())?;
     }

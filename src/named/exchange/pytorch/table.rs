@@ -1,12 +1,15 @@
 //! `Table`, which maps each tensor name in PyTorch to the tensors of a burn module that the tensor is made of.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::iter::zip;
 
 use burn::module::Module;
 use burn::store::{BurnToPyTorchAdapter, ModuleAdapter, ModuleContext, bridge};
-use burn::tensor::{DType, TensorData};
+use burn::tensor::{DType, Shape, TensorData};
+use itertools::Itertools;
 
 use super::names::{Level, Settings, TorchKey, gru, keys, levels, path_below, transformer_layer};
+use crate::comm::group::concatenate;
 use crate::compat::{norms_come_first, resets_come_first};
 use crate::error::Error;
 use crate::named::exchange::catalog::Catalog;
@@ -38,95 +41,75 @@ pub(super) enum Naming {
     Any,
 }
 
-pub(super) struct Table<'a>(pub(super) BTreeMap<String, Stack<'a>>);
+pub(super) type Table<'a> = BTreeMap<String, Stack<'a>>;
 
-impl<'a> Table<'a> {
-    pub(super) fn new(
-        module: &impl Module,
-        catalog: &'a Catalog,
-        naming: Naming,
-    ) -> Result<Self, Error> {
-        let mut parts = parts(catalog);
-        let paths = HashSet::from_iter(catalog.paths());
-        let levels = Vec::from_iter(parts.iter().map(|part| levels(part.place, &paths)));
-        if naming != Naming::Fields {
-            read_settings(module, &mut parts, &levels)?;
-        }
-        let (mut first, mut others) = (Vec::new(), Vec::new());
-        for (part, levels) in parts.iter().zip(&levels) {
-            let mut keys = keys(levels, part.settings)
-                .into_iter()
-                .map(|key| (key, part));
-            first.extend(match naming {
-                Naming::Fields => keys.next_back(),
-                _ => keys.next(),
-            });
-            others.extend(keys.filter(|_| naming == Naming::Any));
-        }
-        let (mut table, mut problems) = (stacks(others, &mut Vec::new()), Vec::new());
-        table.extend(stacks(first, &mut problems));
-        Error::unless_empty(problems).map(|()| Self(table))
+pub(super) fn table_of<'a>(
+    module: &impl Module,
+    catalog: &'a Catalog,
+    naming: Naming,
+) -> Result<Table<'a>, Error> {
+    let mut parts = parts(catalog);
+    let paths = HashSet::from_iter(catalog.paths());
+    let levels = Vec::from_iter(parts.iter().map(|part| levels(part.place, &paths)));
+    if naming != Naming::Fields {
+        read_settings(module, &mut parts, &levels)?;
     }
+    let (mut first, mut others) = (Vec::new(), Vec::new());
+    for (part, levels) in parts.iter().zip(&levels) {
+        let keys = keys(levels, part.settings);
+        let mut keys = keys.into_iter().map(|key| (key, part));
+        first.extend(match naming {
+            Naming::Fields => keys.next_back(),
+            _ => keys.next(),
+        });
+        others.extend(keys.filter(|_| naming == Naming::Any));
+    }
+    let (mut table, mut problems) = (stacks(others, &mut Vec::new()), Vec::new());
+    table.extend(stacks(first, &mut problems));
+    Error::unless_empty(problems).map(|()| table)
 }
 
 /// Groups the module's tensors by their PyTorch names. If two tensors claim the same part of a name, the conflict is
 /// added to `problems` and the name is left out.
-fn stacks<'a>(
-    keys: Vec<(TorchKey, &Constituent<'a>)>,
-    problems: &mut Vec<String>,
-) -> BTreeMap<String, Stack<'a>> {
-    let (mut stacks, mut ambiguous) = (BTreeMap::<_, Stack<'a>>::new(), Vec::new());
+fn stacks<'a>(keys: Vec<(TorchKey, &Constituent<'a>)>, problems: &mut Vec<String>) -> Table<'a> {
+    let (mut stacks, mut ambiguous) = (Table::new(), HashSet::new());
     for (key, part) in keys {
-        let stack = stacks
-            .entry(key.name.clone())
-            .or_insert(vec![None; key.parts]);
+        let (name, path) = (key.name, &part.place.path);
+        let stack = stacks.entry(name.clone()).or_insert(vec![None; key.parts]);
         if stack.len() == key.parts && stack[key.part].is_none() {
             stack[key.part] = Some(part.clone());
-            continue;
+        } else if let Some(other) = stack.iter().flatten().next() {
+            let other = &other.place.path;
+            problems.push(format!(
+                "`{other}` and `{path}` are both `{name}` in PyTorch; rename a field"
+            ));
+            ambiguous.insert(name);
         }
-        let other = stack
-            .iter()
-            .flatten()
-            .next()
-            .map_or("", |other| &other.place.path);
-        let (name, path) = (key.name, &part.place.path);
-        problems.push(format!(
-            "`{other}` and `{path}` are both `{name}` in PyTorch; rename a field"
-        ));
-        ambiguous.push(name);
     }
-    ambiguous.iter().for_each(|name| drop(stacks.remove(name)));
+    stacks.retain(|name, _| !ambiguous.contains(name));
     stacks
 }
 
 fn parts(catalog: &Catalog) -> Vec<Constituent<'_>> {
-    let floats = catalog.items.iter().map(|item| {
-        let mut shape = item.form.saved_shape().to_vec();
-        let is_linear = item
-            .place
-            .containers
-            .last()
-            .is_some_and(|c| c == "Struct:Linear");
-        // A column-major `Linear` is already saved in PyTorch's layout, so it needs no transposing.
-        let is_transposed = is_linear && shape.len() == 2 && !item.form.saves_transposed();
-        if is_transposed {
-            shape.reverse();
-        }
-        Constituent {
-            place: &item.place,
-            dtype: item.dtype,
-            shape,
-            is_transposed,
-            settings: Settings::default(),
-        }
-    });
-    let others = catalog.others.iter().map(|(place, tensor)| Constituent {
+    let part = |place, dtype, shape: Shape| Constituent {
         place,
-        dtype: tensor.dtype(),
-        shape: tensor.shape().to_vec(),
+        dtype,
+        shape: shape.to_vec(),
         is_transposed: false,
         settings: Settings::default(),
+    };
+    let floats = catalog.items.iter().map(|item| {
+        let mut part = part(&item.place, item.dtype, item.form.saved_shape());
+        let is_linear = (item.place.containers.last()).is_some_and(|it| it == "Struct:Linear");
+        // A column-major `Linear` is already saved in PyTorch's layout, so it needs no transposing.
+        part.is_transposed = is_linear && part.shape.len() == 2 && !item.form.saves_transposed();
+        if part.is_transposed {
+            part.shape.reverse();
+        }
+        part
     });
+    let others = catalog.others.iter();
+    let others = others.map(|(place, tensor)| part(place, tensor.dtype(), tensor.shape()));
     floats.chain(others).collect()
 }
 
@@ -136,19 +119,8 @@ fn read_settings(
     parts: &mut [Constituent<'_>],
     levels: &[Vec<Level<'_>>],
 ) -> Result<(), Error> {
-    let (mut layers, mut grus) = (HashMap::new(), HashMap::new());
-    for levels in levels {
-        for (known, layer) in [
-            (&mut layers, transformer_layer(levels)),
-            (&mut grus, gru(levels)),
-        ] {
-            let count = known.len();
-            if let Some(layer) = layer {
-                known.entry(layer).or_insert(count);
-            }
-        }
-    }
-    let resets = match grus.is_empty() {
+    let grus = Vec::from_iter(levels.iter().filter_map(|it| gru(it)).unique());
+    let mut resets = match grus.is_empty() {
         true => Vec::new(),
         false => resets_come_first(module),
     };
@@ -160,10 +132,11 @@ fn read_settings(
     }
     // The `Debug` text also shows `Gru` layers in skipped fields. If the counts differ, the layers cannot be matched by
     // order, so all count as resetting first if any does.
-    let resets_first = |index: usize| match resets.len() == grus.len() {
-        true => resets[index],
-        false => resets.contains(&true),
-    };
+    if resets.len() != grus.len() {
+        resets = vec![resets.contains(&true); grus.len()];
+    }
+    let layers = levels.iter().filter_map(|it| transformer_layer(it));
+    let layers = Vec::from_iter(layers.unique());
     let norm_first = match layers.is_empty() {
         true => Vec::new(),
         false => norms_come_first(module),
@@ -174,17 +147,17 @@ fn read_settings(
              `norm_first` is unknown; derive `Debug`, or convert those layers by themselves",
         ));
     }
-    let widths: HashMap<_, _> = parts
-        .iter()
-        .map(|part| (&*part.place.path, part.shape.last().copied()))
-        .collect();
-    for (part, levels) in parts.iter_mut().zip(levels) {
+    let resets_first: HashMap<_, _> = zip(grus, resets).collect();
+    let norm_first: HashMap<_, _> = zip(layers, norm_first).collect();
+    let widths = parts.iter().map(|part| part.shape.last().copied());
+    let widths: HashMap<_, _> = zip(parts.iter().map(|part| &part.place.path), widths).collect();
+    for (part, levels) in zip(parts, levels) {
         let layer = part.place.names.len().saturating_sub(2);
-        let width = |weight| widths.get(&*path_below(part.place, layer, weight));
+        let width = |weight| widths.get(&path_below(part.place, layer, weight));
         part.settings = Settings {
-            norm_first: transformer_layer(levels).is_some_and(|layer| norm_first[layers[layer]]),
+            norm_first: transformer_layer(levels).is_some_and(|layer| norm_first[layer]),
             has_other_context: width("query.weight") != width("key.weight"),
-            resets_first: gru(levels).is_some_and(|gru| resets_first(grus[gru])),
+            resets_first: gru(levels).is_some_and(|gru| resets_first[gru]),
         };
     }
     Ok(())
@@ -199,11 +172,8 @@ impl Constituent<'_> {
         if !self.is_transposed || data.rank() != 2 {
             return Ok(data);
         }
-        let Place {
-            path, containers, ..
-        } = self.place;
-        let tensor = bridge::from_data(data, path.clone(), None);
-        let tensor = BurnToPyTorchAdapter.adapt(tensor, ModuleContext::new(containers));
+        let tensor = bridge::from_data(data, self.place.path.clone(), None);
+        let tensor = BurnToPyTorchAdapter.adapt(tensor, ModuleContext::new(&self.place.containers));
         bridge::into_data(tensor).map_err(|error| format!("cannot be transposed: {error}"))
     }
 }
@@ -215,23 +185,17 @@ pub(super) fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Constitue
     if stack.len() > 1 && stack.iter().flatten().any(resets_first) {
         return Err("belongs to a `Gru` without `reset_after`, and PyTorch has no such layer; build it `with_reset_after(true)`".to_owned());
     }
-    let parts = stack.iter().map(Option::as_ref).collect::<Option<Vec<_>>>();
-    if parts
-        .iter()
-        .flat_map(|all| all.windows(2))
-        .any(|pair| pair[0].shape != pair[1].shape)
-    {
-        return Err(
-            "has parts of unequal shapes, which PyTorch's layer cannot hold; use the names of \
-                    `to_pytorch_by_field`"
-                .to_owned(),
-        );
-    }
-    parts.ok_or_else(|| {
+    let parts = Vec::from_iter(stack.iter().flatten());
+    let problem = if parts.len() < stack.len() {
         "has a part that the module lacks, such as the forget gate of an LSTM with `input_forget`; \
          PyTorch has no such layer"
-            .to_owned()
-    })
+    } else if !parts.iter().map(|part| &part.shape).all_equal() {
+        "has parts of unequal shapes, which PyTorch's layer cannot hold; use the names of \
+         `to_pytorch_by_field`"
+    } else {
+        return Ok(parts);
+    };
+    Err(problem.to_owned())
 }
 
 /// Builds the PyTorch tensor for `stack`. `take` returns the module's tensor at a path.
@@ -254,18 +218,11 @@ pub(super) fn join(
         return Ok(values.remove(0));
     }
     let dtype = values[0].dtype();
-    let fits = |(data, part): (&TensorData, &&Constituent<'_>)| {
-        data.shape().as_slice() == part.shape && data.dtype() == dtype
-    };
-    if !values.iter().zip(&parts).all(fits) {
+    let fits = |it: &TensorData| it.shape().as_slice() == parts[0].shape && it.dtype() == dtype;
+    if !values.iter().all(fits) {
         return Err("needs parts of one type, with the shapes that the module has".to_owned());
     }
-    let bytes = Vec::from_iter(values.iter().map(TensorData::as_bytes)).concat();
-    Ok(TensorData::from_bytes_vec(
-        bytes,
-        stacked_shape(&parts),
-        dtype,
-    ))
+    Ok(concatenate(&values, stacked_shape(&parts).into()))
 }
 
 /// Splits the PyTorch tensor `data` into the module's tensors that `stack` lists, each with its path.
@@ -294,9 +251,10 @@ pub(super) fn split<'a>(
     parts.into_iter().map(cut).collect()
 }
 
-/// Returns the shape of `parts` once they are concatenated along their first dimension.
+/// Returns the shape of `parts`, which `complete` has found to be of one shape, once they are concatenated along their
+/// first dimension.
 pub(super) fn stacked_shape(parts: &[&Constituent<'_>]) -> Vec<usize> {
     let mut shape = parts[0].shape.clone();
-    shape[0] = parts.iter().map(|part| part.shape[0]).sum();
+    shape[0] *= parts.len();
     shape
 }
