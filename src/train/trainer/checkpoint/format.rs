@@ -129,9 +129,8 @@ impl<'a> Writer<'a> {
     pub(super) fn extra(&mut self, extra: Extra) -> Result<(), Error> {
         let mut pack = Pack::default();
         if let Some((name, bytes)) = extra {
-            let data = TensorData::from(&bytes[..]);
-            pack.tensors
-                .push(bridge::from_data(data, name.to_owned(), None));
+            let tensor = bridge::from_data(TensorData::from(&bytes[..]), name.to_owned(), None);
+            pack.tensors.push(tensor);
         }
         self.record(pack)
     }
@@ -158,7 +157,7 @@ pub(super) fn cannot_load(path: &Path, reason: impl Display) -> Error {
     Error::format(format!("cannot load {}: {reason}", path.display()))
 }
 
-pub(super) fn damaged(detail: impl Display) -> String {
+fn damaged(detail: impl Display) -> String {
     format!(
         "it is cut off, damaged or no checkpoint ({detail}); use another copy, or an earlier one that `save` wrote"
     )
@@ -176,79 +175,60 @@ impl Checkpoint {
 
     /// Reads the extra state that is stored under `name`, if there is any. `path` is only for the error message.
     pub(super) fn extra(&self, name: &str, path: &Path) -> Result<Option<TensorData>, Error> {
-        let data = self.extra.get(name).map(bridge::to_data).transpose();
-        data.map_err(|error| cannot_load(path, damaged(error)))
+        self.extra.get(name).map(|it| fetch(it, path)).transpose()
     }
 
     fn parse(source: &Source, has_checksum: bool) -> Result<(Self, SavedProgress), String> {
-        let (model, mut next) = Pack::read(source, 0).map_err(damaged)?;
-        let count = |key: &str| {
-            let count = model
-                .scalars
-                .get(key)
-                .and_then(|value| u64::try_from(*value).ok());
-            count.ok_or_else(|| damaged(format_args!("it lacks `{key}`")))
+        let record_at = |start| Pack::read(source, start).map_err(damaged);
+        let (model, next) = record_at(0)?;
+        let count = |key: &str| match model.scalars.get(key).map(|it| u64::try_from(*it)) {
+            Some(Ok(count)) => Ok(count),
+            _ => Err(damaged(format_args!("it lacks `{key}`"))),
         };
         if !model.scalars.contains_key(FORMAT_KEY) {
-            return Err(
-                "it is a plain record, without a trainer's state; put it into the model \
-                        with `load_file`, before you make the trainer"
-                    .to_owned(),
-            );
+            let reason = "it is a plain record, without a trainer's state; put it into the model \
+                          with `load_file`, before you make the trainer";
+            return Err(reason.to_owned());
         }
-        let (format, steps) = (count(FORMAT_KEY)?, count(STEPS));
+        let format = count(FORMAT_KEY)?;
         if format > FORMAT {
             return Err(format!(
                 "it has format {format}, and this version reads up to {FORMAT}; update burn-data-parallel"
             ));
         }
-        let loss_scale = match model.scalars.get(LOSS_SCALE) {
-            Some(&Scalar::Float(value)) => {
-                let scale = Some(LossScale {
-                    value,
-                    good_steps: count(GOOD_STEPS)?,
-                })
-                .filter(|scale| scale.is_valid());
-                Some(scale.ok_or_else(|| damaged("its loss scale is out of range"))?)
-            }
-            _ => None,
-        };
-        let attempts = count(if format == 1 { STEPS } else { ATTEMPTS })?;
-        let mut left_out = LeftOut::new();
-        for key in model.scalars.keys() {
-            if let Some(path) = key.strip_prefix(LEFT_OUT) {
-                left_out.insert(path.to_owned(), count(key)? as u32);
-            }
-        }
-        let progress = SavedProgress {
-            left_out,
-            steps: steps?,
-            attempts,
-            loss_scale,
+        let mut progress = SavedProgress {
+            steps: count(STEPS)?,
+            attempts: count(if format == 1 { STEPS } else { ATTEMPTS })?,
+            loss_scale: None,
             seed_salt: if format < 3 { 0 } else { count(SEED_SALT)? },
             is_average_current: format >= 3 && count(AVERAGE_IS_CURRENT)? == 1,
+            left_out: LeftOut::new(),
         };
+        if let Some(&Scalar::Float(value)) = model.scalars.get(LOSS_SCALE) {
+            let good_steps = count(GOOD_STEPS)?;
+            progress.loss_scale = Some(LossScale { value, good_steps });
+        }
+        if progress.loss_scale.is_some_and(|scale| !scale.is_valid()) {
+            return Err(damaged("its loss scale is out of range"));
+        }
+        for key in model.scalars.keys() {
+            if let Some(path) = key.strip_prefix(LEFT_OUT) {
+                progress.left_out.insert(path.into(), count(key)? as u32);
+            }
+        }
 
         let mut checkpoint = Self::default();
-        let read = |next: &mut u64| {
-            let (pack, end) = Pack::read(source, *next).map_err(damaged)?;
-            *next = end;
-            Ok::<_, String>(pack)
-        };
         if format == 1 {
-            let mut start = source.len().saturating_sub(count(OPTIMIZER_BYTES)?);
-            checkpoint
-                .optimizer
-                .add_pack(read(&mut start)?)
-                .map_err(damaged)?;
+            let (state, _) = record_at(source.len().saturating_sub(count(OPTIMIZER_BYTES)?))?;
+            checkpoint.optimizer.add_pack(state).map_err(damaged)?;
         } else if has_checksum {
-            checkpoint.average = by_path(read(&mut next)?);
-            checkpoint.extra = by_path(read(&mut next)?);
+            let (average, next) = record_at(next)?;
+            let (extra, mut next) = record_at(next)?;
+            (checkpoint.average, checkpoint.extra) = (by_path(average), by_path(extra));
             while next < source.len() - TRAILER {
-                checkpoint
-                    .optimizer
-                    .add_pack(read(&mut next)?)
-                    .map_err(damaged)?;
+                let (state, end) = record_at(next)?;
+                checkpoint.optimizer.add_pack(state).map_err(damaged)?;
+                next = end;
             }
         } else {
             return Err(damaged("its end is missing"));
@@ -256,6 +236,11 @@ impl Checkpoint {
         checkpoint.weights = by_path(model);
         Ok((checkpoint, progress))
     }
+}
+
+/// Reads the values of `tensor`, which is in the checkpoint at `path`.
+pub(super) fn fetch(tensor: &Tensor, path: &Path) -> Result<TensorData, Error> {
+    bridge::to_data(tensor).map_err(|error| cannot_load(path, damaged(error)))
 }
 
 /// Verifies the checksum of the checkpoint at `path`, and returns the extra state that it stores under `name`.
@@ -272,10 +257,8 @@ pub(crate) fn is_damaged(path: &Path) -> bool {
 }
 
 fn by_path(pack: Pack) -> BTreeMap<String, Tensor> {
-    pack.tensors
-        .into_iter()
-        .map(|tensor| (tensor.name.clone(), tensor))
-        .collect()
+    let named = |tensor: Tensor| (tensor.name.clone(), tensor);
+    pack.tensors.into_iter().map(named).collect()
 }
 
 /// Returns whether the file's checksum is right, or `None` if the file does not end in a checksum.

@@ -25,27 +25,22 @@ impl<M: Module, W> Trainer<M, W> {
         let frozen = all.filter(|(place, entry)| {
             entry.role == Role::Constant && !trained.contains(&place.path)
         });
-        self.state
-            .checksums(&frozen.map(|(place, _)| place.path).collect(), call)
+        let paths = frozen.map(|(place, _)| place.path).collect();
+        self.state.checksums(&paths, call)
     }
 
     /// Returns an error unless the model's frozen weights match the checksums that a checkpoint stored in `left_out`.
     /// All processes call this.
     pub(super) fn check_left_out(&self, left_out: &LeftOut, call: &Call) -> Result<(), Error> {
-        let own = self
-            .state
-            .checksums(&left_out.keys().cloned().collect(), call)?;
-        match left_out
-            .iter()
-            .find(|&(path, saved)| own.get(path) != Some(saved))
-        {
-            None => Ok(()),
-            Some((path, _)) => Err(Error::Mismatch {
-                problems: vec![format!(
-                    "the checkpoint was saved without its frozen weights, and the model has another `{path}` than that \
-                     run had; give the model those weights first, as with `import_pytorch`"
-                )],
-            }),
-        }
+        let paths = left_out.keys().cloned().collect();
+        let own = self.state.checksums(&paths, call)?;
+        let differs = |path: &&String| own.get(*path) != left_out.get(*path);
+        let problem = left_out.keys().find(differs).map(|path| {
+            format!(
+                "the checkpoint was saved without its frozen weights, and the model has another `{path}` than that \
+                 run had; give the model those weights first, as with `import_pytorch`"
+            )
+        });
+        Error::unless_empty(Vec::from_iter(problem))
     }
 }

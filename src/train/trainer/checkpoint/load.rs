@@ -4,11 +4,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
 use burn::module::Module;
-use burn::store::bridge;
-use burn::store::burn_pack::Tensor;
 use burn::tensor::{DType, TensorData};
 
-use super::format::{Checkpoint, SavedProgress, USER_STATE, cannot_load, damaged};
+use super::format::{Checkpoint, SavedProgress, USER_STATE, cannot_load, fetch};
 use super::{id_of, rounds};
 use crate::comm::group::{Call, MAIN};
 use crate::compat::{Form, SavedState};
@@ -64,12 +62,11 @@ impl<M: Module, W> Trainer<M, W> {
         state.model.replace(module);
         state.precision.release();
         (state.optimizer, state.average, state.sharded) = (optimizer, average, sharded);
-        let paths = places::<M>(&state.model)
-            .into_iter()
-            .map(|place| place.path);
-        state
-            .trained
-            .extend(paths.filter(|path| !progress.left_out.contains_key(path)));
+        for place in places::<M>(&state.model) {
+            if !progress.left_out.contains_key(&place.path) {
+                state.trained.insert(place.path);
+            }
+        }
         (state.steps, state.attempts) = (progress.steps, progress.attempts);
         state.seed_salt = progress.seed_salt;
         state.average.is_current = progress.is_average_current;
@@ -96,7 +93,7 @@ impl<M: Module, W> Trainer<M, W> {
             if progress.left_out.contains_key(name) {
                 return transport.read_any(tensors[at].tensor.clone());
             }
-            let saved = || load.fetch(&load.file.weights[name]);
+            let saved = || fetch(&load.file.weights[name], load.path);
             distribute(load.call, sharded.as_mut(), name, transport, saved)
         })
     }
@@ -105,13 +102,11 @@ impl<M: Module, W> Trainer<M, W> {
         let (model, mut average) = (&self.state.model, self.state.average.emptied());
         let (placement, is_wanted) = (model.placement()?, average.is_on());
         let (home, transport) = (placement.topology.home(), &model.mesh().transport);
+        let is_averaged = |own: &&Form| averaged.contains(&own.name);
         for round in rounds(&load.own).into_iter().filter(|_| is_wanted) {
             load.call.all_gather("a round of the average", ())?;
-            for own in load.own[round]
-                .iter()
-                .filter(|own| averaged.contains(&own.name))
-            {
-                let saved = || load.fetch(&load.file.average[&own.name]);
+            for own in load.own[round].iter().filter(is_averaged) {
+                let saved = || fetch(&load.file.average[&own.name], load.path);
                 let value = catch_stage("load", || match self.sharded(&own.name) {
                     Some((sharded, weight)) => {
                         let whole = (load.call.rank() == MAIN).then(saved).transpose()?;
@@ -134,35 +129,28 @@ impl<M: Module, W> Trainer<M, W> {
 
     fn read_optimizer(&self, load: &mut Load<'_>) -> Result<OptimizerState, Error> {
         let (model, mut optimizer) = (&self.state.model, self.state.optimizer.emptied());
-        if !load.call.is_alone() {
-            divide(
-                &mut optimizer,
-                model,
-                self.state.sharded.as_ref(),
-                load.call,
-            )?;
+        let call = load.call;
+        if !call.is_alone() {
+            divide(&mut optimizer, model, self.state.sharded.as_ref(), call)?;
         }
         for round in rounds(&load.own) {
-            load.call
-                .all_gather("a round of the optimizer's state", ())?;
+            call.all_gather("a round of the optimizer's state", ())?;
             let mut whole = SavedState::default();
             for own in &load.own[round] {
                 let Some(mut state) = load.file.optimizer.remove(id_of(own)) else {
                     continue;
                 };
                 if !state.take_labels(&optimizer.blank) || state.is_foreign_to(&optimizer.blank)? {
-                    return Err(cannot_load(
-                        load.path,
-                        format_args!(
-                            "its state for `{}` is of another kind of optimizer; resume with the one that it was saved with, \
+                    let reason = format_args!(
+                        "its state for `{}` is of another kind of optimizer; resume with the one that it was saved with, \
                          or take the weights alone with `load_file`",
-                            own.name
-                        ),
-                    ));
+                        own.name
+                    );
+                    return Err(cannot_load(load.path, reason));
                 }
                 whole.append(state.fetch()?);
             }
-            optimizer.take_in(load.call, whole)?;
+            optimizer.take_in(call, whole)?;
         }
         Ok(optimizer)
     }
@@ -202,10 +190,6 @@ impl Load<'_> {
             std::mem::take(&mut self.file.optimizer).rename(|id| ids.get(&id).copied());
         Ok((progress, averaged, extra.pop()))
     }
-
-    fn fetch(&self, tensor: &Tensor) -> Result<TensorData, Error> {
-        bridge::to_data(tensor).map_err(|error| cannot_load(self.path, damaged(error)))
-    }
 }
 
 /// Returns an error unless a checkpoint's `saved` tensors match the model's `own` in name, shape and kind of element.
@@ -227,17 +211,11 @@ fn check<'a>(own: impl Iterator<Item = &'a Form>, saved: &[Form]) -> Result<(), 
             Some(_) => {}
         }
     }
-    problems.extend(
-        unused
-            .into_keys()
-            .map(|name| format!("`{name}` is in the checkpoint, but not in the model")),
-    );
+    let surplus = |name| format!("`{name}` is in the checkpoint, but not in the model");
+    problems.extend(unused.into_keys().map(surplus));
     if !problems.is_empty() {
-        problems.insert(
-            0,
-            "the checkpoint is another model's; build the model as it was when it was saved"
-                .to_owned(),
-        );
+        let cure = "the checkpoint is another model's; build the model as it was when it was saved";
+        problems.insert(0, cure.to_owned());
     }
     Error::unless_empty(problems)
 }

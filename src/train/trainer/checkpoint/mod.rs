@@ -56,16 +56,10 @@ impl<M: Module, W> Trainer<M, W> {
         path: impl AsRef<Path>,
         extra: &E,
     ) -> Result<(), Error> {
-        let unfit = |error| {
-            Error::format(format!(
-                "cannot serialize the state given to `save_with`: {error}"
-            ))
-        };
         self.write(path.as_ref(), NewFile::commit, || {
-            Ok(Some((
-                USER_STATE,
-                rmp_serde::to_vec_named(extra).map_err(unfit)?,
-            )))
+            let unfit = |error| format!("cannot serialize the state given to `save_with`: {error}");
+            let bytes = rmp_serde::to_vec_named(extra).map_err(unfit);
+            Ok(Some((USER_STATE, bytes.map_err(Error::format)?)))
         })
     }
 

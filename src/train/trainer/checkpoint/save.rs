@@ -56,11 +56,8 @@ impl<M: Module, W> Trainer<M, W> {
         let model = &self.state.model;
         model.collectively(|call| {
             let snapshot = self.snapshot(call, extra)?;
-            let file = model
-                .group()
-                .is_main()
-                .then(|| NewFile::create(path))
-                .transpose()?;
+            let is_main = model.group().is_main();
+            let file = is_main.then(|| NewFile::create(path)).transpose()?;
             snapshot.write(call, file)?.map_or(Ok(()), commit)?;
             call.vote()
         })
@@ -76,17 +73,15 @@ impl<M: Module, W> Trainer<M, W> {
         model.open(call, "`save`", || Ok(self.config.facts()), ())?;
         model.check_same(call)?;
         state.optimizer.check_whole()?;
-        let (mut tensors, left_out) = (self.tensors("save")?, self.left_out(call)?);
-        tensors.retain(|own| !left_out.contains_key(&own.path));
+        let (tensors, left_out) = (self.tensors("save")?, self.left_out(call)?);
+        let (mut weights, mut average) = (Vec::new(), Vec::new());
+        for own in tensors.iter().filter(|it| !left_out.contains_key(&it.path)) {
+            weights.push(self.weight_item(own)?);
+            average.extend(self.average_item(own));
+        }
         Ok(TrainerSnapshot {
-            weights: tensors
-                .iter()
-                .map(|own| self.weight_item(own))
-                .collect::<Result<_, _>>()?,
-            average: tensors
-                .iter()
-                .filter_map(|own| self.average_item(own))
-                .collect(),
+            weights,
+            average,
             progress: SavedProgress {
                 steps: state.steps,
                 attempts: state.attempts,
@@ -104,20 +99,15 @@ impl<M: Module, W> Trainer<M, W> {
 
     fn weight_item(&self, own: &Recorded) -> Result<FileTensor, Error> {
         let mut item = match self.sharded(&own.path) {
-            Some((sharded, weight)) => self.item(
-                own,
-                sharded.shares(weight.entry).map(|share| share.value.into()),
-            ),
+            Some((sharded, weight)) => {
+                self.item(own, sharded.shares(weight.entry).map(|it| it.value.into()))
+            }
             None => self.item(own, [own.tensor.clone()].into_iter()),
         };
         // The back end decides the type and size of quantized and bool tensors on the host, so read them to find out.
         if own.tensor.is_quantized() || own.tensor.dtype().is_bool() {
-            let data = self
-                .state
-                .model
-                .mesh()
-                .transport
-                .read_any(own.tensor.clone())?;
+            let transport = &self.state.model.mesh().transport;
+            let data = transport.read_any(own.tensor.clone())?;
             (item.form.dtype, item.form.bytes) = (data.dtype(), data.as_bytes().len());
         }
         Ok(item)
@@ -238,9 +228,8 @@ impl TrainerSnapshot {
         for round in rounds(&forms) {
             call.all_gather("a round of the optimizer's state", ())?;
             let new = forms[round].iter().filter(|form| seen.insert(form.id));
-            let own = self
-                .optimizer
-                .save_of(&Vec::from_iter(new.map(id_of)), &self.transport)?;
+            let ids = Vec::from_iter(new.map(id_of));
+            let own = self.optimizer.save_of(&ids, &self.transport)?;
             let whole = self.optimizer.gather(&self.group, call, own)?;
             file.record(whole.labelled(&self.optimizer.blank).into_pack())?;
         }
