@@ -11,7 +11,7 @@ use burn::nn::transformer::{
 use burn::nn::{BatchNorm, Dropout, GaussianNoise, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
 
 use super::support::{describe, describe_nested, from_inside, inside, read_field, write_field};
-use super::text::{parse_plain, unparsable};
+use super::text::{parse_plain, unparsable, wrong_text};
 use super::{Expose, FieldInfo, unknown_field};
 use crate::compat::{layer_norm_epsilon, set_layer_norm_epsilon};
 use crate::error::Error;
@@ -35,14 +35,10 @@ fn check_range(name: &str, value: f64, text: &str) -> Result<f64, Error> {
         "std" => (value >= 0.0, "a finite number, 0 or more"),
         _ => (true, "a finite number"),
     };
-    (is_valid && value.is_finite())
-        .then_some(value)
-        .ok_or_else(|| Error::FieldText {
-            name: name.to_owned(),
-            text: text.to_owned(),
-            type_name: "f64",
-            reason: format!("give {range}"),
-        })
+    match is_valid && value.is_finite() {
+        true => Ok(value),
+        false => Err(wrong_text(name, text, "f64", &format!("give {range}"))),
+    }
 }
 
 /// Implements `Expose` for each `Layer { numbers; nested }`, which lists its `f64` settings and then its nested fields.

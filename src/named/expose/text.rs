@@ -14,7 +14,7 @@ use crate::error::Error;
 /// The text of an `Option` that is `None`.
 const NONE: &str = "none";
 
-/// A function that parses a field's value from text. Its error is the reason for the failure, and may be empty.
+/// A function that parses a field's value from text. Its error is the reason for the failure.
 pub type Parser<T> = fn(&str) -> Result<T, String>;
 
 /// Stands for a field of type `T` in method lookup.
@@ -52,7 +52,7 @@ fn parser() -> Option<Parser<T>> {
     Some(with_reason)
 });
 lookup!(Parsed for [&&] T where [T: FromStr] fn parser() -> Option<Parser<T>> {
-    Some(|text| text.parse().map_err(|_| String::new()))
+    Some(|text| text.parse().map_err(|_| "give a value of that type".to_owned()))
 });
 lookup!(ParsedOption for [&] Option<T> where [T: FromStr] fn parser() -> Option<Parser<Option<T>>> {
     Some(|text| match text.eq_ignore_ascii_case(NONE) {
@@ -73,29 +73,19 @@ lookup!(NotShown for [] T where [] fn show(_field) -> Option<String> { None });
 /// Parses `text` as the value of the field at `path`. If that fails, tries again without surrounding spaces.
 pub fn parse<T>(path: &str, text: &str, parser: Option<Parser<T>>) -> Result<T, Error> {
     let parser = parser.ok_or_else(|| unparsable(path, text, type_name::<T>()))?;
-    let parsed = match overflows::<T>(text.trim()) {
-        true => {
-            Err("it is too large for that type; give a smaller number, or write `inf`".to_owned())
-        }
-        false => parser(text).or_else(|_| parser(text.trim())),
-    };
-    parsed.map_err(|reason| Error::FieldText {
-        name: path.to_owned(),
-        text: text.to_owned(),
-        type_name: type_name::<T>(),
-        reason: match reason.is_empty() {
-            true => "give a value of that type".to_owned(),
-            false => reason,
-        },
-    })
+    let refuse = |reason: &str| wrong_text(path, text, type_name::<T>(), reason);
+    if overflows::<T>(text.trim()) {
+        let reason = "it is too large for that type; give a smaller number, or write `inf`";
+        return Err(refuse(reason));
+    }
+    let parsed = parser(text).or_else(|_| parser(text.trim()));
+    parsed.map_err(|reason| refuse(&reason))
 }
 
 /// Whether `T` is a float, or an `Option` of a float, and `text` is a finite number that would parse as infinity.
 fn overflows<T>(text: &str) -> bool {
-    let is_infinite = match type_name::<T>()
-        .trim_start_matches("core::option::Option<")
-        .trim_end_matches('>')
-    {
+    let name = type_name::<T>().trim_start_matches("core::option::Option<");
+    let is_infinite = match name.trim_end_matches('>') {
         "f32" => text.parse().is_ok_and(f32::is_infinite),
         "f64" => text.parse().is_ok_and(f64::is_infinite),
         _ => false,
@@ -109,12 +99,16 @@ pub(super) fn parse_plain<T: FromStr<Err: Display>>(path: &str, text: &str) -> R
 }
 
 pub(super) fn unparsable(path: &str, text: &str, type_name: &'static str) -> Error {
+    let reason = "that type has no `FromStr`, so implement that, use `set_field`, or name a field \
+                  inside an `#[expose(nested)]` one";
+    wrong_text(path, text, type_name, reason)
+}
+
+pub(super) fn wrong_text(path: &str, text: &str, type_name: &'static str, reason: &str) -> Error {
     Error::FieldText {
         name: path.to_owned(),
         text: text.to_owned(),
         type_name,
-        reason: "that type has no `FromStr`, so implement that, use `set_field`, or name a field \
-                 inside an `#[expose(nested)]` one"
-            .to_owned(),
+        reason: reason.to_owned(),
     }
 }
