@@ -128,7 +128,10 @@ impl SavedState {
     }
 
     /// Returns a copy of the state, with each tensor replaced by what `new` makes of it and its parameter's id.
-    fn map(&self, new: impl Fn(u64, &Tensor) -> Result<Tensor, Error>) -> Result<Self, Error> {
+    fn map_tensors(
+        &self,
+        new: impl Fn(u64, &Tensor) -> Result<Tensor, Error>,
+    ) -> Result<Self, Error> {
         let mut state = self.clone();
         for (&id, fields) in &mut state.0 {
             for tensor in &mut fields.tensors {
@@ -148,7 +151,7 @@ impl SavedState {
 
     /// Loads the bytes of all the state's tensors into memory. Clones of the result share those bytes.
     pub(crate) fn fetch(self) -> Result<Self, Error> {
-        self.map(|_, tensor| Ok(like(tensor, tensor.shape.clone(), bytes_of(tensor)?)))
+        self.map_tensors(|_, tensor| Ok(like(tensor, tensor.shape.clone(), bytes_of(tensor)?)))
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = ParamId> {
@@ -201,7 +204,7 @@ impl SavedState {
             return Some(vec![self]);
         }
         let cut = |range: &Range<usize>| {
-            let part = self.map(|_, tensor| {
+            let part = self.map_tensors(|_, tensor| {
                 let (bytes, width) = (bytes_of(tensor)?, tensor.dtype.size());
                 match bytes.get(range.start * width..range.end * width) {
                     Some(bytes) if tensor.shape == *shape => {
@@ -220,7 +223,7 @@ impl SavedState {
         let [first, _, ..] = parts else {
             return Ok(parts.first().cloned().unwrap_or_default());
         };
-        let whole = first.map(|id, tensor| {
+        let whole = first.map_tensors(|id, tensor| {
             let mut bytes = with_capacity(shape.num_elements() * tensor.dtype.size());
             for fields in parts.iter().filter_map(|part| part.0.get(&id)) {
                 if let Some(part) = fields.tensors.iter().find(|it| it.name == tensor.name) {
@@ -259,7 +262,7 @@ impl SavedState {
     /// Loads this state, shrunk to one element per tensor, into the optimizer `blank`, and returns what that keeps. An
     /// optimizer drops the fields that it does not use.
     pub(super) fn as_loaded_by(&self, blank: &ModuleOptimizer) -> Result<Self, Error> {
-        let small = self.map(|_, tensor| Ok(tiny(tensor.name.clone(), tensor.shape.num_dims())))?;
+        let small = self.map_tensors(|_, it| Ok(tiny(it.name.clone(), it.shape.num_dims())))?;
         let (record, mut kept) = (small.into_record()?, Self::default());
         kept.add(|| blank.clone().load_record(record).to_record())?;
         Ok(kept)
