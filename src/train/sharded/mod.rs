@@ -200,10 +200,9 @@ impl<M: Module> ShardedTrainer<M> {
     /// If this process's device has failed. The call is not collective, so other processes are not affected.
     pub fn ema(&self) -> Result<Option<Self>, Error> {
         let (model, mut sharded) = (self.state.model(), self.sharded_weights().clone());
-        if !self.state.average.is_on() {
+        let Some(mut values) = self.state.average_values()? else {
             return Ok(None);
-        }
-        let mut values = model.attempt(|| self.state.average.values(&self.state.weights()?))?;
+        };
         for entry in sharded.entries() {
             if let Some(slice) = values[entry]
                 .take()

@@ -10,100 +10,59 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
-use std::sync::Arc;
 
 use burn::module::Module;
 
+use super::TrainState;
 use crate::comm::collective::Share;
 use crate::compat::cat;
 use crate::device::Endpoint;
 use crate::device::report::Stage;
 use crate::device::transport::Transport;
-use crate::engine::runtime::Mesh;
-use crate::engine::weights::Placement;
 use crate::error::Error;
-use crate::params::{Entry, Key, Role, Values, places, read};
+use crate::params::{Entry, Key, Layout, Role, Values, places, read};
 use crate::train::optim::ShardedUpdate;
-use crate::train::sharded_weights::ShardedWeights;
 use crate::util::tensor::{AnyTensor, Flat, cast, widen};
 
 /// The exponential moving average of a model's tensors. The default value is switched off, and stores nothing.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) struct Average {
-    decay: Option<f64>,
-    /// Whether the whole average is kept on the home device. In a group it is, so that one process can read it alone.
-    stays_home: bool,
+    pub(crate) decay: Option<f64>,
     /// Whether the average already includes the module's current weights, so that they must not be folded in again.
     pub(crate) is_current: bool,
     /// The stored average of each tensor, as pieces in the order of the elements.
     pieces: HashMap<Key, Vec<AveragePiece>>,
 }
 
-/// The current tensors of a model, whole or sharded, and the devices that hold them.
-pub(crate) struct Weights<'a, M> {
-    pub(super) module: &'a M,
-    pub(super) sharded: Option<&'a ShardedWeights>,
-    pub(super) placement: Arc<Placement>,
-    pub(super) mesh: &'a Mesh,
-}
-
-#[derive(Clone)]
 struct AveragePiece {
     range: Range<usize>,
     on: Endpoint,
     value: Flat,
 }
 
-impl Average {
-    pub(crate) fn new(decay: Option<f64>, stays_home: bool) -> Self {
-        Self {
-            decay,
-            stays_home,
-            is_current: false,
-            pieces: HashMap::new(),
-        }
-    }
-
-    pub(crate) fn emptied(&self) -> Self {
-        Self::new(self.decay, self.stays_home)
-    }
-
-    pub(crate) fn is_on(&self) -> bool {
-        self.decay.is_some()
-    }
-
-    /// Whether an average of `len` elements is stored for the tensor `key`. A resized tensor has none, and starts anew.
-    pub(crate) fn has(&self, key: &Key, len: usize) -> bool {
-        let last = self.pieces.get(key).and_then(|pieces| pieces.last());
-        last.is_some_and(|piece| piece.range.end == len)
-    }
-
+impl<M: Module> TrainState<M> {
     /// Returns the average to store once `update` is committed, with the weights from before that update folded in.
     /// `values` holds those weights for the owners' parts.
-    pub(super) fn next<M: Module>(
+    pub(super) fn next_average(
         &self,
-        weights: &Weights<'_, M>,
         update: &ShardedUpdate<'_>,
         values: &[Share<Flat>],
-    ) -> Result<Self, Error> {
-        let mut next = self.emptied();
-        if !self.is_on() {
+    ) -> Result<Average, Error> {
+        let (average, mut next) = (&self.average, self.average.emptied());
+        if !average.is_on() {
             return Ok(next);
         }
-        let ShardedUpdate {
-            mesh, placement, ..
-        } = *update;
+        let (mesh, placement) = (update.mesh, update.placement);
         let (entries, devices) = (&placement.layout.entries, &placement.topology.devices);
-        let (keys, transport) = (weights.keys(), &*mesh.transport);
-        let mut shares = Vec::from_iter(values.iter().filter(|_| !self.stays_home));
+        let (keys, transport) = (self.keys(&placement.layout), &*mesh.transport);
+        // In a group the whole average is kept on the home device, so that one process can read it alone.
+        let mut shares = Vec::from_iter(values.iter().filter(|_| update.call.is_alone()));
         shares.sort_by_key(|share| share.part.range.start);
         let fold = |own: &Endpoint, Share { part, value }: &Share<Flat>| {
             let (key, len) = (&keys[part.entry], entries[part.entry].len);
-            self.fold(key, len, &part.range, value.clone(), own, transport)
+            average.fold(key, len, &part.range, value.clone(), own, transport)
         };
-        let by_owner = shares
-            .iter()
-            .map(|&share| (update.owner_of(&share.part), share));
+        let by_owner = shares.iter().map(|&it| (update.owner_of(&it.part), it));
         let folded = mesh.stage(Stage::Update, devices, || {
             mesh.on_owners(by_owner, |owner, shares| {
                 // `compute` checks for a failure now. No later work reads the averages, so it would otherwise show only
@@ -123,77 +82,91 @@ impl Average {
         let owned = HashSet::<_>::from_iter(shares.iter().map(|share| share.part.entry));
         let changes = |entry: &Entry| matches!(entry.role, Role::Trainable | Role::Statistic);
         let is_left = |at, is_kept| !owned.contains(&at) && (is_kept || changes(&entries[at]));
-        let at_home = self.fold_at_home(weights, is_left)?;
-        next.set_all(keys, at_home, placement.topology.home());
+        next.set_all(keys, self.fold_at_home(is_left)?, placement.topology.home());
         Ok(next)
     }
 
-    /// Returns the average with the current `weights` folded in. It is called before the user changes the weights.
-    pub(super) fn caught_up<M: Module>(&self, weights: &Weights<'_, M>) -> Result<Self, Error> {
-        let mut next = self.clone();
-        if !self.is_current && !self.pieces.is_empty() {
-            let values = self.fold_at_home(weights, |_, is_kept| is_kept)?;
-            next.set_all(weights.keys(), values, weights.placement.topology.home());
-            next.is_current = true;
+    /// Folds the current weights into the stored average, before the user changes them. A failure changes nothing.
+    pub(super) fn catch_up_average(&mut self) -> Result<(), Error> {
+        if self.average.is_current || self.average.pieces.is_empty() {
+            return Ok(());
         }
-        Ok(next)
+        let fold = || self.fold_at_home(|_, is_kept| is_kept);
+        let (values, placement) = (self.model.attempt(fold)?, self.model.placement()?);
+        let (keys, home) = (self.keys(&placement.layout), placement.topology.home());
+        self.average.set_all(keys, values, home);
+        self.average.is_current = true;
+        Ok(())
     }
 
     /// Returns the up-to-date average of each tensor that has one, in that tensor's type and in the order of the
-    /// layout.
-    pub(crate) fn values<M: Module>(&self, weights: &Weights<'_, M>) -> Result<Values, Error> {
-        let values = self.fold_at_home(weights, |_, is_kept| is_kept)?;
-        let values = values.into_iter().zip(&weights.placement.layout.entries);
-        Ok(Vec::from_iter(
-            values.map(|(value, entry)| Some(cast(value?, entry.dtype))),
-        ))
+    /// layout. Returns `None` if the average is switched off.
+    pub(crate) fn average_values(&self) -> Result<Option<Values>, Error> {
+        if !self.average.is_on() {
+            return Ok(None);
+        }
+        let fold = || self.fold_at_home(|_, is_kept| is_kept);
+        let (values, placement) = (self.model().attempt(fold)?, self.model.placement()?);
+        let values = values.into_iter().zip(&placement.layout.entries);
+        let values = values.map(|(value, entry)| Some(cast(value?, entry.dtype)));
+        Ok(Some(values.collect()))
     }
 
-    /// Returns the average of the `wanted` tensors with `weights` folded in, on the home device. `wanted` receives each
-    /// tensor's index in the layout, and whether an average is already stored for it.
-    fn fold_at_home<M: Module>(
-        &self,
-        weights: &Weights<'_, M>,
-        wanted: impl Fn(usize, bool) -> bool,
-    ) -> Result<Values, Error> {
-        let Weights {
-            placement,
-            mesh,
-            sharded,
-            ..
-        } = weights;
+    /// Returns the average of the `wanted` tensors with the current weights folded in, on the home device. `wanted`
+    /// receives each tensor's index in the layout, and whether an average is already stored for it.
+    fn fold_at_home(&self, wanted: impl Fn(usize, bool) -> bool) -> Result<Values, Error> {
+        let (average, sharded) = (&self.average, self.sharded.as_ref());
+        let (placement, mesh) = (self.model.placement()?, self.model.mesh());
         let (home, transport) = (placement.topology.home(), &mesh.transport);
-        let (keys, entries) = (weights.keys(), &placement.layout.entries);
-        let len = |at: usize| {
-            sharded
-                .and_then(|it| it.slice_len(at))
-                .unwrap_or(entries[at].len)
+        let (keys, entries) = (self.keys(&placement.layout), &placement.layout.entries);
+        let wanted = |at: usize| {
+            let slice_len = sharded.and_then(|it| it.slice_len(at));
+            let len = slice_len.unwrap_or(entries[at].len);
+            wanted(at, average.has(&keys[at], len))
         };
-        let wanted = |at| wanted(at, self.has(&keys[at], len(at)));
         let fold = |(at, value): (usize, Option<Flat>)| {
-            let fold = |weights: Flat| {
-                // The length comes from the tensor, because running state can change its size without a new layout.
-                let [len] = weights.dims();
-                let new = self.fold(&keys[at], len, &(0..len), weights.clone(), home, transport)?;
-                Ok(match entries[at].role {
-                    // Where the average is not finite, it restarts from the current value. A running minimum, for
-                    // example, begins at infinity.
-                    Role::Statistic if !self.is_current && len > 0 => {
-                        widen(weights).mask_where(new.clone().is_finite(), new)
-                    }
-                    _ => new,
-                })
-            };
-            let slice = |stand_in| sharded.and_then(|it| it.own_slice(at)).unwrap_or(stand_in);
-            value.map(slice).map(fold).transpose()
+            let Some(value) = value else { return Ok(None) };
+            let weights = sharded.and_then(|it| it.own_slice(at)).unwrap_or(value);
+            // The length comes from the tensor, because running state can change its size without a new layout.
+            let [len] = weights.dims();
+            let new = average.fold(&keys[at], len, &(0..len), weights.clone(), home, transport)?;
+            // Where the average of running state is not finite, it restarts from the current value. A running minimum,
+            // for example, begins at infinity.
+            if entries[at].role == Role::Statistic && !average.is_current && len > 0 {
+                let is_finite = new.clone().is_finite();
+                return Ok(Some(widen(weights).mask_where(is_finite, new)));
+            }
+            Ok(Some(new))
         };
         mesh.compute(Stage::Update, &placement.topology.devices, || {
-            read(&weights.module.valid(), false, wanted)
-                .into_iter()
-                .enumerate()
-                .map(fold)
-                .collect()
+            let weights = read(&M::valid(&self.model), false, wanted);
+            weights.into_iter().enumerate().map(fold).collect()
         })
+    }
+
+    /// The path and the id of each tensor, in the order of the model's `layout`.
+    fn keys(&self, layout: &Layout) -> Vec<Key> {
+        let entries = places::<M>(&self.model).into_iter().zip(&layout.entries);
+        Vec::from_iter(entries.map(|(place, entry)| (place.path, entry.id)))
+    }
+}
+
+impl Average {
+    pub(crate) fn emptied(&self) -> Self {
+        Self {
+            decay: self.decay,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.decay.is_some()
+    }
+
+    /// Whether an average of `len` elements is stored for the tensor `key`. A resized tensor has none, and starts anew.
+    pub(crate) fn has(&self, key: &Key, len: usize) -> bool {
+        let last = self.pieces.get(key).and_then(|pieces| pieces.last());
+        last.is_some_and(|piece| piece.range.end == len)
     }
 
     /// Returns the average of the elements `range` of the tensor `key`, with their current `weights` folded in. `len`
@@ -208,10 +181,8 @@ impl Average {
         transport: &Transport,
     ) -> Result<Flat, Error> {
         let value = widen(weights);
-        let Some(decay) = self
-            .decay
-            .filter(|_| self.has(key, len) && !range.is_empty())
-        else {
+        let has_old = self.has(key, len) && !range.is_empty();
+        let Some(decay) = self.decay.filter(|_| has_old) else {
             return Ok(value);
         };
         let (pieces, mut old) = (&self.pieces[key], Vec::new());
@@ -249,15 +220,5 @@ impl Average {
         let (range, on) = (0..value.dims()[0], home.clone());
         let piece = AveragePiece { range, on, value };
         self.pieces.insert(key, vec![piece]);
-    }
-}
-
-impl<M: Module> Weights<'_, M> {
-    /// The path and the id of each tensor, in the order of the module's layout.
-    fn keys(&self) -> Vec<Key> {
-        let entries = places(self.module)
-            .into_iter()
-            .zip(&self.placement.layout.entries);
-        Vec::from_iter(entries.map(|(place, entry)| (place.path, entry.id)))
     }
 }

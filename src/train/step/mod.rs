@@ -31,7 +31,6 @@ pub(crate) use loss_scale::LossScale;
 pub(crate) use precision::Precision;
 pub use update::Update;
 
-use self::average::Weights;
 use self::pass::Pass;
 use crate::comm::group::Call;
 use crate::device::report::Stage;
@@ -207,7 +206,7 @@ impl<M: Module> TrainState<M> {
         let mut values = mesh.stage(Stage::Update, &topology.devices, || {
             self.precision.values(owners, model)
         })?;
-        let average = self.average.next(&self.weights()?, owners, &values)?;
+        let average = self.next_average(owners, &values)?;
         if let Some(sharded) = &self.sharded {
             for entry in sharded.entries() {
                 values.extend(sharded.shares(entry));
@@ -265,27 +264,12 @@ impl<M: Module> TrainState<M> {
         &self.model
     }
 
-    /// The model's current tensors, in the form that the moving average reads.
-    pub(crate) fn weights(&self) -> Result<Weights<'_, M>, Error> {
-        Ok(Weights {
-            module: &self.model,
-            sharded: self.sharded.as_ref(),
-            placement: self.model.placement()?,
-            mesh: self.model.mesh(),
-        })
-    }
-
     /// Returns the model for a change between updates. The moving average first takes in the current weights.
     pub(crate) fn model_mut(&mut self) -> &mut DataParallel<M> {
         self.model.await_weights();
-        if self.average.is_on() {
-            // Catching up fails only if a device that holds a part of the average has failed. Every later use of the
-            // average reports that, so the error is ignored here.
-            let caught_up = self
-                .model
-                .attempt(|| self.average.caught_up(&self.weights()?));
-            self.average = caught_up.unwrap_or_else(|_| std::mem::take(&mut self.average));
-        }
+        // Catching up fails only if a device that holds a part of the average has failed. Every later use of the
+        // average reports that, so the error is ignored here.
+        let _ = self.catch_up_average();
         &mut self.model
     }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Trainer;
 use crate::error::Error;
 use crate::train::recovery::Recovery;
-use crate::train::step::{Average, TrainState};
+use crate::train::step::TrainState;
 use crate::wrapper::DataParallel;
 
 /// The options of a [`Trainer`]. By default it does what the plain optimizer does, and no more.
@@ -202,12 +202,10 @@ impl TrainerConfig {
                 .coupling
                 .refuse_norm::<M>(&model, &placement)?;
         }
-        let mut state = TrainState {
-            clip_norm: self.clip_norm,
-            average: Average::new(self.ema, !model.group().is_alone()),
-            seed: self.seed,
-            ..TrainState::new(model, optimizer, self.compute_dtype)?
-        };
+        let mut state = TrainState::new(model, optimizer, self.compute_dtype)?;
+        state.clip_norm = self.clip_norm;
+        state.seed = self.seed;
+        state.average.decay = self.ema;
         state.optimizer.stays_home = self.recovery;
         state.optimizer.steps_in_place = self.in_place;
         Ok(Trainer {

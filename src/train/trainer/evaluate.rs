@@ -188,17 +188,8 @@ impl<M: Module> Trainer<M> {
     ///
     /// If a device that holds a part of the average has failed.
     pub fn ema(&self) -> Option<M> {
-        let (model, average) = (self.model(), &self.state.average);
-        let apply = || {
-            Ok(overwrite(
-                M::valid(model),
-                average.values(&self.state.weights()?)?,
-            ))
-        };
-        average.is_on().then(|| {
-            model
-                .attempt(apply)
-                .unwrap_or_else(|error| panic!("{error}"))
-        })
+        let values = self.state.average_values();
+        let values = values.unwrap_or_else(|error| panic!("{error}"))?;
+        Some(overwrite(M::valid(self.model()), values))
     }
 }
