@@ -283,7 +283,9 @@ impl<M: Module> TrainState<M> {
     /// After a failed step, drops the copies of the weights that a failed device may hold. Returns `error` unchanged.
     pub(crate) fn after_failure(&mut self, error: Error) -> Error {
         self.model.distrust(&error);
-        self.precision.after_failure(&error);
+        if matches!(error, Error::Device { .. }) {
+            self.precision.release();
+        }
         error
     }
 }

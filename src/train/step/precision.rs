@@ -96,19 +96,15 @@ impl<M: Module> Precision<M> {
     /// Casts the weights anew if something other than a step has changed `model`.
     pub(super) fn refresh(&mut self, model: &DataParallel<M>) -> Result<(), Error> {
         let source = Arc::downgrade(model.cache());
-        if self.source.ptr_eq(&source) {
+        let Some(dtype) = self.dtype.filter(|_| !self.source.ptr_eq(&source)) else {
             return Ok(());
-        }
+        };
         (self.weights, self.masters) = Default::default();
-        if let Some(dtype) = self.dtype {
-            self.check(dtype, model)?;
-            let is_weight = |entry: &Entry| entry.role != Role::Statistic;
-            let weights = cast_values::<M>(model, &model.placement()?.layout, dtype, is_weight);
-            self.weights = weights
-                .into_iter()
-                .map(|new| new.map_or(Edit::Keep, Edit::Update))
-                .collect();
-        }
+        self.check(dtype, model)?;
+        let is_weight = |entry: &Entry| entry.role != Role::Statistic;
+        let weights = cast_values::<M>(model, &model.placement()?.layout, dtype, is_weight);
+        let as_edit = |new: Option<Flat>| new.map_or(Edit::Keep, Edit::Update);
+        self.weights = weights.into_iter().map(as_edit).collect();
         (self.source, self.cache) = (source, self.cache.fork(false));
         Ok(())
     }
@@ -160,40 +156,28 @@ impl<M: Module> Precision<M> {
         computed: &(M, Arc<Placement>),
     ) {
         let late = new.late.map(LateGather::start).unwrap_or_default();
-        if let Some(dtype) = self.dtype {
-            model.take_step(placement, new.masters, &late);
-            for weight in &new.computed {
-                self.weights[weight.index] = Edit::Update(weight.at_home());
-            }
-            for (index, master) in late.iter().cloned() {
-                let dtype = placement.layout.entries[index].type_under(Some(dtype));
-                self.weights[index] = Edit::Late(Late::new(move || cast(master.wait(), dtype)));
-            }
-            // The `late` values are not in the compute type. That is harmless, because only the new cache is kept.
-            (_, self.cache) = self
-                .cache
-                .after_step(&computed.0, &computed.1, new.computed, &late);
-            self.masters = masters
-                .into_iter()
-                .map(|new| (new.part, new.value))
-                .collect();
-        } else {
-            model.take_step(placement, new.computed, &late);
+        let Some(dtype) = self.dtype else {
+            return model.take_step(placement, new.computed, &late);
+        };
+        model.take_step(placement, new.masters, &late);
+        for weight in &new.computed {
+            self.weights[weight.index] = Edit::Update(weight.at_home());
         }
+        for (index, master) in late.iter().cloned() {
+            let dtype = placement.layout.entries[index].type_under(Some(dtype));
+            self.weights[index] = Edit::Late(Late::new(move || cast(master.wait(), dtype)));
+        }
+        // The `late` values are not in the compute type. That is harmless, because only the new cache is kept.
+        (_, self.cache) = self
+            .cache
+            .after_step(&computed.0, &computed.1, new.computed, &late);
+        self.masters = masters.into_iter().map(|it| (it.part, it.value)).collect();
         self.source = Arc::downgrade(model.cache());
     }
 
-    /// Frees the cast weights, the masters and the devices' copies, after the model's weights have been replaced.
+    /// Frees the cast weights, the masters and the devices' copies, so that the next step makes them anew.
     pub(crate) fn release(&mut self) {
         (self.weights, self.masters, self.source) = Default::default();
         self.cache = WeightCache::new(Arc::default());
-    }
-
-    /// Drops the devices' copies of the weights if `error` is a device's failure, so that the next step makes new
-    /// copies.
-    pub(super) fn after_failure(&mut self, error: &Error) {
-        if matches!(error, Error::Device { .. }) {
-            (self.source, self.cache) = (Weak::new(), WeightCache::new(Arc::default()));
-        }
     }
 }

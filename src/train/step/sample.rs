@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use burn::module::Module;
+use burn::tensor::DType;
 
 use super::TrainState;
 use crate::comm::group::Call;
@@ -22,10 +23,9 @@ impl<M: Module> TrainState<M> {
     ) -> Result<BTreeMap<String, u32>, Error> {
         let (model, placement) = (self.model(), self.model.placement()?);
         let (mut sampled, mut samples) = (Vec::new(), Vec::new());
-        let all = places::<M>(model)
-            .into_iter()
-            .zip(visited_tensors::<M>(model));
-        for (entry, (place, found)) in all.take(placement.layout.entries.len()).enumerate() {
+        let (places, tensors) = (places::<M>(model), visited_tensors::<M>(model));
+        let floats = 0..placement.layout.entries.len();
+        for (entry, place, found) in itertools::izip!(floats, places, tensors) {
             let start = match self.sharded.as_ref().filter(|it| it.partition().has(entry)) {
                 Some(sharded) => (sharded.shares(entry))
                     .find(|share| share.part.range.start == 0)
@@ -34,17 +34,12 @@ impl<M: Module> TrainState<M> {
             };
             if let Some(start) = start.filter(|_| paths.contains(&place.path)) {
                 let sample = start.clone().slice(0..start.len().min(SAMPLE)).into_flat();
-                samples.push((
-                    cast(sample, burn::tensor::DType::F32),
-                    placement.topology.home(),
-                ));
+                samples.push((cast(sample, DType::F32), placement.topology.home()));
                 sampled.push(place.path);
             }
         }
         let samples = model.mesh().transport.read_all(samples)?;
-        let checksums = samples
-            .iter()
-            .map(|sample| crc32fast::hash(sample.as_bytes()));
+        let checksums = samples.iter().map(|it| crc32fast::hash(it.as_bytes()));
         let own = Vec::from_iter(sampled.into_iter().zip(checksums));
         let all = call.all_gather("a sample of its weights", own)?;
         Ok(all.into_iter().flatten().collect())
