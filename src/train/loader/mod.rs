@@ -8,7 +8,6 @@ mod learner;
 mod order;
 mod read;
 
-use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -19,9 +18,9 @@ pub use config::LoaderConfig;
 
 use self::order::Order;
 pub(crate) use self::order::Stretch;
-use self::read::{Outlet, ReadFn, ReadJob};
+pub(crate) use self::read::Batches;
+use self::read::ReadFn;
 use crate::comm::group::ProcessGroup;
-use crate::engine::batch::plan_pieces;
 use crate::error::Error;
 
 /// Reads each process's rows of each update, from one of burn's data sets. [`LoaderConfig`] makes a loader.
@@ -52,7 +51,9 @@ use crate::error::Error;
 /// ```
 ///
 /// In an `Arc` it is also a `DataLoader` for burn's `Learner`.
+#[derive(derive_more::Debug)]
 pub struct Loader<B> {
+    #[debug(skip)]
     read: Arc<ReadFn<B>>,
     pub(crate) order: Order,
     piece: usize,
@@ -91,61 +92,21 @@ impl<B: Send + 'static> Loader<B> {
     }
 
     /// Returns this process's batches for `first` and every update after it. Other processes are not told of an error.
-    pub(crate) fn updates_from(
-        &self,
-        first: Stretch,
-    ) -> impl Iterator<Item = Result<Vec<B>, Error>> + use<B> {
+    pub(crate) fn updates_from(&self, first: Stretch) -> Batches<B> {
         let order = self.order.clone();
         let all = std::iter::successors(Some(first), move |update| Some(order.after(update)));
-        self.own_batches(all, self.piece)
+        self.read_ahead(all, self.piece)
     }
 
     /// Returns this process's batches for each of `stretches`. An error in reading them also fails the next collective
     /// call of the other processes.
-    fn batches<S: Iterator<Item = Stretch> + Clone + Send + 'static>(
+    fn batches(
         &self,
-        stretches: S,
+        stretches: impl Iterator<Item = Stretch> + Clone + Send + 'static,
         piece: usize,
-    ) -> impl Iterator<Item = Result<Vec<B>, Error>> + use<B, S> {
-        let group = self.group.clone();
-        self.own_batches(stretches, piece)
-            .map(move |own| own.map_err(|error| group.stop_all(error)))
-    }
-
-    /// This process's share of each of `stretches`, in batches of at most `piece` rows.
-    fn own_batches<S: Iterator<Item = Stretch> + Clone + Send + 'static>(
-        &self,
-        stretches: S,
-        piece: usize,
-    ) -> impl Iterator<Item = Result<Vec<B>, Error>> + use<B, S> {
-        let (order, mut stretches) = (self.order.clone(), stretches.peekable());
-        let windows = std::iter::from_fn(move || {
-            let mut window = vec![stretches.next()?];
-            while let Some(next) = stretches.next_if(|next| order.share_window(&window[0], next)) {
-                window.push(next);
-            }
-            Some(window)
-        });
-        // The reader threads must not hold a handle of the group, which would keep this process from leaving it.
-        let (read, order, device) = (self.read.clone(), self.order.clone(), self.device.clone());
-        let (rank, size) = (self.group.rank(), self.group.size());
-        let make = move |window: Vec<Stretch>, outlet: Outlet<'_, Vec<B>>| {
-            let batches = |stretch: Stretch| {
-                let own = stretch.share(rank, size);
-                let pieces = plan_pieces(own.places.len(), piece, 1);
-                let mut rows = order.rows(own);
-                pieces
-                    .map(|len| rows.by_ref().take(len).collect())
-                    .collect()
-            };
-            let job = ReadJob {
-                epoch: window[0].epoch,
-                updates: window.into_iter().map(batches).collect(),
-                reads_in_order: order.block.is_some(),
-            };
-            read(job, &device, outlet);
-        };
-        read::ahead(windows, self.threads, make)
+    ) -> Batches<B> {
+        let (all, group) = (self.read_ahead(stretches, piece), self.group.clone());
+        Box::new(all.map(move |own| own.map_err(|error| group.stop_all(error))))
     }
 }
 
@@ -159,14 +120,5 @@ impl<B> Clone for Loader<B> {
             epochs: self.epochs.clone(),
             ..*self
         }
-    }
-}
-
-impl<B> fmt::Debug for Loader<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Loader")
-            .field("order", &self.order)
-            .field("group", &self.group)
-            .finish_non_exhaustive()
     }
 }

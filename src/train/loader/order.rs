@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use itertools::Itertools;
+
 use crate::util::random::mix;
 
 const FEISTEL_ROUNDS: u64 = 8;
@@ -81,11 +83,19 @@ impl Order {
         )
     }
 
-    /// Whether two updates begin among the same few blocks, so that their rows are best read together.
-    pub(super) fn share_window(&self, first: &Stretch, second: &Stretch) -> bool {
-        let window =
-            |it: &Stretch| Some((it.epoch, it.places.start / self.block? / BLOCKS_PER_WINDOW));
-        window(first).is_some() && window(first) == window(second)
+    /// Groups consecutive `updates` that begin among the same few blocks, since their rows are best read together.
+    pub(super) fn windows(
+        self,
+        updates: impl Iterator<Item = Stretch> + Clone,
+    ) -> impl Iterator<Item = Vec<Stretch>> + Clone {
+        let window_of =
+            move |it: &Stretch| Some((it.epoch, it.places.start / self.block? / BLOCKS_PER_WINDOW));
+        updates.peekable().batching(move |updates| {
+            let first = updates.next()?;
+            let window = window_of(&first);
+            let rest = updates.peeking_take_while(|it| window.is_some() && window_of(it) == window);
+            Some(std::iter::once(first).chain(rest).collect())
+        })
     }
 
     pub(super) fn rows(&self, Stretch { epoch, places }: Stretch) -> impl Iterator<Item = usize> {
@@ -109,12 +119,8 @@ fn shuffle(place: usize, len: usize, key: u64) -> usize {
 fn shuffle_blocks(place: usize, len: usize, block: usize, key: u64) -> usize {
     let window = block.saturating_mul(BLOCKS_PER_WINDOW);
     let start = place - place % window;
-    let place = start
-        + shuffle(
-            place - start,
-            window.min(len - start),
-            mix(&[key, start as u64]),
-        );
+    let (window_len, window_key) = (window.min(len - start), mix(&[key, start as u64]));
+    let place = start + shuffle(place - start, window_len, window_key);
     // The data set's last block may be short, so it is not shuffled with the others but inserted between two.
     let (whole_blocks, rest) = (len / block, len % block);
     let rest_start = (key % (whole_blocks as u64 + 1)) as usize * block;

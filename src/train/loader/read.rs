@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread;
 
 use burn::data::dataloader::batcher::Batcher;
@@ -10,28 +10,77 @@ use burn::data::dataset::Dataset;
 use burn::tensor::Device;
 use parking_lot::Mutex;
 
+use super::{Loader, Stretch};
 use crate::compat::StreamPool;
 use crate::device::STACK_BYTES;
+use crate::engine::batch::plan_pieces;
 use crate::error::Error;
 use crate::util::panics::catch;
 use crate::util::random::mix;
 
 static LOADER_STREAMS: StreamPool = StreamPool::new();
 
+/// This process's batches for each of a sequence of updates.
+pub(crate) type Batches<B> = Box<dyn Iterator<Item = Result<Vec<B>, Error>> + Send>;
+
 /// The updates of one epoch that a thread reads together.
 pub(super) struct ReadJob {
-    pub(super) epoch: u64,
+    epoch: u64,
     /// The row indices of each batch of each update.
-    pub(super) updates: Vec<Vec<Vec<usize>>>,
+    updates: Vec<Vec<Vec<usize>>>,
     /// Whether the rows of all the updates are read first, in the data set's order, before any batch is made.
-    pub(super) reads_in_order: bool,
+    reads_in_order: bool,
 }
 
-/// A callback that receives a reader's next result, and returns whether more results are wanted.
-pub(super) type Outlet<'a, T> = &'a dyn Fn(Result<T, Error>) -> bool;
+/// A function that reads a job's rows, makes each update's batches on a device, and sends them. It returns whether
+/// more batches are wanted.
+pub(super) type ReadFn<B> =
+    dyn Fn(ReadJob, &Device, &SyncSender<Result<Vec<B>, Error>>) -> bool + Send + Sync;
 
-/// A function that reads a job's rows, makes each update's batches on a device, and passes them to the outlet.
-pub(super) type ReadFn<B> = dyn Fn(ReadJob, &Device, Outlet<'_, Vec<B>>) + Send + Sync;
+impl<B: Send + 'static> Loader<B> {
+    /// Returns this process's share of each of `stretches`, in batches of at most `piece` rows. The threads take the
+    /// windows of the order in turn, and each waits until its batches are taken. They end once the iterator is dropped.
+    pub(super) fn read_ahead(
+        &self,
+        stretches: impl Iterator<Item = Stretch> + Clone + Send + 'static,
+        piece: usize,
+    ) -> Batches<B> {
+        let (windows, threads) = (self.order.clone().windows(stretches), self.threads);
+        // The threads must not hold a handle of the group, which would keep this process from leaving it.
+        let (order, rank, size) = (self.order.clone(), self.group.rank(), self.group.size());
+        let plan = move |window: Vec<Stretch>| {
+            let batches = |stretch: Stretch| {
+                let own = stretch.share(rank, size);
+                let pieces = plan_pieces(own.places.len(), piece, 1);
+                let mut rows = order.rows(own);
+                Vec::from_iter(pieces.map(|len| rows.by_ref().take(len).collect()))
+            };
+            ReadJob {
+                epoch: window[0].epoch,
+                updates: window.into_iter().map(batches).collect(),
+                reads_in_order: order.block.is_some(),
+            }
+        };
+        let start = |first: usize| {
+            let (sender, receiver) = sync_channel(0);
+            let (read, plan, device) = (self.read.clone(), plan.clone(), self.device.clone());
+            let mut own = windows.clone().skip(first).step_by(threads);
+            let work = move || own.all(|window| read(plan(window), &device, &sender));
+            let named = thread::Builder::new().name(format!("loader-{first}"));
+            named.stack_size(STACK_BYTES).spawn(work).map(|_| receiver)
+        };
+        let needed = windows.clone().take(threads).count();
+        let started: std::io::Result<Vec<_>> = (0..needed).map(start).collect();
+        let turns = windows.zip((0..threads).cycle());
+        let turns = turns.flat_map(|(window, turn)| std::iter::repeat_n(turn, window.len()));
+        Box::new(turns.map(move |turn| match &started {
+            Ok(receivers) => receivers[turn].recv().expect("the threads catch panics"),
+            Err(error) => Err(Error::config(format!(
+                "cannot start a loader's thread: {error}; lower `with_threads`"
+            ))),
+        }))
+    }
+}
 
 pub(super) fn reader<I: 'static, B>(
     dataset: impl Dataset<I> + 'static,
@@ -39,7 +88,7 @@ pub(super) fn reader<I: 'static, B>(
 ) -> Arc<ReadFn<B>> {
     // Threads take turns to read in order. Two at once would make the data set jump back and forth between files.
     let turn = Mutex::new(());
-    Arc::new(move |job, device, outlet| {
+    Arc::new(move |job, device, sender| {
         let mut ready = HashMap::new();
         if job.reads_in_order {
             let (mut rows, _turn) = (job.updates.concat().concat(), turn.lock());
@@ -58,75 +107,26 @@ pub(super) fn reader<I: 'static, B>(
                 message: format!("the batcher panicked: {message}"),
             })
         };
-        for update in job.updates {
+        job.updates.into_iter().all(|update| {
             // The stream returns to the pool before the batches are sent, so that the next epoch's threads can reuse
             // it.
             let batches = (LOADER_STREAMS.borrow().id)
                 .executes(|| update.into_iter().map(&mut batch).collect());
-            if !outlet(batches) {
-                break;
-            }
-        }
+            sender.send(batches).is_ok()
+        })
     })
 }
 
 fn try_get<I>(dataset: &impl Dataset<I>, rows: &[usize]) -> Result<Vec<I>, String> {
-    let get = || {
-        dataset
-            .get_many(rows.to_vec())
-            .map_err(|error| error.to_string())
-    };
-    catch(get).flatten()
+    catch(|| dataset.get_many(rows.to_vec()))?.map_err(|error| error.to_string())
 }
 
 /// Reads the items at `rows`. On a failure the error names the first row that also fails when read alone.
 fn get<I>(dataset: &impl Dataset<I>, rows: &[usize]) -> Result<Vec<I>, Error> {
     try_get(dataset, rows).map_err(|message| {
         let culprit = |&row: &usize| Some((vec![row], try_get(dataset, &[row]).err()?));
-        let (rows, message) = rows
-            .iter()
-            .find_map(culprit)
-            .unwrap_or((rows.to_vec(), message));
+        let found = rows.iter().find_map(culprit);
+        let (rows, message) = found.unwrap_or((rows.to_vec(), message));
         Error::Dataset { rows, message }
     })
-}
-
-/// Runs `make` on `jobs` ahead of time, on `threads` threads, and returns the results in order. `make` must send one
-/// result for each element of a job. The threads take the jobs in turn, and each waits until its result is taken. They
-/// end once the iterator is dropped.
-pub(super) fn ahead<J, T: Send + 'static>(
-    jobs: impl Iterator<Item = Vec<J>> + Clone + Send + 'static,
-    threads: usize,
-    make: impl Fn(Vec<J>, Outlet<'_, T>) + Clone + Send + 'static,
-) -> impl Iterator<Item = Result<T, Error>> {
-    let start = |first: usize| {
-        let ((sender, receiver), jobs, make) = (sync_channel(0), jobs.clone(), make.clone());
-        let work = move || {
-            let is_wanted = std::cell::Cell::new(true);
-            let outlet = |made| {
-                is_wanted.set(sender.send(made).is_ok());
-                is_wanted.get()
-            };
-            let own = jobs.skip(first).step_by(threads);
-            own.take_while(|_| is_wanted.get())
-                .for_each(|job| make(job, &outlet));
-        };
-        let builder = thread::Builder::new()
-            .name(format!("loader-{first}"))
-            .stack_size(STACK_BYTES);
-        builder.spawn(work).map(|_| receiver)
-    };
-    let started: std::io::Result<Vec<Receiver<_>>> =
-        (0..jobs.clone().take(threads).count()).map(start).collect();
-    let turns = jobs.zip((0..threads).cycle());
-    turns
-        .flat_map(|(job, turn)| std::iter::repeat_n(turn, job.len()))
-        .map(move |turn| match &started {
-            Ok(receivers) => receivers[turn]
-                .recv()
-                .expect("a loader's thread catches panics"),
-            Err(error) => Err(Error::config(format!(
-                "cannot start a loader's thread: {error}; lower `with_threads`"
-            ))),
-        })
 }

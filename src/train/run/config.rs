@@ -151,7 +151,7 @@ impl RunConfig {
             saver: Saver::new(folder, state.is_some()),
             config: self.clone(),
             updates: state.map_or(trainer.attempts(), |state| state.updates),
-            batches: Box::new(loader.updates_from(next.clone())),
+            batches: loader.updates_from(next.clone()),
             read: None,
             next,
             schedule: RateSchedule::new(schedule.into()),

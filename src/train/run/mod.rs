@@ -34,7 +34,7 @@ use crate::comm::group::MAIN;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::{Loss, closure_id};
 use crate::error::Error;
-use crate::train::loader::Stretch;
+use crate::train::loader::{Batches, Stretch};
 use crate::train::{Evaluation, Loader, Trainer, Update, Whole};
 
 /// A training run that resumes exactly where it was, after a kill or a stop, and on any number of processes.
@@ -86,7 +86,7 @@ pub struct Run<M, B, W = Whole> {
     /// The position of the next update's rows in the data.
     next: Stretch,
     /// This process's batches for each coming update, read ahead by the loader.
-    batches: Box<dyn Iterator<Item = Result<Vec<B>, Error>> + Send>,
+    batches: Batches<B>,
     /// The batches of the next update, kept until that update has been made, so that a failed step can try them again.
     read: Option<Result<Vec<B>, Error>>,
     /// The loss of the best checkpoint so far, `best.bpk`.
