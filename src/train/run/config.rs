@@ -98,7 +98,7 @@ impl RunConfig {
         loader: Loader<B>,
         schedule: impl Into<ModuleLrScheduler>,
     ) -> Result<Run<M, B, W>, Error> {
-        let (model, mut folder) = (&trainer.state.model, None);
+        let (model, mut saver) = (&trainer.state.model, Saver::default());
         let (latest, best) = model.collectively(|call| {
             Error::unless_zero([(self.save_every == 0, "with_save_every"), (self.keep_last == 0, "with_keep_last")])?;
             if loader.group != *model.group() {
@@ -115,7 +115,7 @@ impl RunConfig {
             ];
             call.agree("a new run",&facts, "give all processes the same `RunConfig`", ())?;
             let open = || {
-                let folder = folder.insert(Arc::new(Folder::take(&self.folder, self.keep_last)?));
+                let folder = saver.folder.insert(Arc::new(Folder::take(&self.folder, self.keep_last)?));
                 Ok(((folder.latest()?, folder.best()), Vec::new()))
             };
             Ok(call.broadcast(MAIN, "its latest checkpoint", open)?.0)
@@ -147,8 +147,9 @@ impl RunConfig {
             Some(state) => order.update_from(state.epoch, state.place),
             None => order.update(trainer.attempts()),
         };
+        saver.is_current = state.is_some();
         let run = Run {
-            saver: Saver::new(folder, state.is_some()),
+            saver,
             config: self.clone(),
             updates: state.map_or(trainer.attempts(), |state| state.updates),
             batches: loader.updates_from(next.clone()),

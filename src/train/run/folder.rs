@@ -54,25 +54,17 @@ pub(super) struct Folder {
 impl Folder {
     /// Creates the folder if it is missing, and locks it for this job.
     pub(super) fn take(path: &Path, keep_last: usize) -> Result<Self, Error> {
-        let open = || {
-            File::options()
-                .append(true)
-                .create(true)
-                .open(path.join(LOCK))
-        };
-        let mut lock = fs::create_dir_all(path)
-            .and_then(|()| open())
-            .map_err(io_error(path))?;
+        fs::create_dir_all(path).map_err(io_error(path))?;
+        let lock_path = path.join(LOCK);
+        let lock = File::options().append(true).create(true).open(lock_path);
+        let mut lock = lock.map_err(io_error(path))?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return Err(in_use(path));
         }
         let token = ParamId::new().to_string();
-        let written = lock
-            .set_len(0)
-            .and_then(|()| lock.write_all(token.as_bytes()));
-        written
-            .and_then(|()| lock.sync_all())
-            .map_err(io_error(path))?;
+        lock.set_len(0).map_err(io_error(path))?;
+        lock.write_all(token.as_bytes()).map_err(io_error(path))?;
+        lock.sync_all().map_err(io_error(path))?;
         Ok(Self {
             path: path.to_owned(),
             keep_last,
@@ -113,15 +105,10 @@ impl Folder {
             let Some(stem) = name.strip_suffix(".bpk").filter(|_| name != BEST) else {
                 continue;
             };
-            match stem
-                .strip_prefix("update-")
-                .and_then(|it| it.parse::<u64>().ok())
-            {
-                Some(updates) => own.push((updates, entry.path())),
-                None => others.push((
-                    entry.metadata().and_then(|it| it.modified()).ok(),
-                    entry.path(),
-                )),
+            let modified = || entry.metadata().and_then(|it| it.modified()).ok();
+            match stem.strip_prefix("update-").map(str::parse::<u64>) {
+                Some(Ok(updates)) => own.push((updates, entry.path())),
+                _ => others.push((modified(), entry.path())),
             }
         }
         Ok((latest_first(own), latest_first(others)))
@@ -153,14 +140,15 @@ impl Folder {
                 "{error}. The run has no earlier one; to begin it again, move its damaged checkpoints out of the folder"
             )));
         }
-        let passed_over = |error| {
-            eprintln!(
-                "burn-data-parallel: the run does not go on from a file in its folder: {error}"
-            )
-        };
-        Ok(others
-            .iter()
-            .find_map(|path| open(path).map_err(passed_over).ok()))
+        for path in &others {
+            match open(path) {
+                Ok(latest) => return Ok(Some(latest)),
+                Err(error) => eprintln!(
+                    "burn-data-parallel: the run does not go on from a file in its folder: {error}"
+                ),
+            }
+        }
+        Ok(None)
     }
 
     /// The loss stored in `best.bpk`, or `None` if that file is missing or damaged.

@@ -22,11 +22,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::Module;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use config::RunConfig;
 
-use self::folder::RunState;
 use self::freezing::Freezing;
 use self::saving::Saver;
 use self::schedule::RateSchedule;
@@ -131,10 +131,8 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
             // Passing no batches asks all processes for a pause. The request is part of the step's first message, so it
             // costs no extra exchange.
             let batches = read.as_deref().ok().filter(|_| !pauses);
-            let (attempts, rate) = (
-                self.trainer.attempts(),
-                self.schedule.rate(self.trainer.steps()),
-            );
+            let attempts = self.trainer.attempts();
+            let rate = self.schedule.rate(self.trainer.steps());
             let update = self.trainer.update(rate, batches, closure, &f);
             if self.trainer.attempts() > attempts {
                 self.advance()?;
@@ -179,8 +177,7 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         let loss = model.collectively(|call| Ok(call.all_gather("`keep_if_best`", loss)?[MAIN]))?;
         let is_best = loss < self.best.unwrap_or(f64::INFINITY);
         if is_best {
-            self.saver
-                .save_best(&self.trainer, &self.state(Some(loss)))?;
+            self.save_best(loss)?;
             self.best = Some(loss);
         }
         Ok(is_best)
@@ -209,11 +206,9 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
     }
 
     fn has_ended(&self) -> bool {
-        self.config.updates.is_some_and(|last| self.updates >= last)
-            || self
-                .config
-                .epochs
-                .is_some_and(|last| self.next.epoch >= last)
+        let is_reached = |last: Option<u64>, count| last.is_some_and(|last| count >= last);
+        is_reached(self.config.updates, self.updates)
+            || is_reached(self.config.epochs, self.next.epoch)
     }
 
     /// Moves the run's position past the current update, and starts a checkpoint if one is due.
@@ -222,7 +217,7 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         (self.next, self.read) = (self.loader.order.after(&self.next), None);
         self.saver.is_current = false;
         if self.updates.is_multiple_of(self.config.save_every) {
-            self.saver.begin(&self.trainer, &self.state(None));
+            self.begin_save();
         }
         self.seed_loop()
     }
@@ -230,11 +225,9 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
     /// If the trainer has a seed, seeds the devices for the random numbers that the user's loop draws between updates.
     fn seed_loop(&self) -> Result<(), Error> {
         let state = &self.trainer.state;
+        let devices = &state.model.placement()?.topology.devices;
         // Updates are seeded with numbers that count up from 0. Counting down from `u64::MAX` avoids their seeds.
-        state.seed_devices(
-            &state.model.placement()?.topology.devices,
-            u64::MAX - self.updates,
-        );
+        state.seed_devices(devices, u64::MAX - self.updates);
         Ok(())
     }
 
@@ -251,7 +244,7 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
             return Ok(true);
         }
         if all.iter().any(|pause| pause.is_save_owed) {
-            self.saver.begin(&self.trainer, &self.state(None));
+            self.begin_save();
             return Ok(false);
         }
         let failed = |(rank, pause): (usize, Pause)| Some((rank, pause.unreadable?));
@@ -273,7 +266,7 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
     fn finish(&mut self) -> Result<(), Error> {
         self.saver.wait();
         if self.report_saves(self.saver.is_current)?.contains(&false) {
-            self.saver.begin(&self.trainer, &self.state(None));
+            self.begin_save();
             self.saver.wait();
             self.report_saves(())?;
         }
@@ -281,24 +274,10 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
     }
 
     /// All-gathers each process's `own` value. If a save has failed in any process, returns an error in all instead.
-    fn report_saves<T: Serialize + for<'a> Deserialize<'a>>(
-        &mut self,
-        own: T,
-    ) -> Result<Vec<T>, Error> {
+    fn report_saves<T: Serialize + DeserializeOwned>(&mut self, own: T) -> Result<Vec<T>, Error> {
         let saved = self.saver.check();
         let model = &self.trainer.state.model;
         model.collectively(|call| saved.and_then(|()| call.all_gather("a pause of its run", own)))
-    }
-
-    fn state(&self, loss: Option<f64>) -> RunState {
-        RunState {
-            updates: self.updates,
-            epoch: self.next.epoch,
-            place: self.next.places.start,
-            data: self.loader.order.describe(),
-            freezing: self.freezing.changes::<M>(self.trainer.state.model()),
-            loss,
-        }
     }
 }
 

@@ -4,7 +4,6 @@
 //! since the user's loop may still react to that update, for example by unfreezing a layer, and a resumed run would not
 //! repeat that. If the loop changes the trainer, the file is dropped and the run saves anew.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
@@ -12,16 +11,17 @@ use std::thread::{self, JoinHandle};
 use burn::module::Module;
 use burn::tensor::StreamId;
 
+use super::Run;
 use super::folder::{Folder, RUN_STATE, RunState};
 use crate::comm::group::ProcessGroup;
 use crate::device::{Endpoint, STACK_BYTES};
 use crate::error::Error;
-use crate::train::Trainer;
 use crate::util::file::NewFile;
 
+#[derive(Default)]
 pub(super) struct Saver {
     /// The run's folder in the main process, and `None` in the others.
-    folder: Option<Arc<Folder>>,
+    pub(super) folder: Option<Arc<Folder>>,
     /// The thread that writes the latest checkpoint, until it has been joined.
     writer: Option<JoinHandle<Result<(), Error>>>,
     /// A message on this channel lets the writer thread commit its file. Dropping the sender discards the file.
@@ -34,58 +34,48 @@ pub(super) struct Saver {
     pub(super) is_owed: bool,
 }
 
-impl Saver {
-    pub(super) fn new(folder: Option<Arc<Folder>>, is_current: bool) -> Self {
-        Self {
-            folder,
-            writer: None,
-            release: None,
-            failure: None,
-            is_current,
-            is_owed: false,
-        }
-    }
-
+impl<M: Module, B, W> Run<M, B, W> {
     /// Waits for the previous save, and starts a new save in the background. All processes call this. A failure is kept
-    /// for `check` to return.
-    pub(super) fn begin<M: Module, W>(&mut self, trainer: &Trainer<M, W>, state: &RunState) {
-        self.wait();
-        let path = self
-            .folder
-            .as_ref()
-            .map(|folder| folder.checkpoint(state.updates));
-        (self.is_current, self.is_owed) = (true, false);
-        if let Err(error) = self.start_writer(trainer, state, path) {
-            self.fail(error);
+    /// for `Saver::check` to return.
+    pub(super) fn begin_save(&mut self) {
+        self.saver.wait();
+        (self.saver.is_current, self.saver.is_owed) = (true, false);
+        if let Err(error) = self.start_writer() {
+            self.saver.fail(error);
         }
     }
 
-    /// Saves the best checkpoint, and waits until it is on disk. All processes call this.
-    pub(super) fn save_best<M: Module, W>(
-        &self,
-        trainer: &Trainer<M, W>,
-        state: &RunState,
-    ) -> Result<(), Error> {
-        let folder = self.folder.as_ref();
+    /// Saves the best checkpoint with its `loss`, and waits until it is on disk. All processes call this.
+    pub(super) fn save_best(&self, loss: f64) -> Result<(), Error> {
+        let (folder, state) = (self.saver.folder.as_ref(), self.stored_state(Some(loss)));
         let path = folder.map(|it| it.best_path()).unwrap_or_default();
         let commit = |file| folder.map_or(Ok(()), |it| it.commit(file));
-        trainer.write(&path, commit, || Ok(encode(state)))
+        self.trainer.write(&path, commit, || Ok(Some(state)))
     }
 
-    fn start_writer<M: Module, W>(
-        &mut self,
-        trainer: &Trainer<M, W>,
-        state: &RunState,
-        path: Option<PathBuf>,
-    ) -> Result<(), Error> {
-        let model = &trainer.state.model;
+    /// The name and the bytes of what a checkpoint stores of this run, beside the trainer's state.
+    fn stored_state(&self, loss: Option<f64>) -> (&'static str, Vec<u8>) {
+        let state = RunState {
+            updates: self.updates,
+            epoch: self.next.epoch,
+            place: self.next.places.start,
+            data: self.loader.order.describe(),
+            freezing: self.freezing.changes::<M>(self.trainer.state.model()),
+            loss,
+        };
+        let bytes = rmp_serde::to_vec_named(&state).expect("plain data");
+        (RUN_STATE, bytes)
+    }
+
+    fn start_writer(&mut self) -> Result<(), Error> {
+        let (model, state) = (&self.trainer.state.model, self.stored_state(None));
+        let folder = self.saver.folder.clone();
+        let path = folder.as_ref().map(|it| it.checkpoint(self.updates));
         let (snapshot, file, has_room, call) = model.collectively(|call| {
-            let mut snapshot = trainer.snapshot(call, || Ok(encode(state)))?;
+            let mut snapshot = self.trainer.snapshot(call, || Ok(Some(state)))?;
             let file = path.as_deref().map(NewFile::create).transpose()?;
-            let has_room = has_room(snapshot.bytes(), model.group());
-            let has_room = !call
-                .all_gather("its free memory", has_room)?
-                .contains(&false);
+            let fits = has_room(snapshot.bytes(), model.group());
+            let has_room = !call.all_gather("its free memory", fits)?.contains(&false);
             // A GPU has no room to keep the snapshot's tensors beside the next update's, so they move to the host.
             let is_cpu = |endpoint: &Endpoint| endpoint.kind.is_cpu();
             if has_room && !model.placement()?.topology.devices.iter().all(is_cpu) {
@@ -96,7 +86,7 @@ impl Saver {
         })?;
         let (release, released) = mpsc::channel();
         let (written, is_written) = mpsc::channel();
-        let (folder, stream) = (self.folder.clone(), StreamId::current());
+        let stream = StreamId::current();
         let write = move || {
             let file = stream.executes(|| {
                 call.run(|call| {
@@ -114,19 +104,17 @@ impl Saver {
             }
         };
         let builder = thread::Builder::new().name("checkpoint".to_owned());
-        self.writer = Some(
-            builder
-                .stack_size(STACK_BYTES)
-                .spawn(write)
-                .expect("a thread"),
-        );
-        self.release = Some(release);
+        let writer = builder.stack_size(STACK_BYTES).spawn(write);
+        self.saver.writer = Some(writer.expect("a thread"));
+        self.saver.release = Some(release);
         if !has_room {
             let _ = is_written.recv();
         }
         Ok(())
     }
+}
 
+impl Saver {
     /// Lets the writer thread commit the latest checkpoint as soon as it is written.
     pub(super) fn release(&mut self) {
         // The send may fail, because the writer thread ends early after a failure, and outside the main process.
@@ -143,11 +131,8 @@ impl Saver {
     /// Waits until the latest checkpoint is on disk, or has failed.
     pub(super) fn wait(&mut self) {
         self.release();
-        if let Some(Err(error)) = self
-            .writer
-            .take()
-            .map(|it| it.join().expect("panics are caught"))
-        {
+        let writer = self.writer.take();
+        if let Some(Err(error)) = writer.map(|it| it.join().expect("panics are caught")) {
             self.fail(error);
         }
     }
@@ -181,13 +166,6 @@ impl Drop for Saver {
             eprintln!("burn-data-parallel: the run's last checkpoint was not saved: {error}");
         }
     }
-}
-
-fn encode(state: &RunState) -> Option<(&'static str, Vec<u8>)> {
-    Some((
-        RUN_STATE,
-        rmp_serde::to_vec_named(state).expect("plain data"),
-    ))
 }
 
 /// Whether this machine's processes can hold their share of a checkpoint of size `bytes` in half of its free memory.
