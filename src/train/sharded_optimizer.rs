@@ -1,7 +1,5 @@
 //! An optimizer whose state and work are split over the replicas.
 
-use std::fmt;
-
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
@@ -13,6 +11,7 @@ use crate::device::report::{Content, Stage};
 use crate::error::Error;
 use crate::params::{Role, Values, places, take_gradients};
 use crate::train::optim::{OptimizerState, Rate, ShardedUpdate};
+use crate::util::tensor::Flat;
 use crate::wrapper::DataParallel;
 
 /// Any of burn's optimizers, with its state and work split over the replicas, as in the first
@@ -39,36 +38,30 @@ use crate::wrapper::DataParallel;
 /// # assert_eq!(plain.to_record().len(), 4);
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("ShardedOptimizer {{ .. }}")]
 pub struct ShardedOptimizer {
     /// The user's optimizer with its settings but without any state.
     blank: ModuleOptimizer,
     state: Result<OptimizerState, BadRecord>,
 }
 
-#[derive(Clone, Copy)]
-enum BadRecord {
-    Unreadable,
-    Foreign,
-}
+/// Makes the error that says why a record cannot be used. Every later call returns it, and an `Error` is not `Clone`.
+type BadRecord = fn() -> Error;
 
-impl BadRecord {
-    fn error(self) -> Error {
-        match self {
-            Self::Unreadable => Error::OptimizerStateLost,
-            Self::Foreign => Error::format(
-                "the record given to `load_record` is that of a model, or of another kind of optimizer; load one that this kind has recorded",
-            ),
-        }
-    }
-}
+const UNREADABLE: BadRecord = || Error::OptimizerStateLost;
+const FOREIGN: BadRecord = || {
+    Error::format(
+        "the record given to `load_record` is that of a model, or of another kind of optimizer; load one that this kind has recorded",
+    )
+};
 
 impl ShardedOptimizer {
     /// Wraps `optimizer`, and keeps any state that it already has.
     pub fn new(optimizer: ModuleOptimizer) -> Self {
         Self {
             blank: OptimizerState::blank(&optimizer).blank,
-            state: OptimizerState::new(&optimizer).map_err(|_| BadRecord::Unreadable),
+            state: OptimizerState::new(&optimizer).map_err(|_| UNREADABLE),
         }
     }
 
@@ -89,14 +82,12 @@ impl ShardedOptimizer {
     ) -> Result<(), Error> {
         let lr = &lr.into();
         let (placement, updated) = model.collectively(|call| {
-            let state = self.state.as_mut().map_err(|bad| bad.error())?;
+            let state = self.state.as_mut().map_err(|error| error())?;
             let (placement, grads) = (model.placement()?, take_gradients::<M>(model, grads));
             let facts = || {
-                let paths = places::<M>(model)
-                    .into_iter()
-                    .zip(&grads)
-                    .filter(|(_, grad)| grad.is_some());
-                let given = paths.map(|(place, _)| format!("a gradient for `{}`", place.path));
+                let all = places::<M>(model).into_iter().zip(&grads);
+                let given = all.filter(|(_, grad)| grad.is_some());
+                let given = given.map(|(place, _)| format!("a gradient for `{}`", place.path));
                 Ok(model.rates(lr)?.into_iter().chain(given).collect())
             };
             model.open(call, "a step of `ShardedOptimizer`", facts, ())?;
@@ -116,7 +107,7 @@ impl ShardedOptimizer {
     ///
     /// If the state is lost, or cannot be read from a device.
     pub fn to_record(&self) -> Result<OptimizerRecord, Error> {
-        let state = self.state.as_ref().map_err(|bad| bad.error())?;
+        let state = self.state.as_ref().map_err(|error| error())?;
         state.save_everywhere()?.into_record()
     }
 
@@ -129,11 +120,11 @@ impl ShardedOptimizer {
         let load = || {
             let mut state = OptimizerState::blank(&self.blank);
             let saved = &mut state.saved;
-            saved.add(|| record).map_err(|_| BadRecord::Unreadable)?;
+            saved.add(|| record).map_err(|_| UNREADABLE)?;
             // The check itself fails only where burn cannot load any record. The next step reports that error.
             let is_foreign = |own: SavedState| own.is_foreign_to(&self.blank).unwrap_or(false);
             if saved.ids().filter_map(|id| saved.get(id)).any(is_foreign) {
-                return Err(BadRecord::Foreign);
+                return Err(FOREIGN);
             }
             Ok(state)
         };
@@ -163,32 +154,18 @@ fn update<M: Module>(
     })?;
     state.check_rates(lr)?;
     let update = ShardedUpdate::new(state, mesh, placement, call, false)?;
+    let transport = &mesh.transport;
     let (values, grads) = mesh.stage(Stage::Update, &topology.devices, || {
         for grad in grads.iter_mut().flatten() {
-            *grad = mesh
-                .transport
-                .send(grad.clone(), topology.home(), Some(Content::Gradients))?;
+            *grad = transport.send(grad.clone(), topology.home(), Some(Content::Gradients))?;
         }
         let grads = update.communicator.scatter(grads, Content::Gradients)?;
         Ok((update.values(module, model.cache())?, grads))
     })?;
-    let grads = grads
-        .into_iter()
-        .map(|grad| Share::new(&grad.part, grad.value.into()));
-    let stepped = update.step(
-        state,
-        values,
-        vec![grads.collect()],
-        Rate { lr, factor: 1.0 },
-        None,
-    )?;
+    let as_addends = |grad: Share<Flat>| Share::new(&grad.part, grad.value.into());
+    let bucket = grads.into_iter().map(as_addends).collect();
+    let stepped = update.step(state, values, vec![bucket], Rate { lr, factor: 1.0 }, None)?;
     call.vote()?;
     state.commit(stepped.states);
     Ok(stepped.weights.computed)
-}
-
-impl fmt::Debug for ShardedOptimizer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ShardedOptimizer").finish_non_exhaustive()
-    }
 }

@@ -54,14 +54,11 @@ impl Recovery {
         let Error::Device { kind, .. } = error else {
             return Err(error);
         };
-        let (devices, transport) = (
-            &model.placement()?.topology.devices,
-            &model.mesh().transport,
-        );
+        let devices = &model.placement()?.topology.devices;
         let blamed = devices.iter().find(|it| it.is_blamed_by(&error));
         let gone = blamed.filter(|blamed| match kind {
             FaultKind::Lost => true,
-            FaultKind::Panicked => transport.has_closed(blamed),
+            FaultKind::Panicked => model.mesh().transport.has_closed(blamed),
             FaultKind::OutOfMemory => false,
         });
         let Some(gone) = gone else {

@@ -48,11 +48,8 @@ impl Recovery {
     pub(super) fn give_up<M: Module>(&mut self, lost: &Endpoint, model: &DataParallel<M>) {
         let (endpoints, transport) = (model.mesh().endpoints(), &model.mesh().transport);
         let replica = endpoints.iter().position(|endpoint| endpoint == lost);
-        for (_, search) in self
-            .specs
-            .iter_mut()
-            .filter(|(spec, _)| spec.endpoint == *lost)
-        {
+        let on_lost = self.specs.iter_mut().filter(|(it, _)| it.endpoint == *lost);
+        for (_, search) in on_lost {
             *search = replica.map(|replica| Search {
                 transport: transport.clone(),
                 replica,

@@ -105,16 +105,14 @@ impl<M: Module, W> Trainer<M, W> {
                 f,
                 agreement,
             };
-            match self.config.recovery {
+            let update = match self.config.recovery {
                 true => self.recovery.step(state, input),
-                false => state
-                    .step(input)
-                    .map_err(|error| state.after_failure(error)),
-            }
-            .map(Some)
+                false => state.step(input).map_err(|it| state.after_failure(it)),
+            };
+            update.map(Some)
         });
-        let Some(update) = update.map_err(|error| explain(error, self.state.precision.dtype))?
-        else {
+        let dtype = self.state.precision.dtype;
+        let Some(update) = update.map_err(|error| explain(error, dtype))? else {
             return Ok(None);
         };
         self.state.apply_edits();
@@ -142,12 +140,10 @@ impl<M: Module, W> Trainer<M, W> {
         check_rate(lr.base(), "")?;
         let (model, steps) = (&self.state.model, self.state.steps);
         let facts = || {
-            Ok([
-                self.config.facts(),
-                vec![format!("made {steps} steps")],
-                model.rates(lr)?,
-            ]
-            .concat())
+            let mut facts = self.config.facts();
+            facts.push(format!("made {steps} steps"));
+            facts.extend(model.rates(lr)?);
+            Ok(facts)
         };
         let is_divided = |placement| self.state.optimizer.is_divided_for(&placement);
         let intent = Intent {

@@ -52,12 +52,9 @@ impl<M: Module, W> Trainer<M, W> {
             let mut scale = self.state.precision.loss_scale;
             self.trial(&model, &batch, f, closure, &mut scale)?;
             loop {
-                let before = scale;
+                let before = scale.map(|it| it.value);
                 let tried = self.trial(&model, &batch, f, closure, &mut scale)?;
-                if scale
-                    .zip(before)
-                    .is_none_or(|(now, before)| now.value >= before.value)
-                {
+                if scale.map(|it| it.value) >= before {
                     return Ok(tried);
                 }
             }
@@ -86,12 +83,8 @@ impl<M: Module, W> Trainer<M, W> {
         state.gathers_once = self.state.gathers_once;
         let step = self.state.model.collectively(|call| {
             let facts = || Ok(self.config.facts());
-            let agreement = &state.model.open_training(
-                call,
-                "`verify`",
-                facts,
-                Intent::one_batch(Some(closure)),
-            )?;
+            let intent = Intent::one_batch(Some(closure));
+            let agreement = &state.model.open_training(call, "`verify`", facts, intent)?;
             state.model.check_same(call)?;
             let input = StepInput {
                 lr: &0.0.into(),
@@ -126,9 +119,8 @@ fn up_to_the_optimizer<M: Module, I: Scatter + Clone, O: Gather>(
     let mut shares = pass.gradients.concat();
     shares.sort_by_key(|share| share.part.entry);
     let gather = || at_home.gather(shares).map(|()| at_home.totals);
-    let grads = owners
-        .mesh
-        .compute(Stage::Reduce, &placement.topology.devices, gather)?;
+    let devices = &placement.topology.devices;
+    let grads = owners.mesh.compute(Stage::Reduce, devices, gather)?;
     Ok(Step {
         loss: Tensor::from_data([pass.loss], &placement.topology.home().device),
         grads: register_gradients(whole, grads),
