@@ -59,6 +59,7 @@ pub struct Loader<B> {
     piece: usize,
     threads: usize,
     pub(crate) group: ProcessGroup,
+    #[debug(skip)]
     device: Device,
     /// How many epochs burn's `Learner` has started on this loader.
     epochs: Arc<AtomicU64>,

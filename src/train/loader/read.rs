@@ -118,7 +118,8 @@ pub(super) fn reader<I: 'static, B>(
 }
 
 fn try_get<I>(dataset: &impl Dataset<I>, rows: &[usize]) -> Result<Vec<I>, String> {
-    catch(|| dataset.get_many(rows.to_vec()))?.map_err(|error| error.to_string())
+    let get = || dataset.get_many(rows.to_vec());
+    catch(|| get().map_err(|error| error.to_string())).flatten()
 }
 
 /// Reads the items at `rows`. On a failure the error names the first row that also fails when read alone.
