@@ -56,7 +56,8 @@ impl<M: Module> TrainState<M> {
         let (entries, devices) = (&placement.layout.entries, &placement.topology.devices);
         let (keys, transport) = (self.keys(&placement.layout), &*mesh.transport);
         // In a group the whole average is kept on the home device, so that one process can read it alone.
-        let mut shares = Vec::from_iter(values.iter().filter(|_| update.call.is_alone()));
+        let stays_home = !self.model.group().is_alone();
+        let mut shares = Vec::from_iter(values.iter().filter(|_| !stays_home));
         shares.sort_by_key(|share| share.part.range.start);
         let fold = |own: &Endpoint, Share { part, value }: &Share<Flat>| {
             let (key, len) = (&keys[part.entry], entries[part.entry].len);

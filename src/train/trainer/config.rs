@@ -175,10 +175,8 @@ impl TrainerConfig {
                 "`with_ema({decay})` is no average; give a decay of 0 or more and below 1, such as 0.999"
             )));
         }
-        if self
-            .timeout
-            .is_some_and(|it| it != model.mesh().transport.timeout)
-        {
+        let timeout = model.mesh().transport.timeout;
+        if self.timeout.is_some_and(|it| it != timeout) {
             return Err(Error::config(
                 "a wrapped model has a timeout of its own; give `with_timeout` to its `DataParallelConfig`",
             ));
@@ -196,11 +194,8 @@ impl TrainerConfig {
             ));
         }
         if !model.group().is_alone() {
-            let placement = model.placement()?;
-            model
-                .engine()
-                .coupling
-                .refuse_norm::<M>(&model, &placement)?;
+            let (coupling, placement) = (&model.engine().coupling, model.placement()?);
+            coupling.refuse_norm::<M>(&model, &placement)?;
         }
         let mut state = TrainState::new(model, optimizer, self.compute_dtype)?;
         state.clip_norm = self.clip_norm;
