@@ -23,20 +23,13 @@ impl Call {
         let Some(other) = checksums.iter().position(|sum| *sum != checksums[MAIN]) else {
             return Ok(all);
         };
-        let of = |root| {
-            let own = || Ok((facts.to_vec(), Vec::new()));
-            self.broadcast(root, "what differs", own)
-                .map(|(facts, _)| facts)
-        };
-        let both = [of(MAIN)?, of(other)?];
-        let at = both[0]
-            .iter()
-            .zip(&both[1])
-            .take_while(|(a, b)| a == b)
-            .count();
-        let [first, second] = both
-            .each_ref()
-            .map(|facts| facts.get(at).map_or("no such thing", String::as_str));
+        let is_compared = [MAIN, other].contains(&self.rank());
+        let shown = if is_compared { facts } else { &[] };
+        let shown = self.all_gather("what differs", shown.to_vec())?;
+        let pairs = shown[MAIN].iter().zip(&shown[other]);
+        let at = pairs.take_while(|(a, b)| a == b).count();
+        let fact_of = |rank: usize| shown[rank].get(at).map_or("no such thing", String::as_str);
+        let (first, second) = (fact_of(MAIN), fact_of(other));
         Err(Error::differing(format!(
             "rank {MAIN} has {first}, but rank {other} has {second}; {cure}"
         )))

@@ -4,8 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::hash::Hash;
 
 use burn::tensor::Device;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::compat::Kind;
@@ -28,22 +30,11 @@ impl Machine {
     pub(super) fn here(host: String) -> Self {
         let names = GPU_BACKENDS.iter().flat_map(|backend| backend.visibility);
         let variable = |name: &&str| Some(((*name).to_owned(), std::env::var(name).ok()?));
-        let files = ["/dev", "/dev/dri"]
-            .into_iter()
-            .flat_map(fs::read_dir)
-            .flatten()
-            .flatten();
-        let files = files
-            .map(|file| file.path().display().to_string())
-            .filter(|path| {
-                let stem = path.trim_end_matches(|c: char| c.is_ascii_digit());
-                ["/dev/nvidia", "/dev/dri/renderD"].contains(&stem) && fs::File::open(path).is_ok()
-            });
         Self {
             host,
             cores: allowed_cores().unwrap_or_else(|| (0..device::cores()).collect()),
             variables: names.filter_map(variable).collect(),
-            files: files.collect(),
+            files: card_files(),
         }
     }
 
@@ -66,18 +57,26 @@ impl Machine {
     }
 }
 
+/// Returns the device files of the cards that this process may open.
+fn card_files() -> BTreeSet<String> {
+    let is_open_card = |path: &String| {
+        let stem = path.trim_end_matches(|c: char| c.is_ascii_digit());
+        ["/dev/nvidia", "/dev/dri/renderD"].contains(&stem) && fs::File::open(path).is_ok()
+    };
+    let folders = ["/dev", "/dev/dri"].into_iter().flat_map(fs::read_dir);
+    let files = folders.flatten().flatten();
+    let paths = files.map(|file| file.path().display().to_string());
+    paths.filter(is_open_card).collect()
+}
+
 fn allowed_cores() -> Option<Vec<usize>> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
     let mask = status
         .lines()
         .find_map(|line| line.strip_prefix("Cpus_allowed:"))?;
     let digits = mask.chars().rev().filter_map(|digit| digit.to_digit(16));
-    let bits = digits.flat_map(|digit| (0..4).map(move |bit| digit >> bit & 1 == 1));
-    Some(
-        bits.enumerate()
-            .filter_map(|(core, is_set)| is_set.then_some(core))
-            .collect(),
-    )
+    let bits = digits.flat_map(|digit| (0..4).map(move |bit| digit >> bit & 1));
+    Some(bits.positions(|bit| bit == 1).collect())
 }
 
 /// Returns the devices that the process `rank` should use, out of `all` the devices that it sees.
@@ -87,9 +86,8 @@ pub(super) fn share(mut all: Vec<Device>, machines: &[Machine], rank: usize) -> 
         return all;
     }
     let name = format!("{:?}", all[0]);
-    let variables = backends_of(&name)
-        .next()
-        .map_or(&[][..], |backend| backend.visibility);
+    let backend = backends_of(&name).next();
+    let variables = backend.map_or(&[][..], |backend| backend.visibility);
     let own = cards(all.len(), variables, machines, rank);
     assert!(
         !own.is_empty(),
@@ -98,9 +96,7 @@ pub(super) fn share(mut all: Vec<Device>, machines: &[Machine], rank: usize) -> 
         all.len(),
         machines[rank].host
     );
-    own.into_iter()
-        .filter_map(|at| all.get(at).cloned())
-        .collect()
+    own.iter().filter_map(|&at| all.get(at).cloned()).collect()
 }
 
 /// Returns the indices of the cards that the process `rank` should use, among the `count` cards that it sees.
@@ -119,7 +115,7 @@ fn cards(count: usize, variables: &[&str], machines: &[Machine], rank: usize) ->
     let claims = Vec::from_iter(machines.iter().map(claim));
     let won = deal(&claims, rank);
     let seen = listed(own).unwrap_or(all);
-    Vec::from_iter((0..seen.len()).filter(|&at| won.contains(&&seen[at])))
+    seen.iter().positions(|card| won.contains(&card)).collect()
 }
 
 /// Returns how many cores the process `rank` gets when its machine's cores are divided among the processes, and at
@@ -140,16 +136,10 @@ pub(super) fn cores(machines: &[Machine], rank: usize) -> usize {
 /// Each thing goes to the claimant that has the fewest so far, starting with the things that have the fewest claimants.
 /// Among things that the same processes claim, each process gets neighbours, which have the fastest links to each
 /// other.
-fn deal<T: PartialEq>(claims: &[Vec<T>], rank: usize) -> Vec<&T> {
-    let mut things: Vec<(&T, Vec<usize>)> = Vec::new();
-    for (rank, claim) in claims.iter().enumerate() {
-        for thing in claim {
-            match things.iter_mut().find(|(known, _)| *known == thing) {
-                Some((_, claimants)) => claimants.push(rank),
-                None => things.push((thing, vec![rank])),
-            }
-        }
-    }
+fn deal<T: Eq + Hash>(claims: &[Vec<T>], rank: usize) -> Vec<&T> {
+    let claimants = |thing| Vec::from_iter(claims.iter().positions(|own| own.contains(thing)));
+    let things = claims.iter().flatten().unique();
+    let mut things = Vec::from_iter(things.map(|thing| (thing, claimants(thing))));
     things.sort_by_key(|(_, claimants)| claimants.len());
     let (mut counts, mut dealt) = (vec![0; claims.len()], Vec::new());
     for alike in things.chunk_by(|a, b| a.1 == b.1) {
@@ -161,11 +151,8 @@ fn deal<T: PartialEq>(claims: &[Vec<T>], rank: usize) -> Vec<&T> {
             winners.push(winner);
         }
         winners.sort_unstable();
-        let won = alike
-            .iter()
-            .zip(winners)
-            .filter(|(_, winner)| *winner == rank);
-        dealt.extend(won.map(|((thing, _), _)| *thing));
+        let won = winners.iter().positions(|&winner| winner == rank);
+        dealt.extend(won.map(|at| alike[at].0));
     }
     dealt
 }

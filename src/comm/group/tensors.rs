@@ -1,7 +1,7 @@
 //! Combining the processes' tensors, through host memory.
 
 use burn::tensor::kind::Basic;
-use burn::tensor::{Shape, Tensor, TensorData};
+use burn::tensor::{Device, Shape, Tensor, TensorData};
 
 use super::ProcessGroup;
 use super::call::Call;
@@ -52,11 +52,8 @@ impl ProcessGroup {
         tensor: Tensor<D>,
         op: Reduce,
     ) -> Result<Tensor<D>, Error> {
-        let (shape, dtype) = (tensor.shape(), tensor.dtype());
-        let topic = &format!(
-            "`all_reduce` with {op:?} of {dtype:?} {:?}",
-            shape.as_slice()
-        );
+        let (dims, dtype) = (tensor.dims(), tensor.dtype());
+        let topic = &format!("`all_reduce` with {op:?} of {dtype:?} {dims:?}");
         self.exchange(tensor, |call, own| {
             // Each process combines one slice of the tensor, so that its traffic does not grow with the number of
             // processes.
@@ -66,12 +63,13 @@ impl ProcessGroup {
                 let bytes = concat(&[&bytes[start * dtype.size()..end * dtype.size()]]);
                 vec![TensorData::from_bytes(bytes, [end - start], dtype)]
             };
-            call.peers()
-                .for_each(|to| call.send([to], topic, &(), slice(to)));
+            for to in call.peers() {
+                call.send([to], topic, &(), slice(to));
+            }
             let terms = call.receive_all(topic, ((), slice(call.rank())))?;
             let terms = Vec::from_iter(terms.into_iter().flat_map(|((), terms)| terms));
             let slices = call.all_gather_data(topic, op.combine(&terms))?;
-            Ok(concatenate(&slices, shape))
+            Ok(concatenate(&slices, dims.into()))
         })
     }
 
@@ -98,11 +96,8 @@ impl ProcessGroup {
         tensor: Tensor<D, K>,
     ) -> Result<Tensor<D, K>, Error> {
         let mut dims = tensor.dims();
-        let topic = format!(
-            "`all_gather` of {:?} rows of shape {:?}",
-            K::KIND,
-            &dims[1..]
-        );
+        let (kind, row) = (K::KIND, &dims[1..]);
+        let topic = format!("`all_gather` of {kind:?} rows of shape {row:?}");
         self.exchange(tensor, |call, own| {
             let all = call.all_gather_data(&topic, own)?;
             dims[0] = all.iter().map(|data| data.shape()[0]).sum();
@@ -124,11 +119,16 @@ impl ProcessGroup {
         }
         self.call(|call| {
             let data = work(call, Transport::default().read(tensor)?)?;
-            let shape = data.shape().clone();
-            let result = AnyTensor::from_data(data, &device).into_tensor(shape);
+            let result = upload(data, &device);
             call.vote().map(|()| result)
         })
     }
+}
+
+/// Makes a tensor on `device` that keeps the float or int type of `data`.
+fn upload<const D: usize, K: Basic>(data: TensorData, device: &Device) -> Tensor<D, K> {
+    let shape = data.shape().clone();
+    AnyTensor::from_data(data, device).into_tensor(shape)
 }
 
 /// Concatenates the elements of `all`, which must have one type, into data of the given `shape`.
@@ -146,13 +146,9 @@ impl Call {
         own: TensorData,
     ) -> Result<Vec<TensorData>, Error> {
         let dtype = own.dtype();
-        let all = self
-            .all_gather_payloads(topic, ((), vec![own]))?
-            .into_iter();
-        Ok(Vec::from_iter(
-            all.flat_map(|((), data)| data)
-                .map(|data| data.convert_dtype(dtype)),
-        ))
+        let all = self.all_gather_payloads(topic, ((), vec![own]))?;
+        let all = all.into_iter().flat_map(|((), data)| data);
+        Ok(all.map(|data| data.convert_dtype(dtype)).collect())
     }
 
     /// Returns every process's tensor in rank order, on the device of `own`. This process's entry is `own` itself, not
@@ -169,10 +165,7 @@ impl Call {
         let (device, data) = (own.device(), transport.read(own.clone())?);
         let tensor = |(rank, data): (usize, TensorData)| match rank == self.rank() {
             true => own.clone(),
-            false => {
-                let shape = data.shape().clone();
-                AnyTensor::from_data(data, &device).into_tensor(shape)
-            }
+            false => upload(data, &device),
         };
         let all = self.all_gather_data(topic, data)?;
         Ok(all.into_iter().enumerate().map(tensor).collect())
