@@ -12,35 +12,32 @@
 //! 6. A wait that outlasts the timeout begins a *roll call*. The processes that are only waiting answer it,
 //!    and the others are named. A late process may have missed a vote, so there are no further calls.
 
-use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use burn::tensor::{Bytes, DType, TensorData};
+use burn::tensor::{Bytes, DType, Shape, TensorData};
+use itertools::Itertools;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::MAIN;
-use super::mailbox::{Failure, Head, Lane, Message};
-use super::wire::Post;
+use super::mailbox::{Data, Failure, Lane, Message};
+use super::wire::{Post, Threads};
 use crate::error::Error;
 use crate::util::panics::catch_stage;
 
 /// A small value, and tensors whose bytes travel as they are.
 pub(crate) type Payload<T> = (T, Vec<TensorData>);
 
-/// This process's handle to a collective call. The default is the call of a process that is alone, and sends nothing.
-#[derive(Clone, Default)]
-pub(crate) struct Call(Option<Arc<CallState>>);
-
-#[derive(Clone)]
-struct CallState {
+/// This process's handle to a collective call.
+#[derive(Clone, derive_more::Debug)]
+#[debug("call {number} among {}", members.len())]
+pub(crate) struct Call {
     post: Arc<Post>,
     number: u64,
     timeout: Duration,
     /// The ranks of the processes that take part in the call's exchanges, in ascending order.
-    members: Vec<usize>,
+    members: Arc<[usize]>,
     lane: Lane,
     /// The function to tell of each exchange, if `Call::watch` has set one. All clones of the call share it.
     watcher: Arc<Mutex<Option<Watcher>>>,
@@ -49,51 +46,53 @@ struct CallState {
 /// A function that is told the members of an exchange, before the program waits for them.
 pub(super) type Watcher = Box<dyn Fn(&[usize]) + Send>;
 
+impl Default for Call {
+    /// Returns the call of a process that is alone. It sends nothing, and never ends or fails, so all threads share it.
+    fn default() -> Self {
+        static ALONE: LazyLock<Call> =
+            LazyLock::new(|| Call::new(&Threads::posts(1)[0], 0, Duration::MAX));
+        ALONE.clone()
+    }
+}
+
 impl Call {
-    pub(super) fn begin(post: &Arc<Post>, timeout: Duration) -> Result<Self, Error> {
-        Ok(Self(Some(Arc::new(CallState {
-            number: post.mailbox.begin()?,
+    /// Returns a handle to the call `number` among all processes of the group.
+    pub(super) fn new(post: &Arc<Post>, number: u64, timeout: Duration) -> Self {
+        Self {
             post: post.clone(),
+            number,
             timeout,
-            members: (0..post.size).collect(),
+            members: (0..post.mailbox.size).collect(),
             lane: Lane::Ordered,
             watcher: Arc::default(),
-        }))))
+        }
     }
 
     /// Opens a new call, which another thread can `run` while the program goes on. Every process must open it right
     /// after the same vote, so that it gets the same number everywhere.
     pub(crate) fn follow_up(&self) -> Self {
-        let next = |shared: &CallState| CallState {
-            number: shared.post.mailbox.begin_aside(),
-            ..shared.clone()
-        };
-        Self(self.0.as_deref().map(next).map(Arc::new))
+        let mut next = self.clone();
+        if !self.is_alone() {
+            next.number = self.post.mailbox.state.lock().open_next();
+        }
+        next
     }
 
-    /// Runs `work`, and ends the call.
+    /// Runs `work`, ends the call, and tells the other processes if `work` has failed. An error is replaced by the
+    /// call's first failure, which may have caused it.
     pub(crate) fn run<T>(self, work: impl FnOnce(&Self) -> Result<T, Error>) -> Result<T, Error> {
         if self.is_alone() {
             return work(&self);
         }
         let result = catch_stage("collective", || work(&self));
-        self.end(result)
-    }
-
-    /// Ends the call, and tells the other processes if `result` is an error. An error is replaced by the call's first
-    /// failure, which may have caused it.
-    fn end<T>(self, result: Result<T, Error>) -> Result<T, Error> {
         let result = result.inspect_err(|error| self.fail(error));
-        let CallState { post, number, .. } = self.shared();
-        let first = post.mailbox.end(*number);
+        let first = self.post.mailbox.end(self.number);
         result.map_err(|error| first.map_or(error, Failure::into_error))
     }
 
     /// Fails the call in every process, and ends the waits of this process's other threads in the call.
     pub(crate) fn fail(&self, error: &Error) {
-        if let Some(CallState { post, number, .. }) = self.0.as_deref() {
-            post.fail(*number, error);
-        }
+        self.post.fail(self.number, error);
     }
 
     /// Waits until every process has reached this vote without a failure. The vote succeeds in all processes or in
@@ -103,32 +102,33 @@ impl Call {
     }
 
     pub(crate) fn is_alone(&self) -> bool {
-        self.0.is_none()
+        self.size() == 1
     }
 
     /// Returns this process's index among the call's members. It is the rank in the group unless `among` has narrowed
     /// the call.
     pub(crate) fn rank(&self) -> usize {
-        let place = |it: &CallState| it.members.partition_point(|&rank| rank < it.post.rank);
-        self.0.as_deref().map_or(MAIN, place)
+        let own = self.post.mailbox.rank;
+        self.members.partition_point(|&rank| rank < own)
     }
 
     pub(crate) fn size(&self) -> usize {
-        self.0.as_ref().map_or(1, |shared| shared.members.len())
+        self.members.len()
     }
 
     /// Returns the call's sequence number, which is the same in all processes and differs from call to call.
     pub(crate) fn number(&self) -> u64 {
-        self.0.as_ref().map_or(0, |shared| shared.number)
+        self.number
     }
 
     /// Returns this call narrowed to the ranks for which `takes_part` is true. This process must be one of them.
     pub(crate) fn among(&self, takes_part: impl Fn(usize) -> bool) -> Self {
-        let mut shared = self.0.as_deref().cloned();
-        shared
-            .iter_mut()
-            .for_each(|it| it.members.retain(|&rank| takes_part(rank)));
-        Self(shared.filter(|it| it.members.len() > 1).map(Arc::new))
+        let (mut narrowed, all) = (self.clone(), self.members.iter().copied());
+        narrowed.members = all.filter(|&rank| takes_part(rank)).collect();
+        match narrowed.size() {
+            0 | 1 => Self::default(),
+            _ => narrowed,
+        }
     }
 
     /// Returns the other processes' ranks, starting after this process's own, so that not all processes send to the
@@ -136,12 +136,6 @@ impl Call {
     pub(crate) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
         let (rank, size) = (self.rank(), self.size());
         (1..size).map(move |step| (rank + step) % size)
-    }
-
-    fn shared(&self) -> &CallState {
-        self.0
-            .as_deref()
-            .expect("a process that is alone has no peers")
     }
 
     pub(crate) fn send<T: Serialize>(
@@ -153,23 +147,17 @@ impl Call {
     ) {
         let (mut forms, mut pieces) = (Vec::new(), Vec::new());
         for (bytes, shape, dtype) in tensors.into_iter().map(TensorData::into_parts) {
-            forms.push((shape.to_vec(), dtype));
+            forms.push((shape, dtype));
             pieces.push(bytes.shared());
         }
         let value = rmp_serde::to_vec(&(value, forms)).expect("plain data");
         pieces.push(Bytes::from_elems(value).shared());
+        let (call, lane) = (self.number, self.lane);
         for to in targets {
-            let (shared, topic) = (self.shared(), topic.to_owned());
-            let (call, pieces) = (shared.number, pieces.clone());
-            let head = Head::Data {
-                call,
-                lane: shared.lane,
-                topic,
-            };
-            shared
-                .post
-                .wire
-                .send(shared.members[to], Message { head, pieces });
+            let (topic, pieces) = (topic.to_owned(), pieces.clone());
+            let data = Data { topic, pieces };
+            let message = Message::Data { call, lane, data };
+            self.post.wire.send(self.members[to], message);
         }
     }
 
@@ -178,22 +166,15 @@ impl Call {
         from: usize,
         topic: &str,
     ) -> Result<Payload<T>, Error> {
-        let CallState {
-            post,
-            number,
-            timeout,
-            members,
-            lane,
-            ..
-        } = self.shared();
+        let (post, from) = (&self.post, self.members[from]);
         post.wire.expect();
-        let from = members[from];
-        let taken = post.mailbox.take(*number, *lane, from, *timeout);
+        let queue = (self.number, self.lane, from);
+        let taken = post.mailbox.take(queue, self.timeout);
         let taken = taken.unwrap_or_else(|| Err(post.roll_call(Some(from))));
-        let (found, pieces) = taken.map_err(Failure::into_error)?;
+        let data = taken.map_err(Failure::into_error)?;
 
-        if found != topic {
-            let mut both = [(post.rank, topic), (from, &found)];
+        if data.topic != topic {
+            let mut both = [(post.mailbox.rank, topic), (from, &data.topic)];
             both.sort_unstable();
             let [(first, at), (second, other)] = both;
             return Err(Error::differing(format!(
@@ -201,28 +182,28 @@ impl Call {
                  same calls in the same order, whatever its rows hold"
             )));
         }
-        unpack(pieces)
+        unpack(data.pieces)
     }
 
     /// Returns a handle to this call that sends and receives in `lane`.
     pub(crate) fn on(&self, lane: Lane) -> Self {
-        let shared = self.0.as_deref().cloned();
-        Self(shared.map(|shared| Arc::new(CallState { lane, ..shared })))
-    }
-
-    /// Sets the function that is told of each exchange that the program makes in this call from now on. `None` removes
-    /// it.
-    pub(super) fn watch(&self, watcher: Option<Watcher>) {
-        if let Some(shared) = &self.0 {
-            *shared.watcher.lock() = watcher;
+        Self {
+            lane,
+            ..self.clone()
         }
     }
 
+    /// Sets the function that is told of each exchange that the program makes in this call from now on. `None` removes
+    /// it. A process that is alone makes no exchanges, and so keeps no watcher.
+    pub(super) fn watch(&self, watcher: Option<Watcher>) {
+        *self.watcher.lock() = watcher.filter(|_| !self.is_alone());
+    }
+
     fn tell_watcher(&self) {
-        if let Some(shared) = self.0.as_ref().filter(|it| it.lane == Lane::Ordered)
-            && let Some(watcher) = &*shared.watcher.lock()
+        if self.lane == Lane::Ordered
+            && let Some(watcher) = &*self.watcher.lock()
         {
-            watcher(&shared.members);
+            watcher(&self.members);
         }
     }
 
@@ -265,9 +246,7 @@ impl Call {
     ) -> Result<Vec<Payload<T>>, Error> {
         self.tell_watcher();
         let others = (0..self.size()).filter(|&from| from != self.rank());
-        let mut all: Vec<_> = others
-            .map(|from| self.receive(from, topic))
-            .collect::<Result<_, _>>()?;
+        let mut all: Vec<_> = others.map(|from| self.receive(from, topic)).try_collect()?;
         all.insert(self.rank(), own);
         Ok(all)
     }
@@ -285,9 +264,8 @@ impl Call {
         }
         self.tell_watcher();
         let size = self.size();
-        let (place, rank_at) = ((self.rank() + size - root) % size, |place| {
-            (place + root) % size
-        });
+        let place = (self.rank() + size - root) % size;
+        let rank_at = |place| (place + root) % size;
         let (value, tensors) = match place {
             0 => make()?,
             _ => self.receive(rank_at((place - 1) / 2), topic)?,
@@ -305,37 +283,33 @@ impl Call {
 impl Call {
     /// Fails if the call has failed in any process, has lost a process, or has ended.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let failure = self
-            .0
-            .as_ref()
-            .and_then(|it| it.post.mailbox.failure(it.number));
+        let failure = self.post.mailbox.failure(self.number);
+        // The call of a process that is alone is never opened, so its mailbox takes it for ended.
+        let failure = failure.filter(|_| !self.is_alone());
         failure.map_or(Ok(()), |failure| Err(failure.into_error()))
     }
 
     /// Whether the call may submit NCCL jobs: every process of the group takes part, and no other thread decides the
     /// order of its collectives.
     pub(crate) fn may_use_nccl(&self) -> bool {
-        let free = |it: &CallState| it.members.len() == it.post.size && it.watcher.lock().is_none();
-        self.0.as_deref().is_none_or(free)
+        self.size() == self.post.mailbox.size && self.watcher.lock().is_none()
     }
 
     /// Whether a process of the group has waited beyond the timeout, and is now asking who still answers.
     pub(crate) fn has_roll_call(&self) -> bool {
-        self.0
-            .as_ref()
-            .is_some_and(|it| it.post.mailbox.has_roll_call())
+        self.post.mailbox.state.lock().roster.has_roll_call()
     }
 
     /// Holds a roll call after a timeout in NCCL, and returns an error that names a process that does not answer, if
     /// there is one.
     pub(crate) fn roll_call(&self) -> Error {
-        self.shared().post.roll_call(None).into_error()
+        self.post.roll_call(None).into_error()
     }
 
     /// Returns a token whose address identifies this process's membership of its group, and which is alive for as long
     /// as the membership. Returns `None` if the process is alone.
     pub(crate) fn member(&self) -> Option<std::sync::Weak<dyn Send + Sync>> {
-        Some(Arc::<Post>::downgrade(&self.0.as_ref()?.post))
+        (!self.is_alone()).then(|| Arc::downgrade(&self.post) as _)
     }
 }
 
@@ -346,7 +320,7 @@ fn unpack<T: DeserializeOwned>(mut pieces: Vec<Bytes>) -> Result<Payload<T>, Err
         ))
     };
     let last = pieces.pop().expect("the value is the last piece");
-    let (value, forms): (T, Vec<(Vec<usize>, DType)>) =
+    let (value, forms): (T, Vec<(Shape, DType)>) =
         rmp_serde::from_slice(&last).map_err(unreadable)?;
     let tensor = |(bytes, (shape, dtype))| TensorData::from_bytes(bytes, shape, dtype);
     Ok((value, pieces.into_iter().zip(forms).map(tensor).collect()))
@@ -356,10 +330,4 @@ fn unpack<T: DeserializeOwned>(mut pieces: Vec<Bytes>) -> Result<Payload<T>, Err
 fn shareable(data: TensorData) -> TensorData {
     let (bytes, shape, dtype) = data.into_parts();
     TensorData::from_bytes(bytes.shared(), shape, dtype)
-}
-
-impl fmt::Debug for Call {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "call {} among {}", self.number(), self.size())
-    }
 }

@@ -18,9 +18,8 @@ pub(super) fn leave_at_exit(post: &Arc<Post>) {
     extern "C" fn leave() {
         // This hook also runs on `process::exit`, which may interrupt a collective call that then never ends. Such a
         // process does not leave the group, so that the launcher treats it as crashed.
-        if let Some(post) = JOINED
-            .get()
-            .filter(|post| post.mailbox.is_idle_within(PATIENCE))
+        if let Some(post) = JOINED.get()
+            && post.mailbox.is_idle_within(PATIENCE)
         {
             post.leave();
         }

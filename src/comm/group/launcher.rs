@@ -1,5 +1,7 @@
 //! Finding out whether a launcher has started this process as one of several.
 
+use std::sync::Arc;
+
 use super::wire::Post;
 use crate::error::Error;
 
@@ -32,9 +34,7 @@ impl Launch {
     /// Whether the environment shows that other processes were launched with this process, even if MPI cannot reach
     /// them.
     pub(super) fn has_others() -> bool {
-        Self::here().map_or(true, |launch| {
-            launch.is_some_and(|launch| launch.is_several)
-        })
+        Self::here().map_or(true, |launch| launch.is_some_and(|it| it.is_several))
     }
 
     /// Detects the launcher from this process's environment. Returns `None` if the process is alone.
@@ -90,9 +90,9 @@ impl Launch {
 
     /// Starts MPI, and returns this process's connection to the group and the name of its machine.
     #[cfg(feature = "mpi")]
-    pub(super) fn join(self) -> Result<(Post, String), Error> {
+    pub(super) fn join(self) -> Result<(Arc<Post>, String), Error> {
         let (post, host) = super::mpi::start()?;
-        if self.is_several && post.size == 1 {
+        if self.is_several && post.mailbox.size == 1 {
             post.leave();
             return Err(Error::config(format!(
                 "{}, but MPI gives each process a world of one, {UNCONNECTED}",
@@ -103,7 +103,7 @@ impl Launch {
     }
 
     #[cfg(not(feature = "mpi"))]
-    pub(super) fn join(self) -> Result<(Post, String), Error> {
+    pub(super) fn join(self) -> Result<(Arc<Post>, String), Error> {
         Err(Error::config(format!(
             "this process is one of several ({}), but it was built without MPI, so each would train by \
              itself; turn on the feature `mpi` of burn-data-parallel, or set {ALONE}=1 if that is what you want",

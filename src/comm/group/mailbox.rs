@@ -1,43 +1,47 @@
-//! The messages that have reached a process, and what they say of its peers.
+//! The messages that have reached a process, sorted by collective call, and waiting for them.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use burn::tensor::Bytes;
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use crate::device::transport::DEFAULT_TIMEOUT;
+use super::roster::Roster;
 use crate::error::{Error, FaultKind};
 
-pub(super) struct Message {
-    pub(super) head: Head,
-    pub(super) pieces: Vec<Bytes>,
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Message {
+    /// The sender's part in an exchange of the collective call `call`.
+    Data { call: u64, lane: Lane, data: Data },
+    /// The collective call `call` has failed in the sender, which will send no more messages in it.
+    Failed { call: u64, failure: Failure },
+    /// The sender's answer to a roll call: it is alive, and only waiting. `suspect` is the rank whose silence began the
+    /// roll call, or `None` if a wait in NCCL began it.
+    Waiting { suspect: Option<usize> },
+    /// The sender has left the group, and will take part in no more calls.
+    Left,
+    /// The sender has left the group, and asks whether the receiver is still alive. The receiver's MPI thread answers,
+    /// however busy its program is.
+    Ping,
+    /// The answer to a `Ping`.
+    Pong,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Head {
-    Data {
-        call: u64,
-        lane: Lane,
-        topic: String,
-    },
-    /// The collective call `call` has failed in the sender, which will send no more messages in it.
-    Failed {
-        call: u64,
-        failure: Failure,
-    },
-    /// The sender's answer to a roll call: it is alive, and only waiting. `suspect` is the rank whose silence began the
-    /// roll call, or `None` if a wait in NCCL began it.
-    Waiting {
-        suspect: Option<usize>,
-    },
-    /// The sender has left the group, and will take part in no more calls.
-    Left,
-    /// The sender has left the group, and asks whether the receiver is still alive. The receiver's MPI thread answers
-    /// with `Pong`, however busy its program is.
-    Ping,
-    Pong,
+pub(super) struct Data {
+    pub(super) topic: String,
+    pub(super) pieces: Vec<Bytes>,
+}
+
+impl Message {
+    /// Returns the byte buffers that the message carries.
+    pub(super) fn pieces(&mut self) -> &mut [Bytes] {
+        match self {
+            Self::Data { data, .. } => &mut data.pieces,
+            _ => &mut [],
+        }
+    }
 }
 
 /// An independent sequence of messages within a collective call. Each lane has its own queues, so that several threads
@@ -50,13 +54,6 @@ pub(crate) enum Lane {
     Wishes,
     /// Sharded weights and their gradients.
     Shards,
-}
-
-impl From<Head> for Message {
-    fn from(head: Head) -> Self {
-        let pieces = Vec::new();
-        Self { head, pieces }
-    }
 }
 
 /// An [`Error::Group`] in a form that can be sent to other processes.
@@ -98,66 +95,52 @@ impl Failure {
     fn left(rank: usize) -> Self {
         let message = "it has left the group, by returning early or by a panic; see its own message, and \
                        have every process make the same number of collective calls";
-        Self::lost(rank, message.to_owned())
+        Self::lost(Some(rank), message)
     }
 
-    fn lost(rank: usize, message: String) -> Self {
+    pub(super) fn lost(rank: Option<usize>, message: &str) -> Self {
         Self {
-            rank: Some(rank),
+            rank,
             kind: Some(FaultKind::Lost),
-            message,
+            message: message.to_owned(),
         }
     }
 }
 
-/// The topic and the byte buffers of a received message, or the failure that keeps the message from coming.
-type Taken = Result<(String, Vec<Bytes>), Failure>;
+/// The name of a queue of messages: the number of their call, their lane, and their sender's rank.
+type Queue = (u64, Lane, usize);
 
 pub(super) struct Mailbox {
-    rank: usize,
-    /// The timeout of the model that was wrapped last.
-    pub(super) timeout: Mutex<Duration>,
-    state: Mutex<MailState>,
-    changed: Condvar,
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    pub(super) state: Mutex<MailState>,
+    pub(super) changed: Condvar,
 }
 
 #[derive(Default)]
-struct MailState {
-    /// The messages that have arrived and not been taken, by call number, lane and sender's rank.
-    queues: HashMap<(u64, Lane, usize), VecDeque<Message>>,
+pub(super) struct MailState {
+    /// The data that has arrived and not been taken.
+    queues: HashMap<Queue, VecDeque<Data>>,
     /// The queues that threads are waiting on in `take`.
-    awaited: Vec<(u64, Lane, usize)>,
+    awaited: Vec<Queue>,
+    /// The failures that other processes have told of, by call number and sender's rank. A failure takes the place of
+    /// all later data from its sender in that call, in every lane.
+    told: HashMap<(u64, usize), Failure>,
     /// The calls that are under way, each with the first failure that this process has met in it.
     open: HashMap<u64, Option<Failure>>,
     next_call: u64,
     /// The number of the call that the program is making, as opposed to a call that runs in the background.
-    current: Option<u64>,
-    /// The ranks of the processes that have not left the group.
-    present: BTreeSet<usize>,
-    first_to_leave: Option<usize>,
-    /// The processes that owe an answer to a ping.
-    pinged: BTreeSet<usize>,
-    /// The roll call, if one has begun: the rank whose silence began it, and the ranks that have answered.
-    roll_call: Option<(Option<usize>, BTreeSet<usize>)>,
-    /// The failure that a roll call has ended with, after which the group can make no further call.
-    broken: Option<Failure>,
+    pub(super) current: Option<u64>,
+    pub(super) roster: Roster,
 }
-
-/// How long processes have to answer a roll call, which follows a timeout, before they count as lost.
-const ROLL_CALL: Duration = Duration::from_secs(2);
-
-const STALLED: &str = "all processes answer, but NCCL did not finish within the timeout; start the job again from its \
-    last checkpoint, with NCCL_DEBUG=INFO to see which link stalls, or with BURN_DATA_PARALLEL_NO_NCCL=1";
 
 impl Mailbox {
     pub(super) fn new(rank: usize, size: usize) -> Self {
-        let state = MailState {
-            present: (0..size).collect(),
-            ..MailState::default()
-        };
+        let mut state = MailState::default();
+        state.roster.present.extend(0..size);
         Self {
             rank,
-            timeout: Mutex::new(DEFAULT_TIMEOUT),
+            size,
             state: Mutex::new(state),
             changed: Condvar::new(),
         }
@@ -165,28 +148,27 @@ impl Mailbox {
 
     pub(super) fn deliver(&self, from: usize, message: Message) {
         let state = &mut *self.state.lock();
-        match message.head {
-            Head::Data { call, lane, .. } => {
-                state.push((call, lane, from), message);
+        match message {
+            Message::Data { call, .. } | Message::Failed { call, .. }
+                if state.is_stale(call, from) => {}
+            Message::Data { call, lane, data } => {
+                let queue = (call, lane, from);
+                state.queues.entry(queue).or_default().push_back(data);
                 // No thread is woken unless it waits for this queue. In a large group, most messages arrive while their
                 // reader waits for another sender.
-                if !state.awaited.contains(&(call, lane, from)) {
+                if !state.awaited.contains(&queue) {
                     return;
                 }
             }
-            Head::Failed { call, .. } => {
-                for lane in [Lane::Ordered, Lane::Wishes, Lane::Shards] {
-                    state.push((call, lane, from), message.head.clone().into());
-                }
+            Message::Failed { call, failure } => _ = state.told.insert((call, from), failure),
+            Message::Waiting { suspect } => _ = state.roster.answer(from, suspect),
+            Message::Left => {
+                state.roster.present.remove(&from);
+                state.roster.pinged.remove(&from);
+                state.roster.first_to_leave.get_or_insert(from);
             }
-            Head::Waiting { suspect } => _ = state.answer(from, suspect),
-            Head::Left => {
-                state.present.remove(&from);
-                state.pinged.remove(&from);
-                state.first_to_leave.get_or_insert(from);
-            }
-            Head::Pong => drop(state.pinged.remove(&from)),
-            Head::Ping => {}
+            Message::Pong => _ = state.roster.pinged.remove(&from),
+            Message::Ping => {}
         }
         self.changed.notify_all();
     }
@@ -194,10 +176,10 @@ impl Mailbox {
     /// Opens the program's next collective call, and returns its number.
     pub(super) fn begin(&self) -> Result<u64, Error> {
         let mut state = self.state.lock();
-        if let Some(failure) = &state.broken {
+        if let Some(failure) = &state.roster.broken {
             return Err(failure.clone().into_error());
         }
-        if !state.present.contains(&self.rank) {
+        if !state.roster.present.contains(&self.rank) {
             return Err(Error::config(
                 "this group has ended; make collective calls inside the closure of `ProcessGroup::threads`",
             ));
@@ -213,23 +195,13 @@ impl Mailbox {
         Ok(state.open_next())
     }
 
-    /// Returns the number of the collective call that the program is making, if any.
-    #[cfg(feature = "train")]
-    pub(super) fn current(&self) -> Option<u64> {
-        self.state.lock().current
-    }
-
-    /// Opens a collective call that runs in the background, beside the program's calls, and returns its number.
-    pub(super) fn begin_aside(&self) -> u64 {
-        self.state.lock().open_next()
-    }
-
     /// Closes `call`, drops its unread messages, and returns the first failure that this process has met in it.
     pub(super) fn end(&self, call: u64) -> Option<Failure> {
         let mut state = self.state.lock();
         state.current.take_if(|current| *current == call);
         self.changed.notify_all();
         state.queues.retain(|(of, ..), _| *of != call);
+        state.told.retain(|(of, _), _| *of != call);
         state.open.remove(&call).flatten()
     }
 
@@ -242,21 +214,15 @@ impl Mailbox {
         first.map(|first| *first = Some(failure.clone())).is_some()
     }
 
-    /// Waits for the next message that the process `from` has sent in `call` and `lane`. Returns `None` if the timeout
+    /// Waits for the next data in `queue`, or for the failure that keeps it from coming. Returns `None` if the timeout
     /// passes, or if a timeout in any process has begun a roll call.
-    pub(super) fn take(
-        &self,
-        call: u64,
-        lane: Lane,
-        from: usize,
-        timeout: Duration,
-    ) -> Option<Taken> {
+    pub(super) fn take(&self, queue: Queue, timeout: Duration) -> Option<Result<Data, Failure>> {
         let mut found = None;
         let is_pending = |state: &mut MailState| {
-            found = state.take(call, lane, from);
-            found.is_none() && state.roll_call.is_none()
+            found = state.take(queue);
+            found.is_none() && !state.roster.has_roll_call()
         };
-        let (mut state, queue) = (self.state.lock(), (call, lane, from));
+        let mut state = self.state.lock();
         state.awaited.push(queue);
         self.changed.wait_while_for(&mut state, is_pending, timeout);
         let own = state.awaited.iter().position(|other| *other == queue);
@@ -264,61 +230,16 @@ impl Mailbox {
         found
     }
 
-    /// Returns the failure that keeps `call` from going on, if one is known, without removing any message from the
-    /// queues.
+    /// Returns the failure that keeps `call` from going on, if one is known.
     #[cfg(feature = "cuda")]
     pub(super) fn failure(&self, call: u64) -> Option<Failure> {
         let state = self.state.lock();
         let Some(own) = state.open.get(&call) else {
-            return Some(Failure::lost(self.rank, "its call has ended".to_owned()));
+            return Some(Failure::lost(Some(self.rank), "its call has ended"));
         };
-        let queues = state.queues.iter().filter(|((of, ..), _)| *of == call);
-        let told = queues
-            .flat_map(|(_, queue)| queue)
-            .find_map(|message| match &message.head {
-                Head::Failed { failure, .. } => Some(failure.clone()),
-                _ => None,
-            });
-        own.clone()
-            .or(told)
-            .or(state.first_to_leave.map(Failure::left))
-    }
-
-    #[cfg(feature = "cuda")]
-    pub(super) fn has_roll_call(&self) -> bool {
-        self.state.lock().roll_call.is_some()
-    }
-
-    /// Answers a roll call through `answer`, waits for the other processes' answers, and returns a failure that names
-    /// the silent processes. If no roll call is under way, one begins, with `awaited` as its suspect.
-    pub(super) fn roll_call(
-        &self,
-        awaited: Option<usize>,
-        answer: impl FnOnce(Option<usize>),
-    ) -> Failure {
-        let suspect = self.state.lock().answer(self.rank, awaited);
-        answer(suspect);
-        let mut state = self.state.lock();
-        let is_open = |state: &mut MailState| state.broken.is_none() && !state.silent().is_empty();
-        self.changed.wait_while_for(&mut state, is_open, ROLL_CALL);
-        let silent = state.silent();
-        let others = match silent.get(1..) {
-            None | Some([]) => String::new(),
-            Some(others) => format!(", nor did the ranks {others:?}"),
-        };
-        let message = format!(
-            "it did not answer within the timeout{others}; start the job again from its last \
-             checkpoint, with a longer `with_timeout` if the process was only busy"
-        );
-        let failure = match silent.first().copied().or(suspect) {
-            Some(rank) => Failure::lost(rank, message),
-            None => Failure {
-                rank: None,
-                kind: Some(FaultKind::Lost),
-                message: STALLED.to_owned(),
-            },
-        };
-        state.broken.get_or_insert(failure).clone()
+        let told = state.told.iter().find(|((of, _), _)| *of == call);
+        let known = own.as_ref().or(told.map(|(_, failure)| failure)).cloned();
+        known.or(state.roster.first_to_leave.map(Failure::left))
     }
 
     /// Waits up to `patience` for this process's collective calls to end, and returns whether they all have.
@@ -333,83 +254,65 @@ impl Mailbox {
         let mut state = self.state.lock();
         self.changed
             .wait_while(&mut state, |state| !state.open.is_empty());
-        state.present.remove(&self.rank);
-    }
-
-    /// Waits until all processes have left the group or stopped answering, and returns the ranks that have stopped
-    /// answering.
-    ///
-    /// A process may go on by itself for any time after its last collective call. So each time that the timeout passes,
-    /// `ping` asks the remaining processes whether they are alive.
-    #[cfg(feature = "mpi")]
-    pub(super) fn wait_for_all_to_leave(&self, ping: impl Fn(usize)) -> Vec<usize> {
-        let (state, changed) = (&mut self.state.lock(), &self.changed);
-        let waits = |state: &mut MailState| !state.present.is_empty() && state.roll_call.is_none();
-        while changed
-            .wait_while_for(state, waits, *self.timeout.lock())
-            .timed_out()
-        {
-            state.pinged = state.present.clone();
-            state.pinged.iter().copied().for_each(&ping);
-            let patience = ROLL_CALL.max(*self.timeout.lock() / 10);
-            if changed
-                .wait_while_for(state, |state| !state.pinged.is_empty(), patience)
-                .timed_out()
-            {
-                return Vec::from_iter(state.pinged.clone());
-            }
-        }
-        changed.wait_while_for(state, |state| !state.present.is_empty(), ROLL_CALL);
-        let has_answerers = |state: &mut MailState| state.present.len() > state.silent().len();
-        changed.wait_while_for(state, has_answerers, ROLL_CALL.max(*self.timeout.lock()));
-        Vec::from_iter(state.present.clone())
+        state.roster.present.remove(&self.rank);
     }
 }
 
 impl MailState {
-    fn open_next(&mut self) -> u64 {
+    /// Opens a collective call, and returns its number. The call runs in the background unless it is made `current`.
+    pub(super) fn open_next(&mut self) -> u64 {
         self.open.insert(self.next_call, None);
         self.next_call += 1;
         self.next_call - 1
     }
 
-    fn push(&mut self, queue: (u64, Lane, usize), message: Message) {
-        if queue.0 >= self.next_call || self.open.contains_key(&queue.0) {
-            self.queues.entry(queue).or_default().push_back(message);
-        }
+    /// Whether `call` has ended in this process, or the process `from` has already told of its failure in it.
+    fn is_stale(&self, call: u64, from: usize) -> bool {
+        let has_ended = call < self.next_call && !self.open.contains_key(&call);
+        has_ended || self.told.contains_key(&(call, from))
     }
 
-    fn pop(&mut self, queue: (u64, Lane, usize)) -> Option<Message> {
-        self.queues.get_mut(&queue)?.pop_front()
-    }
-
-    fn take(&mut self, call: u64, lane: Lane, from: usize) -> Option<Taken> {
+    fn take(&mut self, queue @ (call, _, from): Queue) -> Option<Result<Data, Failure>> {
         if let Some(Some(own)) = self.open.get(&call) {
             return Some(Err(own.clone()));
         }
-        if self.roll_call.is_some() {
+        if self.roster.has_roll_call() {
             return None;
         }
-        let next = self.pop((call, lane, from));
-        let failure = match next.map(|message| (message.head, message.pieces)) {
-            Some((Head::Data { topic, .. }, pieces)) => return Some(Ok((topic, pieces))),
-            Some((Head::Failed { failure, .. }, _)) => failure,
-            _ if self.present.contains(&from) => return None,
-            _ => Failure::left(from),
+        if let Some(data) = self.queues.get_mut(&queue).and_then(VecDeque::pop_front) {
+            return Some(Ok(data));
+        }
+        let left = || (!self.roster.present.contains(&from)).then(|| Failure::left(from));
+        self.told.get(&(call, from)).cloned().or_else(left).map(Err)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_follows_its_senders_earlier_data_and_replaces_the_later_in_every_lane() {
+        let mailbox = Mailbox::new(0, 2);
+        let call = mailbox.begin().unwrap();
+        let data = |topic: &str| {
+            let (lane, topic, pieces) = (Lane::Ordered, topic.to_owned(), Vec::new());
+            let data = Data { topic, pieces };
+            Message::Data { call, lane, data }
         };
-        Some(Err(failure))
-    }
-
-    /// Records that the process `rank` has answered the roll call, which begins with `suspect` if none is under way.
-    /// Returns the suspect that the roll call began with.
-    fn answer(&mut self, rank: usize, suspect: Option<usize>) -> Option<usize> {
-        let (first, answered) = self.roll_call.get_or_insert((suspect, BTreeSet::new()));
-        answered.insert(rank);
-        *first
-    }
-
-    fn silent(&self) -> Vec<usize> {
-        let answers = self.roll_call.iter().map(|(_, answered)| answered);
-        Vec::from_iter(answers.flat_map(|answered| self.present.difference(answered).copied()))
+        let failure = Failure::lost(Some(1), "failed");
+        for message in [
+            data("early"),
+            Message::Failed { call, failure },
+            data("late"),
+        ] {
+            mailbox.deliver(1, message);
+        }
+        let next = |lane| match mailbox.take((call, lane, 1), Duration::ZERO).unwrap() {
+            Ok(data) => data.topic,
+            Err(failure) => failure.message,
+        };
+        let lanes = [Lane::Shards, Lane::Ordered, Lane::Ordered];
+        assert_eq!(lanes.map(next), ["failed", "early", "failed"]);
     }
 }

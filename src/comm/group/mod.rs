@@ -9,6 +9,7 @@
 //! | `tensors` | `all_reduce` and `all_gather` |
 //! | `order` | one order for collectives that each process asks for when it needs them |
 //! | `mailbox` | messages that have arrived, and waiting for them |
+//! | `roster` | which processes are alive: leaving, roll calls and pings |
 //! | `wire` | the trait that carries messages, implemented for threads there and for MPI in `mpi/` |
 //! | `launcher` | how this process was started |
 //! | `farewell` | leaving when the process ends |
@@ -23,11 +24,11 @@ mod mailbox;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod order;
+mod roster;
 mod tensors;
 mod wire;
 
 use std::cell::Cell;
-use std::fmt;
 use std::panic::resume_unwind;
 use std::sync::{Arc, LazyLock, Weak};
 use std::thread;
@@ -44,7 +45,6 @@ pub(crate) use tensors::concatenate;
 
 use self::launcher::Launch;
 use self::machine::Machine;
-
 use self::wire::{Post, Threads};
 use crate::device::{STACK_BYTES, available_devices};
 use crate::error::Error;
@@ -81,7 +81,8 @@ pub(crate) const MAIN: usize = 0;
 ///
 /// A process leaves the group when its last `ProcessGroup` handle is dropped, or else when the process ends. Each
 /// wrapped model holds a handle. Under MPI, leaving waits for the other processes to leave too.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("ProcessGroup {{ rank: {}, size: {} }}", self.rank(), self.size())]
 pub struct ProcessGroup(Arc<Membership>);
 
 struct Membership {
@@ -173,7 +174,7 @@ impl ProcessGroup {
                 let builder = thread::Builder::new().stack_size(STACK_BYTES);
                 builder.spawn_scoped(scope, || run(post)).expect("a thread")
             };
-            let threads = Vec::from_iter(Threads::posts(size).map(start));
+            let threads = Vec::from_iter(Threads::posts(size).into_iter().map(start));
             Vec::from_iter(threads.into_iter().filter_map(|own| own.join().ok()?))
         });
         first_panic
@@ -186,7 +187,7 @@ impl ProcessGroup {
     /// In a job of several processes, a model that trains and a loader are refused unless they are given a group. Give
     /// them `ProcessGroup::alone()` if each process is to train a model of its own, as in a search over learning rates.
     pub fn alone() -> Self {
-        Self::new(Threads::posts(1).next().expect("one post"), Vec::new())
+        Self::new(Threads::posts(1).remove(0), Vec::new())
     }
 
     /// Returns the default group of a config: this process alone, marked so that `check_given` can tell that the user
@@ -201,13 +202,7 @@ impl ProcessGroup {
     /// not said whether the processes work together.
     pub(crate) fn check_given(&self, what: &str) -> Result<(), Error> {
         static IS_LAUNCHED: LazyLock<bool> = LazyLock::new(Launch::has_others);
-        let has_joined = || {
-            JOINED
-                .lock()
-                .as_ref()
-                .and_then(Weak::upgrade)
-                .is_some_and(|it| it.post.size > 1)
-        };
+        let has_joined = || Self::joined().is_some_and(|group| !group.is_alone());
         match self.0.is_unset && (HAS_PEERS.get() || *IS_LAUNCHED || has_joined()) {
             false => Ok(()),
             true => Err(Error::config(format!(
@@ -218,9 +213,14 @@ impl ProcessGroup {
         }
     }
 
-    fn new(post: Post, machines: Vec<Machine>) -> Self {
+    /// Returns the group of the launched job, if this process has joined it and still has a handle to it.
+    fn joined() -> Option<Self> {
+        JOINED.lock().as_ref()?.upgrade().map(Self)
+    }
+
+    fn new(post: Arc<Post>, machines: Vec<Machine>) -> Self {
         Self(Arc::new(Membership {
-            post: Arc::new(post),
+            post,
             machines,
             is_unset: false,
         }))
@@ -228,12 +228,12 @@ impl ProcessGroup {
 
     /// This process's number, from 0.
     pub fn rank(&self) -> usize {
-        self.0.post.rank
+        self.0.post.mailbox.rank
     }
 
     /// The number of processes.
     pub fn size(&self) -> usize {
-        self.0.post.size
+        self.0.post.mailbox.size
     }
 
     /// Whether this is the main process, of rank 0, which sends its weights to the others and writes the checkpoints.
@@ -281,24 +281,22 @@ impl ProcessGroup {
     #[cfg(feature = "train")]
     pub(crate) fn local_share(&self) -> f64 {
         let machines = &self.0.machines;
-        let local = machines
-            .iter()
-            .filter(|it| it.host == machines[self.rank()].host);
-        local.count().max(1) as f64 / self.size() as f64
+        let is_local = |it: &&Machine| it.host == machines[self.rank()].host;
+        machines.iter().filter(is_local).count().max(1) as f64 / self.size() as f64
     }
 
     /// Whether each member of the group has its own random generators, as real processes do. Threads share their
     /// process's generators, and so draw different numbers without being reseeded.
     pub(crate) fn has_own_generators(&self) -> bool {
-        self.0.post.wire.joins_processes()
+        Self::joined().is_some_and(|group| group == *self)
     }
 
     pub(crate) fn timeout(&self) -> Duration {
-        *self.0.post.mailbox.timeout.lock()
+        *self.0.post.timeout.lock()
     }
 
     pub(crate) fn set_timeout(&self, timeout: Duration) {
-        *self.0.post.mailbox.timeout.lock() = timeout;
+        *self.0.post.timeout.lock() = timeout;
     }
 
     /// Runs `work` as a collective call. The first exchange in `work` must be among all processes and have the call's
@@ -311,7 +309,8 @@ impl ProcessGroup {
     /// call of the other processes, which this process must then not make.
     #[cfg(feature = "train")]
     pub(crate) fn stop_all(&self, error: Error) -> Error {
-        let Some(call) = self.0.post.mailbox.current() else {
+        let current = self.0.post.mailbox.state.lock().current;
+        let Some(call) = current else {
             let Err(error) = self.call(|_| Err::<std::convert::Infallible, _>(error));
             return error;
         };
@@ -328,7 +327,7 @@ impl ProcessGroup {
         if self.is_alone() {
             return work(&Call::default());
         }
-        Call::begin(&self.0.post, timeout)?.run(work)
+        Call::new(&self.0.post, self.0.post.mailbox.begin()?, timeout).run(work)
     }
 }
 
@@ -336,14 +335,5 @@ impl ProcessGroup {
 impl PartialEq for ProcessGroup {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0) || (self.is_alone() && other.is_alone())
-    }
-}
-
-impl fmt::Debug for ProcessGroup {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ProcessGroup")
-            .field("rank", &self.rank())
-            .field("size", &self.size())
-            .finish()
     }
 }

@@ -1,8 +1,12 @@
 //! How messages get from one process to another.
 
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
-use super::mailbox::{Failure, Head, Mailbox, Message};
+use parking_lot::Mutex;
+
+use super::mailbox::{Failure, Mailbox, Message};
+use crate::device::transport::DEFAULT_TIMEOUT;
 use crate::error::Error;
 use crate::util::bytes::concat;
 
@@ -12,46 +16,43 @@ pub(super) trait Wire: Send + Sync {
     /// Sends `message` to the process of rank `to`. Sending never waits, whatever the receiver does.
     fn send(&self, to: usize, message: Message);
 
-    /// Whether the wire connects operating-system processes rather than threads.
-    fn joins_processes(&self) -> bool {
-        false
-    }
-
     /// Tells the wire that a thread is about to wait for a message, so that a wire which polls can wake up.
     fn expect(&self) {}
 
-    /// Tells the wire that this process has sent its last message.
-    fn close(&self) {}
+    /// Tells the wire that its process, whose connection is `post`, has sent its last message.
+    fn close(&self, _post: &Post) {}
 }
 
 /// One process's connection to its group: the mailbox in which it receives, and the wire on which it sends.
 pub(super) struct Post {
-    pub(super) rank: usize,
-    pub(super) size: usize,
     pub(super) mailbox: Arc<Mailbox>,
     pub(super) wire: Box<dyn Wire>,
-    pub(super) left: Once,
+    /// The timeout of the model that was wrapped last.
+    pub(super) timeout: Mutex<Duration>,
+    left: Once,
 }
 
 impl Post {
-    pub(super) fn tell_all(&self, head: &Head) {
-        for to in (0..self.size).filter(|&to| to != self.rank) {
-            self.wire.send(to, Message::from(head.clone()));
-        }
+    pub(super) fn new(mailbox: Arc<Mailbox>, wire: impl Wire + 'static) -> Arc<Self> {
+        Arc::new(Self {
+            mailbox,
+            wire: Box::new(wire),
+            timeout: Mutex::new(DEFAULT_TIMEOUT),
+            left: Once::new(),
+        })
     }
 
-    /// Holds a roll call after a wait for the process `awaited` has timed out, and returns a failure that names the
-    /// processes that do not answer.
-    pub(super) fn roll_call(&self, awaited: Option<usize>) -> Failure {
-        let answer = |suspect| self.tell_all(&Head::Waiting { suspect });
-        self.mailbox.roll_call(awaited, answer)
+    pub(super) fn tell_all(&self, message: &Message) {
+        for to in (0..self.mailbox.size).filter(|&to| to != self.mailbox.rank) {
+            self.wire.send(to, message.clone());
+        }
     }
 
     /// Fails `call` in every process.
     pub(super) fn fail(&self, call: u64, error: &Error) {
-        let failure = Failure::of(error, self.rank);
+        let failure = Failure::of(error, self.mailbox.rank);
         if self.mailbox.fail(call, &failure) {
-            self.tell_all(&Head::Failed { call, failure });
+            self.tell_all(&Message::Failed { call, failure });
         }
     }
 
@@ -60,8 +61,8 @@ impl Post {
     pub(super) fn leave(&self) {
         self.left.call_once(|| {
             self.mailbox.leave();
-            self.tell_all(&Head::Left);
-            self.wire.close();
+            self.tell_all(&Message::Left);
+            self.wire.close(self);
         });
     }
 }
@@ -73,26 +74,22 @@ pub(super) struct Threads {
 }
 
 impl Threads {
-    pub(super) fn posts(size: usize) -> impl Iterator<Item = Post> {
+    /// Returns the connections of a new group of `size` threads, by rank.
+    pub(super) fn posts(size: usize) -> Vec<Arc<Post>> {
         let mailbox = |rank| Arc::new(Mailbox::new(rank, size));
         let all: Arc<[_]> = (0..size).map(mailbox).collect();
-        (0..size).map(move |rank| Post {
-            rank,
-            size,
-            mailbox: all[rank].clone(),
-            wire: Box::new(Self {
-                rank,
-                mailboxes: all.clone(),
-            }),
-            left: Once::new(),
-        })
+        let post = |rank: usize| {
+            let mailboxes = all.clone();
+            Post::new(all[rank].clone(), Self { rank, mailboxes })
+        };
+        (0..size).map(post).collect()
     }
 }
 
 impl Wire for Threads {
     fn send(&self, to: usize, mut message: Message) {
         // The bytes are copied so that the receiver gets memory of its own, as it would from a network.
-        for piece in &mut message.pieces {
+        for piece in message.pieces() {
             *piece = concat(&[piece]);
         }
         self.mailboxes[to].deliver(self.rank, message);

@@ -8,8 +8,8 @@ mod speed;
 mod tasks;
 mod transfer;
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Once};
 use std::thread;
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use mpi::traits::Communicator;
 use parking_lot::Mutex;
 
 use self::poller::{Command, Poller};
-use super::mailbox::{Head, Mailbox, Message};
+use super::mailbox::{Mailbox, Message};
 use super::wire::{Post, Wire};
 use crate::error::Error;
 
@@ -27,13 +27,12 @@ const LEAST_TO_END: Duration = Duration::from_secs(30);
 
 struct Mpi {
     commands: Sender<Command>,
-    mailbox: Arc<Mailbox>,
     /// A channel that carries nothing, and disconnects once MPI has been finalised.
     has_ended: Mutex<Receiver<()>>,
 }
 
 /// Starts MPI on a thread of its own, and returns this process's connection to MPI's world and the name of its machine.
-pub(super) fn start() -> Result<(Post, String), Error> {
+pub(super) fn start() -> Result<(Arc<Post>, String), Error> {
     let (tell, started) = mpsc::channel();
     let run = move || {
         // The sender is declared before the universe, so that it is dropped after MPI has been finalised.
@@ -43,23 +42,15 @@ pub(super) fn start() -> Result<(Post, String), Error> {
         };
         let world = universe.world();
         let [rank, size] = [world.rank(), world.size()].map(|number| number as usize);
-        let mailbox = Arc::new(Mailbox::new(rank, size));
         let host = mpi::environment::processor_name().unwrap_or_default();
         let (commands, inbox) = mpsc::channel();
-        let wire = Box::new(Mpi {
-            commands: commands.clone(),
-            mailbox: mailbox.clone(),
+        let wire = Mpi {
+            commands,
             has_ended: Mutex::new(has_ended),
-        });
-        let post = Post {
-            rank,
-            size,
-            mailbox: mailbox.clone(),
-            wire,
-            left: Once::new(),
         };
-        let _ = tell.send((post, host));
-        Poller::new(world, mailbox, commands).run(&inbox);
+        let post = Post::new(Arc::new(Mailbox::new(rank, size)), wire);
+        let _ = tell.send((post.clone(), host));
+        Poller::new(world, post).run(&inbox);
     };
     (thread::Builder::new().name("mpi".to_owned()).spawn(run))
         .map_err(|error| Error::config(format!("cannot start the thread for MPI: {error}")))?;
@@ -75,38 +66,26 @@ impl Wire for Mpi {
         let _ = self.commands.send(Command::Send(to, message));
     }
 
-    fn joins_processes(&self) -> bool {
-        true
-    }
-
     fn expect(&self) {
         let _ = self.commands.send(Command::Expect);
     }
 
     /// Waits for the other processes to leave, and ends MPI. `MPI_Finalize` waits for every process, so if one is
     /// frozen this aborts instead, which is the only way to end the job under every launcher.
-    fn close(&self) {
-        let ping = |to| self.send(to, Head::Ping.into());
-        let silent = self.mailbox.wait_for_all_to_leave(ping);
-        if !silent.is_empty() {
+    fn close(&self, post: &Post) {
+        let silent = post.wait_for_all_to_leave();
+        if silent.is_empty() {
+            let _ = self.commands.send(Command::Stop);
+        } else {
             eprintln!(
                 "burn-data-parallel: ending the job, since the processes of ranks {silent:?} do not answer"
             );
+            let _ = self.commands.send(Command::Abort);
         }
-        let _ = self.commands.send(if silent.is_empty() {
-            Command::Stop
-        } else {
-            Command::Abort
-        });
         // The wait for `MPI_Finalize` is limited, because a process can also freeze after it has left, when pings no
         // longer find it.
-        let patience = *self.mailbox.timeout.lock();
-        if self
-            .has_ended
-            .lock()
-            .recv_timeout(patience.max(LEAST_TO_END))
-            == Err(RecvTimeoutError::Timeout)
-        {
+        let patience = LEAST_TO_END.max(*post.timeout.lock());
+        if self.has_ended.lock().recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
             eprintln!(
                 "burn-data-parallel: ending the job, since a process has frozen on its way out"
             );

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender};
+use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -14,8 +14,9 @@ use mpi::traits::Communicator;
 
 use super::speed::Speed;
 use super::tasks::Tasks;
-use super::transfer::{self, Arrival};
-use crate::comm::group::mailbox::{Head, Lane, Mailbox, Message};
+use super::transfer;
+use crate::comm::group::mailbox::{Lane, Message};
+use crate::comm::group::wire::Post;
 
 /// The bounds of the MPI thread's sleep between polls, which is an eighth of the time since anything last happened.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(30);
@@ -37,9 +38,7 @@ pub(super) enum Command {
 
 pub(super) struct Poller {
     world: Rc<SimpleCommunicator>,
-    mailbox: Arc<Mailbox>,
-    /// A sender to the poller's own inbox, through which it queues its answer to a ping.
-    commands: Sender<Command>,
+    post: Arc<Post>,
     sends: Tasks,
     receives: Tasks,
     speed: Speed,
@@ -53,15 +52,10 @@ pub(super) struct Poller {
 }
 
 impl Poller {
-    pub(super) fn new(
-        world: SimpleCommunicator,
-        mailbox: Arc<Mailbox>,
-        commands: Sender<Command>,
-    ) -> Self {
+    pub(super) fn new(world: SimpleCommunicator, post: Arc<Post>) -> Self {
         Self {
             world: Rc::new(world),
-            mailbox,
-            commands,
+            post,
             sends: Tasks::default(),
             receives: Tasks::default(),
             speed: Speed::default(),
@@ -117,7 +111,7 @@ impl Poller {
         match command {
             Command::Send(to, message) => {
                 self.is_beside_compute =
-                    matches!(message.head, Head::Data { lane, .. } if lane != Lane::Ordered);
+                    matches!(message, Message::Data { lane, .. } if lane != Lane::Ordered);
                 let (world, frame_bytes) = (self.world.clone(), self.speed.frame_bytes());
                 // The send queues are keyed by distance from this rank, so that not all processes serve the same peer
                 // first.
@@ -135,17 +129,17 @@ impl Poller {
 
     /// Starts to receive each message whose header has come.
     fn accept_arrivals(&mut self) {
-        while let Some(arrival) = Arrival::probe(&self.world) {
-            let from = arrival.from;
-            let (world, mailbox) = (self.world.clone(), self.mailbox.clone());
-            let (commands, arrived) = (self.commands.clone(), self.arrived.clone());
+        while let Some((header, status)) = transfer::probe(&self.world) {
+            let from = status.source_rank() as usize;
+            let (world, post) = (self.world.clone(), self.post.clone());
+            let arrived = self.arrived.clone();
             self.receives.push(from, move |pause| {
-                let (message, framed_bytes) = arrival.receive(&world, pause);
+                let (message, framed_bytes) = transfer::receive(&world, header, status, pause);
                 arrived.update(|bytes| bytes + framed_bytes);
-                if matches!(message.head, Head::Ping) {
-                    let _ = commands.send(Command::Send(from, Head::Pong.into()));
+                if matches!(message, Message::Ping) {
+                    post.wire.send(from, Message::Pong);
                 }
-                mailbox.deliver(from, message);
+                post.mailbox.deliver(from, message);
             });
         }
     }
