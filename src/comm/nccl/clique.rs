@@ -7,9 +7,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use burn::tensor::StreamId;
+use derive_more::Deref;
 
-use super::driver::{CliqueThread, JobProgress, Submitted, overdue};
-use super::ffi::UniqueId;
+use super::driver::{CliqueState, Submitted, overdue};
 use super::operation::{Operation, pin};
 use crate::comm::group::Call;
 use crate::device::Endpoint;
@@ -27,65 +27,57 @@ const GRACE: Duration = Duration::from_secs(10);
 pub(crate) type GpuJob = Vec<Vec<Operation>>;
 
 /// The CUDA cards of one NCCL communicator, with the queue to the thread that drives this process's cards.
-#[derive(Debug)]
+#[derive(Debug, Deref)]
 pub(crate) struct Clique {
-    /// This process's cards, which have the NCCL ranks from `first` on.
-    pub(crate) cards: Vec<Endpoint>,
-    pub(crate) first: usize,
-    /// The number of cards in all processes.
-    pub(crate) size: usize,
+    #[deref(forward)]
+    state: Arc<CliqueState>,
     /// The sequence number of the collective call that made the clique.
     made_in: u64,
     jobs: Sender<Submitted>,
     submitted: AtomicUsize,
-    progress: Arc<JobProgress>,
 }
 
 impl Clique {
     /// Starts the clique's thread, which connects to the other cards when it gets its first job. `counts` is the number
     /// of cards in each process of `call`, which must include every process of the clique.
-    pub(super) fn start(id: UniqueId, cards: &[Endpoint], counts: &[usize], call: &Call) -> Self {
-        let (first, size) = (counts[..call.rank()].iter().sum(), counts.iter().sum());
-        let (jobs, queue) = mpsc::channel();
-        let driver = CliqueThread {
+    pub(super) fn start(id: Vec<u8>, cards: &[Endpoint], counts: &[usize], call: &Call) -> Self {
+        let state = Arc::new(CliqueState {
             id,
             cards: cards.to_vec(),
-            first,
-            size,
-            progress: Arc::default(),
-        };
-        let progress = driver.progress.clone();
+            first: counts[..call.rank()].iter().sum(),
+            size: counts.iter().sum(),
+            ..CliqueState::default()
+        });
+        let (jobs, queue) = mpsc::channel();
+        let shared = state.clone();
         let thread = std::thread::Builder::new().name("nccl".to_owned());
-        thread.spawn(move || driver.serve(queue)).expect("a thread");
+        thread.spawn(move || shared.serve(queue)).expect("a thread");
         Self {
-            cards: cards.to_vec(),
-            first,
-            size,
+            state,
             made_in: call.number(),
             jobs,
             submitted: AtomicUsize::new(0),
-            progress,
         }
     }
 
     /// Drops a clique, and gives its thread some time to free NCCL's memory.
     pub(super) fn retire(self: Arc<Self>) {
-        let (progress, start) = (Arc::downgrade(&self.progress), Instant::now());
+        let (state, start) = (Arc::downgrade(&self.state), Instant::now());
         drop(self);
-        while progress.strong_count() > 0 && start.elapsed() < GRACE {
+        while state.strong_count() > 0 && start.elapsed() < GRACE {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
     pub(super) fn is_over(&self) -> bool {
-        self.progress.is_over.load(SeqCst)
+        self.is_over.load(SeqCst)
     }
 
     /// Returns the number of the call that made the clique, and how many jobs it has run. The processes may reuse a
     /// clique only if these match in all of them. Returns `None` unless every job so far has succeeded.
     pub(super) fn history(&self) -> Option<(u64, usize)> {
         let jobs = self.submitted.load(SeqCst);
-        (self.progress.succeeded.load(SeqCst) == jobs).then_some((self.made_in, jobs))
+        (self.succeeded.load(SeqCst) == jobs).then_some((self.made_in, jobs))
     }
 
     pub(crate) fn new_job(&self) -> GpuJob {
@@ -159,7 +151,7 @@ impl Clique {
 
 impl Drop for Clique {
     fn drop(&mut self) {
-        self.progress.is_over.store(true, SeqCst);
+        self.is_over.store(true, SeqCst);
     }
 }
 

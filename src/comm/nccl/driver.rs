@@ -1,17 +1,15 @@
 //! The thread that drives NCCL for a clique's cards in this process.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use derive_more::From;
 use parking_lot::{Condvar, Mutex};
 
 use super::CURE;
-use super::ffi::{Ranks, UniqueId};
+use super::ffi::Ranks;
 use super::operation::{Fence, Operation, Pinned, ordinal};
 use crate::comm::group::Call;
 use crate::device::Endpoint;
@@ -23,8 +21,17 @@ const BETWEEN_LOOKS: Duration = Duration::from_micros(50);
 /// How often the clique's thread checks for a timeout or a failure in the process group, which costs more than a poll.
 const BETWEEN_CHECKS: Duration = Duration::from_millis(10);
 
+/// What a `Clique` shares with the thread that runs its jobs on NCCL.
 #[derive(Debug, Default)]
-pub(super) struct JobProgress {
+pub(crate) struct CliqueState {
+    /// The id of the clique's communicator, from `ffi::unique_id`.
+    pub(super) id: Vec<u8>,
+    /// This process's cards, which have the NCCL ranks from `first` on.
+    pub(crate) cards: Vec<Endpoint>,
+    pub(crate) first: usize,
+    /// The number of cards in all processes.
+    pub(crate) size: usize,
+    /// The number of jobs that have succeeded.
     pub(super) succeeded: AtomicUsize,
     /// Set when a job fails or the `Clique` is dropped. The clique's thread then aborts the communicator and ends.
     pub(super) is_over: AtomicBool,
@@ -39,52 +46,27 @@ pub(super) struct Submitted {
     pub(super) reply: Sender<Result<(), Error>>,
 }
 
-/// Why a job has ended early.
-#[derive(From)]
-enum Stop {
-    /// An error message from NCCL or from the CUDA driver.
-    Failed(String),
-    Overdue,
-    /// The failure of a card, or of the job's collective call.
-    Told(Error),
-}
-
 pub(super) fn overdue(timeout: Duration) -> Error {
     Error::config(format!("NCCL did not finish within {timeout:?}; {CURE}"))
 }
 
-/// The state of the thread that runs a clique's jobs on NCCL, one after another.
-pub(super) struct CliqueThread {
-    pub(super) id: UniqueId,
-    pub(super) cards: Vec<Endpoint>,
-    pub(super) first: usize,
-    pub(super) size: usize,
-    pub(super) progress: Arc<JobProgress>,
-}
-
-impl CliqueThread {
-    pub(super) fn serve(self, queue: Receiver<Submitted>) {
+impl CliqueState {
+    /// Runs the jobs in `queue` one after another, until one fails.
+    pub(super) fn serve(&self, queue: Receiver<Submitted>) {
         let mut ranks = None;
         for job in queue {
-            let (call, reply, timeout) = (job.call.clone(), job.reply.clone(), job.timeout);
-            let outcome = catch(|| self.run(&mut ranks, job));
-            let error = match outcome.unwrap_or_else(|panic| Err(panic.into())) {
-                Ok(()) => {
-                    self.progress.succeeded.fetch_add(1, SeqCst);
-                    let _ = reply.send(Ok(()));
-                    continue;
-                }
-                Err(Stop::Told(error)) => error,
-                Err(Stop::Failed(message)) => Error::config(message),
-                Err(Stop::Overdue) if call.is_alone() => overdue(timeout),
-                Err(Stop::Overdue) => call.roll_call(),
-            };
-            self.progress.is_over.store(true, SeqCst);
-            // The call is failed here, because the program's threads may be waiting for a process that itself waits in
-            // NCCL for this process.
-            call.fail(&error);
-            let _ = reply.send(Err(error));
-            break;
+            let (call, reply) = (job.call.clone(), job.reply.clone());
+            let outcome = catch(|| self.drive(&mut ranks, job));
+            if let Err(error) = outcome.map_err(Error::config).flatten() {
+                self.is_over.store(true, SeqCst);
+                // The call is failed here, because the program's threads may be waiting for a process that itself waits
+                // in NCCL for this process.
+                call.fail(&error);
+                let _ = reply.send(Err(error));
+                break;
+            }
+            self.succeeded.fetch_add(1, SeqCst);
+            let _ = reply.send(Ok(()));
         }
         // Dropping `ranks` aborts the communicator. That comes last, since it may wait for processes that abort only
         // once they have heard of the failure.
@@ -93,7 +75,7 @@ impl CliqueThread {
 
     /// Waits for the inputs of `job`, and runs it on the communicator in `ranks`. The first job creates that
     /// communicator.
-    fn run(&self, ranks: &mut Option<Ranks>, job: Submitted) -> Result<(), Stop> {
+    fn drive(&self, ranks: &mut Option<Ranks>, job: Submitted) -> Result<(), Error> {
         for (fence, card) in job.fences.into_iter().zip(&self.cards) {
             fence().map_err(|message| card.fault(FaultKind::Lost, message))?;
         }
@@ -108,9 +90,10 @@ impl CliqueThread {
             checked = Instant::now();
             job.call.check()?;
             let is_overdue = start.elapsed() > job.timeout || job.call.has_roll_call();
-            match self.progress.is_over.load(SeqCst) {
-                true => Err(Stop::Failed("NCCL was given up".to_owned())),
-                false if is_overdue => Err(Stop::Overdue),
+            match self.is_over.load(SeqCst) {
+                true => Err(Error::config("NCCL was given up")),
+                false if is_overdue && job.call.is_alone() => Err(overdue(job.timeout)),
+                false if is_overdue => Err(job.call.roll_call()),
                 false => Ok(()),
             }
         };
@@ -118,7 +101,7 @@ impl CliqueThread {
             return ranks.run(job.operations, pause);
         }
         let ranks = ranks.insert(Ranks::open(&ordinals, self.first, self.size)?);
-        ranks.connect(self.id, pause)?;
+        ranks.connect(&self.id, pause)?;
         ranks.run(job.operations, pause)
     }
 }

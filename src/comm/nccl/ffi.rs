@@ -12,7 +12,8 @@ use cudarc::driver::{DriverError, result as cuda, sys};
 use libloading::Library;
 
 use super::CURE;
-use super::operation::{CardBuffer, NcclOp, Operation, Pinned};
+use super::operation::{NcclOp, Operation, Pinned};
+use crate::error::Error;
 
 const IN_PROGRESS: c_int = 7;
 const SUM: c_int = 0;
@@ -29,7 +30,7 @@ type CardPtr = u64;
 /// NCCL's `ncclUniqueId`, by which the ranks of a communicator find each other.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(super) struct UniqueId(pub(super) [u8; 128]);
+struct UniqueId([u8; 128]);
 
 /// `ncclConfig_t` as NCCL 2.14 declares it. Later versions read `size` and `version`, and use defaults for their newer
 /// fields.
@@ -77,41 +78,44 @@ library! {
 
 static NCCL: LazyLock<Result<Nccl, libloading::Error>> = LazyLock::new(load);
 
-fn nccl() -> Result<&'static Nccl, String> {
+fn nccl() -> Result<&'static Nccl, Error> {
     NCCL.as_ref().map_err(|error| {
         let cause = std::error::Error::source(error).unwrap_or(error);
-        format!("NCCL cannot be loaded ({cause}); put `libnccl.so.2` of version 2.14 or later on the library path")
+        Error::config(format!(
+            "NCCL cannot be loaded ({cause}); put `libnccl.so.2` of version 2.14 or later on the library path"
+        ))
     })
 }
 
 /// Returns an error that says how to provide NCCL, unless its library can be loaded.
-pub(super) fn check_library() -> Result<(), String> {
+pub(super) fn check_library() -> Result<(), Error> {
     nccl().map(drop)
 }
 
 /// Creates the id for a new communicator. The calling process must take part in that communicator.
-pub(super) fn unique_id() -> Result<UniqueId, String> {
+pub(super) fn unique_id() -> Result<Vec<u8>, Error> {
     let (nccl, mut id) = (nccl()?, UniqueId([0; 128]));
     // SAFETY: `id` has the size of an `ncclUniqueId`.
     nccl.check(unsafe { (nccl.ncclGetUniqueId)(&mut id) })?;
-    Ok(id)
+    Ok(id.0.to_vec())
 }
 
 impl Nccl {
     /// Reads the `result` code of a call to NCCL: true if the call has ended, false if it goes on in the background,
     /// or else the error.
-    fn check(&self, result: c_int) -> Result<bool, String> {
+    fn check(&self, result: c_int) -> Result<bool, Error> {
         if result == 0 || result == IN_PROGRESS {
             return Ok(result == 0);
         }
         // SAFETY: NCCL returns a static C string for any result code.
         let text = unsafe { CStr::from_ptr((self.ncclGetErrorString)(result)) }.to_string_lossy();
-        Err(format!("NCCL has failed with \"{text}\"; {CURE}"))
+        let reason = format!("NCCL has failed with \"{text}\"; {CURE}");
+        Err(Error::config(reason))
     }
 
     /// Runs `issue` inside an NCCL group, so that its calls all start at once. NCCL requires this of a thread that
     /// drives several cards.
-    fn group(&self, issue: impl FnOnce() -> Result<(), String>) -> Result<(), String> {
+    fn group(&self, issue: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
         // SAFETY: `ncclGroupStart` takes no arguments, and affects only this thread's later calls.
         self.check(unsafe { (self.ncclGroupStart)() })?;
         let issued = issue();
@@ -122,8 +126,8 @@ impl Nccl {
     }
 }
 
-fn driver_error(error: DriverError) -> String {
-    format!("the CUDA driver has failed with {error}")
+fn driver_error(error: DriverError) -> Error {
+    Error::config(format!("the CUDA driver has failed with {error}"))
 }
 
 struct Card {
@@ -150,7 +154,7 @@ impl Card {
         })
     }
 
-    fn make_current(&self) -> Result<(), String> {
+    fn make_current(&self) -> Result<(), Error> {
         // SAFETY: the context is never released.
         unsafe { cuda::ctx::set_current(self.context) }.map_err(driver_error)
     }
@@ -169,12 +173,12 @@ pub(super) struct Ranks {
 }
 
 /// What a wait for NCCL does each time that it finds NCCL still busy. If this returns an error, the wait ends with it.
-pub(super) type OnBusy<'a, E> = &'a mut dyn FnMut() -> Result<(), E>;
+pub(super) type OnBusy<'a> = &'a mut dyn FnMut() -> Result<(), Error>;
 
 impl Ranks {
     /// Opens the cards with these CUDA `ordinals`, which will be the NCCL ranks from `first` on, out of `size` in all
     /// processes.
-    pub(super) fn open(ordinals: &[usize], first: usize, size: usize) -> Result<Self, String> {
+    pub(super) fn open(ordinals: &[usize], first: usize, size: usize) -> Result<Self, Error> {
         let cards: Result<_, _> = ordinals.iter().copied().map(Card::open).collect();
         Ok(Self {
             nccl: nccl()?,
@@ -186,11 +190,8 @@ impl Ranks {
     }
 
     /// Makes the communicator, and waits for all other NCCL ranks to join. Call this once, before `run`.
-    pub(super) fn connect<E: From<String>>(
-        &mut self,
-        id: UniqueId,
-        pause: OnBusy<'_, E>,
-    ) -> Result<(), E> {
+    pub(super) fn connect(&mut self, id: &[u8], pause: OnBusy<'_>) -> Result<(), Error> {
+        let id = UniqueId(id.try_into().expect("every id has one size"));
         let (nccl, size) = (self.nccl, self.size);
         let mut config = Config {
             size: size_of::<Config>(),
@@ -212,11 +213,11 @@ impl Ranks {
 
     /// Runs each card's `operations`, and waits for them to end. All cards of all processes must have matching lists.
     /// After an error the operations may still be under way, and the caller must drop `self`.
-    pub(super) fn run<E: From<String>>(
+    pub(super) fn run(
         &mut self,
         operations: Vec<Vec<Operation<Pinned>>>,
-        pause: OnBusy<'_, E>,
-    ) -> Result<(), E> {
+        pause: OnBusy<'_>,
+    ) -> Result<(), Error> {
         let is_connected = self.cards.iter().all(|card| !card.comm.is_null());
         assert!(is_connected && self.running.is_empty(), "NCCL is not ready");
         self.running = operations;
@@ -243,7 +244,7 @@ impl Ranks {
         Ok(())
     }
 
-    fn issue(&self, at: usize, operation: &Operation<Pinned>) -> Result<(), String> {
+    fn issue(&self, at: usize, operation: &Operation<Pinned>) -> Result<(), Error> {
         let (nccl, len) = (self.nccl, operation.len);
         let Card { comm, stream, .. } = self.cards[at];
         let if_root = |root| usize::from(root == self.first + at) * len;
@@ -255,10 +256,10 @@ impl Ranks {
             NcclOp::Sum | NcclOp::Max => (len, len),
         };
         let any = operation.input.as_ref().or(operation.output.as_ref());
-        let dtype = any.expect("an operation has a tensor").tensor.dtype;
-        let address = |place: Option<&CardBuffer<Pinned>>, len| match place {
+        let dtype = any.expect("an operation has a tensor").dtype;
+        let address = |place: Option<&Pinned>, len| match place {
             None if len == 0 => 0,
-            Some(place) if place.tensor.dtype.size() == dtype.size() => place.address(len),
+            Some(place) if place.dtype.size() == dtype.size() => place.address(len),
             _ => panic!("an operation lacks a tensor, or mixes types"),
         };
         let from = address(operation.input.as_ref(), input_len);
@@ -291,14 +292,14 @@ impl Ranks {
         nccl.check(result).map(drop)
     }
 
-    fn wait_until<E: From<String>>(
+    fn wait_until(
         &self,
-        holds: fn(&Self, &Card) -> Result<bool, String>,
-        pause: OnBusy<'_, E>,
-    ) -> Result<(), E> {
+        holds: fn(&Self, &Card) -> Result<bool, Error>,
+        pause: OnBusy<'_>,
+    ) -> Result<(), Error> {
         loop {
             // Every card is polled each time, because one card may be waiting for another that has failed.
-            let ask = |all, card| Ok::<_, String>(holds(self, card)? && all);
+            let ask = |all, card| holds(self, card).map(|own| own && all);
             if self.cards.iter().try_fold(true, ask)? {
                 return Ok(());
             }
@@ -308,14 +309,14 @@ impl Ranks {
 
     /// Whether the communicator of `card` takes further calls. It does not while NCCL is still connecting it, or
     /// still putting the last group of calls into the stream.
-    fn is_ready(&self, card: &Card) -> Result<bool, String> {
+    fn is_ready(&self, card: &Card) -> Result<bool, Error> {
         let (nccl, mut state) = (self.nccl, 0);
         // SAFETY: `comm` has not been aborted, and this call is allowed in any state of it.
         nccl.check(unsafe { (nccl.ncclCommGetAsyncError)(card.comm, &mut state) })?;
         nccl.check(state)
     }
 
-    fn is_idle(&self, card: &Card) -> Result<bool, String> {
+    fn is_idle(&self, card: &Card) -> Result<bool, Error> {
         self.is_ready(card)?;
         // SAFETY: the event lives until `drop`.
         match unsafe { cuda::event::query(card.event) } {

@@ -10,6 +10,8 @@ use cubecl_runtime::runtime::Runtime;
 use crate::device::Endpoint;
 use crate::util::tensor::Flat;
 
+type CudaServer = <CudaRuntime as Runtime>::Server;
+
 #[derive(Clone, Copy)]
 pub(crate) enum NcclOp {
     /// The input has `len` elements for each NCCL rank, and each rank receives the sum over all ranks of its `len`
@@ -26,19 +28,19 @@ pub(crate) enum NcclOp {
 }
 
 /// One card's part in an NCCL call on `len` elements. Its tensors are plain floats of one type.
-pub(crate) struct Operation<T = Flat> {
+pub(crate) struct Operation<T = CardBuffer> {
     pub(crate) kind: NcclOp,
     pub(crate) len: usize,
-    pub(crate) input: Option<CardBuffer<T>>,
+    pub(crate) input: Option<T>,
     /// Where NCCL writes the result, without burn knowing. The tensor must therefore be new, and unused until the call
     /// has been waited for. Only the root of a broadcast may name its input here, which NCCL then leaves unchanged.
-    pub(crate) output: Option<CardBuffer<T>>,
+    pub(crate) output: Option<T>,
 }
 
 /// The elements of a tensor from `start` on.
-pub(crate) struct CardBuffer<T = Flat> {
-    pub(crate) tensor: T,
-    pub(crate) start: usize,
+pub(crate) struct CardBuffer {
+    tensor: Flat,
+    start: usize,
 }
 
 impl CardBuffer {
@@ -48,8 +50,8 @@ impl CardBuffer {
     }
 }
 
-/// The memory of a tensor on a card. While this value lives, CubeCL does not move or free the memory, or reuse it for
-/// an operation's result.
+/// The memory of a `CardBuffer`. While this value lives, CubeCL does not move or free the memory, or reuse it for an
+/// operation's result.
 pub(super) struct Pinned {
     address: u64,
     len: usize,
@@ -57,15 +59,11 @@ pub(super) struct Pinned {
     _held: Box<dyn Send>,
 }
 
-impl CardBuffer<Pinned> {
-    /// Returns the device address of element `start`, after checking that the tensor has `len` elements from there on.
+impl Pinned {
+    /// Returns the device address of the first element, after checking that there are at least `len` elements.
     pub(super) fn address(&self, len: usize) -> u64 {
-        let tensor = &self.tensor;
-        assert!(
-            self.start + len <= tensor.len,
-            "NCCL would pass the end of a tensor"
-        );
-        tensor.address + (self.start * tensor.dtype.size()) as u64
+        assert!(len <= self.len, "NCCL would pass the end of a tensor");
+        self.address
     }
 }
 
@@ -94,51 +92,33 @@ pub(super) fn pin(
             "a tensor has left its replica's card"
         );
         let ([len], dtype) = (tensor.dims(), tensor.dtype());
-        let fused = tensor
-            .try_into_primitive::<Cube>()
-            .expect("a plain tensor on a card");
-        let raw = into_contiguous(
-            fused
-                .client
-                .clone()
-                .resolve_tensor_float::<CubeBackend>(fused),
-        );
-        let memory = raw
-            .client
-            .get_resource::<<CudaRuntime as Runtime>::Server>(raw.handle.clone());
+        let fused = tensor.try_into_primitive::<Cube>();
+        let fused = fused.expect("a plain tensor on a card");
+        let fusion = fused.client.clone();
+        let raw = into_contiguous(fusion.resolve_tensor_float::<CubeBackend>(fused));
+        let memory = raw.client.get_resource::<CudaServer>(raw.handle.clone());
         let memory = memory.map_err(|error| error.to_string())?;
         client = Some(raw.client.clone());
-        let tensor = Pinned {
-            address: memory.resource().ptr,
-            len,
+        Ok::<_, String>(Pinned {
+            address: memory.resource().ptr + (start * dtype.size()) as u64,
+            len: len.checked_sub(start).expect("a start inside the tensor"),
             dtype,
             _held: Box::new((raw, memory)),
-        };
-        Ok::<_, String>(CardBuffer { tensor, start })
+        })
     };
     let mut pinned = Vec::new();
-    for Operation {
-        kind,
-        len,
-        input,
-        output,
-    } in operations.into_iter().filter(|it| it.len > 0)
-    {
-        let input = input.map(&mut pin).transpose()?;
-        let output = output.map(&mut pin).transpose()?;
+    for operation in operations.into_iter().filter(|it| it.len > 0) {
         pinned.push(Operation {
-            kind,
-            len,
-            input,
-            output,
+            kind: operation.kind,
+            len: operation.len,
+            input: operation.input.map(&mut pin).transpose()?,
+            output: operation.output.map(&mut pin).transpose()?,
         });
     }
     // The fence is made after the outputs are allocated, because kernels that are still queued may be using that
     // memory.
     let event = client.map(|client| client.sync());
     let wait = || event.map_or(Ok(()), futures_lite::future::block_on);
-    Ok((
-        pinned,
-        Box::new(|| wait().map_err(|error| error.to_string())),
-    ))
+    let fence = Box::new(|| wait().map_err(|error| error.to_string()));
+    Ok((pinned, fence))
 }

@@ -6,7 +6,7 @@ use burn::tensor::DType;
 
 use super::CURE;
 use super::clique::Clique;
-use super::ffi::{self, UniqueId};
+use super::ffi;
 use super::operation::{CardBuffer, NcclOp, Operation};
 use crate::comm::group::{Call, MAIN};
 use crate::device::Endpoint;
@@ -30,12 +30,11 @@ pub(super) fn try_out(
     counts: &[usize],
     transport: &Transport,
 ) -> Result<Result<Clique, String>, Error> {
-    let make_id = || Ok((ffi::unique_id().map(|id| id.0.to_vec()), Vec::new()));
-    let id = match call.broadcast(MAIN, "the start of NCCL", make_id)?.0 {
-        Ok(bytes) => UniqueId(bytes.try_into().expect("every id has one size")),
+    let make_id = || Ok((ffi::unique_id().map_err(|it| it.to_string()), Vec::new()));
+    let clique = match call.broadcast(MAIN, "the start of NCCL", make_id)?.0 {
+        Ok(id) => Clique::start(id, cards, counts, call),
         Err(cause) => return Ok(Err(cause)),
     };
-    let clique = Clique::start(id, cards, counts, call);
     let (mut operations, mut outputs) = (Vec::new(), Vec::new());
     for (card, rank) in cards.iter().zip(clique.first..) {
         // After a step that ran out of memory, CubeCL's pools have all that NCCL needs for its buffers.
@@ -67,7 +66,7 @@ pub(super) fn try_out(
             }
         }
         let all = call.all_gather("the trial of NCCL", own.clone())?;
-        if let Some(cause) = first_error(all.iter().map(Result::as_ref)) {
+        if let Some(cause) = first_error(&all) {
             return Ok(Err(cause));
         }
         if all.iter().all(|other| *other == Ok(true)) {
@@ -102,14 +101,11 @@ fn calls(card: &Endpoint, rank: usize, ranks: &Flat) -> Vec<Operation> {
 
 /// Returns the first error among the processes' results, prefixed with its process's rank unless all have the same
 /// error.
-pub(super) fn first_error<'a, T>(
-    all: impl Iterator<Item = Result<T, &'a String>>,
-) -> Option<String> {
-    let errors = Vec::from_iter(all.map(Result::err));
-    let rank = errors.iter().position(Option::is_some)?;
-    let cause = errors[rank]?;
-    Some(match errors.iter().all(|error| *error == Some(cause)) {
-        true => cause.clone(),
-        false => format!("in rank {rank}, {cause}"),
-    })
+pub(super) fn first_error<T>(all: &[Result<T, String>]) -> Option<String> {
+    let rank = all.iter().position(Result::is_err)?;
+    let cause = all[rank].as_ref().err()?;
+    match all.iter().all(|other| other.as_ref().err() == Some(cause)) {
+        true => Some(cause.clone()),
+        false => Some(format!("in rank {rank}, {cause}")),
+    }
 }

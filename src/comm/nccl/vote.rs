@@ -7,6 +7,7 @@
 
 use std::sync::{Arc, Weak};
 
+use itertools::Itertools;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -25,9 +26,12 @@ const NO_NCCL: &str = "BURN_DATA_PARALLEL_NO_NCCL";
 /// The NCCL status of a set of cards: their clique, `None` if they have no clique yet, or why they cannot use NCCL.
 type NcclStatus = Result<Option<Arc<Clique>>, String>;
 
+/// The token that `Call::member` gives.
+type Member = Weak<dyn Send + Sync>;
+
 struct Known {
     /// The token of the group membership under which the cards are used, or `None` if they only work with each other.
-    member: Option<Weak<dyn Send + Sync>>,
+    member: Option<Member>,
     cards: Vec<Endpoint>,
     state: Arc<Mutex<NcclStatus>>,
     /// A token of each transport that has used the cards.
@@ -63,19 +67,17 @@ pub(crate) fn connect(
         history: state.clone().map(|clique| clique?.history()),
     };
     let offers = call.all_gather("its cards", state.as_deref().map(offer))?;
-    let Some((state, offers)) = state
-        .as_deref_mut()
-        .zip(Option::<Vec<_>>::from_iter(offers))
+    let (Some(state), Some(offers)) = (state.as_deref_mut(), Option::<Vec<_>>::from_iter(offers))
     else {
         return Ok(None);
     };
 
-    let histories = || offers.iter().map(|offer| offer.history.as_ref());
-    let has_one_history =
-        histories().all(|it| matches!(it, Ok(Some(_))) && it == offers[MAIN].history.as_ref());
+    let counts = Vec::from_iter(offers.iter().map(|offer| offer.cards));
+    let histories = Vec::from_iter(offers.into_iter().map(|offer| offer.history));
+    let has_one_history = matches!(histories[MAIN], Ok(Some(_))) && histories.iter().all_equal();
     // A process that is alone skips the comparison of histories, because its other threads may have jobs under way.
     let is_sound = |clique: &Clique| !clique.is_over() && (call.is_alone() || has_one_history);
-    let outcome = match first_error(histories()) {
+    let outcome = match first_error(&histories) {
         Some(cause) => Err(cause),
         None if matches!(state, Ok(Some(clique)) if is_sound(clique)) => state.clone(),
         None => {
@@ -83,7 +85,6 @@ pub(crate) fn connect(
             if let Ok(Some(old)) = std::mem::replace(state, Ok(None)) {
                 old.retire();
             }
-            let counts = Vec::from_iter(offers.iter().map(|offer| offer.cards));
             *state = try_out(call, cards, &counts, transport)?.map(|clique| Some(Arc::new(clique)));
             state.clone()
         }
@@ -98,41 +99,33 @@ pub(crate) fn connect(
 
 fn state_of(call: &Call, cards: &[Endpoint], transport: &Transport) -> Arc<Mutex<NcclStatus>> {
     let member = call.member();
-    let is_own = |known: &Known| {
-        known.member.as_ref().map(|it| it.as_ptr().addr())
-            == member.as_ref().map(|it| it.as_ptr().addr())
-    };
+    let address = |member: &Option<Member>| member.as_ref().map(|it| it.as_ptr().addr());
+    let is_own = |known: &Known| address(&known.member) == address(&member);
+    let is_live = |user: &Weak<()>| user.strong_count() > 0;
     let mut all = KNOWN.lock();
     let user = Arc::downgrade(&transport.token);
-    if let Some(known) = all
-        .iter_mut()
-        .find(|known| is_own(known) && known.cards == cards)
-    {
-        known
-            .users
-            .retain(|other| other.strong_count() > 0 && !other.ptr_eq(&user));
+    if let Some(known) = all.iter_mut().find(|it| is_own(it) && it.cards == cards) {
+        known.users.retain(|it| is_live(it) && !it.ptr_eq(&user));
         known.users.push(user);
         return known.state.clone();
     }
     // A clique outlives its models, so that the next model on the same cards can reuse it. Unused cliques are dropped
     // now, because another set of cards is wanted.
-    all.retain(|known| known.users.iter().any(|user| user.strong_count() > 0));
+    all.retain(|known| known.users.iter().any(is_live));
     // Cliques take turns on a card. The cliques of two group members could take their turns in different orders on two
     // cards and deadlock, so members may not share a card.
-    let mut rivals = all
-        .iter()
-        .filter(|known| known.member.is_some() && member.is_some() && !is_own(known));
-    if rivals.any(|known| known.cards.iter().any(|card| cards.contains(card))) {
+    let is_rival = |known: &&Known| known.member.is_some() && member.is_some() && !is_own(known);
+    let mut taken = all.iter().filter(is_rival).flat_map(|known| &known.cards);
+    if taken.any(|card| cards.contains(card)) {
         let cause =
             "two threads that are ranks of a group share a card; give each a card of its own";
         return Arc::new(Mutex::new(Err(cause.to_owned())));
     }
-    let state = Arc::new(Mutex::new(
-        match std::env::var(NO_NCCL).is_ok_and(|value| value == "1") {
-            true => Err(format!("{NO_NCCL} is 1")),
-            false => ffi::check_library().map(|()| None),
-        },
-    ));
+    let usable = match std::env::var(NO_NCCL).is_ok_and(|value| value == "1") {
+        true => Err(format!("{NO_NCCL} is 1")),
+        false => ffi::check_library().map_err(|error| error.to_string()),
+    };
+    let state = Arc::new(Mutex::new(usable.map(|()| None)));
     all.push(Known {
         member,
         cards: cards.to_vec(),
