@@ -146,17 +146,34 @@ impl Card {
         let context = unsafe { cuda::primary_ctx::retain(device) }?;
         // SAFETY: `context` has just been retained.
         unsafe { cuda::ctx::set_current(context) }?;
-        Ok(Self {
+        // The card exists before its event, so that its `drop` destroys the stream if the event cannot be made.
+        let mut card = Self {
             context,
             stream: cuda::stream::create(cuda::stream::StreamKind::NonBlocking)?,
-            event: cuda::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?,
+            event: null_mut(),
             comm: null_mut(),
-        })
+        };
+        card.event = cuda::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+        Ok(card)
     }
 
     fn make_current(&self) -> Result<(), Error> {
         // SAFETY: the context is never released.
         unsafe { cuda::ctx::set_current(self.context) }.map_err(driver_error)
+    }
+}
+
+impl Drop for Card {
+    /// Errors are ignored here, since nothing else could free the stream and the event.
+    fn drop(&mut self) {
+        let _ = self.make_current();
+        // SAFETY: this is the last use of the stream and the event. `Ranks` has aborted any communicator, which makes
+        // NCCL's kernels end. The driver refuses a null event with an error.
+        unsafe {
+            let _ = cuda::stream::synchronize(self.stream);
+            let _ = cuda::stream::destroy(self.stream);
+            let _ = cuda::event::destroy(self.event);
+        }
     }
 }
 
@@ -334,15 +351,7 @@ impl Drop for Ranks {
             // SAFETY: a communicator may be aborted in any state, and this is its last use.
             unsafe { (self.nccl.ncclCommAbort)(card.comm) };
         }
-        for card in &self.cards {
-            let _ = card.make_current();
-            // SAFETY: this is the last use of the stream and the event. The abort has made NCCL's kernels end, and they
-            // are waited for before `running` lets go of their memory.
-            unsafe {
-                let _ = cuda::stream::synchronize(card.stream);
-                let _ = cuda::stream::destroy(card.stream);
-                let _ = cuda::event::destroy(card.event);
-            }
-        }
+        // The cards wait for their streams as they are dropped, which must be before `running` lets go of its memory.
+        self.cards.clear();
     }
 }
