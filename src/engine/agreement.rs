@@ -40,6 +40,8 @@ impl Intent {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Proposal {
     intent: Intent,
+    /// Whether any replica of this process is on a card that NCCL might serve.
+    has_card: bool,
     /// A hash of the order in which this process's gradients became ready in the closure's last call.
     order: Option<u64>,
 }
@@ -75,7 +77,12 @@ impl Agreement {
         let own = closure.and_then(|closure| engine.orders.lock().get(&closure).cloned());
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         let order = own.as_ref().map(|order| hasher.hash_one(order));
-        let all = exchange(Proposal { intent, order })?;
+        let has_card = engine.mesh.endpoints().iter().any(|on| on.kind.is_cube());
+        let all = exchange(Proposal {
+            intent,
+            has_card,
+            order,
+        })?;
         let order = match all.iter().position(|other| other.order.is_some()) {
             Some(first) if all.iter().any(|other| other.order != order) => {
                 let own = || Ok((own.as_deref().cloned(), Vec::new()));
@@ -84,8 +91,10 @@ impl Agreement {
             }
             _ => own,
         };
+        let mut call = call.clone();
+        call.lacks_cards = !all.iter().all(|other| other.has_card);
         Ok(Self {
-            call: call.clone(),
+            call,
             closure: intent.closure,
             are_divided: all.iter().all(|other| other.intent.is_divided),
             pauses: all.iter().any(|other| other.intent.pauses),

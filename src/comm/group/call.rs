@@ -41,6 +41,9 @@ pub(crate) struct Call {
     lane: Lane,
     /// The function to tell of each exchange, if `Call::watch` has set one. All clones of the call share it.
     watcher: Arc<Mutex<Option<Watcher>>>,
+    /// Whether the processes have agreed that one of them has no card, so that they need not ask each other about NCCL.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only NCCL asks"))]
+    pub(crate) lacks_cards: bool,
 }
 
 /// A function that is told the members of an exchange, before the program waits for them.
@@ -65,6 +68,7 @@ impl Call {
             members: (0..post.mailbox.size).collect(),
             lane: Lane::Ordered,
             watcher: Arc::default(),
+            lacks_cards: false,
         }
     }
 

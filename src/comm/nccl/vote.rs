@@ -58,6 +58,9 @@ pub(crate) fn connect(
     cards: &[Endpoint],
     transport: &Transport,
 ) -> Result<Option<Arc<Clique>>, Error> {
+    if call.lacks_cards {
+        return Ok(None);
+    }
     let is_enough = cards.len() > usize::from(call.is_alone()) && call.may_use_nccl();
     let are_cards = is_enough && cards.iter().all(|card| ordinal(card).is_some());
     let state = are_cards.then(|| state_of(call, cards, transport));
