@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use burn::config::Config;
 use burn::module::Module;
+use derive_setters::Setters;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -26,11 +27,15 @@ use crate::wrapper::DataParallel;
 /// The options of a [`Service`].
 ///
 /// It is a burn [`Config`], so it can be saved and loaded.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Setters)]
 #[serde(default, deny_unknown_fields)]
 #[must_use = "call `init` to start the service"]
+#[setters(prefix = "with_")]
 pub struct ServiceConfig {
+    /// The most rows that are joined into one batch. A larger request runs by itself, split over the replicas.
     max_batch: usize,
+
+    /// The most requests that may wait in the queue. A further request is refused at once, with [`Error::Overloaded`].
     max_queue: usize,
 }
 
@@ -49,18 +54,6 @@ impl ServiceConfig {
             max_batch: 32,
             max_queue: 1024,
         }
-    }
-
-    /// The most rows that are joined into one batch. A larger request runs by itself, split over the replicas.
-    pub fn with_max_batch(mut self, rows: usize) -> Self {
-        self.max_batch = rows;
-        self
-    }
-
-    /// The most requests that may wait in the queue. A further request is refused at once, with [`Error::Overloaded`].
-    pub fn with_max_queue(mut self, requests: usize) -> Self {
-        self.max_queue = requests;
-        self
     }
 
     /// Starts to serve `model`, which must be in validation mode. `f` runs the model on a batch, as in

@@ -8,6 +8,7 @@ use std::time::Duration;
 use burn::config::Config;
 use burn::module::Module;
 use burn::tensor::Device;
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 
 use super::DataParallel;
@@ -37,24 +38,92 @@ use crate::params::Layout;
 /// ```
 ///
 /// This type is a burn [`Config`], so it can be saved and loaded. The process group is not saved.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Setters)]
 #[serde(default, deny_unknown_fields)]
 #[must_use = "options do nothing until `init` is called"]
+#[setters(prefix = "with_", strip_option)]
 pub struct DataParallelConfig {
+    /// Leaves some replicas idle rather than give any replica fewer than this many rows.
+    ///
+    /// The default is 1. Training with `BatchNorm` raises it to 2, since one row alone normalises
+    /// to zeros.
     min_shard: usize,
+
+    /// Splits batches in these proportions, one per device: `[3.0, 1.0]` makes 8 rows 6 and 2.
+    /// A replica with a share of 0 sits idle.
     pub(super) shares: Option<Vec<f64>>,
+
+    /// Learns the shares from the replicas' measured times, starting from those of
+    /// [`with_shares`](Self::with_shares) or from equal ones.
+    ///
+    /// The shares change only for a clear gain, so they settle. Each call waits for its devices to finish, and since
+    /// shard sizes depend on timing, runs are no longer bit-identical.
     adaptive_shares: bool,
+
+    /// Runs each shard in balanced pieces of at most this many rows, one after another, so that only
+    /// one piece's activations are in memory. Gradients add up on the device, and are unchanged.
+    ///
+    /// With [shard statistics](Self::with_shard_statistics), `BatchNorm` normalises each piece by itself, and its
+    /// running statistics move once per call. `BatchNorm` never gets a piece of one row: a limit of 1 is refused, and a
+    /// limit of 2 gives one piece of 3 where the rows are odd. A model with `SyncBatchNorm` is refused.
+    ///
+    /// Calls that keep their graphs for later, `par_run` on a training model and
+    /// `par_backward_gathered`, save no memory this way. Nor does `par_backward` with a loss of
+    /// several terms, if one of them has a count of its own.
     micro_batch: Option<usize>,
+
+    /// Lets a plain `BatchNorm` normalise each shard by that shard's own rows, and sets the model's running state to
+    /// the mean over the shards, as PyTorch does. This is fast, but the answer differs from one device's.
+    ///
+    /// By default a call that trains a plain `BatchNorm`, or that changes running state without
+    /// [`all_reduce`](crate::all_reduce), runs unsplit on one replica and prints a warning. In a group, with
+    /// micro-batches or with a [`Kept`](crate::Kept), that call is refused. `SyncBatchNorm` and `all_reduce` are both
+    /// exact and parallel.
     shard_statistics: bool,
+
+    /// Makes a seeded run give the same bits every time, with dropout and other random layers too.
+    ///
+    /// A back end has one generator for all its devices, so the replicas take turns to run their closures. Forward
+    /// passes then run one after another, and only backward passes run in parallel. Under `Learner`, whose `step`
+    /// contains both passes, nothing runs in parallel. Seed each device, and make calls from one thread. This option
+    /// cannot be combined with adaptive shares.
     repeatable: bool,
+
+    /// Overlaps communication with computation, which is the default. Gradients are sent while the backward pass still
+    /// runs. In a group without NCCL, a [`Trainer`](crate::Trainer) also sends its new weights during the next forward
+    /// pass.
+    ///
+    /// Overlap applies to `par_backward` and the `Trainer`, from the second call of a closure on. It needs a process
+    /// group or CUDA cards, and a model of a few megabytes or more. If something else prevents overlap, such as a
+    /// `SyncBatchNorm` or adaptive shares, a warning in the report names the cause.
     overlap: bool,
+
+    /// Collects a [`Report`](crate::Report). Each stage of a call then waits for its devices, so that their work is
+    /// timed in the stage that started it.
     report: bool,
+
+    /// How long to wait for a GPU, a remote device or another process to answer, or for the other replicas to reach
+    /// a `SyncBatchNorm` or an `all_reduce`, before a call fails. The default is 10 minutes.
+    ///
+    /// A wait that burn gives no deadline, such as a read in your closure, is ended about a second
+    /// later, by closing the connection to the silent worker. That needs a Unix system.
     timeout: Duration,
+
+    /// The size of the buckets in which [overlap](Self::with_overlap) sends gradients, like DDP's `bucket_cap_mb`. A
+    /// bucket holds whole tensors, and a model of fewer than two buckets is sent without overlap. By default the crate
+    /// chooses up to 16 buckets, from the sizes of the model and the group.
+    ///
+    /// No transfer between a process's devices is larger either, where the default is 16 MiB. NCCL cuts its transfers
+    /// by itself, and a value below 32 KiB only limits how many tensors are packed together.
     bucket_bytes: Option<usize>,
+
     #[serde(skip, default = "ProcessGroup::unset")]
+    #[setters(skip)]
     pub(super) group: ProcessGroup,
+
     /// The number of the collective call that made the wrapper. It identifies the model across processes.
     #[serde(skip)]
+    #[setters(skip)]
     pub(super) wrapped_in: u64,
 }
 
@@ -94,110 +163,6 @@ impl DataParallelConfig {
     /// In a job of several processes, a model that trains must be given a group, if only [`ProcessGroup::alone`].
     pub fn with_group(mut self, group: &ProcessGroup) -> Self {
         self.group = group.clone();
-        self
-    }
-
-    /// Leaves some replicas idle rather than give any replica fewer than `rows` rows.
-    ///
-    /// The default is 1. Training with `BatchNorm` raises it to 2, since one row alone normalises
-    /// to zeros.
-    pub fn with_min_shard(mut self, rows: usize) -> Self {
-        self.min_shard = rows;
-        self
-    }
-
-    /// Splits batches in these proportions, one per device: `[3.0, 1.0]` makes 8 rows 6 and 2.
-    /// A replica with a share of 0 sits idle.
-    pub fn with_shares(mut self, shares: Vec<f64>) -> Self {
-        self.shares = Some(shares);
-        self
-    }
-
-    /// Learns the shares from the replicas' measured times, starting from those of
-    /// [`with_shares`](Self::with_shares) or from equal ones.
-    ///
-    /// The shares change only for a clear gain, so they settle. Each call waits for its devices to finish, and since
-    /// shard sizes depend on timing, runs are no longer bit-identical.
-    pub fn with_adaptive_shares(mut self, adaptive: bool) -> Self {
-        self.adaptive_shares = adaptive;
-        self
-    }
-
-    /// Runs each shard in balanced pieces of at most `rows` rows, one after another, so that only
-    /// one piece's activations are in memory. Gradients add up on the device, and are unchanged.
-    ///
-    /// With [shard statistics](Self::with_shard_statistics), `BatchNorm` normalises each piece by itself, and its
-    /// running statistics move once per call. `BatchNorm` never gets a piece of one row: a limit of 1 is refused, and a
-    /// limit of 2 gives one piece of 3 where the rows are odd. A model with `SyncBatchNorm` is refused.
-    ///
-    /// Calls that keep their graphs for later, `par_run` on a training model and
-    /// `par_backward_gathered`, save no memory this way. Nor does `par_backward` with a loss of
-    /// several terms, if one of them has a count of its own.
-    pub fn with_micro_batch(mut self, rows: usize) -> Self {
-        self.micro_batch = Some(rows);
-        self
-    }
-
-    /// Lets a plain `BatchNorm` normalise each shard by that shard's own rows, and sets the model's running state to
-    /// the mean over the shards, as PyTorch does. This is fast, but the answer differs from one device's.
-    ///
-    /// By default a call that trains a plain `BatchNorm`, or that changes running state without
-    /// [`all_reduce`](crate::all_reduce), runs unsplit on one replica and prints a warning. In a group, with
-    /// micro-batches or with a [`Kept`](crate::Kept), that call is refused. `SyncBatchNorm` and `all_reduce` are both
-    /// exact and parallel.
-    pub fn with_shard_statistics(mut self, shard_statistics: bool) -> Self {
-        self.shard_statistics = shard_statistics;
-        self
-    }
-
-    /// Makes a seeded run give the same bits every time, with dropout and other random layers too.
-    ///
-    /// A back end has one generator for all its devices, so the replicas take turns to run their closures. Forward
-    /// passes then run one after another, and only backward passes run in parallel. Under `Learner`, whose `step`
-    /// contains both passes, nothing runs in parallel. Seed each device, and make calls from one thread. This option
-    /// cannot be combined with adaptive shares.
-    pub fn with_repeatable(mut self, repeatable: bool) -> Self {
-        self.repeatable = repeatable;
-        self
-    }
-
-    /// Overlaps communication with computation, which is the default. Gradients are sent while the backward pass still
-    /// runs. In a group without NCCL, a [`Trainer`](crate::Trainer) also sends its new weights during the next forward
-    /// pass.
-    ///
-    /// Overlap applies to `par_backward` and the `Trainer`, from the second call of a closure on. It needs a process
-    /// group or CUDA cards, and a model of a few megabytes or more. If something else prevents overlap, such as a
-    /// `SyncBatchNorm` or adaptive shares, a warning in the report names the cause.
-    pub fn with_overlap(mut self, overlap: bool) -> Self {
-        self.overlap = overlap;
-        self
-    }
-
-    /// Collects a [`Report`](crate::Report). Each stage of a call then waits for its devices, so that their work is
-    /// timed in the stage that started it.
-    pub fn with_report(mut self, report: bool) -> Self {
-        self.report = report;
-        self
-    }
-
-    /// How long to wait for a GPU, a remote device or another process to answer, or for the other replicas to reach
-    /// a `SyncBatchNorm` or an `all_reduce`, before a call fails. The default is 10 minutes.
-    ///
-    /// A wait that burn gives no deadline, such as a read in your closure, is ended about a second
-    /// later, by closing the connection to the silent worker. That needs a Unix system.
-    pub fn with_timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
-        self
-    }
-
-    /// The size of the buckets in which [overlap](Self::with_overlap) sends gradients, like DDP's `bucket_cap_mb`. A
-    /// bucket holds whole tensors, and a model of fewer than two buckets is sent without overlap. By default the crate
-    /// chooses up to 16 buckets, from the sizes of the model and the group.
-    ///
-    /// No transfer between a process's devices is larger either, where the default is 16 MiB. NCCL cuts its transfers
-    /// by itself, and a value below 32 KiB only limits how many tensors are packed together.
-    pub fn with_bucket_bytes(mut self, bytes: usize) -> Self {
-        self.bucket_bytes = Some(bytes);
         self
     }
 

@@ -6,6 +6,7 @@ use burn::config::Config;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn::tensor::Device;
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 
 use super::order::Order;
@@ -18,18 +19,37 @@ const MOST_THREADS: usize = 1024;
 /// The options of a [`Loader`].
 ///
 /// It is a burn [`Config`], so it can be saved and loaded, without its group.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Setters)]
 #[serde(deny_unknown_fields)]
 #[must_use = "call `init` to make the loader"]
+#[setters(prefix = "with_", strip_option)]
 pub struct LoaderConfig {
+    #[setters(skip)]
     batch_size: usize,
+
+    /// Shuffles each epoch differently, in an order derived from this seed. By default rows come in the data set's order.
     shuffle: Option<u64>,
+
+    /// Splits a process's rows of each update into balanced batches of at most this many rows, which limits the memory
+    /// of a step.
     piece: Option<usize>,
+
+    /// How many updates are read ahead, each on a thread of its own. The default is 2, and the most is 1,024.
     threads: usize,
+
+    /// Leaves out the rows at the end of each epoch that do not fill an update, so that all updates have one size.
     #[serde(default)]
     drop_last: bool,
+
+    /// Shuffles blocks of this many neighbouring rows, and mixes the rows of four blocks at a time. This suits a data
+    /// set in many files, whose rows are cheap to read only in order. Pass the number of rows in a file.
+    ///
+    /// Each thread reads this process's rows of four blocks in the data set's order, and holds them in memory. The seed
+    /// is that of [`with_shuffle`](Self::with_shuffle), or else 0.
     block: Option<usize>,
+
     #[serde(skip, default = "ProcessGroup::unset")]
+    #[setters(skip)]
     group: ProcessGroup,
 }
 
@@ -50,44 +70,9 @@ impl LoaderConfig {
         }
     }
 
-    /// Shuffles each epoch differently, in an order derived from `seed`. By default rows come in the data set's order.
-    pub fn with_shuffle(mut self, seed: u64) -> Self {
-        self.shuffle = Some(seed);
-        self
-    }
-
-    /// Leaves out the rows at the end of each epoch that do not fill an update, so that all updates have one size.
-    pub fn with_drop_last(mut self, drop_last: bool) -> Self {
-        self.drop_last = drop_last;
-        self
-    }
-
-    /// Shuffles blocks of this many neighbouring rows, and mixes the rows of four blocks at a time. This suits a data
-    /// set in many files, whose rows are cheap to read only in order. Pass the number of rows in a file.
-    ///
-    /// Each thread reads this process's rows of four blocks in the data set's order, and holds them in memory. The seed
-    /// is that of [`with_shuffle`](Self::with_shuffle), or else 0.
-    pub fn with_block(mut self, rows: usize) -> Self {
-        self.block = Some(rows);
-        self
-    }
-
     /// Divides each update's rows among the processes of `group`. Every process then calls [`init`](Self::init).
     pub fn with_group(mut self, group: &ProcessGroup) -> Self {
         self.group = group.clone();
-        self
-    }
-
-    /// Splits a process's rows of each update into balanced batches of at most this many rows, which limits the memory
-    /// of a step.
-    pub fn with_piece(mut self, rows: usize) -> Self {
-        self.piece = Some(rows);
-        self
-    }
-
-    /// How many updates are read ahead, each on a thread of its own. The default is 2, and the most is 1,024.
-    pub fn with_threads(mut self, threads: usize) -> Self {
-        self.threads = threads;
         self
     }
 

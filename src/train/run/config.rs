@@ -6,6 +6,7 @@ use std::sync::Arc;
 use burn::config::Config;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::Module;
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 
 use super::Run;
@@ -20,15 +21,31 @@ use crate::train::{Loader, Trainer};
 /// The options of a [`Run`].
 ///
 /// It is a burn [`Config`], so it can be saved and loaded.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Setters)]
 #[serde(deny_unknown_fields)]
 #[must_use = "call `init` to make the run"]
+#[setters(prefix = "with_", strip_option)]
 pub struct RunConfig {
+    #[setters(skip)]
     folder: PathBuf,
+
+    /// Ends the run after this many updates, counted across restarts. Updates that were skipped, or whose rows could
+    /// not be read, count too.
     pub(super) updates: Option<u64>,
+
+    /// Ends the run after this many passes over the data set, unless [`with_updates`](Self::with_updates) ends it
+    /// earlier.
     pub(super) epochs: Option<u64>,
+
+    /// Sets the number of updates between checkpoints. The default is 1,000. The run also saves when it ends or stops.
     pub(super) save_every: u64,
+
+    /// Keeps this many checkpoints, and deletes older ones. The default is 2, so that one is left if the latest is
+    /// damaged.
     keep_last: usize,
+
+    /// Lets the run resume although its data set has another length or another shuffle than when it saved. The current
+    /// epoch then begins again, on the new data.
     new_data: bool,
 }
 
@@ -46,40 +63,6 @@ impl RunConfig {
             keep_last: 2,
             new_data: false,
         }
-    }
-
-    /// Ends the run after this many updates, counted across restarts. Updates that were skipped, or whose rows could
-    /// not be read, count too.
-    pub fn with_updates(mut self, updates: u64) -> Self {
-        self.updates = Some(updates);
-        self
-    }
-
-    /// Ends the run after this many passes over the data set, unless [`with_updates`](Self::with_updates) ends it
-    /// earlier.
-    pub fn with_epochs(mut self, epochs: u64) -> Self {
-        self.epochs = Some(epochs);
-        self
-    }
-
-    /// Sets the number of updates between checkpoints. The default is 1,000. The run also saves when it ends or stops.
-    pub fn with_save_every(mut self, updates: u64) -> Self {
-        self.save_every = updates;
-        self
-    }
-
-    /// Keeps this many checkpoints, and deletes older ones. The default is 2, so that one is left if the latest is
-    /// damaged.
-    pub fn with_keep_last(mut self, checkpoints: usize) -> Self {
-        self.keep_last = checkpoints;
-        self
-    }
-
-    /// Lets the run resume although its data set has another length or another shuffle than when it saved. The current
-    /// epoch then begins again, on the new data.
-    pub fn with_new_data(mut self, new_data: bool) -> Self {
-        self.new_data = new_data;
-        self
     }
 
     /// Makes a run, which resumes from the folder's latest undamaged checkpoint if there is one. In a group every

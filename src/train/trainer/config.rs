@@ -7,6 +7,7 @@ use burn::config::Config;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
 use burn::tensor::FloatDType;
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 
 use super::Trainer;
@@ -18,18 +19,69 @@ use crate::wrapper::DataParallel;
 /// The options of a [`Trainer`]. By default it does what the plain optimizer does, and no more.
 ///
 /// It is a burn [`Config`], so it can be saved and loaded.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
 #[serde(default, deny_unknown_fields)]
 #[must_use = "call `init` to make the trainer"]
+#[setters(prefix = "with_", strip_option)]
 pub struct TrainerConfig {
+    /// Scales the gradients down where the L2 norm of all of them together is above this limit, as
+    /// PyTorch's `clip_grad_norm_` does. burn's own `GradientClipping` clips each tensor separately.
     clip_norm: Option<f64>,
+
+    /// Runs the forward and backward passes in this type, usually bf16. The model keeps its f32 weights,
+    /// which the optimizer updates, and gradients are added up in f32.
+    ///
+    /// The closure receives the module with its parameters cast, as are those of a [`Shared`](crate::Shared) model.
+    /// Your data and running state keep their types. Pass a float that meets a weight through
+    /// [`autocast`](crate::autocast), and cast logits to f32 before the loss.
+    ///
+    /// In f16 the loss is scaled so that small gradients survive. The scale starts at 2¹⁵, halves
+    /// when gradients overflow, which skips that update, and doubles after 2,000 good ones.
     pub(crate) compute_dtype: Option<FloatDType>,
+
+    /// Keeps training when a device dies or stays silent for the timeout. The update is retried on the other devices
+    /// with the whole batch, and [`Update::lost`](crate::Update::lost) lists the lost devices. A worker that comes back
+    /// on its address rejoins between two updates.
+    ///
+    /// The optimizer's state stays on the model's own device, so any number of other devices may die at once. Keep the
+    /// model on a local device, because the model's device must not die.
+    ///
+    /// A panic in the closure, and a lack of memory, are still errors.
     pub(crate) recovery: bool,
+
+    /// Seeds the devices before each update, from this seed, the [attempt](Trainer::attempts) and the process's rank. A
+    /// resumed run then draws the same random numbers as a run that never stopped. A checksum of the first weights is
+    /// mixed in too, so that two models draw different numbers.
+    ///
+    /// The resumed run matches bit for bit with one replica per process, or
+    /// [`with_repeatable`](crate::DataParallelConfig::with_repeatable). A back end has one generator per process, so no
+    /// other thread may draw from it: neither a batcher, nor another thread of a group.
     seed: Option<u64>,
+
+    /// Keeps an exponential moving average of the weights and the running state with this decay, such as 0.999. The
+    /// average is in f32, and [`ema`](Trainer::ema) returns it. It begins at the first weights, and each applied update
+    /// sets it to `decay * average + (1 - decay) * weights`.
     ema: Option<f64>,
+
+    /// Lets the optimizer change its state in place. By default it works on a copy, so that a step that fails changes
+    /// nothing. With Adam in f32 that copy takes 8 bytes per parameter, divided by the number of devices.
+    ///
+    /// With this option, a step that fails after the optimizer has begun loses that state. The model keeps the weights
+    /// of the step before, and the trainer refuses to step or save until you [`load`](Trainer::load) a checkpoint. A
+    /// failure in your closure, and an update that is skipped, still change nothing.
     in_place: bool,
+
+    #[setters(skip)]
     pub(super) leaves_frozen_out: bool,
+
+    /// Gathers [sharded weights](Self::init_sharded) once per call and keeps them until the call ends, rather than
+    /// gathering them at each use. A process then needs room for the whole model and its gradients, but not for the
+    /// whole optimizer state. This saves traffic where a call has many batches, or uses a weight many times.
     pub(crate) gather_once: bool,
+
+    /// How long a trainer of [sharded weights](Self::init_sharded) waits for another process or for its device. The
+    /// default is the timeout of the model that was wrapped last in the group. A trainer of a wrapped model uses [that
+    /// model's timeout](crate::DataParallelConfig::with_timeout).
     pub(crate) timeout: Option<Duration>,
 }
 
@@ -41,71 +93,6 @@ impl TrainerConfig {
         Self::default()
     }
 
-    /// Scales the gradients down where the L2 norm of all of them together is above `max`, as
-    /// PyTorch's `clip_grad_norm_` does. burn's own `GradientClipping` clips each tensor separately.
-    pub fn with_clip_norm(mut self, max: f64) -> Self {
-        self.clip_norm = Some(max);
-        self
-    }
-
-    /// Runs the forward and backward passes in `dtype`, usually bf16. The model keeps its f32 weights,
-    /// which the optimizer updates, and gradients are added up in f32.
-    ///
-    /// The closure receives the module with its parameters cast, as are those of a [`Shared`](crate::Shared) model.
-    /// Your data and running state keep their types. Pass a float that meets a weight through
-    /// [`autocast`](crate::autocast), and cast logits to f32 before the loss.
-    ///
-    /// In f16 the loss is scaled so that small gradients survive. The scale starts at 2¹⁵, halves
-    /// when gradients overflow, which skips that update, and doubles after 2,000 good ones.
-    pub fn with_compute_dtype(mut self, dtype: FloatDType) -> Self {
-        self.compute_dtype = Some(dtype);
-        self
-    }
-
-    /// Keeps training when a device dies or stays silent for the timeout. The update is retried on the other devices
-    /// with the whole batch, and [`Update::lost`](crate::Update::lost) lists the lost devices. A worker that comes back
-    /// on its address rejoins between two updates.
-    ///
-    /// The optimizer's state stays on the model's own device, so any number of other devices may die at once. Keep the
-    /// model on a local device, because the model's device must not die.
-    ///
-    /// A panic in the closure, and a lack of memory, are still errors.
-    pub fn with_recovery(mut self, recovery: bool) -> Self {
-        self.recovery = recovery;
-        self
-    }
-
-    /// Seeds the devices before each update, from `seed`, the [attempt](Trainer::attempts) and the process's rank. A
-    /// resumed run then draws the same random numbers as a run that never stopped. A checksum of the first weights is
-    /// mixed in too, so that two models draw different numbers.
-    ///
-    /// The resumed run matches bit for bit with one replica per process, or
-    /// [`with_repeatable`](crate::DataParallelConfig::with_repeatable). A back end has one generator per process, so no
-    /// other thread may draw from it: neither a batcher, nor another thread of a group.
-    pub fn with_seed(mut self, seed: u64) -> Self {
-        self.seed = Some(seed);
-        self
-    }
-
-    /// Keeps an exponential moving average of the weights and the running state, in f32, which [`ema`](Trainer::ema)
-    /// returns. The average begins at the first weights. Each applied update sets it to `decay * average + (1 - decay)
-    /// * weights`. A typical `decay` is 0.999.
-    pub fn with_ema(mut self, decay: f64) -> Self {
-        self.ema = Some(decay);
-        self
-    }
-
-    /// Lets the optimizer change its state in place. By default it works on a copy, so that a step that fails changes
-    /// nothing. With Adam in f32 that copy takes 8 bytes per parameter, divided by the number of devices.
-    ///
-    /// With this option, a step that fails after the optimizer has begun loses that state. The model keeps the weights
-    /// of the step before, and the trainer refuses to step or save until you [`load`](Trainer::load) a checkpoint. A
-    /// failure in your closure, and an update that is skipped, still change nothing.
-    pub fn with_in_place(mut self, in_place: bool) -> Self {
-        self.in_place = in_place;
-        self
-    }
-
     /// Whether checkpoints include the frozen weights, as they do by default. Without them, the checkpoint of a LoRA
     /// run holds little more than the adapters. A weight that has ever trained in the run is always saved.
     ///
@@ -113,22 +100,6 @@ impl TrainerConfig {
     /// sample of each.
     pub fn with_save_frozen(mut self, save_frozen: bool) -> Self {
         self.leaves_frozen_out = !save_frozen;
-        self
-    }
-
-    /// Gathers [sharded weights](Self::init_sharded) once per call and keeps them until the call ends, rather than
-    /// gathering them at each use. A process then needs room for the whole model and its gradients, but not for the
-    /// whole optimizer state. This saves traffic where a call has many batches, or uses a weight many times.
-    pub fn with_gather_once(mut self, gather_once: bool) -> Self {
-        self.gather_once = gather_once;
-        self
-    }
-
-    /// How long a trainer of [sharded weights](Self::init_sharded) waits for another process or for its device. The
-    /// default is the timeout of the model that was wrapped last in the group. A trainer of a wrapped model uses [that
-    /// model's timeout](crate::DataParallelConfig::with_timeout).
-    pub fn with_timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = Some(timeout);
         self
     }
 
