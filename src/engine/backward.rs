@@ -122,7 +122,7 @@ pub(crate) struct Backward<'a, M> {
     replica: &'a Replica<'a>,
     rules: &'a Rules,
     pieces_left: usize,
-    /// The counts of each piece so far, which the reducer needs with the first bucket.
+    /// The counts of each loss that `add_loss` has received, which the reducer needs with the first bucket.
     counts: Vec<Vec<Count>>,
     /// The losses whose backward pass is put off until the denominators are known.
     held: Vec<Terms>,

@@ -21,14 +21,15 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
     Runner<'_, M, F, I, O>
 {
     /// Answers each request once. If the batch fails, it is halved and retried until the failing requests run alone.
-    pub(super) fn answer(&self, batch: &[Request<I, O>]) {
+    /// Each half frees its inputs once it is answered, which leaves the next half more memory.
+    pub(super) fn answer(&self, mut batch: Vec<Request<I, O>>) {
         // Each lost device takes at least one replica out of use, so one retry per replica is enough. A request with a
         // `Kept` cannot move to another replica.
         let retries = match batch[0].is_kept {
             true => 0,
             false => self.model.replica_devices().len(),
         };
-        let mut result = self.run(batch);
+        let mut result = self.run(&batch);
         for _ in 0..retries {
             let Err(Error::Device {
                 device,
@@ -50,7 +51,7 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
                 }
                 return;
             }
-            result = self.run(batch);
+            result = self.run(&batch);
         }
         match result {
             Ok(outputs) => {
@@ -63,11 +64,11 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
             // request runs alone.
             Err(Error::Scatter { .. }) => {
                 self.queue.pause_joining();
-                batch.chunks(1).for_each(|alone| self.answer(alone));
+                batch.into_iter().for_each(|alone| self.answer(vec![alone]));
             }
             Err(_) => {
-                let (first, second) = batch.split_at(batch.len() / 2);
-                self.answer(first);
+                let second = batch.split_off(batch.len() / 2);
+                self.answer(batch);
                 self.answer(second);
             }
         }

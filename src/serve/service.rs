@@ -97,7 +97,7 @@ impl ServiceConfig {
                     f: &f,
                     queue: &queue,
                 }
-                .answer(&batch);
+                .answer(batch);
             }
         };
         threads.start_lanes(&replicas, 1, &mut Vec::new(), serve)?;

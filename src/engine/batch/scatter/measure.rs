@@ -12,7 +12,7 @@ use crate::engine::batch::KeptShard;
 use crate::error::Error;
 
 /// Collects the row counts of an input's parts, in [`Scatter::measure`].
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Measure {
     /// The place of the value inside the input, for error messages.
     path: String,
@@ -54,10 +54,21 @@ impl Measure {
     fn new(differentiable: bool) -> Self {
         Self {
             path: "input".to_owned(),
+            first: None,
+            fewest_apart: None,
+            is_whole: false,
+            dim: 0,
             differentiable,
+            autodiff: false,
+            shard_statistics: false,
+            shared_norm: None,
+            has_modules: false,
+            is_opaque: false,
             form: Some(0),
             signature: Some(0),
-            ..Self::default()
+            is_tracked: false,
+            devices: Vec::new(),
+            kept: None,
         }
     }
 

@@ -23,7 +23,7 @@ use crate::error::Error;
 use crate::params::read;
 
 /// What [`import_pytorch`](crate::Exchange::import_pytorch) has done.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use = "tensors may have been skipped, or be missing"]
 #[non_exhaustive]
 pub struct Imported {
