@@ -13,7 +13,7 @@ use crate::engine::batch::Shared;
 use crate::engine::weights::{Leaves, Placement};
 use crate::error::Error;
 use crate::params::{Entry, Layout, Role, cast_values, overwrite};
-use crate::util::tensor::{cast, rename_kind, tracked};
+use crate::util::tensor::{cast, rename_kind, tracked, with_ndim};
 
 impl<T: Module + 'static> Scatter for Shared<T> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
@@ -114,12 +114,7 @@ fn as_tensors(value: &dyn Any) -> Option<Box<dyn SharedTensors>> {
             .or_else(|| of_type::<Tensor<D, Int>>(value))
             .or_else(|| of_type::<Tensor<D, Bool>>(value))
     }
-    of_ndim::<1>(value)
-        .or_else(|| of_ndim::<2>(value))
-        .or_else(|| of_ndim::<3>(value))
-        .or_else(|| of_ndim::<4>(value))
-        .or_else(|| of_ndim::<5>(value))
-        .or_else(|| of_ndim::<6>(value))
+    (1..=8).find_map(|ndim| with_ndim!(ndim, |D| of_ndim::<D>(value)))
 }
 
 impl<const D: usize, K: Basic> SharedTensors for List<Tensor<D, K>>
