@@ -14,7 +14,7 @@ use itertools::chain;
 
 use super::cut::Checkpointing;
 use super::lora::{Adapter, take_adapters};
-use super::pass::{Setting, ShardedPass};
+use super::pass::ShardedPass;
 use super::{ShardedWeights, Weight};
 use crate::compat::{Fetch, fetched_weight, isolate};
 use crate::engine::runtime::{Member, or_abort};
@@ -112,13 +112,8 @@ impl ShardedWeights {
     ) -> Result<M, Error> {
         model.collectively(|call| {
             model.open(call, name, || Ok(Vec::new()), ())?;
-            let setting = Setting {
-                call,
-                mesh: model.mesh(),
-                placement: &*model.placement()?,
-                compute_dtype: None,
-            };
-            let (whole, _) = self.with_pass(setting, |pass| pass.whole(isolate::<M>(model)))?;
+            let gather = |pass: &Arc<ShardedPass>| pass.whole(isolate::<M>(model));
+            let (whole, _) = self.with_pass(model, call, None, gather)?;
             call.vote()?;
             Ok(whole.map(&mut Checkpointing(self.plan.had_checkpointing)))
         })

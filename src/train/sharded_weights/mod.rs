@@ -30,7 +30,7 @@ use parking_lot::Mutex;
 
 pub(crate) use attach::attached;
 pub(crate) use cut::cut;
-pub(crate) use pass::{Setting, ShardedPass, with_pass};
+pub(crate) use pass::ShardedPass;
 pub(crate) use records::distribute;
 
 use self::prefetch::Prefetch;

@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
+use burn::module::Module;
 use burn::tensor::{DType, StreamId};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -19,11 +20,10 @@ use crate::comm::collective::{Addends, Communicator, Handle, Share, Sums, Update
 use crate::comm::group::{AgreedOrder, Announcer, Call, Lane, Wish};
 use crate::device::HOME;
 use crate::device::report::Content;
-use crate::engine::runtime::Mesh;
-use crate::engine::weights::Placement;
 use crate::error::Error;
 use crate::util::panics::catch_stage;
 use crate::util::tensor::{Flat, cast};
+use crate::wrapper::DataParallel;
 
 /// A collective on one sharded weight, which is identified by its index in the module's layout.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -39,16 +39,6 @@ enum Started<'a> {
         is_wanted: bool,
     },
     Gradient(Handle<'a, Vec<Share<Addends>>>),
-}
-
-/// What the collectives of sharded weights need from the current call: its processes, devices and compute type.
-#[derive(Clone, Copy)]
-pub(crate) struct Setting<'a> {
-    pub(crate) call: &'a Call,
-    pub(crate) mesh: &'a Mesh,
-    /// The layout and the devices of the module in which stand-ins replace the sharded weights.
-    pub(crate) placement: &'a Placement,
-    pub(crate) compute_dtype: Option<DType>,
 }
 
 /// The handle through which a replica gathers sharded weights and reduces their gradients during one call.
@@ -75,36 +65,27 @@ struct Queues {
     gradients: Sender<Sums>,
 }
 
-/// Runs `work`, with a pass that gathers weights if there are `sharded` weights. Returns the result of `work`, and the
-/// weighted sums of the gradients of this process's parts of the sharded weights.
-pub(crate) fn with_pass<T>(
-    sharded: Option<&ShardedWeights>,
-    setting: Setting<'_>,
-    work: impl FnOnce(Option<&Arc<ShardedPass>>) -> Result<T, Error>,
-) -> Result<(T, Vec<Share<Addends>>), Error> {
-    match sharded {
-        Some(sharded) => sharded.with_pass(setting, |pass| work(Some(pass))),
-        None => Ok((work(None)?, Vec::new())),
-    }
-}
-
 impl ShardedWeights {
-    pub(crate) fn with_pass<T>(
+    /// Runs `work` with a pass that gathers these weights for `model`, in which stand-ins replace them. Returns the
+    /// result of `work`, and the weighted sums of the gradients of this process's parts.
+    pub(crate) fn with_pass<M: Module, T>(
         &self,
-        setting: Setting<'_>,
+        model: &DataParallel<M>,
+        call: &Call,
+        compute_dtype: Option<DType>,
         work: impl FnOnce(&Arc<ShardedPass>) -> Result<T, Error>,
     ) -> Result<(T, Vec<Share<Addends>>), Error> {
-        let (call, placement) = (setting.call, setting.placement);
+        let placement = model.placement()?;
         // To save traffic, a weight is sent in the narrower of its own type and the compute type.
         let mut entries = placement.layout.entries.clone();
         for weight in self.plan.weights.values() {
             let entry = &mut entries[weight.entry];
-            let computed = entry.type_under(setting.compute_dtype);
+            let computed = entry.type_under(compute_dtype);
             entry.dtype = std::cmp::min_by_key(weight.dtype, computed, DType::size);
             entry.len = weight.shape.num_elements();
         }
         let (lane, partition) = (call.on(Lane::Shards), self.plan.partition.clone());
-        let mut local = placement.communicator(setting.mesh, call, partition, vec![HOME]);
+        let mut local = placement.communicator(model.mesh(), call, partition, vec![HOME]);
         local.entries = &entries;
         let communicator = &*local.join(&lane, false)?;
 
@@ -129,7 +110,7 @@ impl ShardedWeights {
             sharded: self,
             communicator,
             dtypes: entries.iter().map(|entry| entry.dtype).collect(),
-            compute_dtype: setting.compute_dtype,
+            compute_dtype,
             gradients: gradient_receiver,
         };
         // The helper threads use the caller's stream, because a second stream would get a second pool of GPU memory.

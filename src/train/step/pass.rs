@@ -6,13 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use burn::module::Module;
 
 use super::{StepInput, TrainState};
+use crate::comm::collective::{Addends, Share};
+use crate::comm::group::Call;
 use crate::device::Endpoint;
 use crate::device::report::Stage;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::{Destination, NewState, Pipeline};
 use crate::error::Error;
 use crate::train::optim::{Gradients, ShardedUpdate};
-use crate::train::sharded_weights::{Setting, ShardedPass, attached, with_pass};
+use crate::train::sharded_weights::{ShardedPass, attached};
 use crate::util::random::mix;
 
 /// The results of the forward and backward passes of one update.
@@ -36,12 +38,7 @@ impl<M: Module> TrainState<M> {
         owners: &ShardedUpdate<'_>,
         input: &StepInput<'_, M, I, O>,
     ) -> Result<Pass<M, O>, Error> {
-        let ShardedUpdate {
-            mesh,
-            placement,
-            call,
-            ..
-        } = *owners;
+        let (mesh, placement) = (owners.mesh, owners.placement);
         let (model, precision, dtype) = (&self.model, &self.precision, self.precision.dtype);
         let (layout, devices) = (&placement.layout, &placement.topology.devices);
         let scale = precision.loss_scale.map_or(1.0, |scale| scale.value);
@@ -60,13 +57,7 @@ impl<M: Module> TrainState<M> {
             let f = attached(pass, input.f);
             sums.add_batches(&module, precision.cache(model), dtype, input.batches, &f)
         };
-        let setting = Setting {
-            call,
-            mesh,
-            placement,
-            compute_dtype: dtype,
-        };
-        let ((module, output), mut of_sharded) = with_pass(self.sharded.as_ref(), setting, run)?;
+        let ((module, output), mut of_sharded) = self.with_pass(owners.call, run)?;
         match &self.sharded {
             // With whole weights, their gradients are in `sums`. Any in `of_sharded` come from an abandoned run.
             Some(_) if self.needs_whole_weights() => of_sharded.clear(),
@@ -78,11 +69,10 @@ impl<M: Module> TrainState<M> {
         if total.loss.is_finite() {
             gradients = sums.reduce(&total)?.buckets;
             if let Some(bucket) = gradients.first_mut().filter(|_| total.divisor != 0.0) {
-                let divisor = total.divisor * scale;
-                of_sharded
-                    .iter_mut()
-                    .for_each(|share| share.value.divide(divisor));
-                bucket.extend(of_sharded);
+                for mut share in of_sharded {
+                    share.value.divide(total.divisor * scale);
+                    bucket.push(share);
+                }
             }
         }
         let running_state = || NewState::if_finite::<M>(&module, model, placement, &mesh.transport);
@@ -94,6 +84,20 @@ impl<M: Module> TrainState<M> {
             output,
             gradients,
         })
+    }
+
+    /// Runs `work`, with a pass that gathers weights if they are sharded. Also returns the gradients that the pass has
+    /// reduced.
+    pub(crate) fn with_pass<T>(
+        &self,
+        call: &Call,
+        work: impl FnOnce(Option<&Arc<ShardedPass>>) -> Result<T, Error>,
+    ) -> Result<(T, Vec<Share<Addends>>), Error> {
+        let (model, dtype) = (&self.model, self.precision.dtype);
+        match &self.sharded {
+            Some(sharded) => sharded.with_pass(model, call, dtype, |pass| work(Some(pass))),
+            None => Ok((work(None)?, Vec::new())),
+        }
     }
 
     /// Whether sharded weights must all be gathered before a closure runs, rather than one by one as they are used.

@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::Module;
+use itertools::{concat, multiunzip};
 
 use super::Trainer;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::runtime::Graphs;
-use crate::engine::{ClosureId, Loss, Setup, Tally, Total, closure_id};
+use crate::engine::{ClosureId, Loss, Setup, Total, closure_id};
 use crate::error::Error;
 use crate::params::overwrite;
-use crate::train::sharded_weights::{Setting, ShardedPass, attached, with_pass};
+use crate::train::sharded_weights::{ShardedPass, attached};
 
 /// The result of [`Trainer::evaluate`].
 #[derive(Clone, Debug)]
@@ -23,15 +24,6 @@ pub struct Evaluation<O = ()> {
     pub rows: u64,
     /// What the closure passed to [`Loss::with_output`], for each of this process's batches.
     pub output: Vec<O>,
-}
-
-/// The results of running a closure on batches in validation mode.
-struct Validated<O> {
-    /// The closure's output for each of this process's batches.
-    output: Vec<O>,
-    /// The losses of all processes.
-    tallies: Vec<Tally>,
-    rows: u64,
 }
 
 impl<M: Module, W> Trainer<M, W> {
@@ -64,17 +56,14 @@ impl<M: Module, W> Trainer<M, W> {
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Evaluation<O>, Error> {
         let found = self.validate("`evaluate`", batches, closure_id(&f), &f)?;
-        let Validated { output, tallies, rows } = found.ok_or_else(|| {
-            Error::config(
+        match found {
+            Some(Evaluation { rows: 0, .. }) => Err(Error::NoBatch),
+            Some(found) => Ok(found),
+            None => Err(Error::config(
                 "the closure runs a visitor or a mapper, which needs whole weights, and `evaluate` cannot read its batches \
                  twice; call it again, or make the trainer `with_gather_once(true)`",
-            )
-        })?;
-        if tallies.is_empty() {
-            return Err(Error::NoBatch);
+            )),
         }
-        let loss = Total::of(&tallies)?.loss;
-        Ok(Evaluation { loss, rows, output })
     }
 
     /// Runs `f` on each of `inputs` and returns the outputs, with the model in validation mode and in the compute type.
@@ -125,14 +114,15 @@ impl<M: Module, W> Trainer<M, W> {
         batches: impl IntoIterator<Item = I>,
         closure: ClosureId,
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
-    ) -> Result<Option<Validated<O>>, Error> {
+    ) -> Result<Option<Evaluation<O>>, Error> {
         let (model, precision) = (self.state.model(), &self.state.precision);
-        model.collectively(|call| {
+        let mut output = Vec::new();
+        let all = model.collectively(|call| {
             model.open(call, name, || Ok(self.config.facts()), ())?;
             model.check_same(call)?;
             let mut valid = model.valid_in(precision.dtype, precision.cache(model))?;
             let setup = Setup::new(closure, Graphs::Joined, precision.dtype);
-            let (mut output, mut tallies, mut rows) = (Vec::new(), Vec::new(), 0);
+            let (mut tallies, mut rows) = (Vec::new(), 0);
             let run = |pass: Option<&Arc<ShardedPass>>| {
                 if pass.is_some() {
                     valid.replace(self.state.make_whole_if_needed(M::clone(&valid), pass)?);
@@ -154,28 +144,19 @@ impl<M: Module, W> Trainer<M, W> {
                 let was_visited = pass.is_some_and(|pass| pass.was_visited.load(Relaxed));
                 call.all_gather("its losses", (tallies, rows, was_visited))
             };
-            let setting = Setting {
-                call,
-                mesh: model.mesh(),
-                placement: &*model.placement()?,
-                compute_dtype: precision.dtype,
-            };
-            let (all, _) = with_pass(self.state.sharded.as_ref(), setting, run)?;
+            let (all, _) = self.state.with_pass(call, run)?;
             if self.state.sharded.is_some() {
                 call.vote()?;
             }
-            if all.iter().any(|(.., was_visited)| *was_visited) {
-                model.engine().awaits_weights.store(true, Relaxed);
-                return Ok(None);
-            }
-            let rows = all.iter().map(|(_, rows, _)| rows).sum();
-            let tallies = all.into_iter().flat_map(|(tallies, ..)| tallies).collect();
-            Ok(Some(Validated {
-                output,
-                tallies,
-                rows,
-            }))
-        })
+            Ok(all)
+        })?;
+        let (tallies, rows, were_visited): (Vec<_>, Vec<_>, Vec<_>) = multiunzip(all);
+        if were_visited.contains(&true) {
+            model.engine().awaits_weights.store(true, Relaxed);
+            return Ok(None);
+        }
+        let (loss, rows) = (Total::of(&concat(tallies))?.loss, rows.iter().sum());
+        Ok(Some(Evaluation { loss, rows, output }))
     }
 }
 
