@@ -115,10 +115,9 @@ impl<M: Module> DataParallel<M> {
                 paused.resume(since, &mut own.sums)
             })?;
             let topic = "the end of its backward pass";
-            let are_empty = call.group.all_gather(topic, gradients.is_empty())?;
-            match are_empty.contains(&false) {
-                true => Ok(loss),
-                false => Err(unconnected()),
+            match call.group.all(topic, gradients.is_empty())? {
+                true => Err(unconnected()),
+                false => Ok(loss),
             }
         })?;
         Ok(Step {

@@ -84,8 +84,7 @@ impl<M: Module> DataParallel<M> {
                 transport.publish([home])?;
             }
         }
-        let are_rounding = call.all_gather("its rounding", is_rounding)?;
-        let all_round = !are_rounding.contains(&false);
+        let all_round = call.all("its rounding", is_rounding)?;
         *self.cache.main_weights.lock() = all_round.then_some(main_weights);
         Ok(all_round)
     }

@@ -221,6 +221,11 @@ impl Call {
         Ok(all.into_iter().map(|(value, _)| value).collect())
     }
 
+    /// Returns whether `own` is true in every process.
+    pub(crate) fn all(&self, topic: &str, own: bool) -> Result<bool, Error> {
+        Ok(!self.all_gather(topic, own)?.contains(&false))
+    }
+
     /// Sends `own`, a value with tensors, to all other processes, and returns every process's payload in rank order.
     pub(crate) fn all_gather_payloads<T: Serialize + DeserializeOwned>(
         &self,

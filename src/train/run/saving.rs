@@ -75,7 +75,7 @@ impl<M: Module, B, W> Run<M, B, W> {
             let mut snapshot = self.trainer.snapshot(call, || Ok(Some(state)))?;
             let file = path.as_deref().map(NewFile::create).transpose()?;
             let fits = has_room(snapshot.bytes(), model.group());
-            let has_room = !call.all_gather("its free memory", fits)?.contains(&false);
+            let has_room = call.all("its free memory", fits)?;
             // A GPU has no room to keep the snapshot's tensors beside the next update's, so they move to the host.
             let is_cpu = |endpoint: &Endpoint| endpoint.kind.is_cpu();
             if has_room && !model.placement()?.topology.devices.iter().all(is_cpu) {

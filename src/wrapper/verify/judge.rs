@@ -182,6 +182,5 @@ impl<M: Module> DataParallel<M> {
 
 /// Returns whether `is_so` is true in every process of `group`. This is a collective call.
 pub(super) fn in_all(group: &ProcessGroup, is_so: bool) -> Result<bool, Error> {
-    let all = group.call(|call| call.all_gather("the verdict", is_so))?;
-    Ok(!all.contains(&false))
+    group.call(|call| call.all("the verdict", is_so))
 }

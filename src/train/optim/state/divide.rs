@@ -26,10 +26,7 @@ impl OptimizerState {
         group: &ProcessGroup,
         call: &Call,
     ) -> Result<(), Error> {
-        if !call
-            .all_gather("its optimizer", self.is_divided_for(placement))?
-            .contains(&false)
-        {
+        if call.all("its optimizer", self.is_divided_for(placement))? {
             return Ok(());
         }
         let Placement {
