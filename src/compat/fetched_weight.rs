@@ -164,7 +164,7 @@ mod tests {
     impl Fetch for Noting {
         fn value(&self) -> AnyTensor {
             self.1.lock().push(self.0);
-            AnyTensor::new(Tensor::<2>::ones([2, 2], &Device::flex()))
+            AnyTensor::from(Tensor::<2>::ones([2, 2], &Device::flex()))
         }
 
         fn take_gradient(&self, _: AnyTensor) -> Vec<AnyTensor> {

@@ -41,7 +41,7 @@ mod tests {
         assert!(!std::ptr::eq(&*before, &*after));
 
         let [before, after, other] =
-            [before.val(), after.val(), after.val() + 0.0].map(AnyTensor::new);
+            [before.val(), after.val(), after.val() + 0.0].map(AnyTensor::from);
         assert!(share_memory(&before, &after) && !share_memory(&before, &other));
     }
 }

@@ -56,7 +56,7 @@ macro_rules! record {
             self.found.push(Recorded {
                 path: self.names.join("."),
                 id: param.id,
-                tensor: AnyTensor::new(param.transform_for_save().val()),
+                tensor: AnyTensor::from(param.transform_for_save().val()),
             });
         }
     )*};

@@ -54,17 +54,17 @@ struct Lister {
 
 impl ModuleVisitor for Lister {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let (id, tensor) = (param.id, AnyTensor::new(param.val()));
+        let (id, tensor) = (param.id, AnyTensor::from(param.val()));
         self.floats.push(Visited { id, tensor });
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        let (id, tensor) = (param.id, AnyTensor::new(param.val()));
+        let (id, tensor) = (param.id, AnyTensor::from(param.val()));
         self.others.push(Visited { id, tensor });
     }
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        let (id, tensor) = (param.id, AnyTensor::new(param.val()));
+        let (id, tensor) = (param.id, AnyTensor::from(param.val()));
         self.others.push(Visited { id, tensor });
     }
 }

@@ -120,7 +120,7 @@ impl<M: Module> DataParallel<M> {
         // The main process also loads the broadcast values, in case saving and loading a parameter rounds it.
         let module = self.with_recorded(|at| {
             let own = tensors[at].tensor.clone();
-            let read = || Ok(((), vec![self.mesh().transport.read_any(own)?]));
+            let read = || Ok(((), vec![self.mesh().transport.read(own)?]));
             Ok(call.broadcast(MAIN, "the main weights", read)?.1.remove(0))
         })?;
         self.replace(module);

@@ -72,7 +72,7 @@ impl<M: Module> DataParallel<M> {
         let (entries, tensors) = (&placement.layout.entries, visited_tensors(&self.module));
         let (mut main_weights, mut is_rounding) = (vec![None; entries.len()], true);
         for at in positions {
-            let own = transport.read_any(tensors[at].tensor.clone())?;
+            let own = transport.read(tensors[at].tensor.clone())?;
             let send = || Ok(((), vec![own.clone()]));
             let main = call.broadcast(MAIN, "the main weights", send)?.1.remove(0);
             is_rounding &= is_rounding_of(&own, &main);
@@ -116,7 +116,7 @@ impl<M: Module> DataParallel<M> {
         let mut checksums = Vec::new();
         for (at, found) in visited_tensors(&self.module).into_iter().enumerate() {
             let is_float = matches!(found.tensor, AnyTensor::Float(_));
-            let mut data = self.mesh().transport.read_any(found.tensor)?;
+            let mut data = self.mesh().transport.read(found.tensor)?;
             if !is_float {
                 data = data.convert::<i64>();
             }

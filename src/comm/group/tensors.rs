@@ -114,7 +114,7 @@ impl ProcessGroup {
     ) -> Result<Tensor<D, K>, Error> {
         let (device, shape) = (tensor.device(), tensor.shape());
         if self.is_alone() {
-            let plain = AnyTensor::new(tensor).without_autodiff();
+            let plain = AnyTensor::from(tensor).without_autodiff();
             return Ok(plain.with_context(&device).into_tensor(shape));
         }
         self.call(|call| {

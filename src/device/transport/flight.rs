@@ -66,7 +66,7 @@ fn by_detour(transport: &Transport, hop: &Hop) -> Result<AnyTensor, Error> {
         return transport.copy(tensor, hop.ends());
     };
     let on_host = match transport.copy(tensor, [&hop.source, &host])? {
-        tracked if tracked.is_tracked() => AnyTensor::new(read_tracked_now(tracked.into_flat())),
+        tracked if tracked.is_tracked() => AnyTensor::from(read_tracked_now(tracked.into_flat())),
         quantized => quantized,
     };
     transport.copy(on_host, [&host, &hop.target])

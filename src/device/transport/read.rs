@@ -62,15 +62,8 @@ impl<'a> Read<'a> {
 
 impl Transport {
     /// Reads `tensor` to the host, within the timeout.
-    pub(crate) fn read<const D: usize, K: Basic>(
-        &self,
-        tensor: Tensor<D, K>,
-    ) -> Result<TensorData, Error> {
-        self.read_any(AnyTensor::new(tensor))
-    }
-
-    /// Reads a tensor of any kind to the host, within the timeout.
-    pub(crate) fn read_any(&self, tensor: AnyTensor) -> Result<TensorData, Error> {
+    pub(crate) fn read(&self, tensor: impl Into<AnyTensor>) -> Result<TensorData, Error> {
+        let tensor: AnyTensor = tensor.into();
         let source = self.locate(&tensor.device());
         self.start_read(tensor, &source)?.wait()
     }
@@ -82,7 +75,7 @@ impl Transport {
         likely: &Endpoint,
     ) -> Result<TensorData, Error> {
         let source = self.locate_near(&tensor.device(), likely);
-        self.start_read(AnyTensor::new(tensor), &source)?.wait()
+        self.start_read(AnyTensor::from(tensor), &source)?.wait()
     }
 
     /// Reads each tensor from its device. The reads overlap, and tensors of one dtype on one GPU are joined into one

@@ -45,7 +45,7 @@ impl Transport {
         }
         let shape = tensor.shape();
         let transfer = Transfer {
-            tensor: AnyTensor::new(tensor),
+            tensor: AnyTensor::from(tensor),
             source,
             targets: vec![target],
         };
@@ -61,7 +61,7 @@ impl Transport {
         targets: impl Iterator<Item = &'a Endpoint>,
     ) -> Result<Option<(Tensor<D, K>, Endpoint)>, Error> {
         let source = self.locate(&tensor.device());
-        let any = AnyTensor::new(tensor.clone());
+        let any = AnyTensor::from(tensor.clone());
         let staged =
             targets.filter(|to| **to != source && Path::of(&any, &source, to) == Path::Host);
         let helps = source.kind == Kind::Cuda && staged.count() > 1;

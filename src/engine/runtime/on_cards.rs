@@ -51,7 +51,7 @@ impl OnCards<'_> {
     /// All-reduces the replicas' tensors with `op`. The result is untracked, and has the same bits on every card.
     pub(crate) fn reduce<const D: usize>(&self, own: Tensor<D>, op: Reduce) -> Tensor<D> {
         let (shape, dtype) = (own.shape(), own.dtype());
-        let own = widen(AnyTensor::new(own.without_autodiff()).into_flat());
+        let own = widen(AnyTensor::from(own.without_autodiff()).into_flat());
         let combined = match op {
             Reduce::Sum => self.run(own, NcclOp::Sum),
             Reduce::Max => self.max(own),

@@ -67,7 +67,7 @@ impl<M: Module> ShardedTrainer<M> {
                 skipped,
                 missing,
             };
-            let unchanged = |at: usize| transport.read_any(tensors[at].tensor.clone());
+            let unchanged = |at: usize| transport.read(tensors[at].tensor.clone());
             let module =
                 model.with_recorded(|at| values.remove(&at).map_or_else(|| unchanged(at), Ok))?;
             call.vote().map(|()| (imported, module))
@@ -109,7 +109,7 @@ impl<M: Module> ShardedTrainer<M> {
                 let Recorded { path, tensor, .. } = &tensors[at];
                 let Some(weight) = sharded.weight(path) else {
                     return (call.rank() == MAIN)
-                        .then(|| transport.read_any(tensor.clone()))
+                        .then(|| transport.read(tensor.clone()))
                         .transpose();
                 };
                 let base = sharded.gather(call, weight, transport)?;

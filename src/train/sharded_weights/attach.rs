@@ -131,7 +131,7 @@ pub(super) fn nan_in_shape(weight: &Weight, like: &AnyTensor) -> AnyTensor {
     let on = (&like.device().without_autodiff(), like.dtype());
     with_ndim!(weight.shape.num_dims(), |D| {
         let nan = Tensor::<D>::full([1; D], f32::NAN, on);
-        AnyTensor::new(nan.expand::<D, _>(weight.shape.clone()))
+        AnyTensor::from(nan.expand::<D, _>(weight.shape.clone()))
     })
 }
 
@@ -151,7 +151,7 @@ pub(super) fn replace<M: Module>(module: M, make: Make<'_>) -> M {
             path: &str,
             param: Param<Tensor<D>>,
         ) -> (Param<Tensor<D>>, Option<WeightHook>) {
-            let Some((new, hook)) = (self.0)(path, AnyTensor::new(param.val())) else {
+            let Some((new, hook)) = (self.0)(path, AnyTensor::from(param.val())) else {
                 return (param, None);
             };
             let new: Tensor<D> = new.clone().into_tensor(new.shape());
@@ -207,7 +207,7 @@ impl WeightHook {
             false => Flat::zeros([1], device).require_grad().into(),
         };
         let factors = self.adapter.iter().flat_map(|it| [&it.a, &it.b]);
-        let factors = factors.map(|factor| AnyTensor::new(factor.clone()));
+        let factors = factors.map(|factor| AnyTensor::from(factor.clone()));
         let parents = chain([leaf], factors).collect();
         let source = Arc::new(Use {
             hook: self.clone(),
@@ -280,7 +280,7 @@ impl Reparameterization for WeightHook {
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
         let shape = base.shape();
         let value = match &self.adapter {
-            Some(adapter) if self.weight.is_none() => adapter.merge(AnyTensor::new(base)),
+            Some(adapter) if self.weight.is_none() => adapter.merge(AnyTensor::from(base)),
             _ if base.is_autodiff() => self.in_graph(base.is_require_grad(), &base.device()),
             _ => self.value(),
         };

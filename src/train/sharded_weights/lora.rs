@@ -40,7 +40,7 @@ impl Adapter {
             scale: 1.0,
         };
         let shape = [self.a.dims()[0], self.b.dims()[1]];
-        AnyTensor::new(adapter.apply::<2>(base.into_tensor(shape.into())))
+        AnyTensor::from(adapter.apply::<2>(base.into_tensor(shape.into())))
     }
 
     /// Returns the gradients of the factors `a` and `b`, given the gradient `grad` of the merged weight.
@@ -51,7 +51,7 @@ impl Adapter {
             grad.clone().matmul(b.transpose()),
             a.transpose().matmul(grad),
         ];
-        both.map(|grad| AnyTensor::new(self.scaled(grad)))
+        both.map(|grad| AnyTensor::from(self.scaled(grad)))
     }
 
     fn scaled(&self, tensor: Tensor<2>) -> Tensor<2> {
@@ -105,7 +105,7 @@ pub(super) fn take_adapters<M: Module>(
     for &entry in taken.keys() {
         let a = &tensors[entry + 1].tensor;
         let on = (&a.device().without_autodiff(), wide(a.dtype()));
-        let [zero, one] = [0.0, 1.0].map(|it| AnyTensor::new(Tensor::<2>::full([1, 1], it, on)));
+        let [zero, one] = [0.0, 1.0].map(|it| AnyTensor::from(Tensor::<2>::full([1, 1], it, on)));
         probes.extend((entry..).zip([zero, one.clone(), one]));
     }
     let merged = replace_tensors(module, tensors.len(), |at| probes.remove(&at)).materialize();
@@ -148,7 +148,7 @@ impl ShardedWeights {
             // A merged weight has the type of its adapter.
             let like = adapters
                 .get(path)
-                .map_or(stand_in, |it| AnyTensor::new(it.a.clone()));
+                .map_or(stand_in, |it| AnyTensor::from(it.a.clone()));
             Some((nan_in_shape(self.weight(path)?, &like), None))
         });
         Merged { outline, adapters }
@@ -167,7 +167,7 @@ impl<M> Merged<M> {
     ) -> Result<TensorData, Error> {
         if let Some(adapter) = self.adapters.get(path) {
             let merged = adapter.merge(AnyTensor::from_data(base, &adapter.a.device()));
-            base = transport.read_any(merged)?;
+            base = transport.read(merged)?;
         }
         weight.to_saved(base)
     }

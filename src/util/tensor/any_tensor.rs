@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use burn::tensor::kind::{Basic, Kind};
 use burn::tensor::{Bool, DType, Device, Int, Shape, Tensor, TensorData};
-use derive_more::From;
 
 use super::ops::{Flat, cast, with_context};
 
@@ -13,9 +12,8 @@ use super::ops::{Flat, cast, with_context};
 /// burn keeps a tensor's shape in the tensor, and its number of dimensions in the type alone. So
 /// each variant holds a tensor of any shape under the name `Tensor<1>`, and only operations that do
 /// not look at that number are used on it.
-#[derive(Clone, Debug, From)]
+#[derive(Clone, Debug)]
 pub(crate) enum AnyTensor {
-    #[from]
     Float(Tensor<1>),
     Int(Tensor<1, Int>),
     Bool(Tensor<1, Bool>),
@@ -49,8 +47,8 @@ macro_rules! with_ndim {
 
 pub(crate) use with_ndim;
 
-impl AnyTensor {
-    pub(crate) fn new<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Self {
+impl<const D: usize, K: Basic> From<Tensor<D, K>> for AnyTensor {
+    fn from(tensor: Tensor<D, K>) -> Self {
         match K::KIND {
             Kind::Float => Self::Float(Tensor::from_bridge(tensor.into_bridge())),
             Kind::Int => Self::Int(Tensor::from_bridge(tensor.into_bridge())),
@@ -58,7 +56,9 @@ impl AnyTensor {
             Kind::Bool => Self::Bool(Tensor::from_dispatch(tensor.into_dispatch())),
         }
     }
+}
 
+impl AnyTensor {
     /// A flat tensor of `data` on `device`, with that device's autodiff settings. Bools take the
     /// type that the device stores them in.
     pub(crate) fn from_data(data: TensorData, device: &Device) -> Self {
@@ -85,7 +85,7 @@ impl AnyTensor {
         if self.shape() == shape {
             return self;
         }
-        with_ndim!(shape.num_dims(), |D| any!(self, |tensor| Self::new(
+        with_ndim!(shape.num_dims(), |D| any!(self, |tensor| Self::from(
             tensor.reshape::<D, _>(shape)
         )))
     }
@@ -135,18 +135,18 @@ impl AnyTensor {
     }
 
     pub(crate) fn without_autodiff(self) -> Self {
-        any!(self, |tensor| Self::new(tensor.without_autodiff()))
+        any!(self, |tensor| Self::from(tensor.without_autodiff()))
     }
 
     /// Gives this tensor, which has no autodiff, the autodiff settings of `device`, without moving it there.
     pub(crate) fn with_context(self, device: &Device) -> Self {
-        any!(self, |tensor| Self::new(with_context(tensor, device)))
+        any!(self, |tensor| Self::from(with_context(tensor, device)))
     }
 
     /// Moves the tensor with burn's `to_device`. Only the transport's driver may call this, since some routes need
     /// care.
     pub(crate) fn move_to(self, device: &Device) -> Self {
-        any!(self, |tensor| Self::new(tensor.to_device(device)))
+        any!(self, |tensor| Self::from(tensor.to_device(device)))
     }
 
     pub(crate) async fn into_data(self) -> Result<TensorData, String> {
@@ -168,7 +168,7 @@ impl AnyTensor {
     pub(crate) fn slice(self, range: Range<usize>) -> Self {
         match range.len() == self.len() {
             true => self.flatten(),
-            false => any!(self.flatten(), |tensor| Self::new(tensor.slice(range))),
+            false => any!(self.flatten(), |tensor| Self::from(tensor.slice(range))),
         }
     }
 
@@ -179,7 +179,7 @@ impl AnyTensor {
                 let shape = Shape::new([part.len()]);
                 part.into_tensor::<1, K>(shape)
             };
-            AnyTensor::new(Tensor::cat(parts.into_iter().map(typed).collect(), 0))
+            AnyTensor::from(Tensor::cat(parts.into_iter().map(typed).collect(), 0))
         }
         match parts[0] {
             Self::Float(_) => cat::<burn::tensor::Float>(parts),

@@ -109,7 +109,7 @@ impl<'a> Split<'a> {
     /// Returns `tensor` with the autodiff settings that the replicas need.
     pub(super) fn adapted<const D: usize, K: Basic>(&self, tensor: Tensor<D, K>) -> Tensor<D, K> {
         let (shape, device) = (tensor.shape(), tensor.device());
-        match AnyTensor::new(tensor) {
+        match AnyTensor::from(tensor) {
             any if self.strips => any.without_autodiff(),
             any if self.checkpoints && device.is_autodiff() => {
                 any.with_context(&device.gradient_checkpointing())

@@ -56,7 +56,7 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
             let shape = shard.shape();
             let shard =
                 transport.send_from(shard, source, &piece.endpoint, Some(Content::Batch))?;
-            let shard = match AnyTensor::new(shard) {
+            let shard = match AnyTensor::from(shard) {
                 // The shard gets a new autodiff node, so that a closure can call `require_grad` on it without affecting
                 // the caller's tensor.
                 AnyTensor::Float(plain) if !split.differentiable => {

@@ -170,7 +170,7 @@ pub(super) fn export<M: Module>(module: &M) -> Result<NamedTensors, Error> {
     let catalog = Catalog::of(module);
     let mut all = catalog.export(read(module, false, |_| true))?;
     for (place, tensor) in catalog.others {
-        all.insert(place.path, Transport::default().read_any(tensor)?);
+        all.insert(place.path, Transport::default().read(tensor)?);
     }
     all.to_pytorch(module)
 }

@@ -91,7 +91,7 @@ impl<M: Module, W> Trainer<M, W> {
             }
             let name = &load.own[at].name;
             if progress.left_out.contains_key(name) {
-                return transport.read_any(tensors[at].tensor.clone());
+                return transport.read(tensors[at].tensor.clone());
             }
             let saved = || fetch(&load.file.weights[name], load.path);
             distribute(load.call, sharded.as_mut(), name, transport, saved)

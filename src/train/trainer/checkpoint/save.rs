@@ -107,7 +107,7 @@ impl<M: Module, W> Trainer<M, W> {
         // The back end decides the type and size of quantized and bool tensors on the host, so read them to find out.
         if own.tensor.is_quantized() || own.tensor.dtype().is_bool() {
             let transport = &self.state.model.mesh().transport;
-            let data = transport.read_any(own.tensor.clone())?;
+            let data = transport.read(own.tensor.clone())?;
             (item.form.dtype, item.form.bytes) = (data.dtype(), data.as_bytes().len());
         }
         Ok(item)
@@ -144,7 +144,7 @@ impl<M: Module, W> Trainer<M, W> {
 
 impl FileTensor {
     fn read(&mut self, transport: &Transport) -> Result<(), Error> {
-        let all = self.pieces.drain(..).map(|piece| transport.read_any(piece));
+        let all = self.pieces.drain(..).map(|piece| transport.read(piece));
         let mut all: Vec<_> = all.collect::<Result<_, _>>()?;
         if all.len() > 1 {
             let len: usize = all.iter().map(TensorData::num_elements).sum();

@@ -243,7 +243,7 @@ impl Join<'_> {
             let data = self.transport.read(tensor.clone())?;
             self.list(meaning, || data);
         } else if self.endpoint.kind.has_streams() {
-            self.joined.extend(AnyTensor::new(tensor.clone()).corner());
+            self.joined.extend(AnyTensor::from(tensor.clone()).corner());
         }
         Ok(self.context.into_iter().fold(tensor, with_context))
     }
@@ -262,11 +262,11 @@ impl Join<'_> {
             let mut part = self.bring(shard, part)?;
             // Each part is checked separately on a CubeCL device, where concatenation can hide that one part failed.
             if self.endpoint.kind.is_cube() {
-                self.joined.extend(AnyTensor::new(part.clone()).corner());
+                self.joined.extend(AnyTensor::from(part.clone()).corner());
             }
             if converts {
                 let ints =
-                    convert_ints(AnyTensor::new(part), [&source, self.home], self.transport)?;
+                    convert_ints(AnyTensor::from(part), [&source, self.home], self.transport)?;
                 part = ints.into_tensor(shape);
             }
             at_home.push(part);
