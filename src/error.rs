@@ -127,6 +127,15 @@ pub enum Error {
         reason: String,
     },
 
+    /// A transfer between the CUDA cards of one process has failed or timed out, though every card answers. The next
+    /// call restarts NCCL, so the call can be made again.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Nccl {
+        /// What NCCL or the CUDA driver has reported, and what to try.
+        reason: String,
+    },
+
     /// A collective call of a [`ProcessGroup`](crate::ProcessGroup) has failed. Every process gets this error, so all
     /// processes take the same branch.
     #[error("{}: {message}", at_fault(*rank, *kind))]
@@ -270,10 +279,10 @@ pub enum Error {
         cause: String,
     },
 
-    /// The record that a sharded optimizer was given could not be read.
+    /// The optimizer's state is lost, so nothing can be stepped or saved until some state is loaded.
     #[error(
-        "the optimizer has no state, since its record could not be read; give it another through \
-         `load_record`, or make a new optimizer"
+        "the optimizer's state is lost; if a step has failed `with_in_place`, which keeps no second copy, `load` the \
+         last checkpoint; if the record of a `ShardedOptimizer` could not be read, give it another through `load_record`"
     )]
     OptimizerStateLost,
 }

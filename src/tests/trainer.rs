@@ -213,6 +213,7 @@ fn in_place_a_fault_loses_nothing_or_is_refused_until_a_checkpoint_is_loaded() {
                 Ok(_) => retried += 1,
                 Err(error) => {
                     for error in [error, trainer.save(&path).unwrap_err()] {
+                        assert!(matches!(error, Error::OptimizerStateLost), "{error}");
                         assert!(error.to_string().contains("`load` the last"), "{error}");
                     }
                     trainer.load(&path).unwrap();

@@ -102,6 +102,11 @@ fn a_tracked_input_would_lose_its_gradient() {
         |m| m.par_backward(input(), |n, (x, _)| Loss::sum(n.logits(x).sum())),
         &words,
     );
+    let input = || (x(4), Shared(tracked().unsqueeze::<7>()));
+    fails(
+        |m| m.par_backward(input(), |n, (x, _)| Loss::sum(n.logits(x).sum())),
+        &words,
+    );
 }
 
 #[test]

@@ -10,6 +10,7 @@ use burn::tensor::StreamId;
 use derive_more::Deref;
 
 use super::driver::{CliqueState, Submitted, overdue};
+use super::failure;
 use super::operation::{Operation, pin};
 use crate::comm::group::Call;
 use crate::device::Endpoint;
@@ -165,7 +166,7 @@ impl Running {
             "NCCL was aborted, since another call on these cards has failed; make this call again";
         match self.0.recv_timeout(patience) {
             Err(RecvTimeoutError::Timeout) => None,
-            outcome => Some(outcome.unwrap_or_else(|_| Err(Error::config(aborted)))),
+            outcome => Some(outcome.unwrap_or_else(|_| Err(failure(aborted)))),
         }
     }
 }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::CURE;
 use super::ffi::Ranks;
 use super::operation::{Fence, Operation, Pinned, ordinal};
+use super::{CURE, failure};
 use crate::comm::group::Call;
 use crate::device::Endpoint;
 use crate::error::{Error, FaultKind};
@@ -47,7 +47,7 @@ pub(super) struct Submitted {
 }
 
 pub(super) fn overdue(timeout: Duration) -> Error {
-    Error::config(format!("NCCL did not finish within {timeout:?}; {CURE}"))
+    failure(format!("NCCL did not finish within {timeout:?}; {CURE}"))
 }
 
 impl CliqueState {
@@ -57,7 +57,7 @@ impl CliqueState {
         for job in queue {
             let (call, reply) = (job.call.clone(), job.reply.clone());
             let outcome = catch(|| self.drive(&mut ranks, job));
-            if let Err(error) = outcome.map_err(Error::config).flatten() {
+            if let Err(error) = outcome.map_err(failure).flatten() {
                 self.is_over.store(true, SeqCst);
                 // The call is failed here, because the program's threads may be waiting for a process that itself waits
                 // in NCCL for this process.
@@ -91,7 +91,7 @@ impl CliqueState {
             job.call.check()?;
             let is_overdue = start.elapsed() > job.timeout || job.call.has_roll_call();
             match self.is_over.load(SeqCst) {
-                true => Err(Error::config("NCCL was given up")),
+                true => Err(failure("NCCL was given up")),
                 false if is_overdue && job.call.is_alone() => Err(overdue(job.timeout)),
                 false if is_overdue => Err(job.call.roll_call()),
                 false => Ok(()),

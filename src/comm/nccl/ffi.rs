@@ -11,8 +11,8 @@ use burn::tensor::DType;
 use cudarc::driver::{DriverError, result as cuda, sys};
 use libloading::Library;
 
-use super::CURE;
 use super::operation::{NcclOp, Operation, Pinned};
+use super::{CURE, failure};
 use crate::error::Error;
 
 const IN_PROGRESS: c_int = 7;
@@ -110,7 +110,7 @@ impl Nccl {
         // SAFETY: NCCL returns a static C string for any result code.
         let text = unsafe { CStr::from_ptr((self.ncclGetErrorString)(result)) }.to_string_lossy();
         let reason = format!("NCCL has failed with \"{text}\"; {CURE}");
-        Err(Error::config(reason))
+        Err(failure(reason))
     }
 
     /// Runs `issue` inside an NCCL group, so that its calls all start at once. NCCL requires this of a thread that
@@ -127,7 +127,7 @@ impl Nccl {
 }
 
 fn driver_error(error: DriverError) -> Error {
-    Error::config(format!("the CUDA driver has failed with {error}"))
+    failure(format!("the CUDA driver has failed with {error}"))
 }
 
 struct Card {

@@ -29,6 +29,14 @@ pub(crate) use clique::{Clique, GpuJob};
 pub(crate) use operation::{CardBuffer, NcclOp, Operation};
 pub(crate) use vote::connect;
 
+use crate::error::Error;
+
 /// What a user can do about a failure inside NCCL.
+/// Returns the error for a failure of NCCL for which no card is to blame.
+fn failure(reason: impl Into<String>) -> Error {
+    let reason = reason.into();
+    Error::Nccl { reason }
+}
+
 const CURE: &str =
     "set NCCL_DEBUG=INFO to see why, or BURN_DATA_PARALLEL_NO_NCCL=1 to go through the host";

@@ -50,7 +50,7 @@ pub(super) fn try_out(
         rounds += 1;
         if own == Ok(false) {
             own = match running.wait_for(BETWEEN_REPORTS) {
-                Some(Err(Error::Config { reason })) => Err(reason),
+                Some(Err(Error::Config { reason } | Error::Nccl { reason })) => Err(reason),
                 Some(outcome) => outcome.map(|()| Ok(true))?,
                 None if BETWEEN_REPORTS * rounds > transport.timeout => {
                     Err(format!("NCCL did not start within the timeout; {CURE}"))

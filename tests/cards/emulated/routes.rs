@@ -80,13 +80,14 @@ fn a_stalled_call_is_an_error_and_the_next_one_works() {
         let model = config.init(Scale::new(1.0, &home), cards()).unwrap();
         let x = Tensor::<1>::ones([cards().len()], &home);
         let step = || model.par_backward(x.clone(), |net, x| Loss::mean((net.w.val() * x).mean()));
-        assert_error(
+        let error = assert_error(
             step(),
             &[
                 "NCCL did not finish within 10s",
                 "BURN_DATA_PARALLEL_NO_NCCL",
             ],
         );
+        assert!(matches!(error, burn_data_parallel::Error::Nccl { .. }));
         assert_eq!(
             values(&step().unwrap().grads.get::<1>(model.w.id).unwrap()),
             [1.0]

@@ -93,10 +93,7 @@ impl OptimizerState {
     pub(crate) fn check_whole(&self) -> Result<(), Error> {
         match self.is_checked_out {
             false => Ok(()),
-            true => Err(Error::config(
-                "an earlier step failed after the optimizer had begun, and `with_in_place` keeps no second copy of \
-                 its state; `load` the last checkpoint",
-            )),
+            true => Err(Error::OptimizerStateLost),
         }
     }
 
