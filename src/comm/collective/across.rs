@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use burn::tensor::{DType, TensorData};
-use serde::{Deserialize, Serialize};
 
 use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
 use super::late::LateGather;
@@ -21,7 +20,7 @@ use crate::device::{Endpoint, HOME};
 use crate::error::Error;
 use crate::params::Values;
 use crate::util::heap::keep_heap;
-use crate::util::tensor::{AnyTensor, Flat};
+use crate::util::tensor::Flat;
 
 const GRADIENTS: &str = "its gradients";
 const PARTS: &str = "the results of its gradients";
@@ -34,14 +33,8 @@ pub(super) struct Across<'a> {
     pub(super) overlaps: bool,
 }
 
-/// Describes one process's term of one part's gradient, and travels with that term. `scale` and `weight` are the fields
-/// of the term's `Partial`.
-#[derive(Clone, Serialize, Deserialize)]
-struct TermLabel {
-    part: Part,
-    scale: f64,
-    weight: f64,
-}
+/// Describes one process's term of one part's gradient, and travels with that term.
+type TermLabel = Share<Partial<()>>;
 
 impl Communicator for Across<'_> {
     fn reduce_scatter(
@@ -54,13 +47,9 @@ impl Communicator for Across<'_> {
         let mut terms = vec![Vec::new(); call.size()];
         for (summand, sum) in self.add_replicas(bucket, dtype)? {
             for part in self.local.partition.parts_of(summand.entry) {
-                let term = AnyTensor::from(sum.tensor.clone()).slice(part.range.clone());
-                terms[part.process].push((term.into_flat(), self.endpoint(summand.owner)));
-                labels[part.process].push(TermLabel {
-                    part: part.clone(),
-                    scale: sum.scale,
-                    weight: sum.weight,
-                });
+                let term = sum.clone().slice(part.range.clone());
+                labels[part.process].push(Share::new(part, term.with(())));
+                terms[part.process].push((term.tensor, self.endpoint(summand.owner)));
             }
         }
         let kept = std::mem::take(&mut terms[call.rank()]);
@@ -174,6 +163,7 @@ impl Across<'_> {
         own: Vec<TermLabel>,
         kept: Vec<(Flat, &Endpoint)>,
     ) -> Result<Vec<Share<Addends>>, Error> {
+        let transport = self.transport;
         // A kept term is a view of a whole gradient. Cloning it leaves a second handle, so the sum cannot be computed
         // in place, where it would keep the whole gradient in memory.
         let mut kept = kept.iter().cloned();
@@ -186,25 +176,16 @@ impl Across<'_> {
                 let tensor = match data.next() {
                     Some(data) => {
                         self.count(owner, Content::Gradients, data.as_bytes().len());
-                        self.transport
-                            .drivers
-                            .devices
-                            .upload(data, owner)
-                            .into_flat()
+                        transport.drivers.devices.upload(data, owner).into_flat()
                     }
                     None => {
                         let (term, source) = kept.next().expect("a term without data was kept");
-                        self.transport
-                            .send_from(term, source, owner, Some(Content::Gradients))?
+                        transport.send_from(term, source, owner, Some(Content::Gradients))?
                     }
                 };
                 let share = all.entry((part.entry, part.range.start));
                 let share = share.or_insert_with(|| Share::new(part, Addends::default()));
-                share.value.terms.push(Partial {
-                    tensor,
-                    scale: label.scale,
-                    weight: label.weight,
-                });
+                share.value.terms.push(label.value.with(tensor));
             }
         }
         // The terms are added up at once, since they take the memory of a whole gradient and their total only 1/N of it
@@ -240,11 +221,8 @@ impl Across<'_> {
         receivers: usize,
     ) -> Result<Vec<TensorData>, Error> {
         for (tensor, source) in &tensors {
-            self.count(
-                source,
-                content,
-                receivers * tensor.dims()[0] * tensor.dtype().size(),
-            );
+            let bytes = tensor.dims()[0] * tensor.dtype().size();
+            self.count(source, content, receivers * bytes);
         }
         self.transport.read_all(tensors)
     }
@@ -252,10 +230,8 @@ impl Across<'_> {
     /// Counts in the traffic report the other processes' parts of `entry`, which arrive on the home device in the
     /// entry's own type.
     fn count_arrival(&self, entry: usize, content: Content) {
-        let (len, dtype) = (
-            self.local.partition.len_of(entry),
-            self.local.entries[entry].dtype,
-        );
+        let len = self.local.partition.len_of(entry);
+        let dtype = self.local.entries[entry].dtype;
         let parts = self.local.own_parts(entry);
         let own: usize = parts.iter().map(|part| part.range.len()).sum();
         self.count(self.endpoint(HOME), content, (len - own) * dtype.size());

@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
 use super::local::Local;
-use super::partial::{Addends, DeviceSums, Partial};
+use super::partial::{Addends, DeviceSums, Partial, Sums};
 use super::partition::Part;
 use crate::comm::group::Call;
 use crate::comm::nccl::{CardBuffer, Clique, GpuJob, NcclOp, Operation};
@@ -52,16 +52,14 @@ impl Communicator for Cards<'_> {
         dtype: Option<DType>,
     ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
         let (cards, entries) = (&self.clique.cards, self.local.entries);
-        let mut terms = BTreeMap::<_, Addends>::new();
+        let mut by_card = vec![Sums::default(); cards.len()];
         for (card, sums) in bucket {
             for (entry, term) in sums.0 {
-                terms.entry((entry, card)).or_default().terms.push(term);
+                by_card[card].add_term(entry, term);
             }
         }
-        let sum = |(key, terms): (_, Addends)| Some((key, terms.sum()?));
-        let mut terms = BTreeMap::from_iter(terms.into_iter().filter_map(sum));
         let (mut job, mut shares) = (self.clique.new_job(), Vec::new());
-        for (entry, (scale, weight)) in self.agree_on_factors(&terms)? {
+        for (entry, (scale, weight)) in self.agree_on_factors(&by_card)? {
             // A sum could overflow f16, so in that compute type the cards add up their contributions to the mean. Those
             // could underflow without loss scaling, which a model that is itself in f16 lacks, so its gradients travel
             // in f32.
@@ -71,7 +69,7 @@ impl Communicator for Cards<'_> {
                 (dtype, own) => (dtype.unwrap_or(own), scale),
             };
             let on = |card: usize| (&cards[card].device, dtype);
-            let whole = |card| match terms.remove(&(entry, card)) {
+            let whole = |card: usize| match by_card[card].0.remove(&entry) {
                 Some(term) => term.divide(scale, dtype),
                 None => Flat::zeros([self.local.partition.len_of(entry)], on(card)),
             };
@@ -149,10 +147,7 @@ impl<'a> Cards<'a> {
 
     /// Returns, for each entry with a term on any card of any process, the largest scale of its terms and their total
     /// weight. NCCL adds plain tensors, so the caller brings all terms to that scale. Equal shards already have it.
-    fn agree_on_factors(
-        &self,
-        terms: &BTreeMap<(usize, usize), Partial>,
-    ) -> Result<BTreeMap<usize, (f64, f64)>, Error> {
+    fn agree_on_factors(&self, by_card: &[Sums]) -> Result<BTreeMap<usize, (f64, f64)>, Error> {
         let merge = |all: Vec<(usize, (f64, f64))>| {
             let mut merged = BTreeMap::<_, (f64, f64)>::new();
             for (entry, (scale, weight)) in all {
@@ -162,9 +157,8 @@ impl<'a> Cards<'a> {
             }
             merged
         };
-        let own = terms
-            .iter()
-            .map(|(&(entry, _), term)| (entry, (term.scale, term.weight)));
+        let terms = by_card.iter().flat_map(|sums| &sums.0);
+        let own = terms.map(|(&entry, term)| (entry, (term.scale, term.weight)));
         let all = self
             .call
             .all_gather("its gradients", merge(own.collect()))?;
@@ -182,10 +176,8 @@ impl<'a> Cards<'a> {
         let entries = self.call.all_gather("the results of its gradients", own)?;
         let (mut job, mut all) = (self.clique.new_job(), Vec::new());
         for index in BTreeSet::from_iter(entries.concat()) {
-            let (len, dtype) = (
-                self.local.partition.len_of(index),
-                self.local.entries[index].dtype,
-            );
+            let len = self.local.partition.len_of(index);
+            let dtype = self.local.entries[index].dtype;
             let cards = self.clique.cards.iter();
             let wholes =
                 Vec::from_iter(cards.map(|card| Flat::empty([len], (&card.device, dtype))));
@@ -229,17 +221,11 @@ impl<'a> Cards<'a> {
                     Some(root) => in_share(start).filter(|_| root == card),
                 };
                 let whole = Some(CardBuffer::at(whole, start));
-                let (kind, input, output) = match way {
-                    Way::ToOwners => (
-                        root.map_or(NcclOp::ReduceScatter, NcclOp::Reduce),
-                        whole,
-                        own,
-                    ),
-                    Way::FromOwners => (
-                        root.map_or(NcclOp::AllGather, NcclOp::Broadcast),
-                        own,
-                        whole,
-                    ),
+                let (kind, input, output) = match (way, root) {
+                    (Way::ToOwners, None) => (NcclOp::ReduceScatter, whole, own),
+                    (Way::ToOwners, Some(root)) => (NcclOp::Reduce(root), whole, own),
+                    (Way::FromOwners, None) => (NcclOp::AllGather, own, whole),
+                    (Way::FromOwners, Some(root)) => (NcclOp::Broadcast(root), own, whole),
                 };
                 operations.push(Operation {
                     kind,

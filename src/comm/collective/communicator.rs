@@ -1,6 +1,7 @@
 //! The `Communicator` trait, through which a training step moves its gradients and weights.
 
 use burn::tensor::DType;
+use serde::{Deserialize, Serialize};
 
 use super::across::Across;
 use super::late::LateGather;
@@ -15,7 +16,7 @@ use crate::params::{Entry, Values};
 use crate::util::tensor::{AnyTensor, Flat, Tensors, cast};
 
 /// A value, such as a gradient or a weight, for one part of an entry. The value is on the device of the part's owner.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Share<T> {
     pub(crate) part: Part,
     pub(crate) value: T,

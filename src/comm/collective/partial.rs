@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use burn::tensor::DType;
+use serde::{Deserialize, Serialize};
 
 use crate::params::Values;
 use crate::util::tensor::{AnyTensor, Flat, Tensors, cast, is_half, wide, widen};
@@ -13,15 +14,34 @@ use crate::util::tensor::{AnyTensor, Flat, Tensors, cast, is_half, wide, widen};
 const NEGLIGIBLE: f64 = 1e-30;
 
 /// A partial weighted sum. It stands for `scale * tensor`, and the product is computed only when it is needed.
-#[derive(Clone, Debug)]
-pub(super) struct Partial {
-    pub(super) tensor: Flat,
+///
+/// A `Partial<()>` keeps the scale and the weight of a sum while its tensor travels.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Partial<T = Flat> {
+    pub(super) tensor: T,
     pub(super) scale: f64,
     /// The total weight of the terms that have been added so far.
     pub(super) weight: f64,
 }
 
+impl<T> Partial<T> {
+    /// Returns the same scale and weight with another `tensor`.
+    pub(super) fn with<U>(&self, tensor: U) -> Partial<U> {
+        Partial {
+            tensor,
+            scale: self.scale,
+            weight: self.weight,
+        }
+    }
+}
+
 impl Partial {
+    /// Returns the elements in `range` of the sum.
+    pub(super) fn slice(mut self, range: Range<usize>) -> Self {
+        self.tensor = AnyTensor::from(self.tensor).slice(range).into_flat();
+        self
+    }
+
     pub(super) fn new(tensor: Flat, weight: f64) -> Self {
         Self {
             tensor,
@@ -35,13 +55,6 @@ impl Partial {
         match weight == 0.0 {
             true => Self::new(tensor.zeros_like(), NEGLIGIBLE),
             false => Self::new(tensor, weight),
-        }
-    }
-
-    pub(super) fn map(self, f: impl FnOnce(Flat) -> Flat) -> Self {
-        Self {
-            tensor: f(self.tensor),
-            ..self
         }
     }
 
@@ -122,7 +135,7 @@ impl Sums {
         Self(BTreeMap::from([(entry, Partial::weighted(value, weight))]))
     }
 
-    fn add_term(&mut self, entry: usize, term: Partial) {
+    pub(super) fn add_term(&mut self, entry: usize, term: Partial) {
         let sum = match self.0.remove(&entry) {
             Some(sum) => sum.add(term),
             None => term,
@@ -165,18 +178,8 @@ impl Sums {
     /// Removes the sums of `entries` and returns them, so that their memory is freed as soon as the caller has used
     /// them.
     pub(crate) fn take(&mut self, entries: &[usize]) -> Self {
-        Self(
-            entries
-                .iter()
-                .filter_map(|entry| self.0.remove_entry(entry))
-                .collect(),
-        )
-    }
-
-    /// Returns the elements in `range` of the sum for `entry`, or `None` if the entry has no sum.
-    pub(super) fn slice(&self, entry: usize, range: Range<usize>) -> Option<Partial> {
-        let sum = self.0.get(&entry)?.clone();
-        Some(sum.map(|all| AnyTensor::from(all).slice(range).into_flat()))
+        let remove = |entry| self.0.remove_entry(entry);
+        Self(entries.iter().filter_map(remove).collect())
     }
 
     /// Returns the size in bytes of the largest entry's sum.
@@ -233,7 +236,8 @@ impl Addends {
     /// computed now because a CPU still has the total in its cache.
     pub(crate) fn add_up(&mut self) -> Option<Squares> {
         let known = self.squares.take();
-        let total = std::mem::take(self).sum()?.map(widen);
+        let mut total = std::mem::take(self).sum()?;
+        total.tensor = widen(total.tensor);
         let squares = known.unwrap_or_else(|| total.tensor.clone().square().sum());
         let scale = total.scale;
         self.terms.push(total);

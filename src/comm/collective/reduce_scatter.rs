@@ -45,7 +45,8 @@ impl Collective<'_> {
         for (device, sums) in sums {
             involved.insert(device);
             for (at, summand) in summands.iter().enumerate() {
-                let term = sums.slice(summand.entry, summand.range.clone());
+                let sum = sums.0.get(&summand.entry).cloned();
+                let term = sum.map(|sum| sum.slice(summand.range.clone()));
                 weights[at] += term.as_ref().map_or(0.0, |term| term.weight);
                 by_device[device][at].terms.extend(term);
             }
@@ -144,9 +145,7 @@ impl Terms<'_> {
                 _ => self.parts[item].clone(),
             };
             AnyTensor::Float(match part {
-                Some(part) => part
-                    .map(|all| AnyTensor::from(all).slice(range).into_flat())
-                    .divide(weight, dtype),
+                Some(part) => part.slice(range).divide(weight, dtype),
                 None => Flat::zeros([range.len()], (&self.endpoint.device, dtype)),
             })
         });
@@ -159,7 +158,7 @@ struct Adder<'a> {
     chunks: &'a [Chunk],
     devices: Vec<Terms<'a>>,
     /// The scale and the weight of each sum whose tensor is being transferred, by chunk and sending device.
-    in_flight: HashMap<(usize, usize), (f64, f64)>,
+    in_flight: HashMap<(usize, usize), Partial<()>>,
 }
 
 impl Adder<'_> {
@@ -176,18 +175,13 @@ impl Buffers for Adder<'_> {
     fn send(&mut self, chunk: usize, from: usize, _: bool) -> Option<AnyTensor> {
         let dtype = self.items[self.chunks[chunk].segments[0].item].dtype;
         let sum = self.sum_at(chunk, from)?.narrow(dtype);
-        (self.in_flight).insert((chunk, from), (sum.scale, sum.weight));
+        self.in_flight.insert((chunk, from), sum.with(()));
         Some(sum.tensor.into())
     }
 
     fn receive(&mut self, Move { chunk, from, to }: Move, data: AnyTensor, _: bool) {
-        let factors = self.in_flight.remove(&(chunk, from));
-        let (scale, weight) = factors.expect("what arrives was sent");
-        let mut sum = Partial {
-            tensor: data.into_flat(),
-            scale,
-            weight,
-        };
+        let sent = self.in_flight.remove(&(chunk, from));
+        let mut sum = sent.expect("what arrives was sent").with(data.into_flat());
         if let Some(own) = self.sum_at(chunk, to) {
             sum = sum.add(own);
         }
