@@ -159,7 +159,7 @@ fn update<M: Module>(
         for grad in grads.iter_mut().flatten() {
             *grad = transport.send(grad.clone(), topology.home(), Some(Content::Gradients))?;
         }
-        let grads = update.communicator.scatter(grads, Content::Gradients)?;
+        let grads = update.local.scatter(grads, Content::Gradients)?;
         Ok((update.values(module, model.cache())?, grads))
     })?;
     let as_addends = |grad: Share<Flat>| Share::new(&grad.part, grad.value.into());

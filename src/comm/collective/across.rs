@@ -18,7 +18,6 @@ use crate::device::report::Content;
 use crate::device::transport::Transport;
 use crate::device::{Endpoint, HOME};
 use crate::error::Error;
-use crate::params::Values;
 use crate::util::heap::keep_heap;
 use crate::util::tensor::Flat;
 
@@ -125,10 +124,6 @@ impl Communicator for Across<'_> {
         Ok(Box::new(move || {
             Ok(arrival()?.into_iter().map(upload).collect())
         }))
-    }
-
-    fn scatter(&self, values: Values, content: Content) -> Result<Vec<Share<Flat>>, Error> {
-        self.local.scatter(values, content)
     }
 }
 

@@ -11,6 +11,7 @@ use burn::tensor::DType;
 use itertools::Itertools;
 
 use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
+use super::copy::Way;
 use super::local::Local;
 use super::partial::{Addends, DeviceSums, Partial, Sums};
 use super::partition::Part;
@@ -19,7 +20,6 @@ use crate::comm::nccl::{CardBuffer, Clique, GpuJob, NcclOp, Operation};
 use crate::device::report::Content;
 use crate::device::transport::Transport;
 use crate::error::Error;
-use crate::params::Values;
 use crate::util::tensor::{AnyTensor, Flat};
 
 pub(super) struct Cards<'a> {
@@ -37,12 +37,6 @@ struct Extent {
     root: Option<usize>,
     start: usize,
     len: usize,
-}
-
-#[derive(Clone, Copy)]
-enum Way {
-    ToOwners,
-    FromOwners,
 }
 
 impl Communicator for Cards<'_> {
@@ -120,10 +114,6 @@ impl Communicator for Cards<'_> {
             return self.local.gather(shares, content);
         }
         self.gather_on_all(shares, content)
-    }
-
-    fn scatter(&self, values: Values, content: Content) -> Result<Vec<Share<Flat>>, Error> {
-        self.local.scatter(values, content)
     }
 }
 

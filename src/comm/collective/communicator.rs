@@ -12,7 +12,7 @@ use crate::comm::group::Call;
 use crate::device::HOME;
 use crate::device::report::Content;
 use crate::error::Error;
-use crate::params::{Entry, Values};
+use crate::params::Entry;
 use crate::util::tensor::{AnyTensor, Flat, Tensors, cast};
 
 /// A value, such as a gradient or a weight, for one part of an entry. The value is on the device of the part's owner.
@@ -72,9 +72,6 @@ pub(crate) trait Communicator: Send + Sync {
         shares: Vec<Share<Flat>>,
         content: Content,
     ) -> Result<Handle<'_, Vec<Updated>>, Error>;
-
-    /// Sends each owner its parts of `values`, which every process holds whole on its home device.
-    fn scatter(&self, values: Values, content: Content) -> Result<Vec<Share<Flat>>, Error>;
 }
 
 impl<'a> Local<'a> {

@@ -42,6 +42,13 @@ impl Owned {
     }
 }
 
+/// The direction in which tensors travel.
+#[derive(Clone, Copy)]
+pub(super) enum Way {
+    ToOwners,
+    FromOwners,
+}
+
 impl Collective<'_> {
     /// Copies each tensor from its owner to all devices, and returns each tensor's copies by device index. The copies
     /// may be flattened. If the home device owns all tensors, this is a broadcast.
@@ -78,48 +85,29 @@ impl Collective<'_> {
         Ok((0..items.len()).map(on_all_devices).collect())
     }
 
-    /// Sends each tensor from the home device to its owner. A tensor may arrive flattened.
-    pub(super) fn scatter(
+    /// Sends each tensor from the home device to its owner or back, as `way` says. A tensor may arrive flattened.
+    /// Tensors that the home device owns are returned as they are.
+    pub(super) fn deliver(
         &self,
         tensors: Vec<Owned>,
+        way: Way,
         content: Content,
     ) -> Result<Vec<AnyTensor>, Error> {
-        self.deliver(tensors, content, Schedule::scatter, |owner| [HOME, owner])
-    }
-
-    /// Sends each tensor from its owner to the home device. A tensor may arrive flattened.
-    pub(super) fn gather(
-        &self,
-        tensors: Vec<Owned>,
-        content: Content,
-    ) -> Result<Vec<AnyTensor>, Error> {
-        self.deliver(tensors, content, Schedule::gather, |owner| [owner, HOME])
-    }
-
-    /// Runs a scatter or a gather. `ends` maps an owner to the source and the target device of its tensors. Tensors
-    /// that the home device owns are returned as they are.
-    fn deliver(
-        &self,
-        tensors: Vec<Owned>,
-        content: Content,
-        schedule: fn(&[usize], usize) -> Schedule,
-        ends: fn(usize) -> [usize; 2],
-    ) -> Result<Vec<AnyTensor>, Error> {
+        let ends = |owned: &Owned| match way {
+            Way::ToOwners => [HOME, owned.owner],
+            Way::FromOwners => [owned.owner, HOME],
+        };
         let mut all = Vec::from_iter(tensors.iter().map(|owned| owned.tensor.clone()));
-        let moving = tensors
-            .into_iter()
-            .enumerate()
-            .filter(|(_, owned)| owned.owner != HOME);
-        let (places, tensors): (Vec<_>, Vec<_>) = moving.unzip();
+        let moves = |(_, owned): &(usize, Owned)| owned.owner != HOME;
+        let (places, tensors): (Vec<_>, Vec<_>) =
+            tensors.into_iter().enumerate().filter(moves).unzip();
         #[cfg(feature = "cuda")]
         {
-            let from_source =
-                |owned: &Owned| Owned::new(owned.tensor.clone(), ends(owned.owner)[0]);
-            if let Some(copies) =
-                self.copy_on_cards(&Vec::from_iter(tensors.iter().map(from_source)), content)?
-            {
+            let from_source = |owned: &Owned| Owned::new(owned.tensor.clone(), ends(owned)[0]);
+            let from_sources = Vec::from_iter(tensors.iter().map(from_source));
+            if let Some(copies) = self.copy_on_cards(&from_sources, content)? {
                 for ((at, owned), mut copies) in places.into_iter().zip(tensors).zip(copies) {
-                    all[at] = copies.swap_remove(ends(owned.owner)[1]);
+                    all[at] = copies.swap_remove(ends(&owned)[1]);
                 }
                 return Ok(all);
             }
@@ -127,10 +115,13 @@ impl Collective<'_> {
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
         let chunks = plan_chunks(&items, self.sizes(usize::MAX));
         let mut copies = Copier::new(&tensors, &items, &chunks, self.devices.len());
-        let schedule = schedule(&owners(&chunks), self.devices.len());
+        let schedule = match way {
+            Way::ToOwners => Schedule::scatter(&owners(&chunks), self.devices.len()),
+            Way::FromOwners => Schedule::gather(&owners(&chunks), self.devices.len()),
+        };
         self.run(&schedule, content, &mut copies)?;
         for (index, at) in places.into_iter().enumerate() {
-            all[at] = copies.take(index, ends(items[index].owner)[1]);
+            all[at] = copies.take(index, ends(&tensors[index])[1]);
         }
         Ok(all)
     }

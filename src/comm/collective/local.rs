@@ -7,7 +7,7 @@ use burn::tensor::DType;
 
 use super::Collective;
 use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
-use super::copy::Owned;
+use super::copy::{Owned, Way};
 use super::partial::{Addends, DeviceSums};
 use super::partition::{Part, Partition};
 use super::reduce_scatter::Summand;
@@ -17,6 +17,7 @@ use crate::error::Error;
 use crate::params::{Entry, Values};
 use crate::util::tensor::{AnyTensor, Flat, cast};
 
+#[derive(Clone)]
 pub(crate) struct Local<'a> {
     pub(crate) collective: Collective<'a>,
     pub(crate) entries: &'a [Entry],
@@ -78,14 +79,20 @@ impl Communicator for Local<'_> {
     ) -> Result<Handle<'_, Vec<Updated>>, Error> {
         let owned =
             |share: &Share<Flat>| Owned::new(share.value.clone(), self.device_of(&share.part));
-        let at_home = self
-            .collective
-            .gather(shares.iter().map(owned).collect(), content)?;
+        let owned = shares.iter().map(owned).collect();
+        let at_home = self.collective.deliver(owned, Way::FromOwners, content)?;
         let copies = at_home.into_iter().map(|value| vec![value]).collect();
         Ok(Box::new(move || Ok(join(&shares, copies))))
     }
+}
 
-    fn scatter(&self, values: Values, content: Content) -> Result<Vec<Share<Flat>>, Error> {
+impl Local<'_> {
+    /// Sends each of this process's owners its parts of `values`, which are whole on the home device.
+    pub(crate) fn scatter(
+        &self,
+        values: Values,
+        content: Content,
+    ) -> Result<Vec<Share<Flat>>, Error> {
         let (mut parts, mut owned) = (Vec::new(), Vec::new());
         for (entry, value) in values.into_iter().enumerate() {
             let Some(whole) = value else { continue };
@@ -95,15 +102,11 @@ impl Communicator for Local<'_> {
                 parts.push(part);
             }
         }
-        let arrived = self.collective.scatter(owned, content)?;
-        Ok(Share::zip(
-            parts,
-            arrived.into_iter().map(AnyTensor::into_flat),
-        ))
+        let arrived = self.collective.deliver(owned, Way::ToOwners, content)?;
+        let arrived = arrived.into_iter().map(AnyTensor::into_flat);
+        Ok(Share::zip(parts, arrived))
     }
-}
 
-impl Local<'_> {
     pub(super) fn own_parts(&self, entry: usize) -> &[Part] {
         self.partition.parts_in(entry, self.process)
     }

@@ -14,7 +14,7 @@ use super::part_state::PartState;
 use super::sharing::Sharing;
 use super::state::OptimizerState;
 use super::step::{Operands, Rate};
-use crate::comm::collective::{Addends, Communicator, NewWeights, Part, Share};
+use crate::comm::collective::{Addends, Communicator, Local, NewWeights, Part, Share};
 use crate::comm::group::Call;
 use crate::device::report::Stage;
 use crate::device::{HOME, Owner};
@@ -30,6 +30,8 @@ pub(crate) type Gradients = Vec<Vec<Share<Addends>>>;
 /// The context of one update: this process's owners, which step the optimizer, and the communicator between owners.
 pub(crate) struct ShardedUpdate<'a> {
     pub(crate) communicator: Box<dyn Communicator + 'a>,
+    /// The communicator among this process's owners alone.
+    pub(crate) local: Local<'a>,
     pub(crate) mesh: &'a Mesh,
     pub(crate) placement: &'a Placement,
     pub(crate) call: &'a Call,
@@ -60,9 +62,10 @@ impl<'a> ShardedUpdate<'a> {
         let (owners, sharing) = (state.owners(&placement.topology), state.sharing());
         let devices = owners.iter().map(|owner| owner.device).collect();
         let local = placement.communicator(mesh, call, sharing.partition.clone(), devices);
-        let join = || local.join(call, overlaps);
+        let join = || local.clone().join(call, overlaps);
         Ok(Self {
             communicator: mesh.stage(Stage::Replicate, &[], join)?,
+            local,
             mesh,
             placement,
             call,

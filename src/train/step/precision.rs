@@ -124,7 +124,7 @@ impl<M: Module> Precision<M> {
             .filter(|part| !self.masters.contains_key(part));
         let missing = HashSet::<_>::from_iter(missing.map(|part| part.entry));
         let at_home = read::<M>(model, false, |entry| missing.contains(&entry));
-        let mut values = update.communicator.scatter(at_home, Content::Weights)?;
+        let mut values = update.local.scatter(at_home, Content::Weights)?;
         let kept = update.parts().filter(|part| !missing.contains(&part.entry));
         values.extend(kept.map(|part| Share::new(part, self.masters[part].clone())));
         Ok(values)
