@@ -47,10 +47,12 @@ pub(super) struct Sizes {
     pub(super) aligned: bool,
 }
 
+/// Cuts `items` into chunks. A packable item without elements is in none.
 pub(super) fn plan_chunks(items: &[ItemSpec], sizes: Sizes) -> Vec<Chunk> {
     let mut chunks: Vec<Chunk> = Vec::new();
     let mut open = std::collections::HashMap::new();
-    for (index, item) in items.iter().enumerate() {
+    let travels = |(_, item): &(usize, &ItemSpec)| item.len > 0 || !item.is_packable;
+    for (index, item) in items.iter().enumerate().filter(travels) {
         let width = item.dtype.size().max(1);
         let is_odd = sizes.aligned && !(item.len * width).is_multiple_of(ALIGNMENT);
         let key = (item.owner, item.dtype, is_odd);

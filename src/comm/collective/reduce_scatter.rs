@@ -68,30 +68,25 @@ impl Collective<'_> {
     }
 
     /// Returns the total of each summand, on its owner's device and widened if it is in half precision.
-    /// `terms[device][summand]` is that device's contribution.
+    /// `terms[device][summand]` is that device's contribution. A summand without elements has no total.
     fn reduce_on_schedule(
         &self,
         terms: Vec<Vec<Option<Partial>>>,
         summands: &[Summand],
     ) -> Result<Values, Error> {
-        let item = |index: usize| {
-            let Summand { dtype, owner, .. } = summands[index];
-            let len = summands[index].range.len();
-            let item = ItemSpec {
-                len,
-                dtype,
-                owner,
-                is_packable: true,
-            };
-            (len > 0).then_some((index, item))
+        let item = |summand: &Summand| ItemSpec {
+            len: summand.range.len(),
+            dtype: summand.dtype,
+            owner: summand.owner,
+            is_packable: true,
         };
-        let (indices, items): (Vec<_>, Vec<_>) = (0..summands.len()).filter_map(item).unzip();
+        let items = Vec::from_iter(summands.iter().map(item));
         let (route, sizes) = self.choose(&items)?;
         let chunks = plan_chunks(&items, sizes);
 
-        let own = |(mut own, endpoint): (Vec<Option<Partial>>, _)| Terms {
+        let own = |(parts, endpoint)| Terms {
             endpoint,
-            parts: indices.iter().map(|&index| own[index].take()).collect(),
+            parts,
             unpacked: items.iter().map(|item| item.len).collect(),
             sums: HashMap::new(),
         };
@@ -111,11 +106,8 @@ impl Collective<'_> {
                 unpacker.add(chunk, total.into(), |_| false);
             }
         }
-        let mut totals = vec![None; summands.len()];
-        for (index, total) in indices.into_iter().zip(unpacker.tensors) {
-            totals[index] = total.map(AnyTensor::into_flat);
-        }
-        Ok(totals)
+        let flat = |total: Option<AnyTensor>| total.map(AnyTensor::into_flat);
+        Ok(unpacker.tensors.into_iter().map(flat).collect())
     }
 }
 

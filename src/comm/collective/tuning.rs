@@ -14,7 +14,7 @@ impl Collective<'_> {
     /// Chooses the route and the chunk sizes that should move `items` fastest.
     pub(super) fn choose(&self, items: &[ItemSpec]) -> Result<(Route, Sizes), Error> {
         let star = (Route::Star, self.sizes(usize::MAX));
-        if items.is_empty() {
+        if items.iter().all(|item| item.len == 0) {
             return Ok(star);
         }
         let (links, devices) = (self.transport.links(self.devices)?, self.devices.len());
