@@ -9,6 +9,7 @@
 //! NCCL's reduce-scatter and all-gather need equal parts, so each large entry is cut evenly over all CUDA cards.
 
 use std::cmp::Reverse;
+use std::iter::repeat;
 use std::ops::Range;
 
 use itertools::Itertools;
@@ -69,28 +70,20 @@ impl Partition {
         owners: &[OwnerCount],
         mut can_cut: impl FnMut(usize) -> bool,
     ) -> Self {
-        let mut parts = Vec::new();
+        let processes = 0..owners.len();
         if owners.iter().all(|own| own.wants_even_parts) {
-            let count = owners.iter().map(|own| own.count).sum();
-            let mut by_owner = spread(lens, count, true, &mut can_cut).into_iter();
-            for (process, own) in owners.iter().enumerate() {
-                for (owner, slices) in (0..own.count).zip(&mut by_owner) {
-                    parts.extend(slices.into_iter().map(|slice| Part {
-                        process,
-                        owner,
-                        ..slice
-                    }));
-                }
-            }
-        } else {
-            let by_process = spread(lens, owners.len(), false, &mut can_cut);
-            for (slices, own) in by_process.into_iter().zip(owners) {
-                for part in deal(slices, *own, &mut can_cut) {
-                    let is_large = part.range.len() >= 2 * SMALL_PART;
-                    match own.wants_small_parts && is_large && can_cut(part.entry) {
-                        true => parts.extend(cut_small(part)),
-                        false => parts.push(part),
-                    }
+            let owners_of = |process: usize| repeat(process).zip(0..owners[process].count);
+            let takers = Vec::from_iter(processes.flat_map(owners_of));
+            return Self::from_parts(spread(lens, &takers, true, &mut can_cut).concat());
+        }
+        let (takers, mut parts) = (Vec::from_iter(processes.zip(repeat(0))), Vec::new());
+        let by_process = spread(lens, &takers, false, &mut can_cut);
+        for (slices, own) in by_process.into_iter().zip(owners) {
+            for part in deal(slices, *own, &mut can_cut) {
+                let is_large = part.range.len() >= 2 * SMALL_PART;
+                match own.wants_small_parts && is_large && can_cut(part.entry) {
+                    true => parts.extend(cut_small(part)),
+                    false => parts.push(part),
                 }
             }
         }
@@ -154,36 +147,37 @@ pub(crate) fn slice_of(parts: &[Part]) -> Range<usize> {
     parts[0].range.start..parts[parts.len() - 1].range.end
 }
 
-/// Divides the entries among so many `takers`, and returns each taker's slices, those of the largest entries first. A
-/// slice's `process` is the index of its taker. An entry that is not cut goes to the least loaded taker.
+/// Divides the entries among `takers`, each a process and one of its owners. Returns each taker's slices, those of the
+/// largest entries first. An entry that is not cut goes to the least loaded taker.
 ///
 /// With `is_even`, an entry is cut for all takers or not at all, into equal slices with the remainder in the last.
 fn spread(
     lens: &[Option<usize>],
-    takers: usize,
+    takers: &[(usize, usize)],
     is_even: bool,
     can_cut: &mut impl FnMut(usize) -> bool,
 ) -> Vec<Vec<Part>> {
-    let (mut slices, mut loads) = (vec![Vec::new(); takers], vec![0; takers]);
+    let (mut slices, mut loads) = (vec![Vec::new(); takers.len()], vec![0; takers.len()]);
     let entries = (0..lens.len()).filter_map(|entry| Some((entry, lens[entry]?)));
     for (entry, len) in entries.sorted_by_key(|&(_, len)| Reverse(len)) {
-        let most = (len / SMALLEST_SPAN).min(takers);
-        let is_cut = most > 1 && (most == takers || !is_even) && can_cut(entry);
+        let most = (len / SMALLEST_SPAN).min(takers.len());
+        let is_cut = most > 1 && (most == takers.len() || !is_even) && can_cut(entry);
         let count = if is_cut { most } else { 1 };
         let border = |at: usize| match is_even {
             true if at == count => len,
             true => len / count / EVEN_GRAIN * EVEN_GRAIN * at,
             false => (len * at / count).next_multiple_of(GRAIN).min(len),
         };
-        let emptiest = (0..takers).sorted_by_key(|&taker| loads[taker]).take(count);
-        for (at, process) in emptiest.sorted().enumerate() {
+        let by_load = (0..takers.len()).sorted_by_key(|&taker| loads[taker]);
+        for (at, taker) in by_load.take(count).sorted().enumerate() {
+            let (process, owner) = takers[taker];
             let range = border(at)..border(at + 1);
-            loads[process] += range.len();
-            slices[process].push(Part {
+            loads[taker] += range.len();
+            slices[taker].push(Part {
                 entry,
                 range,
                 process,
-                owner: 0,
+                owner,
             });
         }
     }
