@@ -149,9 +149,7 @@ fn update<M: Module>(
         return Err(Error::NotTraining);
     }
     layout.check_untied(module)?;
-    mesh.stage(Stage::Update, &[], || {
-        state.divide(module, placement, Default::default(), model.group(), call)
-    })?;
+    mesh.stage(Stage::Update, &[], || state.divide(model, None, call))?;
     state.check_rates(lr)?;
     let update = ShardedUpdate::new(state, mesh, placement, call, false)?;
     let transport = &mesh.transport;

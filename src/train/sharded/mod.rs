@@ -16,7 +16,6 @@ use crate::compat::Kind;
 use crate::error::Error;
 use crate::params::overwrite;
 use crate::train::sharded_weights::{ShardedWeights, cut};
-use crate::train::step::divide;
 use crate::train::trainer::{Sharded, Trainer, TrainerConfig};
 use crate::util::panics::catch_stage;
 use crate::wrapper::{DataParallel, DataParallelConfig, NotWrapped};
@@ -82,12 +81,8 @@ impl TrainerConfig {
         let mut trainer = self.build_sharded(model, sharded, &optimizer)?;
         let state = &mut trainer.state;
         state.model.collectively(|call| {
-            divide(
-                &mut state.optimizer,
-                &state.model,
-                state.sharded.as_ref(),
-                call,
-            )?;
+            let sharded = state.sharded.as_ref();
+            state.optimizer.divide(&state.model, sharded, call)?;
             call.vote()
         })?;
         Ok(trainer)

@@ -32,7 +32,6 @@ pub(crate) use precision::Precision;
 pub use update::Update;
 
 use self::pass::Pass;
-use crate::comm::group::Call;
 use crate::device::report::Stage;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::weights::Placement;
@@ -151,12 +150,7 @@ impl<M: Module> TrainState<M> {
         // `divide` is collective, and all processes decide alike here: since the agreement, only a `Watch` edit can
         // have changed the placement, and an edit is due in all processes or in none.
         if has_changed || !input.agreement.are_divided {
-            divide(
-                optimizer,
-                model,
-                self.sharded.as_ref(),
-                &input.agreement.call,
-            )?;
+            optimizer.divide(model, self.sharded.as_ref(), &input.agreement.call)?;
         }
         if has_changed {
             optimizer.forget_removed(&placement.layout);
@@ -288,20 +282,4 @@ impl<M: Module> TrainState<M> {
         }
         error
     }
-}
-
-/// Divides the trainable parameters of `model` and its `sharded` weights among the owners of all processes.
-pub(crate) fn divide<M: Module>(
-    optimizer: &mut OptimizerState,
-    model: &DataParallel<M>,
-    sharded: Option<&ShardedWeights>,
-    call: &Call,
-) -> Result<(), Error> {
-    let outline = sharded.map(|sharded| sharded.outline::<M>(model));
-    let parts = sharded
-        .map(ShardedWeights::partition)
-        .cloned()
-        .unwrap_or_default();
-    let module = outline.as_ref().unwrap_or(model);
-    optimizer.divide(module, &model.placement()?, parts, model.group(), call)
 }

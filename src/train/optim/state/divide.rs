@@ -8,31 +8,32 @@ use burn::tensor::DType;
 
 use super::OptimizerState;
 use crate::comm::collective::{OwnerCount, Partition};
-use crate::comm::group::{Call, MAIN, ProcessGroup};
+use crate::comm::group::{Call, MAIN};
 use crate::compat::{Kind, is_elementwise, trial_steps};
-use crate::engine::weights::Placement;
 use crate::error::Error;
 use crate::train::optim::parameter::Parameter;
 use crate::train::optim::sharing::Sharing;
+use crate::train::sharded_weights::ShardedWeights;
+use crate::wrapper::DataParallel;
 
 impl OptimizerState {
-    /// Divides the trainable parameters of `module` among the owners of all processes. Sharded weights keep the parts
-    /// that `sharded` lists, and must have their whole shapes in `module`.
+    /// Divides the trainable parameters of `model` among the owners of all processes. Its `sharded` weights keep the
+    /// parts that they have.
     pub(crate) fn divide<M: Module>(
         &mut self,
-        module: &M,
-        placement: &Arc<Placement>,
-        sharded: Arc<Partition>,
-        group: &ProcessGroup,
+        model: &DataParallel<M>,
+        sharded: Option<&ShardedWeights>,
         call: &Call,
     ) -> Result<(), Error> {
+        let placement = &model.placement()?;
         if call.all("its optimizer", self.is_divided_for(placement))? {
             return Ok(());
         }
-        let Placement {
-            layout, topology, ..
-        } = &**placement;
-        let parameters = Parameter::all(module, layout);
+        let (layout, topology) = (&placement.layout, &placement.topology);
+        // The optimizer has to see the sharded weights' whole shapes, which their stand-ins lack.
+        let outline = sharded.map(|sharded| sharded.outline::<M>(model));
+        let parameters = Parameter::all::<M>(outline.as_ref().unwrap_or(model), layout);
+        let sharded = sharded.map_or_else(Arc::default, |it| it.partition().clone());
         if !call.is_alone() {
             self.agree_on_cuts(&parameters, call)?;
         }
@@ -53,13 +54,12 @@ impl OptimizerState {
         let by_entry = HashMap::<_, _>::from_iter(parameters.iter().map(|of| (of.entry, of)));
         let can_cut = |entry| self.can_cut(by_entry[&entry]);
         let partition = Partition::new(&lens, &call.all_gather("its owners", own)?, can_cut);
+        let partition = Partition::from_parts(partition.parts().chain(sharded.parts()));
         let new = Sharing {
-            group: group.clone(),
+            group: model.group().clone(),
             ids: layout.entries.iter().map(|entry| entry.id).collect(),
             parameters,
-            partition: Arc::new(Partition::from_parts(
-                partition.parts().chain(sharded.parts()),
-            )),
+            partition: Arc::new(partition),
             sharded,
         };
         self.move_to(&new, call)?;
@@ -90,9 +90,7 @@ impl OptimizerState {
             .iter()
             .filter(|of| !moving.contains(&of.entry));
         let staying = HashSet::<_>::from_iter(staying.map(|of| of.id));
-        let own = self.read(&Vec::from_iter(
-            self.ids().filter(|id| !staying.contains(id)),
-        ))?;
+        let own = self.read(self.ids().filter(|id| !staying.contains(id)))?;
         let own = new.scatter(call, self.gather(&new.group, call, own)?)?;
         call.vote()?;
         self.stepped.retain(|id, _| staying.contains(id));

@@ -21,11 +21,6 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// Returns all the optimizer state that this process holds, as the plain optimizer would record it.
-    fn save(&self) -> Result<SavedState, Error> {
-        self.read(&Vec::from_iter(self.ids()))
-    }
-
     /// The ids of the parameters for which this process holds optimizer state.
     pub(super) fn ids(&self) -> impl Iterator<Item = ParamId> {
         self.saved.ids().chain(self.stepped.keys().copied())
@@ -46,7 +41,7 @@ impl OptimizerState {
         };
         let _call = transport.begin_call();
         transport.sync(holders())?;
-        self.read(ids)
+        self.read(ids.iter().copied())
             .map_err(|error| transport.sync(holders()).err().unwrap_or(error))
     }
 
@@ -58,9 +53,10 @@ impl OptimizerState {
         Ok(())
     }
 
-    pub(super) fn read(&self, ids: &[ParamId]) -> Result<SavedState, Error> {
+    /// Returns this process's optimizer state for the parameters `ids`, as the plain optimizer would record it.
+    pub(super) fn read(&self, ids: impl Iterator<Item = ParamId>) -> Result<SavedState, Error> {
         let mut all = SavedState::default();
-        for &id in ids {
+        for id in ids {
             all.append(match self.stepped.get(&id) {
                 Some(parameter) => parameter.save()?,
                 None => self.saved.get(id).unwrap_or_default(),
@@ -72,11 +68,11 @@ impl OptimizerState {
     /// Returns the whole optimizer state in every process of the group. All processes must call this.
     pub(crate) fn save_everywhere(&self) -> Result<SavedState, Error> {
         let Some(sharing) = self.shared() else {
-            return self.save();
+            return self.read(self.ids());
         };
         sharing.group.call(|call| {
             call.all_gather("`to_record`", ())?;
-            let whole = sharing.broadcast(call, sharing.gather(call, self.save()?)?)?;
+            let whole = sharing.broadcast(call, sharing.gather(call, self.read(self.ids())?)?)?;
             call.vote().map(|()| whole)
         })
     }

@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::params::places;
 use crate::train::optim::OptimizerState;
 use crate::train::sharded_weights::{ShardedWeights, distribute};
-use crate::train::step::{Average, divide};
+use crate::train::step::Average;
 use crate::train::trainer::Trainer;
 use crate::util::panics::catch_stage;
 use crate::util::tensor::Flat;
@@ -131,7 +131,7 @@ impl<M: Module, W> Trainer<M, W> {
         let (model, mut optimizer) = (&self.state.model, self.state.optimizer.emptied());
         let call = load.call;
         if !call.is_alone() {
-            divide(&mut optimizer, model, self.state.sharded.as_ref(), call)?;
+            optimizer.divide(model, self.state.sharded.as_ref(), call)?;
         }
         for round in rounds(&load.own) {
             call.all_gather("a round of the optimizer's state", ())?;
