@@ -199,10 +199,7 @@ impl<M: Module> ShardedTrainer<M> {
             return Ok(None);
         };
         for entry in sharded.entries() {
-            if let Some(slice) = values[entry]
-                .take()
-                .filter(|_| sharded.slice_len(entry).is_some())
-            {
+            if let Some(slice) = values[entry].take() {
                 sharded.set_slice(entry, slice);
             }
         }

@@ -121,11 +121,12 @@ impl ShardedWeights {
         Some(cat(self.shares(entry).map(|share| share.value).collect()))
     }
 
-    /// Replaces this process's slice of the weight at `entry`, by cutting `slice` into the process's parts.
+    /// Replaces this process's slice of the weight at `entry`, by cutting `slice` into the process's parts. Does
+    /// nothing in a process that has no slice.
     pub(crate) fn set_slice(&mut self, entry: usize, slice: Flat) {
         let parts = self.plan.partition.parts_in(entry, self.plan.process);
-        let start = slice_of(parts).start;
         for part in parts {
+            let start = parts[0].range.start;
             let range = part.range.start - start..part.range.end - start;
             let value = AnyTensor::from(slice.clone()).slice(range);
             self.parts.insert(part.clone(), value.into_flat());

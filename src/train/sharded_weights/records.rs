@@ -6,6 +6,7 @@ use std::ops::Range;
 use burn::tensor::TensorData;
 
 use super::{ShardedWeights, Weight};
+use crate::comm::collective::Share;
 use crate::comm::group::{Call, MAIN, concatenate};
 use crate::device::transport::Transport;
 use crate::error::Error;
@@ -23,21 +24,21 @@ impl Weight {
 }
 
 impl ShardedWeights {
-    /// Joins each process's `slice` of a tensor that is sharded like `weight`. All processes must call this, and only
-    /// the main process receives the result.
+    /// Joins each process's `pieces` of a tensor that is sharded like `weight`, which are in the order of the elements.
+    /// All processes must call this, and only the main process receives the result.
     pub(crate) fn join(
         call: &Call,
         weight: &Weight,
-        slice: Option<TensorData>,
+        pieces: Vec<TensorData>,
     ) -> Result<Option<TensorData>, Error> {
         if call.rank() != MAIN {
-            call.send([MAIN], TOPIC, &(), Vec::from_iter(slice));
+            call.send([MAIN], TOPIC, &(), pieces);
             return Ok(None);
         }
         // Concatenating is enough, because the slices lie in the order of their processes.
-        let all = call.receive_all(TOPIC, ((), Vec::from_iter(slice)))?;
-        let slices = Vec::from_iter(all.into_iter().flat_map(|((), slice)| slice));
-        Ok(Some(concatenate(&slices, weight.shape.clone())))
+        let all = call.receive_all(TOPIC, ((), pieces))?;
+        let pieces = Vec::from_iter(all.into_iter().flat_map(|((), pieces)| pieces));
+        Ok(Some(concatenate(&pieces, weight.shape.clone())))
     }
 
     /// Gathers the whole of `weight`, and returns it in the main process only. All processes must call this.
@@ -47,9 +48,9 @@ impl ShardedWeights {
         weight: &Weight,
         transport: &Transport,
     ) -> Result<Option<TensorData>, Error> {
-        let slice = self.own_slice(weight.entry).map(|it| (it, &self.plan.home));
-        let slice = transport.read_all(Vec::from_iter(slice))?.pop();
-        Self::join(call, weight, slice)
+        let at_home = |share: Share<Flat>| (share.value, &self.plan.home);
+        let own = self.shares(weight.entry).map(at_home).collect();
+        Self::join(call, weight, transport.read_all(own)?)
     }
 
     /// Cuts the main process's `whole` tensor like the weight at `entry`, and sends each process its slice. Returns

@@ -42,7 +42,7 @@ struct FileTensor {
     sharded: Option<Weight>,
     /// This process's pieces of the tensor, in the order of the elements. `read` moves them into `data`.
     pieces: Vec<AnyTensor>,
-    data: Option<TensorData>,
+    data: Vec<TensorData>,
 }
 
 impl<M: Module, W> Trainer<M, W> {
@@ -137,7 +137,7 @@ impl<M: Module, W> Trainer<M, W> {
             form: self.form_of(own),
             sharded,
             pieces: pieces.filter(|_| is_kept).collect(),
-            data: None,
+            data: Vec::new(),
         }
     }
 }
@@ -145,21 +145,18 @@ impl<M: Module, W> Trainer<M, W> {
 impl FileTensor {
     fn read(&mut self, transport: &Transport) -> Result<(), Error> {
         let all = self.pieces.drain(..).map(|piece| transport.read(piece));
-        let mut all: Vec<_> = all.collect::<Result<_, _>>()?;
-        if all.len() > 1 {
-            let len: usize = all.iter().map(TensorData::num_elements).sum();
-            all = vec![concatenate(&all, [len].into())];
-        }
-        self.data = self.data.take().or(all.pop());
+        self.data.extend(all.collect::<Result<Vec<_>, _>>()?);
         Ok(())
     }
 
     /// Gathers the whole tensor, and returns it in the main process only. All processes must call this.
     fn gather(&mut self, call: &Call, transport: &Transport) -> Result<Option<TensorData>, Error> {
         self.read(transport)?;
+        let mut data = std::mem::take(&mut self.data);
         match &self.sharded {
-            Some(weight) => ShardedWeights::join(call, weight, self.data.take()),
-            None => Ok(self.data.take()),
+            Some(weight) => ShardedWeights::join(call, weight, data),
+            None if data.len() > 1 => Ok(Some(concatenate(&data, self.form.shape.clone().into()))),
+            None => Ok(data.pop()),
         }
     }
 }
