@@ -216,25 +216,20 @@ impl<M: Module> TrainState<M> {
     }
 
     fn commit(&mut self, changes: Changes<M>, placement: &Arc<Placement>) {
-        let Stepped {
-            weights,
-            masters,
-            sharded,
-            states,
-        } = changes.stepped;
+        let stepped = changes.stepped;
         changes.running_state.write_to::<M>(&*self.model);
-        self.optimizer.commit(states);
+        self.optimizer.commit(stepped.states);
         self.model.note_training();
         self.precision.commit(
-            weights,
-            masters,
+            stepped.weights,
+            stepped.masters,
             &mut self.model,
             placement,
             &changes.computed,
         );
         self.average = changes.average;
         if let Some(weights) = &mut self.sharded {
-            weights.commit(sharded);
+            weights.commit(stepped.sharded);
         }
         self.steps += 1;
     }
@@ -242,11 +237,8 @@ impl<M: Module> TrainState<M> {
     /// Counts an update that has been applied or skipped, and adapts the f16 loss scale to its result.
     pub(crate) fn count_attempt(&mut self, loss: f64, grad_norm: f64) {
         self.attempts += 1;
-        if let Some(scale) = self
-            .precision
-            .loss_scale
-            .as_mut()
-            .filter(|_| loss.is_finite())
+        if let Some(scale) = &mut self.precision.loss_scale
+            && loss.is_finite()
         {
             scale.observe(grad_norm.is_finite());
         }
