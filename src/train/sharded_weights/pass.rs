@@ -12,7 +12,7 @@ use std::thread;
 
 use burn::module::Module;
 use burn::tensor::{DType, StreamId};
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use super::{Plan, ShardedWeights};
@@ -213,36 +213,34 @@ fn finish(
 impl ShardedPass {
     pub(super) fn begin_batch(&self) {
         self.plan.prefetch.lock().restart();
-        self.with_queues(|queues| queues.batches += 1);
+        self.queues().batches += 1;
     }
 
     /// Gathers the weight at `entry`, and requests the weights that are likely to follow. Returns the whole weight,
     /// flat and in the type in which it was sent.
     pub(super) fn gather(&self, entry: usize, is_backward: bool) -> Result<Flat, Error> {
-        self.with_queues(|queues| {
-            let found = queues.asked.iter().position(|&other| other == entry);
-            let wrong_guesses = found.unwrap_or(queues.asked.len());
-            let (place, mut prefetch) = (self.place(entry, is_backward), self.plan.prefetch.lock());
-            let bytes = |place| self.bytes[self.entry_at(place)];
-            let ahead = prefetch.advance(place, found.is_some(), bytes);
-            for &place in found.is_none().then_some(place).iter().chain(ahead) {
-                queues.ask(WeightCollective::AllGather(self.entry_at(place)), place);
-                queues.asked.push_back(self.entry_at(place));
-            }
-            queues.asked.drain(..=wrong_guesses);
-            let whole = queues.weights.iter().nth(wrong_guesses);
-            whole.ok_or_else(|| Error::config("a sharded weight could not be gathered"))
-        })
+        let mut queues = self.queues();
+        let found = queues.asked.iter().position(|&other| other == entry);
+        let wrong_guesses = found.unwrap_or(queues.asked.len());
+        let (place, mut prefetch) = (self.place(entry, is_backward), self.plan.prefetch.lock());
+        let bytes = |place| self.bytes[self.entry_at(place)];
+        let ahead = prefetch.advance(place, found.is_some(), bytes);
+        for &place in found.is_none().then_some(place).iter().chain(ahead) {
+            queues.ask(WeightCollective::AllGather(self.entry_at(place)), place);
+            queues.asked.push_back(self.entry_at(place));
+        }
+        queues.asked.drain(..=wrong_guesses);
+        let whole = queues.weights.iter().nth(wrong_guesses);
+        whole.ok_or_else(|| Error::config("a sharded weight could not be gathered"))
     }
 
     /// Starts the reduce-scatter of `grad`, the gradient of the weight at `entry`, scaled by `sum_weight`.
     pub(super) fn reduce(&self, entry: usize, grad: Flat, sum_weight: f64) {
-        self.with_queues(|queues| {
-            // The send fails only if the thread that starts the collectives has failed, which the call reports.
-            let _ = queues.gradients.send(Sums::of(entry, grad, sum_weight));
-            let place = self.place(entry, true);
-            queues.ask(WeightCollective::ReduceScatter(entry), place);
-        });
+        let queues = self.queues();
+        // The send fails only if the thread that starts the collectives has failed, which the call reports.
+        let _ = queues.gradients.send(Sums::of(entry, grad, sum_weight));
+        let place = self.place(entry, true);
+        queues.ask(WeightCollective::ReduceScatter(entry), place);
     }
 
     /// Numbers a use of the weight at `entry`. The numbers grow through the forward and then the backward pass, if
@@ -260,13 +258,9 @@ impl ShardedPass {
         place.min(2 * self.bytes.len() - place)
     }
 
-    fn with_queues<T>(&self, work: impl FnOnce(&mut Queues) -> T) -> T {
-        let mut queues = self.queues.lock();
-        work(
-            queues.as_mut().expect(
-                "a sharded model was used after its closure had returned; use it only inside",
-            ),
-        )
+    fn queues(&self) -> MappedMutexGuard<'_, Queues> {
+        let queues = MutexGuard::try_map(self.queues.lock(), Option::as_mut).ok();
+        queues.expect("a sharded model was used after its closure had returned; use it only inside")
     }
 }
 
