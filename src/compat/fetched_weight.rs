@@ -139,11 +139,8 @@ impl<B: Backend> Backward<B, 4> for Op<B> {
 
     fn backward(self, ops: Ops<(), 4>, grads: &mut Gradients, _: &mut Checkpointer) {
         let grad = (self.from_primitive)(grads.consume::<B>(&ops.node));
-        for (parent, grad) in ops
-            .parents
-            .into_iter()
-            .zip(self.source.take_gradient(grad.into()))
-        {
+        let of_parents = self.source.take_gradient(grad.into());
+        for (parent, grad) in ops.parents.into_iter().zip(of_parents) {
             if let Some((parent, grad)) = parent.zip((self.to_primitive)(grad)) {
                 grads.register::<B>(parent.id, grad);
             }

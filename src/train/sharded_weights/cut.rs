@@ -162,7 +162,9 @@ impl Cutter<'_> {
         let stand_in = filled(vec![1; D]);
         let transport = &Transport::default();
         let whole = is_main.then(|| transport.read(param.val())).transpose()?;
-        self.sharded.set(self.call, entry, whole, transport)?;
+        if let Some(slice) = self.sharded.scatter(self.call, entry, whole, transport)? {
+            self.sharded.set_slice(entry, slice);
+        }
 
         let plan = Arc::get_mut(&mut self.sharded.plan).expect("it has no clone yet");
         let convert = |apply: fn(&ParamMapper<Tensor<D>>, Tensor<D>) -> Tensor<D>| -> Arc<Convert> {

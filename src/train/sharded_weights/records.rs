@@ -76,20 +76,6 @@ impl ShardedWeights {
         own.map(|data| transport.compute(home, || upload(data)))
             .transpose()
     }
-
-    /// Sets the sharded weight at `entry` to `whole`, which only the main process passes. All processes must call this.
-    pub(super) fn set(
-        &mut self,
-        call: &Call,
-        entry: usize,
-        whole: Option<TensorData>,
-        transport: &Transport,
-    ) -> Result<(), Error> {
-        if let Some(slice) = self.scatter(call, entry, whole, transport)? {
-            self.set_slice(entry, slice);
-        }
-        Ok(())
-    }
 }
 
 /// Sends the tensor at `path`, which only the main process reads through `saved`, to all processes. All must call this,
@@ -110,7 +96,9 @@ pub(crate) fn distribute(
     };
     let read = || (weight.from_saved)(saved()?.convert_dtype(weight.dtype));
     let whole = (call.rank() == MAIN).then(read).transpose()?;
-    sharded.set(call, weight.entry, whole, transport)?;
+    if let Some(slice) = sharded.scatter(call, weight.entry, whole, transport)? {
+        sharded.set_slice(weight.entry, slice);
+    }
     let stand_in_shape = vec![1; weight.saved_shape.num_dims()];
     Ok(TensorData::zeros::<f32, _>(stand_in_shape))
 }
