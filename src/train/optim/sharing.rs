@@ -15,6 +15,7 @@ use super::parameter::Parameter;
 use crate::comm::collective::Partition;
 use crate::comm::group::{Call, MAIN, Payload, ProcessGroup};
 use crate::compat::SavedState;
+use crate::device::Owner;
 use crate::error::Error;
 
 const TOPIC: &str = "the optimizer's state";
@@ -26,6 +27,8 @@ pub(crate) struct Sharing {
     pub(crate) ids: Vec<ParamId>,
     /// The trainable parameters, in the order of the module's layout.
     pub(crate) parameters: Vec<Parameter>,
+    /// This process's owners, which the parts of `partition` name by index.
+    pub(crate) owners: Vec<Owner>,
     pub(crate) partition: Arc<Partition>,
     /// The parts of a `ShardedTrainer`'s sharded weights, trainable or frozen. `partition` includes these parts too.
     pub(crate) sharded: Arc<Partition>,

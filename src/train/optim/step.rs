@@ -44,13 +44,13 @@ impl OptimizerState {
         mesh: &Mesh,
         topology: &Topology,
     ) -> Result<Vec<(Flat, Share<PartState>)>, Error> {
-        let (sharing, owners) = (self.sharing(), self.owners(topology));
+        let sharing = self.sharing();
         let parts = Vec::from_iter(shares.iter().map(|share| share.part.clone()));
         self.prepare(&parts, &topology.devices, &mesh.transport)?;
 
         let with_state = |share: Share<Operands>| {
             let state = self.check_out(&share.part);
-            (owners[share.part.owner], (share, state))
+            (sharing.owners[share.part.owner], (share, state))
         };
         mesh.on_owners(shares.into_iter().map(with_state), |owner, tasks| {
             let (own, transport) = (&topology.devices[owner.device], &*mesh.transport);

@@ -35,7 +35,6 @@ pub(crate) struct ShardedUpdate<'a> {
     pub(crate) mesh: &'a Mesh,
     pub(crate) placement: &'a Placement,
     pub(crate) call: &'a Call,
-    owners: Vec<Owner>,
     sharing: Arc<Sharing>,
 }
 
@@ -59,8 +58,8 @@ impl<'a> ShardedUpdate<'a> {
         call: &'a Call,
         overlaps: bool,
     ) -> Result<Self, Error> {
-        let (owners, sharing) = (state.owners(&placement.topology), state.sharing());
-        let devices = owners.iter().map(|owner| owner.device).collect();
+        let sharing = state.sharing();
+        let devices = sharing.owners.iter().map(|owner| owner.device).collect();
         let local = placement.communicator(mesh, call, sharing.partition.clone(), devices);
         let join = || local.clone().join(call, overlaps);
         Ok(Self {
@@ -69,7 +68,6 @@ impl<'a> ShardedUpdate<'a> {
             mesh,
             placement,
             call,
-            owners,
             sharing,
         })
     }
@@ -82,7 +80,7 @@ impl<'a> ShardedUpdate<'a> {
     }
 
     pub(crate) fn owner_of(&self, part: &Part) -> Owner {
-        self.owners[part.owner]
+        self.sharing.owners[part.owner]
     }
 
     /// Returns the current value of each of this process's parts, sliced from the copy of `module` on its owner's
@@ -92,7 +90,7 @@ impl<'a> ShardedUpdate<'a> {
         module: &M,
         cache: &WeightCache<M>,
     ) -> Result<Vec<Share<Flat>>, Error> {
-        let replicas = Vec::from_iter(self.owners.iter().filter_map(|owner| owner.replica));
+        let replicas = Vec::from_iter(self.sharing.owners.iter().filter_map(|owner| owner.replica));
         let devices = self.placement.topology.devices_of(&replicas);
         let away = cache.copies(module, &devices, self.placement, self.mesh)?;
         let at_home = read(module, false, |entry| self.sharing.partition.has(entry));
@@ -147,9 +145,8 @@ impl<'a> ShardedUpdate<'a> {
         };
         let shares = gradients.into_iter().rev().flatten().map(operands);
         let (mesh, topology) = (self.mesh, &self.placement.topology);
-        let (mut masters, mut sharded, mut states) = (Vec::new(), Vec::new(), Vec::new());
-        let step = || {
-            let mut new = Vec::new();
+        mesh.stage(Stage::Update, &topology.devices, || {
+            let (mut new, mut sharded, mut states) = (Vec::new(), Vec::new(), Vec::new());
             for (value, state) in state.step(shares.collect(), rate, mesh, topology)? {
                 match is_sharded(&state.part) {
                     true => sharded.push(Share::new(&state.part, value)),
@@ -157,23 +154,21 @@ impl<'a> ShardedUpdate<'a> {
                 }
                 states.push(state);
             }
-            masters.extend(new.iter().filter(|_| dtype.is_some()).cloned());
+            let masters = dtype.map_or_else(Vec::new, |_| new.clone());
             let mut new = new.into_iter();
             let buckets = lens.iter().map(|&len| new.by_ref().take(len).collect());
-            let weights = self.communicator.all_gather(buckets.collect(), dtype)?;
-            if weights.are_computed {
-                return Ok(weights);
-            }
+            let mut weights = self.communicator.all_gather(buckets.collect(), dtype)?;
             // Later calls may use the new weights from any thread, so the devices' queued work must be visible there.
-            mesh.transport.publish(&topology.devices[HOME + 1..])?;
-            mesh.transport.compute(topology.home(), || Ok(weights))
-        };
-        let weights = mesh.stage(Stage::Update, &topology.devices, step)?;
-        Ok(Stepped {
-            weights,
-            masters,
-            sharded,
-            states,
+            if !weights.are_computed {
+                mesh.transport.publish(&topology.devices[HOME + 1..])?;
+                weights = mesh.transport.compute(topology.home(), || Ok(weights))?;
+            }
+            Ok(Stepped {
+                weights,
+                masters,
+                sharded,
+                states,
+            })
         })
     }
 }

@@ -42,7 +42,7 @@ impl OptimizerState {
             self.check_sharded(of)?;
             lens[of.entry] = None;
         }
-        let owners = self.owners(topology);
+        let owners = topology.owners(self.stays_home);
         let own = OwnerCount {
             count: owners.len(),
             share_memory: owners.iter().all(|owner| owner.device == owners[0].device),
@@ -59,6 +59,7 @@ impl OptimizerState {
             group: model.group().clone(),
             ids: layout.entries.iter().map(|entry| entry.id).collect(),
             parameters,
+            owners,
             partition: Arc::new(partition),
             sharded,
         };

@@ -14,8 +14,8 @@ use super::part_state::PartState;
 use super::sharing::Sharing;
 use crate::comm::collective::{Part, Share, slice_of};
 use crate::compat::{SavedState, check_loading};
+use crate::device::Endpoint;
 use crate::device::transport::Transport;
-use crate::device::{Endpoint, Owner, Topology};
 use crate::engine::weights::Placement;
 use crate::error::Error;
 use crate::params::Layout;
@@ -83,10 +83,6 @@ impl OptimizerState {
     /// Returns how the state is divided, or `None` if no other process holds any of it.
     fn shared(&self) -> Option<&Sharing> {
         self.sharing.as_deref().filter(|it| !it.group.is_alone())
-    }
-
-    pub(super) fn owners(&self, topology: &Topology) -> Vec<Owner> {
-        topology.owners(self.stays_home)
     }
 
     /// Returns an error if an in-place step has failed and lost some of the optimizer's state.
