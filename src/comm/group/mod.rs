@@ -39,7 +39,7 @@ use parking_lot::Mutex;
 
 pub(crate) use call::{Call, Payload};
 pub(crate) use mailbox::Lane;
-pub(crate) use order::{AgreedOrder, Announcer, Wish};
+pub(crate) use order::{AgreedOrder, Announcer};
 pub use tensors::Reduce;
 pub(crate) use tensors::concatenate;
 

@@ -23,18 +23,14 @@ use crate::error::Error;
 
 const TOPIC: &str = "the collectives that it asks for";
 
-/// A collective that a process asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Wish<T> {
-    pub(crate) collective: T,
-    /// How far the asking process has come in its work. The wish with the least progress goes first, so that a process
-    /// that is behind catches up and shares later collectives.
-    pub(crate) progress: (usize, usize),
-}
+/// How far a process has come in its work. The wish with the least progress goes first, so that a process that is behind
+/// catches up and shares later collectives.
+type Progress = (usize, usize);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 enum Announcement<T> {
-    Wish(Wish<T>),
+    /// The announcing process asks for this collective.
+    Wish(T, Progress),
     /// The announcing process is waiting in an exchange among the processes of these ranks.
     Exchange(Vec<usize>),
     End,
@@ -78,8 +74,8 @@ impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
         (announcer, order)
     }
 
-    pub(crate) fn wish(&self, wish: Wish<T>) {
-        self.announce(Announcement::Wish(wish));
+    pub(crate) fn wish(&self, collective: T, progress: Progress) {
+        self.announce(Announcement::Wish(collective, progress));
     }
 
     /// Announces that this process will ask for no more collectives in this call.
@@ -108,11 +104,11 @@ impl<T: Copy + PartialEq + DeserializeOwned> AgreedOrder<T> {
             let wishes = self.heads.iter().filter_map(wish_of);
             // If no wish is left, either all lists have ended, or the processes wait in different exchanges, which
             // fails the call.
-            let Some(Wish { collective, .. }) = wishes.min_by_key(|wish| wish.progress) else {
+            let Some((collective, _)) = wishes.min_by_key(|&(_, progress)| progress) else {
                 return Ok(None);
             };
             for head in &mut self.heads {
-                if wish_of(head).is_some_and(|wish| wish.collective == collective) {
+                if wish_of(head).is_some_and(|(wanted, _)| wanted == collective) {
                     *head = None;
                 }
             }
@@ -150,9 +146,9 @@ impl<T: Copy + PartialEq + DeserializeOwned> AgreedOrder<T> {
     }
 }
 
-fn wish_of<T: Copy>(head: &Option<Announcement<T>>) -> Option<Wish<T>> {
+fn wish_of<T: Copy>(head: &Option<Announcement<T>>) -> Option<(T, Progress)> {
     match head {
-        Some(Announcement::Wish(wish)) => Some(*wish),
+        Some(Announcement::Wish(collective, progress)) => Some((*collective, *progress)),
         _ => None,
     }
 }
@@ -173,10 +169,7 @@ mod tests {
                     let progress = (0, collective);
                     match collective {
                         0 => drop(call.among(|rank| rank < 2).all_gather("a sum", ())?),
-                        _ => announcer.wish(Wish {
-                            collective,
-                            progress,
-                        }),
+                        _ => announcer.wish(collective, progress),
                     }
                 }
                 call.vote()?;

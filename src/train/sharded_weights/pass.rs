@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Plan, ShardedWeights};
 use crate::comm::collective::{Addends, Communicator, Handle, Share, Sums, Updated};
-use crate::comm::group::{AgreedOrder, Announcer, Call, Lane, Wish};
+use crate::comm::group::{AgreedOrder, Announcer, Call, Lane};
 use crate::device::HOME;
 use crate::device::report::Content;
 use crate::error::Error;
@@ -266,9 +266,6 @@ impl ShardedPass {
 
 impl Queues {
     fn ask(&self, collective: WeightCollective, place: usize) {
-        self.announcer.wish(Wish {
-            collective,
-            progress: (self.batches, place),
-        });
+        self.announcer.wish(collective, (self.batches, place));
     }
 }
