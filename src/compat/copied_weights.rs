@@ -5,9 +5,6 @@
 //! weight and does reach a newer leaf of the same shape.
 
 use std::collections::HashSet;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::Module;
 use burn::tensor::Shape;
@@ -23,7 +20,7 @@ pub(crate) struct CopiedWeights {
     /// Any trainable parameter of the module. Only its `peek` is used, to read gradients of the module's back end.
     access: Leaf,
     /// Set once the backward pass has reached a copy of a sharded weight.
-    pub(crate) found: Arc<AtomicBool>,
+    pub(crate) found: bool,
 }
 
 impl CopiedWeights {
@@ -34,7 +31,7 @@ impl CopiedWeights {
             fetched,
             leaves: HashSet::new(),
             access: Leaf::all(module).into_values().next()?,
-            found: Arc::default(),
+            found: false,
         })
     }
 
@@ -49,13 +46,13 @@ impl CopiedWeights {
 
     /// Sets `found` if `node`, which has just received a gradient, is a leaf that is newer than an unused fetched
     /// weight and has that weight's shape.
-    pub(super) fn on_register(&self, node: u64, container: &Container) {
+    pub(super) fn on_register(&mut self, node: u64, container: &Container) {
         if self.fetched.is_empty() || !self.leaves.contains(&node) {
             return;
         }
         let shape = (self.access.peek)(container, node).map(|grad| grad.shape());
         let is_copied =
             |(weight, own): &(u64, Shape)| *weight < node && Some(own) == shape.as_ref();
-        (self.found).fetch_or(self.fetched.iter().any(is_copied), Relaxed);
+        self.found |= self.fetched.iter().any(is_copied);
     }
 }

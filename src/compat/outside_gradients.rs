@@ -8,13 +8,13 @@
 //! backward pass has a hook that sees each gradient's node. So `RootHook` can look for nodes that
 //! are older than the call.
 
+use std::mem::take;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use burn::backend::autodiff::NodeId;
 use burn::tensor::{Gradients, Tensor};
+use parking_lot::Mutex;
 
 use super::probes::Probes;
 use super::root_hook::RootHook;
@@ -34,22 +34,23 @@ impl Watermark {
         self.0.value < node
     }
 
-    /// Runs the backward pass of the tracked `root` with `probes` attached. Returns an error if the pass reaches a
-    /// tensor that is older than this watermark.
-    pub(crate) fn backward(self, root: Tensor<1>, probes: Probes) -> Result<Gradients, Error> {
-        let reached = Arc::new(AtomicBool::new(false));
+    /// Runs the backward pass of the tracked `root` with `probes` attached, and leaves their findings in them. Returns
+    /// an error if the pass reaches a tensor that is older than this watermark.
+    pub(crate) fn backward(self, root: Tensor<1>, probes: &mut Probes) -> Result<Gradients, Error> {
+        let shared = Arc::new(Mutex::new(take(probes)));
         let hook = RootHook {
             since: self.0,
-            reached: reached.clone(),
-            probes,
+            probes: shared.clone(),
         };
         let root = hook.install(root.with_gradient_checkpointing_strategy(Default::default()));
-        match catch_unwind(AssertUnwindSafe(|| root.backward())) {
-            Ok(grads) if !reached.load(Relaxed) => Ok(grads),
+        let outcome = catch_unwind(AssertUnwindSafe(|| root.backward()));
+        *probes = take(&mut shared.lock());
+        match outcome {
+            Ok(grads) if !probes.has_reached_outside => Ok(grads),
             // A panic is passed on unless an outside tensor caused it. A consumed tape is such a case: another
             // replica's pass has been through the outside tensor's graph.
             Err(panic)
-                if !reached.load(Relaxed)
+                if !probes.has_reached_outside
                     && !panic_message(&*panic).contains("tape has already been consumed") =>
             {
                 resume_unwind(panic)

@@ -16,6 +16,8 @@ pub(crate) struct Probes {
     /// Whether to search the graph for tensors from outside the call before the backward pass runs. Passes that wait
     /// for each other would deadlock before reaching an outside tensor, since they share the lock of its graph.
     pub(crate) looks_ahead: bool,
+    /// Set once the backward pass has reached a tensor from outside the call.
+    pub(crate) has_reached_outside: bool,
 }
 
 impl Probes {
@@ -35,7 +37,7 @@ impl Probes {
     /// Tells each observer that a term has been added to the gradient of `node`.
     pub(super) fn on_register(&mut self, node: u64, grads: &mut Container) {
         self.mute.iter().for_each(|it| it.on_register(node, grads));
-        (self.copies.iter()).for_each(|it| it.on_register(node, grads));
+        (self.copies.iter_mut()).for_each(|it| it.on_register(node, grads));
         let aside = (self.lookups.as_mut()).and_then(|it| it.on_register(node, grads));
         if let Some(listener) = &mut self.listener {
             listener.on_register(node, grads, aside);

@@ -5,26 +5,25 @@
 
 use std::panic::resume_unwind;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use burn::backend::autodiff::NodeId;
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::grads::{DistributedRegistration, Gradients};
 use burn::backend::autodiff::ops::{Backward, Ops};
 use burn::tensor::Tensor;
+use parking_lot::Mutex;
 
 use super::device_kind::host;
 use super::graph::{Container, Graph, for_each_backend};
 use super::probes::Probes;
 
-/// The hook on a backward pass. It runs `probes`, and sets `reached` if the pass reaches a node older than `since`.
+/// The hook on a backward pass. It runs `probes`, and tells them if the pass reaches a node older than `since`.
 #[derive(derive_more::Debug)]
 #[debug("Hook")]
 pub(super) struct RootHook {
     pub(super) since: NodeId,
-    pub(super) reached: Arc<AtomicBool>,
-    pub(super) probes: Probes,
+    /// burn keeps the hook, so the probes are shared with the caller, which reads their findings after the pass.
+    pub(super) probes: Arc<Mutex<Probes>>,
 }
 
 impl RootHook {
@@ -52,23 +51,24 @@ impl RootHook {
 
 impl DistributedRegistration for RootHook {
     fn on_register(&mut self, node: &NodeId, grads: &mut Container) {
-        self.reached.fetch_or(*node < self.since, Relaxed);
-        self.probes.on_register(node.value, grads);
+        let mut probes = self.probes.lock();
+        probes.has_reached_outside |= *node < self.since;
+        probes.on_register(node.value, grads);
     }
 }
 
 impl<B: burn::backend::Backend> Backward<B, 1> for RootHook {
     type State = ();
 
-    fn backward(mut self, ops: Ops<(), 1>, grads: &mut Gradients, steps: &mut Checkpointer) {
-        if self.probes.needs_graph() {
+    fn backward(self, ops: Ops<(), 1>, grads: &mut Gradients, steps: &mut Checkpointer) {
+        if self.probes.lock().needs_graph() {
             let graph = Graph::of(steps, ops.node.id.value);
             let mut parents = graph.0.iter().flat_map(|(_, parents)| parents);
             if parents.any(|&node| node < self.since.value) {
-                self.reached.store(true, Relaxed);
+                self.probes.lock().has_reached_outside = true;
                 resume_unwind(Box::new(()));
             }
-            self.probes.survey(&graph);
+            self.probes.lock().survey(&graph);
         }
         let seed = grads.consume::<B>(&ops.node);
         if let [Some(root)] = ops.parents {

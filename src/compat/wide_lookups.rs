@@ -8,17 +8,12 @@
 //! that is used several times, such as a tied embedding, has its gradient summed outside burn's gradient container.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::Shape;
-use parking_lot::Mutex;
 
 use super::graph::{Container, Graph, Leaf};
 use crate::util::tensor::{AnyTensor, Flat, widen};
-
-/// The gradients that are summed in f32 outside burn's gradient container, by their parameter's index in the layout.
-pub(crate) type Aside = Arc<Mutex<HashMap<usize, Flat>>>;
 
 pub(crate) struct WideLookups {
     leaves: HashMap<u64, Leaf>,
@@ -27,7 +22,8 @@ pub(crate) struct WideLookups {
     lookups: HashMap<u64, (u64, usize)>,
     /// The nodes of the embedding tables that the graph uses several times.
     tied: HashSet<u64>,
-    pub(crate) aside: Aside,
+    /// The gradients that are summed in f32 outside burn's gradient container, by their parameter's layout index.
+    pub(crate) aside: HashMap<usize, Flat>,
     /// The nodes of sharded weights, with their shapes.
     fetched: Vec<(u64, Shape)>,
 }
@@ -40,7 +36,7 @@ impl WideLookups {
             leaves,
             lookups: HashMap::new(),
             tied: HashSet::new(),
-            aside: Aside::default(),
+            aside: HashMap::new(),
             fetched,
         }
     }
@@ -82,14 +78,13 @@ impl WideLookups {
         }
         self.tied.get(&node)?;
         let table = &self.leaves[&node];
-        let mut aside = self.aside.lock();
         let term = widen((table.peek)(container, node)?.into_flat());
         (table.put)(container, node, None);
-        let sum = match aside.remove(&table.entry) {
+        let sum = match self.aside.remove(&table.entry) {
             Some(sum) => sum + term,
             None => term,
         };
-        aside.insert(table.entry, sum.clone());
+        self.aside.insert(table.entry, sum.clone());
         Some(sum)
     }
 }

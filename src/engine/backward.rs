@@ -5,7 +5,6 @@
 //! them. So for a loss of several terms, the replicas first add up their counts.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::Module;
 use burn::tensor::Tensor;
@@ -303,22 +302,21 @@ impl<M: Module> Backward<'_, M> {
             warn_of_no_overlap(&member.rendezvous.transport, cause);
         }
         let hook = self.last_hook().filter(|_| weight > 0.0 && !waits);
-        let is_in_half = member.compute_dtype().is_some_and(is_half);
-        let probes = Probes {
+        let is_in_half = call.setup.compute_dtype.is_some_and(is_half);
+        let mut probes = Probes {
             listener: hook.map(|hook| hook.listen(self.net, &self.own.sums, weight, &self.counts)),
             lookups: is_in_half.then(|| WideLookups::new(self.net, member.fetched_weights())),
             copies: CopiedWeights::new(self.net, member.fetched_weights()),
             looks_ahead: waits,
             mute,
+            has_reached_outside: false,
         };
-        let aside = probes.lookups.as_ref().map(|lookups| lookups.aside.clone());
-        let has_copy = probes.copies.as_ref().map(|copies| copies.found.clone());
         member.notes.lock().sum_weight = Some(weight);
-        let grads = call.since.backward(root, probes);
+        let grads = call.since.backward(root, &mut probes);
         member.notes.lock().sum_weight = None;
-        member.notes.lock().needs_weights |= has_copy.is_some_and(|it| it.load(Relaxed));
+        member.notes.lock().needs_weights |= probes.copies.is_some_and(|it| it.found);
         let mut grads = collect_gradients(self.net, grads?);
-        for (entry, grad) in aside.iter().flat_map(|it| std::mem::take(&mut *it.lock())) {
+        for (entry, grad) in probes.lookups.into_iter().flat_map(|it| it.aside) {
             grads[entry] = Some(grad);
         }
         Ok(grads)

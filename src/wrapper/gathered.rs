@@ -99,7 +99,7 @@ impl<M: Module> DataParallel<M> {
                 // An untracked loss is no error yet, since the loss may be tracked in another process.
                 let mut at_home = Vec::new();
                 if loss.is_tracked() {
-                    let mut grads = since.backward(loss.clone(), Probes::default())?;
+                    let mut grads = since.backward(loss.clone(), &mut Probes::default())?;
                     send_seeds(&mut grads, cuts, &mut paused, transport)?;
                     at_home = collect_gradients(&net, grads);
                 }
@@ -155,7 +155,7 @@ impl<M: Module> Paused<M> {
     /// pieces share one pass, because burn scans every live graph after each pass.
     fn resume(self, since: Watermark, sums: &mut Sums) -> Result<(), Error> {
         sums.add(self.direct, 1.0);
-        let probes = Probes {
+        let mut probes = Probes {
             looks_ahead: self.last_result.is_some(),
             ..Probes::default()
         };
@@ -168,7 +168,7 @@ impl<M: Module> Paused<M> {
             roots.extend(self.last_result.map(|shared| shared.sum() * 0.0));
         }
         if !roots.is_empty() {
-            let grads = since.backward(Tensor::cat(roots, 0).sum(), probes)?;
+            let grads = since.backward(Tensor::cat(roots, 0).sum(), &mut probes)?;
             sums.add(collect_gradients(&self.net, grads), 1.0);
         }
         Ok(())
