@@ -17,6 +17,6 @@ pub(crate) use path::{Place, places};
 pub(crate) use record::{Key, Recorded, load_recorded, recorded};
 pub(crate) use visited::{Visited, read_state, replace_tensors, visited_tensors};
 pub(crate) use walk::{
-    Edit, Values, cast_values, collect_gradients, edit, overwrite, proxies, read,
+    Edit, Values, cast_weights, collect_gradients, edit, overwrite, proxies, read,
     register_gradients, take_gradients,
 };

@@ -4,7 +4,7 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Gradients, Tensor};
 
-use super::layout::{Entry, Layout};
+use super::layout::{Entry, Layout, Role};
 use crate::compat::{Late, proxy};
 use crate::util::tensor::{Flat, flatten, with_context};
 
@@ -52,16 +52,12 @@ pub(crate) fn proxies<M: Module>(module: &M, wanted: impl Fn(usize) -> bool) -> 
     visit(module, Action::Proxy(&wanted))
 }
 
-/// Returns the `wanted` tensors of `module` whose type changes under the compute type `dtype`, cast to that type.
-/// Quantized tensors are left out.
-pub(crate) fn cast_values<M: Module>(
-    module: &M,
-    layout: &Layout,
-    dtype: DType,
-    wanted: impl Fn(&Entry) -> bool,
-) -> Values {
+/// Returns the weights of `module` whose type changes under the compute type `dtype`, cast to that type. Running
+/// statistics and quantized tensors are left out.
+pub(crate) fn cast_weights<M: Module>(module: &M, layout: &Layout, dtype: DType) -> Values {
     let is_cast = |entry: &Entry| {
-        entry.dtype.is_float() && entry.dtype != entry.type_under(Some(dtype)) && wanted(entry)
+        let is_weight = entry.role != Role::Statistic && entry.dtype.is_float();
+        is_weight && entry.dtype != entry.type_under(Some(dtype))
     };
     let values = read(module, false, |index| is_cast(&layout.entries[index]));
     Vec::from_iter(values.into_iter().map(|value| Some(value?.cast(dtype))))

@@ -10,7 +10,7 @@ use crate::engine::batch::{Gather, Scatter, Tracking};
 use crate::engine::weights::WeightCache;
 use crate::engine::{Loss, Setup, Tally, Transaction};
 use crate::error::Error;
-use crate::params::{Entry, Role, cast_values, overwrite};
+use crate::params::{cast_weights, overwrite};
 
 impl<M: Module> DataParallel<M> {
     /// Returns a copy in validation mode whose weights are cast to `dtype`, the trainer's compute type, if one is
@@ -25,8 +25,7 @@ impl<M: Module> DataParallel<M> {
         self.mesh().stage(Stage::Replicate, devices, || {
             let mut valid = self.valid();
             if let Some(dtype) = dtype {
-                let is_weight = |entry: &Entry| entry.role != Role::Statistic;
-                let values = cast_values(&valid.module, &placement.layout, dtype, is_weight);
+                let values = cast_weights(&valid.module, &placement.layout, dtype);
                 valid.module = overwrite(valid.module, values);
             }
             valid.cache = WeightCache::new(cache.store.clone());

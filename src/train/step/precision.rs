@@ -17,7 +17,7 @@ use crate::device::Endpoint;
 use crate::device::report::Content;
 use crate::engine::weights::{Placement, WeightCache, own_statistics};
 use crate::error::{Error, FaultKind};
-use crate::params::{Edit, Entry, Layout, Role, cast_values, edit, places, read};
+use crate::params::{Edit, Entry, Layout, Role, cast_weights, edit, places, read};
 use crate::train::optim::ShardedUpdate;
 use crate::util::panics::catch;
 use crate::util::tensor::{Flat, cast, is_half};
@@ -101,8 +101,7 @@ impl<M: Module> Precision<M> {
         };
         (self.weights, self.masters) = Default::default();
         self.check(dtype, model)?;
-        let is_weight = |entry: &Entry| entry.role != Role::Statistic;
-        let weights = cast_values::<M>(model, &model.placement()?.layout, dtype, is_weight);
+        let weights = cast_weights::<M>(model, &model.placement()?.layout, dtype);
         let as_edit = |new: Option<Flat>| new.map_or(Edit::Keep, Edit::Update);
         self.weights = weights.into_iter().map(as_edit).collect();
         (self.source, self.cache) = (source, self.cache.fork(false));

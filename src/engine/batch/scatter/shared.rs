@@ -12,7 +12,7 @@ use crate::device::report::Content;
 use crate::engine::batch::Shared;
 use crate::engine::weights::{Leaves, Placement};
 use crate::error::Error;
-use crate::params::{Entry, Layout, Role, cast_values, overwrite};
+use crate::params::{Layout, cast_weights, overwrite};
 use crate::util::tensor::{cast, rename_kind, tracked, with_ndim};
 
 impl<T: Module + 'static> Scatter for Shared<T> {
@@ -62,15 +62,14 @@ fn constant_replicas<T: Module + 'static>(
     let copies = placement.copies(&module, &all, |_| false, &store, transport)?;
     placement.assemble(&module, &[], &copies, &mut templates, transport)?;
     if let Some(dtype) = float {
-        // Running statistics keep their type, except in burn's plain `BatchNorm`, which needs them in its input's type.
-        let is_cast = |entry: &Entry| entry.role != Role::Statistic || entry.layer.is_plain_norm();
         for module in templates.modules.values_mut() {
-            let values = cast_values(module, &placement.layout, dtype, is_cast);
+            let values = cast_weights(module, &placement.layout, dtype);
             *module = overwrite(isolate(module), values);
         }
+        // Running statistics keep their type, except in burn's plain `BatchNorm`, which needs them in its input's type.
         for statistics in &mut templates.statistics {
             for (value, entry) in statistics.iter_mut().zip(&placement.layout.entries) {
-                if let Some(value) = value.as_mut().filter(|_| is_cast(entry)) {
+                if let Some(value) = value.as_mut().filter(|_| entry.layer.is_plain_norm()) {
                     *value = cast(value.clone(), dtype);
                 }
             }
