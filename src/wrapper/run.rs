@@ -128,7 +128,10 @@ impl<M: Module> DataParallel<M> {
         if !self.attempt(|| self.placement())?.layout.is_tracked() {
             self.mesh().transport.look_for_lost();
         }
-        self.run_here(input, spread, &f)
+        let mut setup = Setup::new(closure_id(&f), Graphs::Joined, None);
+        setup.spread = spread;
+        let run = |input, setup| self.attempt(|| self.run_once(input, setup, None, &f));
+        self.exactly(input, setup, run)
     }
 
     /// Refuses a model that tracks gradients if this process is one of several, since the gradients would not be
@@ -176,20 +179,6 @@ impl<M: Module> DataParallel<M> {
         }
         self.commit(call, Vec::new());
         Ok(output)
-    }
-
-    /// Runs `f` on this process's replicas, without communicating with the other processes of the group.
-    #[track_caller]
-    pub(super) fn run_here<I: Scatter, O: Gather>(
-        &self,
-        input: I,
-        spread: Spread,
-        f: &(impl Fn(&M, I) -> O + Sync),
-    ) -> Result<O, Error> {
-        let mut setup = Setup::new(closure_id(f), Graphs::Joined, None);
-        setup.spread = spread;
-        let run = |input, setup| self.attempt(|| self.run_once(input, setup, None, f));
-        self.exactly(input, setup, run)
     }
 
     /// Runs `f` once on each replica, with its index and device, to look at its state.

@@ -12,7 +12,6 @@ use burn::module::Module;
 
 use crate::comm::group::{Call, ProcessGroup};
 use crate::device::transport::Drivers;
-use crate::engine::Spread;
 use crate::engine::batch::{Gather, Measure, Scatter, duplicate};
 use crate::error::Error;
 use crate::wrapper::{DataParallel, DataParallelConfig};
@@ -99,7 +98,7 @@ impl<M: Module> DataParallel<M> {
                 config.init_with(self.module.valid(), devices, Drivers::default())?
             }
         };
-        let output = twin.run_here(copy()?, Spread::Split, infer)?;
+        let output = twin.par_run(copy()?, infer)?;
         let split = self.answer(&twin.module, copy()?, |_| output)?;
         let whole = |net: M| {
             let net = net.valid();

@@ -23,7 +23,7 @@ use crate::comm::group::{Call, ProcessGroup};
 use crate::compat::isolate;
 use crate::device::report::Stage;
 use crate::engine::batch::{Gather, Measure, Piece, Scatter, Shard, Split, join_processes};
-use crate::engine::{Closure, Loss, Spread, Step, Weighting};
+use crate::engine::{Closure, Loss, Step, Weighting};
 use crate::error::Error;
 use crate::util::tensor::{cast, widen};
 
@@ -60,8 +60,9 @@ impl<M: Module> DataParallel<M> {
         input: I,
         f: impl Fn(&M, I) -> O + Sync,
     ) -> Result<(), Error> {
-        let twin = self.twin()?;
-        let output = twin.run_here(input.clone(), Spread::Split, &f)?;
+        // The check concerns this process alone and uses no gradients, so a model that trains in a group may run too.
+        let twin = self.twin()?.without_group();
+        let output = twin.par_run(input.clone(), &f)?;
         let parallel = self.answer(&twin.module, input.clone(), |_| output)?;
         let bare = |net: M| self.answer(&net, input.clone(), |x| f(&net, x));
         self.judge(&ProcessGroup::alone(), None, parallel, bare, |_| None)
