@@ -35,7 +35,6 @@ fn try_on_clone<M: Module>(
 ) -> Result<(), Error> {
     let mut module = M::clone(model);
     write(&mut module)?;
-    **model = module;
-    model.publish_write();
+    model.replace(module);
     Ok(())
 }

@@ -1,6 +1,5 @@
 //! Looking at a model that a trainer owns.
 
-use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
@@ -11,6 +10,8 @@ use super::history::{Followed, News, Snapshot};
 use super::{DataParallel, home_of};
 
 /// A handle on the latest state of a wrapped model, from [`DataParallel::watch`].
+#[derive(derive_more::Debug)]
+#[debug("Watch {{ step: {} }}", _0.lock().snapshot.step)]
 pub struct Watch<M>(pub(super) Arc<Mutex<Followed<M>>>);
 
 impl<M: Module> Watch<M> {
@@ -30,13 +31,6 @@ impl<M> RefUnwindSafe for Watch<M> {}
 impl<M> Clone for Watch<M> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
-    }
-}
-
-impl<M> fmt::Debug for Watch<M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let step = self.0.lock().snapshot.step;
-        f.debug_struct("Watch").field("step", &step).finish()
     }
 }
 
