@@ -89,11 +89,9 @@ pub fn parallel_apply<M: Module, I: Send, O: Send>(
     graph.merge(&transport)?;
 
     let rendezvous = Rendezvous::new(shards.len(), Graphs::Joined, false, &transport).into();
-    let apply = |index, (replica, shard): (M, Shard<I>)| {
-        let member = Member::new(&rendezvous, index, &workers.0.endpoints[index]);
-        let output = member.enter(|| shard.map(|x| f(&replica, x)));
-        transport.finish(&member.endpoint, false)?;
-        Ok(output)
+    let apply = |index: usize, (replica, shard): (M, Shard<I>)| {
+        let work = |_: &Member| Ok(shard.map(|x| f(&replica, x)));
+        Member::run(&rendezvous, index, &workers.0.endpoints[index], false, work)
     };
     let jobs = replicas.into_iter().zip(shards).enumerate().collect();
     workers.0.run(&transport, None, jobs, apply)

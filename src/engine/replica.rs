@@ -65,7 +65,7 @@ impl Replica<'_> {
         let Placement { layout, plain, .. } = &*call.placement;
         let count = pieces.len();
         let has_norms = || layout.entries.iter().any(|it| it.layer.is_plain_norm());
-        let half = member.compute_dtype().filter(|_| has_norms());
+        let half = call.setup.compute_dtype.filter(|_| has_norms());
         // An unsplit batch of one row behaves as it does on one device, so only split batches are checked.
         let is_split = count > 1 || !member.rendezvous.is_of_one();
         let is_doubted = call.engine.coupling.doubts_single_rows(call.setup.closure);

@@ -230,12 +230,11 @@ impl<'a> Transaction<'a> {
         jobs: PerReplica<J>,
         work: impl Fn(&Replica<'_>, J) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
-        let Engine { mesh, planner, .. } = self.engine;
+        let (threads, transport) = (&self.engine.mesh.threads, &self.engine.mesh.transport);
         let topology = &self.placement.topology;
-        let is_timed = planner.is_adaptive || mesh.transport.meter.is_on();
+        let is_timed = self.engine.planner.is_adaptive || transport.meter.is_on();
         let takes_turns = self.engine.is_repeatable;
-        let mut rendezvous =
-            Rendezvous::new(jobs.len(), self.setup.graphs, takes_turns, &mesh.transport);
+        let mut rendezvous = Rendezvous::new(jobs.len(), self.setup.graphs, takes_turns, transport);
         rendezvous.peers = self.peers.clone();
         let mut at_work = jobs.iter().map(|(replica, _)| topology.device_of[*replica]);
         if jobs.len() == topology.devices.len() && at_work.all_unique() {
@@ -245,22 +244,21 @@ impl<'a> Transaction<'a> {
         let numbered = jobs.into_iter().enumerate();
         let numbered = numbered.map(|(index, (replica, job))| (replica, (index, job)));
         let run = |replica, (index, job)| {
-            let start = Instant::now();
-            let member = Member::new(&rendezvous, index, topology.endpoint_of(replica));
-            member.notes.lock().compute_dtype = self.setup.compute_dtype;
-            let own = Replica {
-                index: replica,
-                device: topology.device_of[replica],
-                member: &member,
-                call: self,
-            };
-            let result = member.enter(|| work(&own, job))?;
-            mesh.transport.finish(&member.endpoint, is_timed)?;
-            let time = start.elapsed() - member.notes.lock().waited;
-            Ok((replica, time, result))
+            let (start, endpoint) = (Instant::now(), topology.endpoint_of(replica));
+            let (result, waited) = Member::run(&rendezvous, index, endpoint, is_timed, |member| {
+                member.notes.lock().compute_dtype = self.setup.compute_dtype;
+                let own = Replica {
+                    index: replica,
+                    device: topology.device_of[replica],
+                    member,
+                    call: self,
+                };
+                Ok((work(&own, job)?, member.notes.lock().waited))
+            })?;
+            Ok((replica, start.elapsed() - waited, result))
         };
         let results = self.stage(Stage::Apply, || {
-            mesh.run(Some(&self.booking), numbered.collect(), run)
+            threads.run(transport, Some(&self.booking), numbered.collect(), run)
         })?;
         let note_time = |(replica, time, result): (usize, Duration, R)| {
             self.compute[replica] += time;

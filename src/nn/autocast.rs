@@ -27,7 +27,7 @@ use crate::util::tensor::cast;
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
 pub fn autocast<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    let dtype = Member::current("`autocast`").and_then(|member| member.compute_dtype());
+    let dtype = Member::current("`autocast`").and_then(|member| member.notes.lock().compute_dtype);
     match dtype.filter(|_| tensor.dtype().is_float()) {
         Some(dtype) => cast(tensor, dtype),
         None => tensor,

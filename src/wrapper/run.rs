@@ -210,19 +210,16 @@ impl<M: Module> DataParallel<M> {
                 let templates = self.cache.templates(&self.module, &placement, &all, mesh)?;
                 Ok(placement.instances(&templates, Leaves::Own))
             })?;
-            let takes_turns = self.engine.is_repeatable;
+            let (transport, takes_turns) = (&mesh.transport, self.engine.is_repeatable);
             let rendezvous =
-                Rendezvous::new(devices.len(), Graphs::NoBatch, takes_turns, &mesh.transport)
-                    .into();
+                Rendezvous::new(devices.len(), Graphs::NoBatch, takes_turns, transport).into();
             let look = |index, net: M| {
-                let member = Member::new(&rendezvous, index, topology.endpoint_of(index));
-                let result =
-                    member.enter(|| member.in_turn(true, || f(&net, index, &devices[index])));
-                mesh.transport.finish(&member.endpoint, false)?;
-                Ok(result)
+                let work = |own: &Member| Ok(own.in_turn(true, || f(&net, index, &devices[index])));
+                Member::run(&rendezvous, index, topology.endpoint_of(index), false, work)
             };
-            let results = mesh.run(None, replicas.into_iter().enumerate().collect(), look);
-            results.map_err(|error| mesh.transport.diagnose(error, &topology.devices))
+            let jobs = replicas.into_iter().enumerate().collect();
+            let results = mesh.threads.run(transport, None, jobs, look);
+            results.map_err(|error| transport.diagnose(error, &topology.devices))
         })
     }
 }

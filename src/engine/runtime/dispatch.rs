@@ -41,6 +41,7 @@ impl ReplicaThreads {
         work: impl Fn(usize, J) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
         refuse_nested_call()?;
+        let _call = transport.begin_call();
         let endpoints = jobs.iter().map(|(index, _)| &self.endpoints[*index]);
         let with_streams = Vec::from_iter(endpoints.filter(|on| on.kind.has_streams()));
         let is_shared = |endpoint| with_streams.iter().filter(|on| **on == endpoint).count() > 1;

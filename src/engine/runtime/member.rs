@@ -1,7 +1,7 @@
 //! The per-call state of a replica, which code inside the user's closure reaches through a thread-local.
 
 use std::cell::RefCell;
-use std::panic::resume_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -46,6 +46,7 @@ pub(crate) struct Notes {
     pub(crate) waited: Duration,
     has_turn: bool,
     pub(crate) has_all_reduced: bool,
+    /// The type that the replica computes in, or `None` if that is the weights' own type.
     pub(crate) compute_dtype: Option<DType>,
     pub(crate) last_result: Option<Tensor<2>>,
     /// The point in autodiff's history of the exchange that produced `last_result`. No other replica's loss depends on
@@ -67,35 +68,29 @@ thread_local! {
 }
 
 impl Member {
-    pub(crate) fn new(
+    /// Runs `work` on this thread as the member `index` of `rendezvous`. However `work` ends, no other replica waits
+    /// for this member afterwards. If the call `is_timed`, this also waits for the work that was queued on `endpoint`.
+    pub(crate) fn run<T>(
         rendezvous: &Arc<Rendezvous>,
         index: usize,
         endpoint: &Endpoint,
-    ) -> Arc<Self> {
-        Arc::new(Self {
+        is_timed: bool,
+        work: impl FnOnce(&Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let member = Arc::new(Self {
             rendezvous: rendezvous.clone(),
             index,
             endpoint: endpoint.clone(),
-            notes: Mutex::new(Notes {
-                loss_weight: 1.0,
-                ..Notes::default()
-            }),
-        })
-    }
-
-    /// Runs `work` with this member as the thread's current member. However `work` ends, no other replica waits for
-    /// this member afterwards.
-    pub(crate) fn enter<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
-        struct Leave<'a>(&'a Member);
-        impl Drop for Leave<'_> {
-            fn drop(&mut self) {
-                MEMBER.set(None);
-                self.0.rendezvous.leave(self.0.index);
-            }
-        }
-        MEMBER.set(Some(self.clone()));
-        let _leave = Leave(self);
-        work()
+            notes: Mutex::default(),
+        });
+        member.set_loss_weight(1.0);
+        MEMBER.set(Some(member.clone()));
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&member)));
+        MEMBER.set(None);
+        rendezvous.leave(index);
+        let result = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
+        rendezvous.transport.finish(endpoint, is_timed)?;
+        Ok(result)
     }
 
     /// The member that runs on this thread, or `None` outside a parallel call.
@@ -198,11 +193,6 @@ impl Member {
 
     pub(crate) fn fetched_weights(&self) -> Vec<(u64, Shape)> {
         self.notes.lock().fetched_weights.clone()
-    }
-
-    /// Returns the type that the replica computes in, or `None` if that is the weights' own type.
-    pub(crate) fn compute_dtype(&self) -> Option<DType> {
-        self.notes.lock().compute_dtype
     }
 }
 

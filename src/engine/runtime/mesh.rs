@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::bookings::{Booking, Bookings};
+use super::bookings::Bookings;
 use super::threads::ReplicaThreads;
 use crate::device::report::Stage;
 use crate::device::transport::Transport;
@@ -82,20 +82,10 @@ impl Mesh {
                 None => results.extend([work(job)?]),
             }
         }
-        results.extend(self.run(None, jobs, |_, job| work(job))?);
+        let work = |_, job| work(job);
+        results.extend(self.threads.run(&self.transport, None, jobs, work)?);
         let next = |owner| results.get_mut(owner)?.next();
         Ok(order.iter().filter_map(next).collect())
-    }
-
-    /// Runs each job on the threads of its replica, and waits for them all. `ReplicaThreads::run` has the details.
-    pub(crate) fn run<J: Send, R: Send>(
-        &self,
-        booking: Option<&Booking<'_>>,
-        jobs: Vec<(usize, J)>,
-        work: impl Fn(usize, J) -> Result<R, Error> + Sync,
-    ) -> Result<Vec<R>, Error> {
-        let _call = self.transport.begin_call();
-        self.threads.run(&self.transport, booking, jobs, work)
     }
 
     /// Runs and times one stage of a call, which queues work on `devices`. A panic becomes an error.
