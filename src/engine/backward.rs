@@ -16,8 +16,8 @@ use super::pipeline::Contribution;
 use super::replica::{Done, Replica};
 use super::transaction::ReplicaJob;
 use crate::compat::{CopiedWeights, Kind, Mute, Probes, WideLookups, cat};
-use crate::engine::batch::{Gather, Shard};
-use crate::engine::runtime::{Graphs, Member, Topic};
+use crate::engine::batch::Shard;
+use crate::engine::runtime::{Graphs, Topic};
 use crate::engine::weights::Leaves;
 use crate::error::Error;
 use crate::params::{Role, Values, collect_gradients, visited_tensors};
@@ -46,41 +46,15 @@ pub(super) enum Denominators {
     Given(Vec<f64>),
 }
 
-/// The value that a training closure returns for one piece of a shard, from which the gradients are computed.
-pub(crate) trait Objective {
-    type Output: Gather;
-
-    /// Runs on the replica's thread just before the user's closure is called on a piece.
-    fn begin(_member: &Member, _shard: &Shard<()>) {}
-
-    fn differentiate<M: Module>(
-        self,
-        backward: &mut Backward<'_, M>,
-        shard: &Shard<()>,
-    ) -> Result<Self::Output, Error>;
-}
-
-impl<O: Gather> Objective for Loss<O> {
-    type Output = O;
-
-    fn differentiate<M: Module>(
-        self,
-        backward: &mut Backward<'_, M>,
-        shard: &Shard<()>,
-    ) -> Result<O, Error> {
-        backward.add_loss(self.terms, shard).map(|()| self.output)
-    }
-}
-
 impl Replica<'_> {
     /// Runs `f` and its backward pass on each piece of `job`, and adds the gradients and losses to `own`.
-    pub(super) fn train<M: Module, I, T: Objective>(
+    pub(super) fn train<M: Module, I, O>(
         &self,
         job: ReplicaJob<M, I>,
         rules: &Rules,
         own: &mut Contribution,
-        f: impl Fn(&M, I) -> T,
-    ) -> Result<Done<T::Output>, Error> {
+        f: impl Fn(&M, I) -> Loss<O>,
+    ) -> Result<Done<O>, Error> {
         let net = self.instance(&job.template, Leaves::Own);
         let mut backward = Backward {
             net: &net,
@@ -91,16 +65,46 @@ impl Replica<'_> {
             held: Vec::new(),
             own,
         };
-        let forward = |net: &M, input, shard: &Shard<()>| {
-            T::begin(self.member, shard);
-            f(net, input)
-        };
-        let differentiate = |loss: T, shard: &Shard<()>| loss.differentiate(&mut backward, shard);
-        let done = self.each_piece(&net, job.pieces, forward, differentiate)?;
+        let done = self.each_piece(&net, job.pieces, f, |loss, shard| {
+            backward.add_loss(loss.terms, shard).map(|()| loss.output)
+        })?;
         backward.finish()?;
         let may_be_late = !self.call.group.is_alone();
         own.needs_weights = self.member.notes.lock().needs_weights;
         own.needs_weights |= may_be_late && self.has_frozen(&net);
+        Ok(done)
+    }
+
+    /// Runs the model's own `step` on each piece of `job`, and adds the gradients to `own`. The step runs the backward
+    /// pass itself, for a loss that is a mean over the piece.
+    #[cfg(feature = "train")]
+    pub(crate) fn train_by_step<M: Module + burn::train::TrainStep>(
+        &self,
+        job: ReplicaJob<M, M::Input>,
+        own: &mut Contribution,
+    ) -> Result<Done<M::Output>, Error> {
+        let net = self.instance(&job.template, Leaves::Own);
+        // Only `SyncBatchNorm` reads this weight, and it refuses a shard of several pieces.
+        self.member.set_loss_weight(job.pieces[0].weight);
+        let done = self.each_piece(&net, job.pieces, M::step, |output, shard| {
+            // A shard of weight 0 is left out, unless the others' losses reach its rows through shared statistics.
+            let is_reached = shard.weight == 0.0 && self.member.last_result().is_some();
+            let weight = if is_reached { 1.0 } else { shard.weight };
+            let grads = crate::params::take_gradients(&net, output.grads);
+            own.sums.add(grads, weight);
+            own.tallies.push(Tally {
+                losses: Vec::new(),
+                counts: vec![Count {
+                    weight: shard.weight,
+                    is_sum: false,
+                }],
+                divided_by: Vec::new(),
+                has_gradients: true,
+                dtype: burn::tensor::DType::F32,
+            });
+            Ok(output.item)
+        })?;
+        keep_heap(own.sums.largest_bytes());
         Ok(done)
     }
 
@@ -116,7 +120,7 @@ impl Replica<'_> {
 /// The value and the count of each term of one piece's loss.
 type Terms = Vec<(Flat, Count)>;
 
-pub(crate) struct Backward<'a, M> {
+struct Backward<'a, M> {
     net: &'a M,
     replica: &'a Replica<'a>,
     rules: &'a Rules,
@@ -132,26 +136,6 @@ const HELD: &str = "a loss of several terms with counts of its own keeps the gra
     micro-batches until the counts are known, which saves no memory";
 
 impl<M: Module> Backward<'_, M> {
-    /// Adds `grads`, which the model's own code has computed for a loss that is a mean over the rows of `shard`.
-    #[cfg(feature = "train")]
-    pub(crate) fn add_gradients(&mut self, grads: burn::optim::GradientsParams, shard: &Shard<()>) {
-        // A shard of weight 0 is left out, unless the others' losses reach its rows through shared statistics.
-        let is_reached = shard.weight == 0.0 && self.replica.member.last_result().is_some();
-        let weight = if is_reached { 1.0 } else { shard.weight };
-        let grads = crate::params::take_gradients(self.net, grads);
-        self.own.sums.add(grads, weight);
-        self.own.tallies.push(Tally {
-            losses: Vec::new(),
-            counts: vec![Count {
-                weight: shard.weight,
-                is_sum: false,
-            }],
-            divided_by: Vec::new(),
-            has_gradients: true,
-            dtype: burn::tensor::DType::F32,
-        });
-    }
-
     /// Differentiates the loss of the next piece, or holds it until its denominators are known.
     fn add_loss(&mut self, mut terms: Vec<Term>, shard: &Shard<()>) -> Result<(), Error> {
         let Replica { member, call, .. } = self.replica;

@@ -42,8 +42,6 @@ use std::sync::atomic::AtomicBool;
 use parking_lot::Mutex;
 
 pub(crate) use agreement::{Agreement, Intent};
-#[cfg(feature = "train")]
-pub(crate) use backward::{Backward, Objective};
 pub(crate) use balancer::Balancer;
 pub(crate) use coupling::Coupling;
 pub(crate) use denominators::{Tally, Total, unconnected};

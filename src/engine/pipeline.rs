@@ -8,7 +8,7 @@
 //!
 //! In a group, "all together" is the replicas of all processes.
 //!
-//! Callers differ only at the two ends. A replica computes its gradients from an [`Objective`], or with the caller's
+//! Callers differ only at the two ends. A replica computes its gradients from a [`Loss`], or with the caller's
 //! own code through [`Accumulator::backward`]. The gradients end on the home device, or in a sharded update.
 
 use std::collections::BTreeMap;
@@ -20,10 +20,11 @@ use burn::module::Module;
 
 use super::Engine;
 use super::agreement::Agreement;
-use super::backward::{Denominators, Objective, Rules};
+use super::backward::{Denominators, Rules};
 use super::cpu_sums::add_on_cpu_replicas;
 use super::denominators::{Tally, Total};
 use super::destination::Destination;
+use super::loss::Loss;
 use super::overlap::{Background, GradientHook, GradientOrder, count_buckets, warn_of_no_overlap};
 use super::replica::Replica;
 use super::transaction::{PerReplica, ReplicaJob, Transaction};
@@ -31,7 +32,7 @@ use crate::comm::collective::{DeviceSums, Sums};
 use crate::compat::Kind;
 use crate::device::HOME;
 use crate::device::report::Stage;
-use crate::engine::batch::Tracking;
+use crate::engine::batch::{Gather, Tracking};
 use crate::engine::weights::Placement;
 use crate::error::Error;
 use crate::params::Values;
@@ -130,14 +131,14 @@ pub(crate) struct Accumulator<'a> {
 impl<'a> Accumulator<'a> {
     /// Runs `f` and its backward pass on every replica of `module`, and returns the gathered output. Gradients are sent
     /// during the backward pass only if the batch `is_last` in its update.
-    pub(crate) fn add_batch<M: Module, I: Send, T: Objective>(
+    pub(crate) fn add_batch<M: Module, I: Send, O: Gather>(
         &mut self,
         call: &mut Transaction<'_>,
         module: &M,
         jobs: PerReplica<ReplicaJob<M, I>>,
         is_last: bool,
-        f: &(impl Fn(&M, I) -> T + Sync),
-    ) -> Result<T::Output, Error> {
+        f: &(impl Fn(&M, I) -> Loss<O> + Sync),
+    ) -> Result<O, Error> {
         self.rows += call.rows() as u64;
         self.rules.is_careful |= call.has_modules;
         let rules = &self.rules.clone();

@@ -58,7 +58,7 @@ impl Replica<'_> {
         &self,
         net: &M,
         pieces: Vec<Shard<I>>,
-        closure: impl Fn(&M, I, &Shard<()>) -> T,
+        closure: impl Fn(&M, I) -> T,
         mut finish: impl FnMut(T, &Shard<()>) -> Result<O, Error>,
     ) -> Result<Done<O>, Error> {
         let Self { member, call, .. } = *self;
@@ -86,7 +86,7 @@ impl Replica<'_> {
                 (module, norms) = (entered.0, Some(entered.1));
             }
             let before = plain.has_cells.then(|| cells(&module));
-            let returned = member.in_turn(index + 1 == count, || closure(&module, input, &shard));
+            let returned = member.in_turn(index + 1 == count, || closure(&module, input));
             before.map_or(Ok(()), |before| check_cells(&before, &cells(&module)))?;
             let output = finish(returned, &shard)?;
             if let Some(norms) = norms {

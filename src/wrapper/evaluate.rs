@@ -49,12 +49,10 @@ impl<M: Module> DataParallel<M> {
             call.meet(peers.clone());
             let all = call.apply(jobs, |replica, job| {
                 let mut own = Vec::new();
-                let forward = |net: &M, x, _: &_| f(net, x);
-                let done =
-                    replica.each_piece(&job.template, job.pieces, forward, |loss, shard| {
-                        own.push(Tally::read(&loss.terms, shard, transport)?);
-                        Ok(loss.output)
-                    })?;
+                let done = replica.each_piece(&job.template, job.pieces, f, |loss, shard| {
+                    own.push(Tally::read(&loss.terms, shard, transport)?);
+                    Ok(loss.output)
+                })?;
                 Ok((done, own))
             })?;
             let (done, own): (_, Vec<_>) = all.into_iter().unzip();

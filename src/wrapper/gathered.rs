@@ -73,8 +73,7 @@ impl<M: Module> DataParallel<M> {
         let step = self.train_on(batch, name, None, |gradients, call, jobs| {
             let results = call.apply(jobs, |replica, job| {
                 let net = replica.instance(&job.template, Leaves::Own);
-                let closure = |net: &M, x, _: &_| forward(net, x);
-                let done = replica.each_piece(&net, job.pieces, closure, |y, _| Ok(y))?;
+                let done = replica.each_piece(&net, job.pieces, &forward, |y, _| Ok(y))?;
                 let paused = Paused {
                     net,
                     seeds: Vec::new(),

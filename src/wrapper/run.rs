@@ -165,8 +165,7 @@ impl<M: Module> DataParallel<M> {
             Transaction::begin(&self.engine, &self.module, &self.cache, input, setup)?;
         agreement.map_or(Ok(()), |agreement| call.join(agreement, 0))?;
         let done = call.apply(jobs, |replica, job| {
-            let forward = |net: &M, x, _: &_| f(net, x);
-            replica.each_piece(&job.template, job.pieces, forward, |y, _| Ok(y))
+            replica.each_piece(&job.template, job.pieces, f, |y, _| Ok(y))
         })?;
         let mut is_tracked = false;
         let mut output = call.gather(&self.module, done, Tracking::Keep(&mut is_tracked))?;

@@ -5,29 +5,10 @@ use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer, MultiGradientsParams};
 use burn::train::{InferenceStep, TrainOutput, TrainStep};
 
-use crate::engine::batch::{Gather, Scatter, Shard};
-use crate::engine::runtime::{Graphs, Member};
-use crate::engine::{Backward, Intent, Objective, Setup, Step, closure_id};
-use crate::error::Error;
+use crate::engine::batch::{Gather, Scatter, Tracking};
+use crate::engine::runtime::Graphs;
+use crate::engine::{Intent, Setup, Step, closure_id};
 use crate::wrapper::DataParallel;
-
-/// A `TrainOutput` already holds gradients, since the model's `step` runs its own backward pass.
-impl<O: Gather> Objective for TrainOutput<O> {
-    type Output = O;
-
-    fn begin(member: &Member, shard: &Shard<()>) {
-        member.set_loss_weight(shard.weight);
-    }
-
-    fn differentiate<M: Module>(
-        self,
-        backward: &mut Backward<'_, M>,
-        shard: &Shard<()>,
-    ) -> Result<O, Error> {
-        backward.add_gradients(self.grads, shard);
-        Ok(self.item)
-    }
-}
 
 /// Runs the model's own `step` on each replica. The model's loss must be a mean over the shard's rows, or over what the
 /// batch declares with `#[scatter(weight = path)]`. The wrapper checks this with the model's `InferenceStep`, on the
@@ -55,8 +36,10 @@ where
             .unwrap_or_else(|error| panic!("{error}"));
         let name = "a step of `Learner`";
         let step = self.train_on(batch, name, None, |gradients, call, jobs| {
-            let step = <M as TrainStep>::step;
-            let output = gradients.add_batch(call, &self.module, jobs, true, &step)?;
+            let done = gradients.backward(call, jobs, true, |replica, job, own| {
+                replica.train_by_step(job, own)
+            })?;
+            let output = call.gather(&self.module, done, Tracking::Drop)?;
             call.gather_in_group(output)
         });
         let Step { grads, output, .. } = step.unwrap_or_else(|error| panic!("{error}"));
