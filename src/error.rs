@@ -56,7 +56,7 @@ pub enum Error {
         message: String,
     },
 
-    /// The input cannot be split.
+    /// The input cannot be split among the replicas.
     #[error("cannot split `{path}`: {reason}")]
     #[non_exhaustive]
     Scatter {
@@ -104,7 +104,9 @@ pub enum Error {
         message: String,
     },
 
-    /// A device has failed, and state that a [`Trainer`](crate::Trainer) needs to go on was lost with it.
+    /// A device has failed, and a [`Trainer`](crate::Trainer) cannot go on by itself. Either weights or optimizer state
+    /// were lost with the device, and must come from a checkpoint, or `with_recovery` has no replica left. In that case
+    /// nothing is lost, and training can go on once a worker is back or other devices are set.
     #[error("{name} failed: {message}; {cure}")]
     #[non_exhaustive]
     Unrecoverable {
@@ -114,7 +116,7 @@ pub enum Error {
         name: String,
         /// What the back end reported.
         message: String,
-        /// What is lost, and how to go on from a checkpoint.
+        /// What is lost, if anything, and how to go on.
         cure: &'static str,
     },
 
@@ -123,7 +125,7 @@ pub enum Error {
     #[error("{reason}")]
     #[non_exhaustive]
     NoRoute {
-        /// Which workers they are.
+        /// A message that names the two workers which cannot reach each other.
         reason: String,
     },
 
@@ -141,7 +143,8 @@ pub enum Error {
     #[error("{}: {message}", at_fault(*rank, *kind))]
     #[non_exhaustive]
     Group {
-        /// The process at fault. `None` if the processes differ, or if a link between their cards has stalled.
+        /// The rank of the process at fault. `None` if the processes disagree, as in their calls or settings, or if
+        /// NCCL has stalled although all of them answer.
         rank: Option<usize>,
         /// What has happened to the process or its device, or `None` if no [`FaultKind`] describes the failure.
         kind: Option<FaultKind>,
@@ -153,7 +156,7 @@ pub enum Error {
     #[error("the {stage} stage panicked: {message}")]
     #[non_exhaustive]
     Panic {
-        /// The stage of the call, such as `scatter`.
+        /// What the crate was doing when the code panicked, such as `scatter` for splitting the input.
         stage: &'static str,
         /// The panic's message.
         message: String,
@@ -167,7 +170,7 @@ pub enum Error {
         limit: usize,
     },
 
-    /// A parallel call was made from inside a replica.
+    /// A parallel call was made from inside the closure that another parallel call runs on each replica.
     #[error(
         "a parallel call was made from inside a replica; wrap only the outermost model, and call \
          plain methods on the replica that the closure receives"
@@ -194,7 +197,7 @@ pub enum Error {
         second: String,
     },
 
-    /// The shards' losses cannot be combined.
+    /// The losses that the replicas have computed on their rows of the batch cannot be combined.
     #[error("cannot use the loss: {reason}")]
     #[non_exhaustive]
     Loss {
@@ -202,7 +205,7 @@ pub enum Error {
         reason: String,
     },
 
-    /// No exposed field has this name.
+    /// A field of the module was asked for by name, but the module exposes no field of that name.
     #[error("no exposed field is named `{name}`; {}", field_cure(nearest.as_deref(), known))]
     #[non_exhaustive]
     UnknownField {
@@ -214,7 +217,7 @@ pub enum Error {
         known: &'static [&'static str],
     },
 
-    /// An exposed field has another type than the one asked for.
+    /// A field of the module that was accessed by name has another type than the one asked for.
     #[error("field `{name}` has type `{actual}`, not `{requested}`")]
     #[non_exhaustive]
     FieldType {
@@ -226,7 +229,7 @@ pub enum Error {
         requested: &'static str,
     },
 
-    /// An exposed field cannot be parsed from the given text.
+    /// A field of the module was set by name from text that cannot be parsed as the field's type.
     #[error("cannot set field `{name}` of type `{type_name}` to `{text}`: {reason}")]
     #[non_exhaustive]
     FieldText {
@@ -240,7 +243,7 @@ pub enum Error {
         reason: String,
     },
 
-    /// Named tensors do not fit the module, or each other.
+    /// Tensors that were given by name, as from a weights file, do not fit the module or each other.
     #[error("the named tensors do not fit:\n  {}", first_lines(problems))]
     #[non_exhaustive]
     Mismatch {

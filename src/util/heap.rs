@@ -17,21 +17,24 @@ const LARGEST_BLOCK: usize = (32 << 20) - (8 << 10);
 /// The size and alignment of a glibc heap. Each thread's memory is a stack of these heaps.
 const HEAP: usize = 64 << 20;
 
-/// The size of the block that pins a heap. Freeing a block of this size makes glibc look for memory to return to the
-/// system.
+/// The size of the block that stays allocated in a glibc heap to keep that heap from being freed. It is also the size
+/// from which freeing a block makes glibc look for memory to return to the system.
 const PIN: usize = 64 << 10;
 
-/// How many trial blocks are allocated to find the thread's topmost heap. Their pages are never touched.
+/// How many blocks are allocated just to find the thread's newest glibc heap by their addresses. Their pages are never
+/// touched.
 const PROBES: usize = 4;
 const LARGEST_PROBE: usize = 4 << 20;
 
-/// One allocated block in each glibc heap that is kept from being freed, keyed by the heap's address divided by `HEAP`.
+/// A small block that stays allocated in each glibc heap, so that glibc cannot return that heap to the system. The key
+/// is the heap's address divided by `HEAP`.
 type Pins = Mutex<BTreeMap<usize, Vec<u8>>>;
 
 static PINS: Pins = Mutex::new(BTreeMap::new());
 
-/// A guard that each wrapper's threads hold while glibc's heaps are to be kept. Dropping it unpins all heaps of the
-/// process, and other wrappers pin theirs again in their next steps.
+/// A guard that each wrapped model holds while glibc is to keep freed memory for the next step, which saves page
+/// faults. Dropping it lets glibc free all heaps of the process, and other models protect theirs again in their next
+/// steps.
 pub(crate) struct KeptHeaps(());
 
 impl KeptHeaps {

@@ -27,11 +27,11 @@ impl Collective<'_> {
         let is_worth_it = bytes >= SMALLEST_COPY.min(transport.chunk_bytes())
             && tensors.iter().all(|owned| owned.item().is_packable)
             && transport.are_all(self.devices);
-        let clique = is_worth_it.then(|| nccl::connect(alone, self.devices, transport));
-        let Some(clique) = clique.transpose()?.flatten() else {
+        let comm = is_worth_it.then(|| nccl::connect(alone, self.devices, transport));
+        let Some(comm) = comm.transpose()?.flatten() else {
             return Ok(None);
         };
-        let (mut job, mut all) = (clique.new_job(), Vec::new());
+        let (mut job, mut all) = (comm.new_job(), Vec::new());
         for owned in tensors {
             let (tensor, owner) = (&owned.tensor, owned.owner);
             let original = tensor.clone().without_autodiff().into_flat();
@@ -50,9 +50,9 @@ impl Collective<'_> {
                 });
                 copies.push(AnyTensor::from(copy).with_context(&tensor.device()));
             }
-            clique.count_lap(&original, content, transport);
+            comm.count_lap(&original, content, transport);
             all.push(copies);
         }
-        clique.run(job, alone, transport).map(|()| Some(all))
+        comm.run(job, alone, transport).map(|()| Some(all))
     }
 }

@@ -16,7 +16,7 @@ use super::local::Local;
 use super::partial::{Addends, DeviceSums, Partial, Sums};
 use super::partition::Part;
 use crate::comm::group::Call;
-use crate::comm::nccl::{CardBuffer, Clique, GpuJob, NcclOp, Operation};
+use crate::comm::nccl::{CardBuffer, GpuJob, NcclComm, NcclOp, Operation};
 use crate::device::report::Content;
 use crate::device::transport::Transport;
 use crate::error::Error;
@@ -26,7 +26,7 @@ pub(super) struct Cards<'a> {
     call: &'a Call,
     transport: &'a Transport,
     local: Local<'a>,
-    clique: Arc<Clique>,
+    comm: Arc<NcclComm>,
     /// The NCCL rank of each owner's card, indexed by process and then by owner.
     nccl_ranks: Vec<Vec<usize>>,
 }
@@ -45,14 +45,14 @@ impl Communicator for Cards<'_> {
         bucket: DeviceSums,
         dtype: Option<DType>,
     ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
-        let (cards, entries) = (&self.clique.cards, self.local.entries);
+        let (cards, entries) = (&self.comm.cards, self.local.entries);
         let mut by_card = vec![Sums::default(); cards.len()];
         for (card, sums) in bucket {
             for (entry, term) in sums.0 {
                 by_card[card].add_term(entry, term);
             }
         }
-        let (mut job, mut shares) = (self.clique.new_job(), Vec::new());
+        let (mut job, mut shares) = (self.comm.new_job(), Vec::new());
         for (entry, (scale, weight)) in self.agree_on_factors(&by_card)? {
             // A sum could overflow f16, so in that compute type the cards add up their contributions to the mean. Those
             // could underflow without loss scaling, which a model that is itself in f16 lacks, so its gradients travel
@@ -74,7 +74,7 @@ impl Communicator for Cards<'_> {
             };
             let own = Vec::from_iter(self.local.own_parts(entry).iter().map(room));
             self.add_operations(&mut job, entry, &wholes, &own, Way::ToOwners);
-            self.clique
+            self.comm
                 .count_lap(&wholes[0], Content::Gradients, self.transport);
             for share in own {
                 let sum = Partial {
@@ -123,15 +123,15 @@ impl<'a> Cards<'a> {
     pub(super) fn new(
         local: Local<'a>,
         call: &'a Call,
-        clique: Arc<Clique>,
+        comm: Arc<NcclComm>,
     ) -> Result<Self, Error> {
-        let own = Vec::from_iter(local.owner_devices.iter().map(|card| clique.first + card));
+        let own = Vec::from_iter(local.owner_devices.iter().map(|card| comm.first + card));
         Ok(Self {
             nccl_ranks: call.all_gather("the cards of its owners", own)?,
             call,
             transport: local.collective.transport,
             local,
-            clique,
+            comm,
         })
     }
 
@@ -164,16 +164,16 @@ impl<'a> Cards<'a> {
         let mut by_entry = shares.into_iter().into_group_map_by(|it| it.part.entry);
         let own = Vec::from_iter(by_entry.keys().copied());
         let entries = self.call.all_gather("the results of its gradients", own)?;
-        let (mut job, mut all) = (self.clique.new_job(), Vec::new());
+        let (mut job, mut all) = (self.comm.new_job(), Vec::new());
         for index in BTreeSet::from_iter(entries.concat()) {
             let len = self.local.partition.len_of(index);
             let dtype = self.local.entries[index].dtype;
-            let cards = self.clique.cards.iter();
+            let cards = self.comm.cards.iter();
             let wholes =
                 Vec::from_iter(cards.map(|card| Flat::empty([len], (&card.device, dtype))));
             let own = by_entry.remove(&index).unwrap_or_default();
             self.add_operations(&mut job, index, &wholes, &own, Way::FromOwners);
-            self.clique.count_lap(&wholes[0], content, self.transport);
+            self.comm.count_lap(&wholes[0], content, self.transport);
             let copies = wholes.into_iter().map(AnyTensor::from).collect();
             all.push(Updated { index, copies });
         }
@@ -182,9 +182,9 @@ impl<'a> Cards<'a> {
 
     /// Submits `job` to NCCL. The handle waits for the job and then returns `result`, whose tensors the job writes.
     fn start<T: Send + 'a>(&self, job: GpuJob, result: T) -> Result<Handle<'_, T>, Error> {
-        let running = self.clique.submit(job, self.call, self.transport)?;
+        let running = self.comm.submit(job, self.call, self.transport)?;
         Ok(Box::new(|| {
-            self.clique.wait(running, self.transport).map(|()| result)
+            self.comm.wait(running, self.transport).map(|()| result)
         }))
     }
 
@@ -205,7 +205,7 @@ impl<'a> Cards<'a> {
             share.map(|share| CardBuffer::at(&share.value, start - share.part.range.start))
         };
         for Extent { root, start, len } in self.extents(self.local.partition.parts_of(entry)) {
-            for ((operations, whole), card) in job.iter_mut().zip(wholes).zip(self.clique.first..) {
+            for ((operations, whole), card) in job.iter_mut().zip(wholes).zip(self.comm.first..) {
                 let own = match root {
                     None => in_share(card * len),
                     Some(root) => in_share(start).filter(|_| root == card),
@@ -237,7 +237,7 @@ impl<'a> Cards<'a> {
             start,
             len: part.range.end - start,
         };
-        let (len, size) = (parts[0].range.len(), self.clique.size);
+        let (len, size) = (parts[0].range.len(), self.comm.size);
         let is_in_place = |(card, part): (usize, &Part)| {
             card_of(part) == card && part.range.start == card * len && part.range.len() >= len
         };

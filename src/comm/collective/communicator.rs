@@ -84,9 +84,8 @@ impl<'a> Local<'a> {
     ) -> Result<Box<dyn Communicator + 'a>, Error> {
         let transport = self.collective.transport;
         #[cfg(feature = "cuda")]
-        if let Some(clique) = crate::comm::nccl::connect(call, self.collective.devices, transport)?
-        {
-            return Ok(Box::new(super::cards::Cards::new(self, call, clique)?));
+        if let Some(comm) = crate::comm::nccl::connect(call, self.collective.devices, transport)? {
+            return Ok(Box::new(super::cards::Cards::new(self, call, comm)?));
         }
         Ok(match call.is_alone() {
             true => Box::new(self),

@@ -8,8 +8,9 @@ use super::call::Call;
 use crate::error::Error;
 
 impl Call {
-    /// Returns every process's `own` value by rank, or an error that ends with `cure` if the processes' `facts` differ.
-    /// Each fact is worded to follow "rank 0 has". Only a checksum of the facts travels, unless they differ.
+    /// All-gathers `own`, and checks that all processes have the same `facts`, such as their settings. If not, the
+    /// error names the first difference and ends with the advice `cure`. Each fact is worded to follow "rank 0 has".
+    /// Only a checksum of the facts travels, unless they differ.
     pub(crate) fn agree<T: Serialize + DeserializeOwned>(
         &self,
         topic: &str,

@@ -26,31 +26,33 @@ use super::wire::{Post, Threads};
 use crate::error::Error;
 use crate::util::panics::catch_stage;
 
-/// A small value, and tensors whose bytes travel as they are.
+/// The content of a message between processes: a small serialized value, and tensors that are sent as raw bytes.
 pub(crate) type Payload<T> = (T, Vec<TensorData>);
 
-/// This process's handle to a collective call.
+/// This process's handle to an operation that all processes run together, such as a training step. It sends and
+/// receives that operation's messages.
 #[derive(Clone, derive_more::Debug)]
 #[debug("call {number} among {}", members.len())]
 pub(crate) struct Call {
     post: Arc<Post>,
     number: u64,
     timeout: Duration,
-    /// The ranks of the processes that take part in the call's exchanges, in ascending order.
+    /// The ranks of the processes that send and receive through this handle, in ascending order.
     members: Arc<[usize]>,
     lane: Lane,
-    /// The function to tell of each exchange, if `Call::watch` has set one. All clones of the call share it.
+    /// The callback that runs before each all-gather or broadcast, if `Call::watch` has set one. Clones share it.
     watcher: Arc<Mutex<Option<Watcher>>>,
-    /// Whether the processes have agreed that one of them has no card, so that they need not ask each other about NCCL.
+    /// Whether all processes know that one of them has no GPU, so that they need not ask each other about NCCL.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only NCCL asks"))]
     pub(crate) lacks_cards: bool,
 }
 
-/// A function that is told the members of an exchange, before the program waits for them.
+/// A callback that gets the ranks in an all-gather or a broadcast, just before this process waits for them.
 pub(super) type Watcher = Box<dyn Fn(&[usize]) + Send>;
 
 impl Default for Call {
-    /// Returns the call of a process that is alone. It sends nothing, and never ends or fails, so all threads share it.
+    /// Returns the handle with which a single process runs collectives. It sends nothing, and never ends or fails, so
+    /// all threads share it.
     fn default() -> Self {
         static ALONE: LazyLock<Call> =
             LazyLock::new(|| Call::new(&Threads::posts(1)[0], 0, Duration::MAX));
@@ -59,7 +61,7 @@ impl Default for Call {
 }
 
 impl Call {
-    /// Returns a handle to the call `number` among all processes of the group.
+    /// Returns a handle to the collective call with the sequence number `number`, among all processes of the group.
     pub(super) fn new(post: &Arc<Post>, number: u64, timeout: Duration) -> Self {
         Self {
             post: post.clone(),
@@ -72,8 +74,8 @@ impl Call {
         }
     }
 
-    /// Opens a new call, which another thread can `run` while the program goes on. Every process must open it right
-    /// after the same vote, so that it gets the same number everywhere.
+    /// Opens a new collective call, which a background thread can `run` while the program goes on. Every process must
+    /// open it right after the same barrier (`Call::vote`), so that it gets the same sequence number everywhere.
     pub(crate) fn follow_up(&self) -> Self {
         let mut next = self.clone();
         if !self.is_alone() {
@@ -82,8 +84,8 @@ impl Call {
         next
     }
 
-    /// Runs `work`, ends the call, and tells the other processes if `work` has failed. An error is replaced by the
-    /// call's first failure, which may have caused it.
+    /// Runs `work` as this collective call, ends the call, and tells the other processes if `work` has failed. The
+    /// error returned is the first that this process met in the call, since it may have caused the later ones.
     pub(crate) fn run<T>(self, work: impl FnOnce(&Self) -> Result<T, Error>) -> Result<T, Error> {
         if self.is_alone() {
             return work(&self);
@@ -94,13 +96,13 @@ impl Call {
         result.map_err(|error| first.map_or(error, Failure::into_error))
     }
 
-    /// Fails the call in every process, and ends the waits of this process's other threads in the call.
+    /// Fails this collective call in every process, and wakes this process's other threads that wait in it.
     pub(crate) fn fail(&self, error: &Error) {
         self.post.fail(self.number, error);
     }
 
-    /// Waits until every process has reached this vote without a failure. The vote succeeds in all processes or in
-    /// none.
+    /// A barrier that succeeds only if no process has failed in this collective call. It succeeds in all processes or
+    /// in none, so changes can be committed after it.
     pub(crate) fn vote(&self) -> Result<(), Error> {
         self.all_gather("the end of its call", ()).map(drop)
     }
@@ -109,8 +111,8 @@ impl Call {
         self.size() == 1
     }
 
-    /// Returns this process's index among the call's members. It is the rank in the group unless `among` has narrowed
-    /// the call.
+    /// Returns this process's index among the processes that take part. It is the rank in the whole group unless
+    /// `among` has selected a subgroup.
     pub(crate) fn rank(&self) -> usize {
         let own = self.post.mailbox.rank;
         self.members.partition_point(|&rank| rank < own)
@@ -120,12 +122,12 @@ impl Call {
         self.members.len()
     }
 
-    /// Returns the call's sequence number, which is the same in all processes and differs from call to call.
+    /// Returns this collective call's sequence number, which is the same in all processes and is never reused.
     pub(crate) fn number(&self) -> u64 {
         self.number
     }
 
-    /// Returns this call narrowed to the ranks for which `takes_part` is true. This process must be one of them.
+    /// Returns a handle for the subgroup of ranks for which `takes_part` is true. This process must be one of them.
     pub(crate) fn among(&self, takes_part: impl Fn(usize) -> bool) -> Self {
         let (mut narrowed, all) = (self.clone(), self.members.iter().copied());
         narrowed.members = all.filter(|&rank| takes_part(rank)).collect();
@@ -189,7 +191,7 @@ impl Call {
         unpack(data.pieces)
     }
 
-    /// Returns a handle to this call that sends and receives in `lane`.
+    /// Returns a handle to the same collective call that uses the message queues of `lane`, which acts as an MPI tag.
     pub(crate) fn on(&self, lane: Lane) -> Self {
         Self {
             lane,
@@ -197,8 +199,8 @@ impl Call {
         }
     }
 
-    /// Sets the function that is told of each exchange that the program makes in this call from now on. `None` removes
-    /// it. A process that is alone makes no exchanges, and so keeps no watcher.
+    /// Sets a callback that runs before each later all-gather or broadcast that the program's own thread makes in this
+    /// collective call. `None` removes it. A single process sends nothing, and so keeps no callback.
     pub(super) fn watch(&self, watcher: Option<Watcher>) {
         *self.watcher.lock() = watcher.filter(|_| !self.is_alone());
     }
@@ -286,37 +288,37 @@ impl Call {
     }
 }
 
-/// The methods for the thread that drives NCCL. No message can end a wait in NCCL, so that thread polls the call
-/// instead.
+/// The methods for the thread that drives NCCL. No message from another process can interrupt a wait in NCCL, so that
+/// thread polls for failures instead.
 #[cfg(feature = "cuda")]
 impl Call {
-    /// Fails if the call has failed in any process, has lost a process, or has ended.
+    /// Returns an error if this collective call has failed in any process or has ended, or if a process has left.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let failure = self.post.mailbox.failure(self.number);
-        // The call of a process that is alone is never opened, so its mailbox takes it for ended.
+        // A single process never registers its collective calls, so they would wrongly be reported as ended.
         let failure = failure.filter(|_| !self.is_alone());
         failure.map_or(Ok(()), |failure| Err(failure.into_error()))
     }
 
-    /// Whether the call may submit NCCL jobs: every process of the group takes part, and no other thread decides the
-    /// order of its collectives.
+    /// Whether this collective call may use NCCL: every process of the group takes part, and no background thread
+    /// decides the order of its collectives, as one does for sharded weights.
     pub(crate) fn may_use_nccl(&self) -> bool {
         self.size() == self.post.mailbox.size && self.watcher.lock().is_none()
     }
 
-    /// Whether a process of the group has waited beyond the timeout, and is now asking who still answers.
+    /// Whether a wait has timed out in some process, which is now asking all processes whether they are alive.
     pub(crate) fn has_roll_call(&self) -> bool {
         self.post.mailbox.state.lock().roster.has_roll_call()
     }
 
-    /// Holds a roll call after a timeout in NCCL, and returns an error that names a process that does not answer, if
-    /// there is one.
+    /// Asks all processes whether they are alive, after a timeout in NCCL. Returns an error that names a process that
+    /// does not answer, if there is one.
     pub(crate) fn roll_call(&self) -> Error {
         self.post.roll_call(None).into_error()
     }
 
-    /// Returns a token whose address identifies this process's membership of its group, and which is alive for as long
-    /// as the membership. Returns `None` if the process is alone.
+    /// Returns a weak pointer to this rank's connection to its process group. Its address identifies the rank and the
+    /// group, and it is alive for as long as the connection. Returns `None` for a single process.
     pub(crate) fn member(&self) -> Option<std::sync::Weak<dyn Send + Sync>> {
         (!self.is_alone()).then(|| Arc::downgrade(&self.post) as _)
     }

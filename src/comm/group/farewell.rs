@@ -11,7 +11,7 @@ use super::wire::Post;
 /// How long an exiting process waits for its collective calls that still run in the background.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// The group to leave at exit. One is enough, because a process joins its job's group only once.
+/// The connection to the process group, which an exit hook closes. One is enough, since a process joins only once.
 static JOINED: OnceLock<Arc<Post>> = OnceLock::new();
 
 pub(super) fn leave_at_exit(post: &Arc<Post>) {

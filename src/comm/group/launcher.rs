@@ -7,7 +7,7 @@ use crate::error::Error;
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Launch {
-    /// The variable that shows the launcher, with its value, such as "PMI_SIZE is 4".
+    /// The environment variable that reveals the launcher, with its value, for error messages: "PMI_SIZE is 4".
     sign: String,
     /// Whether the variable in `sign` proves that there are other processes. A rank of 0 does not prove it.
     is_several: bool,

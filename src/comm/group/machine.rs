@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::compat::Kind;
 use crate::device::{self, GPU_BACKENDS, backends_of};
 
-/// A machine as one process sees it.
+/// The host name, cores and GPUs that one process sees, from which the processes on a machine divide its hardware.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Machine {
     pub(super) host: String,
@@ -38,8 +38,8 @@ impl Machine {
         }
     }
 
-    /// Returns the cards that the environment `variables` make visible, in order, or `None` if no variable is set. Each
-    /// variable picks among the cards that the next variable leaves visible.
+    /// Returns the GPUs that environment `variables` such as `CUDA_VISIBLE_DEVICES` make visible, in order, or `None`
+    /// if none is set. Each variable picks among the GPUs that the next variable leaves visible.
     fn listed(&self, variables: &[&str]) -> Option<Vec<String>> {
         let list = |name: &&str| {
             let cards = self.variables.get(*name)?.split(',');
@@ -105,7 +105,7 @@ fn cards(count: usize, variables: &[&str], machines: &[Machine], rank: usize) ->
     let is_near = |other: &Machine| other.host == own.host && other.files == own.files;
     let listed = |other: &Machine| other.listed(variables).filter(|_| is_near(other));
     let bound = BTreeSet::from_iter(machines.iter().filter_map(listed).flatten());
-    // A process that no variable binds to cards claims only the cards that no other process is bound to.
+    // A process without a variable such as `CUDA_VISIBLE_DEVICES` asks only for GPUs that no other process lists.
     let all = Vec::from_iter((0..count).map(|card| card.to_string()));
     let free = Vec::from_iter(all.iter().filter(|card| !bound.contains(*card)).cloned());
     let claim = |other| match is_near(other) {
@@ -127,7 +127,7 @@ pub(super) fn cores(machines: &[Machine], rank: usize) -> usize {
         false => Vec::new(),
     };
     let claims = Vec::from_iter(machines.iter().map(claim));
-    // The count is scaled down, because a container may have a quota of fewer cores than it may run on.
+    // The number of cores is scaled down, because a container's CPU quota may be less than the cores it may run on.
     (deal(&claims, rank).len() * device::cores().min(own.cores.len()) / own.cores.len()).max(1)
 }
 

@@ -12,12 +12,12 @@ use crate::error::{Error, FaultKind};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Message {
-    /// The sender's part in an exchange of the collective call `call`.
+    /// Data for the collective call with the sequence number `call`. `lane` selects a queue, as an MPI tag does.
     Data { call: u64, lane: Lane, data: Data },
     /// The collective call `call` has failed in the sender, which will send no more messages in it.
     Failed { call: u64, failure: Failure },
-    /// The sender's answer to a roll call: it is alive, and only waiting. `suspect` is the rank whose silence began the
-    /// roll call, or `None` if a wait in NCCL began it.
+    /// The sender is alive, and only waiting. Processes send this after a timeout, to find out which of them hangs.
+    /// `suspect` is the rank that the timed-out wait was for, or `None` if that wait was in NCCL.
     Waiting { suspect: Option<usize> },
     /// The sender has left the group, and will take part in no more calls.
     Left,
@@ -44,15 +44,15 @@ impl Message {
     }
 }
 
-/// An independent sequence of messages within a collective call. Each lane has its own queues, so that several threads
-/// of a process can take part in one call.
+/// An independent sequence of messages within a collective call, like an MPI tag. Each has its own queues, so that
+/// several threads of a process can communicate in one call.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Lane {
-    /// The exchanges that the program's own thread makes, in the same order in every process.
+    /// The messages of the collectives that the program's own thread runs, in the same order in every process.
     Ordered,
-    /// Announcements of the collectives that each process asks for; see `order.rs`.
-    Wishes,
-    /// Sharded weights and their gradients.
+    /// The messages by which each process requests collectives, so that all can agree on an order; see `order.rs`.
+    Requests,
+    /// The messages that all-gather sharded weights and reduce-scatter their gradients.
     Shards,
 }
 
@@ -107,7 +107,7 @@ impl Failure {
     }
 }
 
-/// The name of a queue of messages: the number of their call, their lane, and their sender's rank.
+/// The key of a queue of received messages: their collective call's sequence number, their tag and their sender's rank.
 type Queue = (u64, Lane, usize);
 
 pub(super) struct Mailbox {
@@ -119,17 +119,17 @@ pub(super) struct Mailbox {
 
 #[derive(Default)]
 pub(super) struct MailState {
-    /// The data that has arrived and not been taken.
+    /// The messages that have arrived from other processes, and that no thread has read yet.
     queues: HashMap<Queue, VecDeque<Data>>,
-    /// The queues that threads are waiting on in `take`.
+    /// The message queues on which threads are blocked in `take`. Data for any other queue wakes no thread.
     awaited: Vec<Queue>,
-    /// The failures that other processes have told of, by call number and sender's rank. A failure takes the place of
-    /// all later data from its sender in that call, in every lane.
+    /// The failures that other processes have reported, by the collective call's sequence number and the sender's rank.
+    /// A failure takes the place of all later data from its sender in that call.
     told: HashMap<(u64, usize), Failure>,
-    /// The calls that are under way, each with the first failure that this process has met in it.
+    /// The collective calls under way, by sequence number, each with the first failure that this process has met in it.
     open: HashMap<u64, Option<Failure>>,
     next_call: u64,
-    /// The number of the call that the program is making, as opposed to a call that runs in the background.
+    /// The sequence number of the collective call that the program is in, as opposed to one in the background.
     pub(super) current: Option<u64>,
     pub(super) roster: Roster,
 }
@@ -173,7 +173,7 @@ impl Mailbox {
         self.changed.notify_all();
     }
 
-    /// Opens the program's next collective call, and returns its number.
+    /// Registers the start of the program's next collective call, and returns its sequence number.
     pub(super) fn begin(&self) -> Result<u64, Error> {
         let mut state = self.state.lock();
         if let Some(failure) = &state.roster.broken {
@@ -195,7 +195,8 @@ impl Mailbox {
         Ok(state.open_next())
     }
 
-    /// Closes `call`, drops its unread messages, and returns the first failure that this process has met in it.
+    /// Ends the collective call with the number `call`, drops its unread messages, and returns the first failure that
+    /// this process has met in it.
     pub(super) fn end(&self, call: u64) -> Option<Failure> {
         let mut state = self.state.lock();
         state.current.take_if(|current| *current == call);
@@ -205,8 +206,8 @@ impl Mailbox {
         state.open.remove(&call).flatten()
     }
 
-    /// Records `failure` for `call`, which ends this process's waits in that call. Returns `false` if the call had
-    /// already failed or ended.
+    /// Records `failure` for the collective call with the number `call`, which ends this process's waits in it. Returns
+    /// `false` if the call had already failed or ended.
     pub(super) fn fail(&self, call: u64, failure: &Failure) -> bool {
         let mut state = self.state.lock();
         let first = state.open.get_mut(&call).filter(|first| first.is_none());
@@ -214,8 +215,8 @@ impl Mailbox {
         first.map(|first| *first = Some(failure.clone())).is_some()
     }
 
-    /// Waits for the next data in `queue`, or for the failure that keeps it from coming. Returns `None` if the timeout
-    /// passes, or if a timeout in any process has begun a roll call.
+    /// Waits for the next message in `queue`, or for the failure that keeps it from coming. Returns `None` if the
+    /// timeout passes, here or in any other process.
     pub(super) fn take(&self, queue: Queue, timeout: Duration) -> Option<Result<Data, Failure>> {
         let mut found = None;
         let is_pending = |state: &mut MailState| {
@@ -230,7 +231,8 @@ impl Mailbox {
         found
     }
 
-    /// Returns the failure that keeps `call` from going on, if one is known.
+    /// Returns why the collective call with the number `call` cannot go on: it has failed or ended, or a process has
+    /// left.
     #[cfg(feature = "cuda")]
     pub(super) fn failure(&self, call: u64) -> Option<Failure> {
         let state = self.state.lock();
@@ -259,14 +261,16 @@ impl Mailbox {
 }
 
 impl MailState {
-    /// Opens a collective call, and returns its number. The call runs in the background unless it is made `current`.
+    /// Registers a new collective call, and returns its sequence number. It counts as a background call unless the
+    /// caller stores that number in `current`.
     pub(super) fn open_next(&mut self) -> u64 {
         self.open.insert(self.next_call, None);
         self.next_call += 1;
         self.next_call - 1
     }
 
-    /// Whether `call` has ended in this process, or the process `from` has already told of its failure in it.
+    /// Whether a message from the rank `from` is to be dropped, because its collective call has ended in this process,
+    /// or the sender has already reported a failure in that call.
     fn is_stale(&self, call: u64, from: usize) -> bool {
         let has_ended = call < self.next_call && !self.open.contains_key(&call);
         has_ended || self.told.contains_key(&(call, from))

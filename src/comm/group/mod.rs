@@ -93,11 +93,11 @@ struct Membership {
     is_unset: bool,
 }
 
-/// This process's membership of its launched job's group, once `from_env` has joined that group.
+/// This process's connection to the other processes of its `mpirun` or `srun` job, once `from_env` has made it.
 static JOINED: Mutex<Option<Weak<Membership>>> = Mutex::new(None);
 
 thread_local! {
-    /// Whether this thread plays one of several processes, in `ProcessGroup::threads`.
+    /// Whether this thread acts as one of several ranks, in a group that `ProcessGroup::threads` simulates.
     static HAS_PEERS: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -190,8 +190,8 @@ impl ProcessGroup {
         Self::new(Threads::posts(1).remove(0), Vec::new())
     }
 
-    /// Returns the default group of a config: this process alone, marked so that `check_given` can tell that the user
-    /// did not choose it.
+    /// Returns the default group of a config: this process alone, marked so that `check_given` can refuse it in a job
+    /// of several processes, since the user did not choose it.
     pub(crate) fn unset() -> Self {
         let mut group = Self::alone();
         Arc::get_mut(&mut group.0).expect("it is new").is_unset = true;
@@ -285,7 +285,7 @@ impl ProcessGroup {
         machines.iter().filter(is_local).count().max(1) as f64 / self.size() as f64
     }
 
-    /// Whether each member of the group has its own random generators, as real processes do. Threads share their
+    /// Whether each rank has its own random generators, as real processes do. Ranks that are threads share their
     /// process's generators, and so draw different numbers without being reseeded.
     pub(crate) fn has_own_generators(&self) -> bool {
         Self::joined().is_some_and(|group| group == *self)
@@ -299,8 +299,8 @@ impl ProcessGroup {
         *self.0.post.timeout.lock() = timeout;
     }
 
-    /// Runs `work` as a collective call. The first exchange in `work` must be among all processes and have the call's
-    /// name as its topic, so that processes which make different calls find out.
+    /// Runs `work` as a collective call, which every process makes. Its first messages must go among all processes and
+    /// be labelled with the call's name (their `topic`), so that processes which make different calls find out.
     pub(crate) fn call<T>(&self, work: impl FnOnce(&Call) -> Result<T, Error>) -> Result<T, Error> {
         self.call_within(self.timeout(), work)
     }

@@ -1,10 +1,10 @@
 //! One order for collectives that each process asks for when it needs them.
 //!
 //! Processes may take different branches, or have no rows, but a collective needs them all. So each process announces
-//! its *wishes*, the collectives that it needs, to all others. A thread in every process merges these lists by one
-//! rule: of the wishes that head the lists, take the earliest, and remove it from every list that it heads. That thread
-//! runs the collective whether or not its own process has asked for it. The merged order depends only on the lists, not
-//! on timing.
+//! its requests for collectives to all others. A thread in every process merges these lists by one rule: of the
+//! requests that head the lists, take the earliest, and remove it from every list that it heads. That thread runs the
+//! collective whether or not its own process has asked for it. The merged order depends only on the lists, not on
+//! timing.
 //!
 //! A process that waits in an exchange, such as an `all_reduce`, cannot announce more until the other members have
 //! reached the exchange. So each exchange is announced too, and the merge skips a list that is headed by an exchange
@@ -23,43 +23,45 @@ use crate::error::Error;
 
 const TOPIC: &str = "the collectives that it asks for";
 
-/// How far a process has come in its work. The wish with the least progress goes first, so that a process that is behind
-/// catches up and shares later collectives.
+/// How far a process has come when it requests a collective: the number of batches that it has begun, and its position
+/// in that batch's forward and backward pass. The collective that was requested at the least progress runs first, so
+/// that a process that is behind catches up and shares later collectives.
 type Progress = (usize, usize);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 enum Announcement<T> {
-    /// The announcing process asks for this collective.
-    Wish(T, Progress),
-    /// The announcing process is waiting in an exchange among the processes of these ranks.
+    /// The sending process needs this collective, and has come this far in its work.
+    Request(T, Progress),
+    /// The sending process is blocked in a collective of its own program, such as an `all_reduce`, among these ranks.
     Exchange(Vec<usize>),
     End,
 }
 
-/// Announces to all processes, in order, the collectives that this process asks for.
+/// Tells all processes, in order, which collectives this process needs, so that all can run them in one order.
 #[derive(Clone)]
 pub(crate) struct Announcer<T> {
     call: Call,
-    /// The channel to this process's own `AgreedOrder`. If several threads announce, the lock makes all processes see the
-    /// announcements in the same order.
+    /// The channel to this process's own `AgreedOrder`, which merges all processes' requests for collectives. If
+    /// several threads send, the lock makes all processes see the requests in the same order.
     own: Arc<Mutex<Sender<Announcement<T>>>>,
 }
 
-/// Merges the announcements of all processes into one order of collectives, which is the same in every process.
+/// Merges all processes' requests for collectives into one order, which is the same in every process.
 pub(crate) struct AgreedOrder<T> {
     call: Call,
     own: Receiver<Announcement<T>>,
-    /// Each process's oldest announcement that the merge has not yet consumed, or `None` until it has been received.
+    /// The oldest message from each rank that is not yet merged into the order of collectives, or `None` until it
+    /// comes.
     heads: Vec<Option<Announcement<T>>>,
 }
 
 impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
-    /// Starts this process's list of announcements in `call`, and returns its announcer and the merged order. Every
-    /// process of the call must do so.
+    /// Returns a handle through which this process requests collectives during `call`, and the order in which all
+    /// processes then run the requested collectives. Every process of `call` must call this.
     pub(crate) fn begin(call: &Call) -> (Self, AgreedOrder<T>) {
         let (sender, own) = mpsc::channel();
         let announcer = Self {
-            call: call.on(Lane::Wishes),
+            call: call.on(Lane::Requests),
             own: Arc::new(Mutex::new(sender)),
         };
         let clone = announcer.clone();
@@ -74,8 +76,8 @@ impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
         (announcer, order)
     }
 
-    pub(crate) fn wish(&self, collective: T, progress: Progress) {
-        self.announce(Announcement::Wish(collective, progress));
+    pub(crate) fn request(&self, collective: T, progress: Progress) {
+        self.announce(Announcement::Request(collective, progress));
     }
 
     /// Announces that this process will ask for no more collectives in this call.
@@ -87,28 +89,28 @@ impl<T: Copy + Send + Serialize + 'static> Announcer<T> {
     fn announce(&self, announcement: Announcement<T>) {
         let own = self.own.lock();
         let (announcement, _) = self.call.send_to_all(TOPIC, (announcement, Vec::new()));
-        // `send` fails only if the `AgreedOrder` has been dropped after a failure, which the call reports anyway.
+        // `send` fails only if the receiver has been dropped after a failure, which the collective call reports anyway.
         let _ = own.send(announcement);
     }
 }
 
 impl<T: Copy + PartialEq + DeserializeOwned> AgreedOrder<T> {
-    /// Returns the next collective to run, and whether this process has asked for it. Returns `None` once all lists
-    /// have ended.
+    /// Returns the next collective to run, and whether this process has requested it. Returns `None` once no process
+    /// will request any more.
     pub(crate) fn next(&mut self) -> Result<Option<(T, bool)>, Error> {
         loop {
             self.receive_heads()?;
             if self.end_an_exchange() {
                 continue;
             }
-            let wishes = self.heads.iter().filter_map(wish_of);
-            // If no wish is left, either all lists have ended, or the processes wait in different exchanges, which
-            // fails the call.
-            let Some((collective, _)) = wishes.min_by_key(|&(_, progress)| progress) else {
+            let requests = self.heads.iter().filter_map(request_of);
+            // If no collective is requested, either all processes have finished, or they are blocked in mismatched
+            // collectives of their own, which is reported as an error there.
+            let Some((collective, _)) = requests.min_by_key(|&(_, progress)| progress) else {
                 return Ok(None);
             };
             for head in &mut self.heads {
-                if wish_of(head).is_some_and(|(wanted, _)| wanted == collective) {
+                if request_of(head).is_some_and(|(wanted, _)| wanted == collective) {
                     *head = None;
                 }
             }
@@ -116,8 +118,8 @@ impl<T: Copy + PartialEq + DeserializeOwned> AgreedOrder<T> {
         }
     }
 
-    /// Waits for the next announcement of each process that has none in `heads`. This process's own comes first:
-    /// waiting for a peer answers roll calls, which a process whose program is stuck must not do.
+    /// Waits for the next message of each process that has none in `heads`. This process's own comes first: a thread
+    /// that waits for a peer reports its process as alive after a timeout, which is wrong if its program is stuck.
     fn receive_heads(&mut self) -> Result<(), Error> {
         let own = || self.own.recv().unwrap_or(Announcement::End);
         self.heads[self.call.rank()].get_or_insert_with(own);
@@ -129,8 +131,8 @@ impl<T: Copy + PartialEq + DeserializeOwned> AgreedOrder<T> {
         Ok(())
     }
 
-    /// Removes from `heads` one exchange that all its members have reached, and returns whether there was such an
-    /// exchange.
+    /// Finds a blocking collective, such as an `all_reduce`, that all its ranks have reached, and removes it from
+    /// `heads`, so that their later requests can be read. Returns whether there was one.
     fn end_an_exchange(&mut self) -> bool {
         let complete = self.heads.iter().find_map(|head| match head {
             Some(Announcement::Exchange(members)) => {
@@ -146,9 +148,9 @@ impl<T: Copy + PartialEq + DeserializeOwned> AgreedOrder<T> {
     }
 }
 
-fn wish_of<T: Copy>(head: &Option<Announcement<T>>) -> Option<(T, Progress)> {
+fn request_of<T: Copy>(head: &Option<Announcement<T>>) -> Option<(T, Progress)> {
     match head {
-        Some(Announcement::Wish(collective, progress)) => Some((*collective, *progress)),
+        Some(Announcement::Request(collective, progress)) => Some((*collective, *progress)),
         _ => None,
     }
 }
@@ -169,7 +171,7 @@ mod tests {
                     let progress = (0, collective);
                     match collective {
                         0 => drop(call.among(|rank| rank < 2).all_gather("a sum", ())?),
-                        _ => announcer.wish(collective, progress),
+                        _ => announcer.request(collective, progress),
                     }
                 }
                 call.vote()?;

@@ -6,14 +6,14 @@ use std::time::Duration;
 use super::mailbox::{Failure, MailState, Message};
 use super::wire::Post;
 
-/// How long processes have to answer a roll call, which follows a timeout, before they count as lost.
+/// How long processes have, after a timeout, to confirm that they are alive before they count as lost.
 const ROLL_CALL: Duration = Duration::from_secs(2);
 
 const STALLED: &str = "all processes answer, but NCCL did not finish within the timeout; start the job again from its \
     last checkpoint, with NCCL_DEBUG=INFO to see which link stalls, or with BURN_DATA_PARALLEL_NO_NCCL=1";
 
-/// What a process knows of its group's members. The roster is under the mailbox's lock, because a wait for a message
-/// must also end when the sender leaves or a roll call begins.
+/// What a process knows of which processes in its group are alive. It shares a lock with the received messages, because
+/// a wait for a message must also end when the sender leaves or another process times out.
 #[derive(Default)]
 pub(super) struct Roster {
     /// The ranks of the processes that have not left the group.
@@ -21,11 +21,12 @@ pub(super) struct Roster {
     pub(super) first_to_leave: Option<usize>,
     /// The processes that owe an answer to a ping.
     pub(super) pinged: BTreeSet<usize>,
-    /// The processes that have answered the roll call. The first answer begins the roll call, and a group has only one.
+    /// The ranks that have confirmed after a timeout that they are alive. The first begins this check (the roll call),
+    /// which happens at most once in a group.
     answered: BTreeSet<usize>,
-    /// The rank whose silence began the roll call, or `None` if a wait in NCCL began it.
+    /// The rank that was being waited for when the first timeout passed, or `None` if that wait was in NCCL.
     suspect: Option<usize>,
-    /// The failure that the roll call has ended with, after which the group can make no further call.
+    /// The failure that a timeout has ended in. Once it is set, the group can make no further collective call.
     pub(super) broken: Option<Failure>,
 }
 
@@ -34,8 +35,8 @@ impl Roster {
         !self.answered.is_empty()
     }
 
-    /// Records that the process `rank` has answered the roll call, which begins with `suspect` if none is under way.
-    /// Returns the suspect that the roll call began with.
+    /// Records that the process `rank` has confirmed after a timeout that it is alive. `suspect` is the rank that the
+    /// timed-out wait was for. Only the first suspect reported is kept, and it is returned.
     pub(super) fn answer(&mut self, rank: usize, suspect: Option<usize>) -> Option<usize> {
         if !self.has_roll_call() {
             self.suspect = suspect;
@@ -44,15 +45,16 @@ impl Roster {
         self.suspect
     }
 
-    /// Returns the processes that have neither left nor answered the roll call.
+    /// Returns the ranks that have neither left the group nor confirmed, after a timeout, that they are alive.
     fn silent(&self) -> Vec<usize> {
         self.present.difference(&self.answered).copied().collect()
     }
 }
 
 impl Post {
-    /// Answers the roll call, waits for the other processes' answers, and returns a failure that names the silent
-    /// processes. If no roll call is under way, one begins, with `awaited` as its suspect.
+    /// After a timeout, tells all processes that this one is alive, waits for them to do the same, and returns a
+    /// failure that names those that do not. If all do, it blames the rank that the first timed-out wait was for, which
+    /// is `awaited` if that wait was this process's.
     pub(super) fn roll_call(&self, awaited: Option<usize>) -> Failure {
         let mailbox = &self.mailbox;
         let suspect = mailbox.state.lock().roster.answer(mailbox.rank, awaited);

@@ -151,7 +151,7 @@ impl Call {
         Ok(all.map(|data| data.convert_dtype(dtype)).collect())
     }
 
-    /// Returns every process's tensor in rank order, on the device of `own`. This process's entry is `own` itself, not
+    /// Returns every process's tensor in rank order, on the device of `own`. This process's tensor is `own` itself, not
     /// a copy.
     pub(crate) fn all_gather_tensors<const D: usize, K: Basic>(
         &self,

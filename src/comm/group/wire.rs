@@ -10,24 +10,24 @@ use crate::device::transport::DEFAULT_TIMEOUT;
 use crate::error::Error;
 use crate::util::bytes::concat;
 
-/// Carries messages to the other processes' mailboxes. Messages to one receiver arrive in the order in which they were
+/// Carries messages to the other processes of a group. Messages to one receiver arrive in the order in which they were
 /// sent.
 pub(super) trait Wire: Send + Sync {
     /// Sends `message` to the process of rank `to`. Sending never waits, whatever the receiver does.
     fn send(&self, to: usize, message: Message);
 
-    /// Tells the wire that a thread is about to wait for a message, so that a wire which polls can wake up.
+    /// Hints that a thread is about to wait for a message, so that an implementation which polls can wake up.
     fn expect(&self) {}
 
-    /// Tells the wire that its process, whose connection is `post`, has sent its last message.
+    /// Shuts down after this process has sent its last message. `post` is the process's connection to its group.
     fn close(&self, _post: &Post) {}
 }
 
-/// One process's connection to its group: the mailbox in which it receives, and the wire on which it sends.
+/// One process's connection to its group: `mailbox` holds the messages that it has received, and `wire` sends messages.
 pub(super) struct Post {
     pub(super) mailbox: Arc<Mailbox>,
     pub(super) wire: Box<dyn Wire>,
-    /// The timeout of the model that was wrapped last.
+    /// How long to wait for another process. It is the `with_timeout` of the model that was wrapped last.
     pub(super) timeout: Mutex<Duration>,
     left: Once,
 }
@@ -48,7 +48,7 @@ impl Post {
         }
     }
 
-    /// Fails `call` in every process.
+    /// Fails the collective call with the sequence number `call` in every process.
     pub(super) fn fail(&self, call: u64, error: &Error) {
         let failure = Failure::of(error, self.mailbox.rank);
         if self.mailbox.fail(call, &failure) {
@@ -67,7 +67,7 @@ impl Post {
     }
 }
 
-/// The wire of a group whose members are threads of one process. A process that is alone uses it too.
+/// Delivers messages in a group whose ranks are threads of one process, without MPI. A single process uses it too.
 pub(super) struct Threads {
     rank: usize,
     mailboxes: Arc<[Arc<Mailbox>]>,

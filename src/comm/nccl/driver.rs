@@ -1,4 +1,4 @@
-//! The thread that drives NCCL for a clique's cards in this process.
+//! The thread that drives one NCCL communicator for this process's cards.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,29 +16,30 @@ use crate::device::Endpoint;
 use crate::error::{Error, FaultKind};
 use crate::util::panics::catch;
 
-/// How often the clique's thread polls NCCL for the end of a job.
+/// How often the thread that drives NCCL polls it, to see whether the submitted calls have ended.
 const BETWEEN_LOOKS: Duration = Duration::from_micros(50);
-/// How often the clique's thread checks for a timeout or a failure in the process group, which costs more than a poll.
+/// How often a wait for NCCL checks for a timeout or a failure in the process group, which costs more than polling
+/// NCCL.
 const BETWEEN_CHECKS: Duration = Duration::from_millis(10);
 
-/// What a `Clique` shares with the thread that runs its jobs on NCCL.
+/// What the handle of an NCCL communicator (`NcclComm`) shares with the thread that makes its NCCL calls.
 #[derive(Debug, Default)]
-pub(crate) struct CliqueState {
-    /// The id of the clique's communicator, from `ffi::unique_id`.
+pub(crate) struct NcclCommState {
+    /// The communicator's `ncclUniqueId`, from `ffi::unique_id`.
     pub(super) id: Vec<u8>,
     /// This process's cards, which have the NCCL ranks from `first` on.
     pub(crate) cards: Vec<Endpoint>,
     pub(crate) first: usize,
-    /// The number of cards in all processes.
+    /// The number of GPUs in the NCCL communicator, over all processes.
     pub(crate) size: usize,
-    /// The number of jobs that have succeeded.
+    /// The number of jobs (lists of NCCL calls) that have succeeded on this communicator.
     pub(super) succeeded: AtomicUsize,
-    /// Set when a job fails or the `Clique` is dropped. The clique's thread then aborts the communicator and ends.
+    /// Set when NCCL calls fail or the `NcclComm` is dropped. Its thread then aborts the communicator and ends.
     pub(super) is_over: AtomicBool,
 }
 
 pub(super) struct Submitted {
-    /// The operations of each of this process's cards.
+    /// The NCCL calls to make on each of this process's GPUs.
     pub(super) operations: Vec<Vec<Operation<Pinned>>>,
     pub(super) fences: Vec<Fence>,
     pub(super) call: Call,
@@ -50,8 +51,8 @@ pub(super) fn overdue(timeout: Duration) -> Error {
     failure(format!("NCCL did not finish within {timeout:?}; {CURE}"))
 }
 
-impl CliqueState {
-    /// Runs the jobs in `queue` one after another, until one fails.
+impl NcclCommState {
+    /// Runs the lists of NCCL calls that arrive in `queue`, one after another, until one fails.
     pub(super) fn serve(&self, queue: Receiver<Submitted>) {
         let mut ranks = None;
         for job in queue {
@@ -59,8 +60,8 @@ impl CliqueState {
             let outcome = catch(|| self.drive(&mut ranks, job));
             if let Err(error) = outcome.map_err(failure).flatten() {
                 self.is_over.store(true, SeqCst);
-                // The call is failed here, because the program's threads may be waiting for a process that itself waits
-                // in NCCL for this process.
+                // All processes are told of the failure from this thread, because the program's threads may be waiting
+                // for a process that itself waits in NCCL for this process.
                 call.fail(&error);
                 let _ = reply.send(Err(error));
                 break;
@@ -73,8 +74,8 @@ impl CliqueState {
         drop(ranks);
     }
 
-    /// Waits for the inputs of `job`, and runs it on the communicator in `ranks`. The first job creates that
-    /// communicator.
+    /// Waits for the inputs of the NCCL calls in `job`, and runs the calls on the communicator in `ranks`, which is
+    /// created first if it is `None`.
     fn drive(&self, ranks: &mut Option<Ranks>, job: Submitted) -> Result<(), Error> {
         for (fence, card) in job.fences.into_iter().zip(&self.cards) {
             fence().map_err(|message| card.fault(FaultKind::Lost, message))?;
@@ -106,17 +107,17 @@ impl CliqueState {
     }
 }
 
-/// The ordinals of the cards on which some clique is running a job.
+/// The CUDA ordinals of the GPUs on which some NCCL communicator of this process is running collectives.
 static BUSY: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 static FREED: Condvar = Condvar::new();
 
-/// A clique's exclusive use of the cards with these ordinals, until it is dropped. Two communicators that ran on a card
-/// at once could deadlock.
+/// A lock that reserves the GPUs with these CUDA ordinals for one NCCL communicator, until it is dropped. Two
+/// communicators that ran on a GPU at once could deadlock.
 struct Turn<'a>(&'a [usize]);
 
 impl<'a> Turn<'a> {
-    /// Waits until all cards in `ordinals` are free, and takes them at once. Two cliques that each held some could
-    /// deadlock.
+    /// Waits until no NCCL communicator is using any GPU in `ordinals`, and reserves them all at once. Two
+    /// communicators that each held some could deadlock.
     fn take(ordinals: &'a [usize]) -> Self {
         let mut busy = BUSY.lock();
         FREED.wait_while(&mut busy, |busy| {

@@ -146,7 +146,7 @@ impl Card {
         let context = unsafe { cuda::primary_ctx::retain(device) }?;
         // SAFETY: `context` has just been retained.
         unsafe { cuda::ctx::set_current(context) }?;
-        // The card exists before its event, so that its `drop` destroys the stream if the event cannot be made.
+        // `Self` is built before the event, so that its `drop` destroys the stream if the event cannot be made.
         let mut card = Self {
             context,
             stream: cuda::stream::create(cuda::stream::StreamKind::NonBlocking)?,
@@ -351,7 +351,7 @@ impl Drop for Ranks {
             // SAFETY: a communicator may be aborted in any state, and this is its last use.
             unsafe { (self.nccl.ncclCommAbort)(card.comm) };
         }
-        // The cards wait for their streams as they are dropped, which must be before `running` lets go of its memory.
+        // Dropping `cards` synchronizes their CUDA streams, which must be before `running` frees the memory NCCL uses.
         self.cards.clear();
     }
 }

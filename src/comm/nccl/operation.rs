@@ -27,7 +27,7 @@ pub(crate) enum NcclOp {
     Max,
 }
 
-/// One card's part in an NCCL call on `len` elements. Its tensors are plain floats of one type.
+/// One GPU's arguments to an NCCL call on `len` elements. Its tensors are floats of one type, without autodiff.
 pub(crate) struct Operation<T = CardBuffer> {
     pub(crate) kind: NcclOp,
     pub(crate) len: usize,
@@ -37,7 +37,7 @@ pub(crate) struct Operation<T = CardBuffer> {
     pub(crate) output: Option<T>,
 }
 
-/// The elements of a tensor from `start` on.
+/// An input or output buffer of an NCCL call: the elements of a flat GPU tensor from `start` on.
 pub(crate) struct CardBuffer {
     tensor: Flat,
     start: usize,
@@ -50,8 +50,8 @@ impl CardBuffer {
     }
 }
 
-/// The memory of a `CardBuffer`. While this value lives, CubeCL does not move or free the memory, or reuse it for an
-/// operation's result.
+/// The GPU memory of a tensor that NCCL reads or writes. While this value lives, CubeCL does not move or free the
+/// memory, or reuse it for an operation's result.
 pub(super) struct Pinned {
     address: u64,
     len: usize,

@@ -1,11 +1,11 @@
-//! Starting a clique, and finding out in all its processes whether it works.
+//! Starting an NCCL communicator, and finding out in all its processes whether it works.
 
 use std::time::Duration;
 
 use burn::tensor::DType;
 
 use super::CURE;
-use super::clique::Clique;
+use super::comm::NcclComm;
 use super::ffi;
 use super::operation::{CardBuffer, NcclOp, Operation};
 use crate::comm::group::{Call, MAIN};
@@ -14,37 +14,39 @@ use crate::device::transport::Transport;
 use crate::error::Error;
 use crate::util::tensor::Flat;
 
-/// How often the processes exchange the status of their trial, since NCCL would leave them waiting for a process that
-/// has failed.
+/// How often the processes tell each other how their test of a new NCCL communicator is going, since NCCL would leave
+/// them waiting for a process that has failed.
 const BETWEEN_REPORTS: Duration = Duration::from_millis(100);
 
-/// The number of elements in the trial's large calls. NCCL chooses an algorithm by the kind and the size of a call, and
-/// sets each up at its first use, so the trial makes every kind of call, some of them large.
+/// The number of elements in the large calls that test a new NCCL communicator. NCCL chooses an algorithm by the kind
+/// and the size of a call, and sets each up at its first use, so the test makes every kind of call, some of them large.
 const LARGE: usize = 1 << 20;
 
-/// Makes a clique and runs a trial job on it. `counts` is the number of cards in each process. The inner error says why
-/// NCCL does not work, and is the same in all processes. The outer error fails the collective call.
+/// Makes an NCCL communicator and runs test collectives on it. `counts` is the number of GPUs in each process. The
+/// inner error says why NCCL does not work, and is the same in all processes. The outer error fails the process group's
+/// `call`.
 pub(super) fn try_out(
     call: &Call,
     cards: &[Endpoint],
     counts: &[usize],
     transport: &Transport,
-) -> Result<Result<Clique, String>, Error> {
+) -> Result<Result<NcclComm, String>, Error> {
     let make_id = || Ok((ffi::unique_id().map_err(|it| it.to_string()), Vec::new()));
-    let clique = match call.broadcast(MAIN, "the start of NCCL", make_id)?.0 {
-        Ok(id) => Clique::start(id, cards, counts, call),
+    let comm = match call.broadcast(MAIN, "the start of NCCL", make_id)?.0 {
+        Ok(id) => NcclComm::start(id, cards, counts, call),
         Err(cause) => return Ok(Err(cause)),
     };
     let (mut operations, mut outputs) = (Vec::new(), Vec::new());
-    for (card, rank) in cards.iter().zip(clique.first..) {
-        // After a step that ran out of memory, CubeCL's pools have all that NCCL needs for its buffers.
+    for (card, rank) in cards.iter().zip(comm.first..) {
+        // Cached GPU memory is released: after a step that ran out of memory, CubeCL's pools hold what NCCL needs for
+        // its buffers.
         card.device.memory_cleanup();
-        let ranks = Flat::empty([clique.size], (&card.device, DType::F32));
+        let ranks = Flat::empty([comm.size], (&card.device, DType::F32));
         operations.push(calls(card, rank, &ranks));
         outputs.push((ranks, card));
     }
-    // The trial job runs outside `call`, so that its failure does not fail `call`, which can still go through the host.
-    let running = clique.submit(operations, &Call::default(), transport)?;
+    // The test runs outside the process group's `call`, so that if NCCL fails, `call` can go on through host memory.
+    let running = comm.submit(operations, &Call::default(), transport)?;
     let (mut own, mut rounds) = (Ok(false), 0);
     loop {
         rounds += 1;
@@ -59,7 +61,7 @@ pub(super) fn try_out(
             };
         }
         if own == Ok(true) {
-            let ranks = || (0..clique.size).map(|rank| rank as f32);
+            let ranks = || (0..comm.size).map(|rank| rank as f32);
             let all = transport.read_all(std::mem::take(&mut outputs))?;
             if !all.iter().all(|data| data.iter::<f32>().eq(ranks())) {
                 own = Err("NCCL's trial gave wrong numbers; try NCCL_P2P_DISABLE=1".to_owned());
@@ -70,13 +72,13 @@ pub(super) fn try_out(
             return Ok(Err(cause));
         }
         if all.iter().all(|other| *other == Ok(true)) {
-            return Ok(Ok(clique));
+            return Ok(Ok(comm));
         }
     }
 }
 
-/// Returns the trial's calls for the card with this NCCL `rank`. The first call gathers all cards' ranks into `ranks`,
-/// and is the only call whose result is checked.
+/// Returns the NCCL calls that test a new communicator, for the GPU with this NCCL `rank`. The first call gathers all
+/// GPUs' ranks into `ranks`, and is the only call whose result is checked.
 fn calls(card: &Endpoint, rank: usize, ranks: &Flat) -> Vec<Operation> {
     let (on, [size]) = ((&card.device, DType::F32), ranks.dims());
     let call = |kind, len, input: &Flat, output: &Flat| Operation {
@@ -86,7 +88,7 @@ fn calls(card: &Endpoint, rank: usize, ranks: &Flat) -> Vec<Operation> {
         output: Some(CardBuffer::at(output, 0)),
     };
     let own = Flat::from_data([rank as f32], on);
-    // The calls of one job may run at once, so each has an output of its own.
+    // NCCL calls that are submitted together may run at once, so each has an output of its own.
     let input = Flat::empty([LARGE], on);
     let large = |kind, len, output_len| call(kind, len, &input, &Flat::empty([output_len], on));
     vec![

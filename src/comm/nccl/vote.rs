@@ -11,7 +11,7 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::clique::Clique;
+use super::comm::NcclComm;
 use super::ffi;
 use super::operation::ordinal;
 use super::trial::{first_error, try_out};
@@ -23,18 +23,20 @@ use crate::error::Error;
 /// The environment variable that turns NCCL off if it is 1.
 const NO_NCCL: &str = "BURN_DATA_PARALLEL_NO_NCCL";
 
-/// The NCCL status of a set of cards: their clique, `None` if they have no clique yet, or why they cannot use NCCL.
-type NcclStatus = Result<Option<Arc<Clique>>, String>;
+/// The NCCL status of a set of GPUs: their communicator, `None` if they have none yet, or why they cannot use NCCL.
+type NcclStatus = Result<Option<Arc<NcclComm>>, String>;
 
-/// The token that `Call::member` gives.
+/// Identifies one rank of one process group, by the address of its connection to the group; see `Call::member`.
 type Member = Weak<dyn Send + Sync>;
 
 struct Known {
-    /// The token of the group membership under which the cards are used, or `None` if they only work with each other.
+    /// Identifies the process group, and the rank in it, that uses these GPUs. It is `None` if their NCCL communicator
+    /// includes no other process.
     member: Option<Member>,
     cards: Vec<Endpoint>,
     state: Arc<Mutex<NcclStatus>>,
-    /// A token of each transport that has used the cards.
+    /// A weak handle for each model's `Transport` that has used these GPUs. Their NCCL communicator is kept while any
+    /// of these is alive.
     users: Vec<Weak<()>>,
 }
 
@@ -44,12 +46,12 @@ static KNOWN: Mutex<Vec<Known>> = Mutex::new(Vec::new());
 #[derive(Serialize, Deserialize)]
 struct Offer {
     cards: usize,
-    /// The `Clique::history` of the process's clique, `None` if it has no usable clique, or why the process cannot use
-    /// NCCL.
+    /// When the process's NCCL communicator was made and how much it has run (`NcclComm::history`), which must match in
+    /// all processes for reuse. It is `None` if there is no usable communicator, or else why NCCL cannot be used.
     history: Result<Option<(u64, usize)>, String>,
 }
 
-/// Returns the clique of `cards` and of the cards of the other processes of `call`, which must all call this function.
+/// Returns the NCCL communicator among `cards` and the GPUs of the other processes of `call`, which must all call this.
 ///
 /// Every process gets `None` if any has no device or a device that is not a CUDA card, if a process of the group takes
 /// no part, or if NCCL does not work. In the last case the user is alerted once.
@@ -57,7 +59,7 @@ pub(crate) fn connect(
     call: &Call,
     cards: &[Endpoint],
     transport: &Transport,
-) -> Result<Option<Arc<Clique>>, Error> {
+) -> Result<Option<Arc<NcclComm>>, Error> {
     if call.lacks_cards {
         return Ok(None);
     }
@@ -67,7 +69,7 @@ pub(crate) fn connect(
     let mut state = state.as_deref().map(Mutex::lock);
     let offer = |state: &NcclStatus| Offer {
         cards: cards.len(),
-        history: state.clone().map(|clique| clique?.history()),
+        history: state.clone().map(|comm| comm?.history()),
     };
     let offers = call.all_gather("its cards", state.as_deref().map(offer))?;
     let (Some(state), Some(offers)) = (state.as_deref_mut(), Option::<Vec<_>>::from_iter(offers))
@@ -78,17 +80,18 @@ pub(crate) fn connect(
     let counts = Vec::from_iter(offers.iter().map(|offer| offer.cards));
     let histories = Vec::from_iter(offers.into_iter().map(|offer| offer.history));
     let has_one_history = matches!(histories[MAIN], Ok(Some(_))) && histories.iter().all_equal();
-    // A process that is alone skips the comparison of histories, because its other threads may have jobs under way.
-    let is_sound = |clique: &Clique| !clique.is_over() && (call.is_alone() || has_one_history);
+    // A single process reuses its communicator without checking that all submitted NCCL calls have succeeded, because
+    // its other threads may have some under way.
+    let is_sound = |comm: &NcclComm| !comm.is_over() && (call.is_alone() || has_one_history);
     let outcome = match first_error(&histories) {
         Some(cause) => Err(cause),
-        None if matches!(state, Ok(Some(clique)) if is_sound(clique)) => state.clone(),
+        None if matches!(state, Ok(Some(comm)) if is_sound(comm)) => state.clone(),
         None => {
-            // The old clique is dropped first, so that its memory is free for the new clique.
+            // The old NCCL communicator is dropped first, so that its GPU memory is free for the new one.
             if let Ok(Some(old)) = std::mem::replace(state, Ok(None)) {
                 old.retire();
             }
-            *state = try_out(call, cards, &counts, transport)?.map(|clique| Some(Arc::new(clique)));
+            *state = try_out(call, cards, &counts, transport)?.map(|comm| Some(Arc::new(comm)));
             state.clone()
         }
     };
@@ -112,11 +115,11 @@ fn state_of(call: &Call, cards: &[Endpoint], transport: &Transport) -> Arc<Mutex
         known.users.push(user);
         return known.state.clone();
     }
-    // A clique outlives its models, so that the next model on the same cards can reuse it. Unused cliques are dropped
-    // now, because another set of cards is wanted.
+    // An NCCL communicator outlives its models, so that the next model on the same GPUs can reuse it. Unused
+    // communicators are dropped now, because another set of GPUs is wanted.
     all.retain(|known| known.users.iter().any(is_live));
-    // Cliques take turns on a card. The cliques of two group members could take their turns in different orders on two
-    // cards and deadlock, so members may not share a card.
+    // Only one NCCL communicator runs on a GPU at a time. Those of two ranks that are threads of this process could
+    // reserve two GPUs in different orders and deadlock, so such ranks may not share a GPU.
     let is_rival = |known: &&Known| known.member.is_some() && member.is_some() && !is_own(known);
     let mut taken = all.iter().filter(is_rival).flat_map(|known| &known.cards);
     if taken.any(|card| cards.contains(card)) {

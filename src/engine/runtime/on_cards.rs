@@ -10,7 +10,7 @@ use burn::tensor::Tensor;
 use super::member::{Member, or_abort};
 use super::rendezvous::Topic;
 use crate::comm::group::Reduce;
-use crate::comm::nccl::{self, CardBuffer, Clique, NcclOp, Operation};
+use crate::comm::nccl::{self, CardBuffer, NcclComm, NcclOp, Operation};
 use crate::compat::cat;
 use crate::util::tensor::{AnyTensor, Flat, cast, widen};
 
@@ -18,7 +18,7 @@ use crate::util::tensor::{AnyTensor, Flat, cast, widen};
 pub(crate) struct OnCards<'a> {
     member: &'a Member,
     topic: Topic,
-    clique: Arc<Clique>,
+    comm: Arc<NcclComm>,
     /// The sum of the numbers that all replicas passed to `meet_on_cards`.
     pub(crate) total: f64,
 }
@@ -28,7 +28,7 @@ impl Member {
     /// the host instead, without waiting if that is already known.
     pub(crate) fn meet_on_cards(&self, topic: &Topic, number: f64) -> Option<OnCards<'_>> {
         let rendezvous = &self.rendezvous;
-        let (peers, known) = (&rendezvous.peers, &rendezvous.clique);
+        let (peers, known) = (&rendezvous.peers, &rendezvous.comm);
         let has_no_cards = rendezvous.devices.iter().all(|on| !on.kind.is_cube());
         if matches!(known.get(), Some(None)) || (peers.call.is_alone() && has_no_cards) {
             return None;
@@ -41,7 +41,7 @@ impl Member {
         Some(OnCards {
             member: self,
             topic: topic.clone(),
-            clique: known.get()?.clone()?,
+            comm: known.get()?.clone()?,
             total,
         })
     }
@@ -71,7 +71,7 @@ impl OnCards<'_> {
     }
 
     fn run(&self, own: Flat, kind: NcclOp) -> Flat {
-        let Self { member, clique, .. } = self;
+        let Self { member, comm, .. } = self;
         let (card, [len]) = (&member.endpoint, own.dims());
         let output = Flat::empty([len], (&card.device, own.dtype()));
         let operation = Operation {
@@ -80,12 +80,12 @@ impl OnCards<'_> {
             input: Some(CardBuffer::at(&own, 0)),
             output: Some(CardBuffer::at(&output, 0)),
         };
-        let place = clique.cards.iter().position(|known| known == card);
+        let place = comm.cards.iter().position(|known| known == card);
         member.exchange(self.topic.clone(), (place, operation), |mut all| {
             all.sort_by_key(|(place, _)| *place);
             let job = all.into_iter().map(|(_, operation)| vec![operation]);
             let (call, transport) = (&member.rendezvous.peers.call, &member.rendezvous.transport);
-            or_abort(clique.run(job.collect(), call, transport));
+            or_abort(comm.run(job.collect(), call, transport));
         });
         output
     }

@@ -109,7 +109,7 @@ pub(crate) struct Rendezvous {
     /// The NCCL communicator for `SyncBatchNorm` and `all_reduce`, or `None` if they go through the host. The call's
     /// first exchange of either kind sets it.
     #[cfg(feature = "cuda")]
-    pub(super) clique: std::sync::OnceLock<Option<Arc<crate::comm::nccl::Clique>>>,
+    pub(super) comm: std::sync::OnceLock<Option<Arc<crate::comm::nccl::NcclComm>>>,
     pub(crate) graphs: Graphs,
     pub(crate) transport: Arc<Transport>,
     /// The queue that lets one replica at a time run the user's closure, or `None` if the replicas run at once.
@@ -138,7 +138,7 @@ impl Rendezvous {
             peers: Peers::default(),
             devices: Vec::new(),
             #[cfg(feature = "cuda")]
-            clique: Default::default(),
+            comm: Default::default(),
             graphs,
             transport: via.clone(),
             turns: (has_turns && size > 1).then(|| Turns::new(size)),

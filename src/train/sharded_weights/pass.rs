@@ -266,6 +266,6 @@ impl ShardedPass {
 
 impl Queues {
     fn ask(&self, collective: WeightCollective, place: usize) {
-        self.announcer.wish(collective, (self.batches, place));
+        self.announcer.request(collective, (self.batches, place));
     }
 }

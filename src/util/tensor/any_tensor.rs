@@ -143,8 +143,8 @@ impl AnyTensor {
         any!(self, |tensor| Self::from(with_context(tensor, device)))
     }
 
-    /// Moves the tensor with burn's `to_device`. Only the transport's driver may call this, since some routes need
-    /// care.
+    /// Moves the tensor with burn's `to_device`. Only the code that implements `Transport`'s copies may call this,
+    /// since some pairs of devices need special handling.
     pub(crate) fn move_to(self, device: &Device) -> Self {
         any!(self, |tensor| Self::from(tensor.to_device(device)))
     }

@@ -32,7 +32,7 @@ impl<T: Tensors> Tensors for Vec<T> {
     }
 }
 
-/// A pair reports only the tensors of its first value.
+/// Only the first value of a pair counts as tensors that a device may still be computing. The second is ignored.
 impl<T: Tensors, U> Tensors for (T, U) {
     fn tensors(&self) -> Vec<AnyTensor> {
         self.0.tensors()

@@ -35,7 +35,7 @@ struct Mpi {
 pub(super) fn start() -> Result<(Arc<Post>, String), Error> {
     let (tell, started) = mpsc::channel();
     let run = move || {
-        // The sender is declared before the universe, so that it is dropped after MPI has been finalised.
+        // The sender is declared before MPI's `universe`, whose drop finalises MPI, so that it is dropped after that.
         let (_is_running, has_ended) = mpsc::channel();
         let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
             return;
@@ -82,8 +82,8 @@ impl Wire for Mpi {
             );
             let _ = self.commands.send(Command::Abort);
         }
-        // The wait for `MPI_Finalize` is limited, because a process can also freeze after it has left, when pings no
-        // longer find it.
+        // The wait for `MPI_Finalize` is limited, because a process can also freeze after it has left the group, when
+        // it is no longer pinged.
         let patience = LEAST_TO_END.max(*post.timeout.lock());
         if self.has_ended.lock().recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
             eprintln!(

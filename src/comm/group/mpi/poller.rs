@@ -23,8 +23,8 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(30);
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 const LONGEST_SLEEP_IN_FLIGHT: Duration = Duration::from_micros(150);
 
-/// For this long after a message, the MPI thread only yields its core instead of sleeping, if the links are fast,
-/// because the next message is then near.
+/// On a fast network the next message comes soon, so for this long after a message the MPI thread only yields its core
+/// instead of sleeping.
 const AWAKE: Duration = Duration::from_millis(2);
 
 /// What another thread asks of the thread that polls MPI.
@@ -42,7 +42,7 @@ pub(super) struct Poller {
     sends: Tasks,
     receives: Tasks,
     speed: Speed,
-    /// The bytes that have arrived in frames and have not yet been recorded in `speed`.
+    /// The bytes of large buffers that have been received, but not yet added to `speed`, the bandwidth estimate.
     arrived: Rc<Cell<usize>>,
     /// Whether the last message sent was for sharded weights, which are needed within one layer's compute time. The
     /// poller then sleeps instead of yielding: a thread that has yielded gets a shared core back too late, but a thread
@@ -127,7 +127,7 @@ impl Poller {
         }
     }
 
-    /// Starts to receive each message whose header has come.
+    /// Starts to receive each message whose header, which is sent ahead of its large buffers, has arrived.
     fn accept_arrivals(&mut self) {
         while let Some((header, status)) = transfer::probe(&self.world) {
             let from = status.source_rank() as usize;

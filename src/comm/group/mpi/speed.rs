@@ -2,27 +2,28 @@
 
 use std::time::Duration;
 
-/// The frame size on slow links. Over TCP, Open MPI sends up to 64 KiB at once. For more it first asks the receiver,
-/// whose answer queues behind the receiver's own sends, so the two directions of a slow link would take turns.
+/// The size of the MPI messages into which large buffers are cut on a slow network. Over TCP, Open MPI sends up to 64
+/// KiB at once. For more it first asks the receiver, whose answer queues behind the receiver's own sends, so the two
+/// directions would take turns.
 const SMALL_FRAME: usize = 63 << 10;
 
-/// The frame size on fast links, where each frame's system calls cost more than waiting for the receiver to accept a
-/// large frame.
+/// The size of the MPI messages into which large buffers are cut on a fast network, where each message's system calls
+/// cost more than waiting for the receiver to accept a large one.
 const LARGE_FRAME: usize = 1 << 20;
 
-/// A link is fast from this many bytes per second, which is 2.4 Gbit/s.
+/// The network counts as fast above this many bytes per second, which is 2.4 Gbit/s.
 const FAST: f64 = 300e6;
 
-/// The fewest bytes from which a link's speed is judged. Fewer may have waited in the system's buffers, and say nothing
-/// about the link.
+/// The fewest received bytes from which the network's speed is judged. Fewer may have waited in the system's buffers,
+/// and say nothing about the network.
 const FEWEST_BYTES: usize = 8 << 20;
 
-/// Once more bytes than this are recorded, the recorded bytes and time are halved, so that an old pause of one sender
-/// is forgotten.
+/// Once the bandwidth estimate covers more bytes than this, its bytes and time are halved, so that an old pause of one
+/// sender is forgotten.
 const MOST_BYTES: usize = 256 << 20;
 
-/// An estimate of the links' speed: the bytes that have arrived in frames, and the time during which any message was
-/// arriving.
+/// An estimate of the network's bandwidth: the bytes received in large buffers, and the time during which any message
+/// was arriving.
 #[derive(Default)]
 pub(super) struct Speed {
     bytes: usize,

@@ -9,13 +9,13 @@ use std::collections::{BTreeMap, VecDeque};
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
-/// The handle through which a transfer's coroutine pauses until the next poll.
+/// The handle through which the coroutine of an MPI send or receive pauses until the next poll.
 pub(super) type Pauser = Yielder<(), ()>;
 
 type Task = Box<dyn FnOnce(&Pauser)>;
 
-/// A queue of tasks for each peer. The tasks of one queue run one after another, and the queues take turns in the order
-/// of their keys.
+/// A queue of MPI sends or receives for each peer, which run as coroutines. Those of one queue run one after another,
+/// and the queues take turns in the order of their keys.
 #[derive(Default)]
 pub(super) struct Tasks {
     queues: BTreeMap<usize, PeerQueue>,
@@ -38,7 +38,7 @@ impl Tasks {
         self.queues.is_empty()
     }
 
-    /// Runs each queue until a task pauses or the queue is empty, and returns whether any task has ended.
+    /// Runs each peer's queue of transfers until one has to wait or none is left. Returns whether any has ended.
     pub(super) fn advance(&mut self) -> bool {
         let (stacks, mut has_ended) = (&mut self.spare_stacks, false);
         self.queues.retain(|_, queue| {

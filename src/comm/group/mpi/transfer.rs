@@ -18,14 +18,14 @@ use crate::util::heap::keep_heap;
 const HEADER: Tag = 0;
 const FRAME: Tag = 1;
 
-/// The most bytes of a message's pieces that travel inside its header.
+/// The most bytes of a message's buffers that travel inside its header. The other buffers follow as separate MPI sends.
 const INLINE: usize = 48 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
-    /// The message, in which the pieces that follow in frames are empty.
+    /// The message, with its large byte buffers left empty, since they follow in separate MPI sends.
     message: Message,
-    /// The index and the length of each piece that follows in frames.
+    /// The index in the message, and the length, of each byte buffer that follows this header in separate MPI sends.
     framed: Vec<(usize, usize)>,
     frame_bytes: usize,
 }
@@ -55,15 +55,15 @@ pub(super) fn send(to: &Process<'_>, mut message: Message, frame_bytes: usize, p
     });
 }
 
-/// Returns the next header that has come from any process, without waiting, and without receiving it yet.
+/// Probes for the header of a message from any process, without waiting, and without receiving it yet.
 pub(super) fn probe(world: &SimpleCommunicator) -> Option<(Matched, Status)> {
     // MPI is probed twice, because a probe that finds nothing reads the network afterwards, and only the next probe
     // sees what came.
     (0..2).find_map(|_| world.any_process().immediate_matched_probe_with_tag(HEADER))
 }
 
-/// Receives the message whose `header` has been found by `probe`, and returns it with the number of its bytes that came
-/// in frames.
+/// Receives the message whose `header` has been found by `probe`. Returns it with the size in bytes of the large
+/// buffers that followed the header.
 pub(super) fn receive(
     world: &SimpleCommunicator,
     header: Matched,

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use burn::tensor::StreamId;
 use derive_more::Deref;
 
-use super::driver::{CliqueState, Submitted, overdue};
+use super::driver::{NcclCommState, Submitted, overdue};
 use super::failure;
 use super::operation::{Operation, pin};
 use crate::comm::group::Call;
@@ -20,34 +20,34 @@ use crate::error::Error;
 use crate::util::panics::catch;
 use crate::util::tensor::Flat;
 
-/// The extra time that a clique's thread gets to find the process at fault after a timeout, or to abort its
-/// communicator before a new clique starts.
+/// The extra time that the thread which drives NCCL gets to find the process at fault after a timeout, or to abort its
+/// communicator before a new one is made.
 const GRACE: Duration = Duration::from_secs(10);
 
-/// The operations of each of this process's cards, which NCCL runs together.
+/// A list of NCCL calls for each of this process's GPUs. They are all submitted and waited for together.
 pub(crate) type GpuJob = Vec<Vec<Operation>>;
 
-/// The CUDA cards of one NCCL communicator, with the queue to the thread that drives this process's cards.
+/// An NCCL communicator, with the queue to the thread that makes the NCCL calls for this process's GPUs in it.
 #[derive(Debug, Deref)]
-pub(crate) struct Clique {
+pub(crate) struct NcclComm {
     #[deref(forward)]
-    state: Arc<CliqueState>,
-    /// The sequence number of the collective call that made the clique.
+    state: Arc<NcclCommState>,
+    /// The sequence number of the process group's call in which this NCCL communicator was made.
     made_in: u64,
     jobs: Sender<Submitted>,
     submitted: AtomicUsize,
 }
 
-impl Clique {
-    /// Starts the clique's thread, which connects to the other cards when it gets its first job. `counts` is the number
-    /// of cards in each process of `call`, which must include every process of the clique.
+impl NcclComm {
+    /// Starts the thread that drives a new NCCL communicator, which connects when it first gets work. `counts` is the
+    /// number of GPUs in each process of `call`, which must include every process of the communicator.
     pub(super) fn start(id: Vec<u8>, cards: &[Endpoint], counts: &[usize], call: &Call) -> Self {
-        let state = Arc::new(CliqueState {
+        let state = Arc::new(NcclCommState {
             id,
             cards: cards.to_vec(),
             first: counts[..call.rank()].iter().sum(),
             size: counts.iter().sum(),
-            ..CliqueState::default()
+            ..NcclCommState::default()
         });
         let (jobs, queue) = mpsc::channel();
         let shared = state.clone();
@@ -61,7 +61,7 @@ impl Clique {
         }
     }
 
-    /// Drops a clique, and gives its thread some time to free NCCL's memory.
+    /// Drops this NCCL communicator, and waits a limited time for its thread to free NCCL's memory.
     pub(super) fn retire(self: Arc<Self>) {
         let (state, start) = (Arc::downgrade(&self.state), Instant::now());
         drop(self);
@@ -74,8 +74,9 @@ impl Clique {
         self.is_over.load(SeqCst)
     }
 
-    /// Returns the number of the call that made the clique, and how many jobs it has run. The processes may reuse a
-    /// clique only if these match in all of them. Returns `None` unless every job so far has succeeded.
+    /// Returns the sequence number of the process group's call that made this NCCL communicator, and how many jobs
+    /// (lists of NCCL calls) it has run. The processes may reuse it only if these match in all of them. Returns `None`
+    /// unless every job so far has succeeded.
     pub(super) fn history(&self) -> Option<(u64, usize)> {
         let jobs = self.submitted.load(SeqCst);
         (self.succeeded.load(SeqCst) == jobs).then_some((self.made_in, jobs))
@@ -85,8 +86,8 @@ impl Clique {
         self.cards.iter().map(|_| Vec::new()).collect()
     }
 
-    /// Counts in the traffic report what each card would send and receive if `whole` went once around a ring. This is
-    /// an estimate, since NCCL chooses its own route.
+    /// Adds to the traffic statistics what each GPU would send and receive in a ring all-gather or reduce-scatter of
+    /// the tensor `whole`. This is an estimate, since NCCL chooses its own route.
     pub(crate) fn count_lap(&self, whole: &Flat, content: Content, transport: &Transport) {
         let bytes = 2 * whole.dims()[0] * whole.dtype().size() * (self.size - 1) / self.size;
         for card in &self.cards {
@@ -94,15 +95,16 @@ impl Clique {
         }
     }
 
-    /// Queues the operations in `job`, which each card makes once the current stream has computed their inputs. It
-    /// returns without waiting for the inputs or the operations. If `call` fails, the operations are given up.
+    /// Queues the NCCL calls in `job`, which each GPU makes once the current stream has computed their inputs. It
+    /// returns without waiting for either. If the process group's `call` fails, the NCCL calls are aborted.
     pub(crate) fn submit(
         &self,
         job: GpuJob,
         call: &Call,
         transport: &Transport,
     ) -> Result<Running, Error> {
-        // Pinning waits for the thread that launches a card's kernels, so all cards are pinned in parallel.
+        // Getting a tensor's fixed address waits for the thread that launches its GPU's kernels, so all GPUs are
+        // handled in parallel.
         let stream = StreamId::current();
         let start = |(own, card): (_, &Endpoint)| {
             let card = card.device.clone();
@@ -119,8 +121,8 @@ impl Clique {
         }
         let (reply, outcome) = mpsc::channel();
         self.submitted.fetch_add(1, SeqCst);
-        // A failed send is ignored: if the clique's thread has ended, `reply` is dropped, and waiting for the job
-        // reports that.
+        // A failed send is ignored: if the thread that drives NCCL has ended, `reply` is dropped, and waiting for the
+        // result reports that.
         let _ = self.jobs.send(Submitted {
             operations,
             fences,
@@ -131,7 +133,7 @@ impl Clique {
         Ok(Running(outcome))
     }
 
-    /// Waits for a job. Once it has succeeded, any stream may use its outputs.
+    /// Waits for submitted NCCL calls. Once they have succeeded, any stream may use their outputs.
     pub(crate) fn wait(&self, job: Running, transport: &Transport) -> Result<(), Error> {
         // NCCL does not say which card has failed or hangs, so after a failure all cards are synchronised to find it.
         match job.wait_for(transport.timeout.saturating_add(GRACE)) {
@@ -144,23 +146,24 @@ impl Clique {
         }
     }
 
-    /// Submits `job`, and waits for it to end.
+    /// Submits the NCCL calls in `job`, and waits for them to end.
     pub(crate) fn run(&self, job: GpuJob, call: &Call, transport: &Transport) -> Result<(), Error> {
         self.wait(self.submit(job, call, transport)?, transport)
     }
 }
 
-impl Drop for Clique {
+impl Drop for NcclComm {
     fn drop(&mut self) {
         self.is_over.store(true, SeqCst);
     }
 }
 
-/// A job that has been submitted.
+/// A handle on which to wait for the outcome of submitted NCCL calls.
 pub(crate) struct Running(Receiver<Result<(), Error>>);
 
 impl Running {
-    /// Waits for the job and returns its outcome, or `None` if it has not ended within `patience`.
+    /// Waits for the submitted NCCL calls and returns their outcome, or `None` if they have not ended within
+    /// `patience`.
     pub(super) fn wait_for(&self, patience: Duration) -> Option<Result<(), Error>> {
         let aborted =
             "NCCL was aborted, since another call on these cards has failed; make this call again";
