@@ -46,7 +46,8 @@ pub struct ShardedOptimizer {
     state: Result<OptimizerState, BadRecord>,
 }
 
-/// Makes the error that says why a record cannot be used. Every later call returns it, and an `Error` is not `Clone`.
+/// Makes the error that says why an optimizer record cannot be used. It is a function because every later method call
+/// returns that error, and an `Error` is not `Clone`.
 type BadRecord = fn() -> Error;
 
 const UNREADABLE: BadRecord = || Error::OptimizerStateLost;
@@ -100,8 +101,8 @@ impl ShardedOptimizer {
         Ok(())
     }
 
-    /// Returns the state of all shards, as the plain optimizer would record it. In a group every process must call this
-    /// method, and receives the whole state under the ids of its own parameters.
+    /// Returns the whole optimizer state, as the plain optimizer would record it. In a group every process must call
+    /// this method, and receives the whole state under the ids of its own parameters.
     ///
     /// # Errors
     ///
@@ -111,8 +112,8 @@ impl ShardedOptimizer {
         state.save_everywhere()?.into_record()
     }
 
-    /// Replaces the state by the record of a sharded or a plain optimizer. In a group every process must call this
-    /// method, and the main process's record is used.
+    /// Replaces the optimizer's state by the record of a sharded or a plain optimizer. In a group every process must
+    /// call this method, and the main process's record is used.
     ///
     /// If `record` belongs to a model or to another kind of optimizer, the next step returns an error.
     #[must_use]
@@ -121,7 +122,8 @@ impl ShardedOptimizer {
             let mut state = OptimizerState::blank(&self.blank);
             let saved = &mut state.saved;
             saved.add(|| record).map_err(|_| UNREADABLE)?;
-            // The check itself fails only where burn cannot load any record. The next step reports that error.
+            // The check for another optimizer's record itself fails only where burn cannot load any record. The next
+            // step reports that error.
             let is_foreign = |own: SavedState| own.is_foreign_to(&self.blank).unwrap_or(false);
             if saved.ids().filter_map(|id| saved.get(id)).any(is_foreign) {
                 return Err(FOREIGN);
@@ -133,8 +135,8 @@ impl ShardedOptimizer {
     }
 }
 
-/// Scatters `grads` to the owners and steps the optimizer there. Returns the new weights, and leaves the optimizer's
-/// new state in `state`.
+/// Sends each slice of `grads` to the device that updates that slice of the parameter, and steps the optimizer there.
+/// Returns the new weights, and leaves the optimizer's new state in `state`.
 fn update<M: Module>(
     state: &mut OptimizerState,
     lr: &ModuleLearningRate,

@@ -32,7 +32,7 @@ pub(super) struct Across<'a> {
     pub(super) overlaps: bool,
 }
 
-/// Describes one process's term of one part's gradient, and travels with that term.
+/// The header sent with one process's gradient for a parameter slice: which slice, its scale factor and its weight.
 type TermLabel = Share<Partial<()>>;
 
 impl Communicator for Across<'_> {
@@ -128,8 +128,8 @@ impl Communicator for Across<'_> {
 }
 
 impl Across<'_> {
-    /// Adds up this process's replicas on the home device. Returns the sum of each entry that they have used, ready to
-    /// be sent.
+    /// Adds up the gradients of this process's replicas on the model's own device. Returns the sum for each parameter
+    /// that they have used, ready to be sent.
     fn add_replicas(
         &self,
         bucket: DeviceSums,
@@ -151,16 +151,16 @@ impl Across<'_> {
         Ok(summands.into_iter().zip(terms).filter_map(narrow).collect())
     }
 
-    /// Receives the other processes' gradient terms for the parts that this process owns, and adds them to this
-    /// process's own terms, `kept`, which `own` labels.
+    /// Receives the other processes' gradients for the parameter slices that this process updates, and adds them to
+    /// this process's own gradients, `kept`. `own` says which slice each of `kept` belongs to.
     fn add_processes(
         &self,
         own: Vec<TermLabel>,
         kept: Vec<(Flat, &Endpoint)>,
     ) -> Result<Vec<Share<Addends>>, Error> {
         let transport = self.transport;
-        // A kept term is a view of a whole gradient. Cloning it leaves a second handle, so the sum cannot be computed
-        // in place, where it would keep the whole gradient in memory.
+        // Each of `kept` is a view of a whole gradient. Cloning it leaves a second handle, so the sum cannot be
+        // computed in place, where it would keep the whole gradient in memory.
         let mut kept = kept.iter().cloned();
         let mut all = BTreeMap::new();
         for (labels, data) in self.call.receive_all(GRADIENTS, (own, Vec::new()))? {
@@ -183,8 +183,8 @@ impl Across<'_> {
                 share.value.terms.push(label.value.with(tensor));
             }
         }
-        // The terms are added up at once, since they take the memory of a whole gradient and their total only 1/N of it
-        // among N processes. A lone term is copied, since it may be a view of a larger buffer.
+        // The N processes' contributions are added up at once, since they take the memory of a whole gradient and their
+        // total only 1/N of it. A lone contribution is copied, since it may be a view of a larger buffer.
         for share in all.values_mut() {
             if let [only] = &mut share.value.terms[..] {
                 only.tensor = only.tensor.zeros_like() + only.tensor.clone();
@@ -194,7 +194,7 @@ impl Across<'_> {
         Ok(all.into_values().collect())
     }
 
-    /// Reads `shares` into host memory, as a message for all other processes.
+    /// Reads the parameter slices `shares` into host memory, as a message for all other processes.
     fn read_shares(
         &self,
         shares: Vec<Share<Flat>>,
@@ -222,8 +222,8 @@ impl Across<'_> {
         self.transport.read_all(tensors)
     }
 
-    /// Counts in the traffic report the other processes' parts of `entry`, which arrive on the home device in the
-    /// entry's own type.
+    /// Counts in the traffic report the other processes' slices of the parameter at index `entry`, which arrive on the
+    /// model's own device in the parameter's own type.
     fn count_arrival(&self, entry: usize, content: Content) {
         let len = self.local.partition.len_of(entry);
         let dtype = self.local.entries[entry].dtype;
@@ -241,15 +241,15 @@ impl Across<'_> {
     }
 }
 
-/// Sends this process's parts to all other processes. The handle returns all parts of each entry, in the order of the
-/// elements.
+/// Starts an all-gather by sending this process's parameter slices to all other processes. The handle returns all
+/// slices of each parameter, in the order of the elements, by the parameter's index.
 pub(super) fn all_gather_parts(
     call: &Call,
     own: Payload<Vec<Part>>,
 ) -> Handle<'_, BTreeMap<usize, Vec<TensorData>>> {
     let own = call.send_to_all(PARTS, own);
     Box::new(|| {
-        // Within an entry, rank order is also the order of the elements, so the parts need no sorting.
+        // Within a parameter, rank order is also the order of the elements, so its slices need no sorting.
         let mut by_entry = BTreeMap::<_, Vec<_>>::new();
         for (parts, data) in call.receive_all(PARTS, own)? {
             for (part, data) in parts.into_iter().zip(data) {

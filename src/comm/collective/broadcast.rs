@@ -13,7 +13,8 @@ use crate::util::tensor::{AnyTensor, Flat};
 const SMALLEST_COPY: usize = 1 << 20;
 
 impl Collective<'_> {
-    /// Copies each tensor from its owner to all cards by NCCL, and returns each tensor's copies by device index.
+    /// Broadcasts each tensor from the GPU that holds it to all GPUs by NCCL, and returns each tensor's copies by
+    /// device index.
     ///
     /// Returns `None` if the tensors must go through the host instead. One such case is a copy among only some of a
     /// model's cards, since each set of cards would need its own communicator.
@@ -37,7 +38,7 @@ impl Collective<'_> {
             let original = tensor.clone().without_autodiff().into_flat();
             let mut copies = Vec::new();
             for (device, card) in self.devices.iter().enumerate() {
-                // The owner uses the original as both input and output, which NCCL then leaves unchanged.
+                // The broadcast's root uses the original as both input and output, which NCCL then leaves unchanged.
                 let copy = match device == owner {
                     true => original.clone(),
                     false => Flat::empty([tensor.len()], (&card.device, tensor.dtype())),

@@ -27,13 +27,14 @@ pub(super) struct Cards<'a> {
     transport: &'a Transport,
     local: Local<'a>,
     comm: Arc<NcclComm>,
-    /// The NCCL rank of each owner's card, indexed by process and then by owner.
+    /// The NCCL rank of each GPU that updates parameters, indexed by process and then by `Part::owner`.
     nccl_ranks: Vec<Vec<usize>>,
 }
 
-/// A range of an entry's elements that travels in one call to NCCL.
+/// A range of a parameter's elements that travels in one call to NCCL.
 struct Extent {
-    /// The NCCL rank of the owner's card. If `None`, each card in turn owns the next `len` elements.
+    /// The NCCL rank that is the root of a reduce or broadcast. `None` means a reduce-scatter or all-gather, in which
+    /// each rank in turn has the next `len` elements.
     root: Option<usize>,
     start: usize,
     len: usize,
@@ -118,8 +119,8 @@ impl Communicator for Cards<'_> {
 }
 
 impl<'a> Cards<'a> {
-    /// Creates the communicator, and exchanges which card each owner is on. `clique` must connect the devices of
-    /// `local` and those of the other processes of `call`.
+    /// Creates the communicator, and exchanges the NCCL ranks of the GPUs that update parameters. The NCCL communicator
+    /// must connect the devices of `local` and those of the other processes of the collective `call`.
     pub(super) fn new(
         local: Local<'a>,
         call: &'a Call,
@@ -135,8 +136,9 @@ impl<'a> Cards<'a> {
         })
     }
 
-    /// Returns, for each entry with a term on any card of any process, the largest scale of its terms and their total
-    /// weight. NCCL adds plain tensors, so the caller brings all terms to that scale. Equal shards already have it.
+    /// Returns, for each parameter with a gradient on any GPU of any process, the largest pending scale factor of those
+    /// gradients and their total weight in the mean. NCCL adds plain tensors, so the caller brings all gradients to
+    /// that scale. With batch shards of equal size they already have it.
     fn agree_on_factors(&self, by_card: &[Sums]) -> Result<BTreeMap<usize, (f64, f64)>, Error> {
         let merge = |all: Vec<(usize, (f64, f64))>| {
             let mut merged = BTreeMap::<_, (f64, f64)>::new();
@@ -155,7 +157,7 @@ impl<'a> Cards<'a> {
         Ok(merge(all.into_iter().flatten().collect()))
     }
 
-    /// Assembles on every card each entry of which any process passes `shares`.
+    /// All-gathers onto every GPU each parameter of which any process passes slices in `shares`.
     fn gather_on_all(
         &self,
         shares: Vec<Share<Flat>>,
@@ -180,7 +182,8 @@ impl<'a> Cards<'a> {
         self.start(job, all)
     }
 
-    /// Submits `job` to NCCL. The handle waits for the job and then returns `result`, whose tensors the job writes.
+    /// Submits `job`, a group of NCCL calls. The handle waits for them and then returns `result`, whose tensors they
+    /// write.
     fn start<T: Send + 'a>(&self, job: GpuJob, result: T) -> Result<Handle<'_, T>, Error> {
         let running = self.comm.submit(job, self.call, self.transport)?;
         Ok(Box::new(|| {
@@ -188,8 +191,8 @@ impl<'a> Cards<'a> {
         }))
     }
 
-    /// Adds to `job` the NCCL calls that move `entry`, in the direction `way`, between `wholes` (the whole tensor on
-    /// each card) and this process's `shares` of the entry.
+    /// Adds to `job` the NCCL calls that reduce or gather, as `way` says, the parameter at index `entry`. `wholes` has
+    /// the whole tensor on each GPU, and `shares` has the slices that this process updates.
     fn add_operations(
         &self,
         job: &mut GpuJob,
@@ -227,9 +230,9 @@ impl<'a> Cards<'a> {
         }
     }
 
-    /// Returns the ranges in which an entry with these `parts` travels, one NCCL call each. An entry that is cut evenly
-    /// over all cards takes two calls: one for the equal parts, and one for the last card's remainder. Any other entry
-    /// takes a call per part.
+    /// Returns the ranges in which a parameter that is cut into `parts` travels, one NCCL call each. A parameter that
+    /// is cut evenly over all GPUs takes two calls: one for the equal slices, and one for the last GPU's remainder. Any
+    /// other takes a call per slice.
     fn extents(&self, parts: &[Part]) -> Vec<Extent> {
         let card_of = |part: &Part| self.nccl_ranks[part.process][part.owner];
         let rest = |part: &Part, start| Extent {

@@ -11,7 +11,8 @@ use burn::tensor::DType;
 /// CubeCL copies a slice unless both its ends are aligned to this many bytes.
 pub(super) const ALIGNMENT: usize = 512;
 
-/// What `plan_chunks` needs to know about a tensor.
+/// What `plan_chunks` needs to know about a tensor to cut or pack it into chunks for transfer. `owner` is the index of
+/// the device that is the collective's root for this tensor.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ItemSpec {
     pub(super) len: usize,
@@ -28,7 +29,8 @@ pub(super) struct Segment {
     pub(super) range: Range<usize>,
 }
 
-/// The contents of one transfer: segments of tensors that have the same owner and type, `len` elements in all.
+/// The contents of one transfer: segments of tensors that have the same type and root device (`owner`), `len` elements
+/// in all.
 #[derive(Debug)]
 pub(super) struct Chunk {
     pub(super) owner: usize,
@@ -47,7 +49,7 @@ pub(super) struct Sizes {
     pub(super) aligned: bool,
 }
 
-/// Cuts `items` into chunks. A packable item without elements is in none.
+/// Cuts and packs the tensors `items` into chunks, each of which is one transfer. An empty packable tensor is in none.
 pub(super) fn plan_chunks(items: &[ItemSpec], sizes: Sizes) -> Vec<Chunk> {
     let mut chunks: Vec<Chunk> = Vec::new();
     let mut open = std::collections::HashMap::new();

@@ -15,7 +15,7 @@ use crate::error::Error;
 use crate::params::Entry;
 use crate::util::tensor::{AnyTensor, Flat, Tensors, cast};
 
-/// A value, such as a gradient or a weight, for one part of an entry. The value is on the device of the part's owner.
+/// A value, such as a gradient or a weight, for one slice of a parameter. It is on the device that updates that slice.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Share<T> {
     pub(crate) part: Part,
@@ -40,33 +40,33 @@ impl<T> Share<T> {
 /// their collectives started.
 pub(crate) type Handle<'a, T> = Box<dyn FnOnce() -> Result<T, Error> + Send + 'a>;
 
-/// The collectives among all owners of a partition. Each method takes and returns only this process's shares, in the
-/// order of the partition. Every process of a group must call the method.
+/// The collectives among all devices that update slices of the parameters. Each method takes and returns only this
+/// process's slices, sorted by parameter and then by first element. Every process of a group must call the method.
 pub(crate) trait Communicator: Send + Sync {
-    /// Adds up a bucket of gradients over all replicas, and leaves each part's terms with the part's owner. The
-    /// gradients travel as `dtype`, or else in their entries' types. An entry that no replica has used yields no
-    /// shares.
+    /// Adds up a bucket of gradients over all replicas, and leaves each slice on the device that updates it, perhaps as
+    /// addends still to be summed. The gradients travel as `dtype`, or else in their parameters' types. A parameter
+    /// that no replica has used yields nothing.
     fn reduce_scatter(
         &self,
         bucket: DeviceSums,
         dtype: Option<DType>,
     ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error>;
 
-    /// Whether a collective may stay unfinished while its call makes other exchanges. If not, wait for its handle at
-    /// once.
+    /// Whether a collective may stay in flight while the processes exchange other messages. If not, wait for its handle
+    /// at once.
     fn is_asynchronous(&self) -> bool {
         false
     }
 
-    /// Assembles the owners' new weights into whole entries for the replicas, which compute in `dtype`. `buckets` is in
-    /// the order in which the next forward pass needs the weights.
+    /// Assembles the updated slices into whole weights for the replicas, which compute in `dtype`. `buckets` is in the
+    /// order in which the next forward pass needs the weights.
     fn all_gather(
         &self,
         buckets: Vec<Vec<Share<Flat>>>,
         dtype: Option<DType>,
     ) -> Result<NewWeights, Error>;
 
-    /// Assembles the owners' `shares` into whole entries on the home device of every process.
+    /// Assembles the parameter slices `shares` into whole tensors on the model's own device, in every process.
     fn gather(
         &self,
         shares: Vec<Share<Flat>>,
@@ -75,8 +75,8 @@ pub(crate) trait Communicator: Send + Sync {
 }
 
 impl<'a> Local<'a> {
-    /// Returns the communicator among this process and the other processes of `call`. With `overlaps`, new weights may
-    /// arrive during the next call.
+    /// Returns the communicator among this process and the other processes of the collective `call`. With `overlaps`,
+    /// the all-gather of new weights may run on into the next forward pass.
     pub(crate) fn join(
         self,
         call: &'a Call,
@@ -99,11 +99,11 @@ impl<'a> Local<'a> {
     }
 }
 
-/// The whole value of an entry, assembled from its owners' parts.
+/// The whole value of a parameter, assembled from the slices that different devices have updated.
 pub(crate) struct Updated {
-    /// The index of the entry.
+    /// The parameter's index among the module's float tensors.
     pub(crate) index: usize,
-    /// The entry's value on each device, by device index, or only on the home device.
+    /// The parameter's value on each device, by device index, or only on the model's own device.
     pub(crate) copies: Vec<AnyTensor>,
 }
 
@@ -116,13 +116,14 @@ impl Updated {
 /// The result of an all-gather.
 #[derive(Default)]
 pub(crate) struct NewWeights {
-    /// The weights in the compute type. If they are only on the home device, the next call copies them to the other
-    /// devices.
+    /// The weights in the type that the replicas compute in. If they are only on the model's own device, they are
+    /// copied to the other devices before the next forward pass.
     pub(crate) computed: Vec<Updated>,
-    /// The weights in their own types, on the home device. The list is empty unless the replicas have a compute type.
+    /// The master weights of mixed precision, in their own types, on the model's own device. Empty without mixed
+    /// precision.
     pub(crate) masters: Vec<Updated>,
-    /// The all-gather still to be started, if the weights are to arrive during the next call. `computed` and `masters`
-    /// are then empty.
+    /// The all-gather still to be started, if the weights are to arrive during the next forward pass. `computed` and
+    /// `masters` are then empty.
     pub(crate) late: Option<LateGather>,
     /// Whether the all-gather has already waited for the devices to write these weights. If not, its caller must
     /// wait, before another thread's stream reads them.
@@ -157,7 +158,7 @@ impl NewWeights {
 }
 
 impl Tensors for NewWeights {
-    /// Returns the home device's copy of each compute weight and each master weight.
+    /// Returns each compute weight and each master weight, as it is on the model's own device.
     fn tensors(&self) -> Vec<AnyTensor> {
         let all = self.computed.iter().chain(&self.masters);
         all.map(|updated| updated.copies[HOME].clone()).collect()

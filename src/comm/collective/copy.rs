@@ -11,7 +11,7 @@ use crate::device::report::Content;
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
-/// A tensor, and the index of the device that owns it.
+/// A tensor for a collective, and the index of its root: the device that it is copied from, or scattered to.
 pub(crate) struct Owned {
     pub(crate) tensor: AnyTensor,
     pub(crate) owner: usize,
@@ -42,7 +42,7 @@ impl Owned {
     }
 }
 
-/// The direction in which tensors travel.
+/// Whether slices of tensors travel to the devices that update them (scatter, reduce) or from those devices (gather).
 #[derive(Clone, Copy)]
 pub(super) enum Way {
     ToOwners,
@@ -50,8 +50,8 @@ pub(super) enum Way {
 }
 
 impl Collective<'_> {
-    /// Copies each tensor from its owner to all devices, and returns each tensor's copies by device index. The copies
-    /// may be flattened. If the home device owns all tensors, this is a broadcast.
+    /// Copies each tensor from the device that holds it to all devices, and returns each tensor's copies by device
+    /// index. The copies may be flattened. If one device holds all tensors, this is a broadcast.
     pub(crate) fn all_gather(
         &self,
         tensors: Vec<Owned>,
@@ -69,7 +69,7 @@ impl Collective<'_> {
         }
         let items: Vec<_> = tensors.iter().map(Owned::item).collect();
         let (mut route, sizes) = self.choose(&items)?;
-        // Tensors that autodiff tracks always go through the host, so a ring would only add hops.
+        // Tensors that autodiff tracks always go through the host, so a ring would only add transfers.
         if tensors.iter().any(|owned| owned.tensor.is_tracked()) {
             route = Route::Star;
         }
@@ -85,8 +85,8 @@ impl Collective<'_> {
         Ok((0..items.len()).map(on_all_devices).collect())
     }
 
-    /// Sends each tensor from the home device to its owner or back, as `way` says. A tensor may arrive flattened.
-    /// Tensors that the home device owns are returned as they are.
+    /// Scatters or gathers, as `way` says: sends each tensor from the model's own device to the device that its `owner`
+    /// field names, or back. A tensor may arrive flattened. One that need not move is returned as it is.
     pub(super) fn deliver(
         &self,
         tensors: Vec<Owned>,

@@ -19,7 +19,7 @@ use crate::device::transport::Driver;
 use crate::error::Error;
 use crate::util::pool::BufferPool;
 
-/// An all-gather of new weights that is ready to start, and will run in the background during the next call.
+/// An all-gather of new weights that is ready to start, and will run in the background during the next forward pass.
 pub(crate) struct LateGather {
     pub(super) call: Call,
     pub(super) driver: Arc<dyn Driver>,
@@ -27,16 +27,16 @@ pub(crate) struct LateGather {
     /// The pool that the arriving weights take their memory from. Earlier weights return theirs to it once nothing uses
     /// them.
     pub(super) buffers: Arc<BufferPool>,
-    /// The entries whose new weights will arrive.
+    /// The indices of the parameters whose new weights will arrive.
     pub(super) entries: Vec<usize>,
-    /// This process's shares of the new weights, by bucket, in sending order. Every process has the same number of
+    /// This process's slices of the new weights, by bucket, in sending order. Every process has the same number of
     /// buckets.
     pub(super) buckets: Vec<Payload<Vec<Part>>>,
 }
 
 impl LateGather {
-    /// Starts the all-gather on a background thread, and returns each entry with its pending value. Call this only
-    /// after the processes have voted to commit the update.
+    /// Starts the all-gather on a background thread, and returns each parameter's index with its pending value. Call
+    /// this only after all processes have agreed to commit the update.
     pub(crate) fn start(self) -> Vec<(usize, Late)> {
         // Buffers that are free now are leftovers of the last update, so they are released. The current weights return
         // their buffers to the pool after the commit.
@@ -46,7 +46,7 @@ impl LateGather {
             let (sender, receiver) = mpsc::channel::<Result<Vec<_>, String>>();
             let (driver, home) = (self.driver.clone(), self.home.clone());
             let buffers = self.buffers.clone();
-            // The first thread to read the weight concatenates its parts, and so then finds the weight in its CPU
+            // The first thread to read the weight concatenates its slices, and so then finds the weight in its CPU
             // cache.
             let wait = move || match receiver.recv().expect("each entry is answered") {
                 Ok(parts) => driver.upload(join(&parts, &buffers), &home).into_flat(),

@@ -22,9 +22,9 @@ pub(crate) struct Local<'a> {
     pub(crate) collective: Collective<'a>,
     pub(crate) entries: &'a [Entry],
     pub(crate) partition: Arc<Partition>,
-    /// This process's index among the processes of the partition.
+    /// This process's rank among the processes that divide the parameters.
     pub(crate) process: usize,
-    /// The device index of each of this process's owners.
+    /// The device index of each of this process's owners (the devices or CPU replicas that update parameters).
     pub(crate) owner_devices: Vec<usize>,
 }
 
@@ -87,7 +87,8 @@ impl Communicator for Local<'_> {
 }
 
 impl Local<'_> {
-    /// Sends each of this process's owners its parts of `values`, which are whole on the home device.
+    /// Cuts `values`, which are whole on the model's own device, and sends each slice to the device of this process
+    /// that updates that slice of the parameter.
     pub(crate) fn scatter(
         &self,
         values: Values,
@@ -111,13 +112,14 @@ impl Local<'_> {
         self.partition.parts_in(entry, self.process)
     }
 
-    /// Returns the device index of the owner of `part`, which must belong to this process.
+    /// Returns the index of the device that updates the parameter slice `part`, which must belong to this process.
     pub(super) fn device_of(&self, part: &Part) -> usize {
         self.owner_devices[part.owner]
     }
 }
 
-/// Concatenates the parts of each entry, on each device. `copies[i][device]` is that device's copy of `shares[i]`.
+/// Concatenates the slices of each parameter, on each device. `copies[i][device]` is that device's copy of the slice
+/// `shares[i]`.
 fn join(shares: &[Share<Flat>], copies: Vec<Vec<AnyTensor>>) -> Vec<Updated> {
     let mut copies = copies.into_iter();
     let join = |shares: &[Share<Flat>]| {

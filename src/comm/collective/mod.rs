@@ -54,7 +54,7 @@ use crate::device::transport::{Transfer, Transport};
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
-/// The devices that take part in a collective, the home first, and the transport that reaches them.
+/// The devices that take part in a collective, the model's own device first, and the transport that reaches them.
 #[derive(Clone, Copy)]
 pub(crate) struct Collective<'a> {
     pub(crate) devices: &'a [Endpoint],
@@ -67,13 +67,14 @@ trait Buffers {
     /// device will not send this chunk again. A sum is sent only once.
     fn send(&mut self, chunk: usize, from: usize, is_last: bool) -> Option<AnyTensor>;
 
-    /// Stores `data`, which the move `step` has delivered. If `is_sent_on`, the receiving device will later forward the
-    /// chunk through `send`.
+    /// Stores `data`, the chunk that the transfer `step` has delivered. If `is_sent_on`, the receiving device will
+    /// later forward the chunk through `send`.
     fn receive(&mut self, step: Move, data: AnyTensor, is_sent_on: bool);
 }
 
 impl Collective<'_> {
-    /// Carries out `schedule` round by round, taking the data to send from `buffers` and storing there what arrives.
+    /// Carries out the transfers of `schedule`, one round of simultaneous transfers after another. It takes the data to
+    /// send from `buffers`, and stores there what arrives.
     fn run(
         &self,
         schedule: &Schedule,

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::params::Values;
 use crate::util::tensor::{AnyTensor, Flat, Tensors, cast, is_half, wide, widen};
 
-/// The weight of the zeros that replace a term of weight 0. It is not 0, because sums are divided by their weights, but
-/// is too small to change any weight that it is added to.
+/// In a weighted sum, a tensor of weight 0 is replaced by zeros of this weight. It is not 0, because sums are divided
+/// by their weights, but is too small to change any weight that it is added to.
 const NEGLIGIBLE: f64 = 1e-30;
 
 /// A partial weighted sum. It stands for `scale * tensor`, and the product is computed only when it is needed.
@@ -111,17 +111,17 @@ fn times(tensor: Flat, factor: f64) -> Flat {
     }
 }
 
-/// The sums of some replicas, in replica order, each with the index of the device that holds them.
+/// Some replicas' weighted sums of gradients, in replica order, each with the index of the device that holds them.
 pub(crate) type DeviceSums = Vec<(usize, Sums)>;
 
-/// One replica's weighted sums, by entry.
+/// One replica's weighted sums, such as of gradients over micro-batches, by the parameter's index in the module.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Sums(pub(super) BTreeMap<usize, Partial>);
 
 impl Sums {
-    /// Adds `weight * values`. With a weight of 0 the values may be NaN, and only mark which entries have a gradient.
-    /// That matters because an optimizer decays a parameter whose gradient is zero, but skips a parameter with no
-    /// gradient.
+    /// Adds `weight * values`. With a weight of 0 the values may be NaN, and only mark which parameters have a
+    /// gradient. That matters because an optimizer decays a parameter whose gradient is zero, but skips a parameter
+    /// with no gradient.
     pub(crate) fn add(&mut self, values: Values, weight: f64) {
         for (entry, value) in values.into_iter().enumerate() {
             if let Some(value) = value {
@@ -130,7 +130,7 @@ impl Sums {
         }
     }
 
-    /// Returns sums that hold only the term `weight * value`, for `entry`.
+    /// Returns sums that hold only `weight * value`, for the parameter at index `entry`.
     pub(crate) fn of(entry: usize, value: Flat, weight: f64) -> Self {
         Self(BTreeMap::from([(entry, Partial::weighted(value, weight))]))
     }
@@ -143,8 +143,8 @@ impl Sums {
         self.0.insert(entry, sum);
     }
 
-    /// Adds up `all`, entry by entry. If `is_final`, each tensor is also multiplied by its scale, so that no later pass
-    /// over the tensor is needed.
+    /// Adds up `all`, parameter by parameter. If `is_final`, each tensor is also multiplied by its pending scale
+    /// factor, so that no later multiplication is needed.
     pub(crate) fn total(all: Vec<Self>, is_final: bool) -> Self {
         let mut total = Self::default();
         for (entry, term) in all.into_iter().flat_map(|sums| sums.0) {
@@ -164,25 +164,25 @@ impl Sums {
         }
     }
 
-    /// The entries that have a sum.
+    /// The indices of the parameters that have a sum.
     pub(super) fn entries(&self) -> impl Iterator<Item = usize> {
         self.0.keys().copied()
     }
 
-    /// Returns a copy of the sums of `entries`.
+    /// Returns a copy of the sums of the parameters at the indices `entries`.
     pub(crate) fn select(&self, entries: &[usize]) -> Self {
         let copy = |entry: &usize| Some((*entry, self.0.get(entry)?.clone()));
         Self(entries.iter().filter_map(copy).collect())
     }
 
-    /// Removes the sums of `entries` and returns them, so that their memory is freed as soon as the caller has used
-    /// them.
+    /// Removes and returns the sums of the parameters at the indices `entries`, so that their memory is freed as soon
+    /// as the caller has used them.
     pub(crate) fn take(&mut self, entries: &[usize]) -> Self {
         let remove = |entry| self.0.remove_entry(entry);
         Self(entries.iter().filter_map(remove).collect())
     }
 
-    /// Returns the size in bytes of the largest entry's sum.
+    /// Returns the size in bytes of the largest of the summed tensors.
     pub(crate) fn largest_bytes(&self) -> usize {
         let bytes = |sum: &Partial| sum.tensor.dims()[0] * sum.tensor.dtype().size();
         self.0.values().map(bytes).max().unwrap_or(0)
@@ -193,7 +193,7 @@ impl Sums {
     }
 }
 
-/// The terms of one sum, on one device, not yet added up. The thread that needs the total does the addition.
+/// The contributions to one gradient, on one device, not yet added up. The thread that needs the total adds them.
 #[derive(Clone, Default)]
 pub(crate) struct Addends {
     pub(super) terms: Vec<Partial>,

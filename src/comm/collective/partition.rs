@@ -15,56 +15,60 @@ use std::ops::Range;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-/// Cuts fall on multiples of this many elements, where a GPU can slice without a copy.
+/// Parameters are cut at multiples of this many elements, where a GPU can slice without a copy.
 const GRAIN: usize = 256;
 
-/// The length of an evenly cut part is a multiple of this many elements, so that NCCL can move 16 bytes at a time.
+/// When a parameter is cut into equal slices, their length is a multiple of this many elements, so that NCCL can move
+/// 16 bytes at a time.
 const EVEN_GRAIN: usize = 8;
 
-/// The fewest elements of an entry that are cut off for one process or card. A smaller part costs more in the
-/// optimizer's overhead than the cut saves.
+/// The fewest elements of a parameter that are cut off for one process or GPU to update. A smaller slice costs more in
+/// the optimizer's overhead than the cut saves.
 const SMALLEST_SPAN: usize = 2048;
 
-/// The fewest elements that are cut among owners that share memory. There a cut can only save time, and on fewer
-/// elements it saves none.
+/// The fewest elements of a parameter whose update is split among replicas on the same device. There a split saves no
+/// memory, only time, and on fewer elements it saves none.
 const SMALLEST_CUT_IN_SHARED_MEMORY: usize = 1 << 17;
 
-/// The number of elements in a part that fits a CPU's cache, which matters because an optimizer passes over a part a
-/// dozen times. Smaller parts cost more in calls and messages than they save.
+/// The number of elements in a parameter slice that fits a CPU's cache, which matters because an optimizer reads a
+/// slice a dozen times. Smaller slices cost more in calls and messages than they save.
 const SMALL_PART: usize = 1 << 18;
 
-/// An owner may exceed its even load by `1 / SLACK` of that load, if this avoids cutting an entry.
+/// A device or replica may update `1 / SLACK` more elements than its even share, if this avoids cutting a parameter.
 const SLACK: usize = 50;
 
-/// Some elements of a flattened entry, and their owner.
+/// A slice of the flattened parameter at index `entry`, and its owner: the device or CPU replica that updates it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Part {
     pub(crate) entry: usize,
     pub(crate) range: Range<usize>,
     pub(crate) process: usize,
-    /// The owner's index among the owners of its process.
+    /// Which device or CPU replica updates the slice, as an index among those of `process` that update parameters.
     pub(crate) owner: usize,
 }
 
-/// How many owners one process has, and how entries should be cut for them.
+/// How many owners (devices or CPU replicas that update parameters) one process has, and how the parameters should be
+/// cut for them.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct OwnerCount {
     pub(crate) count: usize,
     pub(crate) share_memory: bool,
-    /// Whether each large entry should be cut evenly over all owners. It takes effect only if every process sets it.
+    /// Whether each large parameter should be cut into equal slices, one for each device that updates parameters, as
+    /// NCCL needs. It takes effect only if every process sets it.
     pub(crate) wants_even_parts: bool,
-    /// Whether the owners' parts should be cut small enough to fit a CPU's cache.
+    /// Whether parameters should be cut into slices small enough for the optimizer to work within a CPU's cache.
     pub(crate) wants_small_parts: bool,
 }
 
-/// The table of all parts and their owners, sorted by entry and then by first element. Within an entry, the parts are
-/// also in the order of their processes.
+/// The table of which device or CPU replica updates each slice of each parameter, sorted by parameter and then by first
+/// element. A parameter's slices are also in the order of their processes' ranks.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Partition(Vec<Part>);
 
 impl Partition {
-    /// Divides the entries whose length in `lens` is `Some` among the `owners` of each process. `can_cut` says whether
-    /// an entry may be cut, and is called only for entries that would gain from a cut.
+    /// Divides the parameters whose length in `lens` is `Some` among each process's `owners`, the devices or CPU
+    /// replicas that will update them. `can_cut` says whether the parameter at an index may be cut, and is called only
+    /// for those that would gain from a cut.
     pub(crate) fn new(
         lens: &[Option<usize>],
         owners: &[OwnerCount],
@@ -100,18 +104,18 @@ impl Partition {
         self.0.iter().cloned()
     }
 
-    /// Returns the number of elements in all parts of `entry`. The module cannot tell that for a sharded weight, of
-    /// which it holds only a placeholder.
+    /// Returns the number of elements in all slices of the parameter at index `entry`. The module cannot tell that for
+    /// a sharded weight, of which it holds only a placeholder.
     pub(crate) fn len_of(&self, entry: usize) -> usize {
         self.parts_of(entry).last().map_or(0, |part| part.range.end)
     }
 
-    /// Whether `entry` has any part.
+    /// Whether the table has any slice of the parameter at index `entry`.
     pub(crate) fn has(&self, entry: usize) -> bool {
         !self.parts_of(entry).is_empty()
     }
 
-    /// The partition in which each process is one owner, and each large entry is cut evenly.
+    /// Divides the parameters among processes, with each large parameter cut into equal slices.
     pub(crate) fn among_processes(lens: &[Option<usize>], processes: usize) -> Self {
         let one = OwnerCount {
             count: 1,
@@ -127,30 +131,32 @@ impl Partition {
         &self.0[before(entry)..before(entry + 1)]
     }
 
-    /// Returns the parts of `entry` that `process` owns. They are adjacent, and make up the process's *slice* of the
-    /// entry.
+    /// Returns the slices of the parameter at index `entry` that `process` updates. They are adjacent, so together they
+    /// make one range.
     pub(crate) fn parts_in(&self, entry: usize, process: usize) -> &[Part] {
         let parts = self.parts_of(entry);
         let before = |process| parts.partition_point(|part| part.process < process);
         &parts[before(process)..before(process + 1)]
     }
 
-    /// Returns each process that owns elements of `entry` with the range that it owns, in the order of the elements.
+    /// Returns each process that updates some of the parameter at index `entry`, with its range of elements, in the
+    /// order of the elements.
     pub(crate) fn slices(&self, entry: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
         let by_process = self.parts_of(entry).chunk_by(|a, b| a.process == b.process);
         by_process.map(|parts| (parts[0].process, slice_of(parts)))
     }
 }
 
-/// Returns the range of elements that `parts` cover. The parts must be adjacent and in order.
+/// Returns the range of elements that `parts` cover. They must be adjacent slices of one parameter, in order.
 pub(crate) fn slice_of(parts: &[Part]) -> Range<usize> {
     parts[0].range.start..parts[parts.len() - 1].range.end
 }
 
-/// Divides the entries among `takers`, each a process and one of its owners. Returns each taker's slices, those of the
-/// largest entries first. An entry that is not cut goes to the least loaded taker.
+/// Divides the parameters, whose lengths are `lens`, among `takers`: pairs of a rank and the index of one of its
+/// devices that update parameters. Returns each pair's slices, those of the largest parameters first. A parameter that
+/// is not cut goes to the pair with the fewest elements.
 ///
-/// With `is_even`, an entry is cut for all takers or not at all, into equal slices with the remainder in the last.
+/// With `is_even`, a parameter is cut for all pairs or not at all, into equal slices with the remainder in the last.
 fn spread(
     lens: &[Option<usize>],
     takers: &[(usize, usize)],
@@ -184,8 +190,8 @@ fn spread(
     slices
 }
 
-/// Assigns each of one process's `slices` to the least loaded of its `owners`. If a slice overfills that owner and may be
-/// cut, the rest goes to the next least loaded.
+/// Assigns each of one process's parameter `slices` to the least loaded of its `owners`, the devices or CPU replicas
+/// that update them. If a slice overfills that one and may be cut, the rest goes to the next least loaded.
 fn deal(
     slices: Vec<Part>,
     owners: OwnerCount,
@@ -220,7 +226,7 @@ fn deal(
     parts
 }
 
-/// Cuts `part` into parts that fit a CPU's cache, all with the same owner.
+/// Cuts the parameter slice `part` into slices that fit a CPU's cache, all updated by the same replica.
 fn cut_small(part: Part) -> impl Iterator<Item = Part> {
     let starts = part.range.clone().step_by(SMALL_PART);
     starts.map(move |start| Part {

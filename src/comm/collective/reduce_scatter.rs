@@ -21,7 +21,7 @@ use crate::error::Error;
 use crate::params::Values;
 use crate::util::tensor::{AnyTensor, Flat, wide};
 
-/// Some elements of one entry, which the devices add up.
+/// A slice of the gradient of the parameter at index `entry`, which the devices add up.
 pub(super) struct Summand {
     pub(super) entry: usize,
     pub(super) range: Range<usize>,
@@ -32,8 +32,8 @@ pub(super) struct Summand {
 }
 
 impl Collective<'_> {
-    /// Brings the replicas' terms of each summand to the summand's owner, and returns them by summand. Every summand
-    /// must have a term in at least one replica's `sums`.
+    /// Reduces each gradient slice in `summands` from the replicas' `sums` onto the device that is to receive it, and
+    /// returns each slice's addends there. At least one replica must have a gradient for each slice.
     pub(super) fn reduce_scatter(
         &self,
         sums: DeviceSums,
@@ -67,8 +67,8 @@ impl Collective<'_> {
         Ok(totals.into_iter().zip(weights).map(addends).collect())
     }
 
-    /// Returns the total of each summand, on its owner's device and widened if it is in half precision.
-    /// `terms[device][summand]` is that device's contribution. A summand without elements has no total.
+    /// Returns the total of each gradient slice in `summands`, on the device that is to receive it and widened if it is
+    /// in half precision. `terms[device][summand]` is that device's contribution. An empty slice has no total.
     fn reduce_on_schedule(
         &self,
         terms: Vec<Vec<Option<Partial>>>,
@@ -111,20 +111,21 @@ impl Collective<'_> {
     }
 }
 
-/// One device's terms and partial sums during a reduce-scatter.
+/// One device's own gradients and the partial sums that it has received, during a reduce-scatter.
 struct Terms<'a> {
     endpoint: &'a Endpoint,
-    /// The device's own term of each item. A term is dropped once all its elements have been packed into chunks.
+    /// The device's own contribution to each gradient slice, dropped once all its elements have been packed into
+    /// chunks.
     parts: Vec<Option<Partial>>,
-    /// How many elements of each item are still to be packed.
+    /// How many elements of each gradient slice are still to be packed into chunks.
     unpacked: Vec<usize>,
-    /// The partial sum of each chunk that has reached the device, including the device's own terms.
+    /// The partial sum of each chunk that has reached the device, including the device's own gradients.
     sums: HashMap<usize, Partial>,
 }
 
 impl Terms<'_> {
-    /// Packs the device's own terms of `chunk` into one tensor, with zeros for the items that it has no term of.
-    /// Returns `None` if it has no term of any.
+    /// Packs the device's own gradients for `chunk` into one tensor, with zeros for those that it lacks. Returns `None`
+    /// if it lacks them all.
     fn pack(&mut self, chunk: &Chunk, items: &[ItemSpec]) -> Option<Partial> {
         let present = chunk.segments.iter().flat_map(|s| &self.parts[s.item]);
         let weight = present.map(|part| part.weight).reduce(f64::max)?;
@@ -149,15 +150,17 @@ struct Adder<'a> {
     items: &'a [ItemSpec],
     chunks: &'a [Chunk],
     devices: Vec<Terms<'a>>,
-    /// The scale and the weight of each sum whose tensor is being transferred, by chunk and sending device.
+    /// The pending scale factor and the total weight of each weighted sum whose tensor is being transferred, by chunk
+    /// and sending device.
     in_flight: HashMap<(usize, usize), Partial<()>>,
 }
 
 impl Adder<'_> {
-    /// Removes and returns the partial sum of `chunk` on `device`: the device's own terms plus any that have arrived.
+    /// Removes and returns the partial sum of `chunk` on `device`: the device's own gradients plus any that have
+    /// arrived.
     fn sum_at(&mut self, chunk: usize, device: usize) -> Option<Partial> {
         let terms = &mut self.devices[device];
-        // A chunk never returns to a device that has sent it on, so the device's own terms are packed only once.
+        // A chunk never returns to a device that has sent it on, so the device's own gradients are packed only once.
         let so_far = terms.sums.remove(&chunk);
         so_far.or_else(|| terms.pack(&self.chunks[chunk], self.items))
     }

@@ -26,8 +26,8 @@ use crate::device::HOME;
 pub(crate) enum Route {
     /// Each device sends to the next, so all links work at once.
     Ring,
-    /// Every chunk passes through the home device. This route takes the fewest rounds, but with N devices the home's
-    /// link carries each chunk N - 1 times.
+    /// Every chunk passes through the model's own device. This route takes the fewest sequential steps, but with N
+    /// devices that device's link carries each chunk N - 1 times.
     Star,
 }
 
@@ -38,15 +38,15 @@ pub(crate) struct Move {
     pub(crate) to: usize,
 }
 
-/// The moves of a collective, by round. The moves of one round may all run at once, and adjacent moves with the same
-/// chunk and sender make one transfer.
+/// The sends of chunks that make up a collective, grouped in rounds whose sends may all run at once. Adjacent sends of
+/// the same chunk by the same device make one transfer.
 #[derive(Debug, Default)]
 pub(crate) struct Schedule {
     pub(crate) rounds: Vec<Vec<Move>>,
 }
 
 impl Schedule {
-    /// Returns the schedule that copies each chunk from its owner, `owners[chunk]`, to every other device.
+    /// Returns the schedule that copies each chunk from the device `owners[chunk]` to every other device.
     pub(crate) fn all_gather(owners: &[usize], devices: usize, route: Route) -> Self {
         match route {
             _ if devices == 1 => Self::default(),
@@ -55,12 +55,12 @@ impl Schedule {
         }
     }
 
-    /// Returns the schedule that adds up each chunk over all devices, and leaves the sum with the chunk's owner.
+    /// Returns the schedule that adds up each chunk over all devices, and leaves the sum on the device `owners[chunk]`.
     pub(crate) fn reduce_scatter(owners: &[usize], devices: usize, route: Route) -> Self {
         Self::all_gather(owners, devices, route).reversed()
     }
 
-    /// Returns the schedule that sends each chunk from the home device to its owner.
+    /// Returns the schedule that sends each chunk from the model's own device to the device `owners[chunk]`.
     pub(crate) fn scatter(owners: &[usize], devices: usize) -> Self {
         Self::gather(owners, devices).reversed()
     }
@@ -78,7 +78,7 @@ impl Schedule {
         }
     }
 
-    /// Returns the schedule that sends each chunk from its owner to the home device.
+    /// Returns the schedule that sends each chunk from the device `owners[chunk]` to the model's own device.
     pub(crate) fn gather(owners: &[usize], devices: usize) -> Self {
         let mut schedule = Self::default();
         for (chunk, from, turn) in turns(owners, devices).filter(|&(_, owner, _)| owner != HOME) {
@@ -130,7 +130,8 @@ impl Schedule {
     }
 }
 
-/// Returns `(chunk, owner, turn)` for each chunk, where `turn` counts the earlier chunks of the same owner.
+/// Returns `(chunk, device, turn)` for each chunk, where the device is `owners[chunk]` and `turn` counts that device's
+/// earlier chunks.
 fn turns(owners: &[usize], devices: usize) -> impl Iterator<Item = (usize, usize, usize)> {
     let mut counts = vec![0; devices];
     owners.iter().enumerate().map(move |(chunk, &owner)| {

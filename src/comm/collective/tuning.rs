@@ -6,12 +6,12 @@ use super::schedule::Route;
 use crate::device::transport::DEFAULT_CHUNK_BYTES;
 use crate::error::Error;
 
-/// The smallest chunk, in bytes, that a ring uses. A smaller chunk costs more in the fixed time of its round than it
-/// gains by pipelining.
+/// The smallest chunk, in bytes, that a ring collective uses. A smaller chunk costs more in the latency of its transfer
+/// than it gains by pipelining.
 const SMALLEST_CUT: usize = 32 << 10;
 
 impl Collective<'_> {
-    /// Chooses the route and the chunk sizes that should move `items` fastest.
+    /// Chooses the route (ring or star) and the chunk sizes that should move the tensors `items` fastest.
     pub(super) fn choose(&self, items: &[ItemSpec]) -> Result<(Route, Sizes), Error> {
         let star = (Route::Star, self.sizes(usize::MAX));
         if items.iter().all(|item| item.len == 0) {
@@ -26,8 +26,8 @@ impl Collective<'_> {
         let largest = owned.into_iter().max().unwrap_or(0);
 
         let round = links.round_bytes;
-        // A star suits few bytes. It also suits transfers that pass through the host anyway, where one read serves
-        // every device.
+        // A star, in which the model's own device relays everything, suits few bytes. It also suits transfers that pass
+        // through the host anyway, where one read serves every device.
         if !links.join_neighbours || total <= self.transport.chunk_bytes().min(2 * round / devices)
         {
             return Ok(star);
@@ -35,11 +35,12 @@ impl Collective<'_> {
 
         let is_even = largest * devices <= total + total / 4;
         let best = if is_even {
-            // The devices own about equal amounts, so every link is busy from the first round and there is no pipeline
-            // to fill.
+            // The devices' shards of the data are about equal, so every link of the ring is busy from the start and
+            // there is no pipeline to fill.
             largest
         } else {
-            // This number of chunks minimises (chunks + devices - 2) * (total / chunks + round).
+            // This number of chunks minimises the ring's time, (chunks + devices - 2) * (total / chunks + round), where
+            // `round` is the latency of one step of the ring, expressed in bytes.
             let chunks = (total * (devices - 2) / round).isqrt();
             total.div_ceil(chunks.max(1))
         };
@@ -52,8 +53,8 @@ impl Collective<'_> {
         let limit = self.transport.chunk_bytes();
         let cut = best.min(limit) / ALIGNMENT * ALIGNMENT;
         let (packed, cut) = match limit < SMALLEST_CUT {
-            // A tiny limit only packs fewer tensors together. Cutting tensors that finely could take a round per
-            // element.
+            // A tiny limit on the chunk size only packs fewer tensors together. Cutting tensors that finely could take
+            // a transfer per element.
             true => (limit, best.min(DEFAULT_CHUNK_BYTES)),
             false => (cut, cut),
         };

@@ -11,7 +11,7 @@ use crate::params::{Layout, Role, places, visited_tensors};
 /// A trainable parameter.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Parameter {
-    /// The parameter's index in the module's layout.
+    /// The parameter's index among the module's float tensors.
     pub(crate) entry: usize,
     pub(crate) id: ParamId,
     pub(crate) path: String,
@@ -20,7 +20,7 @@ pub(crate) struct Parameter {
 }
 
 impl Parameter {
-    /// The trainable parameters of `module`, in the order of its `layout`.
+    /// The trainable parameters of `module`, in the order of `layout`, which lists the module's float tensors.
     pub(super) fn all<M: Module>(module: &M, layout: &Layout) -> Vec<Self> {
         let found = places(module).into_iter().zip(visited_tensors(module));
         (found.zip(&layout.entries).enumerate())

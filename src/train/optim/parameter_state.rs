@@ -18,8 +18,8 @@ use crate::error::Error;
 #[derive(Clone)]
 pub(super) struct ParameterState {
     pub(super) shape: Shape,
-    /// The element range and the state of each part, in the order of the elements. A part that covers the whole
-    /// parameter keeps the parameter's shape, and any other part is flat.
+    /// The element range and the optimizer's state of each separately updated slice, in the order of the elements. A
+    /// slice that covers the whole parameter keeps the parameter's shape, and any other is flat.
     pub(super) parts: Vec<(Range<usize>, PartState)>,
 }
 
@@ -33,7 +33,8 @@ impl ParameterState {
         SavedState::join(&parts.collect::<Result<Vec<_>, _>>()?, &self.shape)
     }
 
-    /// Returns this state divided anew into `parts`, which are this process's parts of the parameter `of`.
+    /// Returns this optimizer state cut anew to match `parts`, the slices of the parameter `of` that this process
+    /// updates.
     pub(super) fn cut(
         &self,
         of: &Parameter,

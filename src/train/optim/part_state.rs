@@ -15,20 +15,20 @@ use crate::device::transport::{Path, Transport};
 use crate::error::Error;
 use crate::util::tensor::{Flat, cast};
 
-/// An optimizer that holds the state of just one part of a parameter.
+/// An optimizer that holds the state of just one slice of a parameter.
 #[derive(Clone)]
 pub(crate) struct PartState {
     optimizer: ModuleOptimizer,
-    /// Saved state that the first step will load into `optimizer`. burn loads it onto its default device.
+    /// Saved optimizer state that the first step will load into `optimizer`. burn loads it onto its default device.
     saved: SavedState,
     /// The device that holds the optimizer's state. `None` before the first step.
     pub(crate) holder: Option<Endpoint>,
-    /// The float type of the state's tensors, if they were loaded from a record.
+    /// The float type of the optimizer state's tensors, if they were loaded from a record.
     dtype: Option<DType>,
 }
 
 impl PartState {
-    /// Creates the state of a part that resumes from `saved`, which may be empty.
+    /// Creates the optimizer's state for one slice of a parameter, resuming from `saved`, which may be empty.
     pub(super) fn new(optimizer: &ModuleOptimizer, saved: SavedState) -> Self {
         Self {
             optimizer: optimizer.clone(),
@@ -51,8 +51,8 @@ impl PartState {
         saved.add(|| self.optimizer.to_record()).map(|()| saved)
     }
 
-    /// Steps the optimizer on one part of the parameter `of`, and returns the part's new value. `value`, `grad` and the
-    /// result are on the device `own`.
+    /// Steps the optimizer on one slice of the parameter `of`, and returns the slice's new value. `value`, `grad` and
+    /// the result are on the device `own`.
     pub(super) fn step(
         &mut self,
         of: &Parameter,
@@ -91,8 +91,8 @@ impl PartState {
         if dtype == value.dtype() {
             return step(&mut self.optimizer, [value, grad], rate);
         }
-        // burn has loaded the state in another float type than the weights'. The step runs in the state's type, and
-        // only its change is added to the weights, so that they keep their type and precision.
+        // burn has loaded the optimizer's state in another float type than the weights'. The step runs in the state's
+        // type, and only its change is added to the weights, so that they keep their type and precision.
         let before = self.optimizer.clone();
         let change = |optimizer: &mut ModuleOptimizer, rate| {
             let new = step(optimizer, [value.clone(), grad.clone()], rate)?;

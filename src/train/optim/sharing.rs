@@ -22,15 +22,16 @@ const TOPIC: &str = "the optimizer's state";
 
 pub(crate) struct Sharing {
     pub(crate) group: ProcessGroup,
-    /// The parameter id of each entry of the module's layout. Ids differ between processes, so optimizer state is sent
-    /// under the entry's index instead.
+    /// The parameter id of each of the module's float tensors. Ids differ between processes, so optimizer state is sent
+    /// under the tensor's index in this list instead.
     pub(crate) ids: Vec<ParamId>,
-    /// The trainable parameters, in the order of the module's layout.
+    /// The trainable parameters, in the order in which the module visits them.
     pub(crate) parameters: Vec<Parameter>,
-    /// This process's owners, which the parts of `partition` name by index.
+    /// This process's devices or CPU replicas that update parameters. `partition` names them by their index here.
     pub(crate) owners: Vec<Owner>,
     pub(crate) partition: Arc<Partition>,
-    /// The parts of a `ShardedTrainer`'s sharded weights, trainable or frozen. `partition` includes these parts too.
+    /// Which process holds each slice of a `ShardedTrainer`'s sharded weights, trainable or frozen. `partition`
+    /// includes these slices too.
     pub(crate) sharded: Arc<Partition>,
 }
 
@@ -39,8 +40,8 @@ impl Sharing {
         &self.parameters[self.parameters.partition_point(|of| of.entry < entry)]
     }
 
-    /// Whether `other` gives each process the same elements of the parameter `of`, so that its state need not move
-    /// between processes. A process may still divide its elements differently among its own owners.
+    /// Whether `other` gives each process the same elements of the parameter `of`, so that its optimizer state need not
+    /// move between processes. A process may still divide its elements differently among its own devices.
     pub(super) fn has_same_slices(&self, other: &Self, of: &Parameter) -> bool {
         let has = |it: &Self| {
             let at = it.parameters.partition_point(|own| own.entry < of.entry);
@@ -103,7 +104,7 @@ impl Sharing {
     fn pack(&self, state: SavedState) -> Result<Vec<TensorData>, Error> {
         let mut entries =
             HashMap::<_, _>::from_iter(self.ids.iter().map(ParamId::val).zip(0_u64..));
-        // Cloned parameters share an id. The state under that id belongs to the clone that trains.
+        // Cloned parameters share an id. The optimizer's state under that id belongs to the clone that trains.
         entries.extend((self.parameters.iter()).map(|of| (of.id.val(), of.entry as u64)));
         let bytes = state
             .rename(|id| Some((*entries.get(&id)?).into()))

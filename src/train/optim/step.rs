@@ -11,7 +11,7 @@ use crate::error::Error;
 use crate::util::heap::keep_heap;
 use crate::util::tensor::Flat;
 
-/// The current value and the gradient of one part of a parameter, which are the inputs of the optimizer's step.
+/// The current value and the gradient of one slice of a parameter, which are the inputs of the optimizer's step.
 pub(crate) struct Operands {
     pub(crate) value: Flat,
     pub(crate) grad: Addends,
@@ -35,8 +35,9 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// Steps the optimizer on each part, on that part's owner, and returns the parts' new values and states. Unless
-    /// steps are in place, `self` keeps the old states until `commit`.
+    /// Steps the optimizer on each parameter slice in `shares`, on the device or CPU replica that it is assigned to.
+    /// Returns each slice's new value and optimizer state. Unless steps are in place, `self` keeps the old states until
+    /// `commit`.
     pub(crate) fn step(
         &mut self,
         shares: Vec<Share<Operands>>,

@@ -24,13 +24,15 @@ use crate::error::Error;
 use crate::params::read;
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// The reduced gradients of this process's parts, grouped by the bucket in which they arrived.
+/// The reduced gradients of the parameter slices that this process updates, grouped by the bucket in which they
+/// arrived.
 pub(crate) type Gradients = Vec<Vec<Share<Addends>>>;
 
-/// The context of one update: this process's owners, which step the optimizer, and the communicator between owners.
+/// The context of one ZeRO-style update: this process's devices, each of which steps the optimizer on its slices of the
+/// parameters, and the communicator that moves gradients and weights among the devices of all processes.
 pub(crate) struct ShardedUpdate<'a> {
     pub(crate) communicator: Box<dyn Communicator + 'a>,
-    /// The communicator among this process's owners alone.
+    /// The communicator among this process's devices alone.
     pub(crate) local: Local<'a>,
     pub(crate) mesh: &'a Mesh,
     pub(crate) placement: &'a Placement,
@@ -41,16 +43,17 @@ pub(crate) struct ShardedUpdate<'a> {
 /// The results of an optimizer step, computed but not yet committed to the model or the optimizer.
 pub(crate) struct Stepped {
     pub(crate) weights: NewWeights,
-    /// With mixed precision, each part's new full-precision value, on its owner. Empty otherwise.
+    /// With mixed precision, each parameter slice's new full-precision value, on the device that updates it. Empty
+    /// otherwise.
     pub(crate) masters: Vec<Share<Flat>>,
-    /// The new values of the sharded weights' parts, which stay with their owners.
+    /// The new values of the sharded weights' slices, which are not all-gathered but stay where they were updated.
     pub(crate) sharded: Vec<Share<Flat>>,
     pub(crate) states: Vec<Share<PartState>>,
 }
 
 impl<'a> ShardedUpdate<'a> {
-    /// Starts an update. `state` must have been divided for `placement`. If `overlaps` is set, the new weights may
-    /// still be arriving during the next call.
+    /// Starts an update. `OptimizerState::divide` must have run on `state` for `placement`, the model's current tensors
+    /// and devices. With `overlaps`, the new weights may still be arriving during the next forward pass.
     pub(crate) fn new(
         state: &OptimizerState,
         mesh: &'a Mesh,
@@ -72,7 +75,7 @@ impl<'a> ShardedUpdate<'a> {
         })
     }
 
-    /// This process's parts of all trainable parameters except the sharded weights.
+    /// The slices that this process updates, of all trainable parameters except the sharded weights.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &Part> {
         let entries = 0..self.placement.layout.entries.len();
         let entries = entries.filter(|&entry| !self.sharing.sharded.has(entry));
@@ -83,8 +86,8 @@ impl<'a> ShardedUpdate<'a> {
         self.sharing.owners[part.owner]
     }
 
-    /// Returns the current value of each of this process's parts, sliced from the copy of `module` on its owner's
-    /// device.
+    /// Returns the current value of each parameter slice that this process updates, taken from the copy of `module` on
+    /// the device that updates it.
     pub(crate) fn values<M: Module>(
         &self,
         module: &M,
@@ -115,7 +118,8 @@ impl<'a> ShardedUpdate<'a> {
         let by_owner = shares.map(|share| (self.owner_of(&share.part), &mut share.value));
         let measure = |owner: Owner, grads| squares(grads, &mesh.transport, &devices[owner.device]);
         let mut own = mesh.stage(Stage::Update, devices, || mesh.on_owners(by_owner, measure))?;
-        // The buckets' order differs from step to step, so sort the terms to get the same sum to the last bit.
+        // The gradient buckets' order differs from step to step, so sort the squared norms to get the same sum to the
+        // last bit.
         own.sort_by(f64::total_cmp);
         // Fold from 0.0, because `sum` of no floats returns -0.0.
         let own = own.iter().fold(0.0, |sum, square| sum + square);
@@ -123,8 +127,8 @@ impl<'a> ShardedUpdate<'a> {
         Ok(all.iter().sum::<f64>().sqrt())
     }
 
-    /// Steps the optimizer on each owner from the parts' current `values`, and all-gathers the new weights for replicas
-    /// that compute in `dtype`.
+    /// Steps the optimizer on this process's parameter slices, whose current values are `values`, and all-gathers the
+    /// new weights for replicas that compute in `dtype`.
     pub(crate) fn step(
         &self,
         state: &mut OptimizerState,

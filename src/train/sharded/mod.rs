@@ -70,7 +70,8 @@ impl TrainerConfig {
             let cut = catch_stage("replicate", || cut(net, call, device))?;
             call.vote().map(|()| cut)
         })?;
-        // Only the small, unsharded tensors go through the wrapper, and they are too few to gain from overlap.
+        // `DataParallel` handles only the small, unsharded tensors, which are too few to gain from overlapping their
+        // reduction with the backward pass.
         let config = DataParallelConfig::new()
             .with_group(group)
             .with_overlap(false)

@@ -139,7 +139,7 @@ fn lead<T, R>(
     mut each: impl FnMut(usize, Option<TensorData>) -> Result<T, Error>,
     work: impl FnOnce(&mut dyn FnMut(&str, Option<TensorData>) -> Result<T, Error>) -> Result<R, Error>,
 ) -> Result<Option<R>, Error> {
-    // The index goes in an all-gather rather than a broadcast, so that no process runs ahead of the others.
+    // The next tensor's index is sent by all-gather rather than broadcast, so that no process runs ahead of the others.
     let announce = |next: Option<usize>| {
         Ok::<_, Error>(call.all_gather("the next tensor of the file", next)?[MAIN])
     };

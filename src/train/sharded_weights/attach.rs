@@ -22,8 +22,8 @@ use crate::error::Error;
 use crate::util::tensor::{AnyTensor, Flat, cast, with_context, with_ndim};
 use crate::wrapper::DataParallel;
 
-/// Wraps the closure `f` so that it receives a module whose sharded weights are gathered on use. The module is passed
-/// unchanged if there is no `pass`, or if the pass has already gathered the whole model.
+/// Wraps the closure `f` so that it receives a module whose sharded weights are gathered on use, through `pass`. The
+/// module is passed unchanged if `pass` is `None`, or has already gathered the whole model.
 pub(crate) fn attached<M: Module, I, O>(
     pass: Option<&Arc<ShardedPass>>,
     f: &(impl Fn(&M, I) -> O + Sync + ?Sized),
@@ -64,8 +64,8 @@ fn attach<M: Module>(pass: &Arc<ShardedPass>, mut module: M) -> M {
 }
 
 impl ShardedPass {
-    /// Gathers every sharded weight, and returns `module` with the whole weights in place of its stand-ins. From then
-    /// on, this pass attaches no hooks to the modules that closures receive.
+    /// Gathers every sharded weight, and returns `module` with the whole weights in place of their placeholders. From
+    /// then on, the modules that the user's closures receive get no hooks to gather weights.
     pub(crate) fn whole<M: Module>(&self, module: M) -> Result<M, Error> {
         self.is_whole.store(true, Relaxed);
         self.begin_batch();
@@ -88,7 +88,7 @@ impl ShardedWeights {
     }
 
     /// Applies `change` to `module`, which `change` sees with the sharded weights' whole shapes but not their values.
-    /// The result has one-element stand-ins again.
+    /// In the result each sharded weight is a one-element placeholder again.
     pub(crate) fn change_outline<M: Module>(&self, module: M, change: impl FnOnce(M) -> M) -> M {
         replace(change(self.with_shapes(module)), &mut |path, outlined| {
             let ones = vec![1; self.weight(path)?.shape.num_dims()];
@@ -120,7 +120,7 @@ impl ShardedWeights {
     }
 }
 
-/// Returns the flat `value` reshaped to the shape of `weight`, and cast to the type of `stand_in`.
+/// Returns the flat `value` reshaped to the shape of `weight`, and cast to the type of its placeholder, `stand_in`.
 fn shaped(value: Flat, weight: &Weight, stand_in: &AnyTensor) -> AnyTensor {
     AnyTensor::from(cast(value, stand_in.dtype())).reshape(weight.shape.clone())
 }
@@ -187,15 +187,15 @@ pub(super) struct WeightHook {
 }
 
 impl WeightHook {
-    /// Notes that the closure has to run again on whole weights. A visitor or a mapper needs them, because burn shows
-    /// it the parameter's placeholder rather than the value that this hook would gather.
+    /// Notes that the user's closure has to run again with all weights gathered. A module visitor or mapper needs them,
+    /// because burn shows it the parameter's placeholder rather than the value that this hook would gather.
     fn ask_for_whole_weights(&self) {
         self.batch.member.notes.lock().needs_weights = true;
         self.batch.pass.was_visited.store(true, Relaxed);
     }
 
-    /// Returns the gathered weight as a node of the autodiff graph. The node depends on the adapter's factors, and on
-    /// the weight's stand-in if the weight `trains`.
+    /// Returns the gathered weight as a node of the autodiff graph. The node depends on the factors of any LoRA
+    /// adapter, and on the weight's one-element placeholder in the module if the weight `trains`.
     fn in_graph(&self, trains: bool, device: &Device) -> AnyTensor {
         let Batch { pass, member, .. } = &*self.batch;
         let index = self.batch.fetched.fetch_add(1, Relaxed);
@@ -306,7 +306,8 @@ impl Fetch for Use {
         if let Some(sum_weight) = sum_weight.filter(|_| self.trains) {
             pass.reduce(hook.sharded().entry, grad.into_flat(), sum_weight);
         }
-        // The stand-in's gradient of zero tells the step that the loss has reached a parameter.
+        // The weight's placeholder gets a gradient of zero, which tells the training step that the loss has reached a
+        // parameter.
         let zero = hook.stand_in.clone().without_autodiff();
         chain([zero], of_factors.into_iter().flatten()).collect()
     }

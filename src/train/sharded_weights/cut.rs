@@ -27,8 +27,8 @@ const SMALLEST_MATRIX: usize = 1 << 12;
 /// even in a wide model.
 const SMALLEST_VECTOR: usize = 1 << 16;
 
-/// Shards the large weights of `module` among the processes. Returns the module on `device` with a one-element stand-in
-/// for each large weight, and this process's parts of those weights.
+/// Shards the large weights of `module` among the processes. Returns the module on `device` with a one-element
+/// placeholder for each large weight, and this process's slices of those weights.
 pub(crate) fn cut<M: Module>(
     module: M,
     call: &Call,
@@ -50,7 +50,7 @@ pub(crate) fn cut<M: Module>(
         };
         lens.push(Some(shape.num_elements()).filter(|&len| !is_statistic && len >= smallest));
     }
-    // The two factors of a LoRA adapter, which follow its weight in the layout, are never sharded.
+    // The two factors of a LoRA adapter, which follow its weight among the module's tensors, are never sharded.
     for factor in adapted.keys().flat_map(|entry| [entry + 1, entry + 2]) {
         lens[factor] = None;
     }
@@ -107,7 +107,7 @@ fn lazy_shapes<M: Module>(module: &M) -> Vec<Shape> {
 
 struct Cutter<'a> {
     call: &'a Call,
-    /// The weights that have been cut so far.
+    /// The weights that have been sharded so far.
     sharded: ShardedWeights,
     /// The index and the path of each float tensor that the mapper has not reached yet.
     paths: std::iter::Enumerate<std::vec::IntoIter<String>>,

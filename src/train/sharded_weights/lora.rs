@@ -60,10 +60,10 @@ impl Adapter {
     }
 }
 
-/// Returns the layout index and the path of each weight that has a LoRA adapter. The adapter's factors `a` and `b` have
-/// the next two indices.
+/// Returns the path of each weight that has a LoRA adapter, by its index among the module's float tensors. The
+/// adapter's factors `a` and `b` have the next two indices.
 pub(super) fn adapted<M: Module>(module: &M) -> Result<BTreeMap<usize, String>, Error> {
-    /// Notes each reparameterization's name under the layout index of its weight, which is the last one visited.
+    /// Notes each reparameterization's name under the index of its weight, which is the last float tensor visited.
     #[derive(Default)]
     struct Finder {
         entries: usize,
@@ -156,8 +156,8 @@ impl ShardedWeights {
 }
 
 impl<M> Merged<M> {
-    /// Merges its adapter, if any, into the sharded `weight` at `path`, whose gathered value is `base`. Returns the
-    /// result in the form that a record stores.
+    /// Merges the LoRA adapter, if any, of the sharded `weight` at `path` into `base`, the weight's gathered value.
+    /// Returns the result as a record stores it, after the parameter's `on_save` mapper.
     pub(crate) fn value(
         &self,
         path: &str,

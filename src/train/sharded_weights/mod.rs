@@ -44,7 +44,7 @@ use crate::util::tensor::{AnyTensor, Flat};
 /// The description of one sharded weight, which is the same in all processes.
 #[derive(Clone)]
 pub(crate) struct Weight {
-    /// The index of the weight's stand-in in the module's layout.
+    /// The weight's index among the module's float tensors, where a one-element placeholder takes its place.
     pub(crate) entry: usize,
     shape: Shape,
     dtype: DType,
@@ -62,12 +62,12 @@ type Convert = dyn Fn(TensorData) -> Result<TensorData, Error> + Send + Sync;
 struct Plan {
     /// The sharded weights by path. A parameter id would not do as the key, since cloned parameters share it.
     weights: HashMap<String, Weight>,
-    /// The layout index and the path of each weight that has a LoRA adapter, whether it is sharded or not.
+    /// The path of each weight that has a LoRA adapter, sharded or not, by its index among the module's float tensors.
     adapted: BTreeMap<usize, String>,
     partition: Arc<Partition>,
     /// This process's rank in the group.
     process: usize,
-    /// The device that holds this process's parts.
+    /// The device that holds this process's slices of the weights.
     home: Endpoint,
     /// Whether the user's model had gradient checkpointing. Sharding always turns that on, and a whole model gets
     /// the user's setting back.
@@ -76,12 +76,12 @@ struct Plan {
     depths: Mutex<Depths>,
 }
 
-/// This process's parts of a model's sharded weights. A clone shares the tensors, but changes to the clone leave the
+/// This process's slices of a model's sharded weights. A clone shares the tensors, but changes to the clone leave the
 /// original alone.
 #[derive(Clone)]
 pub(crate) struct ShardedWeights {
     plan: Arc<Plan>,
-    /// The values of this process's parts.
+    /// The value of each slice of a weight that this process holds.
     parts: HashMap<Part, Flat>,
 }
 
@@ -94,7 +94,7 @@ impl ShardedWeights {
         &self.plan.partition
     }
 
-    /// The index of each sharded weight in the module's layout.
+    /// The index of each sharded weight among the module's float tensors.
     pub(crate) fn entries(&self) -> Vec<usize> {
         Vec::from_iter(self.plan.weights.values().map(|weight| weight.entry))
     }
@@ -103,26 +103,26 @@ impl ShardedWeights {
         self.plan.partition.parts_in(entry, self.plan.process)
     }
 
-    /// This process's parts of the weight at layout index `entry`, with their values.
+    /// This process's slices of the weight at index `entry` among the module's float tensors, with their values.
     pub(crate) fn shares(&self, entry: usize) -> impl Iterator<Item = Share<Flat>> {
         let parts = self.own_parts(entry).iter();
         parts.map(|part| Share::new(part, self.parts[part].clone()))
     }
 
-    /// The number of elements in this process's slice of the weight at `entry`, or `None` if the process has no slice.
+    /// The number of elements in this process's slice of the weight at index `entry`, or `None` if it has no slice.
     pub(crate) fn slice_len(&self, entry: usize) -> Option<usize> {
         let parts = self.own_parts(entry);
         (!parts.is_empty()).then(|| slice_of(parts).len())
     }
 
-    /// This process's slice of the weight at `entry` as one flat tensor, or `None` if the process has no slice.
+    /// This process's slice of the weight at index `entry` as one flat tensor, or `None` if the process has no slice.
     pub(crate) fn own_slice(&self, entry: usize) -> Option<Flat> {
         self.slice_len(entry)?;
         Some(cat(self.shares(entry).map(|share| share.value).collect()))
     }
 
-    /// Replaces this process's slice of the weight at `entry`, by cutting `slice` into the process's parts. Does
-    /// nothing in a process that has no slice.
+    /// Replaces this process's slice of the weight at index `entry`, cutting `slice` into the ranges that the optimizer
+    /// updates separately. Does nothing in a process that has no slice.
     pub(crate) fn set_slice(&mut self, entry: usize, slice: Flat) {
         let parts = self.plan.partition.parts_in(entry, self.plan.process);
         for part in parts {
@@ -133,14 +133,14 @@ impl ShardedWeights {
         }
     }
 
-    /// Stores the `new` values that an update has computed for some of this process's parts.
+    /// Stores the `new` values that an update has computed for some of this process's slices of the weights.
     pub(crate) fn commit(&mut self, new: Vec<Share<Flat>>) {
         let new = new.into_iter().map(|share| (share.part, share.value));
         self.parts.extend(new);
     }
 
-    /// Returns these weights with their layout indices taken from `module`, in which new LoRA adapters have shifted
-    /// them.
+    /// Returns these weights with their indices among the module's tensors taken anew from `module`, in which new LoRA
+    /// adapters have shifted them.
     pub(crate) fn renumbered<M: Module>(&self, module: &M) -> Result<Self, Error> {
         let (plan, mut entries) = (&self.plan, HashMap::new());
         let mut weights = plan.weights.clone();

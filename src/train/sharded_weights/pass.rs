@@ -25,7 +25,7 @@ use crate::util::panics::catch_stage;
 use crate::util::tensor::{Flat, cast};
 use crate::wrapper::DataParallel;
 
-/// A collective on one sharded weight, which is identified by its index in the module's layout.
+/// A collective on one sharded weight, which is identified by its index among the module's float tensors.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum WeightCollective {
     AllGather(usize),
@@ -41,33 +41,35 @@ enum Started<'a> {
     Gradient(Handle<'a, Vec<Share<Addends>>>),
 }
 
-/// The handle through which a replica gathers sharded weights and reduces their gradients during one call.
+/// The handle through which a replica gathers sharded weights and reduces their gradients during one step, evaluation
+/// or other use of the model.
 pub(crate) struct ShardedPass {
     pub(super) plan: Arc<Plan>,
-    /// The size in bytes of each tensor of the module's layout, in the type in which it is sent.
+    /// The size in bytes of each of the module's float tensors, in the type in which it is sent.
     bytes: Vec<usize>,
-    /// Whether all weights have been gathered up front, so that the closure requests none.
+    /// Whether all sharded weights have been gathered up front, so that the user's closure requests none.
     pub(super) is_whole: AtomicBool,
-    /// Whether the closure has run a visitor or a mapper on weights that were not gathered, which spoils its result.
+    /// Whether the user's closure has run a module visitor or mapper on sharded weights that were not gathered, which
+    /// spoils its result.
     pub(crate) was_visited: AtomicBool,
-    /// The channels to the threads that run the collectives. `None` once the pass has ended.
+    /// The channels to the threads that run the collectives. `None` once those threads have been told to end.
     queues: Mutex<Option<Queues>>,
 }
 
 struct Queues {
     announcer: Announcer<WeightCollective>,
-    /// The number of batches that have begun in this call.
+    /// The number of micro-batches that have begun in this step or evaluation.
     batches: usize,
-    /// The layout indices of the weights that were requested but not yet taken, in the order in which `weights`
-    /// delivers them.
+    /// The indices of the weights whose all-gather was requested but whose value was not yet used, in the order in
+    /// which `weights` delivers them.
     asked: VecDeque<usize>,
     weights: Receiver<Flat>,
     gradients: Sender<Sums>,
 }
 
 impl ShardedWeights {
-    /// Runs `work` with a pass that gathers these weights for `model`, in which stand-ins replace them. Returns the
-    /// result of `work`, and the weighted sums of the gradients of this process's parts.
+    /// Runs `work` with a handle that gathers these weights on demand for `model`, which holds only placeholders for
+    /// them. Returns the result of `work`, and the weighted sums of the gradients of this process's slices.
     pub(crate) fn with_pass<M: Module, T>(
         &self,
         model: &DataParallel<M>,
@@ -134,7 +136,8 @@ impl ShardedWeights {
     }
 }
 
-/// Runs `work`, and fails `call` if `work` fails or panics, so that all other threads and processes stop waiting.
+/// Runs `work`. If it fails or panics, marks the collective `call` as failed, so that all other threads and processes
+/// stop waiting.
 fn or_fail<T>(call: &Call, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
     catch_stage("collective", work).inspect_err(|error| call.fail(error))
 }
@@ -143,7 +146,7 @@ fn or_fail<T>(call: &Call, work: impl FnOnce() -> Result<T, Error>) -> Result<T,
 struct Starter<'a> {
     sharded: &'a ShardedWeights,
     communicator: &'a dyn Communicator,
-    /// The type in which each tensor of the module's layout is sent.
+    /// The type in which each of the module's float tensors is sent.
     dtypes: Vec<DType>,
     compute_dtype: Option<DType>,
     /// The replica's gradients, in the order in which it has asked to reduce them.
@@ -183,7 +186,7 @@ impl<'a> Starter<'a> {
 }
 
 /// Waits for each started collective in turn, and sends the gathered weights to the `replica`. Returns the sum of the
-/// reduced gradients of each of this process's parts.
+/// reduced gradients of each weight slice that this process holds.
 fn finish(
     all: &Receiver<Started<'_>>,
     replica: &Sender<Flat>,
@@ -216,8 +219,8 @@ impl ShardedPass {
         self.queues().batches += 1;
     }
 
-    /// Gathers the weight at `entry`, and requests the weights that are likely to follow. Returns the whole weight,
-    /// flat and in the type in which it was sent.
+    /// Gathers the weight at index `entry`, and prefetches the weights that are likely to follow. Returns the whole
+    /// weight, flat and in the type in which it was sent.
     pub(super) fn gather(&self, entry: usize, is_backward: bool) -> Result<Flat, Error> {
         let mut queues = self.queues();
         let found = queues.asked.iter().position(|&other| other == entry);
@@ -234,17 +237,19 @@ impl ShardedPass {
         whole.ok_or_else(|| Error::config("a sharded weight could not be gathered"))
     }
 
-    /// Starts the reduce-scatter of `grad`, the gradient of the weight at `entry`, scaled by `sum_weight`.
+    /// Starts the reduce-scatter of `grad`, the gradient of the weight at index `entry`, scaled by `sum_weight`.
     pub(super) fn reduce(&self, entry: usize, grad: Flat, sum_weight: f64) {
         let queues = self.queues();
-        // The send fails only if the thread that starts the collectives has failed, which the call reports.
+        // The send fails only if the thread that starts the collectives has failed, and that thread reports its own
+        // error.
         let _ = queues.gradients.send(Sums::of(entry, grad, sum_weight));
         let place = self.place(entry, true);
         queues.ask(WeightCollective::ReduceScatter(entry), place);
     }
 
-    /// Numbers a use of the weight at `entry`. The numbers grow through the forward and then the backward pass, if
-    /// layers run in the order of their fields. Any other order of layers only costs time.
+    /// Numbers a use of the weight at index `entry`, so that the processes can order their collectives. The numbers
+    /// grow through the forward and then the backward pass, if layers run in the order of their fields. Any other order
+    /// of layers only costs time.
     fn place(&self, entry: usize, is_backward: bool) -> usize {
         if is_backward {
             2 * self.bytes.len() - entry
@@ -253,7 +258,8 @@ impl ShardedPass {
         }
     }
 
-    /// Returns the layout index of the weight whose use has the number `place`. This is the inverse of `Self::place`.
+    /// Returns the index of the weight whose use in the forward or backward pass has the number `place`. This is the
+    /// inverse of `Self::place`.
     fn entry_at(&self, place: usize) -> usize {
         place.min(2 * self.bytes.len() - place)
     }

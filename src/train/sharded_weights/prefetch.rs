@@ -1,36 +1,37 @@
 //! Guessing which sharded weights to gather ahead: those that came next in the previous batch. A wrong guess costs only
 //! its traffic.
 
-/// At least this many weights are gathered ahead, which keeps a link busy while a layer computes.
+/// At least this many sharded weights are prefetched, which keeps the network busy while a layer computes.
 const FEWEST_AHEAD: usize = 2;
-/// More weights are gathered ahead until their sizes add up to this many bytes.
+/// More sharded weights are prefetched until their sizes add up to this many bytes.
 const BYTES_AHEAD: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Prefetch {
-    /// The uses of weights in the previous batch, forward and backward, in order.
+    /// Which sharded weights the previous batch read, forward and backward, in order. It predicts what to prefetch.
     before: Vec<usize>,
-    /// The uses of weights in the current batch so far.
+    /// Which sharded weights the current batch has read so far, in order.
     so_far: Vec<usize>,
-    /// How many of the previous batch's uses (`before`) the current batch has passed.
+    /// How far the current batch has come in `before`, the previous batch's sequence of weight reads.
     reached: usize,
-    /// The index in `before` of the first use whose weight has not been requested yet.
+    /// The index in `before`, the previous batch's sequence of weight reads, of the first that is not yet prefetched.
     asked: usize,
 }
 
 impl Prefetch {
-    /// Begins a batch, and keeps the last batch's uses of weights as the guess for the new batch.
+    /// Begins a batch, and keeps the order in which the last batch read the weights, to predict what to prefetch.
     pub(super) fn restart(&mut self) {
         let latest = std::mem::take(&mut self.so_far);
-        // An evaluation makes only the forward half of a step's uses, and must not erase the backward half.
+        // An evaluation reads weights only in a forward pass, and must not erase the order recorded for the backward
+        // pass.
         if !self.before.starts_with(&latest) {
             self.before = latest;
         }
         (self.reached, self.asked) = (0, 0);
     }
 
-    /// Records that the use of a weight with the number `place` has come, and whether its weight had been requested
-    /// already. Returns the uses whose weights to request next, in order.
+    /// Records that a layer now reads a weight. `place` numbers the weight and the direction (forward or backward), and
+    /// `was_asked` says whether it had been prefetched. Returns the numbers of the weights to prefetch next, in order.
     pub(super) fn advance(
         &mut self,
         place: usize,

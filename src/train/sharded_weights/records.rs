@@ -16,7 +16,7 @@ use crate::util::tensor::{AnyTensor, Flat};
 const TOPIC: &str = "a slice of a weight";
 
 impl Weight {
-    /// Converts the `whole` weight from the form that the model computes with to the form that a record stores.
+    /// Applies the parameter's `on_save` mapper to the `whole` weight, which may transpose or reshape it for a record.
     pub(crate) fn to_saved(&self, whole: TensorData) -> Result<TensorData, Error> {
         let (bytes, _, dtype) = whole.into_parts();
         (self.to_saved)(TensorData::from_bytes(bytes, self.shape.clone(), dtype))
@@ -24,8 +24,9 @@ impl Weight {
 }
 
 impl ShardedWeights {
-    /// Joins each process's `pieces` of a tensor that is sharded like `weight`, which are in the order of the elements.
-    /// All processes must call this, and only the main process receives the result.
+    /// Concatenates all processes' slices of a tensor that is sharded like `weight`. `pieces` are this process's
+    /// slices, in the order of the elements. All processes must call this, and only the main process receives the
+    /// result.
     pub(crate) fn join(
         call: &Call,
         weight: &Weight,
@@ -53,8 +54,8 @@ impl ShardedWeights {
         Self::join(call, weight, transport.read_all(own)?)
     }
 
-    /// Cuts the main process's `whole` tensor like the weight at `entry`, and sends each process its slice. Returns
-    /// this process's slice on its device, if it has one. All processes must call this.
+    /// Cuts the main process's `whole` tensor like the sharded weight at index `entry`, and sends each process its
+    /// slice. Returns this process's slice on its device, if it has one. All processes must call this.
     pub(crate) fn scatter(
         &self,
         call: &Call,
@@ -79,8 +80,8 @@ impl ShardedWeights {
 }
 
 /// Sends the tensor at `path`, which only the main process reads through `saved`, to all processes. All must call this,
-/// and each receives the value to put into its module. For a sharded weight that value is a stand-in, and the process's
-/// slice of the real value is stored in `sharded`.
+/// and each receives the value to put into its module. For a sharded weight that value is a one-element placeholder,
+/// and the process's slice of the real value is stored in `sharded`.
 pub(crate) fn distribute(
     call: &Call,
     sharded: Option<&mut ShardedWeights>,

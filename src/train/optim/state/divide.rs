@@ -17,8 +17,8 @@ use crate::train::sharded_weights::ShardedWeights;
 use crate::wrapper::DataParallel;
 
 impl OptimizerState {
-    /// Divides the trainable parameters of `model` among the owners of all processes. Its `sharded` weights keep the
-    /// parts that they have.
+    /// Decides which device or CPU replica of which process updates each slice of the trainable parameters of `model`,
+    /// and sends the optimizer's state to that process. The `sharded` weights keep the slices that they have.
     pub(crate) fn divide<M: Module>(
         &mut self,
         model: &DataParallel<M>,
@@ -30,7 +30,7 @@ impl OptimizerState {
             return Ok(());
         }
         let (layout, topology) = (&placement.layout, &placement.topology);
-        // The optimizer has to see the sharded weights' whole shapes, which their stand-ins lack.
+        // The optimizer has to see the sharded weights' whole shapes, but the module has one-element placeholders.
         let outline = sharded.map(|sharded| sharded.outline::<M>(model));
         let parameters = Parameter::all::<M>(outline.as_ref().unwrap_or(model), layout);
         let sharded = sharded.map_or_else(Arc::default, |it| it.partition().clone());
@@ -47,7 +47,8 @@ impl OptimizerState {
             count: owners.len(),
             share_memory: owners.iter().all(|owner| owner.device == owners[0].device),
             wants_even_parts: topology.is_on_cards(),
-            // Without a group, joining small parts would cost another copy of the weights.
+            // A single process does not cut parameters into cache-sized slices, since joining those would cost it
+            // another copy of the weights.
             wants_small_parts: !call.is_alone()
                 && topology.devices.iter().all(|it| it.kind == Kind::Cpu),
         };
@@ -100,7 +101,7 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// Refuses to train a sharded weight that the optimizer cannot step on in parts.
+    /// Refuses to train a sharded weight that is not f32, or that the optimizer cannot update slice by slice.
     fn check_sharded(&mut self, of: &Parameter) -> Result<(), Error> {
         let Parameter { path, dtype, .. } = of;
         if *dtype != DType::F32 {
@@ -124,7 +125,7 @@ impl OptimizerState {
     }
 
     /// Checks that all processes have the same optimizer, and learns from the main process which of `parameters` the
-    /// optimizer can update in parts.
+    /// optimizer can update slice by slice.
     fn agree_on_cuts(&mut self, parameters: &[Parameter], call: &Call) -> Result<(), Error> {
         let fact = |of: &Parameter| {
             let end = trial_steps(&self.blank, (of.id, &of.path), of.shape.num_dims());
@@ -133,7 +134,8 @@ impl OptimizerState {
         let facts = Vec::from_iter(parameters.iter().map(fact));
         let cure = "give all processes the same optimizer, and freeze the same layers";
         call.agree("a new optimizer", &facts, cure, ())?;
-        // Only the main process runs this test, because it opens burn's default device, which is the first GPU.
+        // Only the main process tests whether the optimizer works element by element, because the test opens burn's
+        // default device, which is the first GPU.
         let test = || {
             let cuts = parameters.iter().map(|of| self.can_cut(of));
             Ok((Vec::from_iter(cuts), Vec::new()))

@@ -27,17 +27,18 @@ const STATE_IS_LOST: &str = "a part of the optimizer's state is lost with it, an
 pub(crate) struct OptimizerState {
     /// The user's optimizer with its settings but without any state.
     pub(crate) blank: ModuleOptimizer,
-    /// Whether the optimizer's state is kept on the model's home device alone, so that none is lost with another device.
+    /// Whether the optimizer's state is kept on the model's own device alone, so that none is lost with another device.
     pub(crate) stays_home: bool,
     /// Whether a step changes the optimizer's state in place, which saves a copy but loses the state if the step fails.
     pub(crate) steps_in_place: bool,
-    /// Whether an in-place step has taken state out and not yet committed it. After a failed step, the state is lost.
+    /// Whether an in-place step has taken the optimizer's state out and not yet put it back. If it stays set after a
+    /// failed step, that state is lost.
     is_checked_out: bool,
     /// Optimizer state that the user passed in or a checkpoint loaded, for the parameters that have not stepped since.
     pub(crate) saved: SavedState,
     stepped: HashMap<ParamId, ParameterState>,
     can_cut: HashMap<ParamId, bool>,
-    /// How the state was last divided among processes and owners. `None` before the first call of `divide`.
+    /// How the optimizer's state was last divided among processes and their devices. `None` before `divide` first runs.
     sharing: Option<Arc<Sharing>>,
     divided_for: Weak<Placement>,
 }
@@ -50,7 +51,7 @@ impl OptimizerState {
         state.saved.add(|| given.to_record()).map(|()| state)
     }
 
-    /// Creates an empty state with the settings of `optimizer`.
+    /// Creates an empty optimizer state with the settings of `optimizer`.
     pub(crate) fn blank(optimizer: &ModuleOptimizer) -> Self {
         Self {
             blank: optimizer.clone().load_record(OptimizerRecord::default()),
@@ -65,7 +66,7 @@ impl OptimizerState {
         }
     }
 
-    /// Returns a copy with the same settings and options but no state. The copy must be divided before it steps.
+    /// Returns a copy with the same settings and options but no optimizer state. Call `divide` on it before it steps.
     pub(crate) fn emptied(&self) -> Self {
         Self {
             stays_home: self.stays_home,
@@ -75,12 +76,12 @@ impl OptimizerState {
         }
     }
 
-    /// Returns how the state is divided among owners. Panics if `divide` has not run.
+    /// Returns how the optimizer's state is divided among processes and their devices. Panics if `divide` has not run.
     pub(crate) fn sharing(&self) -> Arc<Sharing> {
         self.sharing.clone().expect("the state has been divided")
     }
 
-    /// Returns how the state is divided, or `None` if no other process holds any of it.
+    /// Returns how the optimizer's state is divided among processes, or `None` if no other process holds any of it.
     fn shared(&self) -> Option<&Sharing> {
         self.sharing.as_deref().filter(|it| !it.group.is_alone())
     }
@@ -93,13 +94,14 @@ impl OptimizerState {
         }
     }
 
-    /// Whether the state was last divided among owners for this `placement`, so that it need not be divided again.
+    /// Whether the optimizer's state was last divided for this `placement` (the model's list of tensors and its
+    /// devices), so that it need not be divided again.
     pub(crate) fn is_divided_for(&self, placement: &Arc<Placement>) -> bool {
         self.divided_for.ptr_eq(&Arc::downgrade(placement))
     }
 
-    /// Frees the state of the parameters that are not in `layout`. In a group, call this only after `divide`, because
-    /// `divide` matches state to parameters by the main process's ids.
+    /// Frees the optimizer's state of the parameters that `layout`, the list of the module's tensors, no longer has. In
+    /// a process group, call this only after `divide`, which matches state to parameters by the main process's ids.
     pub(crate) fn forget_removed(&mut self, layout: &Layout) {
         let ids = HashSet::<_>::from_iter(layout.entries.iter().map(|entry| entry.id));
         self.saved.retain(|id| ids.contains(&id));
@@ -107,8 +109,8 @@ impl OptimizerState {
         self.can_cut.retain(|id, _| ids.contains(id));
     }
 
-    /// Cuts the optimizer's state so that each of `parts` has its own, ready for a step on `devices`. No state is lost
-    /// if this fails.
+    /// Cuts the optimizer's state so that each of the parameter slices `parts` has its own, ready for a step on
+    /// `devices`. No state is lost if this fails.
     pub(super) fn prepare(
         &mut self,
         parts: &[Part],
@@ -127,8 +129,8 @@ impl OptimizerState {
                     parts,
                 }
             });
-            // burn reads state without a timeout. So first check that a device which holds state but is no longer among
-            // `devices` still answers.
+            // burn reads optimizer state without a timeout. So first check that a device which holds some but is no
+            // longer among `devices` still answers.
             let left_out = state.holders().filter(|holder| !devices.contains(holder));
             transport
                 .sync(left_out)
@@ -143,8 +145,8 @@ impl OptimizerState {
         if must_load { check_loading() } else { Ok(()) }
     }
 
-    /// Returns the state of `part` for a step to change: a copy, or the state itself if steps are in place. `prepare`
-    /// must have run for `part`.
+    /// Returns the optimizer's state of the parameter slice `part` for a step to change: a copy, or the state itself if
+    /// steps are in place. `prepare` must have run for `part`.
     pub(super) fn check_out(&mut self, part: &Part) -> PartState {
         if !self.steps_in_place {
             return self.of(part).clone();
@@ -154,7 +156,7 @@ impl OptimizerState {
         std::mem::replace(self.of(part), blank)
     }
 
-    /// Stores the new optimizer state that a step has computed for each part.
+    /// Stores the new optimizer state that a step has computed for each parameter slice.
     pub(crate) fn commit(&mut self, states: Vec<Share<PartState>>) {
         for Share { part, value } in states {
             *self.of(&part) = value;
@@ -169,7 +171,7 @@ impl OptimizerState {
         &mut parts[at].1
     }
 
-    /// The state of each part that has stepped.
+    /// The optimizer's state of each parameter slice that has been updated.
     #[cfg(all(test, feature = "flex"))]
     pub(crate) fn parts(&self) -> impl Iterator<Item = &PartState> {
         self.stepped
