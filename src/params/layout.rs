@@ -10,18 +10,19 @@ use super::path::places;
 use crate::compat::{Label, find_statistics};
 use crate::error::Error;
 
-/// The container type of the empty submodule that a synchronised layer visits before its fields.
+/// The container type of an empty submodule that a `SyncBatchNorm` visits before its fields, so that a module visitor
+/// can tell it from a plain `BatchNorm`.
 pub(crate) const SYNC_MARKER: &str = "Marker:Synchronised";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
-    /// A leaf that receives a gradient.
+    /// A parameter that is an autodiff leaf, and receives a gradient.
     Trainable,
-    /// A tensor that is computed from another module's leaf, as a parameter is after `to_device`.
+    /// A tensor that autodiff computes from another module's parameter, and so is no leaf, as after `to_device`.
     Derived,
     /// A parameter that receives no gradient, because it is frozen or in validation mode.
     Constant,
-    /// The value of a `RunningState`.
+    /// The value of one of burn's `RunningState`s, such as a batch norm's running mean.
     Statistic,
 }
 
@@ -43,7 +44,7 @@ impl Layer {
     }
 }
 
-/// One float tensor that a visitor sees.
+/// Describes one float tensor of a module: a parameter or a running statistic.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Entry {
     pub(crate) id: ParamId,
@@ -71,7 +72,8 @@ impl Entry {
 
 #[derive(Debug, Default)]
 pub(crate) struct Layout {
-    /// The module's float tensors, in the order of a visit. Other code names a tensor by its index here.
+    /// The module's float tensors, in the order in which burn's visitors meet them. Other code names a tensor by its
+    /// index here.
     pub(crate) entries: Vec<Entry>,
     /// Whether any parameter is on an autodiff device.
     pub(crate) autodiff: bool,
@@ -83,12 +85,12 @@ pub(crate) struct Layout {
     pub(crate) has_rms_norm: bool,
     /// Whether the module contains a `SyncBatchNorm`.
     pub(crate) synchronised: bool,
-    /// The index of an entry in the first plain `BatchNorm` whose training flag is on.
+    /// The index in `entries` of a tensor of the first unsynchronised `BatchNorm` that is in training mode.
     pub(crate) training_batch_norm: Option<usize>,
 }
 
 impl Layout {
-    /// For each entry, its number of elements if it is trainable, and `None` otherwise.
+    /// For each of the module's float tensors, its number of elements if it is trainable, and `None` otherwise.
     pub(crate) fn trainable_lens(&self) -> Vec<Option<usize>> {
         let len = |entry: &Entry| (entry.role == Role::Trainable).then_some(entry.len);
         self.entries.iter().map(len).collect()
@@ -111,13 +113,14 @@ impl Layout {
         layout
     }
 
-    /// Whether there is running state outside batch norms.
+    /// Whether a layer other than a batch norm keeps a `RunningState`, burn's counterpart of a PyTorch buffer.
     pub(crate) fn has_own_state(&self) -> bool {
         (self.entries.iter())
             .any(|entry| entry.role == Role::Statistic && entry.layer == Layer::Other)
     }
 
-    /// Whether there is running state outside a `SyncBatchNorm`.
+    /// Whether a layer other than `SyncBatchNorm` keeps running statistics, which each replica then computes from its
+    /// own rows alone.
     pub(crate) fn has_shard_statistics(&self) -> bool {
         (self.entries.iter())
             .any(|entry| entry.role == Role::Statistic && entry.layer != Layer::SyncNorm)
@@ -178,7 +181,8 @@ impl Layout {
 #[derive(Default)]
 struct Survey {
     layout: Layout,
-    /// The entry index of the running mean of the `BatchNorm` visited last, and the kind of that layer.
+    /// The running mean of the `BatchNorm` visited last, as its index among the module's float tensors, and the kind of
+    /// that layer.
     norm: Option<(usize, Layer)>,
     depth: usize,
     sync_depth: Option<usize>,
@@ -246,8 +250,8 @@ impl ModuleVisitor for Survey {
             (None, true) => Layer::TrainingNorm,
             (None, false) => Layer::FrozenNorm,
         };
-        // A `BatchNorm` visits its parameters, then its flag, then its statistics, so the next entry is the running
-        // mean.
+        // A `BatchNorm` visits its parameters, then its flag, then its statistics, so the next float tensor is the
+        // running mean.
         self.norm = Some((self.layout.entries.len(), layer));
         if layer == Layer::TrainingNorm {
             let last = self.layout.entries.len().checked_sub(1);

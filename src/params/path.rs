@@ -14,7 +14,8 @@ pub(crate) struct Place {
     pub(crate) containers: Vec<String>,
 }
 
-/// Returns the place of each tensor of `module`: first the floats, in the order of its layout, then the ints and bools.
+/// Returns the path and the enclosing modules of each tensor of `module`: first the floats, in visiting order, then the
+/// ints and bools.
 pub(crate) fn places<M: Module>(module: &M) -> Vec<Place> {
     let mut walker = Walker::default();
     module.visit(&mut walker);

@@ -16,8 +16,8 @@ pub(crate) struct Recorded {
     pub(crate) tensor: AnyTensor,
 }
 
-/// Identifies a tensor for as long as it stays in its module. Both parts are needed, because cloned layers share an id,
-/// and a new layer can take over a path.
+/// Identifies a tensor, by its path and id, for as long as it stays in its module. Both are needed, because cloned
+/// layers share an id, and a new layer can take over a path.
 pub(crate) type Key = (String, ParamId);
 
 impl Recorded {
@@ -33,7 +33,8 @@ pub(crate) fn recorded<M: Module>(module: &M) -> Vec<Recorded> {
     recorder.found
 }
 
-/// Loads `value(index)` into each tensor that `recorded` lists, in order. Each tensor keeps its id and its dtype.
+/// Loads `value(index)` into each tensor of `module`, where `index` counts tensors of all kinds in visiting order. Each
+/// tensor keeps its id and its dtype.
 pub(crate) fn load_recorded<M: Module>(
     module: M,
     value: impl FnMut(usize) -> Result<TensorData, Error>,
@@ -74,7 +75,7 @@ impl ModuleVisitor for Recorder {
     record!(visit_float: burn::tensor::Float, visit_int: Int, visit_bool: Bool);
 }
 
-/// Loads the next value into each tensor, until the values end.
+/// A module mapper that loads the iterator's next value into each tensor that it meets, until the values end.
 struct RecordLoader<'a>(&'a mut dyn Iterator<Item = TensorData>);
 
 macro_rules! load {

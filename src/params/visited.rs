@@ -22,7 +22,8 @@ pub(crate) fn visited_tensors<M: Module>(module: &M) -> Vec<Visited> {
     lister.floats
 }
 
-/// Returns the running statistics of `module`, each with its index in `layout`, after applying their pending updates.
+/// Returns the running statistics of `module`, after applying their pending updates. Each comes with its index among
+/// the module's float tensors.
 pub(crate) fn read_state<M: Module>(module: &M, layout: &Layout) -> Vec<(usize, AnyTensor)> {
     let tensors = visited_tensors(&module.valid()).into_iter().enumerate();
     let is_state =
@@ -32,8 +33,8 @@ pub(crate) fn read_state<M: Module>(module: &M, layout: &Layout) -> Vec<(usize, 
 }
 
 /// Replaces each tensor of `module` for which `new(position)` returns one. Positions count the module's `floats` float
-/// tensors first, and then its ints and bools. A new tensor keeps its own shape. Unless it is tracked, it takes the
-/// autodiff settings of the old tensor.
+/// tensors first, and then its ints and bools. A new tensor keeps its own shape. Unless it is already in an autodiff
+/// graph, it takes the autodiff settings of the old tensor.
 pub(crate) fn replace_tensors<M: Module>(
     module: M,
     floats: usize,

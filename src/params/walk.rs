@@ -8,7 +8,7 @@ use super::layout::{Entry, Layout, Role};
 use crate::compat::{Late, proxy};
 use crate::util::tensor::{Flat, flatten, with_context};
 
-/// At most one tensor per entry of a layout.
+/// An optional flattened tensor, such as a weight or a gradient, for each float tensor of a module, in visiting order.
 pub(crate) type Values = Vec<Option<Flat>>;
 
 /// How `edit` changes one float tensor of a module.
@@ -23,12 +23,13 @@ pub(crate) enum Edit {
     Set(Flat),
     /// Replaces the value with this tensor, which requires a gradient if the old value did.
     Update(Flat),
-    /// Replaces the value of a trainable parameter with a tensor that is still on its way, without waiting for it.
+    /// Replaces the value of a trainable parameter with a tensor that is still being transferred. The wait for it is
+    /// put off until the parameter is used.
     Late(Late),
 }
 
-/// Applies `choose(index)` to each float tensor. Running statistics are written through to every
-/// clone of `module`.
+/// Applies the edit `choose(index)` to each float tensor of `module`, in visiting order. Clones of a module share its
+/// running statistics, so an edit of those changes every clone.
 pub(crate) fn edit<M: Module>(module: M, choose: impl FnMut(usize) -> Edit) -> M {
     module.map(&mut Editor(&mut (0..).map(choose)))
 }
@@ -46,8 +47,8 @@ pub(crate) fn read<M: Module>(module: &M, tracked: bool, wanted: impl Fn(usize) 
     visit(module, Action::Read(tracked, &wanted))
 }
 
-/// Returns the tracked tensors of `module` whose index is `wanted`, flattened. Each leaf is replaced by a proxy, which
-/// has the leaf's value in a separate autodiff graph.
+/// Returns the float tensors of `module` whose index is `wanted`, flattened and with autodiff. Each autodiff leaf among
+/// them is replaced by a proxy, which has the leaf's value in a separate autodiff graph.
 pub(crate) fn proxies<M: Module>(module: &M, wanted: impl Fn(usize) -> bool) -> Values {
     visit(module, Action::Proxy(&wanted))
 }
@@ -68,19 +69,20 @@ pub(crate) fn collect_gradients<M: Module>(module: &M, grads: Gradients) -> Valu
     take_gradients(module, GradientsParams::from_grads(grads, module))
 }
 
-/// Returns the gradient in `grads` of each float tensor of `module`, flattened, in the order of the module's layout.
+/// Returns the gradient in `grads` of each float tensor of `module`, flattened, in visiting order.
 pub(crate) fn take_gradients<M: Module>(module: &M, mut grads: GradientsParams) -> Values {
     visit(module, Action::Take(&mut grads))
 }
 
-/// Turns flat gradients, in the order of the layout of `module`, into the `GradientsParams` that an optimizer takes.
+/// Turns flat gradients, one for each float tensor of `module` in visiting order, into the `GradientsParams` that an
+/// optimizer takes.
 pub(crate) fn register_gradients<M: Module>(module: &M, mut values: Values) -> GradientsParams {
     let mut grads = GradientsParams::new();
     visit(module, Action::Register(&mut values, &mut grads));
     grads
 }
 
-/// Applies the next edit to each float tensor.
+/// A module mapper that applies the iterator's next `Edit` to each float tensor that it meets.
 struct Editor<'a>(&'a mut dyn Iterator<Item = Edit>);
 
 impl ModuleMapper for Editor<'_> {
@@ -89,8 +91,9 @@ impl ModuleMapper for Editor<'_> {
             |old: &Tensor<D>, new: Flat| with_context(new.reshape(old.shape()), &old.device());
         match self.0.next().unwrap_or(Edit::Keep) {
             Edit::Keep => param,
-            // Turning gradients off and on makes a new node. `require_grad` alone would keep the node's id, which every
-            // clone has too. `init_mapper` is used because it does not wait for a value that is still on its way.
+            // Turning gradients off and on makes a new autodiff node. `require_grad` alone would keep the node's id,
+            // which every clone has too. Unlike `map`, `init_mapper` does not wait for a value that is still being
+            // transferred.
             Edit::Leaf => param.init_mapper(|old| old.set_require_grad(false).require_grad()),
             Edit::Late(new) => new.replace(param),
             Edit::Detach => param.map(|old| old.set_require_grad(false)),

@@ -30,8 +30,8 @@ pub struct LoaderConfig {
     /// Shuffles each epoch differently, in an order derived from this seed. By default rows come in the data set's order.
     shuffle: Option<u64>,
 
-    /// Splits a process's rows of each update into balanced batches of at most this many rows, which limits the memory
-    /// of a step.
+    /// Splits a process's rows of each update into balanced micro-batches of at most this many rows, which limits the
+    /// memory of a step.
     piece: Option<usize>,
 
     /// How many updates are read ahead, each on a thread of its own. The default is 2, and the most is 1,024.

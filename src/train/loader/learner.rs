@@ -10,8 +10,9 @@ use burn::tensor::Device;
 use super::Loader;
 use crate::error::Error;
 
-/// Each call of `iter` yields the next epoch, with one batch per update whatever `with_piece` says. `Learner` needs a
-/// batch in every process, so a last update with fewer rows than processes is merged into the update before it.
+/// Each call of `iter` yields the next epoch, with one batch per update and no micro-batches, even under `with_piece`.
+/// `Learner` needs a batch in every process, so a last update with fewer rows than processes is merged into the update
+/// before it.
 impl<B: Send + 'static> DataLoader<B> for Loader<B> {
     fn iter<'a>(&'a self) -> Box<dyn DataLoaderIterator<B> + 'a> {
         let (order, size) = (self.order.clone(), self.group.size());
@@ -29,15 +30,15 @@ impl<B: Send + 'static> DataLoader<B> for Loader<B> {
         let first = self.epochs.fetch_add(1, Relaxed) * per_epoch;
         let last = order.update(per_epoch - 1).places;
         let end = first + per_epoch - u64::from(last.len() < size);
-        let stretches = (first..end).map(move |update| {
-            let mut stretch = order.update(update);
+        let updates = (first..end).map(move |update| {
+            let mut range = order.update(update);
             if update + 1 == end {
-                stretch.places.end = last.end;
+                range.places.end = last.end;
             }
-            stretch
+            range
         });
-        let done = stretches.clone().map(|stretch| stretch.places.end);
-        let batches = self.batches(stretches, usize::MAX).zip(done);
+        let done = updates.clone().map(|range| range.places.end);
+        let batches = self.batches(updates, usize::MAX).zip(done);
         Box::new(Epoch {
             batches: batches.map(|(own, done)| Ok((own?.remove(0), done))),
             progress,

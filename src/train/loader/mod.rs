@@ -16,8 +16,8 @@ use burn::tensor::Device;
 
 pub use config::LoaderConfig;
 
+pub(crate) use self::order::EpochRange;
 use self::order::Order;
-pub(crate) use self::order::Stretch;
 pub(crate) use self::read::Batches;
 use self::read::ReadFn;
 use crate::comm::group::ProcessGroup;
@@ -92,21 +92,22 @@ impl<B: Send + 'static> Loader<B> {
         self.batches(updates.map(move |update| order.update(update)), self.piece)
     }
 
-    /// Returns this process's batches for `first` and every update after it. Other processes are not told of an error.
-    pub(crate) fn updates_from(&self, first: Stretch) -> Batches<B> {
+    /// Returns this process's batches for the update whose rows are `first`, and for every update after it. Other
+    /// processes are not told of an error in reading them.
+    pub(crate) fn updates_from(&self, first: EpochRange) -> Batches<B> {
         let order = self.order.clone();
         let all = std::iter::successors(Some(first), move |update| Some(order.after(update)));
         self.read_ahead(all, self.piece)
     }
 
-    /// Returns this process's batches for each of `stretches`. An error in reading them also fails the next collective
+    /// Returns this process's batches for each of `updates`. An error in reading them also fails the next collective
     /// call of the other processes.
     fn batches(
         &self,
-        stretches: impl Iterator<Item = Stretch> + Clone + Send + 'static,
+        updates: impl Iterator<Item = EpochRange> + Clone + Send + 'static,
         piece: usize,
     ) -> Batches<B> {
-        let (all, group) = (self.read_ahead(stretches, piece), self.group.clone());
+        let (all, group) = (self.read_ahead(updates, piece), self.group.clone());
         Box::new(all.map(move |own| own.map_err(|error| group.stop_all(error))))
     }
 }

@@ -27,12 +27,12 @@ pub(crate) struct Order {
 
 /// A range of positions in one epoch's order of rows, such as the rows of one update.
 #[derive(Clone)]
-pub(crate) struct Stretch {
+pub(crate) struct EpochRange {
     pub(crate) epoch: u64,
     pub(crate) places: Range<usize>,
 }
 
-impl Stretch {
+impl EpochRange {
     /// Divides the positions evenly among `size` processes, and returns the share of the process `rank`.
     pub(super) fn share(self, rank: usize, size: usize) -> Self {
         let (start, len) = (self.places.start, self.places.len());
@@ -53,24 +53,24 @@ impl Order {
         updates as u64
     }
 
-    pub(crate) fn update(&self, update: u64) -> Stretch {
+    pub(crate) fn update(&self, update: u64) -> EpochRange {
         let start = (update % self.updates_per_epoch()) as usize * self.batch_size;
         self.update_from(update / self.updates_per_epoch(), start)
     }
 
-    /// Returns the update that begins at position `start` of `epoch`. If too few rows are left there, returns the first
-    /// update of the next epoch.
-    pub(crate) fn update_from(&self, epoch: u64, start: usize) -> Stretch {
+    /// Returns the row positions of the update that begins at position `start` of `epoch`. If too few rows are left
+    /// there, returns those of the next epoch's first update.
+    pub(crate) fn update_from(&self, epoch: u64, start: usize) -> EpochRange {
         let fewest = if self.drop_last { self.batch_size } else { 1 };
         let (epoch, start) = match self.rows.len().saturating_sub(start) < fewest {
             true => (epoch + 1, 0),
             false => (epoch, start),
         };
         let places = start..start.saturating_add(self.batch_size).min(self.rows.len());
-        Stretch { epoch, places }
+        EpochRange { epoch, places }
     }
 
-    pub(crate) fn after(&self, update: &Stretch) -> Stretch {
+    pub(crate) fn after(&self, update: &EpochRange) -> EpochRange {
         self.update_from(update.epoch, update.places.end)
     }
 
@@ -83,13 +83,15 @@ impl Order {
         )
     }
 
-    /// Groups consecutive `updates` that begin among the same few blocks, since their rows are best read together.
+    /// Groups consecutive `updates` whose rows are best read together: under a block shuffle, those that begin among
+    /// the same few blocks of neighbouring rows. Without a block shuffle, each update is a group of its own.
     pub(super) fn windows(
         self,
-        updates: impl Iterator<Item = Stretch> + Clone,
-    ) -> impl Iterator<Item = Vec<Stretch>> + Clone {
-        let window_of =
-            move |it: &Stretch| Some((it.epoch, it.places.start / self.block? / BLOCKS_PER_WINDOW));
+        updates: impl Iterator<Item = EpochRange> + Clone,
+    ) -> impl Iterator<Item = Vec<EpochRange>> + Clone {
+        let window_of = move |it: &EpochRange| {
+            Some((it.epoch, it.places.start / self.block? / BLOCKS_PER_WINDOW))
+        };
         updates.peekable().batching(move |updates| {
             let first = updates.next()?;
             let window = window_of(&first);
@@ -98,7 +100,10 @@ impl Order {
         })
     }
 
-    pub(super) fn rows(&self, Stretch { epoch, places }: Stretch) -> impl Iterator<Item = usize> {
+    pub(super) fn rows(
+        &self,
+        EpochRange { epoch, places }: EpochRange,
+    ) -> impl Iterator<Item = usize> {
         let (first, len) = (self.rows.start, self.rows.len());
         let key = self.seed.map(|seed| mix(&[seed, epoch]));
         let row = move |place| match (key, self.block) {
@@ -114,8 +119,8 @@ fn shuffle(place: usize, len: usize, key: u64) -> usize {
     permute(place as u64, len as u64, key) as usize
 }
 
-/// Returns the row at position `place` of a block shuffle of `len` rows. The blocks are shuffled, and the rows are
-/// mixed within each *window* of a few blocks.
+/// Returns the row at position `place` of a shuffle of `len` rows that keeps neighbours close. Blocks of `block` rows
+/// are shuffled, and then the rows are mixed within each `window` of a few consecutive blocks.
 fn shuffle_blocks(place: usize, len: usize, block: usize, key: u64) -> usize {
     let window = block.saturating_mul(BLOCKS_PER_WINDOW);
     let start = place - place % window;

@@ -10,7 +10,7 @@ use burn::data::dataset::Dataset;
 use burn::tensor::Device;
 use parking_lot::Mutex;
 
-use super::{Loader, Stretch};
+use super::{EpochRange, Loader};
 use crate::compat::StreamPool;
 use crate::device::STACK_BYTES;
 use crate::engine::batch::plan_pieces;
@@ -23,10 +23,10 @@ static LOADER_STREAMS: StreamPool = StreamPool::new();
 /// This process's batches for each of a sequence of updates.
 pub(crate) type Batches<B> = Box<dyn Iterator<Item = Result<Vec<B>, Error>> + Send>;
 
-/// The updates of one epoch that a thread reads together.
+/// The rows that one loader thread reads together: those of one or more consecutive updates of an epoch.
 pub(super) struct ReadJob {
     epoch: u64,
-    /// The row indices of each batch of each update.
+    /// The row indices of each micro-batch of each update.
     updates: Vec<Vec<Vec<usize>>>,
     /// Whether the rows of all the updates are read first, in the data set's order, before any batch is made.
     reads_in_order: bool,
@@ -38,19 +38,21 @@ pub(super) type ReadFn<B> =
     dyn Fn(ReadJob, &Device, &SyncSender<Result<Vec<B>, Error>>) -> bool + Send + Sync;
 
 impl<B: Send + 'static> Loader<B> {
-    /// Returns this process's share of each of `stretches`, in batches of at most `piece` rows. The threads take the
-    /// windows of the order in turn, and each waits until its batches are taken. They end once the iterator is dropped.
+    /// Returns this process's rows of each of `updates`, in micro-batches of at most `piece` rows. Reader threads take
+    /// turns, each reading one update or a few neighbouring ones, and then waiting until its batches are taken. They
+    /// end once the iterator is dropped.
     pub(super) fn read_ahead(
         &self,
-        stretches: impl Iterator<Item = Stretch> + Clone + Send + 'static,
+        updates: impl Iterator<Item = EpochRange> + Clone + Send + 'static,
         piece: usize,
     ) -> Batches<B> {
-        let (windows, threads) = (self.order.clone().windows(stretches), self.threads);
-        // The threads must not hold a handle of the group, which would keep this process from leaving it.
+        let (windows, threads) = (self.order.clone().windows(updates), self.threads);
+        // The reader threads must not hold a handle of the process group, because this process leaves the group only
+        // when the last handle is dropped.
         let (order, rank, size) = (self.order.clone(), self.group.rank(), self.group.size());
-        let plan = move |window: Vec<Stretch>| {
-            let batches = |stretch: Stretch| {
-                let own = stretch.share(rank, size);
+        let plan = move |window: Vec<EpochRange>| {
+            let batches = |range: EpochRange| {
+                let own = range.share(rank, size);
                 let pieces = plan_pieces(own.places.len(), piece, 1);
                 let mut rows = order.rows(own);
                 Vec::from_iter(pieces.map(|len| rows.by_ref().take(len).collect()))
@@ -108,8 +110,8 @@ pub(super) fn reader<I: 'static, B>(
             })
         };
         job.updates.into_iter().all(|update| {
-            // The stream returns to the pool before the batches are sent, so that the next epoch's threads can reuse
-            // it.
+            // The borrowed stream (burn's per-thread queue of device work) returns to its pool before the blocking
+            // send, so that the next epoch's reader threads can reuse it.
             let batches = (LOADER_STREAMS.borrow().id)
                 .executes(|| update.into_iter().map(&mut batch).collect());
             sender.send(batches).is_ok()

@@ -33,8 +33,9 @@ impl Recovery {
             self.apply_to(&mut state.model)?;
             match state.step(input) {
                 Ok(update) => return Ok(Update { lost, ..update }),
-                // Two workers could not reach each other, but both are alive. The retry takes another route.
-                // The worker that could not fetch never fetches again, so there is at most one such retry per worker.
+                // One remote worker could not fetch a tensor directly from another, but both are alive. The retry takes
+                // another route. That worker never fetches directly again, so there is at most one such retry per
+                // worker.
                 Err(Error::NoRoute { .. }) => {}
                 Err(error) => {
                     let error = state.after_failure(error);
@@ -71,7 +72,8 @@ impl Recovery {
         match kind {
             _ if !self.can_train() => Err(error.unrecoverable(NONE_IS_LEFT)),
             FaultKind::Lost => Ok(gone.device.clone()),
-            // A retry would only panic again, so report the error. The next step reconnects to the worker.
+            // The device has panicked, and a retry would only panic again, so report the error. The next step
+            // reconnects to the remote worker.
             _ => Err(error),
         }
     }

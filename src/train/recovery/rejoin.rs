@@ -13,14 +13,16 @@ use crate::wrapper::{DataParallel, ReplicaSpec};
 /// The replicas that a run should have, and which of them have lost their device.
 #[derive(Default)]
 pub(crate) struct Recovery {
-    /// Each replica, with a `Search` for its device while that device is lost.
+    /// Each replica, with the running attempt to reconnect to its device while that device is lost.
     specs: Vec<(ReplicaSpec, Option<Search>)>,
-    /// The model's engine when `specs` last matched the model. Another engine means that the user has set new devices.
+    /// The model's `Engine` when `specs` last matched the model. Setting devices makes a new `Engine`, so another one
+    /// means that the user has set new devices.
     engine: Weak<Engine>,
     has_changed: bool,
 }
 
-/// A running attempt to reconnect to a lost device. The transport that lost the device retries while it is kept alive.
+/// A running attempt to reconnect to a lost device. The `Transport` that lost the connection keeps retrying for as long
+/// as this handle keeps it alive.
 struct Search {
     transport: Arc<Transport>,
     /// The index, in `transport`, of a replica that was on the lost device.
@@ -44,7 +46,7 @@ impl Recovery {
         }
     }
 
-    /// Marks the replicas of `model` that are on `lost` as missing, and starts to look for that device.
+    /// Marks the replicas of `model` that are on the device `lost` as missing, and starts trying to reconnect to it.
     pub(super) fn give_up<M: Module>(&mut self, lost: &Endpoint, model: &DataParallel<M>) {
         let (endpoints, transport) = (model.mesh().endpoints(), &model.mesh().transport);
         let replica = endpoints.iter().position(|endpoint| endpoint == lost);

@@ -117,8 +117,8 @@ impl RunConfig {
                     order.describe()
                 )));
             }
-            // Restore the frozen layers before loading, so that the optimizer's state goes straight to the owners of
-            // the layers that train.
+            // Restore which layers are frozen before loading, so that the optimizer's state goes straight to the
+            // devices that will update the trainable layers.
             let model = trainer.state.model_mut();
             model.replace(freezing.restore(M::clone(model), &state.freezing));
         }

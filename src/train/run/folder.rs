@@ -30,7 +30,8 @@ pub(super) struct RunState {
     /// A description of the data set's length and shuffle, by which a resumed run detects that its data has changed.
     pub(super) data: String,
     pub(super) freezing: Trains,
-    /// The loss that was passed to `keep_if_best`. Only the best checkpoint has one.
+    /// The loss that the user passed to `Run::keep_if_best`. Only the checkpoint with the lowest loss, `best.bpk`, has
+    /// one.
     pub(super) loss: Option<f64>,
 }
 
@@ -82,7 +83,8 @@ impl Folder {
         self.path.join(BEST)
     }
 
-    /// Commits the checkpoint `file`, and only then deletes the checkpoints beyond the latest `keep_last`.
+    /// Renames the finished checkpoint `file` into place, and only then deletes the checkpoints beyond the latest
+    /// `keep_last`. Fails if another job has taken over the folder.
     pub(super) fn commit(&self, file: NewFile) -> Result<(), Error> {
         let lock = self.path.join(LOCK);
         if fs::read(&lock).map_err(io_error(&lock))? != self.token.as_bytes() {

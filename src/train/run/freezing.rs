@@ -12,8 +12,8 @@ use burn::tensor::Tensor;
 pub(super) type Trains = BTreeMap<String, bool>;
 
 pub(super) struct Freezing {
-    /// Which layers trained when this job received the model. Paths that earlier jobs froze or unfroze are left out, so
-    /// that they always count as changed.
+    /// Which layers were trainable when this start of the program received the model. Paths that were frozen or
+    /// unfrozen before a restart are left out, so that they always count as changed and are saved again.
     unchanged: Trains,
 }
 
@@ -24,14 +24,15 @@ impl Freezing {
         }
     }
 
-    /// Returns the paths in `module` that the run has frozen or unfrozen, in this job or an earlier one.
+    /// Returns the paths in `module` that have been frozen or unfrozen during the training run, also before a restart.
     pub(super) fn changes<M: Module>(&self, module: &M) -> Trains {
         let mut all = survey(module);
         all.retain(|path, trains| self.unchanged.get(path) != Some(trains));
         all
     }
 
-    /// Returns `module` with its layers frozen and unfrozen as in `changes`, which earlier jobs have saved.
+    /// Returns `module` with its layers frozen and unfrozen as in `changes`, which comes from the checkpoint being
+    /// resumed.
     pub(super) fn restore<M: Module>(&mut self, module: M, changes: &Trains) -> M {
         self.unchanged.retain(|path, _| !changes.contains_key(path));
         let group = |wanted: bool| {

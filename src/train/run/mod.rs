@@ -34,7 +34,7 @@ use crate::comm::group::MAIN;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::{Loss, closure_id};
 use crate::error::Error;
-use crate::train::loader::{Batches, Stretch};
+use crate::train::loader::{Batches, EpochRange};
 use crate::train::{Evaluation, Loader, Trainer, Update, Whole};
 
 /// A training run that resumes exactly where it was, after a kill or a stop, and on any number of processes.
@@ -73,8 +73,8 @@ use crate::train::{Evaluation, Loader, Trainer, Update, Whole};
 /// In a group, every method that returns a `Result` is collective. Dropping a run waits for the checkpoint that is
 /// being written.
 pub struct Run<M, B, W = Whole> {
-    /// Writes the checkpoints. This field is dropped first, so that its thread never holds the last handle of the
-    /// group.
+    /// Writes the checkpoints. This field is dropped first, so that its background thread never holds the last handle
+    /// of the process group.
     saver: Saver,
     config: RunConfig,
     trainer: Trainer<M, W>,
@@ -84,7 +84,7 @@ pub struct Run<M, B, W = Whole> {
     /// The number of updates so far, including those that were skipped or whose rows could not be read.
     updates: u64,
     /// The position of the next update's rows in the data.
-    next: Stretch,
+    next: EpochRange,
     /// This process's batches for each coming update, read ahead by the loader.
     batches: Batches<B>,
     /// The batches of the next update, kept until that update has been made, so that a failed step can try them again.
@@ -128,8 +128,8 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
             let read = self
                 .read
                 .get_or_insert_with(|| self.batches.next().expect("epochs never end"));
-            // Passing no batches asks all processes for a pause. The request is part of the step's first message, so it
-            // costs no extra exchange.
+            // Passing `None` for the batches makes all processes skip training and pause, to stop, save or report an
+            // error. The request is part of the step's first message, so it costs no extra exchange.
             let batches = read.as_deref().ok().filter(|_| !pauses);
             let attempts = self.trainer.attempts();
             let rate = self.schedule.rate(self.trainer.steps());
@@ -231,7 +231,8 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         Ok(())
     }
 
-    /// Exchanges the processes' reasons for a pause, and acts on them. Returns whether the run has to stop.
+    /// Exchanges why the processes have paused training (a stop request, a checkpoint to redo, or unreadable rows), and
+    /// acts on that. Returns whether the run has to stop.
     fn settle_pause(&mut self) -> Result<bool, Error> {
         let unreadable = self.read.as_ref().and_then(|read| read.as_ref().err());
         let own = Pause {

@@ -24,7 +24,8 @@ pub(super) struct Saver {
     pub(super) folder: Option<Arc<Folder>>,
     /// The thread that writes the latest checkpoint, until it has been joined.
     writer: Option<JoinHandle<Result<(), Error>>>,
-    /// A message on this channel lets the writer thread commit its file. Dropping the sender discards the file.
+    /// A message on this channel lets the writer thread rename its checkpoint file into place. Dropping the sender
+    /// discards the file.
     release: Option<Sender<()>>,
     /// The error of a failed save that has not been reported to the user yet.
     failure: Option<Error>,
@@ -94,9 +95,11 @@ impl<M: Module, B, W> Run<M, B, W> {
                     call.vote().map(|()| file)
                 })
             });
-            // The send may fail, because the training thread waits for this message only when memory is short.
+            // The send may fail, because the training thread waits for the end of the write only when host memory is
+            // short.
             let _ = written.send(());
-            // Only the main process has a folder. The vote has told it of any process's failure, which it reports.
+            // Only the main process has the checkpoint folder. It has learned of any process's failure in
+            // `call.vote()`, and reports it, so the others have nothing to report.
             let Some(folder) = folder else { return Ok(()) };
             match (file?, released.recv()) {
                 (Some(file), Ok(())) => folder.commit(file),
@@ -115,14 +118,14 @@ impl<M: Module, B, W> Run<M, B, W> {
 }
 
 impl Saver {
-    /// Lets the writer thread commit the latest checkpoint as soon as it is written.
+    /// Lets the writer thread rename the latest checkpoint into place as soon as it is written.
     pub(super) fn release(&mut self) {
         // The send may fail, because the writer thread ends early after a failure, and outside the main process.
         let _ = self.release.take().map(|release| release.send(()));
     }
 
-    /// Notes that the user has changed the trainer since the latest update. A checkpoint that has not been released yet
-    /// is discarded, and has to be saved again.
+    /// Notes that the user has changed the trainer since the latest update. A checkpoint that has not yet been cleared
+    /// to be renamed into place is discarded, and has to be saved again.
     pub(super) fn outdate(&mut self) {
         self.is_owed |= self.release.take().is_some();
         self.is_current = false;

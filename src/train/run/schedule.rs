@@ -3,7 +3,8 @@
 use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
 
 /// A learning rate scheduler that can resume at any step. burn's schedulers only count their steps, so a resumed run
-/// replays a fresh scheduler up to its step, and saves none of its state. A later job can then lengthen the schedule.
+/// replays a fresh scheduler up to its step, and saves none of its state. The user can then lengthen the schedule at a
+/// restart.
 pub(super) struct RateSchedule {
     unused: ModuleLrScheduler,
     current: ModuleLrScheduler,

@@ -28,9 +28,10 @@ use crate::util::tensor::{AnyTensor, Flat, cast, widen};
 #[derive(Default)]
 pub(crate) struct Average {
     pub(crate) decay: Option<f64>,
-    /// Whether the average already includes the module's current weights, so that they must not be folded in again.
+    /// Whether the moving average already includes the module's current weights, so that they must not be averaged in
+    /// again.
     pub(crate) is_current: bool,
-    /// The stored average of each tensor, as pieces in the order of the elements.
+    /// The moving average of each tensor, as consecutive slices that may lie on different devices.
     pieces: HashMap<Key, Vec<AveragePiece>>,
 }
 
@@ -41,8 +42,8 @@ struct AveragePiece {
 }
 
 impl<M: Module> TrainState<M> {
-    /// Returns the average to store once `update` is committed, with the weights from before that update folded in.
-    /// `values` holds those weights for the owners' parts.
+    /// Returns the moving average (EMA) to store if this optimizer step succeeds. It lags by one step, so it is updated
+    /// with the weights from before the step. `values` holds those, for the slices that this process updates.
     pub(super) fn next_average(
         &self,
         update: &ShardedUpdate<'_>,
@@ -55,7 +56,8 @@ impl<M: Module> TrainState<M> {
         let (mesh, placement) = (update.mesh, update.placement);
         let (entries, devices) = (&placement.layout.entries, &placement.topology.devices);
         let (keys, transport) = (self.keys(&placement.layout), &*mesh.transport);
-        // In a group the whole average is kept on the home device, so that one process can read it alone.
+        // With several processes, each keeps the whole moving average on its model's own device, so that it can read
+        // the average without the others.
         let stays_home = !self.model.group().is_alone();
         let mut shares = Vec::from_iter(values.iter().filter(|_| !stays_home));
         shares.sort_by_key(|share| share.part.range.start);
@@ -66,8 +68,8 @@ impl<M: Module> TrainState<M> {
         let by_owner = shares.iter().map(|&it| (update.owner_of(&it.part), it));
         let folded = mesh.stage(Stage::Update, devices, || {
             mesh.on_owners(by_owner, |owner, shares| {
-                // `compute` checks for a failure now. No later work reads the averages, so it would otherwise show only
-                // at the next `save`.
+                // `compute` checks for a device failure now. No later work reads the moving averages, so a failure
+                // would otherwise show only at the next `save`.
                 let own = &devices[owner.device];
                 let fold_all = || shares.into_iter().map(|share| fold(own, share)).collect();
                 transport.compute(own, fold_all)
@@ -87,7 +89,8 @@ impl<M: Module> TrainState<M> {
         Ok(next)
     }
 
-    /// Folds the current weights into the stored average, before the user changes them. A failure changes nothing.
+    /// Updates the moving average (EMA), which lags by one step, with the current weights, before the user changes
+    /// them. A failure changes nothing.
     pub(super) fn catch_up_average(&mut self) -> Result<(), Error> {
         if self.average.is_current || self.average.pieces.is_empty() {
             return Ok(());
@@ -100,8 +103,8 @@ impl<M: Module> TrainState<M> {
         Ok(())
     }
 
-    /// Returns the up-to-date average of each tensor that has one, in that tensor's type and in the order of the
-    /// layout. Returns `None` if the average is switched off.
+    /// Returns the up-to-date moving average (EMA) of each tensor that has one, in that tensor's type and in the order
+    /// of the module's float tensors. Returns `None` if no moving average is kept.
     pub(crate) fn average_values(&self) -> Result<Option<Values>, Error> {
         if !self.average.is_on() {
             return Ok(None);
@@ -113,8 +116,9 @@ impl<M: Module> TrainState<M> {
         Ok(Some(values.collect()))
     }
 
-    /// Returns the average of the `wanted` tensors with the current weights folded in, on the home device. `wanted`
-    /// receives each tensor's index in the layout, and whether an average is already stored for it.
+    /// Returns the moving average (EMA) of the `wanted` weights, updated with their current values, on the model's own
+    /// device. `wanted` receives each tensor's index among the module's float tensors, and whether it has an average
+    /// yet.
     fn fold_at_home(&self, wanted: impl Fn(usize, bool) -> bool) -> Result<Values, Error> {
         let (average, sharded) = (&self.average, self.sharded.as_ref());
         let (placement, mesh) = (self.model.placement()?, self.model.mesh());
@@ -128,11 +132,12 @@ impl<M: Module> TrainState<M> {
         let fold = |(at, value): (usize, Option<Flat>)| {
             let Some(value) = value else { return Ok(None) };
             let weights = sharded.and_then(|it| it.own_slice(at)).unwrap_or(value);
-            // The length comes from the tensor, because running state can change its size without a new layout.
+            // The length comes from the tensor itself, because a running statistic may have been resized since
+            // `entries` was listed.
             let [len] = weights.dims();
             let new = average.fold(&keys[at], len, &(0..len), weights.clone(), home, transport)?;
-            // Where the average of running state is not finite, it restarts from the current value. A running minimum,
-            // for example, begins at infinity.
+            // Where the moving average of a running statistic is not finite, it restarts from the current value. A
+            // running minimum, for example, begins at infinity.
             if entries[at].role == Role::Statistic && !average.is_current && len > 0 {
                 let is_finite = new.clone().is_finite();
                 return Ok(Some(widen(weights).mask_where(is_finite, new)));
@@ -145,7 +150,7 @@ impl<M: Module> TrainState<M> {
         })
     }
 
-    /// The path and the id of each tensor, in the order of the model's `layout`.
+    /// Returns the path and the id of each of the model's float tensors, in visiting order.
     fn keys(&self, layout: &Layout) -> Vec<Key> {
         let entries = places::<M>(&self.model).into_iter().zip(&layout.entries);
         Vec::from_iter(entries.map(|(place, entry)| (place.path, entry.id)))
@@ -164,14 +169,15 @@ impl Average {
         self.decay.is_some()
     }
 
-    /// Whether an average of `len` elements is stored for the tensor `key`. A resized tensor has none, and starts anew.
+    /// Whether a moving average of `len` elements is stored for the tensor `key`. A resized tensor has none, so its
+    /// average starts anew.
     pub(crate) fn has(&self, key: &Key, len: usize) -> bool {
         let last = self.pieces.get(key).and_then(|pieces| pieces.last());
         last.is_some_and(|piece| piece.range.end == len)
     }
 
-    /// Returns the average of the elements `range` of the tensor `key`, with their current `weights` folded in. `len`
-    /// is the length of the whole tensor. The weights and the result are on the device `on`.
+    /// Returns the moving average (EMA) of the elements `range` of the tensor `key`, updated with their current
+    /// `weights`. `len` is the length of the whole tensor. The weights and the result are on the device `on`.
     fn fold(
         &self,
         key: &Key,
@@ -202,12 +208,13 @@ impl Average {
         })
     }
 
-    /// The stored pieces of the average of the tensor `key`, in the order of the elements. Panics if there are none.
+    /// The consecutive slices in which the moving average of the tensor `key` is stored. Panics if there are none.
     pub(crate) fn pieces(&self, key: &Key) -> impl Iterator<Item = Flat> {
         self.pieces[key].iter().map(|piece| piece.value.clone())
     }
 
-    /// Stores each of `values` that is `Some`, on the device `home`, as the whole average of the tensor with its key.
+    /// Stores each of `values` that is `Some` as the whole moving average of the tensor at the same index in `keys`.
+    /// The values are on `home`, the model's own device.
     fn set_all(&mut self, keys: Vec<Key>, values: Values, home: &Endpoint) {
         for (key, value) in keys.into_iter().zip(values) {
             if let Some(value) = value {
@@ -216,7 +223,7 @@ impl Average {
         }
     }
 
-    /// Stores `value`, which is on the device `home`, as the whole average of the tensor `key`.
+    /// Stores `value` as the whole moving average of the tensor `key`. It is on `home`, the model's own device.
     pub(crate) fn set(&mut self, key: Key, value: Flat, home: &Endpoint) {
         let (range, on) = (0..value.dims()[0], home.clone());
         let piece = AveragePiece { range, on, value };

@@ -4,7 +4,8 @@ use burn::tensor::DType;
 
 use crate::error::Error;
 
-/// Adds the likely cure to a closure's panic about types or checkpointing, in this process or in another.
+/// If `error` reports that the user's closure panicked over mismatched dtypes or gradient checkpointing, in this
+/// process or another, appends advice on how to fix that.
 pub(crate) fn explain(mut error: Error, compute_dtype: Option<DType>) -> Error {
     let message = match &mut error {
         Error::Replica { message, .. } => message,

@@ -48,9 +48,10 @@ pub(crate) struct TrainState<M> {
     pub(crate) precision: Precision<M>,
     pub(crate) clip_norm: Option<f64>,
     pub(crate) average: Average,
-    /// This process's parts of the large weights, if those are sharded. `model` then holds only stand-ins for them.
+    /// This process's slices of the large weights, if those are sharded among processes (as in FSDP). `model` then
+    /// holds a one-element placeholder for each.
     pub(crate) sharded: Option<ShardedWeights>,
-    /// Whether the user has asked for sharded weights to be gathered once for each call.
+    /// Whether the user has asked to all-gather sharded weights once per step or evaluation, rather than at each use.
     pub(crate) gathers_once: bool,
     /// The paths of the tensors that have trained or were loaded from a checkpoint. Later checkpoints include these
     /// tensors even if they are frozen.
@@ -62,21 +63,22 @@ pub(crate) struct TrainState<M> {
     pub(crate) attempts: u64,
 }
 
-/// The user's arguments to one step, and what the processes have agreed on for it.
+/// The user's arguments to one training step, and what the processes have settled at its start, such as how many
+/// micro-batches each has.
 pub(crate) struct StepInput<'a, M, I, O> {
     pub(crate) lr: &'a ModuleLearningRate,
-    /// This process's batches. The list may be empty, but at least one process has a batch.
+    /// This process's micro-batches. The list may be empty, but at least one process has one.
     pub(crate) batches: &'a [I],
     pub(crate) f: Closure<'a, M, I, O>,
     pub(crate) agreement: &'a Agreement,
 }
 
-/// All results of an update, computed but not yet committed.
+/// All results of an optimizer step, computed but not yet written to the model or to the optimizer's state.
 struct Changes<M> {
     stepped: Stepped,
     running_state: NewState,
     average: Average,
-    /// The module that the replicas have run, and its placement.
+    /// The module that the replicas have run, and the description of its tensors and devices.
     computed: (M, Arc<Placement>),
 }
 
@@ -103,7 +105,8 @@ impl<M: Module> TrainState<M> {
         })
     }
 
-    /// Makes one update, from the forward pass to the commit. The processes have already agreed on it in `input`.
+    /// Makes one training step, from the forward pass to storing the new weights. The processes have already checked
+    /// that they are all in this step with the same options.
     pub(crate) fn step<I: Scatter + Clone, O: Gather>(
         &mut self,
         input: &StepInput<'_, M, I, O>,
@@ -137,8 +140,8 @@ impl<M: Module> TrainState<M> {
         Ok(update)
     }
 
-    /// Checks that a step can be made, divides the parameters among owners if needed, and plans the gradients'
-    /// reduction.
+    /// Checks that a step can be made, and plans the gradients' reduction. If needed, first decides anew which device
+    /// updates which slice of each parameter.
     pub(crate) fn plan<'a, I, O>(
         &mut self,
         input: &StepInput<'a, M, I, O>,
@@ -147,8 +150,9 @@ impl<M: Module> TrainState<M> {
         optimizer.check_whole()?;
         let placement = model.placement()?;
         let has_changed = !optimizer.is_divided_for(&placement);
-        // `divide` is collective, and all processes decide alike here: since the agreement, only a `Watch` edit can
-        // have changed the placement, and an edit is due in all processes or in none.
+        // Dividing the optimizer's state is collective, so all processes must take the same branch. They do: since they
+        // compared their state at the start of the step, only a user's edit queued through `Watch` can have changed the
+        // model, and such an edit is applied in all processes or in none.
         if has_changed || !input.agreement.are_divided {
             optimizer.divide(model, self.sharded.as_ref(), &input.agreement.call)?;
         }
@@ -186,7 +190,8 @@ impl<M: Module> TrainState<M> {
         )
     }
 
-    /// Steps the optimizer on this process's owners, and computes the new moving average. Nothing is committed yet.
+    /// Runs the optimizer on the parameter slices that this process updates, and computes the new moving average (EMA)
+    /// of the weights. The results are returned, and not yet stored.
     fn update_own_share<O>(
         &mut self,
         owners: &ShardedUpdate<'_>,
@@ -250,16 +255,17 @@ impl<M: Module> TrainState<M> {
         &self.model
     }
 
-    /// Returns the model for a change between updates. The moving average first takes in the current weights.
+    /// Returns the model for a change between updates. The weights' moving average (EMA), which lags by one update, is
+    /// first brought up to date.
     pub(crate) fn model_mut(&mut self) -> &mut DataParallel<M> {
         self.model.await_weights();
-        // Catching up fails only if a device that holds a part of the average has failed. Every later use of the
-        // average reports that, so the error is ignored here.
+        // Updating the moving average (EMA) fails only if a device that holds a slice of it has failed. Every later use
+        // of the average reports that, so the error is ignored here.
         let _ = self.catch_up_average();
         &mut self.model
     }
 
-    /// Applies the edits of a `Watch` that are due.
+    /// Applies the changes to the model that the user has queued through a `Watch` handle, if their time has come.
     pub(crate) fn apply_edits(&mut self) {
         if let Some(edit) = self.model.take_due_edits() {
             edit(self.model_mut());

@@ -24,14 +24,15 @@ pub(crate) struct Pass<M, O> {
     pub(crate) loss: f64,
     pub(super) rows: u64,
     pub(crate) output: Vec<O>,
-    /// The reduced gradients of this process's parts. Empty if the loss is not finite.
+    /// The reduced gradients of the parameter slices that this process updates. Empty if the loss is not finite.
     pub(crate) gradients: Gradients,
-    /// The running state after the forward passes, or `None` if it is not finite.
+    /// The running statistics (such as a batch norm's) after the forward passes, or `None` if any is not finite.
     pub(crate) running_state: Option<NewState>,
 }
 
 impl<M: Module> TrainState<M> {
-    /// Runs the forward and backward passes of all batches, and reduces each part's gradient to the part's owner.
+    /// Runs the forward and backward passes of all micro-batches, and reduce-scatters the gradients: each slice of a
+    /// parameter's gradient is summed on the device that updates that slice.
     pub(crate) fn forward_backward<I: Scatter + Clone, O: Gather>(
         &self,
         pipeline: &Pipeline<'_>,
@@ -46,8 +47,8 @@ impl<M: Module> TrainState<M> {
         destination.dtype = dtype;
         let mut sums = pipeline.accumulator(destination, scale);
         let run = |pass: Option<&Arc<ShardedPass>>| {
-            // An update may run its batches more than once, depending on earlier updates. Each run calls this closure
-            // and reseeds, so that the random numbers do not depend on the number of runs.
+            // Depending on what earlier steps have learned, a step may have to run its micro-batches again. Each run
+            // calls this closure and reseeds, so that the random numbers do not depend on the number of runs.
             let module = || {
                 mesh.stage(Stage::Replicate, devices, || {
                     self.seed_devices(devices, self.attempts);
@@ -59,7 +60,8 @@ impl<M: Module> TrainState<M> {
         };
         let ((module, output), mut of_sharded) = self.with_pass(owners.call, run)?;
         match &self.sharded {
-            // With whole weights, their gradients are in `sums`. Any in `of_sharded` come from an abandoned run.
+            // If the sharded weights were all gathered up front, their gradients are in `sums`. Any in `of_sharded`
+            // then come from an abandoned run that gathered them one by one.
             Some(_) if self.needs_whole_weights() => of_sharded.clear(),
             Some(sharded) => sums.discard(&sharded.entries()),
             None => {}
@@ -86,8 +88,8 @@ impl<M: Module> TrainState<M> {
         })
     }
 
-    /// Runs `work`, with a pass that gathers weights if they are sharded. Also returns the gradients that the pass has
-    /// reduced.
+    /// Runs `work`. If the weights are sharded among processes (as in FSDP), `work` gets a `ShardedPass`, which
+    /// all-gathers them on use and reduce-scatters their gradients. Also returns those reduced gradients.
     pub(crate) fn with_pass<T>(
         &self,
         call: &Call,
@@ -100,12 +102,13 @@ impl<M: Module> TrainState<M> {
         }
     }
 
-    /// Whether sharded weights must all be gathered before a closure runs, rather than one by one as they are used.
+    /// Whether sharded weights must all be gathered before the user's closure runs, rather than one by one as they are
+    /// used.
     pub(crate) fn needs_whole_weights(&self) -> bool {
         self.model.engine().awaits_weights.load(Relaxed)
     }
 
-    /// Returns `module`, with its sharded weights gathered by `pass` if closures need them whole.
+    /// Returns `module`, with all its sharded weights all-gathered if the user's closure needs the whole model at once.
     pub(crate) fn make_whole_if_needed(
         &self,
         module: M,
@@ -124,7 +127,7 @@ impl<M: Module> TrainState<M> {
     }
 
     /// Seeds `devices` from the trainer's seed, if it has one, and from `moment`, a number that identifies a point in
-    /// the run. An update passes the number of its attempt.
+    /// the run. For a training step, that is the number of steps so far, skipped ones included.
     pub(crate) fn seed_devices(&self, devices: &[Endpoint], moment: u64) {
         let Some(seed) = self.seed else { return };
         let process = self.model.group().rank() as u64;

@@ -30,13 +30,15 @@ pub(crate) struct Precision<M> {
     pub(crate) loss_scale: Option<LossScale>,
     /// The devices that are known to support the compute type.
     able: Vec<Endpoint>,
-    /// The model's weight cache at the time when `weights`, `cache` and `masters` were made. Those fields are stale
-    /// once the model has another cache.
+    /// The model's cache of per-device weights when `weights`, `cache` and `masters` were made. The model gets a new
+    /// cache whenever it changes, so another cache means that those fields are stale.
     source: Weak<WeightCache<M>>,
-    /// The parameters cast to the compute type, on the home device.
+    /// The parameters cast to the mixed-precision compute type, on the model's own device, as edits to apply to the
+    /// module.
     weights: Vec<Edit>,
     cache: Arc<WeightCache<M>>,
-    /// The full-precision value of each part, which the last step has left on the part's owner.
+    /// The full-precision master weights of each parameter slice, which the last step has left on the device that
+    /// updates that slice.
     masters: HashMap<Part, Flat>,
 }
 
@@ -78,7 +80,7 @@ impl<M: Module> Precision<M> {
             if self.able.contains(endpoint) {
                 continue;
             }
-            // `supports_dtype` asks a worker without a timeout, so first check that the worker answers.
+            // `supports_dtype` queries a remote device without a timeout, so first check that the device answers.
             transport.sync([endpoint])?;
             let is_able = catch(|| endpoint.device.supports_dtype(dtype));
             if !is_able.map_err(|message| endpoint.fault(FaultKind::Lost, message))? {
@@ -93,7 +95,8 @@ impl<M: Module> Precision<M> {
         Ok(())
     }
 
-    /// Casts the weights anew if something other than a step has changed `model`.
+    /// Casts the weights to the mixed-precision compute type again, if something other than a training step has changed
+    /// `model`.
     pub(super) fn refresh(&mut self, model: &DataParallel<M>) -> Result<(), Error> {
         let source = Arc::downgrade(model.cache());
         let Some(dtype) = self.dtype.filter(|_| !self.source.ptr_eq(&source)) else {
@@ -108,8 +111,8 @@ impl<M: Module> Precision<M> {
         Ok(())
     }
 
-    /// Returns the full-precision value of each of this process's parts, on the part's owner, for the optimizer to
-    /// update.
+    /// Returns the full-precision weights of each parameter slice that this process updates, each on the device that
+    /// runs the optimizer for it.
     pub(super) fn values(
         &mut self,
         update: &ShardedUpdate<'_>,
@@ -129,7 +132,8 @@ impl<M: Module> Precision<M> {
         Ok(values)
     }
 
-    /// Returns the copy of `master` that the replicas run: in the compute type, and with running state of its own.
+    /// Returns the copy of the model `master` that the replicas run. It is in the mixed-precision compute type, if
+    /// there is one, and does not share its running statistics with `master`.
     pub(super) fn module(&self, master: &M, layout: &Layout) -> M {
         let module = own_statistics(master, layout);
         match self.dtype {
@@ -144,8 +148,8 @@ impl<M: Module> Precision<M> {
         self.dtype.map_or(model.cache(), |_| &self.cache)
     }
 
-    /// Stores a step's `new` weights in `model`, and in the copy in the compute type. `computed` is the module that the
-    /// replicas have run, and its placement.
+    /// Stores a step's `new` weights in `model` and, under mixed precision, in the low-precision copy that the replicas
+    /// run. `computed` is the module that the replicas have just run, with the description of its tensors and devices.
     pub(super) fn commit(
         &mut self,
         new: NewWeights,
@@ -166,7 +170,8 @@ impl<M: Module> Precision<M> {
             let dtype = placement.layout.entries[index].type_under(Some(dtype));
             self.weights[index] = Edit::Late(Late::new(move || cast(master.wait(), dtype)));
         }
-        // The `late` values are not in the compute type. That is harmless, because only the new cache is kept.
+        // `after_step` also returns a module with the `late` weights, which are still being all-gathered and are not in
+        // the compute type. That is harmless, because only the new cache is kept.
         (_, self.cache) = self
             .cache
             .after_step(&computed.0, &computed.1, new.computed, &late);
@@ -174,7 +179,8 @@ impl<M: Module> Precision<M> {
         self.source = Arc::downgrade(model.cache());
     }
 
-    /// Frees the cast weights, the masters and the devices' copies, so that the next step makes them anew.
+    /// Frees the low-precision weights, the slices of master weights and the devices' copies of the module, so that the
+    /// next step makes them anew.
     pub(crate) fn release(&mut self) {
         (self.weights, self.masters, self.source) = Default::default();
         self.cache = WeightCache::new(Arc::default());

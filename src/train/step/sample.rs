@@ -11,11 +11,12 @@ use crate::error::Error;
 use crate::params::{places, visited_tensors};
 use crate::util::tensor::{AnyTensor, cast};
 
-/// The number of elements in a weight's sample. They are its first elements, which always lie in one part.
+/// How many of a weight's first elements go into its checksum. So few always lie in one process's slice of a sharded
+/// weight.
 const SAMPLE: usize = 256;
 
 impl<M: Module> TrainState<M> {
-    /// The checksum of a sample of each float tensor at `paths`. All processes call this.
+    /// Returns a checksum of the first few elements of each float tensor at `paths`. All processes call this.
     pub(crate) fn checksums(
         &self,
         paths: &HashSet<String>,

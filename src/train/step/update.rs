@@ -12,10 +12,10 @@ pub struct Update<O = ()> {
     pub rows: u64,
     /// The L2 norm of all gradients together, before clipping. NaN if the loss is not finite.
     pub grad_norm: f64,
-    /// False if the loss, a gradient or new running state was not finite. The weights, the optimizer's state, the
-    /// running statistics and the step count are then as they were.
+    /// False if the loss, a gradient or a new running statistic was not finite, so that the update was skipped. The
+    /// weights, the optimizer's state, the running statistics and the step count are then as they were.
     pub applied: bool,
-    /// The devices that were given up during this update, with
+    /// The devices that failed during this update, and that training goes on without. Empty without
     /// [`with_recovery`](crate::TrainerConfig::with_recovery).
     pub lost: Vec<Device>,
     /// What the closure passed to [`Loss::with_output`](crate::Loss::with_output), gathered on the model's device.

@@ -74,14 +74,14 @@ pub struct TrainerConfig {
     #[setters(skip)]
     pub(super) leaves_frozen_out: bool,
 
-    /// Gathers [sharded weights](Self::init_sharded) once per call and keeps them until the call ends, rather than
-    /// gathering them at each use. A process then needs room for the whole model and its gradients, but not for the
-    /// whole optimizer state. This saves traffic where a call has many batches, or uses a weight many times.
+    /// Gathers [sharded weights](Self::init_sharded) once per step or evaluation and keeps them until it ends, rather
+    /// than gathering them at each use. A process then needs room for the whole model and its gradients, but not for
+    /// the whole optimizer state. This saves traffic where a step has many batches, or uses a weight many times.
     pub(crate) gather_once: bool,
 
     /// How long a trainer of [sharded weights](Self::init_sharded) waits for another process or for its device. The
-    /// default is the timeout of the model that was wrapped last in the group. A trainer of a wrapped model uses [that
-    /// model's timeout](crate::DataParallelConfig::with_timeout).
+    /// default is the timeout of the process group's most recently made `DataParallel`. A trainer that is made from a
+    /// `DataParallel` uses [that model's timeout](crate::DataParallelConfig::with_timeout).
     pub(crate) timeout: Option<Duration>,
 }
 

@@ -106,8 +106,9 @@ impl<M: Module, W> Trainer<M, W> {
         }
     }
 
-    /// Runs `f` on `batches` in validation mode, as the collective call `name`. Returns `None` if `f` turned out to
-    /// need the sharded weights whole. Later calls gather them first, so the caller can retry.
+    /// Runs `f` on `batches` in validation mode, together with all other processes. `name` is the public method's name.
+    /// Returns `None` if `f` turned out to need all sharded weights at once. From then on they are gathered before `f`
+    /// runs, so the caller can retry.
     fn validate<I: Scatter, O: Gather>(
         &self,
         name: &str,

@@ -91,7 +91,7 @@ impl<M: Module, W> Trainer<M, W> {
     }
 
     /// The number of updates that have been applied or skipped, including those made before a loaded checkpoint was
-    /// saved. A loader resumes at this number.
+    /// saved. To resume, start the data loader at the update with this number.
     pub fn attempts(&self) -> u64 {
         self.state.attempts
     }

@@ -11,8 +11,8 @@ use crate::error::Error;
 use crate::train::optim::check_rate;
 use crate::train::step::{StepInput, Update, explain};
 
-/// A run that skips this many updates in a row will not recover, and gets an error. The f16 loss scale needs only a
-/// third as many to fall from its largest value to its smallest.
+/// Training fails with an error once this many updates in a row are skipped for values that are not finite, since it
+/// will not recover. The f16 loss scale needs only a third as many to fall from its largest value to its smallest.
 const MOST_SKIPPED: u32 = 100;
 
 impl<M: Module, W> Trainer<M, W> {
@@ -44,9 +44,9 @@ impl<M: Module, W> Trainer<M, W> {
     /// batch's activations are in memory at a time, and the gradients travel once. Sharded weights and their
     /// gradients travel for each batch.
     ///
-    /// Layers that look across rows, such as batch normalisation, see one batch at a time. A loss of
-    /// several terms needs the counts of all batches before its first backward pass, so then `f` runs
-    /// twice on each batch.
+    /// Layers that look across rows, such as batch normalisation, see one batch at a time. A loss that adds up several
+    /// terms needs each term's denominator over all batches before its first backward pass, so then `f` runs twice on
+    /// each batch.
     ///
     /// In a group, processes may have different numbers of batches, or none. The processes' batches with the same index
     /// count as one batch.
@@ -79,7 +79,7 @@ impl<M: Module, W> Trainer<M, W> {
     }
 
     /// Makes one update. Returns `None` without training if no process has a batch, or if any process passes `None` as
-    /// `batches` to ask for a pause.
+    /// `batches`, which a `Run` does to make all processes pause, for example to stop or save.
     pub(crate) fn update<I: Scatter + Clone, O: Gather>(
         &mut self,
         lr: &ModuleLearningRate,
@@ -128,8 +128,8 @@ impl<M: Module, W> Trainer<M, W> {
         Ok(Some(update))
     }
 
-    /// Checks a step's learning rate, and checks that all processes have the same options, step count and rates.
-    /// Returns what the processes have agreed on for the step.
+    /// Checks a step's learning rate, and that all processes have the same options, step count and learning rates.
+    /// Returns what the processes have settled for the step, such as how many micro-batches each has.
     fn open(
         &self,
         call: &Call,

@@ -17,9 +17,10 @@ impl<M: Module, W> Trainer<M, W> {
     /// Checks that a [`step`](Self::step) on `batch` has the outputs, the loss, the gradients and the running state
     /// of one device in f32, to the rounding of the compute type. Nothing changes, but `f` runs several times.
     ///
-    /// The check runs the trainer's own code path, with its compute type, its overlap and its group, which
-    /// [`par_verify_backward`](DataParallel::par_verify_backward) does not. The result holds only for this batch. With
-    /// sharded weights, each device needs room for the whole model and two copies of its gradients.
+    /// The check runs the trainer's own code path, with its compute type, its process group and its overlap of
+    /// communication with the backward pass, which [`par_verify_backward`](DataParallel::par_verify_backward) does not.
+    /// The result holds only for this batch. With sharded weights, each device needs room for the whole model and two
+    /// copies of its gradients.
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*, tensor::{DType, FloatDType}};
@@ -47,8 +48,9 @@ impl<M: Module, W> Trainer<M, W> {
             model.replace(sharded.gather_model(&model, "`verify`")?);
         }
         let verdict = model.verify_path(batch.clone(), &f, dtype, |f| {
-            // The first trial only warms up, since overlap learns the order of the gradients from it. In f16, trials
-            // then repeat until the loss scale stops falling.
+            // The first trial step only warms up: it records the order of the gradients, which later steps need to
+            // overlap communication with the backward pass. In f16, trials then repeat until the loss scale stops
+            // falling.
             let mut scale = self.state.precision.loss_scale;
             self.trial(&model, &batch, f, closure, &mut scale)?;
             loop {
@@ -66,8 +68,9 @@ impl<M: Module, W> Trainer<M, W> {
         }
     }
 
-    /// Runs a step on a copy of this trainer, and stops before the optimizer. Returns a copy of the `whole` model with
-    /// the step's running state, and the step's loss, output and gradients. The loss `scale` is updated too.
+    /// Runs a step on a copy of this trainer, and stops before the optimizer. Returns a copy of `whole`, the unsharded
+    /// model, with the step's running statistics, and the step's loss, output and gradients. The loss `scale` is
+    /// updated too.
     fn trial<I: Scatter + Clone, O: Gather>(
         &self,
         whole: &DataParallel<M>,
@@ -102,8 +105,8 @@ impl<M: Module, W> Trainer<M, W> {
     }
 }
 
-/// Runs a step's forward pass, backward pass and gradient reduction. Writes the new running state to the `whole` model,
-/// and returns the gradients gathered on that model's device.
+/// Runs a step's forward pass, backward pass and gradient reduction. Writes the new running statistics to `whole`, the
+/// unsharded model, and returns the gradients gathered on that model's device.
 fn up_to_the_optimizer<M: Module, I: Scatter + Clone, O: Gather>(
     state: &mut TrainState<M>,
     input: &StepInput<'_, M, I, O>,

@@ -24,7 +24,8 @@ const STEPS: &str = "trainer.steps";
 const ATTEMPTS: &str = "trainer.attempts";
 const LOSS_SCALE: &str = "trainer.loss_scale";
 const GOOD_STEPS: &str = "trainer.good_steps";
-/// The key of the seed's salt, which checkpoints store from format 3 on.
+/// The key of the initial weights' checksum, which is mixed into the random seed. Checkpoints store it from format 3
+/// on.
 const SEED_SALT: &str = "trainer.seed_salt";
 const AVERAGE_IS_CURRENT: &str = "trainer.average_is_current";
 /// The key prefix for a frozen weight that the checkpoint omits. The weight's path completes the key, and the value is
@@ -106,7 +107,8 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Writes the header of a record. The caller must then call `tensor` once for each of `forms`, in order.
+    /// Writes the header of a record, which declares each tensor's name, type and shape as in `forms`. The caller must
+    /// then call `tensor` once for each of them, in order.
     pub(super) fn begin(
         &mut self,
         forms: Vec<Form>,
@@ -120,7 +122,7 @@ impl<'a> Writer<'a> {
         write_padded(self, data.convert_dtype(form.dtype).as_bytes()).map_err(io_error(self.path))
     }
 
-    /// Writes a whole record.
+    /// Writes `pack`, a set of named tensors and scalars, as one complete record of the file.
     pub(super) fn record(&mut self, pack: Pack) -> Result<(), Error> {
         pack.write(self).map_err(io_error(self.path))
     }
@@ -173,7 +175,8 @@ impl Checkpoint {
         parsed.map_err(|reason| cannot_load(path, reason))
     }
 
-    /// Reads the extra state that is stored under `name`, if there is any. `path` is only for the error message.
+    /// Reads the serialized state that the user or a `Run` has stored under `name` beside the trainer's, if there is
+    /// any. `path` is only for the error message.
     pub(super) fn extra(&self, name: &str, path: &Path) -> Result<Option<TensorData>, Error> {
         self.extra.get(name).map(|it| fetch(it, path)).transpose()
     }
@@ -243,7 +246,8 @@ pub(super) fn fetch(tensor: &Tensor, path: &Path) -> Result<TensorData, Error> {
     bridge::to_data(tensor).map_err(|error| cannot_load(path, damaged(error)))
 }
 
-/// Verifies the checksum of the checkpoint at `path`, and returns the extra state that it stores under `name`.
+/// Verifies the checksum of the checkpoint at `path`, and returns the serialized state that the user or a `Run` has
+/// stored in it under `name`.
 #[cfg(feature = "train")]
 pub(crate) fn read_extra(path: &Path, name: &str) -> Result<Option<TensorData>, Error> {
     Checkpoint::open(path)?.0.extra(name, path)

@@ -111,7 +111,8 @@ impl<M: Module, W> Trainer<M, W> {
                     Some((sharded, weight)) => {
                         let whole = (load.call.rank() == MAIN).then(saved).transpose()?;
                         let slice = sharded.scatter(load.call, weight.entry, whole, transport)?;
-                        // A process that holds no slice of the weight keeps an average of the one-element stand-in.
+                        // A process that holds no slice of this sharded weight has a one-element placeholder for it, so
+                        // its moving average has one element too.
                         Ok(slice.unwrap_or_else(|| Flat::zeros([1], &home.device)))
                     }
                     None => {
@@ -173,8 +174,9 @@ impl Load<'_> {
         let is_saved = |own: &&Form| !progress.left_out.contains_key(&own.name);
         check(self.own.iter().filter(is_saved), &forms)?;
 
-        // Parameter ids are random, and the optimizer's groups may name this model's ids, so the saved state is moved
-        // to those ids. Cloned parameters share an id, and the state goes to the clone whose path it stores.
+        // Parameter ids are random, and the optimizer's parameter groups may name this model's ids, so the saved
+        // optimizer state is moved to those ids. Cloned parameters share an id, and their state goes to the clone whose
+        // path was saved with it.
         let mut ids = HashMap::new();
         for own in &self.own {
             let Some(saved) = self.file.weights.get(&own.name).and_then(|it| it.param_id) else {

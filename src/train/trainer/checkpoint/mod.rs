@@ -28,7 +28,8 @@ use crate::util::file::NewFile;
 use crate::util::panics::catch_stage;
 
 const ROUNDS: usize = 64;
-/// The fewest elements in one round of a save or load. Each round costs every process a message to every other.
+/// The fewest tensor elements that a save or load moves between two barriers. Each barrier costs every process a
+/// message to every other.
 const SMALLEST_ROUND: usize = 1 << 14;
 
 impl<M: Module, W> Trainer<M, W> {
@@ -110,15 +111,16 @@ impl<M: Module, W> Trainer<M, W> {
         }
     }
 
-    /// Returns the model's tensors as a record lists them. A sharded weight appears as its one-element stand-in.
+    /// Returns the model's tensors as burn would save them. A weight that is sharded among processes appears as a
+    /// one-element placeholder.
     pub(crate) fn tensors(&self, stage: &'static str) -> Result<Vec<Recorded>, Error> {
         // `valid` applies the pending updates of running statistics, so that the record has their latest values.
         catch_stage(stage, || Ok(recorded(&M::valid(&self.state.model))))
     }
 }
 
-/// Splits `forms` into ranges of consecutive tensors with about equally many elements. Each range is one round of a
-/// save or load.
+/// Splits the tensors that `forms` describes into consecutive ranges with about equally many elements. A save or load
+/// moves one range at a time, with a barrier before each, which bounds its memory.
 fn rounds(forms: &[Form]) -> Vec<Range<usize>> {
     let len = |form: &Form| form.shape.iter().product::<usize>();
     let least = SMALLEST_ROUND.max(forms.iter().map(len).sum::<usize>() / ROUNDS);

@@ -40,13 +40,15 @@ pub(crate) struct TrainerSnapshot {
 struct FileTensor {
     form: Form,
     sharded: Option<Weight>,
-    /// This process's pieces of the tensor, in the order of the elements. `read` moves them into `data`.
+    /// This process's slices of the tensor, in the order of the elements. `read` copies them to host memory in `data`,
+    /// and drops them.
     pieces: Vec<AnyTensor>,
     data: Vec<TensorData>,
 }
 
 impl<M: Module, W> Trainer<M, W> {
-    /// The main process alone uses `path`, and calls `commit` to put the finished file in place.
+    /// Writes a checkpoint, together with all other processes. Only the main process uses `path`, and calls `commit` to
+    /// put the finished file in place.
     pub(crate) fn write(
         &self,
         path: &Path,
@@ -129,7 +131,8 @@ impl<M: Module, W> Trainer<M, W> {
         Some(item)
     }
 
-    /// Prepares the tensor `own` for the checkpoint. Unless it is sharded, only the main process keeps its `pieces`.
+    /// Prepares the tensor `own` for the checkpoint, with `pieces` as this process's slices of its value. Unless the
+    /// tensor is sharded, all processes have the same value, so only the main process keeps them.
     fn item(&self, own: &Recorded, pieces: impl Iterator<Item = AnyTensor>) -> FileTensor {
         let sharded = self.sharded(&own.path).map(|(_, weight)| weight.clone());
         let is_kept = sharded.is_some() || self.state.model.group().is_main();
@@ -178,8 +181,8 @@ impl TrainerSnapshot {
         self.optimizer.move_to_host(&self.transport)
     }
 
-    /// Writes the snapshot to `file`, which only the main process passes, and returns the file uncommitted. All
-    /// processes must call this.
+    /// Writes the snapshot to `file`, which only the main process passes, and returns the file before it is renamed
+    /// into place. All processes must call this.
     pub(crate) fn write(
         self,
         call: &Call,
@@ -220,7 +223,7 @@ impl TrainerSnapshot {
             }
         }
         file.extra(self.extra)?;
-        // The state of a parameter that the model no longer has is left out.
+        // The optimizer's state is left out for parameters that the model no longer has.
         let mut seen = HashSet::new();
         for round in rounds(&forms) {
             call.all_gather("a round of the optimizer's state", ())?;
