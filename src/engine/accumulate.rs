@@ -80,7 +80,8 @@ impl Accumulator<'_> {
         if !self.is_only_counting() {
             return Ok(first);
         }
-        // The first run only counted the terms of the loss. A second run differentiates them with those denominators.
+        // A loss of several terms needs each term's total number of items before any backward pass. The first run of
+        // the batches only found those denominators, so a second run computes the gradients.
         let counted = self.denominators()?;
         drop(first);
 
@@ -95,7 +96,8 @@ impl Accumulator<'_> {
         Ok(second)
     }
 
-    /// Whether the loss has several terms, which this run of the batches counts and does not differentiate.
+    /// Whether this run of the batches skips the backward passes, and only finds the denominators of a loss that has
+    /// several terms.
     fn is_only_counting(&self) -> bool {
         matches!(self.rules.denominators, Denominators::Unknown)
             && self.tallies.iter().any(|tally| tally.counts.len() > 1)

@@ -11,15 +11,15 @@ use super::overlap::GradientOrder;
 use crate::comm::group::Call;
 use crate::error::Error;
 
-/// A description of the training call that this process is about to make.
+/// What this process is about to do in a training call, which it tells the other processes first.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Intent {
     /// The identity of the training closure, or `None` if it cannot be told from other closures.
     #[serde(skip)]
     pub(crate) closure: Option<ClosureId>,
     pub(crate) batches: usize,
-    /// Whether this process's optimizer state is already divided among its current devices. It is `false` in a call
-    /// without an optimizer.
+    /// Whether this process's optimizer state is already sharded among its current devices. It is `false` in a training
+    /// call without an optimizer.
     pub(crate) is_divided: bool,
     /// Whether this process must settle something with the other processes before the step, such as a request to stop.
     pub(crate) pauses: bool,
@@ -42,7 +42,7 @@ pub(crate) struct Proposal {
     intent: Intent,
     /// Whether any replica of this process is on a card that NCCL might serve.
     has_card: bool,
-    /// A hash of the order in which this process's gradients became ready in the closure's last call.
+    /// A hash of the order in which this process's gradients became ready when the training closure last ran.
     order: Option<u64>,
 }
 
@@ -59,14 +59,14 @@ pub(crate) struct Agreement {
     pub(crate) are_divided: bool,
     /// Whether any process has asked to pause before the step runs.
     pub(crate) pauses: bool,
-    /// The gradient order from which all processes form their buckets. It comes from the first process that knows an
-    /// order.
+    /// The order in which gradients become ready, from which all processes form the same buckets. It comes from the
+    /// first process that has recorded one.
     pub(super) order: Option<Arc<GradientOrder>>,
 }
 
 impl Agreement {
-    /// Agrees on a training call with the other processes. `exchange` sends this process's proposal, and returns the
-    /// proposals of all processes.
+    /// Settles with the other processes how many batches a training call has, and the order of its gradient buckets.
+    /// `exchange` all-gathers each process's proposal.
     pub(crate) fn reach(
         engine: &Engine,
         call: &Call,
@@ -108,7 +108,7 @@ impl Agreement {
         self.batches.iter().copied().max().unwrap_or(0)
     }
 
-    /// Returns the collective call among only those processes that have a batch number `index`.
+    /// Returns a handle for collectives among only those processes that have a batch number `index` in this update.
     pub(crate) fn with_batch(&self, index: usize) -> Call {
         self.call.among(|process| index < self.batches[process])
     }

@@ -39,15 +39,16 @@ pub(super) struct Rules {
 /// Where the denominators come from, for a loss of several terms.
 #[derive(Clone)]
 pub(super) enum Denominators {
-    /// Each term is divided by the sum of its counts in the current batch.
+    /// Each term is divided by its number of items, such as rows or tokens, in all shards of the current batch.
     OfBatch,
-    /// Later batches will add to the counts, so the terms are counted and not differentiated.
+    /// Later batches will add items, such as rows or tokens, so each term's items are counted and no backward pass
+    /// runs.
     Unknown,
     Given(Vec<f64>),
 }
 
 impl Replica<'_> {
-    /// Runs `f` and its backward pass on each piece of `job`, and adds the gradients and losses to `own`.
+    /// Runs `f` and its backward pass on each micro-batch of `job`, and adds the gradients and losses to `own`.
     pub(super) fn train<M: Module, I, O>(
         &self,
         job: ReplicaJob<M, I>,
@@ -75,8 +76,8 @@ impl Replica<'_> {
         Ok(done)
     }
 
-    /// Runs the model's own `step` on each piece of `job`, and adds the gradients to `own`. The step runs the backward
-    /// pass itself, for a loss that is a mean over the piece.
+    /// Runs the model's own `TrainStep::step` on each micro-batch of `job`, and adds the gradients to `own`. The step
+    /// runs the backward pass itself, for a loss that is a mean over the micro-batch.
     #[cfg(feature = "train")]
     pub(crate) fn train_by_step<M: Module + burn::train::TrainStep>(
         &self,
@@ -84,10 +85,12 @@ impl Replica<'_> {
         own: &mut Contribution,
     ) -> Result<Done<M::Output>, Error> {
         let net = self.instance(&job.template, Leaves::Own);
-        // Only `SyncBatchNorm` reads this weight, and it refuses a shard of several pieces.
+        // Only `SyncBatchNorm` reads this weight, and it refuses micro-batching, so the first micro-batch is the whole
+        // shard.
         self.member.set_loss_weight(job.pieces[0].weight);
         let done = self.each_piece(&net, job.pieces, M::step, |output, shard| {
-            // A shard of weight 0 is left out, unless the others' losses reach its rows through shared statistics.
+            // A shard that counts for nothing in the loss has its gradients left out, unless the other shards' losses
+            // depend on its rows through `SyncBatchNorm`'s statistics.
             let is_reached = shard.weight == 0.0 && self.member.last_result().is_some();
             let weight = if is_reached { 1.0 } else { shard.weight };
             let grads = crate::params::take_gradients(&net, output.grads);
@@ -108,8 +111,8 @@ impl Replica<'_> {
         Ok(done)
     }
 
-    /// Whether any trainable parameter of `net` is not tracked by autodiff. `net` must have been made with
-    /// `Leaves::Own`.
+    /// Whether any trainable parameter of `net` is not tracked by autodiff. `net` must be a replica whose trainable
+    /// parameters were made new autodiff leaves (`Leaves::Own`).
     fn has_frozen<M: Module>(&self, net: &M) -> bool {
         let entries = &self.call.placement.layout.entries;
         let mut all = entries.iter().zip(visited_tensors(net));
@@ -117,7 +120,7 @@ impl Replica<'_> {
     }
 }
 
-/// The value and the count of each term of one piece's loss.
+/// Each term of one micro-batch's loss: its value, and how many items it is a mean over.
 type Terms = Vec<(Flat, Count)>;
 
 struct Backward<'a, M> {
@@ -125,9 +128,10 @@ struct Backward<'a, M> {
     replica: &'a Replica<'a>,
     rules: &'a Rules,
     pieces_left: usize,
-    /// The counts of each loss that `add_loss` has received, which the reducer needs with the first bucket.
+    /// For each micro-batch so far, how many items each loss term is a mean over. The thread that reduces gradients
+    /// during the backward pass needs these to scale the first bucket.
     counts: Vec<Vec<Count>>,
-    /// The losses whose backward pass is put off until the denominators are known.
+    /// The losses whose backward pass is put off until each term's number of items in the whole batch is known.
     held: Vec<Terms>,
     own: &'a mut Contribution,
 }
@@ -136,7 +140,8 @@ const HELD: &str = "a loss of several terms with counts of its own keeps the gra
     micro-batches until the counts are known, which saves no memory";
 
 impl<M: Module> Backward<'_, M> {
-    /// Differentiates the loss of the next piece, or holds it until its denominators are known.
+    /// Runs the backward pass of the next micro-batch's loss. A loss of several terms may be held back until each
+    /// term's number of items in the whole batch is known.
     fn add_loss(&mut self, mut terms: Vec<Term>, shard: &Shard<()>) -> Result<(), Error> {
         let Replica { member, call, .. } = self.replica;
         for term in &terms {
@@ -159,21 +164,23 @@ impl<M: Module> Backward<'_, M> {
             Denominators::Unknown => return self.record(Vec::new(), 1.0, vec![counted], &[]),
             Denominators::Given(given) => Some(given.clone()),
         };
-        // Holding a loss until the counts are exchanged costs little, unless it keeps the graphs of micro-batches
-        // alive. So only micro-batches use denominators that are known in advance.
+        // Holding a loss until the replicas have exchanged their numbers of items costs little, unless it keeps the
+        // graphs of micro-batches alive. So only micro-batches use denominators that are known in advance.
         let known = known.filter(|_| call.setup.graphs == Graphs::InPieces && self.held.is_empty());
         self.held.push(counted);
         known.map_or(Ok(()), |denominators| self.release(&denominators, false))
     }
 
-    /// Differentiates the losses that were held for their denominators, and sends any remaining buckets to the reducer.
+    /// Runs the backward pass of the losses that waited for all replicas' numbers of items, and hands any unsent
+    /// buckets of gradients to the thread that reduces them.
     fn finish(mut self) -> Result<(), Error> {
         let member = self.replica.member;
         if let Some(first) = self.held.first() {
             if self.held.len() > 1 {
                 member.rendezvous.transport.meter.warn(HELD);
             }
-            // Each replica tells the others its counts, and whether it leaves a term out of its backward pass.
+            // Each replica tells the others how many items each loss term covers, and whether it leaves a term out of
+            // its backward pass.
             let is_left_out =
                 |(value, count): &(Flat, Count)| count.weight == 0.0 || !value.is_tracked();
             let skips = self.held.iter().flatten().any(is_left_out);
@@ -194,7 +201,8 @@ impl<M: Module> Backward<'_, M> {
     fn differentiate(&mut self, term: Term, shard: &Shard<()>) -> Result<(), Error> {
         let (member, loss) = (self.replica.member, term.value.clone());
         let shared = member.last_result();
-        // Reading a count waits for the device, so the backward pass is queued first unless the pass needs the count.
+        // Reading the number of items that the loss covers can wait for the device, so the backward pass is queued
+        // first, unless it needs that number to weight what it sends.
         let needs_count =
             shared.is_some() || self.last_hook().is_some() || !member.fetched_weights().is_empty();
         let queued = (!needs_count).then(|| self.gradients(loss.clone(), 1.0, None));
@@ -208,8 +216,8 @@ impl<M: Module> Backward<'_, M> {
             // A shard of weight 0 still affects the other shards' losses through `SyncBatchNorm`'s statistics. So the
             // shard runs a backward pass too, in which its own loss counts for nothing.
             (None, Some(shared)) if is_left_out => {
-                // `Mute` keeps the loss out of the pass even if the loss is NaN. There is no `Mute` on a back end that
-                // is enabled only on burn, and not on this crate.
+                // `Mute` keeps the loss out of the backward pass even if the loss is NaN. It is not available on a back
+                // end whose feature is enabled only on burn, and not on this crate.
                 let exchange = member.notes.lock().last_exchange;
                 let mute = exchange.and_then(|exchange| Mute::new(self.net, exchange));
                 let mut root = self.zero_through(shared);
@@ -223,14 +231,14 @@ impl<M: Module> Backward<'_, M> {
         self.record(grads, weight, vec![vec![(term.value, count)]], &[])
     }
 
-    /// Runs one backward pass for all held losses, with each term weighted by its count over its denominator.
-    /// `is_uneven` says that some replica leaves a term out of its pass.
+    /// Runs one backward pass for all losses that were held back, with each term weighted by its share of the items in
+    /// `denominators`. `is_uneven` says that some replica leaves a term out of its backward pass.
     fn release(&mut self, denominators: &[f64], is_uneven: bool) -> Result<(), Error> {
         let held = std::mem::take(&mut self.held);
         let mut parts = Vec::new();
         for ((value, count), &total) in held.iter().flat_map(|it| it.iter().zip(denominators)) {
-            // A term with a count of 0 is kept, so that the parameters which only it reaches get a gradient of zero.
-            // The term is dropped if it is not finite, since it would spread NaN.
+            // A term over no items is kept, so that the parameters which only it reaches get a gradient of zero. It is
+            // dropped if it is not finite, since it would spread NaN.
             if value.is_tracked() && total > 0.0 && (count.weight > 0.0 || self.is_finite(value)?) {
                 parts.push(widen(value.clone()) * (count.weight / total));
             }
@@ -246,8 +254,8 @@ impl<M: Module> Backward<'_, M> {
         self.record(grads, 1.0, held, denominators)
     }
 
-    /// Returns a loss of zero whose backward pass reaches every exchange among the replicas, up to the exchange that
-    /// produced `shared`.
+    /// Returns a loss of zero that depends on `shared`, the result of a `SyncBatchNorm`'s collective. Its backward pass
+    /// takes part in that collective and all earlier ones, where the other replicas wait.
     fn zero_through(&self, shared: Tensor<2>) -> Flat {
         (shared.sum() * 0.0).to_device(&self.replica.member.endpoint.device)
     }
@@ -256,20 +264,22 @@ impl<M: Module> Backward<'_, M> {
         Ok(self.replica.read(loss.clone())?[0].is_finite())
     }
 
-    /// Returns the overlap hook, but only once no later piece will add to this replica's gradients.
+    /// Returns the hook that sends gradients during the backward pass, but only once no later micro-batch will add to
+    /// this replica's gradients.
     fn last_hook(&self) -> Option<&GradientHook> {
         let is_last = self.pieces_left == 0 && self.held.is_empty();
         self.own.hook.as_ref().filter(|_| is_last)
     }
 
-    /// Sends the remaining buckets to the reducer, if the call overlaps and the replica's gradients are complete.
+    /// Hands the unsent buckets of gradients to the thread that reduces them, if communication overlaps the backward
+    /// pass and this replica's gradients are complete.
     fn drain(&self) -> Result<(), Error> {
         let drain = |hook: &GradientHook| hook.drain(&self.own.sums, &self.counts);
         self.last_hook().map_or(Ok(()), drain)
     }
 
-    /// Runs the backward pass from `root`, and returns the gradient of each entry of the module. Gradients that are
-    /// sent during the pass count with `weight`.
+    /// Runs the backward pass from `root`, and returns the gradients by index among the module's float tensors.
+    /// Gradients that are sent while it runs are multiplied by `weight`.
     fn gradients(&self, mut root: Flat, weight: f64, mute: Option<Mute>) -> Result<Values, Error> {
         let Replica { member, call, .. } = self.replica;
         if !root.is_tracked() {
@@ -278,8 +288,8 @@ impl<M: Module> Backward<'_, M> {
         if self.rules.loss_scale != 1.0 {
             root = widen(root) * self.rules.loss_scale;
         }
-        // A backward pass that waits for other replicas sends no buckets early: the hook could stall the pass, and the
-        // pass's exchanges must not run at the same time as the reducer's.
+        // A backward pass that waits for other replicas, as in `SyncBatchNorm`, sends no gradients early: the hook
+        // could stall it, and its collectives must not run at the same time as those that reduce gradients.
         let waits = member.last_result().is_some();
         if self.own.hook.is_some() && waits {
             let cause = "the replicas wait for each other in the backward pass";
@@ -306,7 +316,8 @@ impl<M: Module> Backward<'_, M> {
         Ok(grads)
     }
 
-    /// Adds `weight * grads` to the replica's sums, and tallies the losses of the `pieces` that they come from.
+    /// Adds `weight * grads` to the replica's accumulated gradients, and records the losses of the micro-batches
+    /// (`pieces`) that they come from.
     fn record(
         &mut self,
         grads: Values,

@@ -4,15 +4,18 @@ use std::time::Duration;
 
 use crate::engine::batch::plan_shards;
 
-/// How many calls are timed before the shares may change. The median of this many ignores warm-up and stray stalls.
+/// How many batches are timed before the replicas' shares of a batch may change. The median of this many ignores
+/// warm-up and stray stalls.
 const WINDOW: usize = 7;
 
-/// The fraction by which new shares must promise to shorten a step. Without a threshold, noise would keep moving them.
+/// New batch shares for the replicas are adopted only if they would shorten a step by this fraction. Without a
+/// threshold, noise would keep moving them.
 const WORTHWHILE_GAIN: f64 = 0.04;
 
 pub(crate) struct Balancer {
     shares: Vec<f64>,
-    /// For each call since the shares were last reviewed, each replica's fraction of the total speed.
+    /// For each batch since the replicas' shares were last reviewed, each replica's fraction of the total rows per
+    /// second.
     window: Vec<Vec<f64>>,
 }
 
@@ -29,13 +32,13 @@ impl Balancer {
         &self.shares
     }
 
-    /// Records that each replica took `times` for its `rows`, and reviews the shares after every `WINDOW` calls. `min`
-    /// is the fewest rows that a shard may have.
+    /// Records that each replica took `times` for its `rows`, and rebalances the replicas' shares of a batch after
+    /// every `WINDOW` batches. `min` is the fewest rows that a shard may have.
     pub(super) fn observe(&mut self, rows: &[usize], times: &[Duration], min: usize) {
         let speed = |(&rows, time): (&usize, &Duration)| rows as f64 / time.as_secs_f64().max(1e-9);
         let speeds: Vec<_> = rows.iter().zip(times).map(speed).collect();
         let total: f64 = speeds.iter().sum();
-        // Only calls with the same replicas at work can be compared.
+        // Speeds can be compared only among batches in which the same replicas had rows.
         let same_replicas =
             |seen: &Vec<f64>| seen.iter().zip(rows).all(|(&s, &r)| (s > 0.0) == (r > 0));
         self.window.retain(same_replicas);

@@ -52,7 +52,7 @@ impl Coupled {
         self.explain("each batch runs whole on one replica, and no faster than on one device")
     }
 
-    /// Returns the error for a call whose rows are coupled, but whose batch has to be split.
+    /// Returns the error for a batch that has to be split, although its rows depend on each other.
     pub(super) fn refusal(&self) -> Error {
         Error::config(
             self.explain("the batch cannot be split, as a group, micro-batches and a `Kept` do"),
@@ -63,16 +63,17 @@ impl Coupled {
 pub(crate) struct Coupling {
     /// Whether the user has set `with_shard_statistics(true)`, which lets each shard use its own statistics.
     pub(crate) is_accepted: bool,
-    /// The coupling found so far, if any, keyed by the closure and by whether the module is on an autodiff device.
+    /// What is known to make a batch's rows depend on each other, if anything, keyed by the user's closure and by
+    /// whether the module is on an autodiff device.
     known: Mutex<HashMap<(ClosureId, bool), Option<Coupled>>>,
     /// The closures whose `BatchNorm`s have seen several values per channel in a single row, as with images.
     takes_single_rows: Mutex<HashSet<ClosureId>>,
 }
 
-/// The changes that one piece of a batch has made to user-defined running state.
+/// The changes that one shard or micro-batch has made to user-defined running state.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct StateChanges {
-    /// The `checksums` of the change to each changed tensor, keyed by its layout index.
+    /// Two checksums of the change to each changed tensor, keyed by its index among the module's float tensors.
     entries: BTreeMap<usize, [f64; 2]>,
     has_all_reduced: bool,
 }
@@ -103,7 +104,8 @@ impl Coupling {
         self.takes_single_rows.lock().insert(closure);
     }
 
-    /// Refuses a module whose plain `BatchNorm` would couple the rows of every training call.
+    /// Fails if the module trains a plain `BatchNorm`, whose statistics need the whole batch, unless the user has
+    /// accepted per-shard statistics.
     pub(crate) fn refuse_norm<M: Module>(
         &self,
         module: &M,
@@ -113,7 +115,8 @@ impl Coupling {
         layer.map_or(Ok(()), |layer| Err(Coupled::Norm(layer).refusal()))
     }
 
-    /// Returns what couples the rows of `batch`, as far as that is known before the call runs.
+    /// Returns what makes the rows of `batch` depend on each other, such as a training `BatchNorm`, as far as that is
+    /// known before `closure` runs. Such a batch cannot be split.
     pub(super) fn find<M: Module>(
         &self,
         closure: ClosureId,
@@ -143,7 +146,8 @@ impl Coupling {
         self.of(closure, layout).is_some()
     }
 
-    /// Runs `call`, and runs it once more if it failed because it discovered a coupling.
+    /// Runs `call`, and runs it once more if it failed on discovering that the batch's rows depend on each other. The
+    /// second run does not split the batch.
     pub(crate) fn retry<T>(
         &self,
         closure: ClosureId,
@@ -158,8 +162,8 @@ impl Coupling {
         }
     }
 
-    /// Records and returns the coupling, if any, that shows in the changes which a call's `pieces` made to running
-    /// state.
+    /// Checks whether any shard or micro-batch (`pieces`) has updated running state from its own rows, which means that
+    /// the batch cannot be split. Returns that finding, and remembers it for `closure`.
     pub(super) fn observe<M: Module>(
         &self,
         closure: ClosureId,
@@ -213,8 +217,8 @@ impl StateChanges {
         })
     }
 
-    /// Returns the first entry that this piece has changed by its own rows, and not as all `pieces` have after an
-    /// `all_reduce`.
+    /// Returns the index of the first running-state tensor that this micro-batch has updated from its own rows. A
+    /// change that all micro-batches (`pieces`) have made alike after an `all_reduce` is ignored.
     fn own_change(&self, pieces: &[Self]) -> Option<usize> {
         let is_own = |(entry, change): &(&usize, &[f64; 2])| {
             !self.has_all_reduced || !pieces.iter().all(|other| other.has(entry, change))
@@ -222,7 +226,8 @@ impl StateChanges {
         self.entries.iter().find(is_own).map(|(entry, _)| *entry)
     }
 
-    /// Whether this piece has made the same `change` to `entry`, up to rounding.
+    /// Whether this micro-batch has made the same `change`, up to rounding, to the running-state tensor at index
+    /// `entry`.
     fn has(&self, entry: &usize, change: &[f64; 2]) -> bool {
         let is_near = |(a, b): (&f64, &f64)| {
             (a - b).abs() <= 1e-3 * change[0] || !(a.is_finite() || b.is_finite())

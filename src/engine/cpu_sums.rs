@@ -9,9 +9,10 @@ use crate::error::Error;
 const WORTH_A_DISPATCH: usize = 1 << 17;
 
 /// Adds up the gradients of the replicas that share a CPU, in parallel on those replicas' threads. The result has the
-/// same total as `sums`, but only one term per entry for each CPU.
+/// same total as `sums`, but only one addend per parameter for each CPU.
 ///
-/// Scale factors are multiplied out only if `is_final`. Keeping them makes the sum round as it does with overlap.
+/// Pending scale factors are applied only if `is_final`. Deferring them makes the sum round as it does when gradients
+/// are sent during the backward pass.
 pub(super) fn add_on_cpu_replicas(
     mesh: &Mesh,
     placement: &Placement,

@@ -11,7 +11,8 @@ use crate::device::transport::Transport;
 use crate::engine::batch::Shard;
 use crate::error::Error;
 
-/// The weight of one loss term in one piece of the batch, and whether that term is a sum instead of a mean.
+/// How many items, such as rows or tokens, one loss term of one micro-batch is a mean over, and whether the term is a
+/// sum instead.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Count {
     pub(crate) weight: f64,
@@ -19,7 +20,8 @@ pub(crate) struct Count {
 }
 
 impl Count {
-    /// Returns the denominator of each loss term: its counts summed over all `pieces`, or 1 for a `Loss::sum`.
+    /// Returns the denominator of each loss term: its number of items summed over all micro-batches (`pieces`), or 1
+    /// for a `Loss::sum`.
     pub(crate) fn denominators<'a>(
         mut pieces: impl Iterator<Item = &'a Vec<Self>>,
     ) -> Result<Vec<f64>, Error> {
@@ -48,7 +50,7 @@ impl Count {
     }
 }
 
-/// The loss of one piece, term by term.
+/// The loss of one shard or micro-batch: each term's value, and how many items it is a mean over.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Tally {
     pub(crate) losses: Vec<f64>,
@@ -60,7 +62,7 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    /// Reads the values and counts of a loss that is only evaluated, and not differentiated.
+    /// Reads each loss term's value and number of items, for a loss that is only evaluated, without a backward pass.
     pub(crate) fn read(
         terms: &[Term],
         shard: &Shard<()>,
@@ -100,8 +102,8 @@ impl Total {
         }
     }
 
-    /// Combines the losses of all pieces into the loss of the whole batch. With no `tallies`, the loss is 0 and the
-    /// divisor 1.
+    /// Combines the losses of all shards and micro-batches (`tallies`) into the loss of the whole batch. If there are
+    /// none, the loss is 0 and the gradients' divisor 1.
     pub(crate) fn of(tallies: &[Tally]) -> Result<Self, Error> {
         let denominators = Count::denominators(tallies.iter().map(|tally| &tally.counts))?;
         let differs = |(used, total): (&f64, &f64)| (used - total).abs() > 1e-9 * total;

@@ -14,14 +14,15 @@ pub(crate) struct Destination<'a> {
     entries: &'a [Entry],
     /// The type that the gradients are sent in, or `None` to send each in its own type.
     pub(crate) dtype: Option<DType>,
-    /// Whether whole gradients are gathered into `totals`, as `par_backward` needs for a plain optimizer. If not, each
-    /// part stays in `buckets`, on the device that will update that part.
+    /// Whether whole gradients are gathered on the model's own device, as `par_backward` needs for a plain optimizer.
+    /// If not, each reduced slice stays on the device that will update that slice of the parameter.
     pub(crate) gathers: bool,
     /// The reduce-scatters that are under way.
     travelling: Vec<Handle<'a, Vec<Share<Addends>>>>,
-    /// The reduced parts of each bucket, on the devices that own them.
+    /// For each bucket, the reduced slices of its gradients, each on the device that updates that slice of the
+    /// parameter.
     pub(crate) buckets: Vec<Vec<Share<Addends>>>,
-    /// The whole gradients that have been gathered on the home device, each in its parameter's type.
+    /// The whole gradients that have been gathered on the model's own device, each in its parameter's type.
     pub(crate) totals: Values,
 }
 
@@ -48,7 +49,8 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// Waits for all reduce-scatters that have started, and gathers their results at home if `gathers` is set.
+    /// Waits for all reduce-scatters that have started. If `gathers` is set, it then gathers whole gradients on the
+    /// model's own device.
     pub(super) fn finish(&mut self) -> Result<(), Error> {
         for handle in self.travelling.drain(..) {
             self.buckets.push(handle()?);
@@ -60,7 +62,8 @@ impl<'a> Destination<'a> {
         Ok(())
     }
 
-    /// Gathers the reduced parts in `shares` into whole gradients at home, and stores those in `totals`.
+    /// Gathers the reduce-scattered slices in `shares` into whole gradients on the model's own device, and keeps those
+    /// in `totals`.
     pub(crate) fn gather(&mut self, shares: Vec<Share<Addends>>) -> Result<(), Error> {
         let total = |Share { part, value }: Share<Addends>| {
             let value = cast(value.into_total(1.0)?, self.entries[part.entry].dtype);

@@ -37,9 +37,10 @@ pub(super) struct HalfNorms<'a> {
     placement: &'a Placement,
     /// The module's running state at the start of the call.
     before: &'a Values,
-    /// The layout index just after the parameter that `reparameterize` visited last.
+    /// The index, among the module's float tensors, just after the parameter that `reparameterize` visited last.
     entry: usize,
-    /// The run counter of each `BatchNorm` that trains, keyed by the layout indices of its mean and its variance.
+    /// Counts the forward passes of each `BatchNorm` that trains. The keys are the indices of its running mean and
+    /// variance among the module's float tensors.
     counters: HashMap<usize, Counter>,
 }
 
@@ -73,8 +74,8 @@ impl<'a> HalfNorms<'a> {
         (replace_tensors(module, entries.len(), start), norms)
     }
 
-    /// Returns `module`, after it has run, with the `BatchNorm` statistics that it would have reached in their own
-    /// type.
+    /// Returns `module`, after a forward pass in half precision, with its `BatchNorm` statistics back in their own
+    /// type. Each is the old value, decayed once per run of the layer, plus what those runs have added.
     pub(super) fn leave<M: Module>(self, module: M) -> M {
         let Placement { layout, plain, .. } = self.placement;
         let mut added = HashMap::<_, _>::from_iter(read_state(&module, layout));
@@ -102,7 +103,7 @@ impl Reparameterizer for &mut HalfNorms<'_> {
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Counter>) {
         self.entry += 1;
-        // In a `BatchNorm`'s layout, the running mean and variance are the two entries after `beta`.
+        // Among a `BatchNorm`'s tensors, the running mean and variance are the two that follow `beta`.
         let (both, entries) = ([self.entry, self.entry + 1], &self.placement.layout.entries);
         let layer = |at: usize| Some(entries.get(at)?.layer);
         if both.map(layer) != [Some(Layer::TrainingNorm); 2] {

@@ -52,7 +52,8 @@ pub(crate) struct Term {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Weighting {
-    /// The term is a mean over the shard, so it is weighted by the shard's weight.
+    /// The loss term is a mean over the shard, so it is weighted by the shard's rows, or by the weight that the batch
+    /// declares.
     Shard,
     Count(usize),
     Tensor(Box<Tensor<1>>),
@@ -138,7 +139,8 @@ impl<O> Add<Loss> for Loss<O> {
 }
 
 impl Term {
-    /// Returns this term's count in `shard`. If the term's weight is a tensor, reading it waits for the device.
+    /// Returns how many items of `shard` this loss term is a mean over. If that number is a tensor, reading it waits
+    /// for the device.
     pub(crate) fn count(&self, shard: &Shard<()>, transport: &Transport) -> Result<Count, Error> {
         let weight = match &self.weighting {
             Weighting::Shard => shard.weight,
@@ -158,7 +160,8 @@ impl Term {
         Ok(Count { weight, is_sum })
     }
 
-    /// Returns this term's denominator, or `None` if that depends on counts that the other shards compute.
+    /// Returns this loss term's number of items in the whole batch (1 for a sum), or `None` if that is known only once
+    /// the other shards have computed their losses.
     pub(super) fn denominator(&self, batch_weight: f64) -> Option<f64> {
         match self.weighting {
             Weighting::Shard => Some(batch_weight),
@@ -177,8 +180,8 @@ pub(crate) fn check_single(name: &str, tensor: &Tensor<1>) -> Result<(), Error> 
     }
 }
 
-/// The result of a training call, on the home device and detached from autodiff. Only the elements
-/// of a [`Rows`](crate::Rows) arrive as the replicas left them.
+/// The result of a training call, on the model's own device and detached from autodiff. Only the elements of a
+/// [`Rows`](crate::Rows) arrive as the replicas left them.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Step<O = ()> {

@@ -68,16 +68,17 @@ pub(crate) struct Engine {
     #[cfg(feature = "train")]
     pub(crate) learner_steps: std::sync::atomic::AtomicU64,
     pub(crate) shared: SharedStores,
-    /// Whether replicas run their closures one at a time.
+    /// Whether replicas run the user's closure one at a time, so that they draw random numbers in a fixed order.
     pub(crate) is_repeatable: bool,
     /// Whether gradients may be sent during the backward pass.
     pub(crate) overlaps: bool,
-    /// The gradient order that overlap has seen in the latest call of each training closure.
+    /// For each training closure, the order in which its gradients became ready when it last ran. Buckets follow that
+    /// order.
     pub(crate) orders: Mutex<HashMap<ClosureId, Arc<overlap::GradientOrder>>>,
     /// Whether a closure has shown that it needs all weights in place before it starts. If so, no weight may be
     /// sharded, or still be arriving from the last update.
     pub(crate) awaits_weights: AtomicBool,
-    /// The training closures that have succeeded once. Their backward passes no longer wait for the other replicas'
-    /// forward passes.
+    /// The training closures that have succeeded once, and so are known not to merge the replicas' autodiff graphs.
+    /// Their backward passes no longer wait for the other replicas' forward passes.
     pub(crate) proven: Mutex<HashSet<ClosureId>>,
 }

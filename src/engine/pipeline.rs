@@ -43,7 +43,7 @@ pub(crate) struct Pipeline<'a> {
     pub(crate) engine: Arc<Engine>,
     pub(crate) placement: Arc<Placement>,
     pub(crate) agreement: &'a Agreement,
-    /// How many buckets the gradients are sent in, with overlap or in a group.
+    /// How many buckets the gradients are sent in, when they are sent during the backward pass or among processes.
     pub(super) buckets: usize,
     /// What is needed to reduce gradients during the backward pass, or `None` if this update does not overlap.
     background: Option<Background>,
@@ -101,7 +101,7 @@ pub(crate) struct Contribution {
     pub(super) replica: usize,
     /// The replica's weighted gradients, including those of earlier batches.
     pub(crate) sums: Sums,
-    /// The loss of each piece.
+    /// The loss of each of the replica's micro-batches.
     pub(super) tallies: Vec<Tally>,
     /// The loss values that are still on a CUDA card. They are read later, so that the replica's thread does not wait.
     pub(super) unread: Vec<Flat>,
@@ -122,7 +122,7 @@ pub(crate) struct Accumulator<'a> {
     pub(super) tallies: Vec<Tally>,
     /// The number of rows in this process's batches so far. After `end_batches`, it counts the rows of all processes.
     pub(crate) rows: u64,
-    /// Whether all gradients were already sent to the destination during the backward pass.
+    /// Whether all gradients were already reduced during the backward pass.
     pub(super) is_reduced: bool,
     /// Whether any replica's closure has shown that it needs all weights in place before it starts.
     pub(super) needs_weights: bool,
@@ -130,7 +130,7 @@ pub(crate) struct Accumulator<'a> {
 
 impl<'a> Accumulator<'a> {
     /// Runs `f` and its backward pass on every replica of `module`, and returns the gathered output. Gradients are sent
-    /// during the backward pass only if the batch `is_last` in its update.
+    /// during the backward pass only if the batch `is_last` of those accumulated for one optimizer step.
     pub(crate) fn add_batch<M: Module, I: Send, O: Gather>(
         &mut self,
         call: &mut Transaction<'_>,
@@ -148,7 +148,8 @@ impl<'a> Accumulator<'a> {
         call.gather(module, done, Tracking::Drop)
     }
 
-    /// Runs `work` for each job on that job's replica. `work` adds its gradients to the replica's `Contribution`.
+    /// Runs `work` for each job on that job's replica. `work` runs a backward pass, and adds the gradients to those
+    /// that the replica has accumulated (its `Contribution`).
     pub(crate) fn backward<J: Send, R: Send>(
         &mut self,
         call: &mut Transaction<'_>,
@@ -160,8 +161,8 @@ impl<'a> Accumulator<'a> {
         let replicas = Vec::from_iter(jobs.iter().map(|(replica, _)| *replica));
         let on_replica = |replica: &Replica<'_>, (job, mut own): (J, Contribution)| {
             let result = work(replica, job, &mut own)?;
-            // The sums are checked now, since another device would wait for ever for sums whose computation has failed.
-            // A CUDA card's sums are checked later, when they are sent.
+            // The replica's gradients are checked for device errors now, since another device would wait for ever for a
+            // tensor whose computation has failed. A CUDA card's are checked later, when they are sent.
             let endpoint = &replica.member.endpoint;
             if placement.topology.devices.len() > 1 && endpoint.kind != Kind::Cuda {
                 own.sums = mesh.transport.compute(endpoint, || Ok(own.sums))?;
@@ -175,8 +176,8 @@ impl<'a> Accumulator<'a> {
         self.contribute(&replicas, is_last, on_replicas)
     }
 
-    /// Calls `make` to add gradients to the contributions of `replicas`, and stores the results. If the batch can
-    /// overlap, the reducer sends full buckets while `make` runs.
+    /// Calls `make` to add one batch's gradients and losses to what `replicas` have accumulated. In an update's last
+    /// batch, another thread may reduce finished buckets of gradients while `make` runs.
     pub(super) fn contribute<R>(
         &mut self,
         replicas: &[usize],
@@ -189,8 +190,9 @@ impl<'a> Accumulator<'a> {
             sums: self.sums.remove(&replica).unwrap_or_default(),
             ..Contribution::default()
         }));
-        // A replica with sums from earlier batches and no rows now has no backward pass to send them from, which rules
-        // out overlap. In a group no process can opt out alone, so there the reducer reads those sums directly.
+        // A replica with gradients from earlier batches and no rows now has no backward pass to send them from, which
+        // rules out overlap. In a process group no process can opt out alone, so there the thread that reduces the
+        // buckets reads those gradients directly.
         let may_overlap = self.sums.is_empty() || !pipeline.agreement.call.is_alone();
         self.is_reduced = false;
         let (results, all) = match pipeline.background.as_ref().filter(|_| is_last) {
@@ -215,14 +217,14 @@ impl<'a> Accumulator<'a> {
         Ok(results)
     }
 
-    /// Adds gradients that every process has computed identically on its home device. They are divided by the number of
-    /// processes, so that they count once.
+    /// Adds gradients that every process has computed identically on the model's own device. They are divided by the
+    /// number of processes, so that they count once.
     pub(crate) fn add_at_home(&mut self, grads: Values) {
         let weight = 1.0 / self.pipeline.agreement.call.size() as f64;
         self.at_home.get_or_insert_default().add(grads, weight);
     }
 
-    /// Drops the gradients of these entries.
+    /// Drops the accumulated gradients of the parameters at the indices `entries`.
     pub(crate) fn discard(&mut self, entries: &[usize]) {
         self.sums
             .values_mut()
@@ -239,7 +241,7 @@ impl<'a> Accumulator<'a> {
     }
 
     /// All-gathers the losses and row counts of all processes after the last batch. The gradients count as reduced only
-    /// if overlap succeeded in every process.
+    /// if every process has reduced them during its backward pass.
     pub(crate) fn end_batches(&mut self) -> Result<(), Error> {
         let (call, tallies) = (&self.pipeline.agreement.call, take(&mut self.tallies));
         let own = (tallies, self.rows, self.is_reduced, self.needs_weights);
@@ -254,16 +256,18 @@ impl<'a> Accumulator<'a> {
         Ok(())
     }
 
-    /// Returns the loss over all rows of the update. On success, the closure is recorded as proven.
+    /// Returns the loss over all rows of the update. On success, the training closure is recorded as safe, so that its
+    /// later backward passes need not wait for the other replicas' forward passes.
     pub(crate) fn total(&self) -> Result<Total, Error> {
         let (engine, agreement) = (&self.pipeline.engine, self.pipeline.agreement);
-        // A process without rows has not run its closure, so it must not record the closure as proven.
+        // A process without rows has not run the training closure, so it must not record the closure as having
+        // succeeded.
         let closure = agreement.closure.filter(|_| !self.sums.is_empty());
         Total::of(&self.tallies).inspect(|_| engine.proven.lock().extend(closure))
     }
 
-    /// Divides the gradients by the loss's denominator and reduces them, unless overlap already has. Returns the
-    /// destination, which holds the results.
+    /// Divides the gradients by the loss's denominator and reduce-scatters them, unless that was done during the
+    /// backward pass. The returned value holds the reduced gradients.
     pub(crate) fn reduce(mut self, total: &Total) -> Result<Destination<'a>, Error> {
         if self.is_reduced {
             return Ok(self.destination);
@@ -273,7 +277,8 @@ impl<'a> Accumulator<'a> {
         let is_alone = self.pipeline.agreement.call.is_alone();
         let is_on_one_device = topology.devices.len() == 1 && is_alone;
         mesh.stage(Stage::Reduce, &topology.devices, || {
-            // Buckets from a failed overlap are freed first, so that they are not in memory together with the new sums.
+            // Buckets from an abandoned attempt to reduce during the backward pass are freed first, so that they are
+            // not in memory together with the new results.
             self.destination.reset();
             let by_device = |(replica, sums): (usize, _)| (topology.device_of[replica], sums);
             let mut all = DeviceSums::from_iter(self.sums.into_iter().map(by_device));
@@ -281,8 +286,8 @@ impl<'a> Accumulator<'a> {
             for (_, sums) in &mut all {
                 sums.divide(total.divisor * self.rules.loss_scale);
             }
-            // A sharded update on a single device skips this sum, since each CPU replica later adds up the part that it
-            // owns.
+            // With a sharded optimizer on a single device this sum is skipped, since each CPU replica later adds up the
+            // gradients of the parameters that it updates.
             if !is_on_one_device || self.destination.gathers {
                 all = add_on_cpu_replicas(mesh, placement, all, is_on_one_device)?;
             }

@@ -10,7 +10,7 @@ use crate::engine::runtime::{Booking, BookingRequest, Mesh};
 use crate::engine::weights::Placement;
 use crate::error::Error;
 
-/// The options that decide how batches are split, and each replica's current share.
+/// The options that decide how batches are split, and each replica's current share of the rows.
 pub(crate) struct Planner {
     pub(crate) min_shard: usize,
     pub(crate) micro_batch: Option<usize>,
@@ -18,7 +18,7 @@ pub(crate) struct Planner {
     pub(crate) balancer: Mutex<Balancer>,
 }
 
-/// How many replicas a batch goes to, unless a `Kept` in it decides that.
+/// How many replicas a batch goes to, unless it contains a `Kept`, a value that already lies on certain replicas.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Spread {
     /// The batch is split among as many replicas as it has rows for.
@@ -31,16 +31,19 @@ pub(super) struct ShardPlan {
     /// Whether layers will be in training mode.
     pub(super) is_training: bool,
     min_rows: usize,
-    /// Whether the split follows the replicas' shares. Only then can the call's timings be used to adjust the shares.
+    /// Whether the rows are split in proportion to the replicas' shares. Only then can this batch's timings be used to
+    /// rebalance the shares.
     follows_shares: bool,
     /// The number of rows that each replica gets.
     pub(super) rows: Vec<usize>,
-    /// The pieces of the batch in the order of its rows, with each replica's pieces next to each other.
+    /// The batch's shards, or their micro-batches, in the order of the rows. Those of one replica are next to each
+    /// other.
     pub(super) pieces: Vec<Piece>,
 }
 
 impl Planner {
-    /// Adjusts adaptive shares from the time that each replica took for its rows of `plan`.
+    /// Rebalances the replicas' shares of future batches from the time that each took for its rows of `plan`, if
+    /// adaptive shares are on.
     pub(super) fn observe(&self, plan: &ShardPlan, times: &[Duration]) {
         if self.is_adaptive && plan.follows_shares {
             let mut balancer = self.balancer.lock();
@@ -48,7 +51,8 @@ impl Planner {
         }
     }
 
-    /// Plans the split of `batch` and books its replicas, which may mean waiting for some to come free.
+    /// Plans the split of `batch` and reserves replicas for it, which may mean waiting until other threads' calls free
+    /// some.
     pub(super) fn plan<'a>(
         &self,
         batch: &Measure,
@@ -58,8 +62,8 @@ impl Planner {
     ) -> Result<(ShardPlan, Booking<'a>), Error> {
         let (layout, topology) = (&placement.layout, &placement.topology);
         let is_training = layout.autodiff || (layout.flag_on && batch.autodiff);
-        // BatchNorm silently turns a single row into zeros, so a call that trains one needs at least two rows per
-        // piece.
+        // BatchNorm silently turns a single row into zeros, so training one needs at least two rows per shard or
+        // micro-batch.
         let normalises = (is_training && layout.has_shard_statistics())
             || (batch.shard_statistics && (layout.autodiff || batch.autodiff));
         let limit = self.micro_batch.unwrap_or(usize::MAX);
@@ -69,8 +73,8 @@ impl Planner {
                  alone into zeros; give it 2 or more",
             ));
         }
-        // A micro-batch limit of 1 is allowed, since one image has many values per channel. The replica checks that
-        // case.
+        // A micro-batch limit of 1 is allowed, since one image has many values per channel. The replica checks
+        // afterwards that BatchNorm saw more than one.
         let floor = if normalises { limit.min(2) } else { 1 };
         let floor = batch.rows_to_give_each_part(floor);
         let min_rows = self.min_shard.max(floor);
@@ -104,8 +108,8 @@ impl Planner {
         Ok((plan, booking))
     }
 
-    /// Books replicas for a batch of `rows`, and returns `(replica, rows)` for each, sorted by replica. Returns `None`
-    /// if too many replicas were lost during the wait.
+    /// Reserves replicas for a batch of `rows`, and returns `(replica, rows)` for each, sorted by replica. Returns
+    /// `None` if too many devices failed while it waited for free replicas.
     fn book<'a>(
         &self,
         rows: usize,
@@ -132,8 +136,8 @@ impl Planner {
         let sizes = among.iter().map(|&replica| planned[replica]);
         let sizes = Vec::from_iter(sizes.filter(|&rows| rows > 0));
         if !is_whole && sizes[0] / 2 >= min_rows {
-            // The replicas without rows were left out for their small shares, so they must not be booked for shards
-            // this large.
+            // The replicas without rows were left out because their shares of a batch are small, so they must not be
+            // picked in place of busy replicas for shards this large.
             among.truncate(sizes.len());
         }
         let booking = mesh.book(BookingRequest {
@@ -153,19 +157,19 @@ impl Planner {
         self.micro_batch.is_some() || self.replicas_at_work() > 1
     }
 
-    /// How many replicas have a share above zero.
+    /// How many replicas have a nonzero share of a batch's rows.
     pub(crate) fn replicas_at_work(&self) -> usize {
         self.by_share().len()
     }
 
-    /// The indices of the replicas whose share is above zero, with the largest share first.
+    /// The indices of the replicas that have a nonzero share of a batch's rows, with the largest share first.
     pub(crate) fn by_share(&self) -> Vec<usize> {
         by_share(self.balancer.lock().shares())
     }
 }
 
-/// Books the replicas that hold the batch's `Kept`. Fails if the `Kept` belongs to another mesh, or is split into
-/// shards of fewer than `floor` rows.
+/// Reserves the replicas on which an earlier call left the batch's `Kept` value. Fails if those are not this model's
+/// current replicas, or if the value is split into shards of fewer than `floor` rows.
 fn book_kept<'a>(batch: &Measure, floor: usize, mesh: &'a Mesh) -> Result<Booking<'a>, Error> {
     let shards = batch.kept().unwrap_or_default();
     let is_foreign = |(replica, _): &KeptShard| {

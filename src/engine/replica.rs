@@ -16,25 +16,26 @@ use crate::util::tensor::Flat;
 
 pub(crate) struct Replica<'a> {
     pub(crate) index: usize,
-    /// The index of the replica's device in the call's topology.
+    /// The index of the replica's device among the distinct devices that the model uses.
     pub(super) device: usize,
     pub(crate) member: &'a Member,
     pub(super) call: &'a Transaction<'a>,
 }
 
-/// The outputs and running state that one replica has computed from its pieces of the batch.
+/// The outputs and running state that one replica has computed from its micro-batches.
 pub(crate) struct Done<O> {
     pub(super) outputs: Vec<Shard<O>>,
     /// The index of the device that holds `state`.
     pub(super) device: usize,
     pub(super) state: Blend,
-    /// How each piece changed user-defined running state. It is empty if the module has no state of that kind.
+    /// How each micro-batch changed user-defined running state. It is empty if the module has no state of that kind.
     pub(super) changes: Vec<StateChanges>,
     pub(super) has_passed_single_row: bool,
 }
 
 impl Replica<'_> {
-    /// Returns the module to run, made from `template`, which must be on this replica's device.
+    /// Returns the module for this replica to run: a clone of `template`, which must be on the replica's device, with
+    /// running state of its own. `leaves` says how autodiff tracks its parameters.
     pub(crate) fn instance<M: Module>(&self, template: &M, leaves: Leaves) -> M {
         let placement = &self.call.placement;
         placement.instance(template, self.statistics(), leaves)
@@ -52,8 +53,8 @@ impl Replica<'_> {
         Ok(data.iter().collect())
     }
 
-    /// Runs the user's `closure` on each piece, and then `finish` on what the closure returns. The pieces share the
-    /// autodiff leaves of `net`, and each starts from the running state at the start of the call.
+    /// Runs the user's `closure` on each micro-batch (`pieces`), and then `finish` on what the closure returns. The
+    /// micro-batches share the autodiff leaves of `net`, and each starts from the same running state.
     pub(crate) fn each_piece<M: Module, I, T, O>(
         &self,
         net: &M,

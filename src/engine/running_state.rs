@@ -24,7 +24,8 @@ use crate::params::{Role, Values, read_state, replace_tensors};
 use crate::util::tensor::{AnyTensor, Flat, cast};
 
 impl Transaction<'_> {
-    /// Combines the replicas' running state at home, and returns their outputs in the order of the rows.
+    /// Combines the replicas' running state on the model's own device, and returns their outputs in the order of the
+    /// rows.
     pub(super) fn blend<M: Module, O>(
         &mut self,
         module: &M,
@@ -61,7 +62,8 @@ impl Transaction<'_> {
         self.share_state(module).map(|()| outputs)
     }
 
-    /// Fails if the pieces have changed running state in a way that only the whole batch could.
+    /// Fails if the batch was split and a shard or micro-batch has updated user-defined running state from its own
+    /// rows, since the result would differ from one device's.
     fn check_coupling<M: Module>(&self, module: &M, own: Vec<StateChanges>) -> Result<(), Error> {
         let (layout, peers) = (&self.placement.layout, &self.peers.call);
         if !layout.has_own_state() {
@@ -87,8 +89,8 @@ impl Transaction<'_> {
         })
     }
 
-    /// Returns a replica of `module` on the home device, which starts from the running state that this call has
-    /// computed so far.
+    /// Returns a replica of `module` on the model's own device, which starts from the running state that the other
+    /// replicas have computed from this batch.
     pub(crate) fn replica_at_home<M: Module>(&self, module: &M) -> M {
         let placement = &self.placement;
         let replica = placement.instance(module, &Values::new(), Leaves::AsIs);
@@ -96,7 +98,8 @@ impl Transaction<'_> {
         placement.instance(&replica, &self.statistics[HOME], Leaves::Own)
     }
 
-    /// Takes the call's new running state from `replica`, which has run on the home device after the other replicas.
+    /// Records the running state of `replica` as the state to write to the model. `replica` has run on the model's own
+    /// device, after the other replicas.
     pub(crate) fn continue_from<M: Module>(&mut self, replica: &M) -> Result<(), Error> {
         self.leave_state(|call| call.touched_state(replica, HOME))?;
         self.share_state(replica)
@@ -149,15 +152,17 @@ impl Transaction<'_> {
     }
 }
 
-/// All the running state of a module, in one tensor of a type that holds each part exactly.
+/// All the running state of a module, concatenated into one tensor of a type that holds every value exactly.
 pub(super) struct Packed {
-    /// The layout index, shape and type of each tensor that is packed in `values`.
+    /// For each tensor that is concatenated in `values`: its index among the module's float tensors, its shape and its
+    /// type.
     forms: Vec<(usize, Shape, DType)>,
     values: Flat,
 }
 
 impl Packed {
-    /// Packs `state`, which pairs tensors with their layout indices and must not be empty.
+    /// Concatenates the running-state tensors in `state`, which must not be empty. Each comes with its index among the
+    /// module's float tensors.
     fn new(state: Vec<(usize, AnyTensor)>) -> Self {
         let form = |(index, tensor): &(usize, AnyTensor)| (*index, tensor.shape(), tensor.dtype());
         let forms: Vec<_> = state.iter().map(form).collect();
@@ -168,8 +173,8 @@ impl Packed {
         Self { forms, values }
     }
 
-    /// Splits the packed tensor into its parts. The packed tensor is returned too, so that waiting for it covers all
-    /// parts.
+    /// Splits the concatenated running state into its tensors. The concatenation is returned too, so that the caller
+    /// can wait for the device on one tensor instead of all.
     pub(super) fn unpack(self) -> (Flat, NewState) {
         let (mut parts, mut start) = (BTreeMap::new(), 0);
         for (index, shape, dtype) in self.forms {
@@ -183,7 +188,8 @@ impl Packed {
     }
 }
 
-/// The running state to write to the model when a call commits, keyed by layout index. The default changes nothing.
+/// The running state to write to the model once a parallel call has succeeded, keyed by index among the module's float
+/// tensors. The default changes nothing.
 #[derive(Default)]
 pub(crate) struct NewState(BTreeMap<usize, AnyTensor>);
 
@@ -210,8 +216,8 @@ impl NewState {
         Ok((more <= 0.0).then(|| Self(BTreeMap::from_iter(new))))
     }
 
-    /// Combines this state, which was computed from `rows` rows, with that of the other processes in `call`. Returns
-    /// `None` if no process has changed the state that all began with, which `module` holds.
+    /// Averages this running state, which was computed from `rows` rows, with that of the other processes, weighted by
+    /// rows. Returns `None` if no process has changed the state that all began with, which `module` holds.
     pub(super) fn blend_in_group<M: Module>(
         &self,
         call: &Call,
@@ -249,20 +255,21 @@ impl NewState {
         }))
     }
 
-    /// Writes the new state to `module`, and so to all clones that share its running state.
+    /// Writes the new running state to `module`, and so to all clones that share it.
     pub(crate) fn write_to<M: Module>(&self, module: &M) {
         let part = |at: usize| self.0.get(&at).cloned();
-        // The module's ints and bools are numbered from after the last part, so that none is replaced.
+        // `replace_tensors` numbers int and bool tensors from its second argument on. Starting them after the last
+        // index of the running state keeps them from being replaced.
         if let Some((last, _)) = self.0.last_key_value() {
             drop(replace_tensors(module.clone(), last + 1, part));
         }
     }
 }
 
-/// The row-weighted mean of the running state that several pieces of a batch have ended with, on one device.
+/// The row-weighted mean of the running state that several shards or micro-batches have ended with, on one device.
 #[derive(Default)]
 pub(super) struct Blend {
-    /// The mean state of the pieces that changed the state, and their total number of rows.
+    /// The mean running state of the micro-batches that changed it, and their total number of rows.
     touched: Option<(Packed, usize)>,
     untouched_rows: usize,
 }
@@ -296,8 +303,8 @@ impl Blend {
         Ok(())
     }
 
-    /// Returns the mean over all rows, or `None` if no piece has changed the state. The rows that have left the state
-    /// unchanged count with the state that `before` returns.
+    /// Returns the running state averaged over all rows, or `None` if no micro-batch has changed it. The rows that have
+    /// left it unchanged count with the old state, which `before` returns.
     fn finish(
         mut self,
         before: impl FnOnce() -> Result<Packed, Error>,

@@ -40,7 +40,7 @@ use crate::params::{Role, Values};
 use crate::util::panics::catch_stage;
 use crate::util::tensor::Tensors;
 
-/// One replica's work: the module on its device, and its shard in one or more pieces.
+/// One replica's work: the module on its device, and its shard as one or more micro-batches.
 pub(crate) struct ReplicaJob<M, I> {
     pub(crate) template: M,
     pub(crate) pieces: Vec<Shard<I>>,
@@ -49,7 +49,8 @@ pub(crate) struct ReplicaJob<M, I> {
 /// A value for each replica that received rows, paired with the index of that replica.
 pub(crate) type PerReplica<T> = Vec<(usize, T)>;
 
-/// The settings of one call: its closure, how its autodiff graphs relate, and how its batch is spread.
+/// The settings for running the user's closure on one batch: which closure it is, whether the replicas share an
+/// autodiff graph, and whether the batch is split.
 #[derive(Clone, Copy)]
 pub(crate) struct Setup {
     pub(crate) closure: ClosureId,
@@ -60,7 +61,7 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
-    /// The setup of a call that splits its batch among the replicas.
+    /// Returns settings under which the batch is split among the replicas.
     pub(crate) fn new(closure: ClosureId, graphs: Graphs, compute_dtype: Option<DType>) -> Self {
         Self {
             closure,
@@ -74,7 +75,8 @@ impl Setup {
 pub(crate) struct Transaction<'a> {
     pub(super) engine: &'a Engine,
     pub(crate) placement: Arc<Placement>,
-    /// The running state on each device at the start of the call. The home's is updated as the call changes the state.
+    /// The running state on each device before the batch runs. The copy on the model's own device is updated once the
+    /// replicas' changes are combined.
     pub(super) statistics: Vec<Values>,
     pub(super) new_state: NewState,
     /// The point in autodiff's history at which the call began. Tracked tensors that are older come from outside the
@@ -86,25 +88,27 @@ pub(crate) struct Transaction<'a> {
     devices: Vec<Endpoint>,
     pub(super) setup: Setup,
     coupled: Option<Coupled>,
-    /// Whether the batch contains a `Shared` module, which could bring a tracked tensor into the call unnoticed.
+    /// Whether the batch contains a module passed as a `Shared` input, which could bring in a tensor that autodiff
+    /// tracks, unnoticed.
     pub(super) has_modules: bool,
     /// If autodiff was stripped from the inputs, a device with their original settings, to be restored on the outputs.
     stripped: Option<Device>,
-    /// The collective call among all processes of the group.
+    /// The handle for collectives among all processes of the group.
     pub(crate) group: Call,
     /// The processes that have rows of this batch.
     pub(super) peers: Peers,
-    /// The total weight of the batch's shards. With micro-batches, whose losses are divided by this weight, it includes
-    /// the shards of all processes.
+    /// The batch's weight in a mean loss: its number of rows, unless it declares another weight. With micro-batches,
+    /// whose losses are divided by this, it includes the shards of all processes.
     pub(crate) weight: f64,
-    /// The weight of this process's shards.
+    /// The weight of this process's rows in a mean: their number, unless the batch declares another weight.
     own_weight: f64,
     /// How long each replica has computed in this call, without its waits for other replicas.
     compute: Vec<Duration>,
 }
 
 impl<'a> Transaction<'a> {
-    /// Books replicas, scatters `input` and replicates `module`. Returns the transaction and each replica's job.
+    /// Reserves replicas, scatters `input` and replicates `module`. Returns the call in progress, which leaves the
+    /// model unchanged until `commit`, and each replica's job.
     pub(crate) fn begin<M: Module, I: Scatter>(
         engine: &'a Engine,
         module: &M,
@@ -139,7 +143,8 @@ impl<'a> Transaction<'a> {
         let is_plain = !(plan.is_training || batch.is_tracked || batch.has_modules);
         let on_autodiff = batch.devices.iter().find(|device| device.is_autodiff());
         let stripped = on_autodiff.filter(|_| is_plain).cloned();
-        // Inference touches only the booked replicas' devices, since others may be busy or lost. Training involves all.
+        // Inference touches only the devices of the replicas that it has reserved, since others may be busy or lost.
+        // Training involves all.
         let used = match layout.is_tracked() {
             true => topology.all(),
             false => topology.devices_of(&booking.replicas),
@@ -194,7 +199,8 @@ impl<'a> Transaction<'a> {
         Ok((transaction, jobs.into_iter().collect()))
     }
 
-    /// Makes this process's rows a part of the group's batch number `index`. Fails if that batch must not be split.
+    /// Makes this process's rows part of one batch with the other processes' batches number `index`. Fails if the rows
+    /// depend on each other, as under a plain `BatchNorm`.
     pub(crate) fn join(&mut self, agreement: &Agreement, index: usize) -> Result<(), Error> {
         if agreement.call.is_alone() {
             return Ok(());
@@ -212,7 +218,7 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
-    /// Makes each `all_reduce` and `SyncBatchNorm` of this transaction include the replicas of the processes in `call`.
+    /// Makes each `all_reduce` and `SyncBatchNorm` on this batch include the replicas of the other processes in `call`.
     pub(crate) fn meet(&mut self, call: Call) {
         let entries = &self.placement.layout.entries;
         let ids = entries.iter().map(|entry| entry.id).collect();
@@ -279,7 +285,8 @@ impl<'a> Transaction<'a> {
         (self.engine.mesh).stage(stage, &self.devices, work)
     }
 
-    /// Combines the running state that the replicas of `module` have left, and joins their outputs at home.
+    /// Combines the running state that the replicas of `module` have left, and joins their outputs on the model's own
+    /// device.
     pub(crate) fn gather<M: Module, O: Gather>(
         &mut self,
         module: &M,
@@ -308,7 +315,7 @@ impl<'a> Transaction<'a> {
         })
     }
 
-    /// Ends the call, and writes the running state to `module`.
+    /// Ends a successful parallel call: writes the new running state to `module`, and records the replicas' timings.
     pub(crate) fn commit<M: Module>(self, module: &M) {
         self.new_state.write_to(module);
         (self.engine.mesh.transport.meter).call(&self.plan.rows, &self.compute);

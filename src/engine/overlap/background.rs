@@ -9,8 +9,8 @@ use crate::engine::loss::ClosureId;
 use crate::engine::weights::Placement;
 use crate::params::Role;
 
-/// The smallest bucket among a process's own devices, in bytes per device. A smaller transfer costs more in fixed time
-/// than overlap can hide. The figure is an estimate for a 10 GB/s bus.
+/// The smallest gradient bucket among a process's own devices, in bytes per device. A smaller transfer costs more in
+/// fixed time than overlap with the backward pass can hide. The figure is an estimate for a 10 GB/s bus.
 const BYTES_PER_DEVICE: usize = 2 << 20;
 /// Buckets are sized for at least this many devices, since each bucket has a fixed cost however few devices there are.
 const FEWEST_DEVICES: usize = 4;
@@ -18,28 +18,30 @@ const FEWEST_DEVICES: usize = 4;
 /// pass, but each costs a wait for all devices.
 const MOST_BUCKETS: usize = 8;
 
-/// The smallest bucket in a group of processes, in bytes.
+/// The smallest gradient bucket in a group of processes, in bytes.
 const GROUP_BUCKET_BYTES: usize = 256 << 10;
-/// The smallest bucket in a group, in bytes per process. Each bucket takes two messages to every other process.
+/// The smallest gradient bucket in a process group, in bytes per process. Each bucket takes two messages to every other
+/// process.
 const BYTES_PER_PROCESS: usize = 16 << 10;
-/// The lowest and the highest cap on the number of buckets in a group. Larger groups get a lower cap.
+/// The range of the limit on the number of gradient buckets in a process group. Larger groups get a lower limit.
 const GROUP_BUCKETS: (usize, usize) = (4, 16);
-/// The budget of messages per process and update, from which the cap on the buckets of a group follows.
+/// How many messages a process may send per optimizer step, which limits the number of gradient buckets in a group.
 const GROUP_MESSAGES: usize = 2048;
 
 static REDUCER_STREAMS: StreamPool = StreamPool::new();
 
-/// What one call needs to reduce its gradients while its replicas compute.
+/// What a background thread needs to reduce gradients while the replicas' backward passes still run.
 pub(crate) struct Background {
-    /// The reducer's own stream. It is `None` on CUDA cards, where the reducer uses the caller's stream, since CubeCL
-    /// would give a second stream a second pool of memory. NCCL still runs in parallel with the caller's stream.
+    /// The stream of the thread that reduces gradients. It is `None` on CUDA cards, where that thread uses the caller's
+    /// stream, since CubeCL would give a second stream a second pool of memory. NCCL still runs in parallel with the
+    /// caller's stream.
     pub(super) stream: Option<BorrowedStream>,
     pub(super) closure: ClosureId,
 }
 
 impl Background {
-    /// Returns what a call needs in order to overlap. If overlap is unsafe or useless for the call, it warns with the
-    /// reason and returns `None`.
+    /// Returns what is needed to reduce gradients during the backward pass. If that is unsafe or useless here, it warns
+    /// with the reason and returns `None`.
     pub(crate) fn new(
         engine: &Engine,
         placement: &Placement,

@@ -19,45 +19,47 @@ use crate::error::Error;
 use crate::params::Values;
 use crate::util::tensor::Flat;
 
-/// The buckets of one call and when each gradient is expected to be finished, shared by all replicas' hooks.
+/// The gradient buckets of one update, and when each gradient is expected to be finished. All replicas' hooks share it.
 pub(super) struct BucketPlan {
-    /// The entries of each bucket.
+    /// The indices of the parameters in each bucket.
     pub(super) buckets: Vec<Vec<usize>>,
-    /// How many additions each gradient had in the previous call. After that many, the gradient counts as finished.
-    /// If this process has made no such call, no gradient counts as finished until the backward pass ends.
+    /// How many times each gradient was added to in the closure's previous backward pass. After that many, the gradient
+    /// counts as finished. If this process has no such record, none does until the backward pass ends.
     pub(super) expected: Option<Arc<GradientOrder>>,
     pub(super) reducer_failed: AtomicBool,
 }
 
-/// One replica's gradient sums for one bucket, as its hook sends them to the reducer.
+/// One replica's gradients for one bucket, as its backward hook sends them to the thread that reduces them.
 pub(super) struct ReadyBucket {
     pub(super) sums: Sums,
-    /// The count of each loss term, for each of the replica's pieces.
+    /// For each of the replica's micro-batches, how many items each loss term is a mean over.
     pub(super) counts: Vec<Vec<Count>>,
     pub(super) stream: StreamId,
 }
 
-/// The bucket plan, and the channel to the reducer.
+/// Which gradients form each bucket, and the channel on which finished buckets go to the thread that reduces them.
 type Outlet = (Arc<BucketPlan>, Sender<ReadyBucket>);
 
 pub(crate) struct GradientHook(Arc<Mutex<HookState>>);
 
 #[derive(Default)]
 struct HookState {
-    /// The outlet is `None` in a call that only learns the gradient order.
+    /// Where finished buckets are sent. It is `None` in a backward pass that only records the order of the gradients.
     outlet: Option<Outlet>,
     order: GradientOrder,
-    /// How many additions all gradients together have had.
+    /// How many times this backward pass has added to any gradient so far.
     position: usize,
-    /// The gradients that have had all their expected additions, held until their bucket is sent.
+    /// The gradients that the backward pass is not expected to add to again, held until their bucket is sent.
     finished: Values,
-    /// The index of the next bucket to send, and how many of its entries are known to be finished.
+    /// The index of the next bucket to send, and how many of its gradients are known to be finished.
     next: (usize, usize),
     is_sent: Vec<bool>,
     has_grown_since: bool,
-    /// The finished gradients that were inferred from a view of their parameter, held until the true gradient arrives.
+    /// The finished gradients that were inferred early from the gradient of a view of their parameter. They are held to
+    /// be compared with the true gradient when it arrives.
     guesses: Values,
-    /// For each guess that has been compared with the true gradient, 1 if they were equal and 0 if not.
+    /// For each gradient that was inferred early and has been compared with the true one, 1 if they were equal and 0 if
+    /// not.
     checks: Vec<Flat>,
     /// The replica's gradient sums from before this backward pass.
     earlier: Sums,
@@ -78,8 +80,8 @@ impl GradientHook {
         })))
     }
 
-    /// Returns the listener for the replica's last backward pass. Each bucket that it sends holds the `earlier` sums
-    /// plus `weight` times the gradients of the pass.
+    /// Returns the autodiff callback that sends finished buckets during the replica's last backward pass. Each bucket
+    /// holds the `earlier` accumulated gradients plus `weight` times the new ones.
     pub(crate) fn listen<M: Module>(
         &self,
         net: &M,
@@ -93,7 +95,8 @@ impl GradientHook {
         Listener::new(net, Box::new(note))
     }
 
-    /// Sends the remaining buckets to the reducer, taking them from the replica's final `sums`.
+    /// Sends the buckets that have not yet gone to the thread that reduces them, taking them from the replica's final
+    /// gradients, `sums`.
     pub(crate) fn drain(&self, sums: &Sums, counts: &[Vec<Count>]) -> Result<(), Error> {
         let mut state = self.0.lock();
         (state.earlier, state.counts) = (Sums::default(), counts.to_vec());
@@ -103,15 +106,16 @@ impl GradientHook {
         for entries in &plan.buckets[state.next.0..] {
             state.send_bucket(sums.select(entries));
         }
-        // Failing here stops the replica at once. The caller sees the reducer's error instead of this placeholder.
+        // Failing here stops the replica at once. The user sees the error of the thread that reduces the gradients,
+        // instead of this placeholder.
         match plan.reducer_failed.load(SeqCst) {
             true => Err(Error::loss("its gradients could not be sent")),
             false => Ok(()),
         }
     }
 
-    /// Returns the gradient order that the hook has seen, and whether every gradient that it sent was final.
-    /// `endpoint` is the replica's device.
+    /// Returns the order in which the backward pass finished the gradients, and whether every gradient that was sent
+    /// early had its final value. `endpoint` is the replica's device.
     pub(super) fn finish(
         self,
         transport: &Transport,
@@ -127,7 +131,8 @@ impl GradientHook {
 }
 
 impl Drop for GradientHook {
-    /// Closes the channel, since a listener that burn's graph still holds would keep the reducer waiting.
+    /// Closes the channel for buckets. burn's graph may still hold this hook's callback, which would otherwise keep the
+    /// receiving thread waiting.
     fn drop(&mut self) {
         self.0.lock().outlet = None;
     }
@@ -156,7 +161,8 @@ impl HookState {
             self.guesses[entry] = grad.clone().filter(|_| event == Event::Guessed);
             self.finished[entry] = grad;
         }
-        // The last bucket is sent only after the pass ends, so that none of its gradients can grow afterwards.
+        // The last bucket is sent only after the backward pass ends, so that nothing can be added to its gradients
+        // afterwards.
         while self.next.0 + 1 < plan.buckets.len() {
             let entries = &plan.buckets[self.next.0];
             let is_finished = |entry: &&usize| self.finished[**entry].is_some();

@@ -7,8 +7,8 @@ use crate::params::{Entry, Role};
 /// The order in which the backward passes of one call finished the gradients.
 #[derive(Clone, Debug, Default, Hash, Serialize, Deserialize)]
 pub(crate) struct GradientOrder {
-    /// For each entry, how many times its gradient was added to, and the position of the last of those additions among
-    /// the additions to all gradients.
+    /// For each of the module's float tensors, how many times the backward pass added to its gradient, and the position
+    /// of the last of those additions among the additions to all gradients.
     pub(super) additions: Vec<(u32, usize)>,
 }
 
@@ -18,28 +18,30 @@ impl GradientOrder {
         Self { additions }
     }
 
-    /// Returns the order for a model whose forward pass uses each entry once, in the order of its layout.
+    /// Returns the order in which gradients finish if the forward pass uses each of the module's `entries` tensors
+    /// once, in the order of its fields.
     pub(crate) fn backwards(entries: usize) -> Self {
         let additions = (0..entries).map(|entry| (1, entries - entry)).collect();
         Self { additions }
     }
 
-    /// Records an addition to the gradient of `entry` at `position`, and returns how many that gradient has had.
+    /// Records that the backward pass's addition number `position` went to the gradient of the parameter at index
+    /// `entry`. Returns how many additions that gradient has had.
     pub(super) fn add(&mut self, entry: usize, position: usize) -> u32 {
         self.additions[entry] = (self.additions[entry].0 + 1, position);
         self.additions[entry].0
     }
 
-    /// Merges in the order of another replica. If the replicas took different branches, each entry keeps the record
-    /// with more additions.
+    /// Merges in the order in which another replica finished its gradients. If the replicas took different branches,
+    /// each parameter keeps the record in which its gradient was added to more often.
     pub(super) fn merge(&mut self, other: Self) {
         for (own, other) in self.additions.iter_mut().zip(other.additions) {
             *own = other.max(*own);
         }
     }
 
-    /// Divides the trainable entries into up to `count` buckets, in the order in which their gradients finish. Entries
-    /// that had no gradient go in the last bucket.
+    /// Divides the trainable parameters, by index, into up to `count` buckets, in the order in which their gradients
+    /// finish. Parameters that had no gradient go in the last bucket.
     pub(crate) fn buckets(&self, entries: &[Entry], count: usize) -> Vec<Vec<usize>> {
         let trainable = (0..entries.len()).filter(|&entry| entries[entry].role == Role::Trainable);
         let (mut used, unused): (Vec<_>, Vec<_>) =

@@ -21,16 +21,16 @@ use crate::engine::pipeline::{Accumulator, Contribution};
 use crate::error::Error;
 use crate::util::panics::catch_stage;
 
-/// The count of each loss term, for each piece of a batch.
+/// For each micro-batch, how many items each loss term is a mean over.
 type Counts = Vec<Vec<Count>>;
 type ByReplica = BTreeMap<usize, Sums>;
 /// The channel on which each replica sends its buckets, in order. A channel closes when its replica will send no more.
 type BucketChannels = BTreeMap<usize, Receiver<ReadyBucket>>;
 
 impl Accumulator<'_> {
-    /// Puts a gradient hook in each replica's contribution, and runs `backward` while buckets are reduced. Sets
-    /// `is_reduced` if the destination has received all final gradients. A closure's first call only learns the
-    /// gradient order.
+    /// Gives each replica a gradient hook, and runs `backward` while another thread reduces the finished buckets. Sets
+    /// `is_reduced` if all gradients were reduced with their final values. The first time that a training closure runs,
+    /// the hooks only record the order in which its gradients finish.
     pub(crate) fn overlap<T>(
         &mut self,
         background: &Background,
@@ -79,8 +79,8 @@ impl Accumulator<'_> {
                 "a gradient grew after it had left, as when the layers that run change from call to call",
             );
         }
-        // A run that only counted its loss terms had no backward pass, so its empty order must not replace the known
-        // one.
+        // A run that only found the loss's denominators had no backward pass, so its empty order of gradients must not
+        // replace the known one.
         if seen.additions.iter().any(|(count, _)| *count > 0) {
             orders.lock().insert(background.closure, Arc::new(seen));
         }
@@ -88,8 +88,8 @@ impl Accumulator<'_> {
         Ok((done, all))
     }
 
-    /// Runs `backward` on this thread and the reducer on another. The returned flag says whether every bucket was
-    /// reduced.
+    /// Runs `backward` on this thread while another thread reduces the finished buckets of gradients. The returned flag
+    /// says whether every bucket was reduced.
     fn beside_reducer<T>(
         &mut self,
         background: &Background,
@@ -117,8 +117,8 @@ impl Accumulator<'_> {
         };
         let (done, end, reduced) = thread::scope(|scope| {
             let reducer = scope.spawn(reduce);
-            // A failed backward pass is reported to the group at once, since the reducer may be waiting for another
-            // process that is waiting for this process.
+            // A failed backward pass is reported to the process group at once, since the thread that reduces gradients
+            // may be waiting for another process that is waiting for this one.
             let tell = |error| {
                 let error = transport.diagnose(error, devices);
                 call.fail(&error);
@@ -132,7 +132,8 @@ impl Accumulator<'_> {
             (done, end, transport.meter.time(Stage::Reduce, join, |_| ()))
         });
         match (done, reduced) {
-            // A replica knows why its device failed, where the reducer only sees that it has gone quiet.
+            // The replica's error is preferred: it knows why its device failed, whereas the thread that reduces
+            // gradients only sees that it has gone quiet.
             (Err(error), Ok(_)) | (Err(error @ Error::Device { .. }), _) => Err(error),
             (_, Err(error)) => Err(transport.diagnose(error, devices)),
             // A single process can reduce its gradients again, but in a group the others have gone on to the next
@@ -150,8 +151,8 @@ impl Accumulator<'_> {
         }
     }
 
-    /// Passes each bucket to the destination, and returns the time spans of that work. Returns `None` if a replica
-    /// ended before it had sent all its buckets.
+    /// Starts the reduce-scatter of each bucket of gradients as the replicas deliver it, waits for them all, and
+    /// returns the time spans of that work. Returns `None` if a replica ended before it had sent all its buckets.
     fn reduce_buckets(
         &mut self,
         plan: &BucketPlan,
@@ -181,8 +182,8 @@ impl Accumulator<'_> {
         Ok(Some(spans))
     }
 
-    /// Returns the number to divide the gradient sums by. It all-gathers the `counts` of this process's pieces,
-    /// together with the counts of earlier batches.
+    /// Returns the number to divide the summed gradients by: the loss's denominator times the loss scale. It
+    /// all-gathers how many items the loss covers in this batch (`counts`) and in the update's earlier batches.
     fn divisor(&self, counts: Counts) -> Result<f64, Error> {
         let earlier = self.tallies.iter().map(|tally| tally.counts.clone());
         let own = Vec::from_iter(earlier.chain(counts));
@@ -192,8 +193,8 @@ impl Accumulator<'_> {
         Ok(Total::divisor(&denominators) * self.rules.loss_scale)
     }
 
-    /// Waits for the next bucket from every replica, and returns their sums, usable in the current stream, and their
-    /// counts. Returns `None` if a replica ended without sending the bucket.
+    /// Waits for the next bucket from every replica. Returns their gradients, usable in the current stream, and how
+    /// many items their losses cover. Returns `None` if a replica ended without sending the bucket.
     fn next_bucket(&self, channels: &BucketChannels) -> Result<Option<(ByReplica, Counts)>, Error> {
         let transport = &self.pipeline.engine.mesh.transport;
         let (mut all, mut counts) = (ByReplica::new(), Counts::new());
@@ -203,8 +204,8 @@ impl Accumulator<'_> {
             };
             let endpoint = self.pipeline.placement.topology.endpoint_of(replica);
             let sums = match bucket.stream {
-                // Sums from this stream need no check for faults here: NCCL checks them when it pins them, and the
-                // route through the host when it reads them.
+                // Gradients from this stream need no check for device errors here. They are checked when their buffers
+                // are pinned for NCCL, or when they are read to the host.
                 stream if stream == StreamId::current() => bucket.sums,
                 stream => stream.executes(|| transport.compute(endpoint, || Ok(bucket.sums)))?,
             };

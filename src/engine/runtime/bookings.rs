@@ -29,7 +29,8 @@ pub(crate) struct BookingRequest {
     /// How many other calls may be ahead of this call on a replica. With 1, the input is sent while the previous call
     /// runs.
     pub(crate) ahead: usize,
-    /// The health epoch of the call's placement, if lost replicas are to be skipped. `None` accepts any replica.
+    /// If failed devices are to be skipped, the version of the list of live devices for which the call was planned.
+    /// `None` accepts any replica.
     pub(crate) epoch: Option<u64>,
 }
 
@@ -40,7 +41,8 @@ type Ticket = u64;
 pub(super) struct Bookings {
     /// For each replica, the calls whose closure has yet to end there.
     booked: Vec<Vec<Ticket>>,
-    /// For each replica, how many of its calls have not returned. A GPU may still be busy after a call's closure ends.
+    /// For each replica, how many of the calls that reserved it have not returned. A GPU may still be busy after a
+    /// call's closure ends.
     open: Vec<usize>,
     waiting: VecDeque<Waiter>,
     next: Ticket,
@@ -50,9 +52,10 @@ pub(super) struct Bookings {
 struct Waiter {
     ticket: Ticket,
     request: BookingRequest,
-    /// The replica whose job the waiting thread can run itself, if that thread is a CPU replica's lane.
+    /// The CPU replica whose job the waiting thread can run itself, without a hand-over to another thread, if there is
+    /// one.
     own: Option<usize>,
-    /// Receives the booked replicas, or `None` if too few usable replicas are left.
+    /// Receives the indices of the reserved replicas, or `None` if too many devices have failed.
     answer: Arc<OnceLock<Option<Vec<usize>>>>,
 }
 
@@ -75,19 +78,22 @@ impl Bookings {
         }
     }
 
-    /// Whether `waiter` could book now, if only the calls with tickets lower than `before` are counted.
+    /// Whether enough replicas are free for the waiting call `waiter`, counting only the calls that arrived before the
+    /// one numbered `before`.
     fn has_room(&self, waiter: &Waiter, before: Ticket, mesh: &Mesh) -> bool {
         let request = &waiter.request;
         let is_counted = |ticket: &&Ticket| **ticket < before;
         let calls = |replica: usize| self.booked[replica].iter().filter(is_counted);
         let is_free = |&replica: &usize| calls(replica).count() <= request.ahead;
-        // A call that needs all its candidates, which all have the same calls ahead, leaves none idle by booking now.
+        // A call that needs all the replicas it may use, which all have the same calls queued, leaves none idle by
+        // queueing on them now.
         let is_level = |&replica: &usize| calls(replica).eq(calls(request.among[0]));
         waiter.usable(mesh).filter(is_free).count() >= request.count
             || (request.among.len() == request.count && request.among.iter().all(is_level))
     }
 
-    /// Books the least busy replicas for the waiter at `place` in the queue, or tells the waiter that too few are left.
+    /// Reserves the least busy replicas for the call at `place` in the queue, or tells it that too many devices have
+    /// failed.
     fn answer(&mut self, place: usize, mesh: &Mesh) {
         let waiter = self.waiting.remove(place).expect("it is in the queue");
         let BookingRequest { count, ahead, .. } = &waiter.request;
@@ -128,8 +134,8 @@ impl Bookings {
 }
 
 impl Mesh {
-    /// Waits for the requested replicas and books them. Returns `None` if so many replicas have been lost that the call
-    /// has to plan anew.
+    /// Waits for the requested replicas and reserves them, which steers other threads' calls away. Returns `None` if so
+    /// many devices have failed that the batch has to be split anew.
     pub(crate) fn book(&self, request: BookingRequest) -> Option<Booking<'_>> {
         let answer = Arc::new(OnceLock::new());
         let mut queue = self.bookings.lock();
@@ -142,8 +148,9 @@ impl Mesh {
             own: own_replica(&self.threads),
             answer: answer.clone(),
         });
-        // A thread that already holds a booking, or belongs to a rayon pool, books without waiting. The current holders
-        // could be waiting for this very thread: as its outer call, or because their tensor operations need its pool.
+        // A thread that has already reserved replicas, or belongs to a rayon pool, does not wait for free ones. Their
+        // current users could be waiting for this very thread: as its outer call, or because their tensor operations
+        // need its pool.
         match BOOKINGS_HELD.get() == 0 && may_block() {
             true => queue.serve(self),
             false => queue.answer(place, self),
@@ -159,16 +166,18 @@ impl Mesh {
     }
 }
 
-/// The replicas that one call has booked. A booking must be dropped on the thread that made it.
+/// A reservation of replicas for one call, which steers concurrent calls to other replicas. It must be dropped on the
+/// thread that made it.
 pub(crate) struct Booking<'a> {
     mesh: &'a Mesh,
     ticket: Ticket,
-    /// The indices of the booked replicas, in the order in which the request listed them.
+    /// The indices of the reserved replicas, in the order in which the request listed them.
     pub(crate) replicas: Vec<usize>,
 }
 
 impl Booking<'_> {
-    /// Releases `replica` if this booking still holds it, and returns whether that leaves the replica to another call.
+    /// Ends this call's reservation of `replica`, if it still has one. Returns whether another call then has it
+    /// reserved.
     pub(super) fn release(&self, replica: usize) -> bool {
         let mut queue = self.mesh.bookings.lock();
         if !queue.booked[replica].contains(&self.ticket) {

@@ -32,7 +32,7 @@ const STAY_AWAKE: Duration = Duration::from_millis(1);
 
 impl ReplicaThreads {
     /// Runs each job on the threads of the replica that it names, and waits for them all. If several jobs fail, the
-    /// first job's error is returned. Each replica is taken out of `booking` as soon as its job has succeeded.
+    /// first job's error is returned. A replica's reservation in `booking` ends as soon as its job has succeeded.
     pub(crate) fn run<J: Send, R: Send>(
         &self,
         transport: &Transport,
@@ -90,8 +90,8 @@ impl ReplicaThreads {
             match outcome.expect("every task has run") {
                 Ok(result) => results.push(result?),
                 Err(payload) => match payload.downcast::<Abort>().map(|abort| *abort) {
-                    // A stranded replica is only a symptom of another's failure, so the loop goes on to look for the
-                    // cause.
+                    // A replica that gave up waiting for the others is only a symptom of another's failure, so the loop
+                    // goes on to look for the cause.
                     Ok(Abort::Stranded(message)) => stranded = stranded.or(Some(panicked(message))),
                     Ok(Abort::Failed(error)) => return Err(error),
                     Err(payload) => return Err(panicked(panic_message(payload.as_ref()))),

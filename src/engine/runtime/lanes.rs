@@ -14,8 +14,8 @@ use crate::error::Error;
 static LANE_STREAMS: StreamPool = StreamPool::new();
 
 thread_local! {
-    /// `Some` on a lane's thread. The inner value names the replica whose jobs the lane can run itself, if any, by the
-    /// id of its `ReplicaThreads` and its index.
+    /// `Some` on a thread that submits batch after batch for a stream of batches or a service. The inner value names
+    /// the CPU replica whose jobs the thread can run itself, if any, by the id of its `ReplicaThreads` and its index.
     static LANE: Cell<Option<Option<(u64, usize)>>> = const { Cell::new(None) };
 }
 
@@ -30,8 +30,9 @@ pub(super) fn own_replica(threads: &ReplicaThreads) -> Option<usize> {
 }
 
 impl ReplicaThreads {
-    /// Starts lanes, which are threads that make calls, and runs `work` once on each. Each of `replicas` gets one lane
-    /// if it is a CPU, and otherwise `per_device`. The threads are added to `handles`, and end when `work` returns.
+    /// Starts threads that submit batches to the replicas, and runs `work` once on each. Each of `replicas` gets one
+    /// such thread if it is a CPU, and otherwise `per_device`. They are added to `handles`, and end when `work`
+    /// returns.
     pub(crate) fn start_lanes(
         &self,
         replicas: &[usize],

@@ -18,7 +18,7 @@ use crate::error::Error;
 
 /// The panic payload with which this crate stops a replica in the middle of the user's code.
 pub(super) enum Abort {
-    /// The replica's exchange cannot take place, which is often the symptom of another replica's failure.
+    /// A collective among the replicas cannot complete, which is often the symptom of another replica's failure.
     Stranded(String),
     Failed(Error),
 }
@@ -42,21 +42,21 @@ pub(crate) struct Notes {
         allow(dead_code, reason = "`SyncBatchNorm` needs flex")
     )]
     pub(crate) loss_weight: f64,
-    /// The time spent waiting for other members.
+    /// The time that this replica has spent waiting for other replicas.
     pub(crate) waited: Duration,
     has_turn: bool,
     pub(crate) has_all_reduced: bool,
     /// The type that the replica computes in, or `None` if that is the weights' own type.
     pub(crate) compute_dtype: Option<DType>,
     pub(crate) last_result: Option<Tensor<2>>,
-    /// The point in autodiff's history of the exchange that produced `last_result`. No other replica's loss depends on
-    /// a newer tensor.
+    /// The point in autodiff's history of this replica's last differentiable collective, such as a `SyncBatchNorm`'s.
+    /// No other replica's loss depends on a newer tensor.
     pub(crate) last_exchange: Option<Watermark>,
-    /// The autodiff node id and shape of each sharded weight that was fetched. Its gradient is sent during the backward
-    /// pass.
+    /// The autodiff node id and shape of each sharded weight that the forward pass has all-gathered. Its gradient is
+    /// reduce-scattered during the backward pass.
     pub(crate) fetched_weights: Vec<(u64, Shape)>,
-    /// Whether the closure has reached a sharded weight in a way that cannot fetch it, and so has to run again on whole
-    /// weights.
+    /// Whether the user's closure has reached a sharded weight in a way that cannot all-gather it, and so has to run
+    /// again on whole weights.
     pub(crate) needs_weights: bool,
     /// The weight of the current backward pass's gradients in the update. It is `None` outside the backward passes that
     /// this crate starts, as when the closure starts a pass itself.
@@ -68,8 +68,9 @@ thread_local! {
 }
 
 impl Member {
-    /// Runs `work` on this thread as the member `index` of `rendezvous`. However `work` ends, no other replica waits
-    /// for this member afterwards. If the call `is_timed`, this also waits for the work that was queued on `endpoint`.
+    /// Runs `work` on this thread as replica number `index` of those that synchronise through `rendezvous`. However
+    /// `work` ends, no other replica waits for this one afterwards. If `is_timed`, this also waits for the work that
+    /// was queued on the device `endpoint`.
     pub(crate) fn run<T>(
         rendezvous: &Arc<Rendezvous>,
         index: usize,
@@ -93,7 +94,7 @@ impl Member {
         Ok(result)
     }
 
-    /// The member that runs on this thread, or `None` outside a parallel call.
+    /// Returns the context of the replica that runs on this thread, or `None` outside a parallel call.
     pub(crate) fn current(caller: &str) -> Option<Arc<Self>> {
         let member = MEMBER.with_borrow(Clone::clone);
         assert!(
@@ -120,7 +121,7 @@ impl Member {
         }
     }
 
-    /// Passes the turn on to the next replica, and returns whether this replica held the turn.
+    /// If replicas run one at a time, lets the next one run. Returns whether it was this replica's turn.
     fn end_turn(&self, is_last: bool) -> bool {
         let had_turn = std::mem::take(&mut self.notes.lock().has_turn);
         if let Some(turns) = self.rendezvous.turns.as_ref().filter(|_| had_turn) {
@@ -139,8 +140,8 @@ impl Member {
         result
     }
 
-    /// Waits for every member, and returns the result of `combine` on their contributions, in the members' order.
-    /// `combine` runs once, on any member's thread. The call unwinds if a member does not arrive.
+    /// Waits for all replicas, and returns the result of `combine` on their contributions, in the order of the
+    /// replicas. `combine` runs once, on any replica's thread. This unwinds if a replica does not arrive.
     pub(crate) fn exchange<C: Send + 'static, R: Clone + Send + 'static>(
         &self,
         topic: Topic,
@@ -159,7 +160,8 @@ impl Member {
         result
     }
 
-    /// Runs an exchange as `exchange` does, but among the replicas of all processes that have rows of this batch.
+    /// Waits for the replicas of all processes that have rows of this batch, and returns the result of `combine` on all
+    /// their contributions. `combine` runs once in each process.
     pub(crate) fn exchange_in_group<
         C: Serialize + DeserializeOwned + Send + 'static,
         R: Clone + Send + 'static,
@@ -176,13 +178,14 @@ impl Member {
         })
     }
 
-    /// Waits until every member has ended its forward pass, or one cannot.
+    /// Waits until every replica in this process has ended its forward pass, or one cannot.
     pub(crate) fn await_forward_passes(&self) {
         let _ =
             self.waiting(|| (self.rendezvous).exchange(self.index, &Topic::EndOfForward, (), drop));
     }
 
-    /// Returns the result of the last differentiable exchange, such as a `SyncBatchNorm`'s, if there has been one.
+    /// Returns the result of the last differentiable collective among the replicas, such as a `SyncBatchNorm`'s, if
+    /// any.
     pub(crate) fn last_result(&self) -> Option<Tensor<2>> {
         self.notes.lock().last_result.clone()
     }

@@ -14,21 +14,24 @@ use crate::error::Error;
 use crate::util::panics::catch_stage;
 use crate::util::tensor::Tensors;
 
-/// The threads, transport and bookings that a call needs to reach the devices. A mesh knows nothing of any model.
+/// The replicas' threads, the means to move tensors between their devices, and the record of which replicas are in use.
+/// It knows nothing of any model.
 #[derive(Debug)]
 pub(crate) struct Mesh {
     pub(crate) threads: ReplicaThreads,
     pub(crate) transport: Arc<Transport>,
     pub(super) bookings: Mutex<Bookings>,
-    /// A token for each replica, whose value is the id of `threads`. Every `ReplicaId` of that replica holds a clone.
+    /// An `Arc` for each replica, which holds the id of `threads`. Every `ReplicaId` of that replica holds a clone, so
+    /// the reference count tells how many values are kept there.
     tokens: Vec<Arc<u64>>,
 }
 
-/// Identifies one replica among the replicas of all meshes.
+/// Identifies one replica among those of all models in this process.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ReplicaId {
     token: Arc<u64>,
-    /// The health epoch in which the replica's device joined, so that a restarted worker counts as a different replica.
+    /// The version of the list of live devices in which the replica's device joined, so that a restarted remote worker
+    /// counts as a different replica.
     since: u64,
     pub(crate) index: usize,
 }
@@ -52,7 +55,7 @@ impl Mesh {
         }
     }
 
-    /// Returns the number of references to replica `index`, which grows with each `Kept` that has a value there.
+    /// Returns the number of references to replica `index`, which grows with each output (`Kept`) that is left there.
     pub(super) fn handles(&self, index: usize) -> usize {
         Arc::strong_count(&self.tokens[index])
     }
@@ -62,8 +65,9 @@ impl Mesh {
         &self.threads.endpoints
     }
 
-    /// Runs `work` once for each owner, on that owner's items. `work` must return one result per item, and the results
-    /// are returned in the order of `items`.
+    /// Groups `items` by the device or CPU replica (`Owner`) that is to process them, and runs `work` once per group,
+    /// on that replica's threads if it names one. `work` must return one result per item, and the results are returned
+    /// in the order of `items`.
     pub(crate) fn on_owners<I: Send, R: Send>(
         &self,
         items: impl IntoIterator<Item = (Owner, I)>,
@@ -106,7 +110,8 @@ impl Mesh {
             .map_err(|error| self.transport.diagnose(error, devices))
     }
 
-    /// Runs a stage as `stage` does, and makes sure that its resulting tensors on the home device have been computed.
+    /// Runs and times one stage of a call, such as the reduction, and makes sure that the tensors which it returns on
+    /// the model's own device have been computed.
     pub(crate) fn compute<T: Tensors>(
         &self,
         stage: Stage,

@@ -14,7 +14,7 @@ use crate::comm::nccl::{self, CardBuffer, NcclComm, NcclOp, Operation};
 use crate::compat::cat;
 use crate::util::tensor::{AnyTensor, Flat, cast, widen};
 
-/// An exchange through NCCL, at which all replicas have arrived with the same topic.
+/// An all-reduce through NCCL that is ready to run: all replicas have arrived at the same layer or `all_reduce` call.
 pub(crate) struct OnCards<'a> {
     member: &'a Member,
     topic: Topic,
@@ -24,8 +24,8 @@ pub(crate) struct OnCards<'a> {
 }
 
 impl Member {
-    /// Waits for all replicas, sums their `number`s and connects NCCL. Returns `None` if the exchange must go through
-    /// the host instead, without waiting if that is already known.
+    /// Waits for all replicas, sums their `number`s and connects NCCL for an all-reduce. Returns `None` if the
+    /// all-reduce must go through host memory instead, without waiting if that is already known.
     pub(crate) fn meet_on_cards(&self, topic: &Topic, number: f64) -> Option<OnCards<'_>> {
         let rendezvous = &self.rendezvous;
         let (peers, known) = (&rendezvous.peers, &rendezvous.comm);

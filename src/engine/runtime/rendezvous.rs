@@ -23,13 +23,13 @@ pub(crate) enum Graphs {
     Joined,
     /// Each replica has its own graph, and they run backward side by side.
     Separate,
-    /// Each replica runs its shard in pieces, so the batch is never there all at once.
+    /// Each replica runs its shard in micro-batches, so the whole batch is never in the forward pass at once.
     InPieces,
     /// There is no batch, and the closure inspects each replica by itself.
     NoBatch,
 }
 
-/// What an exchange among the replicas is for. All replicas must arrive with the same topic.
+/// What a collective among the replicas is for. All replicas must arrive with the same value, or the collective fails.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(
     not(feature = "flex"),
@@ -39,13 +39,13 @@ pub(crate) enum Topic {
     Moments(ParamId),
     MomentGradients(ParamId),
     AllReduce(String, Shape),
-    /// The exchange of counts for a loss with this number of terms.
+    /// The replicas add up how many items each term of the loss covers. The value is the number of terms.
     Denominators(usize),
     EndOfForward,
 }
 
 impl Topic {
-    /// The message for a replica whose exchange cannot take place.
+    /// Returns the error message for a replica whose collective with the other replicas cannot complete, for `reason`.
     pub(super) fn failure(&self, reason: &str) -> String {
         match self {
             Self::MomentGradients(layer) => format!(
@@ -76,12 +76,13 @@ const ENDED: &str = "a replica ended without reaching it";
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Peers {
     pub(crate) call: Call,
-    /// The id of each of the model's entries. Ids differ between processes, so an exchange names an entry by its index.
+    /// The id of each of the model's float tensors. Ids differ between processes, so messages name a tensor by its
+    /// index here.
     pub(crate) ids: Arc<[ParamId]>,
 }
 
 impl Peers {
-    /// Describes `topic` in words that are the same in all processes, so without any `ParamId`.
+    /// Describes the collective `topic` in words that are the same in all processes, so without any `ParamId`.
     pub(super) fn name(&self, topic: &Topic) -> String {
         let layer = |id| match self.ids.iter().position(|known| known == id) {
             Some(index) => format!("the SyncBatchNorm that begins with the model's tensor {index}"),
@@ -106,8 +107,8 @@ pub(crate) struct Rendezvous {
     pub(crate) peers: Peers,
     /// The model's devices if each runs exactly one replica in this call, and otherwise empty.
     pub(crate) devices: Vec<Endpoint>,
-    /// The NCCL communicator for `SyncBatchNorm` and `all_reduce`, or `None` if they go through the host. The call's
-    /// first exchange of either kind sets it.
+    /// The NCCL communicator for `SyncBatchNorm` and `all_reduce`, or `None` if they go through host memory. It is set
+    /// when the replicas first reach either in this batch.
     #[cfg(feature = "cuda")]
     pub(super) comm: std::sync::OnceLock<Option<Arc<crate::comm::nccl::NcclComm>>>,
     pub(crate) graphs: Graphs,
@@ -123,15 +124,16 @@ struct Exchanges {
     topic: Option<Topic>,
     arrived: Vec<(usize, Box<dyn Any + Send>)>,
     exchanges: u64,
-    /// The result of the last exchange. The next exchange needs every member, so all have read this before it is
-    /// replaced.
+    /// The result of the last collective among the replicas. The next one needs every replica, so all have read this
+    /// before it is replaced.
     result: Option<Box<dyn Any + Send>>,
-    /// Why there can be no further exchange.
+    /// Why the replicas can run no further collective, such as that one has ended or timed out.
     closed: Option<String>,
 }
 
 impl Rendezvous {
-    /// A rendezvous of `size` replicas, which has no peers in other processes yet.
+    /// Makes the point at which `size` replicas wait for each other and combine values. It includes no other process
+    /// yet.
     pub(crate) fn new(size: usize, graphs: Graphs, has_turns: bool, via: &Arc<Transport>) -> Self {
         Self {
             size,
@@ -152,20 +154,21 @@ impl Rendezvous {
         self.size == 1 && self.peers.call.is_alone()
     }
 
-    /// Records that member `index` has ended, which fails all pending and later exchanges.
+    /// Records that replica `index` has ended, which fails all pending and later collectives among the replicas.
     pub(super) fn leave(&self, index: usize) {
         self.close(&mut self.state.lock(), ENDED);
         self.turns.iter().for_each(|turns| turns.end(index, true));
     }
 
-    /// Closes the rendezvous and wakes all waiters. Returns the first reason for closing, since later reasons follow
-    /// from it.
+    /// Fails all pending and later collectives among the replicas, and wakes those that wait. Returns the first reason
+    /// that was given, since later reasons follow from it.
     fn close<'a>(&self, state: &'a mut Exchanges, reason: &str) -> &'a str {
         self.changed.notify_all();
         state.closed.get_or_insert_with(|| reason.to_owned())
     }
 
-    /// Waits for every member, and returns the result of `combine` on their contributions, in the members' order.
+    /// Waits for all replicas, and returns the result of `combine` on their contributions, in the order of the
+    /// replicas.
     pub(super) fn exchange<C: Send + 'static, R: Clone + Send + 'static>(
         &self,
         index: usize,

@@ -11,7 +11,7 @@ use crate::device::transport::Transport;
 use crate::error::Error;
 use crate::util::tensor::{Flat, corner};
 
-/// Tracked tensors that are to share a graph.
+/// Tensors that autodiff tracks, whose graphs are to be merged into one before several threads extend it.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct SharedGraph(Vec<Flat>);
 
@@ -20,7 +20,8 @@ impl SharedGraph {
         self.0.extend(corner(tracked));
     }
 
-    /// Adds `tracked`, and returns the tensor that replicas are to use in its place.
+    /// Adds `tracked` to the tensors whose autodiff graphs will be merged, and returns the tensor that replicas are to
+    /// use in its place.
     ///
     /// A leaf belongs to no graph once a backward pass has reached it, and each operation on the leaf then starts a new
     /// graph. The result of an operation always belongs to a graph, so this returns `tracked` moved to its own device.

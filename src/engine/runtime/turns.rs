@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex};
 #[derive(Debug)]
 pub(super) struct Turns {
     queue: Mutex<VecDeque<usize>>,
-    /// A condition variable for each member, so that passing the turn wakes only one thread.
+    /// A condition variable for each replica, so that letting the next replica run wakes only one thread.
     bells: Vec<Condvar>,
 }
 
@@ -29,7 +29,7 @@ impl Turns {
         self.bells[index].wait_while(&mut self.queue.lock(), is_waiting);
     }
 
-    /// Ends the turn of member `index`, which goes to the back of the queue, or leaves the queue if `is_last`.
+    /// Lets the next replica in the queue run. Replica `index` goes to the back, or leaves the queue if `is_last`.
     pub(super) fn end(&self, index: usize, is_last: bool) {
         let mut queue = self.queue.lock();
         queue.retain(|&member| member != index);

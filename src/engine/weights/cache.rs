@@ -26,15 +26,15 @@ pub(crate) struct WeightCache<M> {
     placement: Mutex<Option<Arc<Placement>>>,
     /// The parameter copies on each device that a call has needed so far.
     copies: Mutex<Copies>,
-    /// For a module with plain `Tensor` fields, its fingerprint and its templates on devices other than the home. Any
-    /// other module is assembled anew for each call, since a `Cell` in it can change.
+    /// For a module with plain `Tensor` fields, a hash of the module and its assembled copies on the other devices, by
+    /// index. Any other module is assembled anew for each call, since a `Cell` in it can change.
     templates: Mutex<Option<(u64, BTreeMap<usize, M>)>>,
-    /// The copies of single parameters on the other devices. The next cache takes this field over, so that a parameter
-    /// which has not changed is not sent again.
+    /// The copies of single parameters on the other devices. They are carried over when the module changes and this
+    /// cache is replaced, so that a parameter which has not changed is not sent again.
     pub(crate) store: Arc<ParamStore>,
     pub(crate) compared: Mutex<Compared>,
-    /// The main process's weights by entry, if this process's weights differ from them by rounding. The next optimizer
-    /// step starts from the main process's.
+    /// The main process's weights, by index among the module's float tensors, if this process's weights differ from
+    /// them by rounding. The next optimizer step starts from the main process's.
     pub(crate) main_weights: Mutex<Option<Values>>,
 }
 
@@ -60,7 +60,7 @@ impl<M> WeightCache<M> {
         })
     }
 
-    /// Returns a cache for the module after it has changed. Pass `is_step` if an optimizer changes it.
+    /// Returns a cache of device copies for the module after it has changed. Pass `is_step` if an optimizer changes it.
     pub(crate) fn fork(&self, is_step: bool) -> Arc<Self> {
         let next = Self::new(Arc::new(self.store.fork(is_step)));
         if is_step && *self.compared.lock() == Compared::Fully {
@@ -69,8 +69,8 @@ impl<M> WeightCache<M> {
         next
     }
 
-    /// Drops the cached copies on `device`, which has failed. If `device` is the home, all entries of `copies` are
-    /// dropped.
+    /// Drops the cached copies of parameters on `device`, which has failed. If it is the model's own device, `copies`
+    /// is emptied for all devices.
     pub(crate) fn forget(&self, device: &Device) {
         self.forget_constants();
         let placement = self.placement.lock().clone();
@@ -81,8 +81,8 @@ impl<M> WeightCache<M> {
         self.store.forget(device);
     }
 
-    /// Drops the cached templates, so that plain `Tensor` fields are sent again. The copy of a tracked field is good
-    /// for only one backward pass.
+    /// Drops the cached copies of the module on other devices, so that its plain `Tensor` fields are sent again. The
+    /// copy of a field that autodiff tracks is good for only one backward pass.
     pub(crate) fn forget_constants(&self) {
         *self.templates.lock() = None;
     }
@@ -96,7 +96,8 @@ impl<M: Module> WeightCache<M> {
             Some(known) if known.epoch.is_none_or(|epoch| epoch == health.epoch()) => {
                 return Ok(known);
             }
-            // The devices have changed, so the cache is cleared. The store keeps the copies on the remaining devices.
+            // A device has failed or come back, so what is cached by device index is cleared. `self.store` keeps the
+            // parameters' copies on the remaining devices.
             Some(_) => (*self.copies.lock(), *self.templates.lock()) = Default::default(),
             None => {}
         }
@@ -152,8 +153,9 @@ impl<M: Module> WeightCache<M> {
         (module, next)
     }
 
-    /// Returns the parameter copies on the `used` devices other than the home. Parameters are sent only if they have
-    /// changed, and only once however many threads ask. Other devices are left alone, since they may be busy or dead.
+    /// Returns the parameter copies on the `used` devices other than the model's own. Parameters are sent only if they
+    /// have changed, and only once however many threads ask. Other devices are left alone, since they may be busy or
+    /// dead.
     pub(crate) fn copies(
         &self,
         module: &M,
@@ -182,7 +184,8 @@ impl<M: Module> WeightCache<M> {
         })?
     }
 
-    /// Returns a template of `module` on each of the `used` devices, of which the home must be the first.
+    /// Returns a copy of `module` on each of the `used` devices, from which replicas are cloned. The model's own device
+    /// must be first in `used`.
     pub(crate) fn templates(
         &self,
         module: &M,
@@ -192,7 +195,7 @@ impl<M: Module> WeightCache<M> {
     ) -> Result<Templates<M>, Error> {
         let transport = &mesh.transport;
         let mut templates = placement.home_template(module, used, transport)?;
-        // Running state can change its size, so the sizes are part of the fingerprint that a cached template must
+        // Running state can change its size, so the sizes are part of the hash that a cached copy of the module must
         // match.
         let statistics = templates.statistics[HOME].iter().flatten();
         let sizes = Vec::from_iter(statistics.map(Tensor::dims));

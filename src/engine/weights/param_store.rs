@@ -26,20 +26,20 @@ use crate::util::tensor::{AnyTensor, Flat};
 /// One device's copies of a module's tensors, in the order in which a visitor meets them.
 pub(super) type Held = Vec<Option<AnyTensor>>;
 
-/// The copies of one tensor on the devices other than the home.
+/// The copies of one of the module's tensors on the devices other than the model's own.
 #[derive(Clone, Debug)]
 struct CopySlot {
     id: ParamId,
-    /// The tensor at home, as it was when the copies were made.
+    /// The tensor on the model's own device, as it was when the copies were made.
     source: AnyTensor,
-    /// The list is shared among the slot's clones, since cloning a tensor can be a blocking call.
+    /// Each device with its copy of the tensor. The list is in an `Arc`, since cloning a tensor can be a blocking call.
     copies: Arc<Vec<(Endpoint, AnyTensor)>>,
     /// Whether the tensor has had a gradient, so that the next optimizer step will change it.
     has_gradient: bool,
 }
 
 impl CopySlot {
-    /// A slot for `source` that has no copies yet.
+    /// Starts a record of the device copies of `source`, with none yet.
     fn new(source: Visited) -> Self {
         Self {
             id: source.id,
@@ -49,7 +49,8 @@ impl CopySlot {
         }
     }
 
-    /// Takes `copies`, one for each of `devices`, of which the first is the home. Copies on other devices are kept.
+    /// Records the tensor's `copies`, one for each of `devices`, except the first, which is the model's own device.
+    /// Copies on devices that are not listed are kept.
     fn add(&mut self, devices: &[Endpoint], copies: Vec<AnyTensor>) {
         self.retain(|at| !devices.contains(at));
         let shape = self.source.shape();
@@ -70,15 +71,16 @@ impl CopySlot {
     }
 }
 
-/// The device copies of a module's tensors, with one slot per tensor. Any slot may be stale, so each is checked before
-/// use.
+/// A cache of the copies of each of a module's tensors on other devices. Any copy may be stale, so each is checked
+/// before use.
 #[derive(Debug, Default)]
 pub(crate) struct ParamStore(Mutex<Vec<Option<CopySlot>>>);
 
 impl ParamStore {
-    /// Returns a new store for a module that is about to change, while the module's clones keep using this store.
+    /// Returns a new cache of device copies for a module that is about to change. The module's clones keep using this
+    /// one.
     ///
-    /// If `is_step`, the new store omits the tensors that the optimizer step will change. Otherwise their old values
+    /// If `is_step`, the new cache omits the tensors that the optimizer step will change. Otherwise their old values
     /// would stay in memory, only to be compared.
     pub(crate) fn fork(&self, is_step: bool) -> Self {
         let keep =
@@ -101,8 +103,8 @@ impl ParamStore {
         }
     }
 
-    /// Stores the `copies` of `source` that the caller has made, one per device, and returns those away from the home.
-    /// If some device has no copy, it empties the slot and returns `None`.
+    /// Caches the `copies` of the tensor `source`, one per device, and returns all but the one on the model's own
+    /// device. If some device has no copy, it forgets the tensor at `position` and returns `None`.
     pub(super) fn insert(
         &self,
         position: usize,
@@ -123,7 +125,7 @@ impl ParamStore {
     }
 
     /// Sends each wanted tensor to the devices of `collective` that lack a current copy, and returns the copies on each
-    /// device other than the home. Current copies on the transport's other devices are kept.
+    /// of them but the model's own. Current copies on the model's remaining devices stay cached.
     pub(super) fn refresh(
         &self,
         wanted: impl Iterator<Item = Option<Visited>>,
@@ -155,7 +157,7 @@ impl ParamStore {
             let targets = chain([&collective.devices[HOME]], away.iter().filter(lacks_one));
             let devices = &Vec::from_iter(targets.cloned());
             let copies = Collective { devices, transport }.all_gather(owned, Content::Weights)?;
-            // The copies are published because calls from other threads, in other streams, will use them.
+            // The copies are made visible to other streams, because calls from other threads will use them.
             transport.publish(&devices[HOME + 1..])?;
             for (slot, copies) in stale.into_iter().zip(copies) {
                 slot.add(devices, copies);
@@ -167,14 +169,16 @@ impl ParamStore {
         Ok(away.iter().map(held).collect())
     }
 
-    /// Replaces the store's slots with those of `slots` that have a copy.
+    /// Replaces the cache's contents with `slots`, one per tensor, leaving out the tensors that have no copy on another
+    /// device.
     fn keep(&self, slots: &[Option<CopySlot>]) {
         let has_copies = |slot: &&CopySlot| !slot.copies.is_empty();
         let kept = |slot: &Option<CopySlot>| slot.as_ref().filter(has_copies).cloned();
         *self.0.lock() = slots.iter().map(kept).collect();
     }
 
-    /// Gives each of the new `slots` the copies that the store has of its value.
+    /// Fills in each of `slots`, one per tensor, with the cached device copies of that tensor, if its value is
+    /// unchanged.
     fn reuse_copies(
         &self,
         slots: &mut [Option<CopySlot>],
@@ -182,14 +186,14 @@ impl ParamStore {
     ) -> Result<(), Error> {
         let Collective { devices, transport } = collective;
         let old = self.0.lock().clone();
-        // Slots are matched by id or by position: a tensor keeps its id when layers are added before it, and its
-        // position when a record is loaded.
+        // A tensor is matched to its cached copies by id or by position: it keeps its id when layers are added before
+        // it, and its position when a record is loaded.
         let by_id: HashMap<_, _> = old.iter().flatten().map(|slot| (slot.id, slot)).collect();
         let (mut compared, mut verdicts) = (Vec::new(), Vec::new());
         for (position, slot) in slots.iter_mut().enumerate() {
             let Some(slot) = slot else { continue };
             let in_place = old.get(position).and_then(Option::as_ref);
-            // Clones of a parameter share an id, so a matching slot in the same position is preferred.
+            // Clones of a parameter share an id, so cached copies with the same id and the same position are preferred.
             let candidate = (in_place.filter(|known| known.id == slot.id))
                 .or(by_id.get(&slot.id).copied())
                 .or(in_place);

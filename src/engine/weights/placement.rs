@@ -13,24 +13,25 @@ use crate::engine::runtime::Mesh;
 use crate::error::Error;
 use crate::params::Layout;
 
-/// A module's layout and its devices, as replicating and reducing need them. It is valid until the module changes.
+/// A description of a module's tensors and of the devices that it runs on, as replicating it and reducing its gradients
+/// need. It is valid until the module changes.
 #[derive(Debug)]
 pub(crate) struct Placement {
     pub(crate) layout: Layout,
     pub(crate) topology: Topology,
     /// Whether int inputs, outputs and parameters take the default int type of each device.
     pub(crate) converts_ints: bool,
-    /// What the module holds in fields that no visitor sees. It is left empty for a `Shared` module, which is placed
-    /// anew for each call.
+    /// What the module holds in fields that burn's visitors do not see. It is left empty for a module passed as a
+    /// `Shared` input, for which this struct is made anew in each call.
     pub(crate) plain: PlainFields,
-    /// For inference, the epoch of device health in which this placement was made. Inference skips lost devices and
-    /// takes restarted workers back, so a new epoch needs a new placement. It is `None` for training.
+    /// For inference, the version of the list of live devices from which this struct was made. Inference skips lost
+    /// devices and takes restarted workers back, so it is made anew when that list changes. It is `None` for training.
     pub(crate) epoch: Option<u64>,
 }
 
 impl Placement {
-    /// Places `module` on `replicas`, which must not be empty. The home of a module without tensors is the first
-    /// replica.
+    /// Describes `module`'s tensors and the devices of `replicas`, which must not be empty. A module without tensors is
+    /// taken to be on the first replica's device.
     pub(crate) fn new<M: Module>(
         module: &M,
         replicas: &[Endpoint],
@@ -55,8 +56,8 @@ impl Placement {
         })
     }
 
-    /// Returns the communicator among this process's devices. `owner_devices` are the devices that own this process's
-    /// parts of `partition`.
+    /// Returns the communicator among this process's devices. `partition` divides the parameters into slices, and
+    /// `owner_devices` are the devices that update this process's slices.
     pub(crate) fn communicator<'a>(
         &'a self,
         mesh: &'a Mesh,

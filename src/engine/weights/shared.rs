@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::param_store::ParamStore;
 
-/// The copies of an input that has been absent for this many calls are dropped.
+/// The cached device copies of a `Shared` input are dropped once it has been absent for this many calls.
 const CALLS_KEPT: u32 = 16;
 
 #[derive(Debug, Default)]
@@ -22,8 +22,8 @@ struct AgedStore {
 pub(crate) struct SharedStores(Mutex<HashMap<(TypeId, usize), AgedStore>>);
 
 impl SharedStores {
-    /// Returns the store of the `Shared` input that follows `ordinal` others of its type in a call. A store compares
-    /// values before it reuses a copy, so a wrong match only costs a transfer.
+    /// Returns the cached device copies of the `Shared` input that follows `ordinal` others of its type in a batch.
+    /// Values are compared before a copy is reused, so a wrong match only costs a transfer.
     pub(crate) fn get(&self, kind: TypeId, ordinal: usize) -> Arc<ParamStore> {
         let mut stores = self.0.lock();
         let kept = stores.entry((kind, ordinal)).or_default();

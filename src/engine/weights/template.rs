@@ -21,13 +21,13 @@ use crate::params::{
 };
 use crate::util::tensor::AnyTensor;
 
-/// The copies of a module's parameters on devices other than the home, keyed by the device's index.
+/// The copies of a module's parameters on devices other than the model's own, keyed by the device's index.
 pub(crate) type Copies = BTreeMap<usize, Arc<Held>>;
 
 /// How autodiff tracks the parameters of a replica.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Leaves {
-    /// The parameters are tracked as they are in the template.
+    /// The parameters are tracked as they are in the module that the replica is cloned from.
     AsIs,
     /// The trainable parameters are new leaves, so that the replica has an autodiff graph to itself.
     Own,
@@ -43,8 +43,9 @@ pub(crate) struct Templates<M> {
 }
 
 impl Placement {
-    /// Returns templates with `module` on the home device only, and its running statistics on all `used` devices. The
-    /// statistics are read on every call, since the module's clones share them and can change them at any time.
+    /// Broadcasts `module`'s running statistics to the `used` devices, and returns them with `module` on its own device
+    /// only. The statistics are read on every call, since the module's clones share them and can change them at any
+    /// time.
     pub(crate) fn home_template<M: Module>(
         &self,
         module: &M,
@@ -63,8 +64,8 @@ impl Placement {
         let values = read(&module.valid(), false, |index| {
             entries[index].role == Role::Statistic
         });
-        // The statistics may have left the home device, since calling `fork` on a clone moves the state that clones
-        // share.
+        // The statistics may have left the model's own device, since calling `fork` on a clone moves the running state
+        // that clones share.
         let bring = |value| transport.send(value, self.topology.home(), None);
         let values = values.into_iter().map(|value| value.map(bring).transpose());
         let values: Values = values.collect::<Result<_, _>>()?;
@@ -72,7 +73,8 @@ impl Placement {
         Ok(templates)
     }
 
-    /// Broadcasts each of `values` from the home, and returns each device's copies. Only the `used` devices get any.
+    /// Broadcasts each of `values` from the model's own device, and returns each device's copies. Only the `used`
+    /// devices get any.
     fn broadcast(
         &self,
         values: Values,
@@ -92,8 +94,9 @@ impl Placement {
         Ok(by_device)
     }
 
-    /// Returns copies of `module`'s parameters on the `used` devices other than the home, except for the entries that
-    /// `is_linked` selects. The copies are not tracked by autodiff, so they can be kept from call to call.
+    /// Returns copies of `module`'s parameters on the `used` devices other than the model's own, except for the
+    /// parameters that `is_linked` selects. The copies are not tracked by autodiff, so they can be kept from call to
+    /// call.
     pub(crate) fn copies<M: Module>(
         &self,
         module: &M,
@@ -123,8 +126,8 @@ impl Placement {
         Ok(copies)
     }
 
-    /// Returns a template of `module` on every device, from which gradients flow back to `module`'s parameters. All
-    /// templates are merged into one autodiff graph with `graph`.
+    /// Returns a copy of `module` on every device, from which gradients flow back to `module`'s parameters. All copies
+    /// are merged into one autodiff graph with `graph`.
     pub(crate) fn link<M: Module>(
         &self,
         module: &M,
@@ -140,13 +143,15 @@ impl Placement {
         graph.merge(transport)?;
         let links = self.broadcast(tracked, &all, Content::Weights, transport)?;
         let mut stored = self.copies(module, &all, Entry::is_tracked, store, transport)?;
-        // The home's template takes its links too, and keeps the module's other parameters.
+        // The copy on the model's own device also takes its tracked parameters from `links`, and keeps the module's
+        // other parameters.
         stored.insert(HOME, Arc::default());
         self.assemble(module, &links, &stored, &mut templates, transport)?;
         Ok(templates)
     }
 
-    /// A replica of `template`, with running statistics of its own that start at `statistics`.
+    /// Returns a clone of the module `template` for one replica, with running statistics of its own that start at
+    /// `statistics`. `leaves` says how autodiff tracks its parameters.
     pub(crate) fn instance<M: Module>(
         &self,
         template: &M,
@@ -167,7 +172,7 @@ impl Placement {
         })
     }
 
-    /// Returns an instance of the module for each replica in the topology, made from the template on its device.
+    /// Returns a module for each replica, cloned from the copy in `templates` that is on the replica's device.
     pub(crate) fn instances<M: Module>(&self, templates: &Templates<M>, leaves: Leaves) -> Vec<M> {
         let make = |&device: &usize| {
             let statistics = &templates.statistics[device];
@@ -176,9 +181,9 @@ impl Placement {
         self.topology.device_of.iter().map(make).collect()
     }
 
-    /// Assembles `module` on each device in `stored`, and adds it to `templates`. Each parameter comes from `stored`,
-    /// or else from `links`, which is indexed by device and then by position. Returns whether the module has plain
-    /// `Tensor` fields, which had to be sent.
+    /// Builds a copy of `module` on each device in `stored`, and adds it to `templates`. Each parameter comes from the
+    /// cached copies in `stored`, or else from the autodiff-tracked ones in `links`, indexed by device and then by
+    /// tensor. Returns whether the module has plain `Tensor` fields, which had to be sent.
     pub(crate) fn assemble<M: Module>(
         &self,
         module: &M,
@@ -213,7 +218,7 @@ impl Placement {
     /// Moves the plain `Tensor` fields of a module whose parameters `fill` has put on `target`.
     ///
     /// No visitor sees plain fields, so only `Module::to_device` can move them, and it moves every other tensor too. If
-    /// the fields must pass through the host, the parameters are first swapped for tiny stand-ins on the host.
+    /// the fields must pass through the host, the parameters are first swapped for one-element dummies on the host.
     fn move_constants<M: Module>(
         &self,
         filled: M,
