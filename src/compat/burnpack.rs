@@ -18,10 +18,11 @@ use burn::tensor::{Bytes, DType, Shape};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-/// The size limit of a record's index, the list of its tensors. The limit allows about two million tensors.
+/// The most bytes in the index of a burnpack file, which lists its tensors. This allows about two million tensors.
 const LONGEST_INDEX: u32 = 256 << 20;
 
-/// One record in the burnpack format. After `Pack::read`, a tensor's bytes are loaded only when they are asked for.
+/// The tensors, scalars and metadata of one record in burnpack, burn's file format. After `Pack::read`, a tensor's
+/// bytes are loaded only when they are asked for.
 #[derive(Default)]
 pub(crate) struct Pack {
     pub(crate) tensors: Vec<Tensor>,
@@ -180,8 +181,8 @@ impl Pack {
     }
 }
 
-/// Writes a record's header and index. The caller must then write the data of each of `forms`, in order, with
-/// [`write_padded`].
+/// Writes a burnpack record's header and its list of tensors, which `forms` describe. The caller must then write each
+/// tensor's data, in the same order, with [`write_padded`].
 pub(crate) fn write_index(
     out: &mut dyn Write,
     forms: impl IntoIterator<Item = Form>,

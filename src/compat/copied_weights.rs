@@ -12,19 +12,21 @@ use burn::tensor::Shape;
 use super::graph::{Container, Graph, Leaf};
 
 pub(crate) struct CopiedWeights {
-    /// The autodiff node and the shape of each fetched weight. `survey` keeps only the weights that the backward pass
-    /// does not reach.
+    /// The autodiff node and the shape of each sharded weight that the forward pass has gathered. `survey` keeps only
+    /// those that the loss does not depend on, since the user may be training a copy instead.
     fetched: Vec<(u64, Shape)>,
     /// The autodiff nodes of the backward pass that have no parents.
     leaves: HashSet<u64>,
-    /// Any trainable parameter of the module. Only its `peek` is used, to read gradients of the module's back end.
+    /// Any trainable parameter of the module. It only lends its `peek` function, which reads any node's gradient on the
+    /// module's back end.
     access: Leaf,
-    /// Set once the backward pass has reached a copy of a sharded weight.
+    /// Set once the backward pass has reached a copy of a sharded weight, whose gradient would be lost.
     pub(crate) found: bool,
 }
 
 impl CopiedWeights {
-    /// Returns `None` if no sharded weight has been fetched, or if `module` has no trainable parameter.
+    /// Creates a detector of gradients that go to a copy of one of the gathered sharded weights in `fetched`. Returns
+    /// `None` if none has been gathered, or if `module` has no trainable parameter.
     pub(crate) fn new<M: Module>(module: &M, fetched: Vec<(u64, Shape)>) -> Option<Self> {
         fetched.first()?;
         Some(Self {
@@ -35,7 +37,8 @@ impl CopiedWeights {
         })
     }
 
-    /// Before the backward pass runs, finds the graph's leaves and the fetched weights that the graph does not use.
+    /// Before the backward pass runs, finds the autodiff graph's leaves, and the gathered sharded weights that the
+    /// graph does not use.
     pub(super) fn survey(&mut self, graph: &Graph) {
         self.leaves = graph.users().into_keys().collect();
         self.fetched.retain(|(node, _)| !self.leaves.contains(node));
@@ -44,8 +47,8 @@ impl CopiedWeights {
         }
     }
 
-    /// Sets `found` if `node`, which has just received a gradient, is a leaf that is newer than an unused fetched
-    /// weight and has that weight's shape.
+    /// Sets `found` if `node`, which has just received a gradient, seems to be a copy of a sharded weight: a leaf that
+    /// is newer than a gathered but unused weight, and has that weight's shape.
     pub(super) fn on_register(&mut self, node: u64, container: &Container) {
         if self.fetched.is_empty() || !self.leaves.contains(&node) {
             return;

@@ -16,12 +16,13 @@ pub(crate) enum Kind {
     TorchCpu,
     /// A GPU under LibTorch, which orders its own work and transfers, and fails by panicking.
     TorchGpu,
-    /// A CubeCL device with one queue, to which each stream submits its work in batches.
+    /// A wgpu device. It has one queue, to which each thread's stream submits its work in batches.
     Wgpu,
-    /// A CubeCL device with real streams, whose collectives go through NCCL. Single tensors pass through the host: burn's
-    /// own transfer between two cards has no fences, and leaves a send behind if the receiver is full.
+    /// A CUDA card under CubeCL, whose collectives go through NCCL. Single tensors pass through the host: burn's own
+    /// transfer between two cards has no fences, and leaves an unmatched send if the receiver is out of memory.
     Cuda,
-    /// Any other CubeCL device, such as a ROCm card. It has real streams, and no transfers of its own.
+    /// Any other device of CubeCL, burn's GPU runtime, such as a ROCm card. Its streams run independently, and it has
+    /// no direct transfer to another device.
     OtherGpu,
     /// A device of a remote worker. Its work is queued over a connection, which can be lost at any time.
     Remote,

@@ -49,8 +49,9 @@ const RULES: [&[&str]; 6] = [
     ],
 ];
 
-/// Whether `blank`, an optimizer without state, can update the parameter `name` in separate flat slices. The slices'
-/// state is joined and split through records, so loading a record must also preserve the parameter's `dtype`.
+/// Whether `blank`, an optimizer without state, gives the same result if the parameter `name` is updated in separate
+/// flat slices. The slices' optimizer state is joined and split by saving and loading it, so burn must also load state
+/// in the parameter's `dtype`.
 pub(crate) fn is_elementwise(
     blank: &ModuleOptimizer,
     name: (ParamId, &str),

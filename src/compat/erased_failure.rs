@@ -9,8 +9,9 @@ use burn::tensor::{Bool, Tensor};
 use super::device_kind::Kind;
 use crate::util::tensor::Flat;
 
-/// Returns a one-element tensor that carries CubeCL's failure mark if any of `parts` does. The parts must have one
-/// dtype. Returns `None` if they are all empty, or are not on a CubeCL device.
+/// Returns a one-element tensor whose read fails if any of `parts` has failed, as from a lack of GPU memory. CubeCL
+/// marks a failed buffer, and passes the mark on to whatever is computed from it. The parts must have one dtype.
+/// Returns `None` if they are all empty, or are not on a CubeCL device.
 pub(crate) fn witness<'a>(parts: impl IntoIterator<Item = &'a Flat>) -> Option<Flat> {
     let mut parts = parts.into_iter().filter(|part| part.dims() != [0]);
     let first = (parts.next()).filter(|first| Kind::of(&first.device()).is_cube())?;
@@ -19,7 +20,8 @@ pub(crate) fn witness<'a>(parts: impl IntoIterator<Item = &'a Flat>) -> Option<F
     Some(parts.fold(corner(first), |sum, part| sum + corner(part)) * 1.0)
 }
 
-/// Returns `buffer` with its values unchanged, and with CubeCL's failure mark if `witness` carries one.
+/// Returns `buffer` with its values unchanged, but made to depend on the one-element tensor `witness`. So if that comes
+/// from a failed GPU allocation, reading the buffer reports the error and gives no stale memory.
 pub(crate) fn failing_with(buffer: Flat, witness: Option<Flat>) -> Flat {
     let Some(witness) = witness else {
         return buffer;
@@ -29,7 +31,8 @@ pub(crate) fn failing_with(buffer: Flat, witness: Option<Flat>) -> Flat {
     buffer.slice_assign(0..1, first)
 }
 
-/// Concatenates untracked tensors like `Tensor::cat`, but the result carries CubeCL's failure mark if any part does.
+/// Concatenates untracked tensors like `Tensor::cat`. But if a GPU has failed to compute any of `parts`, reading the
+/// result reports the error, where `Tensor::cat` would give stale memory.
 pub(crate) fn cat(mut parts: Vec<Flat>) -> Flat {
     if parts.len() == 1 {
         return parts.remove(0);

@@ -24,11 +24,11 @@ use burn::tensor::Device;
 use super::graph::for_each_backend;
 use crate::util::tensor::{AnyTensor, Flat, with_context};
 
-/// The graph depth that is allowed for each weight. If layers average more operations per weight than this, their
-/// gradients are released later.
+/// How much deeper in the autodiff graph each gathered sharded weight is placed than the one before, since burn runs
+/// backward steps by depth. If layers average more operations per weight than this, gradients are freed later.
 const DEPTH_PER_WEIGHT: usize = 64;
 
-/// Where a weight comes from, and where its gradient goes.
+/// Supplies a sharded weight in full whenever autodiff needs it, and takes its gradient as soon as that is computed.
 pub(crate) trait Fetch: Send + Sync + 'static {
     /// Returns the weight as an untracked tensor in its full shape.
     fn value(&self) -> AnyTensor;
@@ -37,8 +37,8 @@ pub(crate) trait Fetch: Send + Sync + 'static {
     fn take_gradient(&self, grad: AnyTensor) -> Vec<AnyTensor>;
 }
 
-/// Untracked autodiff nodes at growing depths. As parents of fetched weights, they set when each weight's backward step
-/// runs. The chain is built once and serves every pass.
+/// A chain of untracked autodiff nodes at growing depths. burn runs backward steps by depth, so making one a parent of
+/// a gathered sharded weight sets when that weight's gradient is handed on. The chain serves every forward pass.
 #[derive(Default)]
 pub(crate) struct Depths(Vec<Flat>);
 
@@ -54,7 +54,8 @@ impl Depths {
         false
     }
 
-    /// Returns the node that sets the graph depth of the `index`-th weight of a pass, extending the chain if necessary.
+    /// Returns an untracked tensor deep enough in the autodiff graph to be the parent of the `index`-th sharded weight
+    /// that a forward pass gathers. That depth sets when the weight's backward step runs.
     pub(crate) fn get(&mut self, index: usize, device: &Device) -> Flat {
         while self.0.len() <= index {
             let first = || Flat::zeros([1], &device.clone().without_autodiff().autodiff());
@@ -70,9 +71,9 @@ impl Depths {
     }
 }
 
-/// Fetches a weight from `source` into the autodiff graph, and returns the weight and the id of its node. `parents` are
-/// at most three leaves on the weight's device, and the first must be tracked. `depth` is an untracked tensor from
-/// `Depths::get` that becomes one more parent, so that the weight's backward step runs early instead of last.
+/// Gathers a sharded weight from `source` into the autodiff graph, and returns the weight and the id of its node.
+/// `parents` are at most three leaves on the weight's device, and the first must be tracked. `depth` is an untracked
+/// tensor deep in the graph. It becomes one more parent, so that the weight's backward step runs early and not last.
 pub(crate) fn fetched_weight(
     source: Arc<dyn Fetch>,
     parents: Vec<AnyTensor>,
@@ -110,7 +111,8 @@ pub(crate) fn fetched_weight(
     unreachable!("`Depths::work_on` has checked the back end")
 }
 
-/// The autodiff operation that fetches a weight, in the forward pass and again in the backward pass.
+/// The autodiff operation that gathers a sharded weight in the forward pass, and again in the backward pass, so that
+/// the full weight is not kept in between.
 #[derive(Clone, derive_more::Debug)]
 #[debug("FetchedWeight")]
 struct Op<B: Backend> {

@@ -18,21 +18,24 @@ use crate::util::tensor::{AnyTensor, Flat};
 /// What has just happened to a parameter's gradient during a backward pass.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Event {
-    /// A term was added to the parameter's own gradient.
+    /// The backward pass has added a contribution to the parameter's own gradient.
     Grown,
-    /// A term was added to the gradient of a node that seems to be a reshaped view of the parameter.
+    /// A contribution was added to the gradient of a node that seems to be a reshaped view of the parameter. That gives
+    /// the parameter's likely gradient early, but it must be checked against the real one.
     Guessed,
-    /// A term was added to the parameter's own gradient, after earlier `Guessed` events.
+    /// A contribution was added to the parameter's own gradient, which until now was only inferred from the gradient of
+    /// a reshaped view.
     Known,
 }
 
-/// Receives a parameter's index in the layout, the event, and a function that returns the gradient accumulated so far.
+/// Called whenever a parameter's gradient grows during the backward pass. It receives the parameter's index among the
+/// module's float tensors, what has happened, and a function that returns the gradient accumulated so far.
 type Callback = Box<dyn FnMut(usize, Event, &dyn Fn() -> Option<Flat>) + Send + Sync>;
 
 pub(crate) struct Listener {
     leaves: HashMap<u64, Leaf>,
-    /// The nodes that may be views of a parameter, each mapped to that parameter's node. A candidate is the only user
-    /// of a parameter with two or more dimensions, and has no other tracked input.
+    /// The autodiff nodes that may be reshaped views of a parameter, each mapped to that parameter's node. Such a node
+    /// is the only consumer of a parameter with two or more dimensions, and has no other tracked input.
     only_users: HashMap<u64, u64>,
     guessed: HashSet<usize>,
     callback: Callback,

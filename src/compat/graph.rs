@@ -50,7 +50,7 @@ pub(super) use for_each_backend;
 pub(super) struct Graph(pub(super) Vec<(u64, Vec<u64>)>);
 
 impl Graph {
-    /// The graph of the pass that has begun at the node `root`.
+    /// Parses the checkpointer's `Debug` text into the autodiff graph of the backward pass from the node `root`.
     pub(super) fn of(checkpointer: &Checkpointer, root: u64) -> Self {
         Self::read(&format!("{checkpointer:?}"), root)
     }
@@ -72,8 +72,8 @@ impl Graph {
         Self(nodes)
     }
 
-    /// Maps each node to the nodes that use it, once for each use. The flag says whether the user has no other tracked
-    /// input.
+    /// Maps each autodiff node to the nodes that take it as an input, once for each use. The flag says whether that
+    /// consumer has no other tracked input.
     pub(super) fn users(&self) -> HashMap<u64, Vec<(u64, bool)>> {
         let uses = self.0.iter().flat_map(|(node, parents)| {
             let user = (*node, parents.len() == 1);

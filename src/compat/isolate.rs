@@ -14,7 +14,8 @@ use crate::util::tensor::is_checkpointing;
 
 /// A clone of `module` that shares no running statistics with it.
 pub(crate) fn isolate<M: Module>(module: &M) -> M {
-    // `valid` comes first because it applies the pending updates of the running statistics, which the visit then reads.
+    // `Module::valid` makes new running statistics. It comes first because it also applies their pending updates, which
+    // the visitor then reads.
     let fresh = module.valid();
     let mut originals = Originals::default();
     module.visit(&mut originals);

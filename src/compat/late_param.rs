@@ -15,7 +15,8 @@ use burn::tensor::{Device, Tensor};
 use super::unknown_text::unknown_text;
 use crate::util::tensor::{Flat, with_context};
 
-/// An untracked tensor that may still be on its way. Its first reader blocks until it has arrived.
+/// An untracked tensor, such as a new weight, that may still be arriving from other processes. Its first reader blocks
+/// until it is there.
 #[derive(Clone)]
 pub(crate) struct Late(Arc<LazyLock<Flat, Box<dyn FnOnce() -> Flat + Send>>>);
 
@@ -28,7 +29,9 @@ impl Late {
         Flat::clone(&self.0)
     }
 
-    /// Returns the trainable `param` with this late tensor as its value. It blocks only if `param` has mappers.
+    /// Returns the trainable `param` with this tensor, which may still be arriving, as its lazy value. If `param`
+    /// transforms its value on saving or loading, this waits for the tensor now, since a lazy parameter would lose
+    /// those mappers.
     pub(crate) fn replace<const D: usize>(self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let (device, shape) = (param.lazy_device(), param.lazy_shape());
         let dims = shape.dims::<D>();

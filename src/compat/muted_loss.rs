@@ -10,10 +10,12 @@ use super::graph::{Container, Leaf};
 use super::outside_gradients::Watermark;
 use crate::util::tensor::AnyTensor;
 
-/// During a backward pass, zeroes the gradient of every autodiff node that was created after `since`.
+/// During a backward pass, zeroes the gradient of every autodiff node that was created after `since`. It serves a loss
+/// that must count for nothing, whose gradients may be NaN.
 pub(crate) struct Mute {
     since: Watermark,
-    /// Any trainable parameter of the module. Only its `peek` and `put` are used, to reach gradients of its back end.
+    /// Any trainable parameter of the module. It only lends its `peek` and `put` functions, which read and replace any
+    /// node's gradient on the module's back end.
     access: Leaf,
 }
 

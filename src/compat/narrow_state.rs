@@ -7,7 +7,8 @@
 use crate::error::Error;
 use crate::util::tensor::Flat;
 
-/// Each repeat of the optimizer's step multiplies the learning rate by this factor.
+/// An f32 optimizer's step on f64 weights is repeated at larger learning rates, to recover the digits lost to rounding.
+/// Each repeat multiplies the rate by this factor.
 const FACTOR: f64 = 4096.0;
 /// The relative error of a few f32 roundings.
 const ROUNDING: f64 = 4.0 * f32::EPSILON as f64;

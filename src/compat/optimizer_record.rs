@@ -51,7 +51,8 @@ pub(crate) fn check_loading() -> Result<(), Error> {
 #[derive(Clone, Default)]
 pub(crate) struct SavedState(BTreeMap<u64, Fields>);
 
-/// The state of one parameter. Its keys and its tensors' names are stored without the id, as in `.momentum.moment_1`.
+/// The optimizer's state for one parameter. Its keys and its tensors' names lack the parameter's id that begins them in
+/// burn's record, as in `.momentum.moment_1`.
 #[derive(Clone, Default)]
 struct Fields {
     tensors: Vec<Tensor>,
@@ -60,8 +61,8 @@ struct Fields {
 }
 
 impl Fields {
-    /// Returns the `NEEDS_VELOCITY` value for this parameter under the optimizer `blank`: 1 for Muon and 0 for SGD.
-    /// Returns `None` if the parameter's state has no velocity.
+    /// Returns the number by which a checkpoint tells this parameter's optimizer: 1 if `blank`, an optimizer without
+    /// state, is Muon, and 0 if it is SGD. Returns `None` if the state lacks a velocity, which both save.
     fn label(&self, id: u64, blank: &ModuleOptimizer) -> Option<Scalar> {
         let velocity = self.tensors.iter().find(|it| it.name.ends_with(VELOCITY))?;
         let path = self.path.as_deref().unwrap_or_default();
@@ -91,13 +92,13 @@ fn unreadable(error: impl std::fmt::Display) -> Error {
 }
 
 impl SavedState {
-    /// Adds the state in the record that `read` returns. A panic in `read`, as from a failed device, becomes an error.
+    /// Adds the optimizer state that `read` returns. A panic in `read`, as from a failed device, becomes an error.
     pub(crate) fn add(&mut self, read: impl FnOnce() -> OptimizerRecord) -> Result<(), Error> {
         let bytes = catch(|| read().into_bytes()).map_err(unreadable)?;
         self.add_bytes(bytes.map_err(unreadable)?)
     }
 
-    /// Adds the state in the bytes of a record.
+    /// Adds the optimizer state in `bytes`, a serialized `OptimizerRecord`.
     pub(crate) fn add_bytes(&mut self, bytes: Bytes) -> Result<(), Error> {
         let (pack, _) = Pack::read(&Source::Memory(bytes.into()), 0).map_err(unreadable)?;
         let mut new = Self::default();
@@ -118,7 +119,7 @@ impl SavedState {
         Ok(())
     }
 
-    /// Removes the parameter's id from the start of `key`, and returns the state of that parameter.
+    /// Removes the parameter's id from the start of a record's `key`, and returns that parameter's optimizer state.
     fn strip_id(&mut self, key: &mut String) -> Result<&mut Fields, Error> {
         let rest = key.split_off(key.find('.').unwrap_or(key.len()));
         let unnamed = |_| unreadable(format_args!("`{key}{rest}` names no parameter"));
@@ -127,7 +128,7 @@ impl SavedState {
         Ok(self.0.entry(id).or_default())
     }
 
-    /// Returns a copy of the state, with each tensor replaced by what `new` makes of it and its parameter's id.
+    /// Returns a copy of the optimizer's state, with each tensor replaced by `new(its parameter's id, tensor)`.
     fn map_tensors(
         &self,
         new: impl Fn(u64, &Tensor) -> Result<Tensor, Error>,
@@ -149,7 +150,7 @@ impl SavedState {
         self
     }
 
-    /// Loads the bytes of all the state's tensors into memory. Clones of the result share those bytes.
+    /// Reads the optimizer's state tensors, which may still be in a file, into memory, which clones then share.
     pub(crate) fn fetch(self) -> Result<Self, Error> {
         self.map_tensors(|_, tensor| Ok(like(tensor, tensor.shape.clone(), bytes_of(tensor)?)))
     }
@@ -158,22 +159,22 @@ impl SavedState {
         self.0.keys().map(|&id| id.into())
     }
 
-    /// The path that a parameter had when it last stepped.
+    /// The path in its module, such as `layer.weight`, that a parameter had when the optimizer last updated it.
     pub(crate) fn path_of(&self, id: ParamId) -> Option<&String> {
         self.0.get(&id.val())?.path.as_ref()
     }
 
-    /// Keeps the state of the parameters that `keep` chooses.
+    /// Keeps the optimizer's state only for the parameters that `keep` chooses.
     pub(crate) fn retain(&mut self, keep: impl Fn(ParamId) -> bool) {
         self.0.retain(|&id, _| keep(id.into()));
     }
 
-    /// The state of one parameter.
+    /// Returns a copy of the optimizer's state for the parameter `id` alone.
     pub(crate) fn get(&self, id: ParamId) -> Option<Self> {
         Some(Self([(id.val(), self.0.get(&id.val())?.clone())].into()))
     }
 
-    /// Removes and returns the state of one parameter.
+    /// Removes and returns the optimizer's state for the parameter `id`.
     pub(crate) fn remove(&mut self, id: ParamId) -> Option<Self> {
         Some(Self([self.0.remove_entry(&id.val())?].into()))
     }
@@ -191,14 +192,14 @@ impl SavedState {
         self.0.extend(other.0);
     }
 
-    /// Moves each parameter's state to the id that `new_id` returns for it, and drops the state where that is `None`.
+    /// Moves each parameter's optimizer state to the id that `new_id` returns for it, or drops it if that is `None`.
     pub(crate) fn rename(self, new_id: impl Fn(u64) -> Option<ParamId>) -> Self {
         let rename = |(old, fields)| Some((new_id(old)?.val(), fields));
         Self(self.0.into_iter().filter_map(rename).collect())
     }
 
-    /// Splits the state into one flat state for each of the element `ranges`. Returns `None` unless all state tensors
-    /// have the parameter's `shape`. A single range is the whole parameter, so its state is returned unchanged.
+    /// Splits one parameter's optimizer state into a flat slice for each of the element `ranges`. Returns `None` unless
+    /// all state tensors have the parameter's `shape`. A single range is the whole parameter, so nothing changes.
     pub(crate) fn cut(self, shape: &Shape, ranges: &[Range<usize>]) -> Option<Vec<Self>> {
         if ranges.len() == 1 {
             return Some(vec![self]);
@@ -218,7 +219,8 @@ impl SavedState {
         ranges.iter().map(cut).collect()
     }
 
-    /// Joins the flat `parts` that `cut` has made into the state of a whole parameter of this `shape`.
+    /// Concatenates `parts`, the optimizer states of a parameter's flat slices, into the state of the whole parameter
+    /// of this `shape`.
     pub(crate) fn join(parts: &[Self], shape: &Shape) -> Result<Self, Error> {
         let [first, _, ..] = parts else {
             return Ok(parts.first().cloned().unwrap_or_default());
@@ -235,7 +237,8 @@ impl SavedState {
         Ok(whole.with_rank(shape.num_dims()))
     }
 
-    /// Makes up a state of zeros, with the fields `names`, for a parameter of one element and `rank` dimensions.
+    /// Makes up an optimizer state of zeros, with the fields `names`, for a parameter of one element and `rank`
+    /// dimensions. Loading it shows which fields an optimizer keeps.
     pub(super) fn with_fields((id, path): (ParamId, &str), rank: usize, names: &[&str]) -> Self {
         let mut fields = Fields {
             path: Some(path.to_owned()),
@@ -250,7 +253,7 @@ impl SavedState {
         Self([(id.val(), fields)].into()).with_rank(rank)
     }
 
-    /// The sorted names of a parameter's fields, if it has a state.
+    /// The sorted field names, such as `momentum.moment_1`, of the optimizer's state for the parameter `id`, if any.
     pub(super) fn fields_of(&self, id: ParamId) -> Option<Vec<String>> {
         let fields = self.0.get(&id.val())?;
         let tensors = fields.tensors.iter().map(|tensor| &tensor.name);
@@ -259,8 +262,8 @@ impl SavedState {
         Some(names.map(str::to_owned).sorted().collect())
     }
 
-    /// Loads this state, shrunk to one element per tensor, into the optimizer `blank`, and returns what that keeps. An
-    /// optimizer drops the fields that it does not use.
+    /// Loads this optimizer state, shrunk to one element per tensor, into `blank`, an optimizer without state, and
+    /// returns what that keeps. An optimizer drops the fields that it does not use.
     pub(super) fn as_loaded_by(&self, blank: &ModuleOptimizer) -> Result<Self, Error> {
         let small = self.map_tensors(|_, it| Ok(tiny(it.name.clone(), it.shape.num_dims())))?;
         let (record, mut kept) = (small.into_record()?, Self::default());
@@ -268,8 +271,8 @@ impl SavedState {
         Ok(kept)
     }
 
-    /// Whether the optimizer `blank` would silently drop any of this state on loading it. This loads a trial record, so
-    /// call it on the state of only a few parameters.
+    /// Whether this state is of another kind of optimizer than `blank`, which would silently drop some of it on
+    /// loading. This loads a trial record, so call it on the state of only a few parameters.
     pub(crate) fn is_foreign_to(&self, blank: &ModuleOptimizer) -> Result<bool, Error> {
         let kept = self.as_loaded_by(blank);
         let kept = kept.map_err(|error| check_loading().err().unwrap_or(error))?;
@@ -288,8 +291,8 @@ impl SavedState {
         kept.is_ok_and(|kept| kept.is_empty())
     }
 
-    /// Adds a `NEEDS_VELOCITY` label to each state with a velocity, so that a checkpoint can tell SGD's state from
-    /// Muon's.
+    /// Adds a scalar that says whether the optimizer `blank` is SGD or Muon to each parameter's state that has a
+    /// velocity. The two save the same fields, so a checkpoint could not tell them apart otherwise.
     pub(crate) fn labelled(mut self, blank: &ModuleOptimizer) -> Self {
         for (&id, fields) in &mut self.0 {
             if let Some(label) = fields.label(id, blank) {
@@ -299,8 +302,8 @@ impl SavedState {
         self
     }
 
-    /// Removes the labels that `labelled` has added, and returns whether they all match the optimizer `blank`. State
-    /// without labels, as in older checkpoints, matches.
+    /// Removes the scalars that say whether SGD or Muon saved this state, and returns whether they all match the
+    /// optimizer `blank`. State without them, as in older checkpoints, matches.
     pub(crate) fn take_labels(&mut self, blank: &ModuleOptimizer) -> bool {
         self.0.iter_mut().all(|(&id, fields)| {
             let saved = fields.scalars.remove(NEEDS_VELOCITY);

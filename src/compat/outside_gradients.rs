@@ -21,7 +21,8 @@ use super::root_hook::RootHook;
 use crate::error::Error;
 use crate::util::panics::panic_message;
 
-/// A point in the order in which autodiff nodes are created. Tensors that are older come from outside the call.
+/// A point in the order in which autodiff nodes are created. One that is taken before the user's closure runs tells
+/// which tensors come from outside that closure: their nodes are older.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Watermark(NodeId);
 
@@ -34,8 +35,8 @@ impl Watermark {
         self.0.value < node
     }
 
-    /// Runs the backward pass of the tracked `root` with `probes` attached, and leaves their findings in them. Returns
-    /// an error if the pass reaches a tensor that is older than this watermark.
+    /// Runs the backward pass from `root`. The hooks in `probes` see each gradient, and keep what they find. Returns an
+    /// error if the pass reaches a tracked tensor that was made before `self`, outside the user's closure.
     pub(crate) fn backward(self, root: Tensor<1>, probes: &mut Probes) -> Result<Gradients, Error> {
         let shared = Arc::new(Mutex::new(take(probes)));
         let hook = RootHook {
@@ -47,8 +48,8 @@ impl Watermark {
         *probes = take(&mut shared.lock());
         match outcome {
             Ok(grads) if !probes.has_reached_outside => Ok(grads),
-            // A panic is passed on unless an outside tensor caused it. A consumed tape is such a case: another
-            // replica's pass has been through the outside tensor's graph.
+            // A panic is passed on unless a tensor from outside the user's closure caused it. burn's "consumed tape" is
+            // such a case: another replica's backward pass has already been through that tensor's graph.
             Err(panic)
                 if !probes.has_reached_outside
                     && !panic_message(&*panic).contains("tape has already been consumed") =>

@@ -31,7 +31,7 @@ fn knows_sample(text: &str) -> bool {
     found.has_cells && found.has_hidden_norm && has_momentum && text.contains(INT_TENSOR)
 }
 
-/// The `Debug` text of `module`, if burn still prints its types as the readers expect.
+/// Returns the `Debug` text of `module`. Panics if burn no longer prints its types as this file's parsers expect.
 fn text_of(module: &impl Debug) -> String {
     if let Some(sample) = &*UNKNOWN_SAMPLE {
         unknown_text("the plain fields of a module", sample);
@@ -41,7 +41,7 @@ fn text_of(module: &impl Debug) -> String {
 
 const INT_TENSOR: &str = "BridgeTensor { kind: Int }";
 
-/// What a module's `Debug` text shows about the fields that visitors skip.
+/// What a module's `Debug` text shows about its fields that are not parameters, which burn's visitors skip.
 #[derive(Debug, Default)]
 pub(crate) struct PlainFields {
     pub(crate) has_cells: bool,
@@ -112,7 +112,7 @@ fn cells_in(text: &str) -> Vec<(String, String)> {
         .collect()
 }
 
-/// Hashes the module's `Debug` text. The hash changes when a plain field does, even through a shared reference.
+/// Hashes the module's `Debug` text, to detect a change to a field that is no parameter, even inside a `Cell`.
 pub(crate) fn fingerprint(module: &impl Debug) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(format!("{module:?}"))
 }

@@ -13,7 +13,8 @@ use burn::tensor::Tensor;
 use super::graph::for_each_backend;
 
 /// Returns a tensor with the value of the leaf `tensor` in a separate autodiff graph, whose gradient is still recorded
-/// for `tensor`. Returns `tensor` itself if it is no leaf, or if its back end is not enabled on this crate.
+/// for `tensor`. Threads that shared the leaf's own graph could deadlock. Returns `tensor` itself if it is no leaf, or
+/// if its back end is not enabled on this crate.
 #[allow(unused, reason = "it depends on the features")]
 pub(crate) fn proxy<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     use burn::backend::Autodiff;

@@ -17,12 +17,14 @@ use super::device_kind::host;
 use super::graph::{Container, Graph, for_each_backend};
 use super::probes::Probes;
 
-/// The hook on a backward pass. It runs `probes`, and tells them if the pass reaches a node older than `since`.
+/// A hook that burn calls whenever a backward pass adds to a gradient. It runs the observers in `probes`, and records
+/// if the pass reaches an autodiff node older than `since`, which comes from outside the user's closure.
 #[derive(derive_more::Debug)]
 #[debug("Hook")]
 pub(super) struct RootHook {
     pub(super) since: NodeId,
-    /// burn keeps the hook, so the probes are shared with the caller, which reads their findings after the pass.
+    /// The observers of the gradients. burn keeps the hook, so they are shared with the caller, which reads their
+    /// findings after the backward pass.
     pub(super) probes: Arc<Mutex<Probes>>,
 }
 

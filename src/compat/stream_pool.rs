@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 /// The number of real streams that CubeCL has. A stream id maps to a real stream modulo this number.
 const STREAMS: u64 = 128;
 
-/// The idle GPU streams for one kind of work. Each kind has its own pool, or every stream's memory would grow to fit
-/// the largest kind.
+/// The idle GPU streams for one kind of work, reused because CubeCL keeps each stream's memory for ever. Each kind has
+/// its own pool, or every stream's memory would grow to fit the largest kind.
 pub(crate) struct StreamPool(Mutex<BTreeSet<StreamId>>);
 
 /// A stream that goes back to its pool when this is dropped.

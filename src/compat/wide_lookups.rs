@@ -17,14 +17,15 @@ use crate::util::tensor::{AnyTensor, Flat, widen};
 
 pub(crate) struct WideLookups {
     leaves: HashMap<u64, Leaf>,
-    /// The nodes that may be embedding lookups, each with its table's node and the number of gradient terms still to
-    /// come.
+    /// The autodiff nodes that may be embedding lookups, each with the node of its embedding table, and the number of
+    /// contributions to its gradient that are still to come.
     lookups: HashMap<u64, (u64, usize)>,
     /// The nodes of the embedding tables that the graph uses several times.
     tied: HashSet<u64>,
-    /// The gradients that are summed in f32 outside burn's gradient container, by their parameter's layout index.
+    /// The gradients of embedding tables with several uses, summed here in f32 since burn would sum them in half
+    /// precision. The key is the table's index among the module's float tensors.
     pub(crate) aside: HashMap<usize, Flat>,
-    /// The nodes of sharded weights, with their shapes.
+    /// The autodiff node and the shape of each sharded weight that the forward pass has gathered.
     fetched: Vec<(u64, Shape)>,
 }
 
@@ -44,8 +45,8 @@ impl WideLookups {
     /// Before the backward pass runs, finds the nodes that may be embedding lookups, and the tables with several uses.
     pub(super) fn survey(&mut self, graph: &Graph) {
         let users = graph.users();
-        // Each use of a sharded weight is a node of its own, which may be a table too. It borrows the gradient
-        // accessors of any other parameter, since they depend only on the back end.
+        // Each use of a sharded weight is an autodiff node of its own, which may be an embedding table too. It borrows
+        // any other parameter's functions for reading and replacing gradients, since they depend only on the back end.
         if let Some(stand_in) = self.leaves.values().next().cloned() {
             for (node, shape) in self.fetched.drain(..) {
                 if shape.num_dims() == 2 && users.get(&node).is_some_and(|users| users.len() == 1) {
@@ -62,8 +63,8 @@ impl WideLookups {
         }
     }
 
-    /// Widens a lookup's gradient to f32 once it is complete. If `node` is a table with several uses, moves its new
-    /// gradient term from `container` to `aside`, and returns the sum so far.
+    /// Casts an embedding lookup's gradient to f32 once it is complete. If `node` is an embedding table with several
+    /// uses, takes the new contribution out of burn's `container`, adds it to an f32 sum, and returns that sum.
     pub(super) fn on_register(&mut self, node: u64, container: &mut Container) -> Option<Flat> {
         if let Some((table, left)) = self.lookups.get_mut(&node) {
             *left = left.checked_sub(1)?;

@@ -70,7 +70,7 @@ fn missing_feature(device_name: &str) -> Option<String> {
     })
 }
 
-/// All the devices of the back end that `default` belongs to.
+/// Lists all devices of the back end that `default` belongs to. `name` is the `Debug` text of `default`.
 fn devices_like(default: Device, name: &str) -> Vec<Device> {
     let cards = backends_of(name).find_map(|backend| backend.cards);
     let cards = cards.map_or_else(Vec::new, |cards| cards());

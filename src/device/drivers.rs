@@ -16,7 +16,7 @@ impl Default for Drivers {
     }
 }
 
-/// A transport for work outside a `DataParallel`. It has the default timeout and chunk size, and records no report.
+/// Moves and reads tensors outside any `DataParallel`, with the default timeout and transfer size, and no report.
 impl Default for Transport {
     fn default() -> Self {
         Self::new(Drivers::default(), &[], None, DEFAULT_TIMEOUT)

@@ -7,7 +7,7 @@ use burn::tensor::Device;
 use crate::compat::{Kind, Label};
 use crate::error::{Error, FaultKind};
 
-/// A device without autodiff, with its kind and its name.
+/// A device without autodiff, with the class of its back end (such as CPU, CUDA or remote) and its name in errors.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Endpoint {
     pub(crate) device: Device,

@@ -10,8 +10,8 @@ pub(crate) struct GpuBackend {
     pub(crate) feature: &'static str,
     /// A substring of the `Debug` text of every device of this back end.
     pub(crate) marker: &'static str,
-    /// The environment variables that hide cards from this back end. Each picks among the cards that the next one
-    /// leaves.
+    /// The environment variables that hide cards from this back end. If several are set, each selects among the cards
+    /// that the next one in the list leaves visible.
     pub(crate) visibility: &'static [&'static str],
     /// Lists the back end's cards. This is `None` if the back end's feature is off.
     pub(crate) cards: Option<fn() -> Vec<Device>>,

@@ -36,8 +36,8 @@ use crate::compat::{Label, refuse_opengl};
 use crate::error::{Error, FaultKind, MAX_REPLICAS};
 use crate::util::panics::catch;
 
-/// The stack size of this crate's threads. It equals a main thread's on Linux and macOS, so a model that runs unwrapped
-/// also runs in a replica.
+/// The stack size of this crate's threads. It equals a main thread's on Linux and macOS, so a model that runs on the
+/// main thread does not overflow the stack on a replica's thread.
 pub(crate) const STACK_BYTES: usize = 8 << 20;
 
 /// The cores that this process may use.

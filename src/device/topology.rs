@@ -5,11 +5,11 @@ use itertools::Itertools;
 use crate::compat::Kind;
 use crate::device::{Endpoint, distinct};
 
-/// The index of the home, the wrapped module's own device, in a `Topology`.
+/// The index of the model's own device, which is always first in a `Topology`'s list of devices.
 pub(crate) const HOME: usize = 0;
 
-/// The distinct devices of a call: the module's own device (the home) and then the replicas' devices. Other code names
-/// a device by its index in this list. Replicas on one device, such as the cores of a CPU, share an index.
+/// The distinct devices of a data-parallel call: the model's own device, and then the replicas' devices. Other code
+/// names a device by its index in this list. Replicas on one device, such as a CPU, share an index.
 #[derive(Debug)]
 pub(crate) struct Topology {
     pub(crate) devices: Vec<Endpoint>,
@@ -21,7 +21,8 @@ pub(crate) struct Topology {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Owner {
     pub(crate) device: usize,
-    /// The replica whose thread runs the update. `None` means the calling thread, for a home device without a replica.
+    /// The replica whose thread runs the optimizer's update. `None` means the calling thread, which updates on the
+    /// model's own device if no replica is there.
     pub(crate) replica: Option<usize>,
 }
 
@@ -52,7 +53,7 @@ impl Topology {
         (0..self.devices.len()).collect()
     }
 
-    /// Returns the indices of the home device and of the devices of `replicas`, sorted and without duplicates.
+    /// Returns the indices of the model's own device and of the devices of `replicas`, sorted and without duplicates.
     pub(crate) fn devices_of(&self, replicas: &[usize]) -> Vec<usize> {
         let devices = replicas.iter().map(|&replica| self.device_of[replica]);
         devices.chain([HOME]).sorted().dedup().collect()
@@ -62,8 +63,9 @@ impl Topology {
         devices.iter().map(|&at| self.devices[at].clone()).collect()
     }
 
-    /// Returns the owners among which the optimizer state is sharded. A remote worker is no owner unless it is the home
-    /// device, so that losing a worker loses no state. With `only_home`, all owners are on the home device.
+    /// Returns the devices and CPU replicas among which the optimizer's state is sharded. A remote worker is left out
+    /// unless the model itself is on it, so that losing a worker loses no state. With `only_home`, only the model's own
+    /// device is used.
     pub(crate) fn owners(&self, only_home: bool) -> Vec<Owner> {
         let is_remote = |device: usize| self.devices[device].kind == Kind::Remote;
         let may_own = |&device: &usize| device == HOME || !(only_home || is_remote(device));
@@ -78,8 +80,8 @@ impl Topology {
         owners
     }
 
-    /// Returns the owners of optimizer state on `device`: every replica of a CPU, since each has cores of its own, and
-    /// only the first replica of any other device.
+    /// Returns the replicas on `device` that each keep a shard of the optimizer's state: every replica of a CPU, since
+    /// each has cores of its own, and only the first replica of any other device.
     pub(crate) fn owners_at(&self, device: usize) -> Vec<Owner> {
         let is_cpu = self.devices[device].kind.is_cpu();
         let most = if is_cpu { usize::MAX } else { 1 };

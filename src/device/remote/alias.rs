@@ -24,7 +24,7 @@ impl Address {
         }
     }
 
-    /// Returns the URL to pass to burn. Unlike the `Display` text, it includes the user name.
+    /// Returns the URL by which burn connects to this worker. Unlike the `Display` text, it includes the user name.
     pub(super) fn url(&self) -> String {
         match &self.name {
             Some(name) => format!("ws://{name}@{}", self.authority),

@@ -38,8 +38,8 @@ impl<const UPSTREAM: bool> DeviceService for Guest<UPSTREAM> {
     }
 }
 
-/// Makes the idle threads of a remote `device` wake rarely. It waits for those threads, so the session must not be
-/// stuck.
+/// Makes burn's polling threads for a remote `device` wake rarely while idle, to save CPU time. This waits for those
+/// threads, so the device's connection must not be stuck.
 pub(super) fn quieten(device: &Device) {
     if let DispatchDevice::Remote(remote) = device.as_dispatch() {
         DeviceHandle::<Guest<false>>::new(remote.id());
@@ -47,8 +47,8 @@ pub(super) fn quieten(device: &Device) {
     }
 }
 
-/// Makes burn release the socket of a closed session. burn does so only after a failed write, so this writes a few
-/// times.
+/// Makes burn release the socket of a remote `device` whose connection has closed. burn does so only after a failed
+/// write, so this writes a few times.
 pub(super) fn release_socket(device: Device) {
     thread::spawn(move || {
         for _ in 0..3 {

@@ -19,6 +19,7 @@ pub(crate) use worker::Worker;
 use self::worker::WebSocket;
 use crate::device::transport::Sessions;
 
-/// The process's extra sessions with workers. burn never closes a session, so all wrappers share them.
+/// The extra connections through which workers fetch tensors from each other. burn never closes a connection, so all
+/// models in this process share them.
 pub(super) static SESSIONS: LazyLock<Arc<Sessions>> =
     LazyLock::new(|| Sessions::new(Arc::new(WebSocket)));

@@ -74,7 +74,8 @@ impl Lifeline {
             .and_then(|()| stream.read_to_end(&mut answers));
         let is_open =
             end.is_err_and(|e| matches!(e.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut));
-        // `ask` has consumed the `H` of the first answer, so a whole `HTTP/` can only come from a later request.
+        // The worker runs only if it has answered again. The first byte of its first HTTP response was read when the
+        // connection was made, so a whole `HTTP/` can only come from a later response.
         let holds = is_open && answers.windows(5).any(|start| start == b"HTTP/");
         line.take_if(|_| !holds);
         holds

@@ -24,37 +24,39 @@ use crate::util::panics::catch;
 
 const TICK: Duration = Duration::from_millis(250);
 
-/// How long after the timeout the watchdog disconnects a worker, so that waits with their own deadline end first.
+/// How long after the timeout the watchdog thread disconnects a silent remote worker. The delay lets waits that have
+/// their own deadline end first.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// How often the watchdog checks an idle worker. burn drops a connection whose keep-alive probes go unanswered for 15 s
-/// or more, and checks at this interval notice the silence before that.
+/// How often the watchdog thread pings an idle remote worker. burn drops a connection whose keep-alives go unanswered
+/// for 15 s or more, and pings at this interval notice the silence before that.
 const BETWEEN_IDLE_LOOKS: Duration = Duration::from_secs(3);
 const LONG_SILENCE: Duration = Duration::from_secs(8);
 
-/// The watchdog's state for one worker.
+/// What the watchdog threads know of one remote worker. They disconnect it if it stays silent past the timeout.
 #[derive(Default)]
 pub(super) struct Watched {
-    /// The worker's main sessions, which users hold as `Device`s. The list is empty until a connection has succeeded.
+    /// The worker's devices that users hold, each a connection of its own. The list is empty until connecting succeeds.
     pub(super) devices: Mutex<Vec<Device>>,
-    /// Set once a session has been found closed and a new connection replaces this one. It stops the watchdog's
-    /// threads.
+    /// Set once a connection to the worker has been found closed, and the worker is dialled afresh. It stops the
+    /// threads that watch the old connections.
     pub(super) is_replaced: AtomicBool,
     lifeline: Lifeline,
-    /// The calls in progress of each wrapper that uses this worker.
+    /// For each `DataParallel` that uses this worker, its timeout and the start times of its calls in progress.
     users: Mutex<Vec<Weak<Calls>>>,
-    /// The timeout of the wrapper that most recently began to use this worker.
+    /// The timeout of the `DataParallel` that most recently began to use this worker.
     timeout: Mutex<Option<Duration>>,
-    /// When the watchdog's current test write to the worker began, or `None` between writes.
+    /// When the periodic flush that detects a stuck connection to the worker began, or `None` between flushes.
     writing: Mutex<Option<Instant>>,
     was_hung_up: AtomicBool,
-    /// Whether the worker has been silent for longer than `LONG_SILENCE` since its sessions last answered.
+    /// Whether the worker has ignored pings for longer than `LONG_SILENCE` since its devices last answered a read. If a
+    /// connection then closes, the network is blamed.
     was_cut_off: AtomicBool,
 }
 
 impl Watched {
-    /// Adds sessions of the worker at `address` to those that are watched. The first call starts the watchdog's
-    /// threads.
+    /// Adds `new` to the watched devices of the worker at `address`. The first call starts the two threads that detect
+    /// a stuck or silent worker.
     pub(super) fn add_devices(self: &Arc<Self>, address: &Address, new: &[Device]) {
         let mut devices = self.devices.lock();
         if devices.is_empty() {
@@ -66,7 +68,8 @@ impl Watched {
         devices.extend(new);
     }
 
-    /// Watches a wrapper's `calls`, so that neither they nor the drop of a tensor can wait for this worker for ever.
+    /// Applies a `DataParallel`'s timeout to this worker, so that neither that model's `calls` in progress nor the drop
+    /// of a tensor can wait for the worker for ever.
     pub(super) fn add_calls(&self, calls: &Arc<Calls>) {
         *self.timeout.lock() = Some(calls.timeout);
         let mut all = self.users.lock();
@@ -74,7 +77,7 @@ impl Watched {
         all.push(Arc::downgrade(calls));
     }
 
-    /// Returns why a session of this worker has closed, or `None` if the worker has simply died.
+    /// Returns why a connection to this worker has closed, or `None` if the worker's process has simply died.
     pub(super) fn why_closed(&self) -> Option<(FaultKind, String)> {
         if self.was_hung_up.load(Relaxed) {
             let timeout = self.timeout.lock().unwrap_or(DEFAULT_TIMEOUT);
@@ -90,7 +93,7 @@ impl Watched {
     }
 }
 
-/// Flushes the worker's sessions at every tick. A flush waits behind any stuck write, so its duration reveals one.
+/// Periodically flushes the worker's connections. A flush waits behind any stuck write, so its duration reveals one.
 fn write_now_and_then(worker: &Watched) {
     while !worker.is_replaced.load(Relaxed) {
         thread::sleep(TICK);
@@ -109,7 +112,7 @@ fn watch(worker: &Watched, address: &Address) {
         thread::sleep(TICK);
         let users = worker.users.lock().clone();
         let timeout = worker.timeout.lock().unwrap_or(DEFAULT_TIMEOUT);
-        // For each wrapper, find how long its oldest call has lasted, and its timeout.
+        // For each model that uses this worker, find how long its oldest running call has lasted, and its timeout.
         let calls = users.iter().filter_map(Weak::upgrade);
         let calls = calls.filter_map(|calls| {
             let oldest = calls.starts.lock().iter().find_map(Weak::upgrade)?;

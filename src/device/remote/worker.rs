@@ -26,16 +26,18 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
 
 const KNOCK_PATIENCE: Duration = Duration::from_secs(2);
 
-/// How long a live session with nothing to do may take to answer.
+/// How long a remote worker may take to answer a ping, or a read on a connection that has no work queued.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
 static WORKERS: Mutex<Vec<Arc<Worker>>> = Mutex::new(Vec::new());
 
-/// A connection to one worker process. Reconnecting makes a new `Worker`, with another user name in its address.
+/// The connections to one remote worker process. Reconnecting makes a new `Worker` with another user name in its URL,
+/// since burn would reuse a dead connection to the same URL.
 pub(crate) struct Worker {
     address: Address,
     token: Option<String>,
-    /// Whether `connect` made this entry, so that it lists all the worker's devices and a later `connect` can reuse it.
+    /// Whether `Worker::connect` made this value, and not the user's own connection through burn. Only then does it
+    /// list all the worker's devices, so that a later `connect` can reuse it.
     is_listed: bool,
     watched: Arc<Watched>,
 }
@@ -57,8 +59,8 @@ impl Worker {
         known.unwrap_or_else(|| workers.push_mut(new()).clone())
     }
 
-    /// Returns the worker that has `device`, and starts to watch the device, even if the user connected it through
-    /// burn. Returns `None` unless the device is reached by WebSocket.
+    /// Returns the worker that has `device`, and starts to watch the device for hangs, even if the user connected it
+    /// through burn. Returns `None` unless the device is reached by WebSocket.
     fn of(device: &Device) -> Option<Arc<Self>> {
         let (address, _) = Address::of(device)?;
         let new = || Self::new(address.clone(), false);
@@ -67,8 +69,8 @@ impl Worker {
         Some(worker)
     }
 
-    /// Connects to the worker at `address` and returns its devices. Repeated calls return the same devices, until one
-    /// of them loses its session.
+    /// Connects to the worker at `address` and returns its devices. Repeated calls return the same devices, until the
+    /// connection of one of them closes.
     pub(crate) fn connect(address: &Address) -> Result<Vec<Device>, String> {
         let token = token_for(address);
         let is_current = |worker: &Self| {
@@ -104,13 +106,14 @@ impl Worker {
         Ok(devices)
     }
 
-    /// Makes a throwaway connection, at which `burn-data-parallel-worker` clears away what a killed trainer has left.
-    /// Those leftovers could take this trainer's tensors. The clearing may cut the connection, and another server may
-    /// refuse it, so failure is ignored.
+    /// Makes a throwaway connection, which prompts `burn-data-parallel-worker` to clear away what a killed training
+    /// process has left there. Those leftovers could take tensors that are meant for this process. The clearing may cut
+    /// the connection, and another kind of server may refuse it, so failure is ignored.
     fn knock(&self) {
         let host = self.host(Some("knock"));
         if let Some(Ok(devices)) = deadline::wait(host.devices_async(), KNOCK_PATIENCE) {
-            // burn has opened a session on the first device. It is never used again, so its thread is quietened.
+            // burn has connected to the worker's first device. That connection is never used again, so its polling
+            // thread is made to wake rarely.
             devices.into_vec().iter().take(1).for_each(quieten);
         }
     }
@@ -122,10 +125,10 @@ impl Worker {
         }
     }
 
-    /// Opens one more session on `device`, or returns `None` if the worker does not allow that.
+    /// Opens one more connection to the remote `device`, or returns `None` if its worker does not allow that.
     ///
-    /// burn keeps one session for each address and credential, and passes tensors without a copy between two sessions
-    /// with the same address. So the new session's credential is tagged with a unique number.
+    /// burn keeps one connection for each address and credential, and passes tensors without a copy between two with
+    /// the same address. So the new connection keeps the address, and its credential is tagged with a unique number.
     async fn open_session(device: Device) -> Result<Option<Endpoint>, String> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let Some(worker) = Self::of(&device) else {
@@ -141,8 +144,8 @@ impl Worker {
         }
     }
 
-    /// Returns the worker as burn dials it. The credential is the token, followed by a zero byte and `tag` if there is
-    /// one.
+    /// Returns the URL and credential with which burn connects to this worker. The credential is the access token,
+    /// followed by a zero byte and `tag` if there is one. A distinct `tag` makes burn open a separate connection.
     fn host(&self, tag: Option<&str>) -> RemoteHost {
         let host = RemoteHost::websocket(&self.address.url());
         match (self.token.as_deref(), tag) {
@@ -153,7 +156,7 @@ impl Worker {
     }
 }
 
-/// The real `Connector`, which reaches workers over WebSocket.
+/// Opens, watches and reopens connections to real workers over WebSocket. Tests use a fake `Connector` instead.
 #[derive(Debug)]
 pub(super) struct WebSocket;
 
@@ -170,8 +173,8 @@ impl Connector for WebSocket {
         Worker::of(&main.device).inspect(|worker| worker.watched.add_calls(calls));
     }
 
-    /// Returns why the session `main` has closed. That is known only for a user's session whose worker has not simply
-    /// died.
+    /// Returns why the connection of the remote device `main` has closed. Returns `None` if the worker has simply died,
+    /// or if `main` is an internal connection and no device that a user holds.
     fn why_closed(&self, main: &Endpoint) -> Option<(FaultKind, String)> {
         let has_it = |worker: &&Arc<Worker>| worker.watched.devices.lock().contains(&main.device);
         let worker = WORKERS.lock().iter().find(has_it)?.clone();
@@ -187,7 +190,7 @@ impl Connector for WebSocket {
     }
 }
 
-/// Whether the session of `device` answers a read within `ANSWER_PATIENCE`. Returns an error if the session has closed.
+/// Whether the remote `device` answers a tiny read within `ANSWER_PATIENCE`. A closed connection is an error.
 pub(super) fn answers(device: &Device) -> Result<bool, String> {
     let read = || Tensor::<1>::zeros([1], device).into_data_async();
     match catch(|| deadline::wait(read(), ANSWER_PATIENCE))? {

@@ -35,7 +35,7 @@ impl Stage {
     }
 }
 
-/// What a transfer carries.
+/// What a transfer between devices carries, which decides the column of the traffic report that counts its bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Content {
     Weights,

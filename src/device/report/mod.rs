@@ -28,7 +28,7 @@ pub struct Report {
     pub scatter: Duration,
     /// Time spent copying weights and running statistics to the replicas.
     pub replicate: Duration,
-    /// Time from the replicas' start until the last had finished.
+    /// Time in which the replicas computed, from their start until the last had finished.
     pub apply: Duration,
     /// Time spent joining outputs, and on a loss that is computed from them.
     pub gather: Duration,
@@ -39,9 +39,9 @@ pub struct Report {
     /// Time spent reducing gradients while the backward pass still ran. It is a part of
     /// [`apply`](Self::apply), and in no other stage.
     pub hidden: Duration,
-    /// One entry per replica, in the order of the device list.
+    /// The rows and times of each replica, in the order of the device list.
     pub replicas: Vec<ReplicaReport>,
-    /// One entry per device that sent or received anything.
+    /// The bytes moved by each device that sent or received anything.
     pub traffic: Vec<Traffic>,
     /// Warnings about what made the calls slower than they could be, each with its cure.
     pub warnings: Vec<String>,
@@ -82,7 +82,7 @@ pub struct Traffic {
     pub batch_bytes: u64,
     /// The number of transfers.
     pub transfers: u64,
-    /// The device as the transport knows it, by which the meter finds this entry.
+    /// The device with its name and back end. It is the key by which each transfer's bytes are added to this record.
     #[debug(skip)]
     endpoint: Endpoint,
 }
@@ -93,7 +93,8 @@ impl Report {
         self.scatter + self.replicate + self.apply + self.gather + self.reduce + self.update
     }
 
-    /// Time spent copying weights, reducing and updating that was not [`hidden`](Self::hidden).
+    /// Time spent copying weights, reducing gradients and updating weights while no replica computed. It leaves out the
+    /// [`hidden`](Self::hidden) time, which overlapped with the backward pass.
     pub fn exposed(&self) -> Duration {
         self.replicate + self.reduce + self.update
     }

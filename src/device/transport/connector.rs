@@ -12,14 +12,14 @@ use crate::error::FaultKind;
 /// a margin, and also bounds the worker's buffers.
 pub(crate) const MESSAGE_BYTES: usize = 256 << 20;
 
-/// A future that opens a session on a worker. It resolves to `None` if the worker refuses.
+/// A future that opens one more connection to a remote worker's device. It resolves to `None` if the worker refuses.
 pub(crate) type Opening = BoxedLocal<Result<Option<Endpoint>, String>>;
 
 pub(crate) trait Connector: std::fmt::Debug + Send + Sync {
-    /// Starts to open one more session on the device of `worker`.
+    /// Starts to open one more connection to the remote device `worker`, for fetching tensors from other workers.
     fn open_session(&self, worker: &Endpoint) -> Opening;
 
-    /// Releases the resources of a session that will not be used again.
+    /// Releases the socket of a connection to a worker that will not be used again.
     fn retire(&self, _session: &Endpoint) {}
 
     /// The most bytes in one message to or from a worker. A larger tensor is sent in parts.
@@ -27,10 +27,10 @@ pub(crate) trait Connector: std::fmt::Debug + Send + Sync {
         MESSAGE_BYTES
     }
 
-    /// Ensures that none of `calls` waits for `worker` much longer than their timeout.
+    /// Ensures that none of a model's `calls` in progress waits for a silent `worker` long past the model's timeout.
     fn watch(&self, _worker: &Endpoint, _calls: &Arc<Calls>) {}
 
-    /// Returns why the session of `worker` has closed, if a reason is known.
+    /// Returns why the connection to the remote device `worker` has closed, if a reason is known.
     fn why_closed(&self, worker: &Endpoint) -> Option<(FaultKind, String)>;
 
     /// Reconnects to the worker of `lost`, and returns the device that replaces it, if the worker answers now.

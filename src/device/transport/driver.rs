@@ -18,16 +18,16 @@ use crate::util::tensor::{AnyTensor, Flat};
 /// A read in progress. Calling it waits at most the given time, and returns the data, or `None` if none has come yet.
 pub(crate) type Pending = Box<dyn FnMut(Duration) -> Result<Option<TensorData>, String>>;
 
-/// The calls that the transport makes to burn, behind a trait so that tests can fake them. Each may panic, as burn's
-/// do.
+/// The calls to burn that copy, upload and read tensors, behind a trait so that tests can fake them. Each may panic, as
+/// burn's do.
 pub(crate) trait Driver: Debug + Send + Sync {
-    /// Returns the endpoint of each of the replicas' `devices`.
+    /// Returns each of the replicas' `devices` with its name and the class of its back end.
     fn open(&self, devices: &[Device]) -> Vec<Endpoint> {
         devices.iter().map(Endpoint::new).collect()
     }
 
-    /// Announces a transfer of the round that is beginning. Fakes use it to assume that any work may have been queued
-    /// on the two devices before. The real driver does nothing.
+    /// Announces that a tensor is about to be sent between two devices. A test's fake then assumes that both may have
+    /// unfinished work queued. The real implementation does nothing.
     fn expect_transfer(&self, _source: &Endpoint, _target: &Endpoint) {}
 
     /// Starts burn's own transfer, which may still be under way when this returns.
@@ -55,8 +55,8 @@ pub(crate) struct BurnDriver;
 impl Driver for BurnDriver {
     fn copy(&self, tensor: AnyTensor, source: &Endpoint, target: &Endpoint) -> AnyTensor {
         let moved = tensor.move_to(&target.device);
-        // Yield to burn's thread for the remote session. The next command to either session would spin until that
-        // thread has had a core.
+        // Yield to burn's thread that serves the remote device's connection. The next command to the source or the
+        // target would spin until that thread has had a core.
         if source.kind == Kind::Remote {
             std::thread::yield_now();
         }

@@ -11,9 +11,10 @@ use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
 impl Transport {
-    /// Carries out `hops`, and returns the tensor that arrived for each.
+    /// Moves the tensor of each of `hops` from its source to its target device, and returns the tensors that arrived.
     pub(super) fn carry(&self, mut hops: Vec<Hop>) -> Result<Vec<AnyTensor>, Error> {
-        // The commands to the inboxes are sent first, or they would wait behind the uploads on this process's link.
+        // Workers are first told to fetch their tensors from each other, or those commands would wait behind this
+        // process's uploads on the network.
         let mut inboxes = start_on_workers(self, &mut hops)?;
         let proofs: Vec<_> = inboxes.iter().map(Inbox::ask).try_collect()?;
         for hop in hops.iter_mut().filter(|hop| hop.takes(Path::Detour)) {
@@ -25,13 +26,14 @@ impl Transport {
         for hop in hops.iter_mut().filter(|hop| hop.takes(Path::Direct)) {
             hop.arrived = Some(self.copy(hop.tensor.clone(), hop.ends())?);
         }
-        // Each worker is flushed, because burn holds an upload back until its session is next asked for something.
+        // Each worker is flushed, because burn holds an upload back until the next request on that worker's connection.
         let is_upload = |hop: &&Hop| hop.path == Path::Direct && hop.target.kind == Kind::Remote;
         for worker in distinct(hops.iter().filter(is_upload).map(|hop| &hop.target)) {
             self.flush(worker)?;
         }
 
-        // The waits begin only once every transfer that needs no answer has been started.
+        // Every transfer that can start without waiting has now been started, so waiting for one delays no other. The
+        // first waits are for the tensors that workers fetch from each other.
         for (inbox, proof) in inboxes.iter_mut().zip(proofs) {
             inbox.pass_on(proof, &mut hops)?;
         }
@@ -51,7 +53,7 @@ impl Transport {
     }
 }
 
-/// Returns the hops that have yet to go through host memory, grouped by the transfer that they belong to.
+/// Returns the transfers that have yet to go through host memory, in groups that send one tensor to several devices.
 fn through_host(hops: &mut [Hop]) -> impl Iterator<Item = Vec<&mut Hop>> {
     let transfers = hops.chunk_by_mut(|a, b| a.transfer == b.transfer);
     let staged =

@@ -23,7 +23,8 @@ pub(crate) struct Health(RwLock<Vec<ReplicaHealth>>);
 #[derive(Debug)]
 struct ReplicaHealth {
     endpoint: Endpoint,
-    /// The epoch in which the replica got this endpoint. Each return of a restarted worker begins a new epoch.
+    /// The number of worker restarts that had been seen when the replica got this device. A call that began at a lower
+    /// number does not know the device, and must not use this replica.
     since: u64,
     status: Status,
 }
@@ -50,7 +51,8 @@ impl Health {
         latest_epoch(&self.0.read())
     }
 
-    /// Returns the current device of each replica, and the current epoch.
+    /// Returns the current device of each replica, and the version of that list, which grows each time that a restarted
+    /// worker rejoins.
     pub(crate) fn endpoints(&self) -> (Vec<Endpoint>, u64) {
         let all = self.0.read();
         let endpoints = all.iter().map(|replica| replica.endpoint.clone());
@@ -140,9 +142,9 @@ impl Transport {
     }
 }
 
-/// Polls the device `lost` until it answers, a restarted worker has replaced it, or the transport is dropped.
+/// Polls the device `lost` until it answers, a restarted worker has replaced it, or the model is dropped.
 fn search(transport: &Weak<Transport>, lost: &Endpoint) {
-    // The whole search uses one probe, since every further probe would pile up in a silent device's queue.
+    // One tiny test read is started and then polled, since further reads would pile up in a silent device's queue.
     let start = |transport: Arc<Transport>| catch(|| transport.drivers.devices.probe(lost)).ok();
     let mut probe = transport.upgrade().and_then(start);
     let is_sought = |it: &ReplicaHealth| it.endpoint == *lost && it.status == Status::Sought;

@@ -7,21 +7,24 @@ use crate::compat::Kind;
 use crate::device::Endpoint;
 use crate::error::Error;
 
-/// The bytes that a network link could carry during the fixed latency of one round, measured on 200 Mbit/s links.
+/// The bytes that the network could carry in the fixed latency of one step of a collective among remote workers. It was
+/// measured at 200 Mbit/s.
 const NETWORK_ROUND: usize = 160 << 10;
-/// The bytes that a local bus could carry during one round, estimated from 100 µs of fences at 10 GB/s.
+/// The bytes that a local bus could carry in the fixed latency of one step of a collective. It is estimated as 100 µs
+/// of fences at 10 GB/s.
 const BUS_ROUND: usize = 1 << 20;
 
 pub(crate) struct Links {
-    /// The bytes that a link could carry during the fixed latency of one round of transfers.
+    /// The latency of one step of a collective, as the bytes that could be sent between two devices in that time.
     pub(crate) round_bytes: usize,
-    /// Whether any two adjacent devices in the list, the home apart, can exchange tensors without going through the
-    /// host.
+    /// Whether at least one pair of neighbours in the device list can exchange tensors without going through host
+    /// memory, as a ring needs. The model's own device is not counted.
     pub(crate) join_neighbours: bool,
 }
 
 impl Transport {
-    /// Describes the links between `devices`, of which the first is the home.
+    /// Describes the latency and the direct routes among `devices`, so that a collective can choose between a star and
+    /// a ring. The first device is the model's own.
     pub(crate) fn links(&self, devices: &[Endpoint]) -> Result<Links, Error> {
         let workers = Vec::from_iter(devices.iter().filter(|it| it.kind == Kind::Remote));
         let mut can_fetch = true;

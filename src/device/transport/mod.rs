@@ -59,11 +59,12 @@ use crate::util::pool::BufferPool;
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub(crate) const DEFAULT_CHUNK_BYTES: usize = 16 << 20;
 
-/// Moves and reads tensors for one `DataParallel`, with its timeout, its report and the health of its devices.
+/// Moves tensors between devices and reads them for one `DataParallel`. It enforces that model's timeout, counts the
+/// bytes for its report, and tracks which of its devices are lost.
 #[derive(Debug)]
 pub(crate) struct Transport {
     pub(crate) drivers: Drivers,
-    /// The distinct devices that the replicas had when this transport was made.
+    /// The distinct devices that the replicas had at the start, before any restarted worker replaced one.
     known: Vec<Endpoint>,
     pub(crate) timeout: Duration,
     /// The size of a bucket of gradients, if the user has chosen one.
@@ -72,24 +73,25 @@ pub(crate) struct Transport {
     pub(crate) health: health::Health,
     /// Host memory for the weights that arrive from other processes.
     pub(crate) buffers: Arc<BufferPool>,
-    /// The calls that are under way, which the workers' watchdogs time. Without a worker this is `None`, and no call is
-    /// tracked.
+    /// The start times of the model's calls in progress, so that a watchdog thread can disconnect a remote worker that
+    /// blocks one past the timeout. It is `None` if all devices are local.
     calls: Option<Arc<Calls>>,
-    /// The NCCL communicators that this transport has used are kept for at least as long as this token lives.
+    /// The NCCL communicators that this model has used stay cached for at least as long as this `Arc` lives.
     #[cfg(feature = "cuda")]
     pub(crate) token: Arc<()>,
 }
 
-/// The interfaces through which a transport reaches devices and workers. Tests put fakes here.
+/// The interfaces through which tensors are copied and read, and remote workers are reached. Tests put fakes here.
 #[derive(Clone, Debug)]
 pub(crate) struct Drivers {
     pub(crate) devices: Arc<dyn Driver>,
-    /// The sessions with remote workers. If this is `None`, a tensor goes from worker to worker by way of the host.
+    /// The extra connections through which remote workers fetch tensors from each other. If this is `None`, a tensor
+    /// goes from worker to worker through this process's memory.
     pub(crate) network: Option<Arc<Sessions>>,
 }
 
 impl Transport {
-    /// Creates a transport for these replicas and their home device, with reporting off.
+    /// Sets up transfers among the devices of `replicas` and `home`, the model's own device, with reporting off.
     pub(crate) fn new(
         drivers: Drivers,
         replicas: &[Endpoint],
@@ -118,15 +120,15 @@ impl Transport {
         transport
     }
 
-    /// If `endpoint` is a remote worker, has its watchdog time this transport's calls, since burn's waits have no
-    /// deadline.
+    /// If `endpoint` is a remote worker, has a watchdog thread disconnect it when it is silent and blocks one of this
+    /// model's calls past the timeout. burn's own waits have no deadline.
     fn watch(&self, endpoint: &Endpoint) {
         if let (Some(network), Some(calls)) = (self.network_of(endpoint), &self.calls) {
             network.connector.watch(endpoint, calls);
         }
     }
 
-    /// Returns the sessions with workers if `endpoint` is a remote worker, and `None` for a local device.
+    /// Returns the manager of the connections to workers if `endpoint` is a remote device, and `None` for a local one.
     fn network_of(&self, endpoint: &Endpoint) -> Option<&Sessions> {
         let network = self.drivers.network.as_deref();
         network.filter(|_| endpoint.kind == Kind::Remote)
@@ -137,7 +139,7 @@ impl Transport {
         self.bucket_bytes.unwrap_or(DEFAULT_CHUNK_BYTES)
     }
 
-    /// Whether a replica is on `endpoint`.
+    /// Whether one of the model's replicas runs on the device `endpoint`, or did at the start.
     pub(crate) fn serves(&self, endpoint: &Endpoint) -> bool {
         self.known.contains(endpoint) || self.health.has(endpoint)
     }
@@ -154,7 +156,7 @@ impl Transport {
         known.cloned().unwrap_or_else(|| Endpoint::new(device))
     }
 
-    /// Returns the endpoint of `device`, preferring `likely` if that is on the same device.
+    /// Returns `device` with its name and back end. The caller's guess `likely` is reused if it is that device.
     pub(crate) fn locate_near(&self, device: &Device, likely: &Endpoint) -> Endpoint {
         match likely.device == *device {
             true => likely.clone(),

@@ -14,13 +14,14 @@ pub(crate) enum Path {
     Host,
     /// The target worker fetches the tensor directly from the source worker.
     Fetch,
-    /// burn moves the tensor by way of the CPU. This is for tracked tensors, whose gradients burn sends back by itself,
-    /// and for quantized tensors, which only burn can take apart.
+    /// burn's own `to_device` moves the tensor, by way of the CPU where a direct move is unsafe. This is for tensors in
+    /// an autodiff graph, whose gradients burn sends back by itself, and for quantized ones, which only burn can take
+    /// apart.
     Detour,
 }
 
 impl Path {
-    /// Returns the path that an untracked f32 tensor takes from `source` to `target`.
+    /// Returns the route that an f32 tensor outside any autodiff graph takes from `source` to `target`.
     pub(crate) fn between(source: &Endpoint, target: &Endpoint) -> Self {
         match (source.kind, target.kind) {
             (from, to) if from.is_cpu() || (from.is_torch() && to.is_torch()) => Self::Direct,
@@ -30,8 +31,8 @@ impl Path {
         }
     }
 
-    /// The device through which a tensor must pass if burn moves it by itself, out of the transport's
-    /// sight: in a backward pass, in an optimizer, or as a constant of a module.
+    /// Returns the CPU device through which a tensor must pass if burn moves it by itself: in a backward pass, in an
+    /// optimizer, or as a constant of a module. Returns `None` if burn's direct move between the two devices is safe.
     ///
     /// # Errors
     ///
@@ -64,7 +65,8 @@ impl Path {
 
 /// One tensor on its way to one device.
 pub(crate) struct Hop {
-    /// The index of the transfer that this hop belongs to. The hops of one transfer are adjacent in a round's list.
+    /// The index of the tensor among those that are sent together. The copies of one tensor for several targets share
+    /// it and are listed next to each other, so that the tensor is read only once.
     pub(super) transfer: usize,
     pub(crate) tensor: AnyTensor,
     pub(crate) source: Endpoint,
@@ -74,7 +76,7 @@ pub(crate) struct Hop {
 }
 
 impl Hop {
-    /// Whether this hop uses `path` and its tensor has not arrived yet.
+    /// Whether this tensor travels by the route `path` and has not reached its target device yet.
     pub(super) fn takes(&self, path: Path) -> bool {
         self.path == path && self.arrived.is_none()
     }

@@ -18,7 +18,7 @@ use crate::util::bytes::concat;
 use crate::util::panics::catch;
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// How long a probe waits on a device after a failure, to find out whether the device is gone.
+/// How long a tiny test read waits on a device after a failure, to find out whether the device is gone.
 const LAST_WORD: Duration = Duration::from_secs(1);
 
 /// A read of a tensor from a device that has been started and can be waited for.
@@ -47,7 +47,7 @@ impl<'a> Read<'a> {
             .on_device(&self.source, || (self.pending)(patience))
     }
 
-    /// Waits for the data. A device that does not answer within the transport's timeout is reported as lost.
+    /// Waits for the tensor's data. A device that does not answer within the model's timeout is reported as lost.
     pub(crate) fn wait(self) -> Result<TensorData, Error> {
         let timeout = self.transport.timeout;
         self.wait_within(timeout)
@@ -68,7 +68,8 @@ impl Transport {
         self.start_read(tensor, &source)?.wait()
     }
 
-    /// Reads `tensor` to the host, within the timeout. `likely` is the endpoint that the tensor is expected to be on.
+    /// Reads `tensor` to the host, within the timeout. `likely` is the device that it is expected to be on, which saves
+    /// looking that device up.
     pub(crate) fn read_from<const D: usize, K: Basic>(
         &self,
         tensor: Tensor<D, K>,
@@ -121,7 +122,7 @@ impl Transport {
         Ok(all.into_values().collect())
     }
 
-    /// Reads a tensor of one element, which should be on `likely`.
+    /// Reads a one-element tensor to the host as a number. `likely` is the device that it is expected to be on.
     pub(crate) fn read_number(&self, tensor: Flat, likely: &Endpoint) -> Result<f64, Error> {
         Ok(self.read_from(tensor, likely)?.iter::<f64>().sum())
     }
@@ -166,7 +167,8 @@ impl Transport {
     /// otherwise hold their memory until the stream is next used.
     pub(crate) fn drain<'a>(&self, endpoints: impl IntoIterator<Item = &'a Endpoint>) {
         let gpus = endpoints.into_iter().filter(|on| on.kind.is_cube());
-        // The caller already has an error to report, so a probe's error or timeout is ignored.
+        // A tiny read makes each GPU run its queued operations. The caller already has an error to report, so the
+        // read's own error or timeout is ignored.
         for mut probe in Vec::from_iter(gpus.flat_map(|gpu| self.start_probe(gpu))) {
             let _ = probe.wait_for(LAST_WORD.min(self.timeout));
         }
@@ -183,13 +185,13 @@ impl Transport {
         self.sync((wait || endpoint.kind == Kind::Remote).then_some(endpoint))
     }
 
-    /// Whether even a probe fails on `endpoint`. A device that is only busy has not closed.
+    /// Whether even reading a fresh one-element tensor fails on this device. A device that is only busy does not count.
     pub(crate) fn has_closed(&self, endpoint: &Endpoint) -> bool {
         let probe = || self.drivers.devices.probe(endpoint)(LAST_WORD.min(self.timeout));
         catch(probe).flatten().is_err()
     }
 
-    /// Runs burn's own `to_device`, without the waits or detours that the pair of devices may need.
+    /// Runs burn's own `to_device`, without the waits or the staging in host memory that the two devices may need.
     pub(crate) fn copy(
         &self,
         tensor: AnyTensor,
@@ -213,7 +215,7 @@ impl Transport {
         (catch(work).flatten()).map_err(|message| self.blame(endpoint, message))
     }
 
-    /// Finds out what kind of fault of `endpoint` the failure with this `message` is.
+    /// Classifies a failure of the device `endpoint` as a lack of memory, a panic or a lost device.
     fn blame(&self, endpoint: &Endpoint, message: String) -> Error {
         if is_out_of_memory(&message) {
             return endpoint.fault(FaultKind::OutOfMemory, message);
@@ -224,7 +226,7 @@ impl Transport {
         let Some(network) = self.network_of(endpoint) else {
             return endpoint.fault(FaultKind::Lost, message);
         };
-        // burn's message for a closed session says only that a channel gave no answer, so it is replaced.
+        // burn's message for a worker's closed connection says only that a channel gave no answer, so it is replaced.
         match network.connector.why_closed(endpoint) {
             Some((kind, why)) => endpoint.fault(kind, why),
             None => endpoint.fault(FaultKind::Lost, "the connection is closed"),
@@ -245,7 +247,7 @@ impl Transport {
             Error::Replica {
                 device, message, ..
             } => (Some(self.locate(device)), message),
-            // A panic on the calling thread belongs to the home device, which is first in `devices`.
+            // A panic on the calling thread is attributed to the model's own device, which is first in `devices`.
             Error::Panic { message, .. } => (devices.first().cloned(), message),
             _ => return error,
         };

@@ -32,7 +32,7 @@ impl Transport {
         self.send_from(tensor, &source, target, content)
     }
 
-    /// Sends `tensor` from the known endpoint `source` to `target`, keeping its autodiff state.
+    /// Sends `tensor`, which the caller knows to be on `source`, to the device `target`, keeping its autodiff state.
     pub(crate) fn send_from<const D: usize, K: Basic>(
         &self,
         tensor: Tensor<D, K>,
@@ -54,7 +54,7 @@ impl Transport {
     }
 
     /// Copies a CUDA tensor to the host once, if its slices would otherwise pass through the host separately on their
-    /// way to several `targets`. Returns the copy and the host's endpoint, or `None` if a copy would not help.
+    /// way to several `targets`. Returns the copy and the CPU device that it is on, or `None` if a copy would not help.
     pub(crate) fn read_once<'a, const D: usize, K: Basic>(
         &self,
         tensor: &Tensor<D, K>,
@@ -99,8 +99,8 @@ impl Transport {
         self.carry(hops)
     }
 
-    /// Moves `module` with burn's `to_device`, which also reaches the tensors that no visitor sees, and makes the
-    /// result usable from any thread. The two devices must not need a detour through the host.
+    /// Moves `module` with burn's `to_device`, which also moves the plain `Tensor` fields that a `ModuleVisitor` skips,
+    /// and makes the result usable from any thread. The two devices must not both be CUDA cards or both be workers.
     pub(crate) fn send_constants<M: Module>(
         &self,
         module: M,

@@ -47,7 +47,8 @@ impl Transport {
         self.sync(others)
     }
 
-    /// Lets the current stream use the work that another thread has queued in `stream`.
+    /// Makes the results of the work that another thread has queued in `stream`, on the devices `on`, safe to use in
+    /// the current thread's stream.
     pub(crate) fn follow<'a>(
         &self,
         stream: StreamId,
@@ -60,8 +61,8 @@ impl Transport {
     }
 }
 
-/// Returns one element that depends on all `tensors`, or `None` if they are all empty. Their first elements are summed
-/// and not concatenated, because `cat` can hide a failed tensor.
+/// Returns one element that depends on all `tensors`, so that reading it waits for them and reveals any failure.
+/// Returns `None` if they are all empty. Their first elements are summed, since `cat` can hide a failed tensor.
 pub(super) fn sum_of_corners(tensors: impl IntoIterator<Item = AnyTensor>) -> Option<AnyTensor> {
     let corners = tensors.into_iter().filter_map(AnyTensor::corner);
     corners.reduce(|sum, corner| sum + corner).map(Into::into)

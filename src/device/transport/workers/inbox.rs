@@ -26,20 +26,22 @@ use crate::device::{Endpoint, distinct};
 use crate::error::Error;
 use crate::util::tensor::{AnyTensor, Flat};
 
-/// A worker's extra session that fetches tensors from other workers, borrowed for one round of transfers. If it is
-/// dropped without `release`, the session is checked before its next use.
+/// A worker's extra connection for fetching tensors from other workers, borrowed for one batch of transfers. If it is
+/// dropped without `release`, a fetch may be unfinished, so the connection is tested before its next use.
 pub(crate) struct Inbox<'a> {
     sessions: &'a Sessions,
     transport: &'a Transport,
     pub(crate) taker: Endpoint,
     session: InboxSession,
-    /// The tensors that the inbox has been told to fetch, each with the index of its hop in the round.
+    /// The tensors that this connection has been told to fetch from other workers, each with its index in the current
+    /// list of transfers.
     expected: Vec<(usize, AnyTensor)>,
     since: Instant,
 }
 
 impl<'a> Inbox<'a> {
-    /// Borrows an inbox on the worker of `taker`. Returns `None` if that worker cannot fetch from other workers.
+    /// Borrows an extra connection to the remote device `taker`, through which it will fetch tensors from other
+    /// workers. Returns `None` if that worker cannot fetch from others.
     pub(crate) fn new(transport: &'a Transport, taker: &Endpoint) -> Result<Option<Self>, Error> {
         let Some(sessions) = transport.network_of(taker) else {
             return Ok(None);
@@ -71,16 +73,16 @@ impl<'a> Inbox<'a> {
         }
     }
 
-    /// Waits for `proof`, the read from `ask` that shows that the fetched tensors have arrived. Then passes each tensor
-    /// to the worker's main session, and stores it in its hop.
+    /// Waits for `proof`, a small read that completes once the tensors from other workers have reached the fetching
+    /// connection. Then hands each tensor to the connection that runs the replica, and records its arrival in `hops`.
     pub(crate) fn pass_on(&mut self, mut proof: Read<'a>, hops: &mut [Hop]) -> Result<(), Error> {
         let (transport, inbox) = (self.transport, &self.session.endpoint.clone());
         let start = Instant::now();
         let left = || transport.timeout.saturating_sub(start.elapsed());
         let mut patience = self.session.last_wait.saturating_mul(4).max(3 * MOMENT);
         while let outcome @ (Ok(None) | Err(_)) = proof.wait_for(patience.min(left())) {
-            // A silent or failed inbox is only a symptom. Probing the workers involved finds the one at fault, if any
-            // is.
+            // The fetching connection is silent or has failed, which may be any worker's fault. A tiny read from each
+            // sender and from the receiver finds the one at fault, if any is.
             let sources = distinct(self.expected.iter().map(|(at, _)| &hops[*at].source));
             let involved = sources.iter().copied().chain([&self.taker]);
             transport.sync_within(involved, left().max(3 * MOMENT))?;

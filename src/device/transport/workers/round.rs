@@ -9,8 +9,9 @@ use crate::device::transport::{Path, Transfer, Transport};
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
-/// Starts the hops from worker to worker, and returns the inboxes that fetch them. A hop whose target has no inbox is
-/// rerouted through the host, and one that is too large for a message is completed here, in parts.
+/// Starts those of the transfers in `hops` that go from worker to worker, and returns the receivers' extra connections
+/// that fetch them. A tensor whose receiver cannot fetch is rerouted through this process's memory. One that is too
+/// large for a message to or from a worker is sent here and now, in slices.
 pub(crate) fn start_on_workers<'a>(
     transport: &'a Transport,
     hops: &mut [Hop],
@@ -57,7 +58,7 @@ fn in_parts(transport: &Transport, hop: &Hop, limit: usize) -> Result<AnyTensor,
     })
 }
 
-/// The error for a quantized tensor on a worker. burn's remote back end has none, and says only "not implemented".
+/// The error for a quantized tensor on a worker. burn does not support that, and says only "not implemented".
 fn cannot_quantize(worker: &Endpoint) -> Error {
     Error::config(format!(
         "{} cannot hold a quantized tensor, since burn has no quantization on remote devices; \

@@ -10,10 +10,11 @@ use crate::device::transport::connector::Connector;
 use crate::device::transport::{Transport, deadline};
 use crate::error::{Error, FaultKind};
 
-/// How long a session that has nothing to do is given to answer, before another is opened.
+/// How long an idle connection to a worker is given to answer, before another connection is opened in its place.
 pub(super) const MOMENT: Duration = Duration::from_millis(100);
 
-/// An inbox session that fails to answer this many probes is taken to be stuck for good, and is retired.
+/// A worker's extra connection for fetching tensors from other workers is taken to be stuck for good, and is given up,
+/// once it has left this many test reads unanswered.
 const SILENCES_ALLOWED: u32 = 3;
 
 const REFUSED: &str = "a worker allows no second session, so tensors from other workers reach it by way \
@@ -26,7 +27,7 @@ const CUT_OFF: &str = "a worker could not reach another, so tensors from other w
 #[derive(Debug)]
 pub(crate) struct Sessions {
     pub(crate) connector: Arc<dyn Connector>,
-    /// The inboxes that are not in use.
+    /// The workers' extra connections for fetching tensors from other workers, while no transfer is using them.
     pub(super) idle: Mutex<Vec<InboxSession>>,
     /// The workers that cannot fetch from other workers, each with the warning that says why.
     refusing: Mutex<Vec<(Endpoint, &'static str)>>,
@@ -36,10 +37,11 @@ pub(crate) struct Sessions {
 pub(super) struct InboxSession {
     main: Endpoint,
     pub(super) endpoint: Endpoint,
-    /// `None` if the session is known to be idle. Otherwise a fetch may be unfinished, and this counts the probes that
-    /// have gone unanswered since.
+    /// `None` if this connection is known to be idle. Otherwise its fetch of a tensor from another worker may be
+    /// unfinished, and this counts the test reads that it has left unanswered since.
     pub(super) silences: Option<u32>,
-    /// How long the session's last round of fetches took, which sets how long the next round waits before it retries.
+    /// How long this connection last took to fetch tensors from other workers. The next fetch waits a multiple of this
+    /// before it prompts the senders again.
     pub(super) last_wait: Duration,
 }
 
@@ -59,8 +61,8 @@ impl Sessions {
         })
     }
 
-    /// Returns an idle inbox session on the worker of `main`, opening one if necessary. Returns `None`, with a warning
-    /// in the report, if that worker cannot fetch from other workers.
+    /// Returns an idle extra connection through which the remote device `main` can fetch tensors from other workers,
+    /// opening one if necessary. Returns `None`, with a warning in the report, if that worker cannot fetch.
     pub(super) fn take_inbox(
         &self,
         transport: &Transport,
@@ -92,21 +94,23 @@ impl Sessions {
         Some(why)
     }
 
-    /// Denies the worker of `main` an inbox for good. Recovery relies on this to bound its retries of `Error::NoRoute`.
+    /// Stops the remote device `main` from ever fetching directly from other workers again, so its tensors go through
+    /// this process. Fault recovery relies on this, or it could retry a step after `Error::NoRoute` for ever.
     pub(super) fn stop_fetching(&self, main: &Endpoint) {
         self.refusing.lock().push((main.clone(), CUT_OFF));
     }
 
-    /// Probes the worker's inboxes that a fault has left with unfinished work, returns one that answers again, and
-    /// retires those that are stuck. Inboxes from before the worker's restart are probed too, since nothing else would
-    /// retire them.
+    /// Tests the worker's extra connections for fetching tensors that a fault has left with unfinished work. Returns
+    /// one that answers again, and gives up those that are stuck. Connections from before the worker's restart are
+    /// tested too, since nothing else would release them.
     fn recover_inbox(&self, transport: &Transport, main: &Endpoint) -> Option<InboxSession> {
         let is_suspect =
             |inbox: &mut InboxSession| inbox.main.name == main.name && !inbox.is_ready_for(main);
         let suspects = Vec::from_iter(self.idle.lock().extract_if(.., is_suspect));
         let mut found = None;
         for mut inbox in suspects {
-            // The main session must answer too, since the inbox may have passed it a tensor that it has not taken yet.
+            // The connection that runs the replica must answer too, since the fetching connection may have handed it a
+            // tensor that it has not taken yet.
             let both_answer = answers(transport, &inbox.endpoint)
                 .and_then(|yes| Ok(yes && answers(transport, &inbox.main)?));
             inbox.silences = match both_answer {
@@ -123,7 +127,7 @@ impl Sessions {
         found
     }
 
-    /// Opens one more session on the device of `main`. Returns `None` if the worker refuses.
+    /// Opens one more connection to the remote device `main`. Returns `None` if its worker refuses.
     fn open(&self, transport: &Transport, main: &Endpoint) -> Result<Option<Endpoint>, Error> {
         transport.sync([main])?;
         let mut opening = self.connector.open_session(main);
@@ -133,7 +137,7 @@ impl Sessions {
             if let Ok(Some(session)) = outcome {
                 return Ok(session);
             }
-            // burn keeps dialling a worker that has died, so the main session is probed to notice a death.
+            // burn keeps dialling a worker that has died, so a tiny read on the old connection checks for that.
             transport.sync_within([main], transport.timeout.saturating_sub(start.elapsed()))?;
             if outcome.is_err() || start.elapsed() > transport.timeout {
                 let reason = outcome.err().unwrap_or_else(|| "no answer".to_owned());
@@ -144,7 +148,7 @@ impl Sessions {
     }
 }
 
-/// Whether `session` answers a probe within `MOMENT`. Returns an error if the session has closed.
+/// Whether the worker connection `session` answers a tiny read within `MOMENT`. Returns an error if it has closed.
 fn answers(transport: &Transport, session: &Endpoint) -> Result<bool, Error> {
     Ok(transport.start_probe(session)?.wait_for(MOMENT)?.is_some())
 }
