@@ -45,7 +45,8 @@ pub fn all_reduce<const D: usize>(tensor: Tensor<D>, op: Reduce) -> Tensor<D> {
         return with_context(tensor.without_autodiff(), &device);
     }
 
-    // The topic names the precision, because NCCL would not notice if one replica sent f64 and another f32.
+    // The replicas check that they all give the same `topic`, a label for this exchange. It names the precision,
+    // because NCCL would not notice if one replica sent f64 and another f32.
     let precision = if dtype == DType::F64 { " in f64" } else { "" };
     let topic = Topic::AllReduce(format!("{op:?}{precision}"), shape);
     #[cfg(feature = "cuda")]

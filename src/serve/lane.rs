@@ -9,7 +9,8 @@ use crate::error::Error;
 use crate::util::panics::catch_stage;
 use crate::wrapper::DataParallel;
 
-/// The stream of the thread that made a batch, and the devices that the batch's tensors are on.
+/// The GPU stream of the thread that made a batch, and the devices that the batch's tensors are on. The thread that
+/// runs the batch must first wait for that stream.
 pub(super) struct Origin {
     stream: StreamId,
     devices: Vec<Device>,
@@ -25,8 +26,9 @@ impl Origin {
 }
 
 impl<M: Module> DataParallel<M> {
-    /// Runs `work` after the device work that is queued on the streams of `origins`, which produces its inputs. `work`
-    /// receives the home device. Its result is published, so that any thread can use it.
+    /// Runs `work` after the device work that produces its inputs, which other threads have queued on the GPU streams
+    /// in `origins`. `work` receives the model's own device. That device is then flushed or synchronised, so that any
+    /// thread can use the result.
     pub(super) fn after<'o, T>(
         &self,
         origins: impl IntoIterator<Item = &'o Origin>,

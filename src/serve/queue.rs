@@ -22,9 +22,11 @@ pub(super) struct Request<I, O> {
     /// The input, which is `None` only while the request is being dropped.
     pub(super) input: Option<I>,
     pub(super) rows: usize,
-    /// Requests with equal signatures can be joined into one batch. `None` if the request must run alone.
+    /// A hash of the input's types and non-batch dimensions. Requests with equal hashes can be joined into one batch.
+    /// `None` if the request must run alone.
     pub(super) signature: Option<u64>,
-    /// Whether the input contains a `Kept`, so that it can run only on the replicas that hold the kept values.
+    /// Whether the input contains a `Kept`, a value left on some replicas by an earlier run, such as a KV cache. The
+    /// request can then run only on those replicas.
     pub(super) is_kept: bool,
     pub(super) origin: Origin,
     pub(super) reply: Reply<O>,
@@ -38,7 +40,7 @@ impl<I: Clone, O> Request<I, O> {
 
 impl<I, O> Drop for Request<I, O> {
     fn drop(&mut self) {
-        // A panic in the input's `Drop` is caught, so that it cannot end a lane's thread.
+        // A panic in the input's `Drop` is caught, so that it cannot end a thread that serves requests.
         let _ = catch(|| self.input = None);
     }
 }
@@ -120,7 +122,8 @@ impl<I, O> RequestQueue<I, O> {
             state.to_run_alone = state.to_run_alone.saturating_sub(1);
             return Some(vec![first]);
         }
-        // The batch takes only its share of the waiting requests, because idle lanes have been woken to run the rest.
+        // The batch takes only its share of the waiting requests, because idle serving threads (lanes) have been woken
+        // to run the rest.
         let share = (state.waiting.len() + 1).div_ceil(state.idle_lanes + 1);
         let (signature, mut rows) = (first.signature, first.rows);
         let (mut batch, mut place) = (vec![first], 0);

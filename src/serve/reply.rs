@@ -13,8 +13,8 @@ struct ReplySlot<O> {
     /// The result, which is `None` before it is sent and after it is taken.
     answer: Option<Result<O, Error>>,
     waker: Option<Waker>,
-    /// The request's ticket, held while it waits in the queue. A client that drops its future drops the ticket too,
-    /// which frees room in the queue at once.
+    /// The request's claim on room in the bounded queue, held while it waits there. A client that drops its future
+    /// drops the claim too, which frees the room at once.
     ticket: Option<QueueTicket>,
 }
 
@@ -24,7 +24,7 @@ pub(super) type QueueTicket = Arc<()>;
 /// The receiving end of a reply channel: a future for the result. Dropping it cancels a request that has not begun.
 pub(super) struct ReplyFuture<O>(Arc<Mutex<ReplySlot<O>>>);
 
-/// The sending end of a reply channel, through which a lane returns the result.
+/// The sending end of a one-shot channel, through which the thread that ran a request returns the result.
 pub(super) struct Reply<O>(Weak<Mutex<ReplySlot<O>>>);
 
 pub(super) fn channel<O>() -> (Reply<O>, ReplyFuture<O>) {
@@ -48,7 +48,7 @@ impl<O> Reply<O> {
     }
 
     /// Sends `answer` and wakes the client. If the client has gone, the answer is dropped here, and a panic in its
-    /// `Drop` is caught so that it cannot end the lane's thread.
+    /// `Drop` is caught so that it cannot end the serving thread.
     pub(super) fn send(&self, answer: Result<O, Error>) {
         let _ = catch(|| {
             let Some(slot) = self.0.upgrade() else { return };

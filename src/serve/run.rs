@@ -23,8 +23,8 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
     /// Answers each request once. If the batch fails, it is halved and retried until the failing requests run alone.
     /// Each half frees its inputs once it is answered, which leaves the next half more memory.
     pub(super) fn answer(&self, mut batch: Vec<Request<I, O>>) {
-        // Each lost device takes at least one replica out of use, so one retry per replica is enough. A request with a
-        // `Kept` cannot move to another replica.
+        // Each lost device takes at least one replica out of use, so one retry per replica is enough. A request that
+        // uses a value left on a replica (`Kept`), such as a KV cache, cannot move to another.
         let retries = match batch[0].is_kept {
             true => 0,
             false => self.model.replica_devices().len(),
@@ -60,8 +60,8 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
                 }
             }
             Err(error) if batch.len() == 1 => batch[0].reply.send(Err(error)),
-            // The output cannot be split by rows, as when it has a `Kept`. Halving the batch would not help, so each
-            // request runs alone.
+            // The output cannot be split by rows among the requests, as when part of it stays on the replica (`Kept`).
+            // Halving the batch would not help, so each request runs alone.
             Err(Error::Scatter { .. }) => {
                 self.queue.pause_joining();
                 batch.into_iter().for_each(|alone| self.answer(vec![alone]));
@@ -121,8 +121,8 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
 
     /// Turns batching off for good if `output`, which was computed from `rows` rows, has a different row count.
     fn note_rows(&self, output: &O, rows: usize) {
-        // An output with a part that does not follow the rows, such as a cache kept on the replica, has no `signature`.
-        // Such an output is never split among requests, so its row count is harmless.
+        // `signature`, a hash of types and shapes, is `None` for an output with a field that is not split by rows, such
+        // as a cache kept on the replica. Such an output is never split among requests, so its row count is harmless.
         let fits = |measure: Measure| measure.signature.is_none() || measure.total() == rows;
         if !Measure::of(output, true).is_ok_and(fits) {
             self.queue.has_other_rows.store(true, Relaxed);

@@ -144,8 +144,8 @@ struct ServiceInner<I, O> {
     /// The model that is served, as a `Mutex<DataParallel<M>>` with its type erased so that `Service` need not name
     /// `M`.
     served: Arc<dyn Any + Send + Sync>,
-    /// The model's process group. The service holds it, and the lanes do not, so that this process leaves the group on
-    /// one of the user's threads.
+    /// The model's process group. It is held here, and not by the background threads that run batches, so that this
+    /// process leaves the group on one of the user's threads.
     _group: ProcessGroup,
 }
 

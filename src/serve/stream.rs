@@ -23,12 +23,12 @@ use crate::wrapper::DataParallel;
 
 const LANES_PER_DEVICE: usize = 2;
 
-/// How many batches per replica a stream reads ahead. Outputs are yielded in order, so this also limits how far a fast
-/// replica can run ahead of a slow one.
+/// How many batches per replica `par_stream` reads ahead. Outputs are yielded in order, so this also limits how far a
+/// fast replica can run ahead of a slow one.
 const BATCHES_PER_REPLICA: usize = 8;
 
 impl<M: Module + 'static> DataParallel<M> {
-    /// Runs `f` on each of `batches`, and yields the outputs in order, on the home device.
+    /// Runs `f` on each of `batches`, and yields the outputs in order, on the model's own device.
     ///
     /// Each batch goes whole to a replica that has room, so a faster device takes more of them, and
     /// its next input travels while it computes. The stream reads at most 8 batches per replica
@@ -74,11 +74,12 @@ impl<M: Module + 'static> DataParallel<M> {
     }
 }
 
-/// A batch, where it was made, and where its output goes.
+/// A batch to run, the GPU stream and devices on which it was made, and the channel for its output.
 type Submission<I, O> = (I, Origin, Reply<O>);
 
-/// The order of the fields stops the work when a stream is dropped. A lane ends at the first batch whose output is not
-/// wanted, or once no batch can come, and only then can the lanes be joined.
+/// The iterator behind `par_stream`. Its fields drop in an order that stops the work: the threads that run batches
+/// (`lanes`) end at the first batch whose output is not wanted, or once no batch can come, and only then can they be
+/// joined.
 struct BatchStream<B: Iterator, O> {
     /// The futures for the outputs of the batches that have been read, in order. There are at most `limit`.
     pending: VecDeque<ReplyFuture<O>>,
@@ -115,7 +116,7 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> BatchStream<B, O
             lanes: JoinOnDrop::default(),
         };
         let queue = Mutex::new(queue);
-        // A module need not be `Sync`, so each lane takes a clone.
+        // A module need not be `Sync`, so each thread that runs batches (a lane) takes a clone.
         let model = Mutex::new(model.clone());
         let lane = move || {
             let model = model.lock().clone();
@@ -132,7 +133,8 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> BatchStream<B, O
         Ok(stream)
     }
 
-    /// Sends the next batch to the lanes, if there is one and there is room. Returns whether a batch was sent.
+    /// Sends the next batch to the threads that run batches, if there is one and fewer than `limit` outputs are
+    /// pending. Returns whether a batch was sent.
     fn read_ahead(&mut self) -> bool {
         let has_room = self.pending.len() < self.limit;
         let Some(batch) = has_room.then(|| self.batches.next()).flatten() else {
@@ -141,7 +143,7 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> BatchStream<B, O
         let (reply, pending) = reply::channel();
         self.pending.push_back(pending);
         let mut devices = Vec::new();
-        // An error in measuring is ignored here, because the lane measures the batch again and reports it.
+        // An error in inspecting the batch is ignored here, because the thread that runs it meets and reports it too.
         if let Ok(Ok(measure)) = catch(|| Measure::of(&batch, true)) {
             if measure.is_tracked {
                 self.limit = 1;

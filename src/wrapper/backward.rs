@@ -54,8 +54,9 @@ impl<M: Module> DataParallel<M> {
         self.differentiate(batch, Some(closure_id(&f)), f)
     }
 
-    /// Runs `par_backward`, with `closure` as the identity of `f`. Pass `None` if `f` cannot be told from other
-    /// closures. Every call then ends all forward passes before any backward pass starts, as a first call does.
+    /// Runs `par_backward`. `closure` identifies `f`, so that what earlier runs learnt about it can be reused. Pass
+    /// `None` if `f` cannot be told from other closures: all replicas then finish their forward passes before any
+    /// starts its backward pass, as on a closure's first run.
     pub(super) fn differentiate<I: Scatter, O: Gather>(
         &self,
         batch: I,
@@ -67,10 +68,11 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Runs one training call on `batch`, and returns the loss and the reduced gradients on the home device.
+    /// Runs the forward and backward passes on `batch`, and returns the loss and the gradients, reduced over all
+    /// replicas and processes, on the model's own device.
     ///
     /// `add` runs the replicas' jobs, adds their gradients to the accumulator, and returns the output. `name`
-    /// identifies the call to the other processes and in error messages.
+    /// identifies the operation to the other processes and in error messages.
     #[track_caller]
     pub(super) fn train_on<I: Scatter, O>(
         &self,

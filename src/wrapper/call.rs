@@ -39,7 +39,8 @@ impl<M: Module> DataParallel<M> {
         self.cache.placement(&self.module, self.mesh())
     }
 
-    /// Returns a copy of the module in which each tensor that a record would store is loaded from `value(index)`.
+    /// Returns a copy of the module with new values in all tensors that a checkpoint (a burn record) would hold.
+    /// `value` supplies each, given its index among those tensors.
     pub(crate) fn with_recorded(
         &self,
         value: impl FnMut(usize) -> Result<TensorData, Error>,
@@ -62,13 +63,15 @@ impl<M: Module> DataParallel<M> {
         replicas.any(|replica| health.is_usable(replica, u64::MAX))
     }
 
-    /// Runs `call` after `enter`. If a device fails during `call`, the values cached on that device are dropped.
+    /// Runs `call` after the checks that begin any work on the replicas. If a device fails during `call`, the tensors
+    /// cached on that device are dropped, so that they are sent again.
     pub(crate) fn attempt<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         self.enter()?;
         call().inspect_err(|error| self.distrust(error))
     }
 
-    /// Begins a parallel call: refuses a call from inside a replica, and shows any `DerefMut` write to the watches.
+    /// Prepares for work on the replicas. Fails if it is called from inside a replica, and shows any `DerefMut` write
+    /// to the `Watch` handles that observe the model.
     pub(crate) fn enter(&self) -> Result<(), Error> {
         refuse_nested_call().map(|()| self.publish_write())
     }
@@ -81,10 +84,11 @@ impl<M: Module> DataParallel<M> {
         }
     }
 
-    /// Runs `call` so that the running state ends as it would on one device.
+    /// Runs `call` so that the module's running state, such as a norm's statistics, ends as it would on one device.
     ///
-    /// If the first try finds that the state depends on the whole batch, `call` runs again, unsplit. If `input` cannot
-    /// be copied for a second try, the closure's first call runs unsplit from the start.
+    /// If a try on a split batch finds that this state depends on the whole batch, `call` runs again on one replica. If
+    /// `input` cannot be copied for a second try, a user's closure that has not been seen before runs on one replica
+    /// from the start.
     pub(super) fn exactly<I: Scatter, T>(
         &self,
         input: I,
@@ -107,7 +111,8 @@ impl<M: Module> DataParallel<M> {
         call(copies.remove(0), setup)
     }
 
-    /// Commits `transaction`, and returns `grads`, which may be empty, in the form that burn's optimizers take.
+    /// Ends a successful run on the replicas by writing their running statistics to the module. Returns `grads`, which
+    /// may be empty, as burn's optimizers take them.
     pub(super) fn commit(&self, transaction: Transaction<'_>, grads: Values) -> GradientsParams {
         let layout = &transaction.placement.layout;
         let (is_training, has_state) = (layout.is_tracked(), layout.has(Role::Statistic));
@@ -115,7 +120,7 @@ impl<M: Module> DataParallel<M> {
         if is_training {
             self.history.note_training();
         } else if has_state {
-            // No optimizer step will follow to show the new running state to the watches, so publish it now.
+            // Observers (`Watch`) normally get the new running statistics after the optimizer step. None follows here.
             self.publish(News::Same);
         }
         if grads.is_empty() {

@@ -53,23 +53,23 @@ pub struct DataParallelConfig {
     /// A replica with a share of 0 sits idle.
     pub(super) shares: Option<Vec<f64>>,
 
-    /// Learns the shares from the replicas' measured times, starting from those of
+    /// Learns each replica's share of the batch from its measured times, starting from the shares of
     /// [`with_shares`](Self::with_shares) or from equal ones.
     ///
     /// The shares change only for a clear gain, so they settle. Each call waits for its devices to finish, and since
     /// shard sizes depend on timing, runs are no longer bit-identical.
     adaptive_shares: bool,
 
-    /// Runs each shard in balanced pieces of at most this many rows, one after another, so that only
-    /// one piece's activations are in memory. Gradients add up on the device, and are unchanged.
+    /// Runs each replica's rows in balanced micro-batches of at most this many rows, one after another, so that only
+    /// one micro-batch's activations are in memory. Gradients add up on the device, and are unchanged.
     ///
-    /// With [shard statistics](Self::with_shard_statistics), `BatchNorm` normalises each piece by itself, and its
-    /// running statistics move once per call. `BatchNorm` never gets a piece of one row: a limit of 1 is refused, and a
-    /// limit of 2 gives one piece of 3 where the rows are odd. A model with `SyncBatchNorm` is refused.
+    /// With [shard statistics](Self::with_shard_statistics), `BatchNorm` normalises each micro-batch by itself, and its
+    /// running statistics move once per call. `BatchNorm` never gets a micro-batch of one row: a limit of 1 is refused,
+    /// and a limit of 2 gives one micro-batch of 3 where the rows are odd. A model with `SyncBatchNorm` is refused.
     ///
-    /// Calls that keep their graphs for later, `par_run` on a training model and
-    /// `par_backward_gathered`, save no memory this way. Nor does `par_backward` with a loss of
-    /// several terms, if one of them has a count of its own.
+    /// Calls that keep their graphs for later, `par_run` on a training model and `par_backward_gathered`, save no
+    /// memory this way. Nor does `par_backward` with a loss of several terms, if one of them is a mean with its own
+    /// denominator, such as a number of tokens.
     micro_batch: Option<usize>,
 
     /// Lets a plain `BatchNorm` normalise each shard by that shard's own rows, and sets the model's running state to
@@ -98,8 +98,8 @@ pub struct DataParallelConfig {
     /// `SyncBatchNorm` or adaptive shares, a warning in the report names the cause.
     overlap: bool,
 
-    /// Collects a [`Report`](crate::Report). Each stage of a call then waits for its devices, so that their work is
-    /// timed in the stage that started it.
+    /// Collects a [`Report`](crate::Report) of where the time goes. Each stage, such as the forward pass, then waits
+    /// for its devices, so that their work is timed in the stage that started it.
     report: bool,
 
     /// How long to wait for a GPU, a remote device or another process to answer, or for the other replicas to reach
@@ -113,15 +113,16 @@ pub struct DataParallelConfig {
     /// bucket holds whole tensors, and a model of fewer than two buckets is sent without overlap. By default the crate
     /// chooses up to 16 buckets, from the sizes of the model and the group.
     ///
-    /// No transfer between a process's devices is larger either, where the default is 16 MiB. NCCL cuts its transfers
-    /// by itself, and a value below 32 KiB only limits how many tensors are packed together.
+    /// This size also limits each transfer between the devices of one process, by default to 16 MiB. NCCL cuts its
+    /// transfers by itself, and a value below 32 KiB only limits how many tensors are packed together.
     bucket_bytes: Option<usize>,
 
     #[serde(skip, default = "ProcessGroup::unset")]
     #[setters(skip)]
     pub(super) group: ProcessGroup,
 
-    /// The number of the collective call that made the wrapper. It identifies the model across processes.
+    /// The sequence number of the process group's collective call in which the model was wrapped. The processes compare
+    /// it to check that they are all working on the same model.
     #[serde(skip)]
     #[setters(skip)]
     pub(super) wrapped_in: u64,
@@ -316,7 +317,8 @@ impl DataParallelConfig {
         )))
     }
 
-    /// Returns these options with the shares carried over from the `old` devices to the `new` devices.
+    /// Returns these options with each device's share of the batch carried over from the `old` devices to the `new`.
+    /// Shares go by position if the number of devices is the same, and otherwise by device.
     pub(super) fn moved(&self, old: &[Device], new: &[Device]) -> Result<Self, Error> {
         let Some(shares) = self.shares.as_ref().filter(|_| old.len() != new.len()) else {
             return Ok(self.clone());

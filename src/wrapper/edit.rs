@@ -13,7 +13,8 @@ use crate::error::Error;
 use crate::util::panics::catch_stage;
 
 impl<M: Module + 'static> Watch<M> {
-    /// Queues `change`, which the model's owner runs on the live model between two steps. Returns without waiting.
+    /// Queues `change`, an *edit*, which the training thread runs on the live model between two optimizer steps.
+    /// Returns without waiting.
     ///
     /// Edits are applied in order, right after the next step of a `ModuleOptimizer`. A [`Trainer`](crate::Trainer) also
     /// applies them before it begins a step, and [`into_inner`](DataParallel::into_inner) before it returns the module.
@@ -69,15 +70,16 @@ impl<M: Module + 'static> Watch<M> {
 }
 
 impl<M: Module> DataParallel<M> {
-    /// Applies the [edits](Watch::edit) that wait for this model. An optimizer step applies them too, so this method is
-    /// for a loop that updates the weights without an optimizer, or never updates them.
+    /// Applies the changes that [`Watch::edit`] has queued for this model. An optimizer step applies them too, so this
+    /// method is for a loop that updates the weights without an optimizer, or never updates them.
     pub fn par_apply_edits(&mut self) {
         if let Some(edit) = self.take_due_edits() {
             edit(self);
         }
     }
 
-    /// Takes the edits that are due, and returns a closure that applies them to a wrapper, or `None` if none is due.
+    /// Takes the model changes that every process has queued with `Watch::edit`, and returns a closure that applies
+    /// them to a wrapper, or `None` if there are none.
     pub(crate) fn take_due_edits(&self) -> Option<impl FnOnce(&mut Self) + use<M>> {
         let edits = self.history.take_edits(false, self.group().is_alone());
         (!edits.is_empty()).then_some(|model: &mut Self| {

@@ -34,7 +34,7 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// Runs `f` on `batch` without a backward pass, while the other processes in `peers` run their own batches. Returns
-    /// the output, the loss of each piece, and the number of rows.
+    /// the output, the loss of each micro-batch of each replica, and the number of rows.
     pub(crate) fn tally<I: Scatter, O: Gather>(
         &self,
         batch: I,

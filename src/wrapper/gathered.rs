@@ -20,22 +20,24 @@ use crate::util::tensor::{Flat, cast};
 /// A replica between its forward and its backward pass.
 struct Paused<M> {
     net: M,
-    /// Each tracked output, and the loss's gradient for it.
+    /// Each of the replica's outputs that autodiff tracks, and the gradient of the loss with respect to it.
     seeds: Vec<(Flat, Flat)>,
-    /// The gradients that the loss's backward pass has given this replica's parameters directly, through `Rows`.
+    /// The parameter gradients that the loss's own backward pass has already produced. They come through outputs inside
+    /// `Rows`, which stay attached to this replica's autodiff graph.
     direct: Values,
-    /// The result of the replica's last `SyncBatchNorm` or `all_reduce` exchange that has a backward pass.
+    /// The whole-batch statistics of the replica's last `SyncBatchNorm`. The backward pass must reach them even if no
+    /// output is tracked, because the other replicas wait there to sum their gradients.
     last_result: Option<Tensor<2>>,
 }
 
 impl<M: Module> DataParallel<M> {
     /// Trains with a loss that couples the rows, such as a contrastive one.
     ///
-    /// `forward` runs on each replica and its shard. `loss` runs once, on the calling thread, with
-    /// the module at home and the gathered output. Each replica then gets the gradient of its own
-    /// output back, and they all finish the backward pass in parallel. Parameters that `loss` uses,
-    /// such as a learnt temperature, get their gradients too. To keep more than the loss, such as
-    /// the logits, have `loss` write it to a variable that it captures.
+    /// `forward` runs on each replica and its shard. `loss` runs once, on the calling thread, with the module on its
+    /// own device and the gathered output. Each replica then gets the gradient of its own output back, and they all
+    /// finish the backward pass in parallel. Parameters that `loss` uses, such as a learnt temperature, get their
+    /// gradients too. To keep more than the loss, such as the logits, have `loss` write it to a variable that it
+    /// captures.
     ///
     /// In a group, `loss` runs in every process, on the rows of all processes. The output must then consist of tensors,
     /// [`Sum`](crate::Sum) and [`Mean`](crate::Mean).
@@ -95,7 +97,7 @@ impl<M: Module> DataParallel<M> {
                     .expect("a call is made again only before its loss");
                 let loss = loss_of(&net, output);
                 check_single("loss", &loss)?;
-                // An untracked loss is no error yet, since the loss may be tracked in another process.
+                // A loss without an autodiff graph is no error yet, since another process's loss may have one.
                 let mut at_home = Vec::new();
                 if loss.is_tracked() {
                     let mut grads = since.backward(loss.clone(), &mut Probes::default())?;
@@ -135,8 +137,8 @@ fn send_seeds<M: Module>(
     transport: &Transport,
 ) -> Result<(), Error> {
     for (index, replica) in paused {
-        // Tensors inside `Rows` stay attached to the replica's graph, so the loss's backward pass has already reached
-        // the replica's parameters through them.
+        // Outputs inside `Rows`, a list of per-row values, are not detached from the replica's autodiff graph. So the
+        // loss's backward pass has already reached the replica's parameters through them.
         let direct = GradientsParams::from_module(grads, &replica.net);
         replica.direct = take_gradients(&replica.net, direct);
         for cut in cuts.extract_if(.., |cut| cut.replica == Some(*index)) {
@@ -151,19 +153,20 @@ fn send_seeds<M: Module>(
 
 impl<M: Module> Paused<M> {
     /// Runs the replica's backward pass from its outputs' gradients, and adds the parameters' gradients to `sums`. All
-    /// pieces share one pass, because burn scans every live graph after each pass.
+    /// micro-batches share one backward pass, because burn scans every live graph after each.
     fn resume(self, since: Watermark, sums: &mut Sums) -> Result<(), Error> {
         sums.add(self.direct, 1.0);
         let mut probes = Probes {
             looks_ahead: self.last_result.is_some(),
             ..Probes::default()
         };
-        // The gradient of `sum(output * seed)` for `output` is `seed`.
+        // `seed` is the loss's gradient for `output`. A backward pass from `sum(output * seed)` gives `output` exactly
+        // that gradient.
         let root = |(output, seed): (Flat, Flat)| cast((output * seed).sum(), DType::F32);
         let mut roots: Vec<_> = self.seeds.into_iter().map(root).collect();
         if roots.is_empty() {
-            // A replica without tracked outputs must still run the backward pass of its `SyncBatchNorm` or
-            // `all_reduce`, because the other replicas wait for it there.
+            // A replica without tracked outputs must still run the backward pass of its `SyncBatchNorm` layers,
+            // because the other replicas wait for it there.
             roots.extend(self.last_result.map(|shared| shared.sum() * 0.0));
         }
         if !roots.is_empty() {

@@ -20,8 +20,8 @@ impl<M: Module> DataParallel<M> {
         &self.config.group
     }
 
-    /// Detaches the wrapper from its process group. A thread that may outlive its owner needs this, since its wrapper
-    /// would otherwise keep the process in the group.
+    /// Detaches this model from its process group. A background thread that may outlive the user's handle needs this,
+    /// since its copy of the model would otherwise keep the process in the group.
     pub(crate) fn without_group(mut self) -> Self {
         std::sync::Arc::make_mut(&mut self.config).group = ProcessGroup::alone();
         self
@@ -46,9 +46,9 @@ impl<M: Module> DataParallel<M> {
             .call_within(self.mesh().transport.timeout, work)
     }
 
-    /// Opens the collective call `name`: checks that `facts` are equal in all processes, and returns every process's
-    /// `own`. The same exchange settles which edits are due, and how thoroughly [`check_same`](Self::check_same) must
-    /// compare the models.
+    /// Begins the collective operation `name`: checks that `facts`, descriptions of its settings, are equal in all
+    /// processes, and all-gathers `own`. The same exchange settles which changes from `Watch::edit` every process has
+    /// queued, and how thoroughly [`check_same`](Self::check_same) must compare the processes' models.
     pub(crate) fn open<T: Serialize + DeserializeOwned>(
         &self,
         call: &Call,
@@ -75,8 +75,8 @@ impl<M: Module> DataParallel<M> {
         Ok(all)
     }
 
-    /// Opens the collective call `name`, which runs a closure on batches: checks that `facts` are equal in all
-    /// processes, and returns what the processes have agreed about their batches.
+    /// Begins the collective operation `name`, which runs a closure on batches. Checks that `facts`, descriptions of
+    /// its settings, are equal in all processes, and exchanges `intent`, so that all know how many batches each has.
     pub(crate) fn open_training(
         &self,
         call: &Call,

@@ -22,25 +22,27 @@ use crate::error::Error;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Snapshot<M> {
-    /// The bare module in validation mode, on the home device. Nothing done to it reaches the
-    /// trainer, apart from state behind an `Arc`.
+    /// The unwrapped module in validation mode, on the model's own device. Nothing done to it reaches the trainer,
+    /// apart from state behind an `Arc`.
     pub model: M,
-    /// The optimizer steps made since the model was wrapped. A plain optimizer's step counts if a
-    /// training call on the wrapper came before it, and so does a load in its place.
+    /// The number of optimizer steps since the model was wrapped. A step of burn's own optimizer counts only if the
+    /// wrapper computed gradients before it. Loading a record at that point also counts as a step.
     pub step: u64,
 }
 
-/// A callback that applies an edit. It receives the module, or the error for which the edit is dropped.
+/// A callback that applies a change queued by `Watch::edit`. It receives the module, or the error that says why the
+/// change is dropped.
 type Apply<M> = Box<dyn FnOnce(Result<&mut M, Error>) + Send>;
 
-/// A change that waits for the model's owner.
+/// A change to the model, queued by `Watch::edit`, that waits to be applied between two optimizer steps.
 pub(super) struct PendingEdit<M> {
     pub(super) apply: Apply<M>,
-    /// A checksum of the edit's closure type and call site, which identifies the edit across processes.
+    /// A checksum of the user's closure type and call site, by which the processes recognise the same queued change.
     pub(super) name: u32,
-    /// When the edit was queued, or `None` once every process of the group has queued it too.
+    /// When this change to the model was queued, or `None` once every process of the group has queued it too.
     pub(super) waiting_since: Option<Instant>,
-    /// Keeps the watch alive after the user drops every handle, since the watch records which wrapper gets the edit.
+    /// Keeps the `Watch` that queued this change alive after the user drops every handle, since it records which clone
+    /// of the model is to apply the change.
     pub(super) _watch: Box<dyn Any + Send>,
 }
 
@@ -51,56 +53,60 @@ pub(super) fn edited<M>(mut module: M, edits: Vec<PendingEdit<M>>) -> M {
     module
 }
 
-/// The kind of change to its module that a wrapper reports to its watches.
+/// The kind of change to its module that a `DataParallel` reports to the `Watch` handles that observe it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum News {
     Step,
     Change,
-    /// The model's version is unchanged, but the watches' snapshots may be out of date.
+    /// No new change is counted, but the observers' copies of the model may be out of date and need refreshing.
     Same,
 }
 
-/// The state that all handles of one watch share.
+/// What all clones of one `Watch` share: the latest copy of the observed model, and which `DataParallel` supplies it.
 pub(super) struct Followed<M> {
     pub(super) snapshot: Snapshot<M>,
-    /// The id of the wrapper that the watch follows, or `None` once that wrapper is dropped without a successor.
+    /// The id of the `DataParallel` that is observed, or `None` once it is dropped and no clone of it has taken its
+    /// place.
     owner: Option<u64>,
-    /// How many times the followed model has changed.
+    /// How many times the observed model has changed. A clone made before the last change cannot take its place.
     version: u64,
     successors: Vec<Successor<M>>,
     pub(super) edits: Weak<Edits<M>>,
 }
 
-/// A watch's queue of edits. Only wrappers hold it strongly, so it is dropped once no wrapper is left to apply them.
+/// The model changes queued by `Watch::edit`. Only a `DataParallel` holds the queue strongly, so it is dropped once no
+/// model is left to apply them.
 type Edits<M> = Mutex<Vec<PendingEdit<M>>>;
 
 struct Successor<M> {
     id: u64,
     step: u64,
-    /// The successor's latest state, or `None` if its latest change is a `DerefMut` write that is not yet published.
+    /// The latest model of this clone, which observers get if the clone replaces the original. `None` if its latest
+    /// change is a `DerefMut` write, of which no copy has been taken yet.
     snapshot: Option<Snapshot<M>>,
 }
 
-/// A watch that a wrapper owns, or may inherit.
+/// A `DataParallel`'s reference to a `Watch` that observes it, or that observes the original of which it is a clone and
+/// whose place it may take.
 #[derive(Clone)]
 struct Link<M> {
     followed: Weak<Mutex<Followed<M>>>,
-    /// The watch's queue of edits. A copy from `valid()` has `None` until that copy trains.
+    /// Keeps the queue of changes from `Watch::edit` alive. A copy from `valid()` has `None` until that copy trains.
     edits: Option<Arc<Edits<M>>>,
-    /// How many times the watched model had changed when this wrapper last looked. A clone may take the watch over only
-    /// while the model has not changed since.
+    /// How many times the observed model had changed when this `DataParallel` last looked. A clone may replace the
+    /// original as the observed model only while the original has not changed since.
     version: u64,
 }
 
 pub(super) struct History<M> {
     id: u64,
     pub(super) step: u64,
-    /// Whether gradients were computed since the last update. An optimizer reaches the wrapper as a mapper like any
-    /// other, so this flag tells an optimizer step from a load or a freeze.
+    /// Whether gradients were computed since the weights last changed. burn's optimizers, loads and freezes all arrive
+    /// through `Module::map`, so this flag tells an optimizer step from the others.
     trained: AtomicBool,
-    /// The id of the wrapper that last computed gradients.
+    /// The id of the `DataParallel` that last computed gradients: this one, or one that it was cloned from.
     trained_by: AtomicU64,
-    /// Whether a write through `DerefMut` has not been published.
+    /// Whether the module was written through `DerefMut` and its observers (`Watch`) have not yet received a new copy.
     behind: AtomicBool,
     links: Mutex<Vec<Link<M>>>,
 }
@@ -118,7 +124,8 @@ impl<M> History<M> {
         }
     }
 
-    /// Returns the history for a copy in validation mode, which has no gradients and keeps no queue of edits alive.
+    /// Returns this record for the model's copy in validation mode. That copy has computed no gradients, and does not
+    /// keep the queues of `Watch::edit` alive, since it would never apply them.
     pub(super) fn untrained(&self) -> Self
     where
         M: Clone,
@@ -145,8 +152,8 @@ impl<M> History<M> {
         }
     }
 
-    /// Returns the queues of edits that this wrapper should apply. In an optimizer step (`is_step`), they include the
-    /// queue of the wrapper that computed the gradients.
+    /// Returns the queues of model changes (from `Watch::edit`) that this `DataParallel` should apply. In an optimizer
+    /// step (`is_step`), they include the queue of the clone that computed the gradients.
     fn edits(&self, is_step: bool) -> Vec<Arc<Edits<M>>> {
         let source = is_step.then(|| self.trained_by.load(Relaxed));
         let own = |(watch, _): (Arc<Mutex<Followed<M>>>, u64)| {
@@ -157,22 +164,24 @@ impl<M> History<M> {
         self.watches().into_iter().filter_map(own).collect()
     }
 
-    /// Removes and returns the edits that every process has queued. In a process that is alone, all edits are due.
+    /// Removes and returns the model changes that every process has queued with `Watch::edit`. A single process
+    /// (`is_alone`) takes all of them.
     pub(super) fn take_edits(&self, is_step: bool, is_alone: bool) -> Vec<PendingEdit<M>> {
         let is_due = |edit: &mut PendingEdit<M>| is_alone || edit.waiting_since.is_none();
         let take = |edits: Arc<Edits<M>>| Vec::from_iter(edits.lock().extract_if(.., is_due));
         self.edits(is_step).into_iter().flat_map(take).collect()
     }
 
-    /// Returns the checksums of the edits that still wait for other processes to queue them too.
+    /// Returns the identifying checksums of the model changes that this process has queued with `Watch::edit`, and that
+    /// still wait for the other processes to queue them too.
     pub(super) fn waiting_edits(&self) -> Vec<u32> {
         let name = |edit: &PendingEdit<M>| edit.waiting_since.map(|_| edit.name);
         let names = |edits: Arc<Edits<M>>| Vec::from_iter(edits.lock().iter().filter_map(name));
         self.edits(false).into_iter().flat_map(names).collect()
     }
 
-    /// Marks an edit as due if every process's list in `others` names it, and drops with an error any edit that has
-    /// waited longer than `timeout`.
+    /// Marks a queued model change as ready to apply if every process has queued it, and drops with an error any that
+    /// has waited longer than `timeout`. `others` lists, per process, the checksums that identify its queued changes.
     pub(super) fn release_edits(&self, mut others: Vec<Vec<u32>>, timeout: Duration) {
         let mut is_stale = |edit: &mut PendingEdit<M>| {
             let place = |list: &Vec<u32>| list.iter().position(|name| *name == edit.name);
@@ -220,7 +229,8 @@ impl<M> History<M> {
         self.tell(news, || Some(snapshot()));
     }
 
-    /// Returns the watch that this wrapper owns, and creates that watch if there is none.
+    /// Returns the shared state of the `Watch` that observes this `DataParallel`, with `snapshot` as its latest copy of
+    /// the model. Creates that state if there is none.
     pub(super) fn watch(&self, snapshot: Snapshot<M>) -> Arc<Mutex<Followed<M>>> {
         let mut watches = self.watches().into_iter();
         if let Some((owned, _)) = watches.find(|(watch, _)| watch.lock().owner == Some(self.id)) {
@@ -244,8 +254,8 @@ impl<M> History<M> {
         watch
     }
 
-    /// Returns the watches that this wrapper owns or may still inherit, each with its version, and drops the wrapper's
-    /// links to all other watches.
+    /// Returns each `Watch` that observes this `DataParallel`, or an original that has not changed since this clone was
+    /// made, with the observed model's number of changes. Forgets all others, which can never pass to this clone.
     fn watches(&self) -> Vec<(Arc<Mutex<Followed<M>>>, u64)> {
         let mut watches = Vec::new();
         self.links.lock().retain_mut(|link| {
@@ -265,8 +275,8 @@ impl<M> History<M> {
         for (watch, version) in self.watches() {
             let snapshot = snapshot();
             let watch = &mut *watch.lock();
-            // The owner may be dropped before its clone starts to train, so a clone that steps adopts an ownerless
-            // watch.
+            // The observed model may be dropped before its clone starts to train. So a clone that makes an optimizer
+            // step takes over a `Watch` that has no model left to observe.
             if watch.owner.is_none() && news == News::Step && watch.version == version {
                 watch.owner = Some(self.id);
             }
@@ -291,7 +301,7 @@ impl<M> Followed<M> {
         }
     }
 
-    /// Removes the wrapper `id` from the successors, and returns whether it was among them.
+    /// Removes the clone `id` from the candidates to replace the observed model, and returns whether it was among them.
     fn disown(&mut self, id: u64) -> bool {
         self.successors.extract_if(.., |it| it.id == id).count() > 0
     }
@@ -304,7 +314,8 @@ impl<M: Clone> Clone for History<M> {
         copy.trained = self.trained.load(Relaxed).into();
         copy.behind = self.behind.load(Relaxed).into();
         copy.trained_by = self.trained_by.load(Relaxed).into();
-        // The links are brought up to date first, since the clone descends from the owner's current version.
+        // `watches` refreshes the recorded number of changes of each observed model. Without that the clone would look
+        // outdated, and could never replace the original as the model that a `Watch` observes.
         self.watches();
         copy.links = self.links.lock().clone().into();
         copy
@@ -317,7 +328,8 @@ impl<M> Drop for History<M> {
             let watch = &mut *watch.lock();
             watch.disown(self.id);
             if watch.owner == Some(self.id) {
-                // The successor with the most steps takes over. In a tie, the successor that changed last wins.
+                // The observed model is being dropped, so its `Watch` passes to the changed clone with the most
+                // optimizer steps. In a tie, the clone that changed last wins.
                 let successor = watch.successors.drain(..).max_by_key(|it| it.step);
                 watch.owner = successor.as_ref().map(|successor| successor.id);
                 if let Some(successor) = successor {

@@ -94,10 +94,10 @@ pub struct DataParallel<M> {
     module: M,
     engine: Arc<Engine>,
     config: Arc<DataParallelConfig>,
-    /// The devices' copies of the weights. The cache is replaced whenever `module` may have changed.
+    /// The copies of the weights on the replicas' devices. The cache is replaced whenever `module` may have changed.
     cache: Arc<WeightCache<M>>,
     history: History<M>,
-    /// Makes the wrapper `!Unpin`, which is how [`NotWrapped`] finds it inside other types.
+    /// Makes the wrapper `!Unpin`, as is any module that holds it. [`NotWrapped`] uses that to reject wrapping twice.
     _guard: PhantomPinned,
 }
 
@@ -118,7 +118,7 @@ impl<M: Module> DataParallel<M> {
         DataParallelConfig::new().init(module, devices)
     }
 
-    /// Returns the module inside, after applying the [edits](Watch::edit) that still wait.
+    /// Returns the module inside, after applying the changes that are still queued by [`Watch::edit`].
     pub fn into_inner(mut self) -> M {
         self.history.release_edits(Vec::new(), Duration::MAX);
         self.par_apply_edits();
@@ -136,8 +136,9 @@ impl<M: Module> DataParallel<M> {
     ///
     /// A remote worker keeps no optimizer state, so you can stop a worker as soon as it is left out of `devices`.
     ///
-    /// The replicas' [shares](DataParallelConfig::with_shares) apply in order if there are as many devices as before.
-    /// Otherwise each device keeps the share that it had. Learnt shares and the report start afresh.
+    /// The replicas' [shares](DataParallelConfig::with_shares) of each batch apply in order if there are as many
+    /// devices as before. Otherwise each device keeps the share that it had. Learnt shares and the timing report start
+    /// afresh.
     ///
     /// # Errors
     ///
@@ -171,7 +172,8 @@ impl<M: Module> DataParallel<M> {
         }
     }
 
-    /// Replaces the module with `change(module)`, invalidates the cached weights, and tells the watches.
+    /// Replaces the module with `change(module)`, invalidates the devices' copies of the weights, and reports the kind
+    /// of change, `news`, to the `Watch` handles through which other threads observe the model.
     fn change(mut self, news: News, change: impl FnOnce(M) -> M) -> Self {
         self.cache = self.cache.fork(news == News::Step);
         self.module = change(self.module);
@@ -193,8 +195,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Runs an optimizer's `step` on the module, and then applies the edits that are due. If rounding has made this
-    /// process's weights differ from the main process's, the step starts from the main process's weights.
+    /// Runs an optimizer's `step` on the module, and then applies the changes queued by `Watch::edit` that are due. If
+    /// rounding has made this process's weights differ from rank 0's, the step starts from rank 0's weights.
     fn optimizer_step(self, step: impl FnOnce(M) -> M) -> Self {
         let edits = self.history.take_edits(true, self.group().is_alone());
         let main_weights = self.cache.main_weights.lock().clone();
@@ -204,8 +206,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Writes an optimizer's new weights into the module. The weights that are still being all-gathered are passed as
-    /// `Late` values.
+    /// Writes an optimizer's new weights into the module. `late` has the weights that are still being all-gathered,
+    /// each with its index among the module's tensors. Reading one of those blocks until it has arrived.
     pub(crate) fn take_step(
         &mut self,
         placement: &Arc<Placement>,
@@ -219,7 +221,7 @@ impl<M: Module> DataParallel<M> {
         self.publish(news);
     }
 
-    /// Replaces the module and tells the watches, without counting an optimizer step.
+    /// Replaces the module without counting an optimizer step, and shows it to the `Watch` handles that observe it.
     pub(crate) fn replace(&mut self, module: M) {
         (self.module, self.cache) = (module, self.cache.fork(false));
         self.publish(News::Change);
@@ -234,7 +236,7 @@ impl<M> DerefMut for DataParallel<M> {
     }
 }
 
-/// Returns the endpoint of the device that `module` is on. The list is empty if the module has no tensors.
+/// Returns the device that `module` is on, as `transport` addresses it. The list is empty if the module has no tensors.
 fn home_of<M: Module>(module: &M, transport: &Transport) -> Vec<Endpoint> {
     Vec::from_iter(module.devices().iter().map(|home| transport.locate(home)))
 }

@@ -44,8 +44,8 @@ impl<M: Module> Module for DataParallel<M> {
         self.change(News::Change, M::materialize)
     }
 
-    /// Loads into a module with running statistics of its own. Clones share those statistics, so a load into a clone
-    /// would otherwise change a model that is being served.
+    /// Gives the module its own copy of the running statistics, and then loads `record`. Clones share those statistics,
+    /// so a load into a clone would otherwise change a model that is being served.
     fn try_load_record(self, record: ModuleRecord) -> Result<Self, RecordError> {
         let own = own_statistics(&self.module, &Layout::of(&self.module));
         let loaded = own.try_load_record(record)?;

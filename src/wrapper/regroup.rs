@@ -10,7 +10,7 @@ use super::config::DataParallelConfig;
 use crate::device::Endpoint;
 use crate::error::Error;
 
-/// The device and the share of one replica, from which the replica can be started again.
+/// One replica's device and its relative share of each batch's rows, from which the replica can be started again.
 #[derive(Clone, Debug)]
 pub(crate) struct ReplicaSpec {
     pub(crate) device: Device,
@@ -35,7 +35,8 @@ impl<M: Module> DataParallel<M> {
         replicas.enumerate().map(spec).collect()
     }
 
-    /// Restarts the replicas from `specs`, keeping the present drivers. At least one spec must have a share above 0.
+    /// Restarts the replicas on the devices in `specs`, keeping the existing device drivers and connections to remote
+    /// workers. At least one replica must have a share of the batch above 0.
     pub(crate) fn regroup(&mut self, specs: &[ReplicaSpec]) -> Result<(), Error> {
         let mut config = DataParallelConfig::clone(&self.config);
         config.shares = specs.iter().map(|spec| spec.share).collect();

@@ -61,8 +61,8 @@ impl<M: Module> DataParallel<M> {
     /// # Panics
     ///
     /// Panics wherever `par_run` returns an error, since burn's own operations also panic on failure.
-    // With `-> M::Output`, method lookup would skip this method for a module that lacks `Forward`, and fall through
-    // `Deref` to a run on one device.
+    // The return type is a parameter `O`. With `-> M::Output`, method lookup would skip this method for a module that
+    // lacks `Forward`, and fall through `Deref` to the module's own `forward`, on one device.
     #[track_caller]
     pub fn forward<I: Scatter, O>(&self, input: I) -> O
     where
@@ -80,7 +80,7 @@ impl<M: Module> DataParallel<M> {
         }
     }
 
-    /// Splits `input`, runs `f` on each replica and its shard, and joins the outputs at home.
+    /// Splits `input`, runs `f` on each replica and its shard, and joins the outputs on the model's own device.
     ///
     /// On a model from `valid()` this is inference, and weights are copied only when they have
     /// changed. On a training model the output is differentiable, so any loss may follow. Its
@@ -152,8 +152,8 @@ impl<M: Module> DataParallel<M> {
         Ok(())
     }
 
-    /// Runs `f` on the replicas in one transaction. With an `agreement`, the call is collective and returns the output
-    /// for the rows of all processes.
+    /// Runs `f` on the replicas, without a retry, and keeps their running statistics only if all succeed. With an
+    /// `agreement` among the processes, the call is collective and returns the output for the rows of all processes.
     pub(super) fn run_once<I: Scatter, O: Gather>(
         &self,
         input: I,

@@ -13,7 +13,8 @@ use crate::error::Error;
 use crate::params::{Entry, Role, places, visited_tensors};
 use crate::util::tensor::{AnyTensor, cast};
 
-/// How many elements of each parameter the processes compare after a plain optimizer's step.
+/// How many elements of each parameter the processes compare, to see that their weights still agree after each has run
+/// its own optimizer step.
 const SAMPLE: usize = 32;
 
 /// How far rounding in one step on a GPU may move a tensor from the main process's copy, as a fraction of its norm.
@@ -26,7 +27,8 @@ const SAME_WEIGHTS: &str = "make each change in all processes, with the same opt
     use a `Trainer` or a `ShardedOptimizer`";
 
 impl<M: Module> DataParallel<M> {
-    /// Refuses to go on if a change since the last call has left the processes with different models.
+    /// Fails if the processes' models differ in structure or weights. Compares them only if they may have changed since
+    /// the last comparison.
     pub(crate) fn check_same(&self, call: &Call) -> Result<(), Error> {
         let compared = *self.cache.compared.lock();
         if call.is_alone() || compared == Compared::Fully {
@@ -111,7 +113,7 @@ impl<M: Module> DataParallel<M> {
         call.agree("its model", &facts, SAME_MODEL, ()).map(drop)
     }
 
-    /// Returns the position and the checksum of each tensor of the module.
+    /// Returns a checksum of each tensor of the module, with the tensor's index in visiting order.
     fn checksums(&self) -> Result<Vec<(usize, u32)>, Error> {
         let mut checksums = Vec::new();
         for (at, found) in visited_tensors(&self.module).into_iter().enumerate() {
@@ -125,8 +127,8 @@ impl<M: Module> DataParallel<M> {
         Ok(checksums)
     }
 
-    /// Returns the position of each trainable parameter and a checksum of a few of its elements, in one read from the
-    /// device. A sample is enough after an optimizer step, which changes every element.
+    /// Returns each trainable parameter's index among the module's tensors and a checksum of a few of its elements, in
+    /// one read from the device. A sample is enough after an optimizer step, which changes every element.
     fn sampled_checksums(&self) -> Result<Vec<(usize, u32)>, Error> {
         let entries = &self.placement()?.layout.entries;
         let (mut sampled, mut samples) = (Vec::new(), Vec::new());
@@ -152,7 +154,8 @@ impl<M: Module> DataParallel<M> {
     }
 }
 
-/// Whether `own` is within [`ROUNDING`] of `main`. Ints and bools have to be equal.
+/// Whether this process's tensor `own` is within the relative distance [`ROUNDING`] of rank 0's, `main`. Ints and bools
+/// have to be equal.
 fn is_rounding_of(own: &TensorData, main: &TensorData) -> bool {
     let pairs = || own.iter::<f64>().zip(main.iter::<f64>());
     let differing = pairs().filter(|(own, main)| own.to_bits() != main.to_bits());

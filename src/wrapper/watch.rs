@@ -60,7 +60,7 @@ impl<M: Module> DataParallel<M> {
         Watch(self.history.watch(self.snapshot()))
     }
 
-    /// Shows a write through `DerefMut` to the watchers now.
+    /// If the module was written through `DerefMut`, gives the `Watch` handles that observe it a new copy now.
     pub(super) fn publish_write(&self) {
         if self.history.is_behind() {
             self.publish(News::Same);
@@ -74,7 +74,8 @@ impl<M: Module> DataParallel<M> {
     fn snapshot(&self) -> Snapshot<M> {
         self.await_weights();
         let (model, transport) = (self.module.valid(), &self.mesh().transport);
-        // The error is ignored, since a failed device reports it again when the snapshot is read.
+        // `publish` makes this thread's queued device work usable by other threads. Its error is ignored, since a
+        // failed device reports it again when the snapshot is read.
         let _ = transport.publish(&home_of(&model, transport));
         let step = self.history.step;
         Snapshot { model, step }

@@ -32,8 +32,9 @@ pub(super) fn whole_batch(
     [0, channels].map(|start| both.clone().narrow(0, start, channels))
 }
 
-/// Pools the replicas' moments into those of the whole batch, and returns them with the total count. Each part is one
-/// row with the channels' means and then their variances, and the number of values that it covers.
+/// Combines the replicas' means and variances into those of the whole batch, and returns them with the total number of
+/// values per channel. Each of `parts` is one replica's row, with the channels' means and then their variances, and its
+/// number of values per channel.
 fn pool(parts: Vec<(Tensor<2>, f64)>) -> (Tensor<2>, f64) {
     let (rows, counts): (_, Vec<_>) = parts.into_iter().unzip();
     let (all, total) = (Tensor::cat(rows, 0), counts.iter().sum::<f64>());
@@ -45,8 +46,8 @@ fn pool(parts: Vec<(Tensor<2>, f64)>) -> (Tensor<2>, f64) {
 }
 
 /// Converts each row of means and variances so that its variances are about the means in `centre`. The weighted average
-/// of the results is the pooled moments, without the cancellation of E[x²] - E[x]². If `centre` is the pooled mean, its
-/// gradient is zero, so it need not be tracked.
+/// of the results is the whole batch's mean and variance, without the cancellation of E[x²] - E[x]². If `centre` is the
+/// whole batch's mean, its gradient is zero, so it need not be tracked.
 fn about(rows: Tensor<2>, centre: Tensor<2>) -> Tensor<2> {
     let channels = rows.dims()[1] / 2;
     let [means, variances] = [0, channels].map(|start| rows.clone().narrow(1, start, channels));
@@ -54,12 +55,12 @@ fn about(rows: Tensor<2>, centre: Tensor<2>) -> Tensor<2> {
     Tensor::cat(vec![means, variances + offsets.square()], 1)
 }
 
-/// Pools the moments when each replica has its own autodiff graph. The result is part of this replica's graph, and its
-/// backward step sums the gradients of all replicas.
+/// Combines this replica's means and variances, `own`, with the other replicas', when each has its own autodiff graph.
+/// The result is part of this replica's graph, and its backward step sums the gradients of all replicas.
 fn across_graphs(member: &Member, layer: ParamId, own: Tensor<2>, count: f64) -> Tensor<2> {
     let (mut own, all, total) = pool_in_group(member, Topic::Moments(layer), own, count);
-    // A zero term makes this exchange depend on the previous one. All replicas then run their backward exchanges in the
-    // same order, whatever the loss.
+    // Adding zero times the previous layer's pooled statistics links the two layers in the autodiff graph. All replicas
+    // then all-reduce these layers' gradients in the same order, whatever the loss.
     if let Some(last) = member.last_result() {
         let nothing = cast(last.sum() * 0.0, own.dtype());
         own = own + nothing.unsqueeze();
@@ -73,8 +74,9 @@ fn across_graphs(member: &Member, layer: ParamId, own: Tensor<2>, count: f64) ->
     all
 }
 
-/// Pools the moments over the replicas of all processes. Returns `own`, the untracked pooled moments, and the total
-/// count. Both tensors are on the device that did the pooling: this replica's CUDA card, or the CPU.
+/// Combines the means and variances `own`, of `count` values per channel, over the replicas of all processes. Returns
+/// `own`, the whole batch's statistics without autodiff, and the total count. Both tensors are on the device that
+/// combined them: this replica's CUDA card, or the CPU.
 fn pool_in_group(
     member: &Member,
     topic: Topic,
@@ -101,7 +103,7 @@ fn pool_in_group(
     (own, all, total)
 }
 
-/// Sums `own` over the replicas of all processes, with NCCL if they meet on CUDA cards, and otherwise on the CPU.
+/// Sums `own` over the replicas of all processes, with NCCL if their CUDA cards can use it, and otherwise on the CPU.
 fn sum_in_group(member: &Member, topic: Topic, own: Tensor<2>) -> Tensor<2> {
     #[cfg(feature = "cuda")]
     if let Some(cards) = member.meet_on_cards(&topic, 0.0) {
@@ -116,14 +118,15 @@ fn on_cpu(data: TensorData) -> Tensor<2> {
     Tensor::from_data(data, (&Device::flex(), dtype))
 }
 
-/// Sums the gradient of the pooled moments over all replicas, which is the backward step of pooling them.
+/// Sums the gradient of the whole batch's mean and variance over all replicas, which is the backward step of combining
+/// the replicas' statistics.
 fn add_gradients(layer: ParamId, grad: Tensor<2>) -> Tensor<2> {
     let member = Member::current("a SyncBatchNorm").expect(
         "the backward pass of a SyncBatchNorm ran outside its replica; return tensors to \
          the loss as tensors, and not inside `Rows`",
     );
-    // A replica's gradients are later multiplied by its loss weight (by 1 if that is 0). So `grad` is scaled by that
-    // weight before the sum, and the sum is divided by it.
+    // A replica's gradients are later multiplied by its weight in the whole batch's loss, such as its number of rows
+    // (by 1 if that weight is 0). So `grad` is scaled by that weight before the sum, and the sum is divided by it.
     let is_finite = |grad: &Tensor<2>| grad.clone().is_finite().all().into_scalar::<bool>();
     let loss_weight = member.notes.lock().loss_weight;
     let is_left_out = loss_weight == 0.0;
@@ -136,8 +139,8 @@ fn add_gradients(layer: ParamId, grad: Tensor<2>) -> Tensor<2> {
     let dtype = grad.dtype();
     let sum = sum_in_group(&member, Topic::MomentGradients(layer), widen(grad) * weight);
     let sum = cast(sum / weight, dtype);
-    // If another shard's gradient has overflowed, this shard of weight 0 now carries the overflow too. A weight of 1
-    // keeps the next layer's check from blaming this shard's loss.
+    // If another replica's gradient has overflowed, this replica, whose loss has weight 0, now carries the overflow
+    // too. A weight of 1 keeps the next layer's check for NaN gradients from blaming this replica's loss.
     if is_left_out && !is_finite(&sum) {
         member.set_loss_weight(1.0);
     }

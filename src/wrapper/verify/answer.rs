@@ -28,13 +28,15 @@ struct Value {
     noise: f64,
 }
 
-/// The results of one run: the outputs, the loss, the gradients and the running state, in that order.
+/// The results of one run of a model, kept to compare a parallel run with a single-device run: the outputs, the loss,
+/// the gradients and the running statistics, in that order.
 #[derive(Default)]
 pub(super) struct Answer {
     values: Vec<Value>,
-    /// For each term of the loss, whether it is declared as a sum. Only one device's answer has these.
+    /// For each term of the loss, whether the user declared it a sum rather than a mean. Only the single-device
+    /// reference run fills this in.
     pub(super) are_sums: Vec<bool>,
-    /// The machine epsilon of the least precise float type in the model or the outputs.
+    /// The machine epsilon of the least precise float type in the model or the outputs, which sets the tolerance.
     resolution: f64,
 }
 
@@ -86,7 +88,7 @@ impl Value {
 }
 
 impl Answer {
-    /// Records the output of a run, and the running state that the run left in `net`.
+    /// Records the output of a run, and the running statistics that the run left in `net`, for later comparison.
     pub(super) fn new<M: Module, O: Gather>(
         net: &M,
         output: Shard<O>,
@@ -149,13 +151,13 @@ impl Answer {
         HashMap::from_iter(self.values.iter().map(|value| (&value.name, value)))
     }
 
-    /// Widens the tolerance of comparisons with this answer to cover rounding in `dtype`.
+    /// Widens the tolerance of comparisons with these results to cover rounding in `dtype`.
     pub(super) fn coarsen(&mut self, dtype: DType) {
         self.resolution = self.resolution.max(resolution(dtype));
     }
 
-    /// Describes the first `Mean` in the output that differs from its finite counterpart in `oracle`. If any mean has
-    /// "loss" in its name, only the means so named are compared.
+    /// Describes the first output declared as a `Mean` that differs from its value in `oracle`, the single-device
+    /// reference, if that value is finite. If any mean has "loss" in its name, only the means so named are compared.
     #[cfg(feature = "train")]
     pub(super) fn loss_difference(&self, oracle: &Self) -> Option<String> {
         let means = || oracle.values_of(Quantity::Output(Meaning::Mean));
@@ -175,7 +177,8 @@ impl Answer {
         })
     }
 
-    /// Raises each value's `noise` to its distance from `other`, an answer that differs only through rounding.
+    /// Widens each tensor's tolerance (`noise`) to its distance from the same tensor in `other`, the results of a run
+    /// that differs from this one only through rounding.
     pub(super) fn allow_for(&mut self, other: &Self) {
         let others = other.by_name();
         for value in &mut self.values {
@@ -186,7 +189,7 @@ impl Answer {
         }
     }
 
-    /// Describes the first value that differs from `oracle` by more than rounding explains.
+    /// Describes the first tensor that differs from `oracle`, the single-device reference, by more than rounding would.
     pub(super) fn difference(&self, oracle: &Self) -> Option<Difference> {
         // Sums in another order lose a few bits, and a GPU's f32 products may keep only ten.
         let tolerance = match oracle.resolution {

@@ -19,8 +19,9 @@ const STATE: &str = "the likely cause is running state that is not a mean over r
     its update from `all_reduce`";
 
 impl Difference {
-    /// Words the likeliest cause of a difference that is neither random nor a misdeclared loss. `split_norm` names a
-    /// plain `BatchNorm` that normalises each shard by itself, if the model has one.
+    /// Explains to the user why the replicas' result most likely differs from one device's, once randomness and a loss
+    /// wrongly declared as a sum or mean are ruled out. `split_norm` names a plain `BatchNorm` that normalises each
+    /// replica's rows by themselves, if the model has one.
     pub(super) fn guess_cause(&self, split_norm: Option<String>) -> String {
         if self.is_in_shape {
             return BATCH_AXIS.to_owned();

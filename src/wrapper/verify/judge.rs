@@ -13,17 +13,18 @@ use crate::params::{Edit, Entry, Role, edit, places, read, visited_tensors};
 use crate::util::tensor::{Flat, cast, widen};
 use crate::wrapper::DataParallel;
 
-/// The perturbations of the weights that measure rounding: a seed for each weight's direction, and a size in machine
-/// epsilons. The last seed shrinks every weight. It is used only for TF32, which some kernels truncate rather than
-/// round.
+/// The perturbations of the weights that show how far rounding can move a result. Each is a seed, which picks the sign
+/// for each weight, and a size in machine epsilons. The last seed shrinks every weight. It is used only for TF32, which
+/// some kernels truncate rather than round.
 const NUDGES: [(f64, f64); 3] = [(2.0, 1.0), (3.0, 1.0), (0.0, 0.5)];
 
-/// A function that computes the reference answer of a module on one device.
+/// A function that runs a module on the whole batch on one device, giving the reference for the replicas' results.
 type Oracle<'a, M> = &'a dyn Fn(M) -> Result<Answer, Error>;
 
 impl<M: Module> DataParallel<M> {
-    /// Compares the replicas' answer `parallel`, computed in `compute_dtype`, with one device's answer from `bare`. A
-    /// difference is returned as an error with its likely cause. All processes of `group` get the same verdict.
+    /// Compares the replicas' results `parallel`, computed in `compute_dtype`, with those of `bare`, which runs the
+    /// module on one device. A difference is returned as an error with its likely cause. All processes of `group` get
+    /// the same verdict.
     pub(super) fn judge(
         &self,
         group: &ProcessGroup,
@@ -55,8 +56,9 @@ impl<M: Module> DataParallel<M> {
         group.call(|call| verdict.and_then(|()| call.vote()))
     }
 
-    /// Returns the first difference between `parallel` and one device's answer that rounding does not explain, along
-    /// with that answer. Fails if two runs of `bare` differ from each other too.
+    /// Compares the replicas' results `parallel` with those of `bare`, a run on one device. Returns the first
+    /// difference that rounding does not explain, with `bare`'s results. Fails if two runs of `bare` differ from each
+    /// other too.
     fn compare(
         &self,
         parallel: &Answer,
@@ -91,8 +93,9 @@ impl<M: Module> DataParallel<M> {
         Ok((!in_all(group, is_exact)?).then_some(DType::Flex32))
     }
 
-    /// Records in `oracle` how far rounding alone can move its values, by running `bare` again with each weight moved
-    /// by about one machine epsilon of its own type or of `compute_dtype`, whichever is larger.
+    /// Records in `oracle`, the single-device reference results, how far rounding alone can move them. To find out,
+    /// reruns the model through `bare` with each weight moved by about one machine epsilon of its own type or of
+    /// `compute_dtype`, whichever is larger.
     pub(super) fn measure_rounding(
         &self,
         oracle: &mut Answer,
@@ -118,8 +121,8 @@ impl<M: Module> DataParallel<M> {
         Ok(())
     }
 
-    /// Returns the entry indices of the frozen parameters that are vectors. These may be constants rather than weights,
-    /// such as a table of frequencies.
+    /// Returns the indices, among the module's tensors, of the frozen parameters that are vectors. These may be
+    /// constants rather than weights, such as a table of frequencies.
     fn frozen_vectors(&self) -> Result<Vec<usize>, Error> {
         let (placement, tensors) = (self.placement()?, visited_tensors(&self.module));
         let all = placement.layout.entries.iter().zip(tensors);
@@ -129,7 +132,8 @@ impl<M: Module> DataParallel<M> {
         Ok(found.collect())
     }
 
-    /// Looks for a frozen parameter whose rounding to `dtype` alone spoils the answer, and gives the cause in words.
+    /// Explains to the user why computing in `dtype` gives a wrong result. Bisects for a frozen parameter whose
+    /// rounding alone makes `bare`, a run on one device, differ from the reference results `oracle`.
     fn blame_rounding(
         &self,
         oracle: &Answer,
@@ -160,8 +164,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Returns a copy of the module with its own autodiff leaves and running state, in which `change` is applied to
-    /// each weight whose entry index is `chosen`.
+    /// Returns a copy of the module with its own autodiff leaves and running statistics, in which `change` is applied
+    /// to each weight whose index among the module's tensors is `chosen`.
     fn altered(
         &self,
         chosen: impl Fn(usize) -> bool,

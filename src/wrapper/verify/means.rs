@@ -16,10 +16,12 @@ use crate::engine::batch::{Gather, Measure, Scatter, duplicate};
 use crate::error::Error;
 use crate::wrapper::{DataParallel, DataParallelConfig};
 
-/// The loss is checked on this many first steps, and afterwards on each step whose number is a power of two.
+/// Under `Learner`, the replicas' combined loss is checked against the whole batch's on this many first steps, and
+/// afterwards on each step whose number is a power of two.
 const FIRST_STEPS: u64 = 4;
 
-/// How many extra runs look for randomness in the loss. Two random runs may agree by chance, but this many do not.
+/// How many times the whole batch is run again to see whether a mismatch in the loss comes from randomness. Two random
+/// runs may agree by chance, but this many do not.
 const REPEATS: usize = 5;
 
 const CURE: &str = "under `Learner` the loss must be a mean over the rows, or over what the batch declares \
@@ -63,8 +65,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Joins the batch `own` with one neighbouring process's batch, if their shapes are compatible. The batches of all
-    /// processes together would not fit in memory.
+    /// Concatenates the batch `own` with one neighbouring process's batch, if their shapes are compatible, so that the
+    /// loss can be checked on rows from two processes. The batches of all processes would not fit in memory.
     fn with_neighbour<I: Scatter>(&self, call: &Call, own: Option<I>) -> Result<Option<I>, Error> {
         let batch = own.as_ref().map(|own| Measure::of(own, true)).transpose()?;
         let form = batch.and_then(|batch| batch.form);
@@ -117,7 +119,7 @@ impl<M: Module> DataParallel<M> {
             }
         }
         // A small loss is a difference of larger numbers, whose rounding can move it by much of its own size. So the
-        // effect of rounding is measured before a difference is reported.
+        // effect of rounding on the whole batch's loss (`oracle`) is measured before a mismatch is reported.
         let product_type = self.product_type(&ProcessGroup::alone())?;
         self.measure_rounding(&mut oracle, &whole, product_type)?;
         Ok(split.loss_difference(&oracle))

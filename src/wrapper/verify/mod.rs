@@ -31,9 +31,9 @@ impl<M: Module> DataParallel<M> {
     /// Checks that [`par_run`](Self::par_run) gives the answer of one device, for this model, this
     /// closure and this input.
     ///
-    /// Runs `f` on the replicas, and on the whole input on the home device, and compares the outputs and the running
-    /// state, each tensor relative to its own size. Pass a batch that has several rows for each replica and that fits
-    /// on the home device.
+    /// Runs `f` on the replicas, and on the whole input on the model's own device. Compares the outputs and the running
+    /// state, such as a norm's statistics, each tensor relative to its own size. Pass a batch that has several rows for
+    /// each replica and that fits on the model's own device.
     ///
     /// The model is not changed, apart from state behind an `Arc`: `f` runs several times. Of a
     /// [`Rows`](crate::Rows), only the length is compared.
@@ -53,14 +53,15 @@ impl<M: Module> DataParallel<M> {
     /// # Errors
     ///
     /// [`Error::Differs`] names the first tensor that differs by more than rounding would, says by how much, and gives
-    /// the likely cause. The check also fails where `par_run` does, or if `f` panics on the home device.
+    /// the likely cause. The check also fails where `par_run` does, or if `f` panics on the whole input.
     #[track_caller]
     pub fn par_verify<I: Scatter + Clone, O: Gather>(
         &self,
         input: I,
         f: impl Fn(&M, I) -> O + Sync,
     ) -> Result<(), Error> {
-        // The check concerns this process alone and uses no gradients, so a model that trains in a group may run too.
+        // This check involves no other process and uses no gradients. So it runs on a throwaway copy without the
+        // process group, in which `par_run` would refuse a model that trains.
         let twin = self.twin()?.without_group();
         let output = twin.par_run(input.clone(), &f)?;
         let parallel = self.answer(&twin.module, input.clone(), |_| output)?;
@@ -138,7 +139,8 @@ impl<M: Module> DataParallel<M> {
             })
         };
 
-        // A term of the loss is declared wrongly if swapping its sum for a mean, or back, makes the losses agree.
+        // The user declares each term of the loss as a sum or a mean over rows. A declaration is wrong if flipping it
+        // makes the replicas' loss agree with that of `oracle`, the single-device reference.
         let misdeclared = |oracle: &Answer| {
             for (at, is_sum) in oracle.are_sums.iter().enumerate() {
                 let (other, cause) = match is_sum {
@@ -162,14 +164,15 @@ impl<M: Module> DataParallel<M> {
         self.judge(self.group(), compute_dtype, parallel, bare, misdeclared)
     }
 
-    /// Returns a throwaway copy of the wrapper, on the same threads, with its own running state and no watches.
+    /// Returns a throwaway copy of this model, on the same replica threads. It has its own running statistics and no
+    /// observers (`Watch`), so running it leaves the original untouched.
     pub(crate) fn twin(&self) -> Result<Self, Error> {
         self.enter()?;
         let cache = self.cache.fork(false);
         Ok(self.sibling(isolate(&self.module), cache, History::new()))
     }
 
-    /// Runs `work` on this thread, with all of `input` as one shard at home.
+    /// Runs `work` on this thread, with all of `input`, unsplit, on the model's own device.
     fn at_home<I: Scatter, T>(
         &self,
         input: I,
@@ -178,7 +181,7 @@ impl<M: Module> DataParallel<M> {
         self.with_rows_of(&Call::default(), input, work)
     }
 
-    /// Runs `work` on this thread, with the `input` of every process in `group` joined into one shard at home.
+    /// Runs `work` on this thread, with the `input` of every process in `group` concatenated on the model's own device.
     fn with_rows_of<I: Scatter, T>(
         &self,
         group: &Call,
@@ -215,7 +218,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// Runs `f` on all of `input` at home, and records its output and the running state that `net` has afterwards.
+    /// Runs `f` on all of `input` on the model's own device. Records its output, and the running statistics that `net`
+    /// has afterwards, for comparison with another run.
     fn answer<I: Scatter, O: Gather>(
         &self,
         net: &M,
