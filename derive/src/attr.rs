@@ -14,9 +14,10 @@ pub(crate) struct Options {
     /// The option that takes no value, such as `rows`, `sum` or `skip`. No two of those go together.
     pub(crate) mode: Option<&'static str>,
     pub(crate) dim: Option<usize>,
-    /// The value to pad with.
+    /// The value from `#[gather(pad = value)]`, with which the replicas' tensors are padded to one shape.
     pub(crate) pad: Option<Expr>,
-    /// The function that computes a shard's weight in means.
+    /// The function from `#[scatter(weight = path)]`, which gives a shard's weight when the shards' results are
+    /// averaged.
     pub(crate) weight: Option<ExprPath>,
     pub(crate) rename: Option<LitStr>,
 }
@@ -47,7 +48,7 @@ impl Options {
     }
 }
 
-/// The words that one attribute allows in one place.
+/// The options that an attribute such as `#[scatter(...)]` allows on a field or on a struct, and its usage message.
 pub(crate) struct Grammar {
     attribute: &'static str,
     words: &'static [&'static str],
@@ -97,7 +98,7 @@ impl Grammar {
         Ok(options)
     }
 
-    /// Refuses this attribute where it has no meaning.
+    /// Fails if `attrs` has this attribute, which has no meaning on `place`, such as "a variant".
     pub(crate) fn refuse_on(&self, place: &str, attrs: &[Attribute]) -> Result<()> {
         let name = self.attribute;
         if let Some(attr) = attrs.iter().find(|attr| attr.path().is_ident(name)) {

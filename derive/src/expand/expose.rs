@@ -61,7 +61,8 @@ fn by_method(input: &DeriveInput, fields: &[(Ident, Field<'_>)]) -> TokenStream 
     }
 }
 
-/// Generates the impl of `Expose`, which first passes a path such as `field.inner` on to the nested field.
+/// Generates the impl of `Expose`, which reads and sets fields by name. A path such as `field.inner` is passed on to
+/// the nested field.
 fn by_name(input: &DeriveInput, fields: &[(Ident, Field<'_>)]) -> TokenStream {
     let support = quote!(::burn_data_parallel::derive_support);
     let implemented = quote!(::burn_data_parallel::Expose);

@@ -29,7 +29,8 @@ impl Field<'_> {
         }
     }
 
-    /// Generates an expression that puts the field's variable in the wrapper types that its options stand for.
+    /// Generates an expression that puts the field's variable in the wrapper types that its attribute's options stand
+    /// for, such as `Sum` for `#[gather(sum)]`.
     pub(super) fn wrap(&self) -> TokenStream {
         let (value, support) = (&self.variable, quote!(::burn_data_parallel::derive_support));
         let mut value = match self.options.mode {
@@ -56,7 +57,7 @@ impl Field<'_> {
     /// Generates an expression that takes `value` out of the wrapper types that `wrap` has put it in.
     pub(super) fn unwrap(&self, value: TokenStream) -> TokenStream {
         let support = quote!(::burn_data_parallel::derive_support);
-        // Each option has added one wrapper.
+        // Each option of the field's attribute has added one newtype wrapper, which one `.0` takes off.
         let unwrap_each = self.options.words.iter().map(|_| quote!(.0));
         match self.options.mode {
             Some("shared") => quote!(#support::Shareable::unmark(#value)),

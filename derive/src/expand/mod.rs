@@ -47,7 +47,8 @@ fn self_type(input: &DeriveInput) -> TokenStream {
 fn batch_header(input: &DeriveInput, name: &str, variants: &[Variant<'_>]) -> TokenStream {
     let fields = variants.iter().flat_map(|variant| &variant.fields);
     let mut bounds: Vec<_> = fields.map(|field| field.bound(name)).collect();
-    // A marker such as a `PhantomData` need not imply that `Self` is `Send`.
+    // `Scatter` and `Gather` require `Send`. For a generic type, the fields' bounds need not imply that, as with a
+    // `PhantomData` field.
     if !input.generics.params.is_empty() {
         bounds.push(quote!(Self: ::core::marker::Send));
     }

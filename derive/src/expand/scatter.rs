@@ -62,7 +62,8 @@ fn first_weight(variant: &Variant<'_>) -> TokenStream {
     }
 }
 
-/// Generates code that replaces each field's variable by an iterator over its parts, and builds the shards from those.
+/// Generates code that splits each field into an iterator with one value per shard, and then builds one struct or
+/// variant per shard from those iterators.
 fn split_variant(variant: &Variant<'_>) -> TokenStream {
     let variables = variant.fields.iter().map(|field| &field.variable);
     let wrapped = variant.fields.iter().map(Field::wrap);
@@ -78,8 +79,8 @@ fn split_variant(variant: &Variant<'_>) -> TokenStream {
     }
 }
 
-/// Generates the call that measures one field's rows. `Scatter::measure` only borrows the field, so the call does what
-/// the field's wrapper type would do. The wrapper itself takes the field by value.
+/// Generates the call that records one field's row count. An option's wrapper type, such as `Rows` for `rows`, takes
+/// the field by value, but `Scatter::measure` only borrows it, so the call does directly what the wrapper would do.
 fn measure(field: &Field<'_>) -> TokenStream {
     let (name, value) = (field.label(), &field.variable);
     let support = quote!(::burn_data_parallel::derive_support);
@@ -91,7 +92,7 @@ fn measure(field: &Field<'_>) -> TokenStream {
         (Some("shared"), _) => {
             quote!(#measure(&#support::Shareable::mark(::core::clone::Clone::clone(#value)), __batch))
         }
-        // `Cloned` does not look at its value to measure it, so the field is not cloned for that.
+        // `Cloned::measure` ignores the wrapped value, so `()` is passed to avoid cloning the field.
         (Some("clone"), _) => quote!(#measure(&#support::Cloned(()), __batch)),
         (_, Some(dim)) => quote!(__batch.along(#dim, |__batch| #measure(#value, __batch))),
         (_, None) => quote!(#measure(#value, __batch)),

@@ -8,13 +8,14 @@ pub use super::scatter::ShardWeight;
 use super::{Gather, Join, Measure, Scatter, Shared, Split};
 use crate::error::Error;
 
-/// A field that every shard gets a clone of.
+/// Wraps a batch's field marked `#[scatter(clone)]`, which is not split: every replica gets a clone of it.
 #[derive(Debug)]
 pub struct Cloned<T>(pub T);
 
 impl<T: Clone + Send> Scatter for Cloned<T> {
     fn measure(&self, batch: &mut Measure) -> Result<(), Error> {
-        // The field belongs to no row, so a `Service` must not batch the request with others.
+        // The field is not per row, so the input cannot be concatenated with others. Clearing the hash of its shapes
+        // keeps an inference `Service` from batching it with other requests.
         batch.signature = None;
         Ok(())
     }
@@ -24,7 +25,7 @@ impl<T: Clone + Send> Scatter for Cloned<T> {
     }
 }
 
-/// A field whose tensors are padded to one shape before they are joined.
+/// Wraps an output's field marked `#[gather(pad)]`: the replicas' tensors are padded to one shape, then concatenated.
 #[derive(Debug)]
 pub struct Padded<T>(pub T, pub Fill);
 
@@ -39,13 +40,13 @@ impl<T: Gather> Gather for Padded<T> {
     }
 }
 
-/// The type of a field marked `rows` or `samples`.
+/// A list with one element per row of the batch, as a field marked `rows` or `samples` for a derive must be.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be marked `rows` or `samples`",
     note = "make the field a `Vec` with one element per row"
 )]
 pub trait RowList: Sized {
-    /// The element of one row.
+    /// The type of the list's elements, of which there is one per row of the batch.
     type Row: Send;
 
     /// Borrows the field as a slice of rows.
@@ -74,7 +75,7 @@ impl<T: Send> RowList for Vec<T> {
     }
 }
 
-/// The type of a field marked `shared`.
+/// A value that every replica can get whole, as a field marked `#[scatter(shared)]` must be.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be marked `shared`, which is for tensors, numbers and modules",
     note = "for a value that has no device, write `#[scatter(clone)]`"

@@ -24,11 +24,11 @@ use crate::error::Error;
 /// # Ok::<(), burn_data_parallel::Error>(())
 /// ```
 ///
-/// A handle works with the wrapper that made it and with that wrapper's clones, from any thread, until their devices
+/// A handle works with the `DataParallel` that made it and with its clones, from any thread, until their devices
 /// change. A call consumes the handle even if it fails, so pass a clone if you may want to try again.
 #[derive(Clone, Debug)]
 pub struct Kept<T> {
-    /// One value inside a closure, and one per shard outside.
+    /// Inside the user's closure, only that replica's value. In the handle that the caller gets, one value per shard.
     values: Vec<T>,
     origin: Option<KeptOrigin>,
 }
@@ -36,20 +36,22 @@ pub struct Kept<T> {
 #[derive(Clone, Debug)]
 struct KeptOrigin {
     shards: Vec<KeptShard>,
-    /// The stream in which the values were computed.
+    /// The stream (one thread's queue of device work) in which the values were computed. Their next use must wait for
+    /// it.
     stream: StreamId,
 }
 
 /// The replica that holds one value of a `Kept`, and the number of rows from which that value was computed.
 pub(crate) type KeptShard = (ReplicaId, usize);
 
-/// Returns `piece` as a `Kept` records it, or `None` if no replica computes it.
+/// Returns the replica and the row count of the planned shard `piece`, or `None` if it is assigned to no replica.
 fn kept_shard(piece: &Piece) -> Option<KeptShard> {
     Some((piece.replica.clone()?, piece.rows))
 }
 
 impl<T> Kept<T> {
-    /// Marks `value`, which a closure is about to return, to stay where it is.
+    /// Wraps `value`, which a replica's closure is about to return, so that it stays on that replica and is not
+    /// gathered.
     pub fn new(value: T) -> Self {
         Self {
             values: vec![value],

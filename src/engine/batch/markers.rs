@@ -41,7 +41,7 @@ impl<T> FromIterator<T> for Rows<T> {
 /// sizes, or the boxes found in each.
 ///
 /// An element is a tensor, or anything else that is [`Scatter`](trait@crate::Scatter) or
-/// [`Gather`](trait@crate::Gather). It is not split, so its parts need not agree in their sizes.
+/// [`Gather`](trait@crate::Gather). It is not split, so its tensors need not agree in their sizes.
 ///
 /// ```
 /// # use burn::{nn::Relu, prelude::*};
@@ -68,7 +68,7 @@ impl<T> FromIterator<T> for Samples<T> {
 /// A part of an input that has its own row count, such as the unlabelled rows of a batch.
 ///
 /// The part is split in the same proportions as the rest of the batch. Every shard gets at least one of its rows, even
-/// if replicas then sit idle or a micro-batch grows. A mean over these rows needs its own count:
+/// if replicas then sit idle or a micro-batch grows. A loss that is a mean over these rows must state their number:
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, prelude::*};
@@ -87,8 +87,8 @@ pub struct Apart<T>(pub T);
 
 /// An input or output whose tensors have the batch on dimension `DIM`: `Along::<1, _>(tensor)`.
 ///
-/// As an output, `Along::<0, _>` also says that a tensor of one element is a list to concatenate, and not a forgotten
-/// [`Sum`] or [`Mean`].
+/// As an output, `Along::<0, _>` also allows each shard to return a tensor of one element for concatenation. That is
+/// otherwise refused, as a scalar that lacks its [`Sum`] or [`Mean`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deref, DerefMut)]
 pub struct Along<const DIM: usize, T>(pub T);
 

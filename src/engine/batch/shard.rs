@@ -20,9 +20,9 @@ pub struct Shard<T> {
     /// The device that the shard was sent to.
     pub device: Device,
     pub(crate) endpoint: Endpoint,
-    /// The replica that computes the shard. `None` outside a call of `DataParallel`.
+    /// The replica that computes the shard. `None` if `DataParallel` did not assign it one, as after a plain `scatter`.
     pub(crate) replica: Option<ReplicaId>,
-    /// The autodiff graph of the batch, if the batch is tracked.
+    /// The autodiff graph that all shards of the batch share, if the batch requires gradients.
     pub(crate) graph: SharedGraph,
 }
 
@@ -30,7 +30,7 @@ pub struct Shard<T> {
 pub(crate) type Piece = Shard<()>;
 
 impl Piece {
-    /// Describes `rows` rows on `endpoint` that are assigned to no replica.
+    /// Returns the plan for a shard of `rows` rows on the device `endpoint`, assigned to no replica.
     pub(crate) fn at(endpoint: &Endpoint, rows: usize) -> Self {
         Self {
             value: (),

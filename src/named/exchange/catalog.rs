@@ -29,7 +29,7 @@ pub(super) struct Listed {
 }
 
 pub(super) struct Catalog {
-    /// The module's float tensors, one per entry of its layout.
+    /// The module's float parameters and running statistics, in the order in which a module visitor meets them.
     pub(super) items: Vec<Listed>,
     /// The module's int and bool parameters.
     pub(super) others: Vec<(Place, AnyTensor)>,
@@ -57,8 +57,8 @@ impl Catalog {
             form,
         });
         let items = items.collect();
-        // `would_train` has created an autodiff leaf for each tensor. Only a backward pass would free those leaves, and
-        // a process that only serves never runs one, so they are freed here.
+        // Checking above whether each tensor is trainable has created an autodiff leaf for it. Only a backward pass
+        // would free those leaves, and a process that only does inference never runs one, so they are freed here.
         if let Some(home) = module.devices().first() {
             free_dead_graphs(home);
         }
@@ -75,7 +75,7 @@ impl Catalog {
         items.chain(others).map(|place| place.path.as_str())
     }
 
-    /// Returns the position in `paths` of each path.
+    /// Maps each tensor's path, such as `layers.0.weight`, to its index in the order of `paths()`.
     pub(super) fn positions(&self) -> HashMap<&str, usize> {
         self.paths().zip(0..).collect()
     }
@@ -94,8 +94,9 @@ impl Catalog {
     }
 }
 
-/// A float parameter with its number of dimensions erased, which converts values to and from the layout of records.
-/// That layout may differ from the one in memory, as for the weight of a `Linear` with `LinearLayout::Col`.
+/// A float parameter with its number of dimensions erased, which converts values to and from the memory layout in which
+/// burn saves them. That layout may differ from the one in memory, as for the weight of a `Linear` with
+/// `LinearLayout::Col`.
 pub(super) trait ErasedParam {
     /// Whether the parameter would be trainable after `train()`. In validation mode, every parameter looks frozen.
     fn would_train(&self) -> bool;

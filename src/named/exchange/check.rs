@@ -24,9 +24,10 @@ pub(super) enum Needs {
 
 /// Imported values that have passed every check and been moved to the module's device.
 pub(super) struct Accepted {
-    /// The float values, indexed by the entries of the module's layout. `None` where no value was given.
+    /// The new value of each float tensor of the module, in the order of visiting. `None` where no value was given.
     pub(super) floats: Values,
-    /// The int and bool values, in the order of `Catalog::others`. `None` where no value was given.
+    /// The new value of each int and bool parameter, in the order of `Catalog::others`. `None` where no value was
+    /// given.
     pub(super) others: Vec<Option<AnyTensor>>,
 }
 
@@ -68,8 +69,8 @@ impl Catalog {
         })
     }
 
-    /// Checks `data` against the tensor at position `at` of `paths`, and converts it to that tensor's type. The error
-    /// says what is wrong with `data`.
+    /// Checks that `data` can replace the module's tensor at index `at` (floats first, then ints and bools), and
+    /// converts it to that tensor's type. The error says what is wrong with `data`.
     pub(super) fn fit(
         &self,
         at: usize,
@@ -102,7 +103,8 @@ pub(super) fn unknown(name: &str, known: &[&str]) -> String {
     format!("is unknown; the nearest known name is {nearest}{hint}")
 }
 
-/// Returns a problem for each `missing` parameter that is a clone of a `given` one. Setting only one would untie them.
+/// Returns an error message for each `missing` parameter that is tied to a `given` one by having the same id. Setting
+/// only one would untie them.
 fn left_behind(given: &[&Listed], missing: &[&Listed]) -> Vec<String> {
     let given: HashMap<_, _> = given.iter().map(|item| (item.id, item)).collect();
     let problem = |item: &&Listed| {

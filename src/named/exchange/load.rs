@@ -61,7 +61,7 @@ fn open_file(path: &Path) -> Result<Stored, Error> {
 }
 
 fn open_shards(index: &Path) -> Result<Stored, Error> {
-    // The read is capped to bound memory. An index over the cap is truncated, and then fails as invalid JSON.
+    // The read is capped to bound memory. An `index.json` over the cap is truncated, and then fails as invalid JSON.
     let read = |source: Source| source.read(0..source.len().min(stored::LONGEST_HEADER));
     let bytes = Source::open(index)
         .and_then(read)

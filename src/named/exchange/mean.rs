@@ -7,11 +7,11 @@ use super::check::is_finite;
 use crate::error::Error;
 
 impl NamedTensors {
-    /// The weighted mean of collections with the same names and shapes, such as each party's
-    /// parameters with its number of samples.
+    /// Returns the weighted mean of collections with the same names and shapes, such as the parameters of each client
+    /// in federated training, weighted by its number of samples.
     ///
-    /// The mean is computed in f64, and returned in the types of the first part with a positive weight. A part of
-    /// weight 0 is left out.
+    /// The mean is computed in f64, and returned in the types of the first collection with a positive weight. A
+    /// collection of weight 0 is left out.
     ///
     /// ```
     /// # use burn::tensor::TensorData;
@@ -24,8 +24,8 @@ impl NamedTensors {
     ///
     /// # Errors
     ///
-    /// If a weight is negative or not finite, none is positive, or the parts differ in names or
-    /// shapes or hold anything but finite floats. One [`Error::Mismatch`] lists it all.
+    /// If a weight is negative or not finite, none is positive, or the collections differ in names or shapes or hold
+    /// anything but finite floats. One [`Error::Mismatch`] lists it all.
     pub fn weighted_mean<'a>(
         parts: impl IntoIterator<Item = (&'a Self, f64)>,
     ) -> Result<Self, Error> {

@@ -90,8 +90,8 @@ pub trait Exchange: Module {
         set(self, values, Needs::SomeParameters)
     }
 
-    /// The gradients in `grads`, under the names of their parameters. A parameter without a
-    /// gradient has no entry.
+    /// Returns the gradients in `grads`, under the names of their parameters. A parameter without a gradient is left
+    /// out.
     fn named_gradients(&self, grads: &GradientsParams) -> Result<NamedTensors, Error> {
         let catalog = Catalog::of(self);
         let values = catalog.items.iter().map(|item| item.form.gradient(grads));
@@ -114,7 +114,8 @@ pub trait Exchange: Module {
     ///
     /// # Errors
     ///
-    /// If two tensors get the same PyTorch name, or a stacked tensor lacks one of its parts.
+    /// If two tensors get the same PyTorch name, or the module lacks one of several tensors that PyTorch stacks into
+    /// one, such as a gate of an LSTM.
     fn export_pytorch(&self) -> Result<NamedTensors, Error> {
         pytorch::export(self)
     }
@@ -153,7 +154,8 @@ fn set<M: Module>(module: &mut M, values: &NamedTensors, needs: Needs) -> Result
     let Accepted { floats, mut others } = catalog.import(values, needs)?;
     let mut given = catalog.items.iter().zip(&floats);
     let sets_buffers = given.any(|(item, value)| item.kind == Category::Buffer && value.is_some());
-    // Running statistics are written in place and shared with the module's clones, so they are unshared first.
+    // Running statistics are written in place and shared with the module's clones, so this module first gets its own
+    // copies of them.
     let own = if sets_buffers {
         isolate(module)
     } else {

@@ -23,7 +23,7 @@ const LONGEST_PICKLE: u64 = 64 << 20;
 struct PickleValue<'a> {
     /// The text of a string, the name of a class, or the little-endian bytes of a number.
     text: &'a [u8],
-    /// If the value is an object that a call created, the offset in the pickle at which that call ends.
+    /// If the pickle creates the value by calling a Python class or function, the byte offset just after that call.
     made_at: Option<usize>,
     /// Whether the value is the storage of a complex tensor, or is built from that storage.
     is_complex: bool,
@@ -40,8 +40,8 @@ pub(super) fn plain_copy(path: &Path) -> io::Result<Option<NamedTempFile>> {
     let (mut file, mut copy) = (File::open(path)?, NamedTempFile::new()?);
     let Ok(mut archive) = ZipArchive::new(&file) else {
         file.rewind()?;
-        // The pre-zip format has three header pickles, a fourth that describes the tensors, and then the tensors'
-        // values.
+        // The older, non-zip format of `torch.save` has three header pickles, a fourth that describes the tensors, and
+        // then the tensors' values.
         let Some((mended, len)) = mend(&read_pickle(&file)?, 4) else {
             return Ok(None);
         };
@@ -84,8 +84,8 @@ fn read_pickle(source: impl Read) -> io::Result<Vec<u8>> {
         .map(|_| bytes)
 }
 
-/// Rewrites the first `count` pickles in `bytes`, and returns them with their original length. Returns `None` if they
-/// need no edit or cannot be parsed.
+/// Rewrites the first `count` pickles in `bytes` so that burn's reader accepts them, and returns them with their
+/// original length. Returns `None` if they need no edit or cannot be parsed.
 fn mend(bytes: &[u8], count: usize) -> Option<(Vec<u8>, usize)> {
     let (mut input, mut edits) = (PickleCursor { bytes, at: 0 }, Vec::new());
     (0..count).try_for_each(|_| follow(&mut input, &mut edits))?;
@@ -144,8 +144,8 @@ fn little_endian(bytes: &[u8]) -> usize {
     digits.fold(0, |number, digit| number << 8 | usize::from(*digit))
 }
 
-/// Simulates one pickle to its end, and adds the edits that it needs to `edits`. Returns `None` if the pickle is
-/// malformed or has an opcode that `torch.save` does not write.
+/// Simulates one pickle's stack to its end, and adds to `edits` the opcode patches without which burn's reader would
+/// refuse it. Returns `None` if the pickle is malformed or has an opcode that `torch.save` does not write.
 fn follow(input: &mut PickleCursor<'_>, edits: &mut Vec<OpcodePatch>) -> Option<()> {
     let (mut stack, mut marks, mut memo) =
         (Vec::<PickleValue<'_>>::new(), Vec::new(), HashMap::new());
@@ -198,9 +198,9 @@ fn follow(input: &mut PickleCursor<'_>, edits: &mut Vec<OpcodePatch>) -> Option<
             }
             // These opcodes push a constant, an empty container, a tuple or a reference to a tensor's storage.
             b'N' | 0x88 | 0x89 | b')' | b']' | b'}' | 0x8f | b't' | 0x91 | 0x85..=0x87 | b'Q' => {
-                // The pre-zip format finds a storage by adding up the sizes of those before it, and an element of
-                // `complex128` takes two doubles. So the last two fields of such a reference are popped, and pushed
-                // again with twice the length (LONG1) and no view (`N`).
+                // The older, non-zip format of `torch.save` finds a storage by adding up the sizes of those before it,
+                // and an element of `complex128` takes two doubles. So the last two fields of such a reference are
+                // popped, and pushed again with twice the length (LONG1) and no view (`N`).
                 if let [_, class, _, _, len, _] = taken[..]
                     && class.text == b"ComplexDoubleStorage"
                 {
@@ -226,7 +226,8 @@ fn follow(input: &mut PickleCursor<'_>, edits: &mut Vec<OpcodePatch>) -> Option<
                     ..plain
                 });
             }
-            // BUILD sets an object's attributes. Unless the object is a module, `0` (POP) discards them instead.
+            // BUILD sets an object's attributes. Unless the object is a `torch.nn.Module`, the opcode is replaced by
+            // `0` (POP), which discards them, since burn's reader refuses other objects that hold tensors.
             b'b' if stack.last()?.made_at.is_some() && !taken[0].is_module_state => {
                 edits.push((start..input.at, b"0".to_vec()));
             }

@@ -19,8 +19,8 @@ pub(super) struct StoredTensor {
     pub(super) read: Box<dyn Fn() -> Result<TensorData, Error>>,
 }
 
-/// The most that a file's tensors may take, as a multiple of the file's data, once tied weights are copied under all
-/// their names. The limit keeps a small file from exhausting memory.
+/// The most memory that a file's tensors may take, as a multiple of the size of the file's data, once tied weights are
+/// copied under all their names. The limit keeps a small file from exhausting memory.
 const MOST_COPIES: usize = 16;
 
 /// The largest header that the safetensors format allows, in bytes.

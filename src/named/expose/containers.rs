@@ -4,7 +4,7 @@ use super::support::{describe_nested, from_inside};
 use super::{Expose, FieldInfo, unknown_field};
 use crate::error::Error;
 
-/// Splits a path such as `2.rate` into its first level, that level as an index into `list`, and the rest.
+/// Splits a path such as `2.rate` into its first component, that component as an index into `list`, and the rest.
 fn element<'a, E: Expose>(list: &[E], path: &'a str) -> Result<(&'a str, usize, &'a str), Error> {
     let find = || {
         let (level, rest) = path.split_once('.')?;
@@ -49,7 +49,8 @@ list!([E: Expose] [E]);
 list!([E: Expose] Vec<E>);
 list!([E: Expose, const N: usize] [E; N]);
 
-/// Implements `Expose` for an enum through the one value in each named variant. Its other variants have no fields.
+/// Implements `Expose` for an enum by delegating to the value inside each listed variant. Its other variants have no
+/// fields.
 macro_rules! variants {
     ([$($generics:tt)*] $Enum:ty: $($Variant:ident),+) => {
         impl<$($generics)*> Expose for $Enum {

@@ -41,7 +41,8 @@ macro_rules! for_plain_types {
 /// A model's exposed fields by name, for run scripts and tuners. [Derive](derive@crate::Expose) it.
 ///
 /// `DataParallel` implements the trait whenever its module does. A write reaches every replica, and a read does not
-/// make the replicas refresh. A field inside an `#[expose(nested)]` field has a path such as `blocks.0.rate`.
+/// cause the module to be copied to the replicas again. A field inside an `#[expose(nested)]` field has a path such as
+/// `blocks.0.rate`.
 ///
 /// ```
 /// # use burn::prelude::*;
@@ -126,7 +127,8 @@ pub fn unknown_field(name: &str, model: &(impl Expose + ?Sized)) -> Error {
     // The path is cut to 256 bytes, since no real path is longer and the search takes time in proportion to length.
     let start = &name[..name.floor_char_boundary(256)];
     let paths = model.describe_fields().into_iter().map(|field| field.path);
-    // A known path that ends in the given name is preferred, since the user probably left out its first levels.
+    // A known path that ends in the given name is preferred, since the user probably left out the outer fields, writing
+    // `rate` for `block.rate`.
     let distance = |path: &String| {
         (
             !path.ends_with(&format!(".{start}")),

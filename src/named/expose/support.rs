@@ -26,7 +26,7 @@ pub fn describe_nested(name: &str, field: &impl Expose) -> Vec<FieldInfo> {
     fields
 }
 
-/// The rest of `path`, if it leads into the field `name`.
+/// Returns what follows `name.` in the dotted `path`, or `None` if the path does not lead into the field `name`.
 pub fn inside<'a>(path: &'a str, name: &str) -> Option<&'a str> {
     path.strip_prefix(name)?.strip_prefix('.')
 }

@@ -17,7 +17,8 @@ const NONE: &str = "none";
 /// A function that parses a field's value from text. Its error is the reason for the failure.
 pub type Parser<T> = fn(&str) -> Result<T, String>;
 
-/// Stands for a field of type `T` in method lookup.
+/// A marker for a field of type `T`, on which derived code finds out by autoref specialization whether `T` can be
+/// parsed and displayed.
 #[derive(Debug)]
 pub struct Text<T>(PhantomData<T>);
 
@@ -35,7 +36,8 @@ fn with_reason<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
 macro_rules! lookup {
     ($Trait:ident for [$($references:tt)*] $Field:ty where [$($bounds:tt)*]
         fn $method:ident($($argument:ident)?) -> $Output:ty $body:block) => {
-        /// One candidate in the method lookup on `Text`, which applies if the field's type meets its bounds.
+        /// One case of the autoref specialization that picks how a field is parsed or displayed. It applies if the
+        /// field's type meets its bounds.
         pub trait $Trait<T> {
             /// Returns the field's parser or its text, or `None` if its type lacks the traits for that.
             fn $method(&self $(, $argument: &$Field)?) -> $Output;

@@ -47,7 +47,8 @@ use crate::error::Error;
     note = "for a struct of your own, add `#[derive(Gather)]`"
 )]
 pub trait Gather: Sized + Send {
-    /// Joins `parts` on the home device. `parts` has one value per shard, and is never empty.
+    /// Joins the replicas' outputs `parts` into one value on [`Join::home`], which is normally the model's own device.
+    /// `parts` has one value per shard, and is never empty.
     ///
     /// # Errors
     ///

@@ -35,7 +35,7 @@ macro_rules! value {
 value!(Int as i64: bool u8 u16 u32 u64 usize i8 i16 i32 i64 isize);
 value!(Float as f64: f32 f64);
 
-/// Appends `fill` until the parts agree in every dimension but `batch_dim`.
+/// Pads the shards' tensors `parts` at their ends with `fill`, until they agree in every dimension but `batch_dim`.
 pub(super) fn pad<const D: usize, K: Autodiff>(
     parts: &mut [Tensor<D, K>],
     batch_dim: usize,

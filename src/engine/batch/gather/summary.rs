@@ -10,8 +10,8 @@ use crate::engine::batch::{Mean, Sum};
 use crate::error::Error;
 use crate::util::tensor::{cast, widen};
 
-/// Returns each shard's index and its fraction of the total weight. Shards of weight 0 are left out, since their own
-/// mean is often NaN.
+/// Returns each shard's index and its factor in a weighted mean, which is its fraction of the total weight. Shards of
+/// weight 0 are left out, since their own mean is often NaN.
 fn fractions(join: &Join<'_>) -> Vec<(usize, f64)> {
     let total: f64 = join.shards().iter().map(|shard| shard.weight).sum();
     let weights = join.shards().iter().map(|shard| shard.weight).enumerate();
@@ -19,8 +19,8 @@ fn fractions(join: &Join<'_>) -> Vec<(usize, f64)> {
     counted.map(|(at, weight)| (at, weight / total)).collect()
 }
 
-/// Checks that the terms of a sum or a mean have one shape, and moves them to the home device. Each tensor in `parts`
-/// comes with the index of its shard.
+/// Checks that the shards' tensors for a sum or a mean have one shape, and moves them to the result's device. Each
+/// tensor in `parts` comes with the index of its shard.
 fn terms<const D: usize, K: Autodiff>(
     parts: Vec<(usize, Tensor<D, K>)>,
     join: &mut Join<'_>,

@@ -58,7 +58,8 @@ fn check_shapes<const D: usize, K: Autodiff>(
     Ok(())
 }
 
-/// Refuses lists that do not have one element per row.
+/// Fails unless each shard's output list has one element per row of that shard. Also fails if the gather spans several
+/// processes, since lists cannot be sent between them.
 fn check_lengths(
     kind: &str,
     lengths: impl Iterator<Item = usize>,
@@ -81,7 +82,8 @@ impl<T: Send> Gather for Rows<T> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {
         check_lengths("Rows", parts.iter().map(|part| part.len()), join)?;
         let rows: Self = parts.into_iter().flatten().collect();
-        // The elements of `Rows` cannot be read, so a tensor of zeros records only how many there are.
+        // When outputs are recorded for comparison, these elements of arbitrary type cannot be read, so a tensor of
+        // zeros records only how many there are.
         join.list(Meaning::Rows, || TensorData::zeros::<f32, _>([rows.len()]));
         Ok(rows)
     }

@@ -89,7 +89,8 @@ macro_rules! map {
             }
 
             fn weight(&self) -> Option<f64> {
-                // The smallest key supplies the weight, because a `HashMap`'s order differs from shard to shard.
+                // The shard's weight in means comes from the smallest key that declares one, because a `HashMap`'s
+                // order differs from shard to shard.
                 let weights = self.iter().filter_map(|(key, value)| Some((key, value.weight()?)));
                 weights.min_by_key(|(key, _)| format!("{key:?}")).map(|(_, weight)| weight)
             }

@@ -8,8 +8,8 @@ use crate::engine::batch::Piece;
 use crate::error::Error;
 use crate::util::panics::catch_stage;
 
-/// Returns two copies of `input`, without moving any tensor. Returns only `input` itself if it has rows outside
-/// tensors, as in `Rows` or `Kept`, which cannot be cloned.
+/// Returns two copies of `input`, without moving any tensor. Returns only `input` itself if it has per-row data that
+/// cannot be cloned: a list of any type (`Rows`), or values that were left on the replicas (`Kept`).
 pub(crate) fn duplicate<I: Scatter>(
     input: I,
     home: &Endpoint,

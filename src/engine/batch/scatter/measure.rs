@@ -11,42 +11,47 @@ use super::Scatter;
 use crate::engine::batch::KeptShard;
 use crate::error::Error;
 
-/// Collects the row counts of an input's parts, in [`Scatter::measure`].
+/// Collects the row counts of an input's tensors and lists in [`Scatter::measure`], before the input is split.
 #[derive(Debug)]
 pub struct Measure {
-    /// The place of the value inside the input, for error messages.
+    /// The path of the field that is being measured, such as `input.0.mask`, for error messages.
     path: String,
-    /// The first row count that was found, and the path of the part that has it.
+    /// The first row count that was found in the input, which the others must equal, and the path of its field.
     first: Option<(usize, String)>,
-    /// The smallest row count among the input's `Apart` parts.
+    /// The smallest row count among the input's `Apart` fields, whose row counts may differ from the batch's.
     fewest_apart: Option<usize>,
-    /// Whether the value will be moved whole, so that its parts need not agree.
+    /// Whether the current value will go to one device unsplit, so that its tensors need not agree in their row counts.
     is_whole: bool,
     pub(crate) dim: usize,
     /// Whether gradients may flow back to the input.
     pub(crate) differentiable: bool,
     /// Whether any tensor is on an autodiff device, which puts layers in training mode.
     pub(crate) autodiff: bool,
-    /// Whether a `Shared` model would normalise each shard by that shard's statistics, and not by the whole batch's.
+    /// Whether a model in the input (`Shared`, such as a teacher) has a layer such as a batch norm that would use each
+    /// shard's statistics, and not the whole batch's.
     pub(crate) shard_statistics: bool,
-    /// A description, for messages, of the first plain `BatchNorm` in a `Shared` model whose training flag is on.
+    /// A description, for messages, of the first unsynchronised `BatchNorm` in training mode in a model that is passed
+    /// in the input (`Shared`, such as a teacher).
     pub(crate) shared_norm: Option<String>,
-    /// Whether the input has a `Shared` module other than plain tensors.
+    /// Whether something that every replica gets whole (a `Shared` input) is a module other than plain tensors.
     pub(crate) has_modules: bool,
-    /// Whether the input has rows outside tensors, as in `Rows` or `Kept`. Those rows cannot be cloned.
+    /// Whether the input has per-row data of arbitrary types, which cannot be cloned: a list (`Rows`), or values that
+    /// were left on the replicas (`Kept`).
     pub(crate) is_opaque: bool,
-    /// A hash of the shapes of the input's tensors, without the batch dimension. `None` if the input has rows that are
-    /// not split as tensors, as in `Rows`, `Samples` or `Kept`.
+    /// A hash of the shapes of the input's tensors, without the batch dimension, by which processes tell whether their
+    /// batches can be concatenated. `None` if the input has per-row lists (`Rows`, `Samples`) or values that were left
+    /// on the replicas (`Kept`).
     pub(crate) form: Option<u64>,
-    /// A hash of the tensors' paths, types and non-batch dimensions, which must match for two inputs to be
-    /// concatenated. `None` if the input has a part that does not follow the batch's rows, such as a `Shared`, `Apart`
-    /// or `Kept`.
+    /// A hash of the tensors' paths, types and non-batch dimensions, which must match for two inference requests to be
+    /// batched together. `None` if the input has a field that is not split by the batch's rows, such as a `Shared`,
+    /// `Apart` or `Kept`.
     pub(crate) signature: Option<u64>,
     /// Whether any tensor is tracked by autodiff.
     pub(crate) is_tracked: bool,
     /// The devices that the input's tensors are on.
     pub(crate) devices: Vec<Device>,
-    /// The shards of the first `Kept` in the input, and the path of that `Kept`.
+    /// For the input's first `Kept` (values that an earlier call left on the replicas), each value's replica and row
+    /// count, and the path of that field. The batch must be split in the same way.
     kept: Option<(Vec<KeptShard>, String)>,
 }
 
@@ -100,22 +105,23 @@ impl Measure {
         self.first.as_ref().map_or(0, |(rows, _)| *rows)
     }
 
-    /// Returns the row count of the first part of `value` that has rows. The other parts are not compared with it,
-    /// since `value` has already been measured as part of a batch.
+    /// Returns the row count of the first tensor or list in `value`, whose tensors have the batch on `dim`. The others
+    /// are not compared with it, since the batch that contains `value` has already been checked.
     pub(super) fn first_rows(value: &impl Scatter, dim: usize) -> Result<usize, Error> {
         let mut part = Self::new(true);
         (part.is_whole, part.dim) = (true, dim);
         value.measure(&mut part).map(|()| part.total())
     }
 
-    /// Returns how many rows of the batch a piece needs so that it also gets at least `floor` rows of each `Apart`
-    /// part.
+    /// Returns the fewest rows of the batch that a shard or micro-batch needs, so that it has at least `floor` of them
+    /// and `floor` rows of each `Apart` field. Such a field has its own row count, and is split in proportion.
     pub(crate) fn rows_to_give_each_part(&self, floor: usize) -> usize {
         let needed = |fewest| (floor * self.total()).div_ceil(fewest);
         self.fewest_apart.map_or(floor, needed).max(floor)
     }
 
-    /// Measures the elements of a `Samples`, one per row, each of which will be moved whole.
+    /// Counts `samples` as one row each, and inspects their tensors. A sample will go to its device unsplit, so its
+    /// tensors may have any sizes.
     #[doc(hidden)]
     pub fn samples(&mut self, samples: &[impl Scatter]) -> Result<(), Error> {
         self.form = None;
@@ -127,13 +133,14 @@ impl Measure {
         result
     }
 
-    /// Measures each of `items` as a part that is named by its index.
+    /// Records and checks the row count of each of `items`, which error messages name by its index.
     pub(super) fn each(&mut self, items: &[impl Scatter]) -> Result<(), Error> {
         let mut items = items.iter().enumerate();
         items.try_for_each(|(index, item)| self.field(index, item))
     }
 
-    /// Measures an `Apart` part, whose row count may differ from the batch's.
+    /// Records the row count of a field that is split by itself (`Apart`), so that its count may differ from the
+    /// batch's.
     #[doc(hidden)]
     pub fn apart(&mut self, value: &impl Scatter) -> Result<(), Error> {
         let outer = self.first.take();
@@ -149,20 +156,20 @@ impl Measure {
         Ok(())
     }
 
-    /// Measures a part of the value. `name` goes into error messages.
+    /// Records the row count of `value`, one field of the input. `name` goes into error messages.
     ///
     /// # Errors
     ///
-    /// If `value` cannot be split, or its row count differs from that of an earlier part.
+    /// If `value` cannot be split, or its row count differs from that of an earlier field.
     pub fn field<T: Scatter>(&mut self, name: impl Display, value: &T) -> Result<(), Error> {
         self.within(name, |batch| value.measure(batch))
     }
 
-    /// Declares that the value has `rows` rows.
+    /// Declares that the current field, which is not a tensor, holds `rows` rows of the batch.
     ///
     /// # Errors
     ///
-    /// If an earlier part of the input has a different row count.
+    /// If an earlier field of the input has a different row count.
     pub fn rows(&mut self, rows: usize) -> Result<(), Error> {
         (self.is_opaque, self.form) = (true, None);
         self.count(rows)
@@ -188,7 +195,8 @@ impl Measure {
         Error::scatter(&self.path, reason)
     }
 
-    /// Declares that the batch must be split into `shards`, because a `Kept` in it has its values on those replicas.
+    /// Declares that the batch must be split into `shards`, each a replica and a row count, because it refers to values
+    /// that an earlier call left on those replicas (a `Kept`).
     pub(crate) fn keep_to(&mut self, shards: &[KeptShard]) -> Result<(), Error> {
         (self.is_opaque, self.form, self.signature) = (true, None, None);
         match &self.kept {
@@ -204,19 +212,21 @@ impl Measure {
         Ok(())
     }
 
-    /// Returns the shards that the batch must be split into, if it contains a `Kept`.
+    /// Returns the replica and row count that each shard must have, if the batch refers to values that an earlier call
+    /// left on the replicas (a `Kept`).
     pub(crate) fn kept(&self) -> Option<&[KeptShard]> {
         self.kept.as_ref().map(|(shards, _)| shards.as_slice())
     }
 
-    /// Returns an [`Error::Scatter`] with the path of the first `Kept` in the input.
+    /// Returns an [`Error::Scatter`] that names the input's first `Kept`, a handle on values left on the replicas.
     pub(crate) fn kept_error(&self, reason: impl Into<String>) -> Error {
         let path = self.kept.as_ref().map_or(&self.path, |(_, path)| path);
         Error::scatter(path, reason)
     }
 
-    /// Adds one tensor to the hashes `form` and `signature`. The length of the batch's dimension is left out
-    /// of both. A tensor inside `Samples` is left out of the signature, since samples may differ in shape.
+    /// Adds one tensor to the two hashes that tell whether inputs can be concatenated: `form` covers shapes, and
+    /// `signature` also paths and types. Both leave out the batch dimension. A tensor of an unsplit sample (`Samples`)
+    /// is left out of `signature`, since samples may differ in shape.
     pub(super) fn sign(&mut self, dtype: DType, dims: &[usize]) {
         let mut hasher = DefaultHasher::new();
         let others = dims.iter().enumerate().filter(|(at, _)| *at != self.dim);
@@ -234,7 +244,8 @@ impl Measure {
         }
     }
 
-    /// Records that the input has a tensor tracked by autodiff. Fails if this call would lose that tensor's gradient.
+    /// Records that the input has a tensor tracked by autodiff. Fails if the running method computes gradients only for
+    /// the model's parameters, and so would lose that tensor's.
     pub(crate) fn allow_tracked(&mut self) -> Result<(), Error> {
         self.is_tracked = true;
         if self.differentiable {
@@ -246,7 +257,7 @@ impl Measure {
         ))
     }
 
-    /// Runs `f` for the part `name` of the value.
+    /// Runs `f` with the field `name` appended to the path that error messages show.
     #[doc(hidden)]
     pub fn within<T>(&mut self, name: impl Display, f: impl FnOnce(&mut Self) -> T) -> T {
         let outer = self.path.len();
@@ -257,7 +268,7 @@ impl Measure {
         result
     }
 
-    /// Runs `f` for tensors that have the batch on `dim`.
+    /// Runs `f` with `dim` as the batch dimension of the tensors that it measures.
     #[doc(hidden)]
     pub fn along<T>(&mut self, dim: usize, f: impl FnOnce(&mut Self) -> T) -> T {
         let outer = std::mem::replace(&mut self.dim, dim);

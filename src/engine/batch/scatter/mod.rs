@@ -69,11 +69,11 @@ use crate::error::Error;
     note = "for one of burn's transformer or attention inputs, pass its tensors, and build it inside the closure"
 )]
 pub trait Scatter: Sized + Send {
-    /// Tells `batch` how many rows each part of the value has.
+    /// Tells `batch` how many rows each tensor or list in the value has, before the value is split.
     ///
     /// # Errors
     ///
-    /// If the parts disagree, or the value cannot be split.
+    /// If their row counts disagree, or the value cannot be split.
     fn measure(&self, batch: &mut Measure) -> Result<(), Error>;
 
     /// Splits the value into one value per shard, each on that shard's device.
@@ -83,8 +83,8 @@ pub trait Scatter: Sized + Send {
     /// If a device fails.
     fn scatter(self, split: &mut Split<'_>) -> Result<Vec<Self>, Error>;
 
-    /// Returns the weight of this shard in means, or `None` to weight it by its row count. A container returns the
-    /// first weight that any of its elements declares.
+    /// Returns the weight of this shard when the shards' results are averaged, or `None` to weight it by its row count.
+    /// A container returns the first weight that any of its elements declares.
     fn weight(&self) -> Option<f64> {
         None
     }
@@ -105,7 +105,7 @@ pub trait Scatter: Sized + Send {
 ///
 /// # Errors
 ///
-/// If there are no devices or no rows, or the parts of `input` differ in their rows.
+/// If there are no devices or no rows, or the tensors and lists in `input` differ in their row counts.
 pub fn scatter<I: Scatter>(input: I, devices: &[Device]) -> Result<Vec<Shard<I>>, Error> {
     let devices = crate::device::collect(devices.iter().cloned())?;
     let batch = Measure::of(&input, true)?;

@@ -1,7 +1,7 @@
 //! Decides how many rows each replica gets. burn's `Tensor::chunk` cannot be used: it panics on 5 rows in 4 parts.
 
-/// Returns the rows per replica, as near to `shares` as whole rows allow. A replica that would get fewer than `min`
-/// rows gets none, unless it is the only one left. At least one share must be positive.
+/// Divides `rows` among the replicas in proportion to `shares`, as nearly as whole rows allow. A replica that would get
+/// fewer than `min` rows gets none, unless it is the only one left. At least one share must be positive.
 pub(crate) fn plan_shards(rows: usize, shares: &[f64], min: usize) -> Vec<usize> {
     let mut active = by_share(shares);
     active.truncate((rows / min).max(1));
@@ -14,7 +14,7 @@ pub(crate) fn plan_shards(rows: usize, shares: &[f64], min: usize) -> Vec<usize>
     }
 }
 
-/// Returns the indices of the replicas with a positive share, the largest share first.
+/// Returns the indices of the replicas with a positive share of the batch, the largest share first.
 pub(crate) fn by_share(shares: &[f64]) -> Vec<usize> {
     let mut active: Vec<_> = (0..shares.len()).filter(|&r| shares[r] > 0.0).collect();
     active.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));

@@ -66,7 +66,7 @@ fn constant_replicas<T: Module + 'static>(
             let values = cast_weights(module, &placement.layout, dtype);
             *module = overwrite(isolate(module), values);
         }
-        // Running statistics keep their type, except in burn's plain `BatchNorm`, which needs them in its input's type.
+        // Running statistics keep their type, except in burn's own `BatchNorm`, which needs them in its input's type.
         for statistics in &mut templates.statistics {
             for (value, entry) in statistics.iter_mut().zip(&placement.layout.entries) {
                 if let Some(value) = value.as_mut().filter(|_| entry.layer.is_plain_norm()) {
@@ -78,8 +78,9 @@ fn constant_replicas<T: Module + 'static>(
     Ok(placement.instances(&templates, Leaves::None))
 }
 
-/// A `Shared` tensor, or an `Option` or a `Vec` of tensors. A module visitor does not see bare tensors, so if they were
-/// handled as a `Module` they could not be checked for tracking, counted as traffic or cached.
+/// A tensor, or an `Option` or a `Vec` of tensors, that every replica gets whole (a `Shared` input). A module visitor
+/// does not see bare tensors, so if they were handled as a `Module` they could not be checked for requiring gradients,
+/// counted in the transferred bytes, or cached on the devices.
 trait SharedTensors {
     fn is_tracked(&self) -> bool;
 
@@ -87,7 +88,8 @@ trait SharedTensors {
     fn scatter(self: Box<Self>, split: &mut Split<'_>) -> Result<Vec<Box<dyn Any>>, Error>;
 }
 
-/// The tensors of a `Shared` value, and a function that rebuilds the value's original type from them.
+/// The tensors of an input that every replica gets whole, and a function that rebuilds the input's original type from
+/// them: a tensor, an `Option` or a `Vec`.
 struct List<T> {
     tensors: Vec<T>,
     rebuild: fn(Vec<T>) -> Box<dyn Any>,
@@ -130,7 +132,8 @@ where
         for tensor in self.tensors {
             let copies = match tracked(&tensor) {
                 Some(found) => send_to_each(rename_kind(split.graph.link(found)), split)?,
-                // An untracked tensor is wrapped in a `Param`, so that the parameter store can cache its copies.
+                // A tensor that needs no gradient is wrapped in a `Param`, so that its device copies are cached from
+                // batch to batch, as a module's weights are.
                 None => {
                     let param = Param::initialized(ParamId::new(), split.adapted(tensor));
                     let copies = constant_replicas(param, None, split)?;
@@ -145,7 +148,8 @@ where
     }
 }
 
-/// Returns a copy of the tracked `tensor` for each shard. Neighbouring shards on one device share one transfer.
+/// Returns a copy of `tensor`, which autodiff tracks, on each shard's device. Neighbouring shards on one device share
+/// one transfer.
 fn send_to_each<const D: usize, K: Basic>(
     tensor: Tensor<D, K>,
     split: &Split<'_>,

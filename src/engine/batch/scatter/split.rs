@@ -17,36 +17,38 @@ use crate::engine::weights::{ParamStore, SharedStores};
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
-/// The shards that [`Scatter::scatter`] is to make.
+/// Tells [`Scatter::scatter`] how to split a batch: how many rows each shard gets, and on which device.
 #[derive(Debug)]
 pub struct Split<'a> {
     pub(crate) pieces: &'a [Piece],
-    /// The rows that each piece gets of the value that is being split.
+    /// How many rows each shard gets of the field that is being split.
     rows: Arc<[usize]>,
-    /// Whether the current value goes unsplit to a single piece, as an element of `Samples` does.
+    /// Whether the current value goes unsplit to a single shard, as one image in a list of `Samples` does.
     is_whole: bool,
-    /// The caches that keep the device copies of `Shared` inputs between calls.
+    /// The caches that keep the device copies of `Shared` inputs, which every replica gets whole, from batch to batch.
     pub(crate) stores: Option<&'a SharedStores>,
-    /// How many `Shared` inputs of each type this split has seen so far.
+    /// How many `Shared` (replicated) inputs of each type have been seen so far, which tells each its own cache.
     shared_counts: HashMap<TypeId, usize>,
     pub(crate) transport: &'a Transport,
     pub(crate) dim: usize,
     pub(crate) differentiable: bool,
     pub(crate) converts_ints: bool,
-    /// Whether the value is cloned and not split: there are two pieces, and each gets all of the value, unmoved.
+    /// Whether the value is cloned and not split: there are two shards, and each gets all of the value, unmoved.
     pub(super) duplicates: bool,
-    /// Whether each piece's rows are copied into new memory. A view would keep the whole batch alive as long as the
-    /// piece.
+    /// Whether each shard's rows are copied into new memory. A view would keep the whole batch alive as long as the
+    /// shard.
     pub(crate) copies: bool,
     /// Whether the input's tensors are taken out of autodiff.
     pub(crate) strips: bool,
     /// Whether the batch's tensors are moved to a device with gradient checkpointing. They must be if the model's
     /// weights are on one, since burn refuses to combine tensors with and without checkpointing.
     pub(crate) checkpoints: bool,
-    /// The float type that the parameters of `Shared` models are cast to, once they are on the replicas' devices.
+    /// The float type that the parameters of a model in the input (`Shared`, such as a teacher) are cast to, once they
+    /// are on the replicas' devices.
     pub(crate) float: Option<DType>,
     pub(crate) graph: SharedGraph,
-    /// The collective call. If it has several processes, there is one piece, which gets the rows of all of them.
+    /// The process group's current collective call. If it spans several processes, their inputs are all-gathered into a
+    /// single shard.
     pub(crate) group: Call,
 }
 
@@ -78,12 +80,12 @@ impl<'a> Split<'a> {
         (self.pieces.iter().enumerate()).map(move |(at, piece)| (rows[at], &piece.device))
     }
 
-    /// Returns where each shard goes.
+    /// Returns the device that each shard is sent to.
     pub(crate) fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
         self.pieces.iter().map(|piece| &piece.endpoint)
     }
 
-    /// Splits a part of the value, into exactly one value per shard.
+    /// Splits `value`, one field of the input, into exactly one value per shard.
     ///
     /// # Errors
     ///
@@ -106,7 +108,8 @@ impl<'a> Split<'a> {
         Ok(parts)
     }
 
-    /// Returns `tensor` with the autodiff settings that the replicas need.
+    /// Returns `tensor` with the autodiff settings that the replicas need: autodiff off, gradient checkpointing on, or
+    /// unchanged.
     pub(super) fn adapted<const D: usize, K: Basic>(&self, tensor: Tensor<D, K>) -> Tensor<D, K> {
         let (shape, device) = (tensor.shape(), tensor.device());
         match AnyTensor::from(tensor) {
@@ -120,7 +123,7 @@ impl<'a> Split<'a> {
     }
 
     /// All-gathers `own` over the group, and concatenates the processes' rows in rank order. Returns `own` unchanged in
-    /// a single process, or if the value is moved whole.
+    /// a single process, or if `own` belongs to one sample that is not split by rows.
     pub(super) fn of_all<const D: usize, K: Basic>(
         &self,
         own: Tensor<D, K>,
@@ -135,8 +138,8 @@ impl<'a> Split<'a> {
         Ok(Tensor::cat(all, self.dim))
     }
 
-    /// Returns the cache of device copies for the next `Shared` input of type `T`. Inputs of one type are told apart by
-    /// their order in the batch.
+    /// Returns the cache of device copies for the next `Shared` input of type `T`, which every replica gets whole.
+    /// Inputs of one type are told apart by their order in the batch.
     pub(super) fn store_for<T: 'static>(&mut self) -> Arc<ParamStore> {
         let kind = TypeId::of::<T>();
         let count = self.shared_counts.entry(kind).or_default();
@@ -186,7 +189,7 @@ impl<'a> Split<'a> {
         parts
     }
 
-    /// Splits a whole input into shards, and checks each shard's weight.
+    /// Splits a whole input into shards, and checks that each shard's weight in means is finite and not negative.
     pub(crate) fn run<I: Scatter>(mut self, input: I) -> Result<Vec<Shard<I>>, Error> {
         let values = self.field(input)?;
         self.graph.merge(self.transport)?;

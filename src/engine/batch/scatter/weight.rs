@@ -3,13 +3,14 @@
 use burn::tensor::Tensor;
 use burn::tensor::kind::Numeric;
 
-/// A value that can be a shard's weight: a number, or a tensor whose elements are summed.
+/// A value that can be a shard's weight when the shards' results are averaged: a number, or a tensor whose elements are
+/// summed.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a shard's weight",
     note = "return a number, or a float or int tensor of one element"
 )]
 pub trait ShardWeight {
-    /// Converts the value to the shard's weight.
+    /// Converts the value to the number by which the shard is weighted in means.
     fn into_weight(self) -> f64;
 }
 

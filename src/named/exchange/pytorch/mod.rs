@@ -22,16 +22,16 @@ use crate::device::transport::Transport;
 use crate::error::Error;
 use crate::params::read;
 
-/// What [`import_pytorch`](crate::Exchange::import_pytorch) has done.
+/// The names of the tensors that [`import_pytorch`](crate::Exchange::import_pytorch) has loaded, skipped or not found.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use = "tensors may have been skipped, or be missing"]
 #[non_exhaustive]
 pub struct Imported {
     /// The module's tensors that have been set, under the module's names.
     pub loaded: Vec<String>,
-    /// The given tensors that the module has no place for, under their own names.
+    /// The tensors of the `state_dict` that match none of the module's, under their names in the `state_dict`.
     pub skipped: Vec<String>,
-    /// The module's tensors that were not given, and are unchanged.
+    /// The module's tensors that were not in the `state_dict`, and are unchanged.
     pub missing: Vec<String>,
 }
 
@@ -48,12 +48,12 @@ impl Imported {
 }
 
 impl NamedTensors {
-    /// Converts these parameters, buffers or gradients of `module` to the names and layout of its *twin*, the
-    /// equivalent PyTorch module.
+    /// Converts these parameters, buffers or gradients of `module` to the names and layout of the equivalent PyTorch
+    /// module.
     ///
-    /// The twin has your fields under the same names, and PyTorch's own layer for each of burn's. So
-    /// linear weights are transposed, a norm's `gamma` and `beta` become `weight` and `bias`, and gates
-    /// and attention projections are stacked. Names that `module` lacks stay as they are.
+    /// That module has your fields under the same names, and PyTorch's own layer for each of burn's. So linear weights
+    /// are transposed, a norm's `gamma` and `beta` become `weight` and `bias`, and gates and attention projections are
+    /// stacked. Names that `module` lacks stay as they are.
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, prelude::*};
@@ -67,13 +67,14 @@ impl NamedTensors {
     ///
     /// # Errors
     ///
-    /// If two tensors get the same name, or a stacked tensor lacks one of its parts.
+    /// If two tensors get the same name, or one of several tensors that PyTorch stacks into one is missing.
     pub fn to_pytorch<M: Module>(&self, module: &M) -> Result<Self, Error> {
         self.to_twin(module, Naming::Layers)
     }
 
-    /// Converts like [`to_pytorch`](Self::to_pytorch), but for a PyTorch module that also has burn's fields inside its
-    /// attention, transformer and recurrent layers, such as a separate `query`. Nothing is stacked.
+    /// Converts like [`to_pytorch`](Self::to_pytorch), but for a PyTorch module whose attention, transformer and
+    /// recurrent layers have the same fields as burn's, such as a separate `query`. No projections or gates are stacked
+    /// into one tensor.
     ///
     /// # Errors
     ///
@@ -85,9 +86,9 @@ impl NamedTensors {
     /// Converts PyTorch's `state_dict()` or `named_parameters()` to the names and layout of `module`. This is the
     /// inverse of [`to_pytorch`](Self::to_pytorch) and of `to_pytorch_by_field`.
     ///
-    /// The levels that PyTorch's wrappers add, such as `module.` and `_orig_mod.`, are taken off at any
-    /// depth, and so is a leading `model.` or `state_dict.`, unless the module has such a field.
-    /// `num_batches_tracked` is dropped, as is all that a checkpoint has beside its `state_dict`.
+    /// The prefixes that PyTorch's wrappers add, such as `module.` and `_orig_mod.`, are taken off at any depth, and so
+    /// is a leading `model.` or `state_dict.`, unless the module has such a field. `num_batches_tracked` is dropped, as
+    /// is all that a checkpoint has beside its `state_dict`.
     ///
     /// # Errors
     ///
@@ -120,8 +121,9 @@ fn twice(name: &str) -> String {
     format!("`{name}` is there under both its names; remove one")
 }
 
-/// Converts one PyTorch tensor into the module's tensors that it holds, each with its path. `meaning` is what the
-/// tensor's name was resolved to. A tensor with an unknown name is passed on unconverted.
+/// Converts one PyTorch tensor into the burn module's tensors that it holds, such as an attention layer's query, key
+/// and value weights, each with its path. `meaning` says what the tensor's name has matched in the module. A tensor
+/// with an unknown name is passed on unconverted.
 fn constituents<'a>(
     meaning: Reading<'a>,
     table: &Table<'a>,

@@ -9,7 +9,8 @@ use burn::store::{ModuleAdapter, PyTorchToBurnAdapter};
 
 use crate::params::Place;
 
-/// Where a burn tensor is in PyTorch: it is part number `part` of the `parts` that are stacked in the tensor `name`.
+/// Where a burn tensor is in a PyTorch `state_dict`: the tensor `name` concatenates `parts` burn tensors, such as
+/// query, key and value weights, and this one has the index `part` among them.
 pub(super) struct TorchKey {
     pub(super) name: String,
     pub(super) part: usize,
@@ -23,11 +24,11 @@ pub(super) struct Settings {
     pub(super) norm_first: bool,
     /// Whether the tensor is in an attention layer whose keys and queries differ in width.
     pub(super) has_other_context: bool,
-    /// Whether the tensor is in a `Gru` without `reset_after`.
+    /// Whether the tensor is in a `Gru` without `reset_after`, which applies its reset gate before the matrix product.
     pub(super) resets_first: bool,
 }
 
-/// One level of a tensor's path: the name of the containing type, and the name of the field.
+/// One component of a tensor's dotted path: the name of the containing type, and the name of the field.
 pub(super) type Level<'a> = (&'a str, &'a str);
 
 /// For each of burn's composite layers, tensor paths that distinguish it from a user's type of the same name.
@@ -60,14 +61,15 @@ const BIASES: [&str; 4] = ["query.bias", "key.bias", "value.bias", "output.bias"
 /// The projections of an attention layer, in the order in which PyTorch stacks them.
 const STACKED: [&str; 3] = ["query", "key", "value"];
 
-/// Returns the path made of the first `depth` levels of `place`, followed by `rest`.
+/// Returns the dotted path made of the first `depth` field names of the tensor path `place`, followed by `rest`.
 pub(super) fn path_below(place: &Place, depth: usize, rest: &str) -> String {
     let outer = place.names[..depth].iter().map(String::as_str);
     Vec::from_iter(outer.chain([rest])).join(".")
 }
 
-/// Returns the type and field name at each level of `place`. `paths` has all tensor paths of the module. A type that
-/// has the name of a burn layer but not its tensors gets an empty name, so that it is not converted as that layer.
+/// Returns the type and field name at each component of the tensor path `place`. `paths` has all tensor paths of the
+/// module. A type that has the name of a burn layer but not its tensors gets an empty name, so that it is not converted
+/// as that layer.
 pub(super) fn levels<'a>(place: &'a Place, paths: &HashSet<&str>) -> Vec<Level<'a>> {
     let level = |(depth, (container, name)): (usize, (&'a String, &'a String))| {
         let container = container.strip_prefix("Struct:").unwrap_or(container);
@@ -82,13 +84,14 @@ pub(super) fn levels<'a>(place: &'a Place, paths: &HashSet<&str>) -> Vec<Level<'
     levels.enumerate().map(level).collect()
 }
 
-/// Returns the path of the transformer layer that `levels` lead through, if there is one.
+/// Returns the start of the tensor path `levels` that names the enclosing transformer layer, if there is one.
 pub(super) fn transformer_layer<'l, 'a>(levels: &'l [Level<'a>]) -> Option<&'l [Level<'a>]> {
     let is_layer = |(container, _): &Level<'_>| norm_count(container) > 0;
     Some(&levels[..levels.iter().position(is_layer)?])
 }
 
-/// Returns the path of the `Gru` if `levels` lead to a tensor of one of its gates.
+/// If the tensor at the path `levels` belongs to a gate of a `Gru`, returns the start of the path that names that
+/// `Gru`.
 pub(super) fn gru<'l, 'a>(levels: &'l [Level<'a>]) -> Option<&'l [Level<'a>]> {
     match levels {
         [outer @ .., ("Gru", _), ("GateController", _), _] => Some(outer),
@@ -116,8 +119,8 @@ fn tensor_name(layer: &str, field: &str) -> String {
     .unwrap_or_else(|| field.to_owned())
 }
 
-/// Returns a tensor's name in a PyTorch module that keeps burn's field names, so that only the last level changes.
-/// `has_variants` keeps the levels that are enum variants.
+/// Returns a tensor's name in a PyTorch module that keeps burn's field names, so that only the last component of its
+/// path changes, such as `gamma` to `weight`. `has_variants` keeps the components that name enum variants.
 fn by_field(levels: &[Level<'_>], has_variants: bool) -> String {
     let is_kept = |(ty, _): &Level<'_>| has_variants || !ty.starts_with("Enum:");
     let mut levels = levels.iter().copied().filter(is_kept);
@@ -125,8 +128,8 @@ fn by_field(levels: &[Level<'_>], has_variants: bool) -> String {
     Vec::from_iter(levels.map(|(_, name)| name).chain(last.as_deref())).join(".")
 }
 
-/// Returns every PyTorch name for the tensor at `levels`. The first is its name in PyTorch's built-in layer, then come
-/// other names that files may use, and the last is the name that keeps burn's fields.
+/// Returns every PyTorch name for the burn tensor whose path is `levels`. The first is its name in PyTorch's built-in
+/// layer, then come other names that files may use, and the last is the name that keeps burn's fields.
 pub(super) fn keys(levels: &[Level<'_>], settings: Settings) -> Vec<TorchKey> {
     let key = |outer: &[Level<'_>], last: String, (part, parts)| {
         let mut names = outer_names(outer, settings);
@@ -192,14 +195,14 @@ fn gate_part(layer: &str, gate: &str) -> Option<(usize, usize)> {
     Some((gates.iter().position(|known| *known == gate)?, gates.len()))
 }
 
-/// PyTorch's names for the levels above a tensor.
+/// Translates the path of the modules that contain a tensor into PyTorch's field names, such as `mha` into `self_attn`.
 fn outer_names(levels: &[Level<'_>], settings: Settings) -> Vec<String> {
     let norm_number = |name: &str| name.strip_prefix("norm_")?.parse::<usize>().ok();
     let rename = |(at, &(container, name)): (usize, &Level<'_>)| {
         let norms = norm_count(container);
         let in_layer = at > 0 && norm_count(levels[at - 1].0) > 0;
         Some(match (container, name) {
-            // PyTorch has the layer itself where burn has an enum around it.
+            // An enum variant's name is dropped from the path, because PyTorch holds the layer directly.
             _ if container.starts_with("Enum:") => return None,
             ("MultiHeadAttention" | "CrossAttention", "output") => "out_proj".to_owned(),
             ("TransformerEncoderLayer", "mha") => "self_attn".to_owned(),

@@ -27,8 +27,9 @@ type Rename<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 const LEAVE_OUT: &str = "if the model is to keep its own, leave it out with `import_pytorch_with`";
 
-/// Reads the checkpoint at `path` one tensor at a time. Calls `put` with the path and the value, in the layout of
-/// burn's records, of each tensor that the model `outline` has a place for.
+/// Reads the checkpoint at `path` one tensor at a time. For each one that matches a tensor of the model, calls `put`
+/// with that tensor's path and the value, laid out as burn saves it. `outline` is the model, of which only the
+/// structure and shapes are used.
 pub(crate) fn import_each<M: Module>(
     outline: &M,
     path: &Path,
@@ -83,8 +84,9 @@ pub(crate) fn import_each<M: Module>(
     Ok(Imported::new(&catalog, |it| given.contains(it), skipped))
 }
 
-/// Writes the PyTorch `state_dict` of the model `outline` as safetensors through `write`, with floats converted to
-/// `float_type` if that is given. `get` returns the tensor at a path, in the layout of burn's records.
+/// Writes the PyTorch `state_dict` of a model as safetensors through `write`, with floats converted to `float_type` if
+/// that is given. `outline` supplies only the model's structure and shapes, and `get` returns the values of the tensor
+/// at a path, laid out as burn saves it.
 pub(crate) fn export_each<M: Module>(
     outline: &M,
     float_type: Option<FloatDType>,

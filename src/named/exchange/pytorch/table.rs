@@ -17,7 +17,7 @@ use crate::named::exchange::check::reshape_scalar;
 use crate::params::Place;
 use crate::util::bytes::concat;
 
-/// One tensor of the burn module, as a part or the whole of a PyTorch tensor.
+/// One tensor of the burn module, which in PyTorch is either a whole tensor or a slice of one, as an LSTM's gate is.
 #[derive(Clone)]
 pub(super) struct Constituent<'a> {
     pub(super) place: &'a Place,
@@ -28,16 +28,17 @@ pub(super) struct Constituent<'a> {
     settings: Settings,
 }
 
-/// The burn tensors that make up one PyTorch tensor, along its first dimension. `None` is a part that the module lacks.
+/// The burn tensors that are concatenated along dimension 0 into one PyTorch tensor, such as an LSTM's four gates.
+/// `None` stands for one that the burn module lacks.
 pub(super) type Stack<'a> = Vec<Option<Constituent<'a>>>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Naming {
-    /// The names of PyTorch's own layers.
+    /// Tensors are named as in PyTorch's built-in layers, such as `in_proj_weight`.
     Layers,
-    /// The names of burn's fields.
+    /// Tensors are named after the fields of burn's layers, such as `query.weight`.
     Fields,
-    /// Every name that a file may have.
+    /// Each tensor is listed under every name that it may have in a PyTorch file, for importing.
     Any,
 }
 
@@ -69,8 +70,8 @@ pub(super) fn table_of<'a>(
     Error::unless_empty(problems).map(|()| table)
 }
 
-/// Groups the module's tensors by their PyTorch names. If two tensors claim the same part of a name, the conflict is
-/// added to `problems` and the name is left out.
+/// Groups the module's tensors by their PyTorch names. If two tensors claim the same slice of one PyTorch tensor, the
+/// conflict is added to `problems` and the name is left out.
 fn stacks<'a>(keys: Vec<(TorchKey, &Constituent<'a>)>, problems: &mut Vec<String>) -> Table<'a> {
     let (mut stacks, mut ambiguous) = (Table::new(), HashSet::new());
     for (key, part) in keys {
@@ -113,7 +114,8 @@ fn parts(catalog: &Catalog) -> Vec<Constituent<'_>> {
     floats.chain(others).collect()
 }
 
-/// Fills in the `settings` of each of `parts`. `norm_first` and `reset_after` are read from the module's `Debug` text.
+/// For each tensor in `parts`, fills in those settings of its layer that affect its conversion to PyTorch. `norm_first`
+/// and `reset_after` are read from the module's `Debug` text.
 fn read_settings(
     module: &impl Module,
     parts: &mut [Constituent<'_>],
@@ -131,7 +133,7 @@ fn read_settings(
         ));
     }
     // The `Debug` text also shows `Gru` layers in skipped fields. If the counts differ, the layers cannot be matched by
-    // order, so all count as resetting first if any does.
+    // order, so all are taken to lack `reset_after` if any does.
     if resets.len() != grus.len() {
         resets = vec![resets.contains(&true); grus.len()];
     }
@@ -179,8 +181,8 @@ impl Constituent<'_> {
 }
 
 pub(super) fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Constituent<'a>>, String> {
-    // Stacked gates are meant for PyTorch's built-in GRU, which always resets after the matrix product. With the
-    // weights of a `Gru` that resets first, it would compute something else.
+    // Stacked gates are meant for PyTorch's built-in GRU, which always applies its reset gate after the matrix product.
+    // With the weights of a burn `Gru` that applies it before, it would compute something else.
     let resets_first = |part: &Constituent<'_>| part.settings.resets_first;
     if stack.len() > 1 && stack.iter().flatten().any(resets_first) {
         return Err("belongs to a `Gru` without `reset_after`, and PyTorch has no such layer; build it `with_reset_after(true)`".to_owned());
@@ -198,7 +200,8 @@ pub(super) fn complete<'s, 'a>(stack: &'s Stack<'a>) -> Result<Vec<&'s Constitue
     Err(problem.to_owned())
 }
 
-/// Builds the PyTorch tensor for `stack`. `take` returns the module's tensor at a path.
+/// Builds one PyTorch tensor by concatenating the burn tensors that `stack` lists, each in PyTorch's layout. `take`
+/// returns the module's tensor at a path.
 pub(super) fn join(
     stack: &Stack<'_>,
     mut take: impl FnMut(&str) -> Option<TensorData>,
@@ -251,8 +254,7 @@ pub(super) fn split<'a>(
     parts.into_iter().map(cut).collect()
 }
 
-/// Returns the shape of `parts`, which `complete` has found to be of one shape, once they are concatenated along their
-/// first dimension.
+/// Returns the shape of the PyTorch tensor that concatenates `parts` along dimension 0. They must all have one shape.
 pub(super) fn stacked_shape(parts: &[&Constituent<'_>]) -> Vec<usize> {
     let mut shape = parts[0].shape.clone();
     shape[0] *= parts.len();

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::table::Table;
 use crate::named::exchange::catalog::Catalog;
 
-/// The name levels that PyTorch's `DataParallel`, `compile`, FSDP and activation checkpointing add, at any depth.
+/// The components that PyTorch's `DataParallel`, `compile`, FSDP and activation checkpointing insert into a tensor's
+/// dotted name, at any depth.
 const WRAPPERS: [&str; 4] = [
     "module",
     "_orig_mod",
@@ -23,13 +24,14 @@ fn is_removable(level: &str, is_leading: bool) -> bool {
     WRAPPERS.contains(&level) || (is_leading && (level == HOLDER || SECTIONS.contains(&level)))
 }
 
-/// What a name in a file stands for.
+/// What a tensor's name in a PyTorch checkpoint matches in the burn module that it is loaded into.
 pub(super) enum Reading<'n> {
-    /// The name matches these PyTorch names in the module's `Table`. More than one match means that it is ambiguous.
+    /// The name matches these PyTorch names of the module's tensors. More than one match means that it is ambiguous.
     Known(Vec<String>),
-    /// The name is not in the `Table`, but is this record path of the module.
+    /// The name is not PyTorch's but burn's own: it is this path of one of the module's tensors.
     Own(&'n str),
-    /// The name matches nothing in the module. It is kept without the wrapper levels that all names share.
+    /// The name matches nothing in the module. It is kept without the prefixes, such as `module.`, that all names
+    /// share.
     Unknown(&'n str),
     /// The name is ignored: it is `num_batches_tracked`, or lies outside the checkpoint's `state_dict`.
     Dropped,
@@ -42,15 +44,17 @@ impl Reading<'_> {
     }
 }
 
-/// Returns what each of a file's `names` stands for in the module that `table` and `catalog` describe.
+/// Matches each of a PyTorch checkpoint's tensor `names` to the burn module, whose tensors `table` lists by PyTorch's
+/// names and `catalog` by burn's.
 pub(super) fn resolve<'n>(
     names: Vec<&'n str>,
     table: &Table<'_>,
     catalog: &Catalog,
 ) -> Vec<Reading<'n>> {
     let is_known = |name: &str| table.contains_key(name);
-    // A field may really be called `module`, so leading levels cannot be stripped blindly. An outer wrapper adds its
-    // level to every name, so strip the number of shared levels that leaves the fewest names unknown.
+    // A field may really be called `module`, so prefixes such as `module.` cannot be stripped blindly. An outer wrapper
+    // such as DDP adds its prefix to every name, so strip the number of shared prefixes that leaves the fewest names
+    // unknown.
     let depths = std::iter::successors(Some(names), |names| strip_level(names));
     let unknown = |names: &Vec<&str>| names.iter().filter(|name| !is_known(name)).count();
     let names = depths.take(16).min_by_key(unknown).unwrap_or_default();
@@ -77,14 +81,16 @@ pub(super) fn resolve<'n>(
     names.into_iter().map(meaning).collect()
 }
 
-/// Strips the first level from all `names`. Returns `None` unless all start with the same removable level.
+/// Strips one prefix, such as `module.` or `state_dict.`, from all `names`. Returns `None` unless all start with the
+/// same removable prefix.
 fn strip_level<'n>(names: &[&'n str]) -> Option<Vec<&'n str>> {
     let (level, _) = names.first()?.split_once('.')?;
     let strip = |name: &&'n str| name.strip_prefix(level)?.strip_prefix('.');
     is_removable(level, true).then(|| names.iter().map(strip).collect())?
 }
 
-/// Returns each name in `table` that is `name` without some of its wrapper levels.
+/// Returns each tensor name in `table` that equals `name` once some of the components that PyTorch's wrappers insert,
+/// such as `module.` or `_orig_mod.`, are removed from `name`.
 fn readings(name: &str, table: &Table<'_>) -> Vec<String> {
     let begins_a_name = |start: &String| {
         let next = table.range(start.clone()..).next();

@@ -28,17 +28,19 @@ use crate::util::tensor::{AnyTensor, Flat, flatten, rename_kind, tracked, with_c
 /// What a gather does with the autodiff graphs of the shards' outputs.
 #[derive(Debug)]
 pub(crate) enum Tracking<'a> {
-    /// The autodiff graphs continue on the home device. The flag is set if any output is tracked.
+    /// The joined output stays connected to the shards' autodiff graphs. The flag is set if any output is tracked.
     Keep(&'a mut bool),
     /// The autodiff graphs are dropped, and the joined output is untracked.
     Drop,
-    /// Each tracked output is replaced by a new autodiff leaf on the home device. The list records each replacement.
+    /// Each tracked output is detached, and becomes a new autodiff leaf on the model's own device. The list pairs them,
+    /// so that each leaf's gradient can later be backpropagated on its replica.
     Cut(&'a mut Vec<Cut>),
-    /// The autodiff graphs are dropped, and each tensor and number of the output is read into the list.
+    /// The autodiff graphs are dropped, and each tensor and number of the output is read into host memory and added to
+    /// the list, so that outputs can be compared.
     List(&'a mut Vec<OutputLeaf>),
 }
 
-/// How the shards of a value are joined.
+/// How the replicas' values for one output are combined: concatenated by rows, summed or averaged.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Meaning {
     Rows,
@@ -54,7 +56,8 @@ pub(crate) struct OutputLeaf {
     pub(crate) data: TensorData,
 }
 
-/// A tracked output of a shard, and the leaf that stands for it on the home device.
+/// A replica's output that needs a gradient, and its detached copy on the model's own device, which is a new autodiff
+/// leaf. The leaf's gradient is later backpropagated from `output`.
 #[derive(Debug)]
 pub(crate) struct Cut {
     /// The index of the replica that computed the output.
@@ -64,7 +67,7 @@ pub(crate) struct Cut {
     pub(crate) leaf: Flat,
 }
 
-/// The shards that [`Gather::gather`] joins.
+/// Tells [`Gather::gather`] which shards the outputs came from, and on which device to join them.
 #[derive(Debug)]
 pub struct Join<'a> {
     shards: Vec<Shard<()>>,
@@ -75,20 +78,21 @@ pub struct Join<'a> {
     joined: Vec<Flat>,
     transport: &'a Transport,
     tracking: Tracking<'a>,
-    /// If the inputs were taken out of autodiff, the device whose autodiff settings are restored on the outputs.
+    /// If autodiff was turned off for the replicas' inputs, the device whose autodiff settings are restored on the
+    /// outputs.
     pub(crate) context: Option<&'a Device>,
-    /// The place of the value inside the output, for error messages.
+    /// The path of the field that is being joined, such as `output.0.logits`, for error messages.
     path: String,
     pub(crate) converts_ints: bool,
-    /// The collective call. If it has several processes, `shards` has one entry per process, but `Gather::gather`
-    /// receives only this process's part, and the other parts are all-gathered.
+    /// The process group's current collective call. If it spans several processes, `shards` has one element per
+    /// process, but `Gather::gather` receives only this process's output, and the others are all-gathered.
     pub(super) group: Call,
     /// How many fields, tensors and numbers the gather has visited. A `Gather` implementation that does not raise this
     /// count has bypassed `Join`, so its value cannot be exchanged between processes.
     reached: usize,
-    /// Whether the value is moved whole, and not joined with others.
+    /// Whether the current value, such as one sample, is only moved, and not concatenated with other shards' values.
     pub(crate) is_whole: bool,
-    /// The dimension of the batch, if it was named.
+    /// The batch dimension of the current tensors, if the output's type states it. Otherwise it is 0.
     pub(super) dim: Option<usize>,
     /// The value that tensors are padded with, if they may differ in shape.
     pub(crate) pad: Option<Fill>,
@@ -100,12 +104,12 @@ impl Join<'_> {
         &self.shards
     }
 
-    /// The device that the result belongs on.
+    /// The device on which the outputs are joined, which is normally the model's own.
     pub fn home(&self) -> &Device {
         self.home
     }
 
-    /// Joins a part of the value, from one value per shard. `name` goes into error messages.
+    /// Joins one field of the output, from that field's value in each shard. `name` goes into error messages.
     ///
     /// # Errors
     ///
@@ -131,8 +135,9 @@ impl Join<'_> {
         self.reached += 1;
         let before = self.reached;
         let joined = T::gather(parts, self)?;
-        // A value that visited no field or tensor was not exchanged with the other processes, so a group refuses it.
-        // Containers of the standard library are exempt, because they may simply be empty.
+        // If `T::gather` visited no field, tensor or number, nothing was exchanged with the other processes, so the
+        // result would cover this process alone, and is refused. Containers of the standard library are exempt, because
+        // they may simply be empty.
         let starts_with = |start| type_name::<T>().starts_with(start);
         let is_std = || ["core::", "alloc::", "std::", "["].iter().any(starts_with);
         if self.reached == before && size_of::<T>() > 0 && !self.group.is_alone() && !is_std() {
@@ -192,7 +197,7 @@ impl Join<'_> {
         }
     }
 
-    /// Runs `f` for tensors that have the batch on `dim`.
+    /// Runs `f` with `dim` as the batch dimension, along which tensors are concatenated.
     pub(crate) fn along<T>(&mut self, dim: usize, f: impl FnOnce(&mut Self) -> T) -> T {
         let outer = self.dim.replace(dim);
         let result = f(self);
@@ -200,7 +205,8 @@ impl Join<'_> {
         result
     }
 
-    /// Moves `value`, the element of a `Samples` at `index`, from the shard `shard` to the home device, unjoined.
+    /// Moves `value`, the output for the batch's sample number `index`, from the shard `shard` to the result's device,
+    /// without concatenating it with anything.
     pub(super) fn sample<T: Gather>(
         &mut self,
         shard: usize,
@@ -216,12 +222,14 @@ impl Join<'_> {
         moved
     }
 
-    /// Whether this gather only lists the output's tensors and numbers, and its joined result is discarded.
+    /// Whether this gather only records the output's tensors and numbers for a comparison, and its joined result is
+    /// discarded.
     pub(crate) fn is_listing(&self) -> bool {
         matches!(self.tracking, Tracking::List(_))
     }
 
-    /// Records the current tensor or number if this gather lists them (`Tracking::List`), and otherwise does nothing.
+    /// Records the output's current tensor or number, with its path and how it was joined, if this gather collects them
+    /// for comparing outputs (`Tracking::List`). Otherwise does nothing.
     pub(super) fn list(&mut self, meaning: Meaning, data: impl FnOnce() -> TensorData) {
         if let Tracking::List(leaves) = &mut self.tracking {
             leaves.push(OutputLeaf {
@@ -232,8 +240,8 @@ impl Join<'_> {
         }
     }
 
-    /// Registers the joined `tensor`, so that the gather fails at its end if the home device could not compute it.
-    /// Returns `tensor` with the autodiff settings of `context`, if that is set.
+    /// Registers the joined `tensor`, so that the gather fails at its end if its asynchronous device could not compute
+    /// it. Returns `tensor` with the autodiff settings of `context`, if that is set.
     pub(super) fn checked<const D: usize, K: Autodiff>(
         &mut self,
         meaning: Meaning,
@@ -248,8 +256,9 @@ impl Join<'_> {
         Ok(self.context.into_iter().fold(tensor, with_context))
     }
 
-    /// Moves `parts`, each given with the index of its shard, to the home device, and gives them one type. If
-    /// `converts_ints` is set and every part has its own device's default int type, that type is the home's default.
+    /// Moves `parts`, each given with the index of its shard, to the result's device, and gives these tensors one
+    /// dtype. If `converts_ints` is set and each has its own device's default int type, they get the default of the
+    /// result's device.
     pub(super) fn bring_all<const D: usize, K: Autodiff>(
         &mut self,
         parts: Vec<(usize, Tensor<D, K>)>,
@@ -260,7 +269,8 @@ impl Join<'_> {
         for (shard, part) in parts {
             let (shape, source) = (part.shape(), part.device());
             let mut part = self.bring(shard, part)?;
-            // Each part is checked separately on a CubeCL device, where concatenation can hide that one part failed.
+            // On a CubeCL device, concatenation can hide that one shard's tensor failed, so one element of each is
+            // kept, and read at the end of the gather to reveal a failure.
             if self.endpoint.kind.is_cube() {
                 self.joined.extend(AnyTensor::from(part.clone()).corner());
             }
@@ -296,7 +306,8 @@ impl Join<'_> {
         Ok(parts.into_iter().map(cast).collect())
     }
 
-    /// Moves one shard's tensor to the home device, and keeps, drops or cuts its autodiff graph as `tracking` says.
+    /// Moves one shard's tensor to the result's device. As `tracking` says, it stays in its autodiff graph, leaves
+    /// autodiff, or becomes a new leaf whose gradient is later passed back to the replica.
     fn bring<const D: usize, K: Autodiff>(
         &mut self,
         shard: usize,

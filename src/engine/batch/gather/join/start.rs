@@ -9,8 +9,8 @@ use crate::device::transport::Transport;
 use crate::engine::batch::{Gather, Piece, Shard};
 use crate::error::Error;
 
-/// Joins the outputs of all processes of `group`. This process's `output` is on `home`, covers `rows` rows, and has
-/// `weight` in means.
+/// Joins the outputs of all processes of `group`. This process's `output` is on the device `home`, covers `rows` rows,
+/// and has `weight` in means.
 pub(crate) fn join_processes<O: Gather>(
     output: O,
     rows: usize,
@@ -54,7 +54,7 @@ impl<'a> Join<'a> {
         }
     }
 
-    /// Joins the values of `shards` into one value on the home device.
+    /// Joins the values of `shards` into one value on the device that `new` was given.
     pub(crate) fn gather<O: Gather>(mut self, shards: Vec<Shard<O>>) -> Result<O, Error> {
         if shards.is_empty() {
             return Err(Error::EmptyBatch);
