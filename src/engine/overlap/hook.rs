@@ -58,8 +58,8 @@ struct HookState {
     /// The finished gradients that were inferred early from the gradient of a view of their parameter. They are held to
     /// be compared with the true gradient when it arrives.
     guesses: Values,
-    /// For each gradient that was inferred early and has been compared with the true one, 1 if they were equal and 0 if
-    /// not.
+    /// A parameter's gradient can be sent before the backward pass has reached it, as a guess from the gradient of its
+    /// reshaped view. Each tensor here is 1 if such a guess has turned out to equal the true gradient, and 0 if not.
     checks: Vec<Flat>,
     /// The replica's gradient sums from before this backward pass.
     earlier: Sums,
