@@ -101,7 +101,7 @@ impl<M: Module> DataParallel<M> {
         if coupling.is_accepted || !layout.has_own_state() {
             return call(input, setup);
         }
-        let mut copies = duplicate(input, placement.topology.home(), &self.mesh().transport)?;
+        let mut copies = self.duplicate(input)?;
         if copies.len() > 1 {
             return coupling.retry(setup.closure, layout, || call(copies.remove(0), setup));
         }
@@ -109,6 +109,12 @@ impl<M: Module> DataParallel<M> {
             setup.spread = Spread::Whole;
         }
         call(copies.remove(0), setup)
+    }
+
+    /// Returns two copies of `input`, or only `input` itself if it cannot be copied.
+    pub(crate) fn duplicate<I: Scatter>(&self, input: I) -> Result<Vec<I>, Error> {
+        let placement = self.placement()?;
+        duplicate(input, placement.topology.home(), &self.mesh().transport)
     }
 
     /// Ends a successful run on the replicas by writing their running statistics to the module. Returns `grads`, which

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::Module;
-use itertools::{concat, multiunzip};
+use itertools::concat;
 
 use super::Trainer;
 use crate::engine::batch::{Gather, Scatter};
@@ -13,6 +13,7 @@ use crate::engine::{ClosureId, Loss, Setup, Total, closure_id};
 use crate::error::Error;
 use crate::params::overwrite;
 use crate::train::sharded_weights::{ShardedPass, attached};
+use crate::wrapper::DataParallel;
 
 /// The result of [`Trainer::evaluate`].
 #[derive(Clone, Debug)]
@@ -55,14 +56,11 @@ impl<M: Module, W> Trainer<M, W> {
         batches: impl IntoIterator<Item = I>,
         f: impl Fn(&M, I) -> Loss<O> + Sync,
     ) -> Result<Evaluation<O>, Error> {
-        let found = self.validate("`evaluate`", batches, closure_id(&f), &f)?;
-        match found {
-            Some(Evaluation { rows: 0, .. }) => Err(Error::NoBatch),
-            Some(found) => Ok(found),
-            None => Err(Error::config(
-                "the closure runs a visitor or a mapper, which needs whole weights, and `evaluate` cannot read its batches \
-                 twice; call it again, or make the trainer `with_gather_once(true)`",
-            )),
+        let model = self.state.model();
+        let copy = |batch| model.duplicate(batch);
+        match self.validate("`evaluate`", batches, copy, closure_id(&f), &f)? {
+            Evaluation { rows: 0, .. } => Err(Error::NoBatch),
+            found => Ok(found),
         }
     }
 
@@ -94,71 +92,90 @@ impl<M: Module, W> Trainer<M, W> {
         inputs: impl IntoIterator<Item = I>,
         f: impl Fn(&M, I) -> O + Sync,
     ) -> Result<Vec<O>, Error> {
-        let (inputs, closure) = (Vec::from_iter(inputs), closure_id(&f));
         let without_loss = |net: &M, input| Loss {
             terms: Vec::new(),
             output: f(net, input),
         };
-        loop {
-            if let Some(found) = self.validate("`infer`", inputs.clone(), closure, &without_loss)? {
-                return Ok(found.output);
-            }
-        }
+        let copy = |input| Ok(vec![input; 2]);
+        let found = self.validate("`infer`", inputs, copy, closure_id(&f), &without_loss)?;
+        Ok(found.output)
     }
 
     /// Runs `f` on `batches` in validation mode, together with all other processes. `name` is the public method's name.
-    /// Returns `None` if `f` turned out to need all sharded weights at once. From then on they are gathered before `f`
-    /// runs, so the caller can retry.
+    ///
+    /// If `f` turns out to need all sharded weights at once, they are gathered and that batch runs again. So `copy`
+    /// returns two copies of a batch, or only the batch itself if it cannot be copied.
     fn validate<I: Scatter, O: Gather>(
         &self,
         name: &str,
         batches: impl IntoIterator<Item = I>,
+        copy: impl Fn(I) -> Result<Vec<I>, Error>,
         closure: ClosureId,
         f: &(impl Fn(&M, I) -> Loss<O> + Sync),
-    ) -> Result<Option<Evaluation<O>>, Error> {
-        let (model, precision) = (self.state.model(), &self.state.precision);
+    ) -> Result<Evaluation<O>, Error> {
+        let (state, model) = (&self.state, self.state.model());
         let mut output = Vec::new();
         let all = model.collectively(|call| {
             model.open(call, name, || Ok(self.config.facts()), ())?;
             model.check_same(call)?;
-            let mut valid = model.valid_in(precision.dtype, precision.cache(model))?;
-            let setup = Setup::new(closure, Graphs::Joined, precision.dtype);
+            let mut valid = model.valid_in(state.precision.dtype, state.precision.cache(model))?;
+            let setup = Setup::new(closure, Graphs::Joined, state.precision.dtype);
             let (mut tallies, mut rows) = (Vec::new(), 0);
             let run = |pass: Option<&Arc<ShardedPass>>| {
                 if pass.is_some() {
-                    valid.replace(self.state.make_whole_if_needed(M::clone(&valid), pass)?);
+                    valid.replace(state.make_whole_if_needed(M::clone(&valid), pass)?);
                 }
                 let (mut batches, f) = (batches.into_iter(), attached(pass, f));
                 loop {
                     let batch = batches.next();
                     let have_batch = call.all_gather("its next batch", batch.is_some())?;
                     if !have_batch.contains(&true) {
-                        break;
+                        return call.all_gather("its losses", (tallies, rows));
                     }
-                    let Some(batch) = batch else { continue };
                     let peers = call.among(|process| have_batch[process]);
-                    let (own, pieces, own_rows) = valid.tally(batch, setup, &peers, &f)?;
-                    output.push(own);
-                    tallies.extend(pieces);
-                    rows += own_rows;
+                    let on_demand = pass.filter(|_| !state.needs_whole_weights());
+                    let mut copies = match batch {
+                        Some(batch) if on_demand.is_some() => copy(batch)?,
+                        batch => Vec::from_iter(batch),
+                    };
+                    let mut run_on = |valid: &DataParallel<M>| {
+                        let tally = |batch| valid.tally(batch, setup, &peers, &f);
+                        copies.pop().map(tally).transpose()
+                    };
+                    let mut done = run_on(&valid)?;
+                    if let Some(sharded) = on_demand
+                        && (call.all_gather("its visits", sharded.was_visited.load(Relaxed))?)
+                            .contains(&true)
+                    {
+                        model.engine().awaits_weights.store(true, Relaxed);
+                        valid.replace(state.make_whole_if_needed(M::clone(&valid), pass)?);
+                        let again = run_on(&valid)?;
+                        done = done.map(|_| again.ok_or_else(cannot_repeat)).transpose()?;
+                    }
+                    if let Some((own, pieces, own_rows)) = done {
+                        output.push(own);
+                        tallies.extend(pieces);
+                        rows += own_rows;
+                    }
                 }
-                let was_visited = pass.is_some_and(|pass| pass.was_visited.load(Relaxed));
-                call.all_gather("its losses", (tallies, rows, was_visited))
             };
-            let (all, _) = self.state.with_pass(call, run)?;
-            if self.state.sharded.is_some() {
+            let (all, _) = state.with_pass(call, run)?;
+            if state.sharded.is_some() {
                 call.vote()?;
             }
             Ok(all)
         })?;
-        let (tallies, rows, were_visited): (Vec<_>, Vec<_>, Vec<_>) = multiunzip(all);
-        if were_visited.contains(&true) {
-            model.engine().awaits_weights.store(true, Relaxed);
-            return Ok(None);
-        }
+        let (tallies, rows): (Vec<_>, Vec<u64>) = all.into_iter().unzip();
         let (loss, rows) = (Total::of(&concat(tallies))?.loss, rows.iter().sum());
-        Ok(Some(Evaluation { loss, rows, output }))
+        Ok(Evaluation { loss, rows, output })
     }
+}
+
+fn cannot_repeat() -> Error {
+    Error::config(
+        "the closure runs a visitor or a mapper, so it has to run again on whole weights, and a batch with `Rows` cannot \
+         be copied for that; call `evaluate` again, or make the trainer `with_gather_once(true)`",
+    )
 }
 
 impl<M: Module> Trainer<M> {

@@ -12,7 +12,7 @@ use burn::module::Module;
 
 use crate::comm::group::{Call, ProcessGroup};
 use crate::device::transport::Drivers;
-use crate::engine::batch::{Gather, Measure, Scatter, duplicate};
+use crate::engine::batch::{Gather, Measure, Scatter};
 use crate::error::Error;
 use crate::wrapper::{DataParallel, DataParallelConfig};
 
@@ -37,7 +37,7 @@ impl<M: Module> DataParallel<M> {
         infer: impl Fn(&M, I) -> O + Sync,
     ) -> Result<T, Error> {
         let step = self.engine.learner_steps.fetch_add(1, Relaxed) + 1;
-        let (placement, transport) = (self.placement()?, &self.mesh().transport);
+        let placement = self.placement()?;
         let runs_whole =
             !self.engine.coupling.is_accepted && placement.layout.training_batch_norm.is_some();
         let is_split = !self.group().is_alone() || (self.engine.planner.splits() && !runs_whole);
@@ -45,7 +45,7 @@ impl<M: Module> DataParallel<M> {
             return Ok(batch);
         }
         self.collectively(|call| {
-            let mut copies = duplicate(batch, placement.topology.home(), transport)?;
+            let mut copies = self.duplicate(batch)?;
             let batch = copies.remove(0);
             let as_input = |copy: T| Some(*(Box::new(copy) as Box<dyn Any>).downcast::<I>().ok()?);
             let found = match self.with_neighbour(call, copies.pop().and_then(as_input))? {
@@ -57,7 +57,7 @@ impl<M: Module> DataParallel<M> {
             match found {
                 Ok(None) => {}
                 Ok(Some(difference)) => return Err(Error::loss(format!("{difference}; {CURE}"))),
-                Err(why) => transport.meter.alert(&format!(
+                Err(why) => self.mesh().transport.meter.alert(&format!(
                     "the model's loss cannot be checked, since {why}; {CURE}"
                 )),
             }
@@ -85,11 +85,10 @@ impl<M: Module> DataParallel<M> {
         infer: &(impl Fn(&M, I) -> O + Sync),
     ) -> Result<Option<String>, Error> {
         let home = self.placement()?.topology.home().clone();
-        let transport = &self.mesh().transport;
         let spare = RefCell::new(vec![batch]);
         let copy = || {
             let mut spare = spare.borrow_mut();
-            *spare = duplicate(spare.remove(0), &home, transport)?;
+            *spare = self.duplicate(spare.remove(0))?;
             Ok::<_, Error>(spare.remove(0))
         };
         let twin = match self.engine.planner.splits() {

@@ -332,12 +332,31 @@ fn a_mapper_in_the_closure_sees_real_weights_in_inference_and_evaluation() {
         let start = || shard(&group, TrainerConfig::new(), Net::new());
         let as_output = |net: &Net, batch| burn_data_parallel::Mean(halved(net, batch));
         let inferred = start().infer([all.clone()], as_output).unwrap();
-        let expected = values(&halved(&Net::new(), all));
+        let expected = values(&halved(&Net::new(), all.clone()));
         assert_within(&values(&inferred[0].0), &expected, TOLERANCE);
 
-        let trainer = start();
-        assert_error(trainer.evaluate([own.clone()], as_loss), &["call it again"]);
-        let found = trainer.evaluate([own], as_loss).unwrap();
+        let found = start().evaluate([own.clone()], as_loss).unwrap();
         assert_within(&[found.loss], &expected, TOLERANCE);
+
+        // Only the main process has a second batch, and only that batch runs the mapper.
+        let batches = [(all.clone(), None), (all.clone(), Some(()))];
+        let batches = batches.into_iter().take(1 + usize::from(group.is_main()));
+        let found = start().evaluate(batches, |net, (batch, maps)| match maps {
+            Some(()) => as_loss(net, batch),
+            None => Loss::mean(net.loss(batch)),
+        });
+        let plain = values(&Net::new().loss(all))[0];
+        let mean = (2.0 * plain + expected[0]) / 3.0;
+        assert_within(&[found.unwrap().loss], &[mean], TOLERANCE);
+
+        let trainer = start();
+        let with_rows = || {
+            let names = burn_data_parallel::Rows(vec![(); own.0.dims()[0]]);
+            trainer.evaluate([(own.clone(), names)], |net, (batch, _)| {
+                as_loss(net, batch)
+            })
+        };
+        assert_error(with_rows(), &["`Rows`", "again"]);
+        assert_within(&[with_rows().unwrap().loss], &expected, TOLERANCE);
     });
 }
