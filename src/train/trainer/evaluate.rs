@@ -96,6 +96,8 @@ impl<M: Module, W> Trainer<M, W> {
             terms: Vec::new(),
             output: f(net, input),
         };
+        // The inputs are read before the collective call begins, since the iterator may make collective calls itself.
+        let inputs = Vec::from_iter(inputs);
         let copy = |input| Ok(vec![input; 2]);
         let found = self.validate("`infer`", inputs, copy, closure_id(&f), &without_loss)?;
         Ok(found.output)
@@ -134,13 +136,14 @@ impl<M: Module, W> Trainer<M, W> {
                     }
                     let peers = call.among(|process| have_batch[process]);
                     let on_demand = pass.filter(|_| !state.needs_whole_weights());
-                    let mut copies = match batch {
+                    let copies = match batch {
                         Some(batch) if on_demand.is_some() => copy(batch)?,
                         batch => Vec::from_iter(batch),
                     };
+                    let mut copies = copies.into_iter();
                     let mut run_on = |valid: &DataParallel<M>| {
                         let tally = |batch| valid.tally(batch, setup, &peers, &f);
-                        copies.pop().map(tally).transpose()
+                        copies.next().map(tally).transpose()
                     };
                     let mut done = run_on(&valid)?;
                     if let Some(sharded) = on_demand
@@ -173,8 +176,8 @@ impl<M: Module, W> Trainer<M, W> {
 
 fn cannot_repeat() -> Error {
     Error::config(
-        "the closure runs a visitor or a mapper, so it has to run again on whole weights, and a batch with `Rows` cannot \
-         be copied for that; call `evaluate` again, or make the trainer `with_gather_once(true)`",
+        "the closure runs a visitor or a mapper, so it has to run again on whole weights, and this batch cannot be \
+         copied for that, as `Rows` cannot; call `evaluate` again, or make the trainer `with_gather_once(true)`",
     )
 }
 

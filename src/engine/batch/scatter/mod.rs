@@ -78,6 +78,9 @@ pub trait Scatter: Sized + Send {
 
     /// Splits the value into one value per shard, each on that shard's device.
     ///
+    /// A batch that may have to run twice is copied through this method too, as two shards that each have all rows. A
+    /// value whose `measure` calls [`Measure::rows`] itself is never copied so.
+    ///
     /// # Errors
     ///
     /// If a device fails.
