@@ -220,6 +220,24 @@ fn the_hundredth_skipped_update_in_a_row_is_an_error() {
 }
 
 #[test]
+fn loading_a_checkpoint_forgets_the_skipped_updates() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut trainer = TrainerConfig::new()
+        .init(wrap(Scale::new(1.0, &home()), 2), SgdConfig::new().init())
+        .unwrap();
+    trainer.save(&file).unwrap();
+    for _ in 0..2 {
+        for _ in 0..60 {
+            let update = trainer.step(RATE, column(&[f32::NAN, 1.]), |net, x| {
+                Loss::mean(net.forward(x).mean())
+            });
+            assert!(!update.unwrap().applied);
+        }
+        trainer.load(&file).unwrap();
+    }
+}
+
+#[test]
 fn settings_out_of_range_are_refused() {
     #[derive(Module, Debug, Expose)]
     struct Net {

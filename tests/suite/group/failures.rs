@@ -1,14 +1,17 @@
 //! Whatever goes wrong in one process is an error in all, and nothing changes.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use burn::optim::SgdConfig;
+use burn::optim::{Optimizer, SgdConfig};
 use burn_data_parallel::{FaultKind, Reduce, all_reduce};
 
 use super::*;
 
 programs![
     a_failure_in_one_process_names_it_and_the_next_step_works,
+    an_optimizer_that_fails_in_one_process_changes_no_weight_in_any,
     what_differs_between_processes_is_named
 ];
 
@@ -59,6 +62,50 @@ fn a_failure_in_one_process_names_it_and_the_next_step_works(group: &ProcessGrou
             &["/no/such/folder"],
         );
         step(group, &mut trainer, &mut bare);
+    }
+}
+
+/// Plain gradient descent, which panics while its flag is set.
+#[derive(Clone, Default)]
+struct Fragile(Arc<AtomicBool>);
+
+impl Optimizer for Fragile {
+    type State<const D: usize> = ();
+
+    fn step<const D: usize>(
+        &self,
+        lr: f64,
+        tensor: Tensor<D>,
+        grad: Tensor<D>,
+        _: Option<()>,
+    ) -> (Tensor<D>, Option<()>) {
+        assert!(!self.0.load(Relaxed), "bad optimizer");
+        (tensor - grad * lr, None)
+    }
+
+    fn to_device<const D: usize>((): (), _: &Device) {}
+}
+
+/// Once the new weights travel during the next call, only the vote tells the others of the optimizer's failure.
+fn an_optimizer_that_fails_in_one_process_changes_no_weight_in_any(group: &ProcessGroup) {
+    let optimizer = Fragile::default();
+    let model = config(group).init(Net::new(), [flex()]).unwrap();
+    let mut trainer = TrainerConfig::new()
+        .init(model, optimizer.clone().into())
+        .unwrap();
+    let mut bare = Bare::new(Net::new(), SgdConfig::new().init());
+    for fails in [false, false, true, false] {
+        let (all, own) = rows(group, 0);
+        let result = trainer.step(RATE, own, |net, batch| {
+            optimizer.0.store(fails && group.rank() == 1, Relaxed);
+            net.mean_loss(batch)
+        });
+        optimizer.0.store(false, Relaxed);
+        match fails {
+            true => assert_blames(result, Some(1), &["bad optimizer"]),
+            false => drop(bare.step(|net| net.loss(all))),
+        }
+        assert_same_state(trainer.model(), &bare.net);
     }
 }
 

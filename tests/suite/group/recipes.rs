@@ -183,12 +183,7 @@ fn visitors_and_mappers_see_the_values_of_sharded_weights(group: &ProcessGroup) 
         let found = trainer.evaluate([plain()], |net, batch| Loss::mean(with_squares(net, batch)));
         found.map(|found| assert_within(&[found.loss], &expected, TOLERANCE))
     };
-    let trainer = sharded(group, Net::new());
-    assert_error(
-        evaluate(&trainer),
-        &["a visitor", "`with_gather_once(true)`"],
-    );
-    evaluate(&trainer).unwrap();
+    evaluate(&sharded(group, Net::new())).unwrap();
     let once = TrainerConfig::new().with_gather_once(true);
     evaluate(&super::sharded::shard(group, once, Net::new())).unwrap();
     let found =

@@ -60,7 +60,8 @@ fn half_types_travel_as_such_and_frozen_weights_stay(group: &ProcessGroup) {
             head: linear(6144, 3, 2, &home()).freeze(),
             ..Mlp::wide(6144, &home())
         };
-        let model = config(group).init(net, [flex()]).unwrap();
+        // Two replicas add up in f32, so their sum has to be narrowed again.
+        let model = config(group).init(net, vec![flex(); 2]).unwrap();
         let config = TrainerConfig::new()
             .with_clip_norm(clip)
             .with_compute_dtype(dtype);

@@ -110,3 +110,20 @@ fn a_request_whose_drop_panics_fails_alone() {
         assert!(service.call(Rows(vec![Touchy(false)])).is_ok());
     });
 }
+
+#[test]
+fn an_answer_that_is_kept_takes_no_room_in_the_queue() {
+    with_deadline(|| {
+        let (service, gate) = gated(ServiceConfig::new().with_max_queue(9), |x: u8| x);
+        let mut kept = Vec::new();
+        for _ in 0..2 {
+            let closed = gate.lock();
+            let mut answers = Vec::from_iter((0..9).map(|_| service.submit(Rows(vec![1]))));
+            drop(closed);
+            for answer in &mut answers {
+                assert_eq!(wait(answer).unwrap().0, [1]);
+            }
+            kept.push(answers);
+        }
+    });
+}

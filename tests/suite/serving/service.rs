@@ -238,3 +238,51 @@ fn what_belongs_to_no_row_is_never_mixed_among_requests() {
         assert_eq!(runs.load(Relaxed), 6, "each alone, and one batch in vain");
     });
 }
+
+#[test]
+fn joining_is_tried_again_after_a_thousand_requests() {
+    with_deadline(|| {
+        let ((gate, arrivals, latch), (ran, sizes)) = (Gate::new(), channel());
+        let f = move |_: &Scale, x: Tensor<2>| {
+            gate.pass();
+            ran.send(x.dims()[0]).unwrap();
+            Scaled { x, factor: 1.0 }
+        };
+        let config = ServiceConfig::new().with_max_batch(4).with_max_queue(2000);
+        let service = config.init(doubler(1), f).unwrap();
+        let mut answers = vec![service.submit(rows(&[0.0]))];
+        arrivals.recv().unwrap();
+        answers.extend((0..1100).map(|_| service.submit(rows(&[1.0]))));
+        drop(latch);
+        assert!(answers.into_iter().all(|answer| wait(answer).is_ok()));
+        assert_eq!(sizes.try_iter().filter(|&size| size == 4).count(), 2);
+    });
+}
+
+#[test]
+fn only_a_request_above_the_largest_batch_is_split_over_the_replicas() {
+    let (ran, sizes) = channel();
+    let f = move |net: &Scale, x: Tensor<2>| {
+        ran.send(x.dims()[0]).unwrap();
+        net.forward(x)
+    };
+    let config = ServiceConfig::new().with_max_batch(4);
+    let service = config.init(doubler(2), f).unwrap();
+    assert_values(&service.call(rows(&[1.0; 4])).unwrap(), &[2.0; 4]);
+    assert_values(&service.call(rows(&[1.0; 6])).unwrap(), &[2.0; 6]);
+    assert_eq!(Vec::from_iter(sizes.try_iter()), [4, 3, 3]);
+}
+
+#[test]
+fn tracked_requests_run_alone_and_get_their_gradients() {
+    with_deadline(|| {
+        let (service, latch, shapes) = busy(ServiceConfig::new());
+        let inputs = [1.0, 2.0].map(|x| Tensor::<2>::full([1, 1], x, &home()).require_grad());
+        let answers = inputs.clone().map(|x| service.submit(x));
+        drop(latch);
+        for (y, x) in answers.map(wait).into_iter().zip(inputs) {
+            assert_values(&x.grad(&y.unwrap().sum().backward()).unwrap(), &[2.0]);
+        }
+        assert_eq!(batches_after_the_first(service, &shapes), [[1, 1]; 2]);
+    });
+}

@@ -110,6 +110,20 @@ fn a_training_model_streams_differentiable_outputs_one_at_a_time() {
 }
 
 #[test]
+fn tracked_batches_are_read_one_at_a_time() {
+    with_deadline(|| {
+        let read = Cell::new(0);
+        let source = (0..5)
+            .map(|_| Tensor::<2>::ones([3, 1], &home()).require_grad())
+            .inspect(|_| read.set(read.get() + 1));
+        for (y, count) in doubler(2).par_stream(source, Scale::forward).zip(1..) {
+            assert_eq!(read.get(), count);
+            assert_values(&y.unwrap(), &[2.0; 3]);
+        }
+    });
+}
+
+#[test]
 fn kept_values_pass_from_stream_to_stream() {
     let config = DataParallelConfig::new().with_micro_batch(2);
     let model = config.init(Scale::new(2.0, &flex()), mixed(2)).unwrap();
