@@ -66,7 +66,7 @@ impl Transport {
 /// Returns one element that depends on all `tensors`, so that reading it waits for them and reveals any failure.
 /// Returns `None` if they are all empty. Their first elements are summed, since `cat` can hide a failed tensor.
 pub(super) fn sum_of_corners(tensors: impl IntoIterator<Item = AnyTensor>) -> Option<AnyTensor> {
-    // All corners are cut before the first addition, because burn does not fuse additions that alternate with cuts.
+    // All corners are cut before the first addition, since burn may not fuse additions that alternate with cuts.
     let corners = Vec::from_iter(tensors.into_iter().filter_map(AnyTensor::corner));
     corners.into_iter().reduce(Add::add).map(Into::into)
 }
