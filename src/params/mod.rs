@@ -13,6 +13,8 @@ mod walk;
 #[cfg(feature = "flex")]
 pub(crate) use layout::SYNC_MARKER;
 pub(crate) use layout::{Entry, Layer, Layout, Role};
+#[cfg(feature = "train")]
+pub(crate) use path::flags;
 pub(crate) use path::{Place, places};
 pub(crate) use record::{Key, Recorded, load_recorded, recorded};
 pub(crate) use visited::{Visited, read_state, replace_tensors, visited_tensors};

@@ -2,10 +2,14 @@
 //!
 //! burn's own `into_record` reads without a deadline, and its `load_record` replaces the ids.
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use std::iter::zip;
+
+use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 use itertools::process_results;
 
+use super::path::{Place, places};
+use super::visited::{Lister, Visited};
 use crate::error::Error;
 use crate::util::tensor::AnyTensor;
 
@@ -20,63 +24,36 @@ pub(crate) struct Recorded {
 /// layers share an id, and a new layer can take over a path.
 pub(crate) type Key = (String, ParamId);
 
-impl Recorded {
-    pub(crate) fn key(&self) -> Key {
-        (self.path.clone(), self.id)
-    }
-}
-
-/// Returns every tensor of `module` in the form that it is saved in, in the order of a visit.
+/// Returns every tensor of `module` in the form that it is saved in: first the floats, and then the ints and bools.
 pub(crate) fn recorded<M: Module>(module: &M) -> Vec<Recorded> {
-    let mut recorder = Recorder::default();
-    module.visit(&mut recorder);
-    recorder.found
+    let mut lister = Lister::default();
+    lister.as_saved = true;
+    let record = |(Place { path, .. }, Visited { id, tensor })| Recorded { path, id, tensor };
+    zip(places(module), lister.list(module))
+        .map(record)
+        .collect()
 }
 
-/// Loads `value(index)` into each tensor of `module`, where `index` counts tensors of all kinds in visiting order. Each
-/// tensor keeps its id and its dtype.
+/// Loads `value(index)` into each tensor of `module`, where `index` is the tensor's place in `recorded`. Each tensor
+/// keeps its id and its dtype.
 pub(crate) fn load_recorded<M: Module>(
     module: M,
     value: impl FnMut(usize) -> Result<TensorData, Error>,
 ) -> Result<M, Error> {
     // `fuse` keeps `value` from being called again once it has failed.
     process_results((0..).map(value), |values| {
-        module.map(&mut RecordLoader(&mut values.fuse()))
+        let values = &mut values.fuse();
+        module
+            .map(&mut FloatLoader(values))
+            .map(&mut OtherLoader(values))
     })
 }
 
-#[derive(Default)]
-struct Recorder {
-    names: Vec<String>,
-    found: Vec<Recorded>,
-}
+/// A module mapper that loads the iterator's next value into each float tensor that it meets, until the values end.
+struct FloatLoader<'a>(&'a mut dyn Iterator<Item = TensorData>);
 
-macro_rules! record {
-    ($($visit:ident: $Kind:ty),*) => {$(
-        fn $visit<const D: usize>(&mut self, param: &Param<Tensor<D, $Kind>>) {
-            self.found.push(Recorded {
-                path: self.names.join("."),
-                id: param.id,
-                tensor: AnyTensor::from(param.transform_for_save().val()),
-            });
-        }
-    )*};
-}
-
-impl ModuleVisitor for Recorder {
-    fn enter_module(&mut self, name: &str, _container_type: &str) {
-        self.names.push(name.to_owned());
-    }
-
-    fn exit_module(&mut self, _name: &str, _container_type: &str) {
-        self.names.pop();
-    }
-
-    record!(visit_float: burn::tensor::Float, visit_int: Int, visit_bool: Bool);
-}
-
-/// A module mapper that loads the iterator's next value into each tensor that it meets, until the values end.
-struct RecordLoader<'a>(&'a mut dyn Iterator<Item = TensorData>);
+/// A module mapper that loads the iterator's next value into each int or bool tensor that it meets.
+struct OtherLoader<'a>(&'a mut dyn Iterator<Item = TensorData>);
 
 macro_rules! load {
     ($($map:ident: $Kind:ty),*) => {$(
@@ -92,6 +69,10 @@ macro_rules! load {
     )*};
 }
 
-impl ModuleMapper for RecordLoader<'_> {
-    load!(map_float: burn::tensor::Float, map_int: Int, map_bool: Bool);
+impl ModuleMapper for FloatLoader<'_> {
+    load!(map_float: burn::tensor::Float);
+}
+
+impl ModuleMapper for OtherLoader<'_> {
+    load!(map_int: Int, map_bool: Bool);
 }

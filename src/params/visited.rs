@@ -3,7 +3,7 @@
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::kind::Autodiff;
-use burn::tensor::{Bool, Int, Tensor};
+use burn::tensor::{Bool, Float, Int, Tensor};
 
 use super::layout::{Layout, Role};
 use crate::util::tensor::{AnyTensor, with_context};
@@ -16,10 +16,7 @@ pub(crate) struct Visited {
 }
 
 pub(crate) fn visited_tensors<M: Module>(module: &M) -> Vec<Visited> {
-    let mut lister = Lister::default();
-    module.visit(&mut lister);
-    lister.floats.append(&mut lister.others);
-    lister.floats
+    Lister::default().list(module)
 }
 
 /// Returns the running statistics of `module`, after applying their pending updates. Each comes with its index among
@@ -48,26 +45,35 @@ pub(crate) fn replace_tensors<M: Module>(
 }
 
 #[derive(Default)]
-struct Lister {
+pub(super) struct Lister {
+    /// Whether each tensor is listed as it is saved, after its parameter's save mapper.
+    pub(super) as_saved: bool,
     floats: Vec<Visited>,
     others: Vec<Visited>,
 }
 
+impl Lister {
+    pub(super) fn list<M: Module>(mut self, module: &M) -> Vec<Visited> {
+        module.visit(&mut self);
+        self.floats.append(&mut self.others);
+        self.floats
+    }
+}
+
+macro_rules! list {
+    ($visit:ident, $Kind:ty, $list:ident) => {
+        fn $visit<const D: usize>(&mut self, param: &Param<Tensor<D, $Kind>>) {
+            let saved = self.as_saved.then(|| param.transform_for_save());
+            let (id, tensor) = (param.id, saved.as_ref().unwrap_or(param).val().into());
+            self.$list.push(Visited { id, tensor });
+        }
+    };
+}
+
 impl ModuleVisitor for Lister {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let (id, tensor) = (param.id, AnyTensor::from(param.val()));
-        self.floats.push(Visited { id, tensor });
-    }
-
-    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        let (id, tensor) = (param.id, AnyTensor::from(param.val()));
-        self.others.push(Visited { id, tensor });
-    }
-
-    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        let (id, tensor) = (param.id, AnyTensor::from(param.val()));
-        self.others.push(Visited { id, tensor });
-    }
+    list!(visit_float, Float, floats);
+    list!(visit_int, Int, others);
+    list!(visit_bool, Bool, others);
 }
 
 struct Replacer<'a> {
@@ -85,28 +91,22 @@ fn in_place_of<const D: usize, K: Autodiff>(old: &Tensor<D, K>, new: AnyTensor) 
 }
 
 macro_rules! replace {
-    ($replacer:ident.$next:ident, $param:ident) => {{
-        $replacer.$next += 1;
-        match ($replacer.new)($replacer.$next - 1) {
-            Some(new) => $param.map(|old| in_place_of(&old, new)),
-            None => $param,
+    ($map:ident, $Kind:ty, $next:ident) => {
+        fn $map<const D: usize>(
+            &mut self,
+            param: Param<Tensor<D, $Kind>>,
+        ) -> Param<Tensor<D, $Kind>> {
+            self.$next += 1;
+            match (self.new)(self.$next - 1) {
+                Some(new) => param.map(|old| in_place_of(&old, new)),
+                None => param,
+            }
         }
-    }};
+    };
 }
 
 impl ModuleMapper for Replacer<'_> {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        replace!(self.next_float, param)
-    }
-
-    fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
-        replace!(self.next_other, param)
-    }
-
-    fn map_bool<const D: usize>(
-        &mut self,
-        param: Param<Tensor<D, Bool>>,
-    ) -> Param<Tensor<D, Bool>> {
-        replace!(self.next_other, param)
-    }
+    replace!(map_float, Float, next_float);
+    replace!(map_int, Int, next_other);
+    replace!(map_bool, Bool, next_other);
 }

@@ -10,7 +10,7 @@ use crate::compat::float_settings;
 use crate::device::report::Stage;
 use crate::engine::weights::Compared;
 use crate::error::Error;
-use crate::params::{Entry, Role, places, visited_tensors};
+use crate::params::{Entry, Place, Role, places, visited_tensors};
 use crate::util::tensor::{AnyTensor, cast};
 
 /// How many elements of each parameter the processes compare, to see that their weights still agree after each has run
@@ -96,14 +96,14 @@ impl<M: Module> DataParallel<M> {
     pub(super) fn check_forms(&self, call: &Call) -> Result<(), Error> {
         let layout = &self.placement()?.layout;
         let mut facts = Vec::new();
-        for (at, found, place) in izip!(0.., visited_tensors(&self.module), places(&self.module)) {
+        for (at, Place { path, shape, .. }) in places(&self.module).iter().enumerate() {
             let kind = match layout.entries.get(at).map(|it: &Entry| (it.role, it.dtype)) {
                 Some((Role::Trainable, dtype)) => format!("trainable {dtype:?}"),
                 Some((Role::Statistic, dtype)) => format!("running {dtype:?}"),
                 Some((Role::Constant | Role::Derived, dtype)) => format!("frozen {dtype:?}"),
                 None => "ints or bools".to_owned(),
             };
-            let (path, shape) = (place.path, found.tensor.shape());
+
             facts.push(format!("`{path}` as {kind} {:?}", shape.as_slice()));
         }
         facts.extend(layout.synchronised.then(|| "a `SyncBatchNorm`".to_owned()));

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Shape};
+use itertools::izip;
 
 use crate::error::Error;
-use crate::params::{Layout, Role, places, visited_tensors};
+use crate::params::{Layout, Role, places};
 
 /// A trainable parameter.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,15 +23,14 @@ pub(crate) struct Parameter {
 impl Parameter {
     /// The trainable parameters of `module`, in the order of `layout`, which lists the module's float tensors.
     pub(super) fn all<M: Module>(module: &M, layout: &Layout) -> Vec<Self> {
-        let found = places(module).into_iter().zip(visited_tensors(module));
-        (found.zip(&layout.entries).enumerate())
-            .filter(|(_, (_, of))| of.role == Role::Trainable)
-            .map(|(entry, ((place, visited), _))| Self {
+        izip!(0.., places(module), &layout.entries)
+            .filter(|(_, _, of)| of.role == Role::Trainable)
+            .map(|(entry, place, of)| Self {
                 entry,
-                id: visited.id,
+                id: of.id,
                 path: place.path,
-                shape: visited.tensor.shape(),
-                dtype: visited.tensor.dtype(),
+                shape: place.shape,
+                dtype: of.dtype,
             })
             .collect()
     }

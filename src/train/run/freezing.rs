@@ -5,8 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use burn::module::{Flag, Module, ModuleVisitor, Param, ParamGroup};
-use burn::tensor::Tensor;
+use burn::module::{Module, ParamGroup};
+
+use crate::params::{Layout, Role, flags, places};
 
 /// Whether each parameter trains, and whether each layer's training flag is on, by path.
 pub(super) type Trains = BTreeMap<String, bool>;
@@ -46,30 +47,7 @@ impl Freezing {
 }
 
 fn survey<M: Module>(module: &M) -> Trains {
-    #[derive(Default)]
-    struct TrainsVisitor {
-        names: Vec<String>,
-        trains: Trains,
-    }
-    impl ModuleVisitor for TrainsVisitor {
-        fn enter_module(&mut self, name: &str, _: &str) {
-            self.names.push(name.to_owned());
-        }
-
-        fn exit_module(&mut self, _: &str, _: &str) {
-            self.names.pop();
-        }
-
-        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.trains
-                .insert(self.names.join("."), param.is_require_grad());
-        }
-
-        fn visit_flag(&mut self, flag: &Param<Flag>) {
-            self.trains.insert(self.names.join("."), flag.is_enabled());
-        }
-    }
-    let mut survey = TrainsVisitor::default();
-    module.visit(&mut survey);
-    survey.trains
+    let floats = places(module).into_iter().zip(Layout::of(module).entries);
+    let trains = floats.map(|(place, entry)| (place.path, entry.role == Role::Trainable));
+    trains.chain(flags(module)).collect()
 }

@@ -7,8 +7,8 @@ use std::collections::HashMap;
 use std::iter::zip;
 use std::sync::Arc;
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamMapper};
-use burn::tensor::{Bool, Device, Int, Shape, Tensor};
+use burn::module::{Module, ModuleMapper, Param, ParamMapper};
+use burn::tensor::{Bool, Device, Int, Tensor};
 use parking_lot::Mutex;
 
 use super::{Convert, Plan, ShardedWeights, Weight, lora};
@@ -18,7 +18,7 @@ use crate::compat::{Depths, Kind, Label, find_statistics, has_mappers, isolate};
 use crate::device::Endpoint;
 use crate::device::transport::Transport;
 use crate::error::Error;
-use crate::params::places;
+use crate::params::{Place, places};
 use crate::util::tensor::{is_checkpointing, with_context};
 
 /// The fewest elements that a matrix needs to be sharded. A smaller matrix costs more to gather than to keep whole.
@@ -40,23 +40,22 @@ pub(crate) fn cut<M: Module>(
             Label(device)
         )));
     }
-    let paths = Vec::from_iter(places(&module).into_iter().map(|place| place.path));
-    let (shapes, adapted) = (lazy_shapes(&module), lora::adapted(&module)?);
-    let mut lens = Vec::new();
-    for (shape, is_statistic) in zip(&shapes, find_statistics(module.clone())) {
+    let (places, adapted) = (places(&module), lora::adapted(&module)?);
+    let (mut lens, mut facts) = (Vec::new(), Vec::new());
+    for (Place { path, shape, .. }, is_statistic) in zip(&places, find_statistics(module.clone())) {
         let smallest = match shape.num_dims() {
             1 => SMALLEST_VECTOR,
             _ => SMALLEST_MATRIX,
         };
-        lens.push(Some(shape.num_elements()).filter(|&len| !is_statistic && len >= smallest));
+        let len = shape.num_elements();
+        lens.push((!is_statistic && len >= smallest).then_some(len));
+        facts.push(format!("{len} elements in `{path}`"));
     }
     // The two factors of a LoRA adapter, which follow its weight among the module's tensors, are never sharded.
     for factor in adapted.keys().flat_map(|entry| [entry + 1, entry + 2]) {
         lens[factor] = None;
     }
-    let fact =
-        |(path, shape): (_, &Shape)| format!("{} elements in `{path}`", shape.num_elements());
-    let facts = Vec::from_iter(zip(&paths, &shapes).map(fact));
+
     let cure = "build the same model in all processes";
     let home = Endpoint::new(&device.clone().without_autodiff());
     let own = OwnerCount {
@@ -82,7 +81,7 @@ pub(crate) fn cut<M: Module>(
             plan: Arc::new(plan),
             parts: HashMap::new(),
         },
-        paths: paths.into_iter().enumerate(),
+        places: places.into_iter().enumerate(),
         failure: None,
     };
     let module = module.map(&mut cutter);
@@ -92,25 +91,12 @@ pub(crate) fn cut<M: Module>(
     Ok((module, cutter.sharded))
 }
 
-/// Returns the shape of each float tensor of `module`, without initializing any lazy parameter.
-fn lazy_shapes<M: Module>(module: &M) -> Vec<Shape> {
-    struct Shapes(Vec<Shape>);
-    impl ModuleVisitor for Shapes {
-        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.push(param.lazy_shape());
-        }
-    }
-    let mut shapes = Shapes(Vec::new());
-    module.visit(&mut shapes);
-    shapes.0
-}
-
 struct Cutter<'a> {
     call: &'a Call,
     /// The weights that have been sharded so far.
     sharded: ShardedWeights,
     /// The index and the path of each float tensor that the mapper has not reached yet.
-    paths: std::iter::Enumerate<std::vec::IntoIter<String>>,
+    places: std::iter::Enumerate<std::vec::IntoIter<Place>>,
     failure: Option<Error>,
 }
 
@@ -128,7 +114,7 @@ impl ModuleMapper for Cutter<'_> {
 
 impl Cutter<'_> {
     fn cut<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Result<Param<Tensor<D>>, Error> {
-        let (entry, path) = self.paths.next().expect("each tensor has a path");
+        let (entry, Place { path, .. }) = self.places.next().expect("each tensor has a path");
         let is_main = self.call.rank() == MAIN;
         let saved_shape = || param.valid().transform_for_save().shape().to_vec();
         let form = is_main.then(|| (param.shape().to_vec(), saved_shape(), param.dtype()));

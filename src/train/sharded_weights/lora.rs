@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use burn::module::{LoraAdapter, Module, ModuleVisitor, Param, Reparameterization};
+use burn::module::{LoraAdapter, Module, Param, Reparameterization};
 use burn::tensor::{Tensor, TensorData};
 
 use super::attach::{nan_in_shape, replace};
@@ -63,33 +63,21 @@ impl Adapter {
 /// Returns the path of each weight that has a LoRA adapter, by its index among the module's float tensors. The
 /// adapter's factors `a` and `b` have the next two indices.
 pub(super) fn adapted<M: Module>(module: &M) -> Result<BTreeMap<usize, String>, Error> {
-    /// Notes each reparameterization's name under the index of its weight, which is the last float tensor visited.
-    #[derive(Default)]
-    struct Finder {
-        entries: usize,
-        names: BTreeMap<usize, String>,
-    }
-    impl ModuleVisitor for Finder {
-        fn enter_module(&mut self, name: &str, container_type: &str) {
-            if container_type == "Reparameterization" {
-                self.names.insert(self.entries - 1, name.to_owned());
+    let mut adapted = BTreeMap::new();
+    for (entry, place) in places(module).into_iter().enumerate() {
+        match place.reparameterization.as_deref() {
+            None => {}
+            Some(LoraAdapter::NAME) => _ = adapted.insert(entry, place.path),
+            Some(_) => {
+                return Err(Error::config(format!(
+                    "`{}` has another reparameterization than burn's LoRA, and sharded weights allow no other; merge \
+                     it with `materialize()`, or train it with `init`",
+                    place.path
+                )));
             }
         }
-
-        fn visit_float<const D: usize>(&mut self, _: &Param<Tensor<D>>) {
-            self.entries += 1;
-        }
     }
-    let (mut finder, places) = (Finder::default(), places(module));
-    module.visit(&mut finder);
-    let check = |(entry, name): (usize, String)| match &places[entry].path {
-        path if name == LoraAdapter::NAME => Ok((entry, path.clone())),
-        path => Err(Error::config(format!(
-            "`{path}` has another reparameterization than burn's LoRA, and sharded weights allow no other; merge it \
-             with `materialize()`, or train it with `init`"
-        ))),
-    };
-    finder.names.into_iter().map(check).collect()
+    Ok(adapted)
 }
 
 /// Takes the LoRA adapters off the weights in `taken`, and returns the module and those adapters by path. Any other

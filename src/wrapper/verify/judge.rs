@@ -9,7 +9,7 @@ use super::cause::RANDOMNESS;
 use crate::comm::group::ProcessGroup;
 use crate::compat::isolate;
 use crate::error::Error;
-use crate::params::{Edit, Entry, Role, edit, places, read, visited_tensors};
+use crate::params::{Edit, Entry, Role, edit, places, read};
 use crate::util::tensor::{Flat, cast, widen};
 use crate::wrapper::DataParallel;
 
@@ -124,11 +124,13 @@ impl<M: Module> DataParallel<M> {
     /// Returns the indices, among the module's tensors, of the frozen parameters that are vectors. These may be
     /// constants rather than weights, such as a table of frequencies.
     fn frozen_vectors(&self) -> Result<Vec<usize>, Error> {
-        let (placement, tensors) = (self.placement()?, visited_tensors(&self.module));
-        let all = placement.layout.entries.iter().zip(tensors);
-        let found = all.positions(|(entry, found)| {
-            entry.role == Role::Constant && found.tensor.shape().as_slice().contains(&entry.len)
-        });
+        let entries = &self.placement()?.layout.entries;
+        let found = entries
+            .iter()
+            .zip(places(&self.module))
+            .positions(|(entry, place)| {
+                entry.role == Role::Constant && place.shape.as_slice().contains(&entry.len)
+            });
         Ok(found.collect())
     }
 

@@ -119,7 +119,7 @@ impl<M: Module, W> Trainer<M, W> {
     fn average_item(&self, own: &Recorded) -> Option<FileTensor> {
         let (average, sharded) = (&self.state.average, self.sharded(&own.path));
         let slice_len = sharded.and_then(|(sharded, weight)| sharded.slice_len(weight.entry));
-        let key = Some(own.key())
+        let key = Some((own.path.clone(), own.id))
             .filter(|key| average.has(key, slice_len.unwrap_or(own.tensor.len())))?;
         let pieces = average
             .pieces(&key)
