@@ -81,10 +81,8 @@ pub(crate) fn fetched_weight(
 ) -> (AnyTensor, u64) {
     let device = parents[0].device();
     let parent = |at: usize| {
-        let parent = parents
-            .get(at)
-            .cloned()
-            .map_or(depth.clone(), AnyTensor::into_unshaped);
+        let given = parents.get(at).cloned();
+        let parent = given.map_or(depth.clone(), AnyTensor::into_typed);
         parent.with_gradient_checkpointing_strategy(Default::default())
     };
     for_each_backend!(|B| {
@@ -92,7 +90,7 @@ pub(crate) fn fetched_weight(
         if let [Ok(first), Ok(second), Ok(third), Ok(depth)] = primitives {
             let op = Op::<B> {
                 source,
-                to_primitive: |value| value.into_unshaped().try_into_primitive::<B>().ok(),
+                to_primitive: |value| Flat::try_into_primitive::<B>(value.into_typed()).ok(),
                 from_primitive: Flat::from_primitive::<B>,
             };
             let (value, all) = (op.value(), [&first, &second, &third, &depth]);

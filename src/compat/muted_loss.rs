@@ -30,7 +30,7 @@ impl Mute {
         if let Some(Some(grad)) = grad {
             let shape = grad.shape();
             let zeros = AnyTensor::from(grad.into_flat().zeros_like()).reshape(shape);
-            (self.access.put)(container, node, Some(zeros.into_unshaped()));
+            (self.access.put)(container, node, Some(zeros.into_typed()));
         }
     }
 }

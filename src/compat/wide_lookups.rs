@@ -73,7 +73,7 @@ impl WideLookups {
             let shape = grad.shape();
             if shape.num_dims() == 3 && shape[2] == table.shape[1] && !table.is_viewed_as(&shape) {
                 let wide = AnyTensor::from(widen(grad.into_flat())).reshape(shape);
-                (table.put)(container, node, Some(wide.into_unshaped()));
+                (table.put)(container, node, Some(wide.into_typed()));
             }
             return None;
         }

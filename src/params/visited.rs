@@ -83,10 +83,9 @@ struct Replacer<'a> {
 }
 
 fn in_place_of<const D: usize, K: Autodiff>(old: &Tensor<D, K>, new: AnyTensor) -> Tensor<D, K> {
-    let shape = new.shape();
     match new.is_tracked() {
-        true => new.into_tensor(shape),
-        false => with_context(new.into_tensor(shape), &old.device()),
+        true => new.into_typed(),
+        false => with_context(new.into_typed(), &old.device()),
     }
 }
 

@@ -2,9 +2,10 @@
 //! for each page.
 
 use std::collections::HashMap;
+use std::io::Write;
 use std::sync::{Arc, Weak};
 
-use burn::tensor::{AllocationProperty, Bytes};
+use burn::tensor::{AllocationProperty, Bytes, TensorData};
 use parking_lot::Mutex;
 
 use super::bytes::concat;
@@ -19,27 +20,24 @@ struct Borrowed {
 }
 
 impl BufferPool {
-    /// Concatenates `parts` into a buffer that returns to the pool when it is dropped.
-    pub(crate) fn concat(self: &Arc<Self>, parts: &[&[u8]]) -> Bytes {
-        let len = parts.iter().map(|part| part.len()).sum();
+    /// Concatenates the elements of `parts` into flat data, whose buffer returns to the pool when it is dropped.
+    pub(crate) fn concatenate(self: &Arc<Self>, parts: &[TensorData]) -> TensorData {
+        let bytes = Vec::from_iter(parts.iter().map(TensorData::as_bytes));
+        let (len, dtype) = (bytes.iter().map(|it| it.len()).sum(), parts[0].dtype());
         let free = self.0.lock().get_mut(&len).and_then(Vec::pop);
         let fill = |mut buffer: Bytes| {
             let mut rest = &mut buffer[..];
-            for part in parts {
-                let own = rest.split_off_mut(..part.len());
-                own.expect("it is as long as all parts")
-                    .copy_from_slice(part);
+            for part in &bytes {
+                rest.write_all(part).expect("it is as long as all parts");
             }
             buffer
         };
-        let borrowed = Borrowed {
-            buffer: Some(free.map_or_else(|| concat(parts), fill)),
+        let owner = bytes::Bytes::from_owner(Borrowed {
+            buffer: Some(free.map_or_else(|| concat(&bytes), fill)),
             pool: Arc::downgrade(self),
-        };
-        Bytes::from_shared(
-            bytes::Bytes::from_owner(borrowed),
-            AllocationProperty::Native,
-        )
+        });
+        let bytes = Bytes::from_shared(owner, AllocationProperty::Native);
+        TensorData::from_bytes(bytes, [len / dtype.size()], dtype)
     }
 
     /// Frees the buffers that are not in use.
@@ -69,14 +67,15 @@ mod tests {
     #[test]
     fn a_buffer_is_used_again_only_when_its_last_handle_has_gone() {
         let pool = Arc::new(BufferPool::default());
-        let first = pool.concat(&[&[1, 2], &[3]]);
+        let join = |a: &[u8], b: &[u8]| pool.concatenate(&[a.into(), b.into()]).into_bytes();
+        let first = join(&[1, 2], &[3]);
         let (place, clone) = (first.as_ptr(), first.clone());
         drop(first);
-        let second = pool.concat(&[&[4], &[5, 6]]);
+        let second = join(&[4], &[5, 6]);
         assert_eq!([&clone[..], &second[..]], [[1, 2, 3], [4, 5, 6]]);
         drop(clone);
-        let _in_its_place_if_it_was_freed = concat(&[&[0; 3]]);
-        let third = pool.concat(&[&[7], &[8, 9]]);
+        let _in_its_place_if_it_was_freed = [(); 4].map(|()| concat(&[&[0; 3]]));
+        let third = join(&[7], &[8, 9]);
         assert_eq!((third.as_ptr(), &third[..]), (place, &[7, 8, 9][..]));
     }
 }

@@ -9,7 +9,8 @@ use burn::tensor::TensorData;
 use super::DataParallel;
 use super::history::News;
 use crate::compat::isolate;
-use crate::engine::batch::{Scatter, duplicate};
+use crate::device::report::Stage;
+use crate::engine::batch::{Measure, Piece, Scatter, Split};
 use crate::engine::runtime::{Mesh, refuse_nested_call};
 use crate::engine::weights::{Placement, WeightCache};
 use crate::engine::{Engine, Setup, Spread, Transaction};
@@ -111,10 +112,19 @@ impl<M: Module> DataParallel<M> {
         call(copies.remove(0), setup)
     }
 
-    /// Returns two copies of `input`, or only `input` itself if it cannot be copied.
+    /// Returns two copies of `input`, without moving any tensor. Returns only `input` itself if it has per-row data that
+    /// cannot be cloned: a list of any type (`Rows`), or values that were left on the replicas (`Kept`).
     pub(crate) fn duplicate<I: Scatter>(&self, input: I) -> Result<Vec<I>, Error> {
-        let placement = self.placement()?;
-        duplicate(input, placement.topology.home(), &self.mesh().transport)
+        catch_stage(Stage::Scatter.name(), || {
+            let batch = Measure::of(&input, true)?;
+            if batch.is_opaque {
+                return Ok(vec![input]);
+            }
+            let pieces = vec![Piece::at(self.placement()?.topology.home(), batch.total()); 2];
+            let mut split = Split::new(&pieces, true, &self.mesh().transport);
+            split.duplicates = true;
+            split.field(input)
+        })
     }
 
     /// Ends a successful run on the replicas by writing their running statistics to the module. Returns `grads`, which

@@ -13,11 +13,12 @@ use super::local::Local;
 use super::partial::{Addends, DeviceSums, Partial};
 use super::partition::Part;
 use super::reduce_scatter::Summand;
-use crate::comm::group::{Call, Payload, concatenate};
+use crate::comm::group::{Call, Payload};
 use crate::device::report::Content;
 use crate::device::transport::Transport;
 use crate::device::{Endpoint, HOME};
 use crate::error::Error;
+use crate::util::bytes::concatenate;
 use crate::util::heap::keep_heap;
 use crate::util::tensor::Flat;
 
@@ -116,7 +117,7 @@ impl Communicator for Across<'_> {
             self.count_arrival(index, content);
             let len = self.local.partition.len_of(index);
             keep_heap(parts[0].as_bytes().len());
-            let data = concatenate(&parts, [len].into());
+            let data = concatenate(&parts, [len]);
             let copies = vec![driver.upload(data, self.endpoint(HOME))];
             Updated { index, copies }
         };

@@ -8,8 +8,6 @@
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 
-use burn::tensor::TensorData;
-
 use super::across::all_gather_parts;
 use super::partition::Part;
 use crate::comm::group::{Call, Payload};
@@ -49,7 +47,9 @@ impl LateGather {
             // The first thread to read the weight concatenates its slices, and so then finds the weight in its CPU
             // cache.
             let wait = move || match receiver.recv().expect("each entry is answered") {
-                Ok(parts) => driver.upload(join(&parts, &buffers), &home).into_flat(),
+                Ok(parts) => driver
+                    .upload(buffers.concatenate(&parts), &home)
+                    .into_flat(),
                 Err(error) => panic!("the weights of the last update cannot arrive: {error}"),
             };
             senders.insert(entry, sender);
@@ -74,10 +74,4 @@ impl LateGather {
         std::thread::spawn(move || call.run(all_gather));
         values
     }
-}
-
-fn join(parts: &[TensorData], buffers: &Arc<BufferPool>) -> TensorData {
-    let bytes = Vec::from_iter(parts.iter().map(TensorData::as_bytes));
-    let len: usize = parts.iter().map(TensorData::num_elements).sum();
-    TensorData::from_bytes(buffers.concat(&bytes), [len], parts[0].dtype())
 }

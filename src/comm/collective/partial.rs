@@ -66,10 +66,11 @@ impl Partial {
         } else {
             (self, other)
         };
+        let dtype = wide(light.tensor.dtype());
         Self {
             scale: heavy.scale,
             weight: heavy.weight + light.weight,
-            tensor: widen(heavy.tensor) + times(widen(light.tensor), light.scale / heavy.scale),
+            tensor: widen(heavy.tensor) + light.divide(heavy.scale, dtype),
         }
     }
 
@@ -100,14 +101,6 @@ impl Partial {
         }
         let weight = self.weight;
         Self::new(self.divide(weight, dtype), weight)
-    }
-}
-
-fn times(tensor: Flat, factor: f64) -> Flat {
-    if factor == 1.0 {
-        tensor
-    } else {
-        tensor * factor
     }
 }
 
@@ -258,8 +251,9 @@ impl Addends {
     /// Returns the total times `factor`, widened if it is in half precision. No other handle to the tensor is left, so
     /// an optimizer can work in its memory and then free it.
     pub(crate) fn into_total(self, factor: f64) -> Option<Flat> {
-        let total = self.sum()?;
-        Some(times(widen(total.tensor), total.scale * factor))
+        let mut total = self.sum()?;
+        total.scale *= factor;
+        Some(total.multiplied_out().tensor)
     }
 
     pub(super) fn sum(self) -> Option<Partial> {

@@ -41,7 +41,6 @@ pub(crate) use call::{Call, Payload};
 pub(crate) use mailbox::Lane;
 pub(crate) use order::{AgreedOrder, Announcer};
 pub use tensors::Reduce;
-pub(crate) use tensors::concatenate;
 
 use self::launcher::Launch;
 use self::machine::Machine;

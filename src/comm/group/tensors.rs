@@ -1,13 +1,13 @@
 //! Combining the processes' tensors, through host memory.
 
 use burn::tensor::kind::Basic;
-use burn::tensor::{Device, Shape, Tensor, TensorData};
+use burn::tensor::{Device, Tensor, TensorData};
 
 use super::ProcessGroup;
 use super::call::Call;
 use crate::device::transport::Transport;
 use crate::error::Error;
-use crate::util::bytes::concat;
+use crate::util::bytes::{concatenate, copy_out};
 use crate::util::tensor::AnyTensor;
 
 /// How tensors are combined, element by element.
@@ -57,11 +57,10 @@ impl ProcessGroup {
         self.exchange(tensor, |call, own| {
             // Each process combines one slice of the tensor, so that its traffic does not grow with the number of
             // processes.
-            let (bytes, len) = (own.as_bytes(), own.num_elements());
+            let len = own.num_elements();
             let slice = |rank: usize| {
                 let [start, end] = [rank, rank + 1].map(|rank| rank * len / call.size());
-                let bytes = concat(&[&bytes[start * dtype.size()..end * dtype.size()]]);
-                vec![TensorData::from_bytes(bytes, [end - start], dtype)]
+                vec![copy_out(&own, start, [end - start])]
             };
             for to in call.peers() {
                 call.send([to], topic, &(), slice(to));
@@ -69,7 +68,7 @@ impl ProcessGroup {
             let terms = call.receive_all(topic, ((), slice(call.rank())))?;
             let terms = Vec::from_iter(terms.into_iter().flat_map(|((), terms)| terms));
             let slices = call.all_gather_data(topic, op.combine(&terms))?;
-            Ok(concatenate(&slices, dims.into()))
+            Ok(concatenate(&slices, dims))
         })
     }
 
@@ -101,7 +100,7 @@ impl ProcessGroup {
         self.exchange(tensor, |call, own| {
             let all = call.all_gather_data(&topic, own)?;
             dims[0] = all.iter().map(|data| data.shape()[0]).sum();
-            Ok(concatenate(&all, dims.into()))
+            Ok(concatenate(&all, dims))
         })
     }
 
@@ -112,10 +111,10 @@ impl ProcessGroup {
         tensor: Tensor<D, K>,
         work: impl FnOnce(&Call, TensorData) -> Result<TensorData, Error>,
     ) -> Result<Tensor<D, K>, Error> {
-        let (device, shape) = (tensor.device(), tensor.shape());
+        let device = tensor.device();
         if self.is_alone() {
             let plain = AnyTensor::from(tensor).without_autodiff();
-            return Ok(plain.with_context(&device).into_tensor(shape));
+            return Ok(plain.with_context(&device).into_typed());
         }
         self.call(|call| {
             let data = work(call, Transport::default().read(tensor)?)?;
@@ -129,12 +128,6 @@ impl ProcessGroup {
 fn upload<const D: usize, K: Basic>(data: TensorData, device: &Device) -> Tensor<D, K> {
     let shape = data.shape().clone();
     AnyTensor::from_data(data, device).into_tensor(shape)
-}
-
-/// Concatenates the elements of `all`, which must have one type, into data of the given `shape`.
-pub(crate) fn concatenate(all: &[TensorData], shape: Shape) -> TensorData {
-    let bytes = Vec::from_iter(all.iter().map(TensorData::as_bytes));
-    TensorData::from_bytes(concat(&bytes), shape, all[0].dtype())
 }
 
 impl Call {

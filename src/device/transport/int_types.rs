@@ -17,7 +17,8 @@ pub(crate) fn default_int(device: &Device) -> DType {
 /// LibTorch lacks I32.
 pub(crate) fn convert_ints(
     tensor: AnyTensor,
-    [from, to]: [&Device; 2],
+    from: &Device,
+    to: &Device,
     transport: &Transport,
 ) -> Result<AnyTensor, Error> {
     let AnyTensor::Int(ints) = &tensor else {
@@ -28,7 +29,7 @@ pub(crate) fn convert_ints(
         return Ok(tensor);
     }
     if to.size() < from.size() && tensor.len() > 0 {
-        let flat: Tensor<1, Int> = tensor.clone().into_tensor([tensor.len()].into());
+        let flat = tensor.clone().into_flat_of::<Int>();
         let ends = transport.read(Tensor::cat(vec![flat.clone().min(), flat.max()], 0))?;
         let limit = 1_i64 << (8 * to.size() - 1);
         if !ends.iter::<i64>().all(|end| (-limit..limit).contains(&end)) {

@@ -14,7 +14,7 @@ use crate::compat::view_data;
 use crate::compat::{Kind, cat};
 use crate::device::{Endpoint, distinct};
 use crate::error::{Error, FaultKind};
-use crate::util::bytes::concat;
+use crate::util::bytes::copy_out;
 use crate::util::panics::catch;
 use crate::util::tensor::{AnyTensor, Flat};
 
@@ -113,10 +113,10 @@ impl Transport {
                 all.insert(at, data);
                 continue;
             }
-            let (mut bytes, dtype) = (data.as_bytes(), data.dtype());
+            let mut start = 0;
             for (at, len) in places {
-                let own = bytes.split_off(..len * dtype.size()).unwrap_or_default();
-                all.insert(at, TensorData::from_bytes(concat(&[own]), [len], dtype));
+                all.insert(at, copy_out(&data, start, [len]));
+                start += len;
             }
         }
         Ok(all.into_values().collect())

@@ -22,6 +22,6 @@ pub use kept::Kept;
 pub(crate) use kept::KeptShard;
 pub use markers::{Along, Apart, Mean, Rows, Samples, Shared, Sum};
 pub use scatter::{Measure, Scatter, Split, scatter};
-pub(crate) use scatter::{by_share, duplicate, plan_pieces, plan_shards};
+pub(crate) use scatter::{by_share, plan_pieces, plan_shards};
 pub(crate) use shard::Piece;
 pub use shard::Shard;

@@ -5,11 +5,11 @@
 //! panics with "tape has already been consumed". Merges keep the oldest graph, so there is no such
 //! race once everything that the replicas can reach is in one graph.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 use crate::device::transport::Transport;
 use crate::error::Error;
-use crate::util::tensor::{Flat, corner};
+use crate::util::tensor::{Flat, cast, flatten};
 
 /// Tensors that autodiff tracks, whose graphs are to be merged into one before several threads extend it.
 #[derive(Clone, Debug, Default)]
@@ -17,7 +17,10 @@ pub(crate) struct SharedGraph(Vec<Flat>);
 
 impl SharedGraph {
     pub(crate) fn add<const D: usize>(&mut self, tracked: Tensor<D>) {
-        self.0.extend(corner(tracked));
+        if tracked.shape().num_elements() > 0 {
+            let first = tracked.slice([0; D].map(|start| start..1));
+            self.0.push(cast(flatten(first), DType::F32));
+        }
     }
 
     /// Adds `tracked` to the tensors whose autodiff graphs will be merged, and returns the tensor that replicas are to

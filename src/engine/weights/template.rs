@@ -117,9 +117,9 @@ impl Placement {
         let all = store.refresh(wanted, entries, Collective { devices, transport })?;
         let mut copies = Copies::new();
         for (&device, mut held) in used[HOME + 1..].iter().zip(all) {
-            let ends = [HOME, device].map(|end| &self.topology.devices[end].device);
+            let [from, to] = [HOME, device].map(|end| &self.topology.devices[end].device);
             for copy in held.iter_mut().flatten().filter(|_| self.converts_ints) {
-                *copy = convert_ints(copy.clone(), ends, transport)?;
+                *copy = convert_ints(copy.clone(), from, to, transport)?;
             }
             copies.insert(device, Arc::new(held));
         }

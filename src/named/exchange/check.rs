@@ -9,7 +9,7 @@ use super::NamedTensors;
 use super::catalog::{Catalog, Category, Listed};
 use crate::error::{Error, PROBLEMS_SHOWN};
 use crate::params::Values;
-use crate::util::bytes::concat;
+use crate::util::bytes::copy_out;
 use crate::util::panics::catch;
 use crate::util::tensor::AnyTensor;
 
@@ -184,5 +184,5 @@ fn shaped(data: &TensorData, expected: Shape) -> Result<TensorData, String> {
 /// dimensions, so it keeps PyTorch's scalars in tensors of one element.
 pub(super) fn reshape_scalar(data: &TensorData, shape: &[usize]) -> Option<TensorData> {
     let fits = data.rank() == 0 && shape.iter().product::<usize>() == 1;
-    fits.then(|| TensorData::from_bytes(concat(&[data.as_bytes()]), shape.to_vec(), data.dtype()))
+    fits.then(|| copy_out(data, 0, shape.to_vec()))
 }

@@ -16,7 +16,6 @@ mod freezing;
 mod saving;
 mod schedule;
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -72,6 +71,8 @@ use crate::train::{Evaluation, Loader, Trainer, Update, Whole};
 ///
 /// In a group, every method that returns a `Result` is collective. Dropping a run waits for the checkpoint that is
 /// being written.
+#[derive(derive_more::Debug)]
+#[debug("Run {{ config: {config:?}, trainer: {trainer:?}, updates: {updates}, .. }}")]
 pub struct Run<M, B, W = Whole> {
     /// Writes the checkpoints. This field is dropped first, so that its background thread never holds the last handle
     /// of the process group.
@@ -279,15 +280,5 @@ impl<M: Module, B: Send + 'static, W> Run<M, B, W> {
         let saved = self.saver.check();
         let model = &self.trainer.state.model;
         model.collectively(|call| saved.and_then(|()| call.all_gather("a pause of its run", own)))
-    }
-}
-
-impl<M: fmt::Debug, B, W> fmt::Debug for Run<M, B, W> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Run")
-            .field("config", &self.config)
-            .field("trainer", &self.trainer)
-            .field("updates", &self.updates)
-            .finish_non_exhaustive()
     }
 }

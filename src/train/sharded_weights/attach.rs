@@ -154,7 +154,7 @@ pub(super) fn replace<M: Module>(module: M, make: Make<'_>) -> M {
             let Some((new, hook)) = (self.0)(path, AnyTensor::from(param.val())) else {
                 return (param, None);
             };
-            let new: Tensor<D> = new.clone().into_tensor(new.shape());
+            let new: Tensor<D> = new.into_typed();
             let put = |old: Tensor<D>| match new.is_tracked() {
                 true => new,
                 false => with_context(new.without_autodiff(), &old.device())

@@ -45,8 +45,8 @@ impl Adapter {
 
     /// Returns the gradients of the factors `a` and `b`, given the gradient `grad` of the merged weight.
     pub(super) fn gradients(&self, grad: AnyTensor) -> [AnyTensor; 2] {
-        let (Self { a, b, .. }, shape) = (self.plain(), grad.shape());
-        let grad = cast(grad.into_tensor::<2, _>(shape), a.dtype());
+        let Self { a, b, .. } = self.plain();
+        let grad = cast(grad.into_typed::<2, _>(), a.dtype());
         let both = [
             grad.clone().matmul(b.transpose()),
             a.transpose().matmul(grad),
@@ -99,15 +99,15 @@ pub(super) fn take_adapters<M: Module>(
     let merged = replace_tensors(module, tensors.len(), |at| probes.remove(&at)).materialize();
 
     let entries = HashMap::<_, _>::from_iter(taken.iter().map(|(&entry, path)| (&**path, entry)));
-    let matrix = |tensor: AnyTensor| tensor.clone().into_tensor(tensor.shape());
+
     let mut adapters = HashMap::new();
     let module = replace(merged, &mut |path, scale| {
         let [base, a, b] =
             [0, 1, 2].map(|at| Some(tensors[entries.get(path)? + at].tensor.clone()));
         let adapter = Adapter {
-            a: matrix(a?),
-            b: matrix(b?),
-            scale: matrix(scale.without_autodiff()),
+            a: a?.into_typed(),
+            b: b?.into_typed(),
+            scale: scale.without_autodiff().into_typed(),
         };
         adapters.insert(path.to_owned(), adapter);
         Some((base?, None))

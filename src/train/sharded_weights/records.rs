@@ -1,16 +1,14 @@
 //! Moving whole sharded weights between the processes and a file. Only the main process opens the file, and it holds
 //! one weight at a time.
 
-use std::ops::Range;
-
 use burn::tensor::TensorData;
 
 use super::{ShardedWeights, Weight};
 use crate::comm::collective::Share;
-use crate::comm::group::{Call, MAIN, concatenate};
+use crate::comm::group::{Call, MAIN};
 use crate::device::transport::Transport;
 use crate::error::Error;
-use crate::util::bytes::concat;
+use crate::util::bytes::{concatenate, copy_out};
 use crate::util::tensor::{AnyTensor, Flat};
 
 const TOPIC: &str = "a slice of a weight";
@@ -65,9 +63,10 @@ impl ShardedWeights {
     ) -> Result<Option<Flat>, Error> {
         let mut own = None;
         for (process, slice) in self.plan.partition.slices(entry) {
+            let copy = |whole| copy_out(whole, slice.start, [slice.len()]);
             match &whole {
-                Some(whole) if process == MAIN => own = Some(copy_of(whole, slice)),
-                Some(whole) => call.send([process], TOPIC, &(), vec![copy_of(whole, slice)]),
+                Some(whole) if process == MAIN => own = Some(copy(whole)),
+                Some(whole) => call.send([process], TOPIC, &(), vec![copy(whole)]),
                 None if process == call.rank() => own = call.receive::<()>(MAIN, TOPIC)?.1.pop(),
                 None => {}
             }
@@ -102,11 +101,4 @@ pub(crate) fn distribute(
     }
     let stand_in_shape = vec![1; weight.saved_shape.num_dims()];
     Ok(TensorData::zeros::<f32, _>(stand_in_shape))
-}
-
-/// Copies the elements `range` of `data` into a new buffer, since a view would keep all of `data` alive.
-fn copy_of(data: &TensorData, range: Range<usize>) -> TensorData {
-    let width = data.dtype().size();
-    let bytes = concat(&[&data.as_bytes()[range.start * width..range.end * width]]);
-    TensorData::from_bytes(bytes, [range.len()], data.dtype())
 }

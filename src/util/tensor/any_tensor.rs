@@ -74,10 +74,9 @@ impl AnyTensor {
 
     /// Converts back to a typed tensor of the original `shape`, since a transfer may have flattened the tensor.
     pub(crate) fn into_tensor<const D: usize, K: Basic>(self, shape: Shape) -> Tensor<D, K> {
-        let tensor = Tensor::<1, K>::from_bridge(any!(self, |tensor| tensor.into_bridge()));
-        match tensor.shape() == shape {
-            true => Tensor::from_bridge(tensor.into_bridge()),
-            false => tensor.reshape(shape),
+        match self.shape() == shape {
+            true => self.into_typed(),
+            false => self.into_typed::<1, K>().reshape(shape),
         }
     }
 
@@ -92,15 +91,19 @@ impl AnyTensor {
 
     /// Returns the tensor, which must be a float tensor, flattened.
     pub(crate) fn into_flat(self) -> Flat {
+        self.into_flat_of()
+    }
+
+    /// Returns the tensor, which must be of the kind `K`, flattened.
+    pub(crate) fn into_flat_of<K: Basic>(self) -> Tensor<1, K> {
         let shape = Shape::new([self.len()]);
         self.into_tensor(shape)
     }
 
-    /// Returns a float tensor typed as `Tensor<1>` but with its shape unchanged, for code that ignores the number of
-    /// dimensions.
-    pub(crate) fn into_unshaped(self) -> Flat {
-        let shape = self.shape();
-        self.into_tensor(shape)
+    /// Converts back to a typed tensor, and leaves its shape as it is. Code that ignores the number of dimensions may ask
+    /// for a `Tensor<1>` of any shape.
+    pub(crate) fn into_typed<const D: usize, K: Basic>(self) -> Tensor<D, K> {
+        Tensor::from_bridge(any!(self, |tensor| tensor.into_bridge()))
     }
 
     pub(crate) fn shape(&self) -> Shape {
@@ -169,22 +172,6 @@ impl AnyTensor {
         match range.len() == self.len() {
             true => self.flatten(),
             false => any!(self.flatten(), |tensor| Self::from(tensor.slice(range))),
-        }
-    }
-
-    /// Flattens and concatenates `parts`, which must all be floats, all ints or all bools.
-    pub(crate) fn cat(parts: Vec<Self>) -> Self {
-        fn cat<K: Basic>(parts: Vec<AnyTensor>) -> AnyTensor {
-            let typed = |part: AnyTensor| {
-                let shape = Shape::new([part.len()]);
-                part.into_tensor::<1, K>(shape)
-            };
-            AnyTensor::from(Tensor::cat(parts.into_iter().map(typed).collect(), 0))
-        }
-        match parts[0] {
-            Self::Float(_) => cat::<burn::tensor::Float>(parts),
-            Self::Int(_) => cat::<Int>(parts),
-            Self::Bool(_) => cat::<Bool>(parts),
         }
     }
 

@@ -25,15 +25,6 @@ pub(crate) fn tracked<const D: usize, K: Basic>(tensor: &Tensor<D, K>) -> Option
         .filter(Tensor::is_tracked)
 }
 
-/// Returns the first element of `tensor` as f32, or `None` if it is empty. It is a cheap way to get a value that
-/// depends on `tensor`.
-pub(crate) fn corner<const D: usize>(tensor: Tensor<D>) -> Option<Flat> {
-    (tensor.shape().num_elements() > 0).then(|| {
-        let first = tensor.slice(std::array::from_fn::<_, D, _>(|_| 0..1));
-        cast(flatten(first), DType::F32)
-    })
-}
-
 pub(crate) fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16)
 }

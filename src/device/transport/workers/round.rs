@@ -1,5 +1,8 @@
 //! What a round of transfers has to do first for the hops that involve a remote worker.
 
+use burn::tensor::kind::Basic;
+use burn::tensor::{Bool, Int, Tensor};
+
 use super::inbox::Inbox;
 use crate::compat::{Kind, cat};
 use crate::device::Endpoint;
@@ -53,9 +56,14 @@ fn in_parts(transport: &Transport, hop: &Hop, limit: usize) -> Result<AnyTensor,
     };
     let parts: Result<Vec<_>, Error> = (0..len).step_by(step).map(send).collect();
     Ok(match whole {
-        AnyTensor::Float(_) => cat(parts?.into_iter().map(AnyTensor::into_flat).collect()).into(),
-        _ => AnyTensor::cat(parts?),
+        AnyTensor::Float(_) => cat(typed(parts?)).into(),
+        AnyTensor::Int(_) => Tensor::cat(typed::<Int>(parts?), 0).into(),
+        AnyTensor::Bool(_) => Tensor::cat(typed::<Bool>(parts?), 0).into(),
     })
+}
+
+fn typed<K: Basic>(parts: Vec<AnyTensor>) -> Vec<Tensor<1, K>> {
+    parts.into_iter().map(AnyTensor::into_flat_of).collect()
 }
 
 /// The error for a quantized tensor on a worker. burn does not support that, and says only "not implemented".

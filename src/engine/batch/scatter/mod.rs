@@ -5,7 +5,6 @@
 //! tensor and sends the slices to their devices.
 
 mod containers;
-mod duplicate;
 mod measure;
 mod plan;
 mod shared;
@@ -15,7 +14,6 @@ mod weight;
 
 use burn::tensor::Device;
 
-pub(crate) use duplicate::duplicate;
 pub use measure::Measure;
 pub(crate) use plan::{by_share, plan_pieces, plan_shards};
 pub use split::Split;

@@ -34,7 +34,7 @@ pub struct Split<'a> {
     pub(crate) differentiable: bool,
     pub(crate) converts_ints: bool,
     /// Whether the value is cloned and not split: there are two shards, and each gets all of the value, unmoved.
-    pub(super) duplicates: bool,
+    pub(crate) duplicates: bool,
     /// Whether each shard's rows are copied into new memory. A view would keep the whole batch alive as long as the
     /// shard.
     pub(crate) copies: bool,
@@ -111,7 +111,7 @@ impl<'a> Split<'a> {
     /// Returns `tensor` with the autodiff settings that the replicas need: autodiff off, gradient checkpointing on, or
     /// unchanged.
     pub(super) fn adapted<const D: usize, K: Basic>(&self, tensor: Tensor<D, K>) -> Tensor<D, K> {
-        let (shape, device) = (tensor.shape(), tensor.device());
+        let device = tensor.device();
         match AnyTensor::from(tensor) {
             any if self.strips => any.without_autodiff(),
             any if self.checkpoints && device.is_autodiff() => {
@@ -119,7 +119,7 @@ impl<'a> Split<'a> {
             }
             any => any,
         }
-        .into_tensor(shape)
+        .into_typed()
     }
 
     /// All-gathers `own` over the group, and concatenates the processes' rows in rank order. Returns `own` unchanged in

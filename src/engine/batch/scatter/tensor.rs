@@ -53,7 +53,7 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
                 _ => whole.clone().narrow(split.dim, start, rows),
             };
             start += rows;
-            let shape = shard.shape();
+
             let shard =
                 transport.send_from(shard, source, &piece.endpoint, Some(Content::Batch))?;
             let shard = match AnyTensor::from(shard) {
@@ -63,11 +63,11 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
                     with_context(plain.without_autodiff(), &device).into()
                 }
                 shard if split.converts_ints => {
-                    convert_ints(shard, [&device, &piece.device], split.transport)?
+                    convert_ints(shard, &device, &piece.device, split.transport)?
                 }
                 shard => shard,
             };
-            shards.push(shard.into_tensor(shape));
+            shards.push(shard.into_typed());
         }
         Ok(shards)
     }

@@ -9,13 +9,13 @@ use burn::tensor::{DType, Shape, TensorData};
 use itertools::Itertools;
 
 use super::names::{Level, Settings, TorchKey, gru, keys, levels, path_below, transformer_layer};
-use crate::comm::group::concatenate;
+
 use crate::compat::{norms_come_first, resets_come_first};
 use crate::error::Error;
 use crate::named::exchange::catalog::Catalog;
 use crate::named::exchange::check::reshape_scalar;
 use crate::params::Place;
-use crate::util::bytes::concat;
+use crate::util::bytes::{concatenate, copy_out};
 
 /// One tensor of the burn module, which in PyTorch is either a whole tensor or a slice of one, as an LSTM's gate is.
 #[derive(Clone)]
@@ -225,7 +225,7 @@ pub(super) fn join(
     if !values.iter().all(fits) {
         return Err("needs parts of one type, with the shapes that the module has".to_owned());
     }
-    Ok(concatenate(&values, stacked_shape(&parts).into()))
+    Ok(concatenate(&values, stacked_shape(&parts)))
 }
 
 /// Splits the PyTorch tensor `data` into the module's tensors that `stack` lists, each with its path.
@@ -244,14 +244,15 @@ pub(super) fn split<'a>(
     if !data.dtype().is_float() {
         return Err(format!("has type {:?}; give floats", data.dtype()));
     }
-    let mut rest = data.as_bytes();
-    let cut = |part: &Constituent<'a>| {
-        let bytes;
-        (bytes, rest) = rest.split_at(part.shape.iter().product::<usize>() * data.dtype().size());
-        let data = TensorData::from_bytes(concat(&[bytes]), part.shape.clone(), data.dtype());
+    let cut = |(at, part): (usize, &&Constituent<'a>)| {
+        let data = copy_out(
+            data,
+            at * data.num_elements() / parts.len(),
+            part.shape.clone(),
+        );
         Ok((part.place.path.as_str(), part.other_layout(data)?))
     };
-    parts.into_iter().map(cut).collect()
+    parts.iter().enumerate().map(cut).collect()
 }
 
 /// Returns the shape of the PyTorch tensor that concatenates `parts` along dimension 0. They must all have one shape.

@@ -13,7 +13,7 @@ use burn::tensor::TensorData;
 
 use super::format::{Extra, SavedProgress, Writer};
 use super::{id_of, rounds};
-use crate::comm::group::{Call, ProcessGroup, concatenate};
+use crate::comm::group::{Call, ProcessGroup};
 use crate::compat::Form;
 use crate::device::transport::Transport;
 use crate::error::Error;
@@ -21,6 +21,7 @@ use crate::params::Recorded;
 use crate::train::optim::OptimizerState;
 use crate::train::sharded_weights::{ShardedWeights, Weight};
 use crate::train::trainer::Trainer;
+use crate::util::bytes::concatenate;
 use crate::util::file::NewFile;
 use crate::util::panics::catch_stage;
 use crate::util::tensor::{AnyTensor, wide};
@@ -158,7 +159,7 @@ impl FileTensor {
         let mut data = std::mem::take(&mut self.data);
         match &self.sharded {
             Some(weight) => ShardedWeights::join(call, weight, data),
-            None if data.len() > 1 => Ok(Some(concatenate(&data, self.form.shape.clone().into()))),
+            None if data.len() > 1 => Ok(Some(concatenate(&data, self.form.shape.clone()))),
             None => Ok(data.pop()),
         }
     }

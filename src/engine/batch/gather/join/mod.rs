@@ -267,7 +267,7 @@ impl Join<'_> {
         let converts = self.converts_ints && parts.iter().all(|(_, part)| is_default(part));
         let mut at_home = Vec::new();
         for (shard, part) in parts {
-            let (shape, source) = (part.shape(), part.device());
+            let source = part.device();
             let mut part = self.bring(shard, part)?;
             // On a CubeCL device, concatenation can hide that one shard's tensor failed, so one element of each is
             // kept, and read at the end of the gather to reveal a failure.
@@ -275,9 +275,7 @@ impl Join<'_> {
                 self.joined.extend(AnyTensor::from(part.clone()).corner());
             }
             if converts {
-                let ints =
-                    convert_ints(AnyTensor::from(part), [&source, self.home], self.transport)?;
-                part = ints.into_tensor(shape);
+                part = convert_ints(part.into(), &source, self.home, self.transport)?.into_typed();
             }
             at_home.push(part);
         }
