@@ -6,13 +6,12 @@
 //! second finds what the first leaves open, such as clipping by norm: a few steps on a tiny tensor must give the same
 //! weights whole and in halves.
 
-use burn::module::ParamId;
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{DType, Shape, Tensor};
 use itertools::Itertools;
 
 use super::optimizer_record::VELOCITY;
-use super::{SavedState, loaded_type, step_parameter};
+use super::{ParamName, SavedState, loaded_type, step_parameter};
 use crate::util::panics::catch;
 use crate::util::tensor::Flat;
 
@@ -54,26 +53,25 @@ const RULES: [&[&str]; 6] = [
 /// in the parameter's `dtype`.
 pub(crate) fn is_elementwise(
     blank: &ModuleOptimizer,
-    name: (ParamId, &str),
-    rank: usize,
+    name: ParamName<'_>,
+    ndim: usize,
     dtype: DType,
 ) -> bool {
     let test = || {
         loaded_type() == dtype
-            && has_known_state(blank, name, rank)
-            && steps_alike_in_halves(blank, name, rank)
+            && has_known_state(blank, name, ndim)
+            && steps_alike_in_halves(blank, name, ndim)
     };
     catch(test) == Ok(true)
 }
 
-/// Describes, as text, the weights after a few steps of the optimizer `blank` on a tiny parameter with `rank`
+/// Describes, as text, the weights after a few steps of the optimizer `blank` on a tiny parameter with `ndim`
 /// dimensions. The text is a fingerprint: another update rule, or other settings, give other weights.
-pub(crate) fn trial_steps(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> String {
+pub(crate) fn trial_steps(blank: &ModuleOptimizer, name: ParamName<'_>, ndim: usize) -> String {
     let (device, mut optimizer) = (crate::compat::host().unwrap_or_default(), blank.clone());
     let step = |value, grad: [f32; 4]| {
-        let shape = two_rows(rank, 2);
-        let operands = [value, Flat::from_floats(grad, &device)];
-        step_parameter(&mut optimizer, &1.0.into(), name, &shape, operands)
+        let grad = Flat::from_floats(grad, &device);
+        step_parameter(&mut optimizer, 1.0, name, &two_rows(ndim, 2), value, grad)
     };
     let start = Flat::from_floats([1.0, -20.0, 0.3, 2.0], &device);
     let grads = [
@@ -87,26 +85,26 @@ pub(crate) fn trial_steps(blank: &ModuleOptimizer, name: (ParamId, &str), rank: 
     }
 }
 
-/// Returns a shape with `rank` dimensions that holds two rows of `len` elements.
-fn two_rows(rank: usize, len: usize) -> Shape {
-    let mut dims = vec![1; rank];
+/// Returns a shape with `ndim` dimensions that holds two rows of `len` elements.
+fn two_rows(ndim: usize, len: usize) -> Shape {
+    let mut dims = vec![1; ndim];
     dims[0] = 2;
-    dims[rank - 1] *= len;
+    dims[ndim - 1] *= len;
     dims.into()
 }
 
-fn has_known_state(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> bool {
+fn has_known_state(blank: &ModuleOptimizer, name: ParamName<'_>, ndim: usize) -> bool {
     let all = RULES.concat().into_iter().sorted().dedup().collect_vec();
-    let kept = SavedState::with_fields(name, rank, &all).as_loaded_by(blank);
-    let Some(fields) = kept.ok().and_then(|kept| kept.fields_of(name.0)) else {
+    let kept = SavedState::with_fields(name, ndim, &all).as_loaded_by(blank);
+    let Some(fields) = kept.ok().and_then(|kept| kept.fields_of(name.id)) else {
         return false;
     };
     // Muon, which is not element-wise, has the same single field as SGD. Only Muon requires that field.
     RULES.iter().any(|rule| *rule == fields)
-        && (fields != SGD || !SavedState::needs_fields(blank, name, rank))
+        && (fields != SGD || !SavedState::needs_fields(blank, name, ndim))
 }
 
-fn steps_alike_in_halves(blank: &ModuleOptimizer, name: (ParamId, &str), rank: usize) -> bool {
+fn steps_alike_in_halves(blank: &ModuleOptimizer, name: ParamName<'_>, ndim: usize) -> bool {
     let device = crate::compat::host().unwrap_or_default();
     let start = Flat::from_floats([0.3, -0.7, 1.1, 0.2, -0.4, 0.9, 0.5, -1.3], &device);
     // The gradients of the tensor's second half are large enough to trigger any clipping.
@@ -116,11 +114,10 @@ fn steps_alike_in_halves(blank: &ModuleOptimizer, name: (ParamId, &str), rank: u
         let mut optimizer = blank.clone();
         let part = |all: &Flat| all.clone().narrow(0, first, shape.num_elements());
         grads.iter().fold(part(&start), |value, grad| {
-            let operands = [value, part(grad)];
-            step_parameter(&mut optimizer, &0.1.into(), name, &shape, operands)
+            step_parameter(&mut optimizer, 0.1, name, &shape, value, part(grad))
         })
     };
-    let whole = train(0, two_rows(rank, 4));
+    let whole = train(0, two_rows(ndim, 4));
     let halves = Tensor::cat([0, 4].map(|first| train(first, [4].into())).into(), 0);
     whole.all_close(halves, Some(1e-5), Some(1e-7))
 }
@@ -128,7 +125,7 @@ fn steps_alike_in_halves(blank: &ModuleOptimizer, name: (ParamId, &str), rank: u
 #[cfg(all(test, feature = "flex"))]
 mod tests {
     use burn::grad_clipping::GradientClipping;
-    use burn::module::ParamGroup;
+    use burn::module::{ParamGroup, ParamId};
     use burn::optim::*;
 
     use super::*;
@@ -136,8 +133,9 @@ mod tests {
     #[test]
     fn burns_rules_are_told_apart() {
         let is_cut = |optimizer: &ModuleOptimizer, id| {
-            let verdicts =
-                [1, 2, 4].map(|rank| is_elementwise(optimizer, (id, "w"), rank, DType::F32));
+            let verdicts = [1, 2, 4].map(|ndim| {
+                is_elementwise(optimizer, ParamName { id, path: "w" }, ndim, DType::F32)
+            });
             assert!(verdicts == [true; 3] || verdicts == [false; 3]);
             verdicts[0]
         };
@@ -169,6 +167,11 @@ mod tests {
         ] {
             assert!(!is_cut(&optimizer, id));
         }
-        assert!(!is_elementwise(&adam(), (id, "w"), 2, DType::F64));
+        assert!(!is_elementwise(
+            &adam(),
+            ParamName { id, path: "w" },
+            2,
+            DType::F64
+        ));
     }
 }

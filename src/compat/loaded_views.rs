@@ -26,14 +26,16 @@ mod tests {
     use burn::tensor::{AllocationProperty, Bytes, Device, Tensor};
 
     use super::*;
-    use crate::compat::step_parameter;
+    use crate::compat::{ParamName, step_parameter};
 
     /// Whether an optimizer holds its record's bytes after a step.
     fn holds_bytes(has_second_handle: bool) -> bool {
         let (id, mut optimizer) = (ParamId::new(), AdamConfig::new().init());
         let step = |optimizer: &mut ModuleOptimizer| {
-            let operands = [(); 2].map(|()| Tensor::ones([1024], &Device::flex()));
-            step_parameter(optimizer, &0.1.into(), (id, "w"), &[1024].into(), operands)
+            let (name, ones) = (ParamName { id, path: "w" }, || {
+                Tensor::ones([1024], &Device::flex())
+            });
+            step_parameter(optimizer, 0.1, name, &[1024].into(), ones(), ones())
         };
         step(&mut optimizer);
         let saved = Arc::<[u8]>::from(&optimizer.to_record().into_bytes().unwrap()[..]);

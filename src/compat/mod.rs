@@ -77,7 +77,7 @@ pub(crate) use narrow_state::refine_change;
 pub(crate) use opengl::refuse_opengl;
 pub(crate) use optimizer_mapper::is_optimizer;
 pub(crate) use optimizer_record::{SavedState, check_loading, loaded_type};
-pub(crate) use optimizer_step::step_parameter;
+pub(crate) use optimizer_step::{ParamName, leave_unchanged, step_parameter};
 pub(crate) use outside_gradients::Watermark;
 pub(crate) use plain_fields::{
     PlainFields, cells, fingerprint, float_settings, has_plain_int_tensor,

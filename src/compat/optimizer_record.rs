@@ -14,13 +14,14 @@ use itertools::Itertools;
 
 use super::burnpack::{Pack, Source};
 use super::label::Label;
+use super::optimizer_step::ParamName;
 use crate::error::Error;
 use crate::util::bytes::{concat, with_capacity};
 use crate::util::panics::catch;
 use crate::util::tensor::Flat;
 
 /// The key of the scalar in an optimizer record that holds a parameter's number of dimensions.
-const RANK: &str = ".__rank";
+const NDIM: &str = ".__rank";
 
 /// The only state field of SGD, and also of Muon.
 pub(super) const VELOCITY: &str = "momentum.velocity";
@@ -65,9 +66,9 @@ impl Fields {
     /// state, is Muon, and 0 if it is SGD. Returns `None` if the state lacks a velocity, which both save.
     fn label(&self, id: u64, blank: &ModuleOptimizer) -> Option<Scalar> {
         let velocity = self.tensors.iter().find(|it| it.name.ends_with(VELOCITY))?;
-        let path = self.path.as_deref().unwrap_or_default();
-        let rank = velocity.shape.num_dims();
-        Some(usize::from(SavedState::needs_fields(blank, (id.into(), path), rank)).into())
+        let (id, path) = (id.into(), self.path.as_deref().unwrap_or_default());
+        let (name, ndim) = (ParamName { id, path }, velocity.shape.num_dims());
+        Some(usize::from(SavedState::needs_fields(blank, name, ndim)).into())
     }
 }
 
@@ -76,9 +77,9 @@ fn like(other: &Tensor, shape: impl Into<Shape>, bytes: Bytes) -> Tensor {
     Tensor::new(other.name.clone(), other.dtype, shape, None, bytes.shared())
 }
 
-fn tiny(name: String, rank: usize) -> Tensor {
+fn tiny(name: String, ndim: usize) -> Tensor {
     let zero = Bytes::from_elems(vec![0.0_f32]);
-    Tensor::new(name, DType::F32, vec![1_usize; rank], None, zero)
+    Tensor::new(name, DType::F32, vec![1_usize; ndim], None, zero)
 }
 
 fn bytes_of(tensor: &Tensor) -> Result<Bytes, Error> {
@@ -142,10 +143,10 @@ impl SavedState {
         Ok(state)
     }
 
-    /// Records `rank` as the number of dimensions of each parameter.
-    fn with_rank(mut self, rank: usize) -> Self {
+    /// Records `ndim` as the number of dimensions of each parameter.
+    fn with_ndim(mut self, ndim: usize) -> Self {
         for fields in self.0.values_mut() {
-            fields.scalars.insert(RANK.to_owned(), rank.into());
+            fields.scalars.insert(NDIM.to_owned(), ndim.into());
         }
         self
     }
@@ -214,7 +215,7 @@ impl SavedState {
                     _ => Err(unreadable("it has another shape than its parameter")),
                 }
             });
-            Some(part.ok()?.with_rank(1))
+            Some(part.ok()?.with_ndim(1))
         };
         ranges.iter().map(cut).collect()
     }
@@ -234,30 +235,30 @@ impl SavedState {
             }
             Ok(like(tensor, shape.clone(), bytes))
         })?;
-        Ok(whole.with_rank(shape.num_dims()))
+        Ok(whole.with_ndim(shape.num_dims()))
     }
 
-    /// Makes up an optimizer state of zeros, with the fields `names`, for a parameter of one element and `rank`
+    /// Makes up an optimizer state of zeros, with the fields `keys`, for a parameter of one element and `ndim`
     /// dimensions. Loading it shows which fields an optimizer keeps.
-    pub(super) fn with_fields((id, path): (ParamId, &str), rank: usize, names: &[&str]) -> Self {
+    pub(super) fn with_fields(name: ParamName<'_>, ndim: usize, keys: &[&str]) -> Self {
         let mut fields = Fields {
-            path: Some(path.to_owned()),
+            path: Some(name.path.to_owned()),
             ..Fields::default()
         };
-        for name in names.iter().map(|name| format!(".{name}")) {
-            match name.ends_with(".time") {
-                true => _ = fields.scalars.insert(name, 0_usize.into()),
-                false => fields.tensors.push(tiny(name, rank)),
+        for key in keys.iter().map(|key| format!(".{key}")) {
+            match key.ends_with(".time") {
+                true => _ = fields.scalars.insert(key, 0_usize.into()),
+                false => fields.tensors.push(tiny(key, ndim)),
             }
         }
-        Self([(id.val(), fields)].into()).with_rank(rank)
+        Self([(name.id.val(), fields)].into()).with_ndim(ndim)
     }
 
     /// The sorted field names, such as `momentum.moment_1`, of the optimizer's state for the parameter `id`, if any.
     pub(super) fn fields_of(&self, id: ParamId) -> Option<Vec<String>> {
         let fields = self.0.get(&id.val())?;
         let tensors = fields.tensors.iter().map(|tensor| &tensor.name);
-        let keys = tensors.chain(fields.scalars.keys().filter(|key| *key != RANK));
+        let keys = tensors.chain(fields.scalars.keys().filter(|key| *key != NDIM));
         let names = keys.filter_map(|key| key.strip_prefix('.'));
         Some(names.map(str::to_owned).sorted().collect())
     }
@@ -282,12 +283,8 @@ impl SavedState {
 
     /// Whether the optimizer `blank`, on loading a record, drops a parameter's state that holds no tensor or scalar.
     /// Muon does and SGD does not, which tells their otherwise equal records apart.
-    pub(super) fn needs_fields(
-        blank: &ModuleOptimizer,
-        name: (ParamId, &str),
-        rank: usize,
-    ) -> bool {
-        let kept = Self::with_fields(name, rank, &[]).as_loaded_by(blank);
+    pub(super) fn needs_fields(blank: &ModuleOptimizer, name: ParamName<'_>, ndim: usize) -> bool {
+        let kept = Self::with_fields(name, ndim, &[]).as_loaded_by(blank);
         kept.is_ok_and(|kept| kept.is_empty())
     }
 

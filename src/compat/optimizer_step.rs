@@ -3,28 +3,36 @@
 //! burn's optimizers step on a whole module. So a parameter is stepped in a module of its own, under the path that
 //! groups and learning rates know it by.
 
-use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::{GradientsParams, ModuleOptimizer};
-use burn::tensor::{Device, Shape, Tensor};
+use burn::tensor::{Shape, Tensor};
 
 use crate::util::tensor::{Flat, flatten, with_ndim};
 
-/// Runs one optimizer step on the parameter `id`, which has this `shape` and `path` in its module, and returns its new
-/// value. `operands` are the flattened value and gradient.
+/// The id and the path by which an optimizer's groups and learning rates know a parameter.
+#[derive(Clone, Copy)]
+pub(crate) struct ParamName<'a> {
+    pub(crate) id: ParamId,
+    pub(crate) path: &'a str,
+}
+
+/// Runs one optimizer step on a parameter of this `shape`, and returns its new value. `value`, `grad` and the result
+/// are flat.
 pub(crate) fn step_parameter(
     optimizer: &mut ModuleOptimizer,
-    lr: &ModuleLearningRate,
-    (id, path): (ParamId, &str),
+    lr: f64,
+    name: ParamName<'_>,
     shape: &Shape,
-    operands: [Flat; 2],
+    value: Flat,
+    grad: Flat,
 ) -> Flat {
     with_ndim!(shape.num_dims(), |D| {
-        let [value, grad] = operands.map(|flat| flat.reshape::<D, _>(shape.clone()));
+        let [value, grad] = [value, grad].map(|flat| flat.reshape::<D, _>(shape.clone()));
         let mut grads = GradientsParams::new();
-        grads.register(id, grad);
-        let (path, param) = (path.to_owned(), Param::initialized(id, value.autodiff()));
-        let stepped = optimizer.step(lr.clone(), AtPath { path, param }, grads);
+        grads.register(name.id, grad);
+        let path = name.path.to_owned();
+        let param = Param::initialized(name.id, value.autodiff());
+        let stepped = optimizer.step(lr, AtPath { path, param }, grads);
         flatten(stepped.param.into_value().without_autodiff())
     })
 }
@@ -34,6 +42,32 @@ struct AtPath<const D: usize> {
     path: String,
     param: Param<Tensor<D>>,
 }
+
+/// Implements the methods of `Module` that move, wake or merge tensors, for a module whose tensors they must not reach.
+macro_rules! leave_unchanged {
+    () => {
+        fn collect_devices(&self, devices: burn::module::Devices) -> burn::module::Devices {
+            devices
+        }
+
+        fn fork(self, _: &burn::tensor::Device) -> Self {
+            self
+        }
+
+        fn to_device(self, _: &burn::tensor::Device) -> Self {
+            self
+        }
+
+        fn train(self) -> Self {
+            self
+        }
+
+        fn materialize(self) -> Self {
+            self
+        }
+    };
+}
+pub(crate) use leave_unchanged;
 
 /// An optimizer calls only `map`, so the other methods do nothing.
 impl<const D: usize> Module for AtPath<D> {
@@ -46,27 +80,9 @@ impl<const D: usize> Module for AtPath<D> {
 
     fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
 
-    fn collect_devices(&self, devices: Devices) -> Devices {
-        devices
-    }
-
-    fn fork(self, _: &Device) -> Self {
-        self
-    }
-
-    fn to_device(self, _: &Device) -> Self {
-        self
-    }
-
-    fn train(self) -> Self {
-        self
-    }
-
     fn valid(&self) -> Self {
         self.clone()
     }
 
-    fn materialize(self) -> Self {
-        self
-    }
+    leave_unchanged!();
 }

@@ -113,10 +113,8 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
         if !self.queue.has_other_rows.load(Relaxed) && fits(Measure::of(value, true)?) {
             return Ok(());
         }
-        Err(Error::Scatter {
-            path: "output".to_owned(),
-            reason: "it is not one row for each row of the requests".to_owned(),
-        })
+        let reason = "it is not one row for each row of the requests";
+        Err(Error::scatter("output", reason))
     }
 
     /// Turns batching off for good if `output`, which was computed from `rows` rows, has a different row count.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::DataParallel;
 use super::guard::NotWrapped;
 use super::history::History;
-use crate::comm::group::ProcessGroup;
+use crate::comm::group::{ProcessGroup, option_facts};
 use crate::compat::Kind;
 use crate::device::report::Meter;
 use crate::device::transport::{DEFAULT_TIMEOUT, Drivers, Transport};
@@ -218,19 +218,9 @@ impl DataParallelConfig {
 
     /// Describes each option that must be equal in all processes of a group, so that the processes can compare them.
     pub(super) fn facts(&self) -> Vec<String> {
-        let options: [(_, &dyn Debug); _] = [
-            ("min_shard", &self.min_shard),
-            ("adaptive_shares", &self.adaptive_shares),
-            ("micro_batch", &self.micro_batch),
-            ("shard_statistics", &self.shard_statistics),
-            ("repeatable", &self.repeatable),
-            ("overlap", &self.overlap),
-            ("timeout", &self.timeout),
-            ("bucket_bytes", &self.bucket_bytes),
-        ];
-        options
-            .map(|(name, value)| format!("`with_{name}` as {value:?}"))
-            .into()
+        option_facts!(
+            self: min_shard, adaptive_shares, micro_batch, shard_statistics, repeatable, overlap, timeout, bucket_bytes
+        )
     }
 
     /// Checks these options against `module` and `devices`, and starts the replicas' threads.

@@ -82,7 +82,8 @@ impl Schedule {
     pub(crate) fn gather(owners: &[usize], devices: usize) -> Self {
         let mut schedule = Self::default();
         for (chunk, from, turn) in turns(owners, devices).filter(|&(_, owner, _)| owner != HOME) {
-            schedule.add(turn, chunk, [from, HOME]);
+            let to = HOME;
+            schedule.add(turn, Move { chunk, from, to });
         }
         schedule
     }
@@ -117,16 +118,17 @@ impl Schedule {
         let mut schedule = Self::gather(owners, devices);
         for (chunk, owner, turn) in turns(owners, devices) {
             for to in (HOME + 1..devices).filter(|&device| device != owner) {
-                schedule.add(turn + usize::from(owner != HOME), chunk, [HOME, to]);
+                let (round, from) = (turn + usize::from(owner != HOME), HOME);
+                schedule.add(round, Move { chunk, from, to });
             }
         }
         schedule
     }
 
-    fn add(&mut self, round: usize, chunk: usize, [from, to]: [usize; 2]) {
+    fn add(&mut self, round: usize, step: Move) {
         let len = self.rounds.len().max(round + 1);
         self.rounds.resize_with(len, Vec::new);
-        self.rounds[round].push(Move { chunk, from, to });
+        self.rounds[round].push(step);
     }
 }
 

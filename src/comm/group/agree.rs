@@ -7,6 +7,14 @@ use super::MAIN;
 use super::call::Call;
 use crate::error::Error;
 
+/// Describes the `option`s of `config` for `Call::agree`, each under the name of its setter.
+macro_rules! option_facts {
+    ($config:ident: $($option:ident),+) => {
+        vec![$(format!("`with_{}` as {:?}", stringify!($option), $config.$option)),+]
+    };
+}
+pub(crate) use option_facts;
+
 impl Call {
     /// All-gathers `own`, and checks that all processes have the same `facts`, such as their settings. If not, the
     /// error names the first difference and ends with the advice `cure`. Each fact is worded to follow "rank 0 has".

@@ -37,6 +37,7 @@ use std::time::Duration;
 use burn::tensor::Device;
 use parking_lot::Mutex;
 
+pub(crate) use agree::option_facts;
 pub(crate) use call::{Call, Payload};
 pub(crate) use mailbox::Lane;
 pub(crate) use order::{AgreedOrder, Announcer};

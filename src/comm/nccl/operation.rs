@@ -37,6 +37,18 @@ pub(crate) struct Operation<T = CardBuffer> {
     pub(crate) output: Option<T>,
 }
 
+impl Operation {
+    /// Returns a call that reads `input` and writes `output`, each from its first element.
+    pub(crate) fn new(kind: NcclOp, len: usize, input: &Flat, output: &Flat) -> Self {
+        Self {
+            kind,
+            len,
+            input: Some(CardBuffer::at(input, 0)),
+            output: Some(CardBuffer::at(output, 0)),
+        }
+    }
+}
+
 /// An input or output buffer of an NCCL call: the elements of a flat GPU tensor from `start` on.
 pub(crate) struct CardBuffer {
     tensor: Flat,

@@ -7,7 +7,7 @@ use burn::tensor::DType;
 use super::CURE;
 use super::comm::NcclComm;
 use super::ffi;
-use super::operation::{CardBuffer, NcclOp, Operation};
+use super::operation::{NcclOp, Operation};
 use crate::comm::group::{Call, MAIN};
 use crate::device::Endpoint;
 use crate::device::transport::Transport;
@@ -81,12 +81,7 @@ pub(super) fn try_out(
 /// GPUs' ranks into `ranks`, and is the only call whose result is checked.
 fn calls(card: &Endpoint, rank: usize, ranks: &Flat) -> Vec<Operation> {
     let (on, [size]) = ((&card.device, DType::F32), ranks.dims());
-    let call = |kind, len, input: &Flat, output: &Flat| Operation {
-        kind,
-        len,
-        input: Some(CardBuffer::at(input, 0)),
-        output: Some(CardBuffer::at(output, 0)),
-    };
+    let call = Operation::new;
     let own = Flat::from_data([rank as f32], on);
     // NCCL calls that are submitted together may run at once, so each has an output of its own.
     let input = Flat::empty([LARGE], on);

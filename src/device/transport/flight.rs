@@ -24,7 +24,7 @@ impl Transport {
         let read = |hops: Vec<&mut Hop>| self.start_read(hops[0].tensor.clone(), &hops[0].source);
         let reads: Vec<_> = through_host(&mut hops).map(read).try_collect()?;
         for hop in hops.iter_mut().filter(|hop| hop.takes(Path::Direct)) {
-            hop.arrived = Some(self.copy(hop.tensor.clone(), hop.ends())?);
+            hop.arrived = Some(self.copy(hop.tensor.clone(), &hop.source, &hop.target)?);
         }
         // Each worker is flushed, because burn holds an upload back until the next request on that worker's connection.
         let is_upload = |hop: &&Hop| hop.path == Path::Direct && hop.target.kind == Kind::Remote;
@@ -65,11 +65,11 @@ fn by_detour(transport: &Transport, hop: &Hop) -> Result<AnyTensor, Error> {
     // Wait for the tensor first, because burn's own read has no deadline, and panics without naming the device.
     let tensor = transport.compute(&hop.source, || Ok(hop.tensor.clone()))?;
     let Some(host) = Path::detour(&hop.source, &hop.target)? else {
-        return transport.copy(tensor, hop.ends());
+        return transport.copy(tensor, &hop.source, &hop.target);
     };
-    let on_host = match transport.copy(tensor, [&hop.source, &host])? {
+    let on_host = match transport.copy(tensor, &hop.source, &host)? {
         tracked if tracked.is_tracked() => AnyTensor::from(read_tracked_now(tracked.into_flat())),
         quantized => quantized,
     };
-    transport.copy(on_host, [&host, &hop.target])
+    transport.copy(on_host, &host, &hop.target)
 }

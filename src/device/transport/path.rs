@@ -80,8 +80,4 @@ impl Hop {
     pub(super) fn takes(&self, path: Path) -> bool {
         self.path == path && self.arrived.is_none()
     }
-
-    pub(super) fn ends(&self) -> [&Endpoint; 2] {
-        [&self.source, &self.target]
-    }
 }

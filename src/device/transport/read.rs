@@ -195,7 +195,8 @@ impl Transport {
     pub(crate) fn copy(
         &self,
         tensor: AnyTensor,
-        [source, target]: [&Endpoint; 2],
+        source: &Endpoint,
+        target: &Endpoint,
     ) -> Result<AnyTensor, Error> {
         let at_risk = if target.kind.is_cpu() { source } else { target };
         let copy = || self.drivers.devices.copy(tensor, source, target);

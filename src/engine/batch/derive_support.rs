@@ -1,8 +1,9 @@
 //! Helpers for the code that `#[derive(Scatter)]` and `#[derive(Gather)]` generate. None of them is public API.
 
+use burn::backend::Scalar;
 use burn::module::Module;
 
-pub use super::gather::{Fill, PadValue};
+pub use super::gather::PadValue;
 pub use super::scatter::ShardWeight;
 
 use super::{Gather, Join, Measure, Scatter, Shared, Split};
@@ -27,7 +28,7 @@ impl<T: Clone + Send> Scatter for Cloned<T> {
 
 /// Wraps an output's field marked `#[gather(pad)]`: the replicas' tensors are padded to one shape, then concatenated.
 #[derive(Debug)]
-pub struct Padded<T>(pub T, pub Fill);
+pub struct Padded<T>(pub T, pub Scalar);
 
 impl<T: Gather> Gather for Padded<T> {
     fn gather(parts: Vec<Self>, join: &mut Join<'_>) -> Result<Self, Error> {

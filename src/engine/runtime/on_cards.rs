@@ -10,7 +10,7 @@ use burn::tensor::Tensor;
 use super::member::{Member, or_abort};
 use super::rendezvous::Topic;
 use crate::comm::group::Reduce;
-use crate::comm::nccl::{self, CardBuffer, NcclComm, NcclOp, Operation};
+use crate::comm::nccl::{self, NcclComm, NcclOp, Operation};
 use crate::compat::cat;
 use crate::util::tensor::{AnyTensor, Flat, cast, widen};
 
@@ -74,12 +74,7 @@ impl OnCards<'_> {
         let Self { member, comm, .. } = self;
         let (card, [len]) = (&member.endpoint, own.dims());
         let output = Flat::empty([len], (&card.device, own.dtype()));
-        let operation = Operation {
-            kind,
-            len,
-            input: Some(CardBuffer::at(&own, 0)),
-            output: Some(CardBuffer::at(&output, 0)),
-        };
+        let operation = Operation::new(kind, len, &own, &output);
         let place = comm.cards.iter().position(|known| known == card);
         member.exchange(self.topic.clone(), (place, operation), |mut all| {
             all.sort_by_key(|(place, _)| *place);

@@ -4,10 +4,10 @@ use std::fmt::Display;
 use std::path::Path;
 
 use burn::tensor::{BoolStore, DType, TensorData};
-use safetensors::tensor::{Dtype, SafeTensors, TensorInfo, TensorView};
+use safetensors::tensor::{Dtype, SafeTensors, TensorInfo};
 
 use super::NamedTensors;
-use super::stored::{contents, metadata};
+use super::stored::{self, contents};
 use crate::error::Error;
 use crate::util::file;
 
@@ -34,19 +34,15 @@ impl NamedTensors {
     ///
     /// If a tensor is quantized, or is called `__metadata__`, which the format reserves.
     pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
-        let mut bools = Self::new();
-        for (name, data) in self.iter().filter(|(_, data)| data.dtype().is_bool()) {
-            bools.insert(name, data.clone().convert_dtype(portable(data.dtype())));
-        }
-        let mut views = Vec::new();
-        for (name, data) in self {
-            let data = bools.get(name).unwrap_or(data);
-            let (dtype, shape) = (stored_type(name, data.dtype())?, data.shape().to_vec());
-            let view = TensorView::new(dtype, shape, data.as_bytes());
-            views.push((name, view.map_err(|error| unwritable(name, error))?));
-        }
-        safetensors::serialize(views, Some(metadata()))
-            .map_err(|error| Error::format(format!("cannot write safetensors: {error}")))
+        let forms =
+            (self.iter()).map(|(name, it)| (&**name, portable(it.dtype()), it.shape().to_vec()));
+        let get = |name: &str, dtype| Ok(self[name].clone().convert_dtype(dtype));
+        let mut bytes = Vec::new();
+        let append = |more: &[u8]| {
+            bytes.extend_from_slice(more);
+            Ok(())
+        };
+        stored::write(forms.collect(), get, append).map(|()| bytes)
     }
 
     /// Reads the safetensors format. Sizes are checked against `bytes` before anything is
@@ -97,17 +93,14 @@ pub(super) fn portable(dtype: DType) -> DType {
     }
 }
 
-fn unwritable(name: &str, why: impl Display) -> Error {
-    Error::format(format!("cannot write `{name}` as safetensors: {why}"))
-}
-
 pub(super) fn stored_type(name: &str, dtype: DType) -> Result<Dtype, Error> {
     let why = match TYPES.iter().find(|(burn, _)| *burn == portable(dtype)) {
         _ if name == "__metadata__" => "the format reserves that name; choose another".to_owned(),
         None => format!("it has no type {dtype:?}; convert it first"),
         Some((_, stored)) => return Ok(*stored),
     };
-    Err(unwritable(name, why))
+    let reason = format!("cannot write `{name}` as safetensors: {why}");
+    Err(Error::format(reason))
 }
 
 pub(super) fn unreadable_tensor(name: &str, why: impl Display) -> Error {

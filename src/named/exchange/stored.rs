@@ -76,12 +76,18 @@ pub(super) fn contents(header: &Metadata) -> Result<Vec<(String, &TensorInfo)>, 
     Ok(all)
 }
 
-/// Returns the length prefix and header of a safetensors file whose tensors have the names, types and shapes in
-/// `forms`. The caller writes the tensors' bytes after it, in the same order.
-pub(super) fn header(forms: &[(&str, DType, Vec<usize>)]) -> Result<Vec<u8>, Error> {
+/// Writes a safetensors file to `out`. `forms` has each tensor's name, type and shape, and `get` returns a tensor's
+/// values in its type.
+pub(super) fn write(
+    mut forms: Vec<(&str, DType, Vec<usize>)>,
+    mut get: impl FnMut(&str, DType) -> Result<TensorData, Error>,
+    mut out: impl FnMut(&[u8]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    // The widest types are written first, so that each tensor is aligned in the file.
+    forms.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(dtype.size()));
     let mut tensors = Vec::new();
     let mut start = 0;
-    for (name, dtype, shape) in forms {
+    for (name, dtype, shape) in &forms {
         let dtype = stored_type(name, *dtype)?;
         let end = start + shape.iter().product::<usize>() * dtype.bitsize() / 8;
         let info = TensorInfo {
@@ -92,15 +98,16 @@ pub(super) fn header(forms: &[(&str, DType, Vec<usize>)]) -> Result<Vec<u8>, Err
         tensors.push((name.to_string(), info));
         start = end;
     }
-    let header = Metadata::new(Some(metadata()), tensors)
+    // Version 4 of Hugging Face's `transformers` refuses a file without this note.
+    let note = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let header = Metadata::new(Some(note), tensors)
         .map_err(|error| Error::format(format!("cannot write safetensors: {error}")))?;
     let mut header = serde_json::to_vec(&header).expect("plain data");
     header.resize(header.len().next_multiple_of(8), b' ');
-    Ok([&(header.len() as u64).to_le_bytes()[..], &header].concat())
-}
-
-/// Returns the metadata for every safetensors file that is written. Version 4 of Hugging Face's `transformers` refuses
-/// a file without it.
-pub(super) fn metadata() -> HashMap<String, String> {
-    HashMap::from([("format".to_owned(), "pt".to_owned())])
+    out(&(header.len() as u64).to_le_bytes())?;
+    out(&header)?;
+    for (name, dtype, _) in forms {
+        out(get(name, dtype)?.as_bytes())?;
+    }
+    Ok(())
 }

@@ -87,8 +87,8 @@ impl SyncBatchNorm {
         let centered = x - own_mean.clone();
         let own_variance = per_channel(centered.clone().square());
 
-        let own = [own_mean.clone(), own_variance].map(|moment| moment.reshape([channels]));
-        let [mean, variance] = moments::whole_batch(&member, self.gamma.id, own, count);
+        let [mean, variance] = [own_mean.clone(), own_variance].map(|it| it.reshape([channels]));
+        let [mean, variance] = moments::whole_batch(&member, self.gamma.id, mean, variance, count);
         self.track(&self.running_mean, &mean);
         self.track(&self.running_var, &variance);
 

@@ -16,7 +16,8 @@ use crate::util::tensor::{cast, widen};
 pub(super) fn whole_batch(
     member: &Member,
     layer: ParamId,
-    [mean, variance]: [Tensor<1>; 2],
+    mean: Tensor<1>,
+    variance: Tensor<1>,
     count: usize,
 ) -> [Tensor<1>; 2] {
     let (device, [channels]) = (mean.device(), mean.dims());

@@ -6,6 +6,7 @@ use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Shape};
 use itertools::izip;
 
+use crate::compat::ParamName;
 use crate::error::Error;
 use crate::params::{Layout, Role, places};
 
@@ -33,6 +34,11 @@ impl Parameter {
                 dtype: of.dtype,
             })
             .collect()
+    }
+
+    pub(super) fn name(&self) -> ParamName<'_> {
+        let (id, path) = (self.id, &*self.path);
+        ParamName { id, path }
     }
 
     /// The shape in which the optimizer sees the elements `range`: the parameter's own shape if `range` covers all of

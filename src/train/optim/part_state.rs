@@ -6,13 +6,16 @@
 //! card.
 
 use burn::optim::ModuleOptimizer;
-use burn::tensor::{DType, Device, Shape};
+use burn::tensor::{DType, Device};
 
 use super::parameter::Parameter;
+use super::step::{Operands, Rate};
+use crate::comm::collective::Share;
 use crate::compat::{SavedState, load_for_step, loaded_type, refine_change, step_parameter};
 use crate::device::Endpoint;
 use crate::device::transport::{Path, Transport};
 use crate::error::Error;
+use crate::util::heap::keep_heap;
 use crate::util::tensor::{Flat, cast};
 
 /// An optimizer that holds the state of just one slice of a parameter.
@@ -51,17 +54,23 @@ impl PartState {
         saved.add(|| self.optimizer.to_record()).map(|()| saved)
     }
 
-    /// Steps the optimizer on one slice of the parameter `of`, and returns the slice's new value. `value`, `grad` and
-    /// the result are on the device `own`.
+    /// Steps the optimizer on one slice of the parameter `of`, and returns the slice's new value. The slice's
+    /// `operands` and the result are on the device `own`.
     pub(super) fn step(
         &mut self,
         of: &Parameter,
-        shape: &Shape,
-        rate: f64,
-        [value, grad]: [Flat; 2],
+        operands: Share<Operands>,
+        rate: Rate<'_>,
         transport: &Transport,
         own: &Endpoint,
     ) -> Result<Flat, Error> {
+        let Operands { value, grad } = operands.value;
+        let Some(grad) = grad.into_total(rate.factor) else {
+            return Ok(value);
+        };
+        keep_heap(operands.part.range.len() * grad.dtype().size());
+        let shape = &of.shape_of(&operands.part.range);
+        let lr = rate.lr.lr_from_param(of.id, Some(&of.path));
         let _until_stepped;
         let host = match &self.holder {
             Some(holder) => Path::detour(holder, own)?,
@@ -76,31 +85,24 @@ impl PartState {
         let place = host.as_ref().unwrap_or(own);
         self.holder = Some(place.clone());
         let dtype = self.dtype.unwrap_or(value.dtype());
-        let step = |optimizer: &mut ModuleOptimizer, operands: [Flat; 2], rate: f64| {
-            let send = |tensor| transport.send_from(cast(tensor, dtype), own, place, None);
-            let [value, grad] = operands.map(send);
-            let new = step_parameter(
-                optimizer,
-                &rate.into(),
-                (of.id, &of.path),
-                shape,
-                [value?, grad?],
-            );
+        let send = |tensor| transport.send_from(cast(tensor, dtype), own, place, None);
+        let step = |optimizer: &mut ModuleOptimizer, lr, value, grad| {
+            let new = step_parameter(optimizer, lr, of.name(), shape, send(value)?, send(grad)?);
             transport.send_from(new, place, own, None)
         };
         if dtype == value.dtype() {
-            return step(&mut self.optimizer, [value, grad], rate);
+            return step(&mut self.optimizer, lr, value, grad);
         }
         // burn has loaded the optimizer's state in another float type than the weights'. The step runs in the state's
         // type, and only its change is added to the weights, so that they keep their type and precision.
         let before = self.optimizer.clone();
-        let change = |optimizer: &mut ModuleOptimizer, rate| {
-            let new = step(optimizer, [value.clone(), grad.clone()], rate)?;
+        let change = |optimizer: &mut ModuleOptimizer, lr| {
+            let new = step(optimizer, lr, value.clone(), grad.clone())?;
             Ok(cast(new - cast(value.clone(), dtype), value.dtype()))
         };
-        let mut found = change(&mut self.optimizer, rate)?;
+        let mut found = change(&mut self.optimizer, lr)?;
         if dtype.size() < value.dtype().size() {
-            let at_rate_times = |factor: f64| change(&mut before.clone(), rate * factor);
+            let at_rate_times = |factor: f64| change(&mut before.clone(), lr * factor);
             found = refine_change(&value, found, at_rate_times)?;
         }
         Ok(value.clone() + found)

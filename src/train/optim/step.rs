@@ -8,7 +8,6 @@ use crate::comm::collective::{Addends, Share};
 use crate::device::Topology;
 use crate::engine::runtime::Mesh;
 use crate::error::Error;
-use crate::util::heap::keep_heap;
 use crate::util::tensor::Flat;
 
 /// The current value and the gradient of one slice of a parameter, which are the inputs of the optimizer's step.
@@ -56,17 +55,12 @@ impl OptimizerState {
         mesh.on_owners(shares.into_iter().map(with_state), |owner, tasks| {
             let (own, transport) = (&topology.devices[owner.device], &*mesh.transport);
             let step = |(share, mut state): (Share<Operands>, PartState)| {
-                let Operands { mut value, grad } = share.value;
-                if let Some(grad) = grad.into_total(rate.factor) {
-                    keep_heap(share.part.range.len() * grad.dtype().size());
-                    let of = sharing.parameter(share.part.entry);
-                    let shape = of.shape_of(&share.part.range);
-                    let lr = rate.lr.lr_from_param(of.id, Some(&of.path));
-                    value = state.step(of, &shape, lr, [value, grad], transport, own)?;
-                    #[cfg(feature = "cuda")]
-                    crate::compat::end_fusion(&value, own.kind);
-                }
-                Ok((value, Share::new(&share.part, state)))
+                let part = share.part.clone();
+                let value =
+                    state.step(sharing.parameter(part.entry), share, rate, transport, own)?;
+                #[cfg(feature = "cuda")]
+                crate::compat::end_fusion(&value, own.kind);
+                Ok((value, Share::new(&part, state)))
             };
             transport.compute(own, || tasks.into_iter().map(step).collect())
         })

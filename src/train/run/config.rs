@@ -14,7 +14,7 @@ use super::folder::Folder;
 use super::freezing::Freezing;
 use super::saving::Saver;
 use super::schedule::RateSchedule;
-use crate::comm::group::MAIN;
+use crate::comm::group::{MAIN, option_facts};
 use crate::error::Error;
 use crate::train::{Loader, Trainer};
 
@@ -90,12 +90,7 @@ impl RunConfig {
                      `ProcessGroup::alone()`",
                 ));
             }
-            let facts = [
-                format!("`with_updates` as {:?}", self.updates),
-                format!("`with_epochs` as {:?}", self.epochs),
-                format!("`with_save_every` as {}", self.save_every),
-                format!("`with_new_data` as {}", self.new_data),
-            ];
+            let facts = option_facts!(self: updates, epochs, save_every, new_data);
             call.agree("a new run",&facts, "give all processes the same `RunConfig`", ())?;
             let open = || {
                 let folder = saver.folder.insert(Arc::new(Folder::take(&self.folder, self.keep_last)?));

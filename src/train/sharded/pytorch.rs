@@ -58,15 +58,8 @@ impl<M: Module> ShardedTrainer<M> {
                     put(path, Some(data))
                 })
             })?;
-            let lists = imported.map(|it| [it.loaded, it.skipped, it.missing]);
-            let payload = || Ok((lists.expect("the main process has imported"), Vec::new()));
-            let ([loaded, skipped, missing], _) =
-                call.broadcast(MAIN, "what was imported", payload)?;
-            let imported = Imported {
-                loaded,
-                skipped,
-                missing,
-            };
+            let payload = || Ok((imported.expect("the main process has imported"), Vec::new()));
+            let (imported, _) = call.broadcast(MAIN, "what was imported", payload)?;
             let unchanged = |at: usize| transport.read(tensors[at].tensor.clone());
             let module =
                 model.with_recorded(|at| values.remove(&at).map_or_else(|| unchanged(at), Ok))?;

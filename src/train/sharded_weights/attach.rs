@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use burn::module::{
-    Devices, Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer,
+    Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer,
 };
 use burn::tensor::{Device, Tensor};
 use itertools::chain;
@@ -16,7 +16,7 @@ use super::cut::Checkpointing;
 use super::lora::{Adapter, take_adapters};
 use super::pass::ShardedPass;
 use super::{ShardedWeights, Weight};
-use crate::compat::{Fetch, fetched_weight, isolate};
+use crate::compat::{Fetch, fetched_weight, isolate, leave_unchanged};
 use crate::engine::runtime::{Member, or_abort};
 use crate::error::Error;
 use crate::util::tensor::{AnyTensor, Flat, cast, with_context, with_ndim};
@@ -246,22 +246,6 @@ impl Module for WeightHook {
         self
     }
 
-    fn collect_devices(&self, devices: Devices) -> Devices {
-        devices
-    }
-
-    fn fork(self, _: &Device) -> Self {
-        self
-    }
-
-    fn to_device(self, _: &Device) -> Self {
-        self
-    }
-
-    fn train(self) -> Self {
-        self
-    }
-
     fn valid(&self) -> Self {
         Self {
             adapter: self.adapter.as_ref().map(Adapter::plain),
@@ -269,9 +253,7 @@ impl Module for WeightHook {
         }
     }
 
-    fn materialize(self) -> Self {
-        self
-    }
+    leave_unchanged!();
 }
 
 impl Reparameterization for WeightHook {

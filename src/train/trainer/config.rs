@@ -11,6 +11,7 @@ use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 
 use super::Trainer;
+use crate::comm::group::option_facts;
 use crate::error::Error;
 use crate::train::recovery::Recovery;
 use crate::train::step::TrainState;
@@ -105,13 +106,9 @@ impl TrainerConfig {
 
     /// Describes the options that must be equal in all processes of a group, so that the processes can compare them.
     pub(super) fn facts(&self) -> Vec<String> {
-        vec![
-            format!("`with_clip_norm` as {:?}", self.clip_norm),
-            format!("`with_compute_dtype` as {:?}", self.compute_dtype),
-            format!("`with_ema` as {:?}", self.ema),
-            format!("`with_save_frozen` as {}", !self.leaves_frozen_out),
-            format!("`with_gather_once` as {}", self.gather_once),
-        ]
+        let mut facts = option_facts!(self: clip_norm, compute_dtype, ema, gather_once);
+        facts.push(format!("`with_save_frozen` as {}", !self.leaves_frozen_out));
+        facts
     }
 
     /// Makes a trainer from `model` and any of burn's optimizers, and keeps the optimizer's existing state. In a group,

@@ -7,6 +7,7 @@ use burn::module::Module;
 use itertools::concat;
 
 use super::Trainer;
+use crate::comm::group::Call;
 use crate::engine::batch::{Gather, Scatter};
 use crate::engine::runtime::Graphs;
 use crate::engine::{ClosureId, Loss, Setup, Total, closure_id};
@@ -104,9 +105,7 @@ impl<M: Module, W> Trainer<M, W> {
     }
 
     /// Runs `f` on `batches` in validation mode, together with all other processes. `name` is the public method's name.
-    ///
-    /// If `f` turns out to need all sharded weights at once, they are gathered and that batch runs again. So `copy`
-    /// returns two copies of a batch, or only the batch itself if it cannot be copied.
+    /// `copy` returns two copies of a batch, or only the batch itself if it cannot be copied.
     fn validate<I: Scatter, O: Gather>(
         &self,
         name: &str,
@@ -135,26 +134,9 @@ impl<M: Module, W> Trainer<M, W> {
                         return call.all_gather("its losses", (tallies, rows));
                     }
                     let peers = call.among(|process| have_batch[process]);
-                    let on_demand = pass.filter(|_| !state.needs_whole_weights());
-                    let copies = match batch {
-                        Some(batch) if on_demand.is_some() => copy(batch)?,
-                        batch => Vec::from_iter(batch),
-                    };
-                    let mut copies = copies.into_iter();
-                    let mut run_on = |valid: &DataParallel<M>| {
-                        let tally = |batch| valid.tally(batch, setup, &peers, &f);
-                        copies.next().map(tally).transpose()
-                    };
-                    let mut done = run_on(&valid)?;
-                    if let Some(sharded) = on_demand
-                        && (call.all_gather("its visits", sharded.was_visited.load(Relaxed))?)
-                            .contains(&true)
-                    {
-                        model.engine().awaits_weights.store(true, Relaxed);
-                        valid.replace(state.make_whole_if_needed(M::clone(&valid), pass)?);
-                        let again = run_on(&valid)?;
-                        done = done.map(|_| again.ok_or_else(cannot_repeat)).transpose()?;
-                    }
+                    let tally =
+                        |valid: &DataParallel<M>, batch| valid.tally(batch, setup, &peers, &f);
+                    let done = self.run_or_repeat(call, pass, &mut valid, batch, &copy, tally)?;
                     if let Some((own, pieces, own_rows)) = done {
                         output.push(own);
                         tallies.extend(pieces);
@@ -171,6 +153,31 @@ impl<M: Module, W> Trainer<M, W> {
         let (tallies, rows): (Vec<_>, Vec<u64>) = all.into_iter().unzip();
         let (loss, rows) = (Total::of(&concat(tallies))?.loss, rows.iter().sum());
         Ok(Evaluation { loss, rows, output })
+    }
+
+    /// Calls `run` on the model `valid` and on `batch`, if this process has one. If that shows in any process that the
+    /// user's closure needs all sharded weights at once, gathers them into `valid`, and runs a `copy` of the batch.
+    fn run_or_repeat<I, T>(
+        &self,
+        call: &Call,
+        pass: Option<&Arc<ShardedPass>>,
+        valid: &mut DataParallel<M>,
+        batch: Option<I>,
+        copy: impl Fn(I) -> Result<Vec<I>, Error>,
+        run: impl Fn(&DataParallel<M>, I) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        let Some(on_demand) = pass.filter(|_| !self.state.needs_whole_weights()) else {
+            return batch.map(|batch| run(valid, batch)).transpose();
+        };
+        let mut copies = batch.map_or(Ok(Vec::new()), copy)?;
+        let first = copies.pop().map(|batch| run(valid, batch)).transpose()?;
+        if call.all("its visits", !on_demand.was_visited.load(Relaxed))? {
+            return Ok(first);
+        }
+        valid.engine().awaits_weights.store(true, Relaxed);
+        valid.replace(self.state.make_whole_if_needed(M::clone(valid), pass)?);
+        let repeat = |_| run(valid, copies.pop().ok_or_else(cannot_repeat)?);
+        first.map(repeat).transpose()
     }
 }
 

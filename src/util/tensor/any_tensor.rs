@@ -40,7 +40,7 @@ macro_rules! with_ndim {
                 const $D: usize = $n;
                 $body
             })*
-            ndim => panic!("burn has no parameters of rank {ndim}"),
+            ndim => panic!("burn has no parameters with {ndim} dimensions"),
         }
     };
 }

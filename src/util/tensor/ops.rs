@@ -3,7 +3,7 @@
 use burn::tensor::kind::{Autodiff, Basic, Kind};
 use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Tensor};
 
-/// A float tensor of any rank, flattened so that all tensors of a module fit in one list.
+/// A float tensor with any number of dimensions, flattened so that all tensors of a module fit in one list.
 pub(crate) type Flat = Tensor<1>;
 
 pub(crate) fn flatten<const D: usize>(tensor: Tensor<D>) -> Flat {

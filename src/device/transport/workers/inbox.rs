@@ -59,9 +59,9 @@ impl<'a> Inbox<'a> {
 
     pub(super) fn fetch(&mut self, at: usize, hop: &Hop) -> Result<(), Error> {
         self.session.silences = Some(0);
-        let ends = [&hop.source, &self.session.endpoint];
-        self.expected
-            .push((at, self.transport.copy(hop.tensor.clone(), ends)?));
+        let (tensor, inbox) = (hop.tensor.clone(), &self.session.endpoint);
+        let fetched = self.transport.copy(tensor, &hop.source, inbox)?;
+        self.expected.push((at, fetched));
         Ok(())
     }
 
@@ -91,13 +91,13 @@ impl<'a> Inbox<'a> {
                 return Err(cannot_reach(&self.taker, &sources));
             }
             for source in sources {
-                transport.copy(Flat::zeros([1], &source.device).into(), [source, inbox])?;
+                transport.copy(Flat::zeros([1], &source.device).into(), source, inbox)?;
             }
             (proof, patience) = (self.ask()?, patience.saturating_mul(2));
         }
         self.session.last_wait = self.since.elapsed();
         for (at, tensor) in self.expected.drain(..) {
-            hops[at].arrived = Some(transport.copy(tensor, [inbox, &self.taker])?);
+            hops[at].arrived = Some(transport.copy(tensor, inbox, &self.taker)?);
         }
         Ok(())
     }

@@ -21,7 +21,8 @@ pub(crate) fn start_on_workers<'a>(
 ) -> Result<Vec<Inbox<'a>>, Error> {
     let mut inboxes = Vec::<Inbox<'_>>::new();
     for (at, hop) in hops.iter_mut().enumerate() {
-        let Some(worker) = hop.ends().into_iter().rfind(|end| end.kind == Kind::Remote) else {
+        let ends = [&hop.source, &hop.target];
+        let Some(worker) = ends.into_iter().rfind(|end| end.kind == Kind::Remote) else {
             continue;
         };
         let network = transport.network_of(worker);

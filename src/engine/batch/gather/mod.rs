@@ -13,7 +13,7 @@ use burn::tensor::Device;
 
 pub use join::Join;
 pub(crate) use join::{Cut, Meaning, Tracking, join_processes, leaves};
-pub use pad::{Fill, PadValue};
+pub use pad::PadValue;
 
 use crate::device::transport::Transport;
 use crate::engine::batch::Shard;

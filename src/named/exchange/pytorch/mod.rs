@@ -23,7 +23,7 @@ use crate::error::Error;
 use crate::params::read;
 
 /// The names of the tensors that [`import_pytorch`](crate::Exchange::import_pytorch) has loaded, skipped or not found.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[must_use = "tensors may have been skipped, or be missing"]
 #[non_exhaustive]
 pub struct Imported {

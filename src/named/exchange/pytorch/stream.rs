@@ -108,10 +108,7 @@ pub(crate) fn export_each<M: Module>(
             .map_or(own, DType::from);
         forms.push((name.as_str(), dtype, stacked_shape(&parts)));
     }
-    // The widest types are written first, so that each tensor is aligned in the file.
-    forms.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(dtype.size()));
-    write(&stored::header(&forms)?)?;
-    for (name, dtype, _) in forms {
+    let joined = |name: &str, dtype: DType| {
         let stack = &table[name];
         let mut parts = HashMap::new();
         for part in stack.iter().flatten() {
@@ -125,7 +122,7 @@ pub(crate) fn export_each<M: Module>(
             let problem = format!("holds values too large for {dtype:?}; export it in bf16 or f32");
             return Err(unfit(name, problem));
         }
-        write(data.as_bytes())?;
-    }
-    Ok(())
+        Ok(data)
+    };
+    stored::write(forms, joined, write)
 }

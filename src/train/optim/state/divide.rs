@@ -119,8 +119,7 @@ impl OptimizerState {
     }
 
     fn can_cut(&mut self, of: &Parameter) -> bool {
-        let (name, ndim) = ((of.id, &*of.path), of.shape.num_dims());
-        let test = || is_elementwise(&self.blank, name, ndim, of.dtype);
+        let test = || is_elementwise(&self.blank, of.name(), of.shape.num_dims(), of.dtype);
         *self.can_cut.entry(of.id).or_insert_with(test)
     }
 
@@ -128,7 +127,7 @@ impl OptimizerState {
     /// optimizer can update slice by slice.
     fn agree_on_cuts(&mut self, parameters: &[Parameter], call: &Call) -> Result<(), Error> {
         let fact = |of: &Parameter| {
-            let end = trial_steps(&self.blank, (of.id, &of.path), of.shape.num_dims());
+            let end = trial_steps(&self.blank, of.name(), of.shape.num_dims());
             format!("an optimizer for `{}` whose trial steps {end}", of.path)
         };
         let facts = Vec::from_iter(parameters.iter().map(fact));

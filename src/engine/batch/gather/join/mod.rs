@@ -9,6 +9,7 @@ mod start;
 use std::any::type_name;
 use std::fmt::{Display, Write};
 
+use burn::backend::Scalar;
 use burn::tensor::kind::Autodiff;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use itertools::{AllEqualValueError, Itertools};
@@ -16,7 +17,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::start::{join_processes, leaves};
-use super::{Fill, Gather};
+use super::Gather;
 use crate::comm::group::Call;
 use crate::device::Endpoint;
 use crate::device::report::Content;
@@ -95,7 +96,7 @@ pub struct Join<'a> {
     /// The batch dimension of the current tensors, if the output's type states it. Otherwise it is 0.
     pub(super) dim: Option<usize>,
     /// The value that tensors are padded with, if they may differ in shape.
-    pub(crate) pad: Option<Fill>,
+    pub(crate) pad: Option<Scalar>,
 }
 
 impl Join<'_> {
