@@ -12,7 +12,7 @@ use crate::comm::group::Call;
 use crate::error::Error;
 
 /// What this process is about to do in a training call, which it tells the other processes first.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Intent {
     /// The identity of the training closure, or `None` if it cannot be told from other closures.
     #[serde(skip)]
@@ -30,8 +30,7 @@ impl Intent {
         Self {
             closure,
             batches: 1,
-            is_divided: false,
-            pauses: false,
+            ..Self::default()
         }
     }
 }

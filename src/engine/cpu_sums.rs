@@ -31,8 +31,7 @@ pub(super) fn add_on_cpu_replicas(
         let owners = OwnerCount {
             count: adders.len(),
             share_memory: true,
-            wants_even_parts: false,
-            wants_small_parts: false,
+            ..OwnerCount::default()
         };
         let partition = Partition::new(&lens, &[owners], |_| false);
         let mut entries = vec![Vec::new(); adders.len()];

@@ -10,7 +10,8 @@ use crate::device::transport::Transport;
 use crate::engine::batch::Shard;
 use crate::engine::runtime::{Graphs, Member, Rendezvous, ReplicaThreads, SharedGraph};
 use crate::error::Error;
-use crate::params::{Layout, read};
+use crate::params::visited_tensors;
+use crate::util::tensor::AnyTensor;
 
 /// The threads on which [`parallel_apply`] runs its replicas. Dropping this ends them.
 ///
@@ -79,10 +80,10 @@ pub fn parallel_apply<M: Module, I: Send, O: Send>(
     let mut graph = SharedGraph::default();
     for (replica, shard) in replicas.iter().zip(&shards) {
         // `replicate` has put all of a replica's parameters in one autodiff graph, so merging one parameter is enough.
-        let entries = Layout::of(replica).entries;
-        let first = entries.iter().position(|entry| entry.is_tracked());
-        let tracked = read(replica, true, |index| Some(index) == first);
-        tracked.into_iter().flatten().for_each(|end| graph.add(end));
+        let mut tensors = visited_tensors(replica).into_iter().map(|it| it.tensor);
+        if let Some(tracked) = tensors.find(AnyTensor::is_tracked) {
+            graph.add(tracked.into_flat());
+        }
         graph.extend(shard.graph.clone());
     }
     let transport = Arc::new(Transport::default());

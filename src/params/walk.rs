@@ -41,10 +41,9 @@ pub(crate) fn overwrite<M: Module>(module: M, mut values: Values) -> M {
     })
 }
 
-/// Returns the flattened float tensors of `module` whose index is `wanted`. With `tracked` they stay in their autodiff
-/// graphs, and otherwise they have no autodiff.
-pub(crate) fn read<M: Module>(module: &M, tracked: bool, wanted: impl Fn(usize) -> bool) -> Values {
-    visit(module, Action::Read(tracked, &wanted))
+/// Returns the float tensors of `module` whose index is `wanted`, flattened and without autodiff.
+pub(crate) fn read<M: Module>(module: &M, wanted: impl Fn(usize) -> bool) -> Values {
+    visit(module, Action::Read(&wanted))
 }
 
 /// Returns the float tensors of `module` whose index is `wanted`, flattened and with autodiff. Each autodiff leaf among
@@ -60,7 +59,7 @@ pub(crate) fn cast_weights<M: Module>(module: &M, layout: &Layout, dtype: DType)
         let is_weight = entry.role != Role::Statistic && entry.dtype.is_float();
         is_weight && entry.dtype != entry.type_under(Some(dtype))
     };
-    let values = read(module, false, |index| is_cast(&layout.entries[index]));
+    let values = read(module, |index| is_cast(&layout.entries[index]));
     Vec::from_iter(values.into_iter().map(|value| Some(value?.cast(dtype))))
 }
 
@@ -106,7 +105,7 @@ impl ModuleMapper for Editor<'_> {
 }
 
 enum Action<'a> {
-    Read(bool, &'a dyn Fn(usize) -> bool),
+    Read(&'a dyn Fn(usize) -> bool),
     Proxy(&'a dyn Fn(usize) -> bool),
     Take(&'a mut GradientsParams),
     Register(&'a mut Values, &'a mut GradientsParams),
@@ -130,8 +129,7 @@ impl ModuleVisitor for Reader<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let index = self.found.len();
         let found = match &mut self.action {
-            Action::Read(true, wanted) => wanted(index).then(|| param.val()),
-            Action::Read(false, wanted) => wanted(index).then(|| param.val().without_autodiff()),
+            Action::Read(wanted) => wanted(index).then(|| param.val().without_autodiff()),
             Action::Proxy(wanted) => wanted(index).then(|| proxy(param.val())),
             // A frozen clone shares its id with the parameter that trains, and must not take that parameter's gradient.
             Action::Take(_) if !param.is_require_grad() => None,

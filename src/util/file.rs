@@ -26,18 +26,8 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 /// The most symbolic links that are followed in a row, which is also Linux's limit.
 const MOST_LINKS: usize = 40;
 
-/// Atomically replaces the file at `path` with what `write` writes. A crash leaves either the old file or the new one,
-/// and the new file is on disk when this returns.
-pub(crate) fn replace(
-    path: &Path,
-    write: impl FnOnce(&mut dyn Write) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let mut file = NewFile::create(path)?;
-    write(&mut file.writer)?;
-    file.commit()
-}
-
-/// A file under a temporary name, which is removed unless it is committed.
+/// A file under a temporary name, which is removed unless it is committed. Committing replaces the target atomically,
+/// so a crash leaves either the old file or the new one.
 pub(crate) struct NewFile {
     pub(crate) writer: BufWriter<NamedTempFile>,
     /// The path as the user gave it, before symbolic links are followed. Errors name this path.
@@ -57,6 +47,10 @@ impl NewFile {
             path: path.to_owned(),
             target,
         })
+    }
+
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.writer.write_all(bytes).map_err(io_error(&self.path))
     }
 
     /// Renames the temporary file to its target, and waits until it is on disk.
@@ -152,7 +146,8 @@ mod tests {
     fn a_file_that_is_still_being_written_is_not_cleared() {
         let folder = tempfile::tempdir().unwrap();
         let [outer, inner] = ["outer", "inner"].map(|name| folder.path().join(name));
-        replace(&outer, |_| replace(&inner, |_| Ok(()))).unwrap();
+        let [first, second] = [&outer, &inner].map(|path| NewFile::create(path).unwrap());
+        second.commit().and(first.commit()).unwrap();
         assert!(outer.exists() && inner.exists());
     }
 
@@ -161,7 +156,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let left = folder.path().join(format!("{}abcdef", *OWN_PARTIAL));
         File::create(&left).unwrap();
-        replace(&folder.path().join("run"), |_| Ok(())).unwrap();
+        NewFile::create(&folder.path().join("run")).unwrap();
         assert!(!left.exists());
     }
 }

@@ -124,10 +124,7 @@ impl<M: Module> DataParallel<M> {
         spread: Spread,
         f: impl Fn(&M, I) -> O + Sync,
     ) -> Result<O, Error> {
-        self.check_inference()?;
-        if !self.attempt(|| self.placement())?.layout.is_tracked() {
-            self.mesh().transport.look_for_lost();
-        }
+        self.begin_inference()?;
         let mut setup = Setup::new(closure_id(&f), Graphs::Joined, None);
         setup.spread = spread;
         let run = |input, setup| self.attempt(|| self.run_once(input, setup, None, &f));
@@ -135,14 +132,14 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// Refuses a model that tracks gradients if this process is one of several, since the gradients would not be
-    /// reduced across the processes.
-    pub(super) fn check_inference(&self) -> Result<(), Error> {
-        if let Err(unset) = self.group().check_given("the model")
-            && self.placement()?.layout.is_tracked()
-        {
-            return Err(unset);
+    /// reduced across the processes. For any other model, starts to look for lost devices, which inference can do without.
+    pub(super) fn begin_inference(&self) -> Result<(), Error> {
+        if !self.attempt(|| self.placement())?.layout.is_tracked() {
+            self.mesh().transport.look_for_lost();
+            return Ok(());
         }
-        if !self.group().is_alone() && self.placement()?.layout.is_tracked() {
+        self.group().check_given("the model")?;
+        if !self.group().is_alone() {
             return Err(Error::config(
                 "in a group, `par_run` and `forward` cannot run a model that trains, since its gradients \
                  would stay in this process; train with a `Trainer`, `par_backward` or \

@@ -49,7 +49,7 @@ pub(crate) struct Part {
 
 /// How many owners (devices or CPU replicas that update parameters) one process has, and how the parameters should be
 /// cut for them.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct OwnerCount {
     pub(crate) count: usize,
     pub(crate) share_memory: bool,
@@ -119,9 +119,8 @@ impl Partition {
     pub(crate) fn among_processes(lens: &[Option<usize>], processes: usize) -> Self {
         let one = OwnerCount {
             count: 1,
-            share_memory: false,
             wants_even_parts: true,
-            wants_small_parts: false,
+            ..OwnerCount::default()
         };
         Self::new(lens, &vec![one; processes], |_| true)
     }

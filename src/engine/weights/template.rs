@@ -61,7 +61,7 @@ impl Placement {
             return Ok(templates);
         }
         // `valid` applies the pending updates of each `RunningState`, which a visitor would miss.
-        let values = read(&module.valid(), false, |index| {
+        let values = read(&module.valid(), |index| {
             entries[index].role == Role::Statistic
         });
         // The statistics may have left the model's own device, since calling `fork` on a clone moves the running state

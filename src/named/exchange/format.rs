@@ -9,7 +9,7 @@ use safetensors::tensor::{Dtype, SafeTensors, TensorInfo};
 use super::NamedTensors;
 use super::stored::{self, contents};
 use crate::error::Error;
-use crate::util::file;
+use crate::util::file::NewFile;
 
 const TYPES: [(DType, Dtype); 13] = [
     (DType::F64, Dtype::F64),
@@ -76,10 +76,9 @@ impl NamedTensors {
     ///
     /// If [`to_bytes`](Self::to_bytes) fails, or the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let (path, bytes) = (path.as_ref(), self.to_bytes()?);
-        file::replace(path, |out| {
-            out.write_all(&bytes).map_err(file::io_error(path))
-        })
+        let bytes = self.to_bytes()?;
+        let mut file = NewFile::create(path.as_ref())?;
+        file.write(&bytes).and_then(|()| file.commit())
     }
 }
 

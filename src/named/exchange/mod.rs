@@ -146,7 +146,7 @@ impl<M: Module> Exchange for M {}
 
 fn export<M: Module>(module: &M, kind: Category) -> Result<NamedTensors, Error> {
     let catalog = Catalog::of(module);
-    catalog.export(read(module, false, |at| catalog.items[at].kind == kind))
+    catalog.export(read(module, |at| catalog.items[at].kind == kind))
 }
 
 fn set<M: Module>(module: &mut M, values: &NamedTensors, needs: Needs) -> Result<(), Error> {

@@ -96,7 +96,7 @@ impl<'a> ShardedUpdate<'a> {
         let replicas = Vec::from_iter(self.sharing.owners.iter().filter_map(|owner| owner.replica));
         let devices = self.placement.topology.devices_of(&replicas);
         let away = cache.copies(module, &devices, self.placement, self.mesh)?;
-        let at_home = read(module, false, |entry| self.sharing.partition.has(entry));
+        let at_home = read(module, |entry| self.sharing.partition.has(entry));
         let value = |part: &Part| {
             let whole = match self.owner_of(part).device {
                 HOME => at_home[part.entry].clone().map(AnyTensor::from),

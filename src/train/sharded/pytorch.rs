@@ -13,7 +13,7 @@ use crate::error::Error;
 use crate::named::exchange::{Imported, export_each, import_each};
 use crate::params::{Recorded, recorded};
 use crate::train::sharded_weights::distribute;
-use crate::util::file;
+use crate::util::file::NewFile;
 use crate::util::panics::catch_stage;
 
 impl<M: Module> ShardedTrainer<M> {
@@ -112,11 +112,9 @@ impl<M: Module> ShardedTrainer<M> {
             lead(call, &tensors, get, |get| {
                 let get =
                     |path: &str| Ok(get(path, None)?.expect("the main process has gathered it"));
-                file::replace(path, |out| {
-                    let mut write =
-                        |bytes: &[u8]| out.write_all(bytes).map_err(file::io_error(path));
-                    export_each(&merged.outline, dtype, &rename, get, &mut write)
-                })
+                let mut file = NewFile::create(path)?;
+                export_each(&merged.outline, dtype, &rename, get, &mut file)?;
+                file.commit()
             })?;
             call.vote()
         })

@@ -145,7 +145,7 @@ impl<M: Module> TrainState<M> {
             Ok(Some(new))
         };
         mesh.compute(Stage::Update, &placement.topology.devices, || {
-            let weights = read(&M::valid(&self.model), false, wanted);
+            let weights = read(&M::valid(&self.model), wanted);
             weights.into_iter().enumerate().map(fold).collect()
         })
     }

@@ -125,7 +125,7 @@ impl<M: Module> Precision<M> {
             .parts()
             .filter(|part| !self.masters.contains_key(part));
         let missing = HashSet::<_>::from_iter(missing.map(|part| part.entry));
-        let at_home = read::<M>(model, false, |entry| missing.contains(&entry));
+        let at_home = read::<M>(model, |entry| missing.contains(&entry));
         let mut values = update.local.scatter(at_home, Content::Weights)?;
         let kept = update.parts().filter(|part| !missing.contains(&part.entry));
         values.extend(kept.map(|part| Share::new(part, self.masters[part].clone())));

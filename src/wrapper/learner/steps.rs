@@ -88,7 +88,7 @@ where
                 let name = "a validation step of `Learner`";
                 let agreement =
                     self.open_training(group, name, || Ok(Vec::new()), Intent::one_batch(None))?;
-                self.check_inference()?;
+                self.begin_inference()?;
                 let setup = Setup::new(closure_id(&M::step), Graphs::Joined, None);
                 self.run_once(batch, setup, Some(&agreement), &M::step)
             }),

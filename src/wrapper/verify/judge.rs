@@ -177,7 +177,7 @@ impl<M: Module> DataParallel<M> {
         let entries = &placement.layout.entries;
         let is_weight =
             |it: &Entry| it.role != Role::Statistic && it.dtype.is_float() && it.len > 0;
-        let mut weights = read(&net, false, |at| chosen(at) && is_weight(&entries[at]));
+        let mut weights = read(&net, |at| chosen(at) && is_weight(&entries[at]));
         Ok(edit(net, |at| match weights[at].take() {
             Some(weight) => Edit::Update(change(at, weight)),
             None if entries[at].role == Role::Trainable => Edit::Leaf,

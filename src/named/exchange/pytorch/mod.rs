@@ -170,7 +170,7 @@ pub(super) fn export<M: Module>(module: &M) -> Result<NamedTensors, Error> {
     // weights.
     let module = &module.valid().materialize();
     let catalog = Catalog::of(module);
-    let mut all = catalog.export(read(module, false, |_| true))?;
+    let mut all = catalog.export(read(module, |_| true))?;
     for (place, tensor) in catalog.others {
         all.insert(place.path, Transport::default().read(tensor)?);
     }

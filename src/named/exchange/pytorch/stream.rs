@@ -18,6 +18,7 @@ use crate::named::exchange::format::portable;
 use crate::named::exchange::named::renamed;
 use crate::named::exchange::{load, stored};
 use crate::params::visited_tensors;
+use crate::util::file::NewFile;
 
 /// The most burn tensors that PyTorch stacks into one tensor: the four gates of an LSTM.
 const MOST_STACKED: usize = 4;
@@ -84,7 +85,7 @@ pub(crate) fn import_each<M: Module>(
     Ok(Imported::new(&catalog, |it| given.contains(it), skipped))
 }
 
-/// Writes the PyTorch `state_dict` of a model as safetensors through `write`, with floats converted to `float_type` if
+/// Writes the PyTorch `state_dict` of a model as safetensors to `file`, with floats converted to `float_type` if
 /// that is given. `outline` supplies only the model's structure and shapes, and `get` returns the values of the tensor
 /// at a path, laid out as burn saves it.
 pub(crate) fn export_each<M: Module>(
@@ -92,7 +93,7 @@ pub(crate) fn export_each<M: Module>(
     float_type: Option<FloatDType>,
     rename: Rename<'_>,
     mut get: impl FnMut(&str) -> Result<TensorData, Error>,
-    write: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
+    file: &mut NewFile,
 ) -> Result<(), Error> {
     let catalog = Catalog::of(outline);
     let unfit = |name: &str, problem| Error::Mismatch {
@@ -124,5 +125,5 @@ pub(crate) fn export_each<M: Module>(
         }
         Ok(data)
     };
-    stored::write(forms, joined, write)
+    stored::write(forms, joined, |bytes| file.write(bytes))
 }

@@ -59,15 +59,13 @@ pub(super) struct SavedProgress {
 impl SavedProgress {
     /// Returns the fields as named scalars, which are stored in the checkpoint's first record, with the weights.
     pub(super) fn scalars(&self) -> BTreeMap<String, Scalar> {
+        let is_current = u64::from(self.is_average_current);
         let mut scalars = vec![
             (FORMAT_KEY, FORMAT.into()),
             (STEPS, self.steps.into()),
             (ATTEMPTS, self.attempts.into()),
             (SEED_SALT, self.seed_salt.into()),
-            (
-                AVERAGE_IS_CURRENT,
-                u64::from(self.is_average_current).into(),
-            ),
+            (AVERAGE_IS_CURRENT, is_current.into()),
         ];
         if let Some(LossScale { value, good_steps }) = self.loss_scale {
             scalars.extend([(LOSS_SCALE, value.into()), (GOOD_STEPS, good_steps.into())]);
