@@ -47,10 +47,10 @@ impl WideLookups {
         let users = graph.users();
         // Each use of a sharded weight is an autodiff node of its own, which may be an embedding table too. It borrows
         // any other parameter's functions for reading and replacing gradients, since they depend only on the back end.
-        if let Some(stand_in) = self.leaves.values().next().cloned() {
+        if let Some(other) = self.leaves.values().next().cloned() {
             for (node, shape) in self.fetched.drain(..) {
                 if shape.num_dims() == 2 && users.get(&node).is_some_and(|users| users.len() == 1) {
-                    self.leaves.insert(node, Leaf { shape, ..stand_in });
+                    self.leaves.insert(node, Leaf { shape, ..other });
                 }
             }
         }

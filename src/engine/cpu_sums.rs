@@ -35,8 +35,8 @@ pub(super) fn add_on_cpu_replicas(
         };
         let partition = Partition::new(&lens, &[owners], |_| false);
         let mut entries = vec![Vec::new(); adders.len()];
-        for part in partition.parts() {
-            entries[part.owner].push(part.entry);
+        for slice in partition.slices() {
+            entries[slice.owner].push(slice.entry);
         }
         let mut terms = Vec::from_iter(sums.extract_if(.., |(on, _)| *on == device));
         let take = |entries: &Vec<usize>| {

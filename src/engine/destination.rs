@@ -2,7 +2,7 @@
 
 use burn::tensor::DType;
 
-use crate::comm::collective::{Addends, Communicator, DeviceSums, Handle, Share};
+use crate::comm::collective::{Addends, Communicator, DeviceSums, Handle, Sliced};
 use crate::device::report::Content;
 use crate::error::Error;
 use crate::params::{Entry, Values};
@@ -18,10 +18,10 @@ pub(crate) struct Destination<'a> {
     /// If not, each reduced slice stays on the device that will update that slice of the parameter.
     pub(crate) gathers: bool,
     /// The reduce-scatters that are under way.
-    travelling: Vec<Handle<'a, Vec<Share<Addends>>>>,
+    travelling: Vec<Handle<'a, Vec<Sliced<Addends>>>>,
     /// For each bucket, the reduced slices of its gradients, each on the device that updates that slice of the
     /// parameter.
-    pub(crate) buckets: Vec<Vec<Share<Addends>>>,
+    pub(crate) buckets: Vec<Vec<Sliced<Addends>>>,
     /// The whole gradients that have been gathered on the model's own device, each in its parameter's type.
     pub(crate) totals: Values,
 }
@@ -56,21 +56,21 @@ impl<'a> Destination<'a> {
             self.buckets.push(handle()?);
         }
         if self.gathers && !self.buckets.is_empty() {
-            let shares = self.buckets.drain(..).flatten().collect();
-            self.gather(shares)?;
+            let slices = self.buckets.drain(..).flatten().collect();
+            self.gather(slices)?;
         }
         Ok(())
     }
 
-    /// Gathers the reduce-scattered slices in `shares` into whole gradients on the model's own device, and keeps those
+    /// Gathers the reduce-scattered `slices` into whole gradients on the model's own device, and keeps those
     /// in `totals`.
-    pub(crate) fn gather(&mut self, shares: Vec<Share<Addends>>) -> Result<(), Error> {
-        let total = |Share { part, value }: Share<Addends>| {
-            let value = cast(value.into_total(1.0)?, self.entries[part.entry].dtype);
-            Some(Share { part, value })
+    pub(crate) fn gather(&mut self, slices: Vec<Sliced<Addends>>) -> Result<(), Error> {
+        let total = |Sliced { slice, value }: Sliced<Addends>| {
+            let value = cast(value.into_total(1.0)?, self.entries[slice.entry].dtype);
+            Some(Sliced { slice, value })
         };
-        let shares = shares.into_iter().filter_map(total).collect();
-        for whole in self.communicator.gather(shares, Content::Gradients)?()? {
+        let slices = slices.into_iter().filter_map(total).collect();
+        for whole in self.communicator.gather(slices, Content::Gradients)?()? {
             self.totals[whole.index] = Some(whole.at_home());
         }
         Ok(())

@@ -79,6 +79,6 @@ pub(crate) struct Engine {
     /// sharded, or still be arriving from the last update.
     pub(crate) awaits_weights: AtomicBool,
     /// The training closures that have succeeded once, and so are known not to merge the replicas' autodiff graphs.
-    /// Their backward passes no longer wait for the other replicas' forward passes.
+    /// With such a closure, a replica starts its backward pass without waiting for the others' forward passes.
     pub(crate) proven: Mutex<HashSet<ClosureId>>,
 }

@@ -114,7 +114,7 @@ fn bf16_moves_under_six_tenths_of_the_bytes_on_eight_devices() {
 /// The bytes of optimizer state on each device that has any.
 fn state_bytes<M>(trainer: &Trainer<M>) -> Vec<usize> {
     let mut bytes = std::collections::HashMap::<_, usize>::new();
-    for part in trainer.state.optimizer.parts() {
+    for part in trainer.state.optimizer.slices() {
         let record = part.save().unwrap().into_bytes().unwrap();
         let tensors = burn::store::burn_pack::Reader::from_bytes(record)
             .unwrap()

@@ -4,7 +4,7 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
 
-use crate::comm::collective::{Share, Updated};
+use crate::comm::collective::{Sliced, Updated};
 use crate::comm::group::Call;
 use crate::compat::SavedState;
 use crate::device::report::{Content, Stage};
@@ -17,7 +17,7 @@ use crate::wrapper::DataParallel;
 /// Any of burn's optimizers, with its state and work split over the replicas, as in the first
 /// stage of ZeRO.
 ///
-/// Each replica keeps the state of a part of the weights, and updates that part. The new weights equal those that the
+/// Each replica keeps the state of a slice of the weights, and updates that slice. The new weights equal those that the
 /// plain optimizer would compute, also with parameter groups, clipping and per-layer rules. The record has the plain
 /// optimizer's format, and loads with any number of replicas or none.
 ///
@@ -162,7 +162,7 @@ fn update<M: Module>(
         let grads = update.local.scatter(grads, Content::Gradients)?;
         Ok((update.values(module, model.cache())?, grads))
     })?;
-    let as_addends = |grad: Share<Flat>| Share::new(&grad.part, grad.value.into());
+    let as_addends = |grad: Sliced<Flat>| Sliced::new(&grad.slice, grad.value.into());
     let bucket = grads.into_iter().map(as_addends).collect();
     let stepped = update.step(state, values, vec![bucket], Rate { lr, factor: 1.0 }, None)?;
     call.vote()?;

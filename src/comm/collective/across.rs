@@ -1,17 +1,17 @@
 //! The communicator of a group, whose processes exchange through host memory.
 //!
-//! A process adds up its own replicas first. Each part then goes straight to the process that needs it, and sums are
+//! A process adds up its own replicas first. Each slice then goes straight to the process that needs it, and sums are
 //! made in the order of the processes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use burn::tensor::{DType, TensorData};
 
-use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
+use super::communicator::{Communicator, Handle, NewWeights, Sliced, Updated};
 use super::late::LateGather;
 use super::local::Local;
 use super::partial::{Addends, DeviceSums, Partial};
-use super::partition::Part;
+use super::partition::Slice;
 use super::reduce_scatter::Summand;
 use crate::comm::group::{Call, Payload};
 use crate::device::report::Content;
@@ -23,7 +23,7 @@ use crate::util::heap::keep_heap;
 use crate::util::tensor::Flat;
 
 const GRADIENTS: &str = "its gradients";
-const PARTS: &str = "the results of its gradients";
+const SLICES: &str = "the results of its gradients";
 
 pub(super) struct Across<'a> {
     pub(super) call: &'a Call,
@@ -34,22 +34,22 @@ pub(super) struct Across<'a> {
 }
 
 /// The header sent with one process's gradient for a parameter slice: which slice, its scale factor and its weight.
-type TermLabel = Share<Partial<()>>;
+type TermLabel = Sliced<Partial<()>>;
 
 impl Communicator for Across<'_> {
     fn reduce_scatter(
         &self,
         bucket: DeviceSums,
         dtype: Option<DType>,
-    ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
+    ) -> Result<Handle<'_, Vec<Sliced<Addends>>>, Error> {
         let call = self.call;
         let mut labels = vec![Vec::new(); call.size()];
         let mut terms = vec![Vec::new(); call.size()];
         for (summand, sum) in self.add_replicas(bucket, dtype)? {
-            for part in self.local.partition.parts_of(summand.entry) {
-                let term = sum.clone().slice(part.range.clone());
-                labels[part.process].push(Share::new(part, term.with(())));
-                terms[part.process].push((term.tensor, self.endpoint(summand.owner)));
+            for slice in self.local.partition.slices_of(summand.entry) {
+                let term = sum.clone().slice(slice.range.clone());
+                labels[slice.process].push(Sliced::new(slice, term.with(())));
+                terms[slice.process].push((term.tensor, self.endpoint(summand.owner)));
             }
         }
         let kept = std::mem::take(&mut terms[call.rank()]);
@@ -67,7 +67,7 @@ impl Communicator for Across<'_> {
 
     fn all_gather(
         &self,
-        buckets: Vec<Vec<Share<Flat>>>,
+        buckets: Vec<Vec<Sliced<Flat>>>,
         dtype: Option<DType>,
     ) -> Result<NewWeights, Error> {
         let local = &self.local;
@@ -78,11 +78,11 @@ impl Communicator for Across<'_> {
             }
             return Ok(NewWeights::from_masters(masters, local.entries, dtype));
         }
-        let first_parts = buckets
+        let first_slices = buckets
             .iter()
             .flatten()
-            .filter(|share| share.part.range.start == 0);
-        let own = Vec::from_iter(first_parts.map(|share| share.part.entry));
+            .filter(|sliced| sliced.slice.range.start == 0);
+        let own = Vec::from_iter(first_slices.map(|sliced| sliced.slice.entry));
         let entries = self
             .call
             .all_gather("the list of its new weights", own)?
@@ -92,7 +92,7 @@ impl Communicator for Across<'_> {
         }
         let buckets = buckets
             .into_iter()
-            .map(|bucket| self.read_shares(bucket, Content::Weights));
+            .map(|bucket| self.read_slices(bucket, Content::Weights));
         let late = LateGather {
             call: self.call.clone(),
             driver: self.transport.drivers.devices.clone(),
@@ -109,19 +109,19 @@ impl Communicator for Across<'_> {
 
     fn gather(
         &self,
-        shares: Vec<Share<Flat>>,
+        slices: Vec<Sliced<Flat>>,
         content: Content,
     ) -> Result<Handle<'_, Vec<Updated>>, Error> {
         let driver = &self.transport.drivers.devices;
-        let upload = move |(index, parts): (usize, Vec<TensorData>)| {
+        let upload = move |(index, data): (usize, Vec<TensorData>)| {
             self.count_arrival(index, content);
             let len = self.local.partition.len_of(index);
-            keep_heap(parts[0].as_bytes().len());
-            let data = concatenate(&parts, [len]);
+            keep_heap(data[0].as_bytes().len());
+            let data = concatenate(&data, [len]);
             let copies = vec![driver.upload(data, self.endpoint(HOME))];
             Updated { index, copies }
         };
-        let arrival = all_gather_parts(self.call, self.read_shares(shares, content)?);
+        let arrival = all_gather_slices(self.call, self.read_slices(slices, content)?);
         Ok(Box::new(move || {
             Ok(arrival()?.into_iter().map(upload).collect())
         }))
@@ -158,7 +158,7 @@ impl Across<'_> {
         &self,
         own: Vec<TermLabel>,
         kept: Vec<(Flat, &Endpoint)>,
-    ) -> Result<Vec<Share<Addends>>, Error> {
+    ) -> Result<Vec<Sliced<Addends>>, Error> {
         let transport = self.transport;
         // Each of `kept` is a view of a whole gradient. Cloning it leaves a second handle, so the sum cannot be
         // computed in place, where it would keep the whole gradient in memory.
@@ -167,8 +167,8 @@ impl Across<'_> {
         for (labels, data) in self.call.receive_all(GRADIENTS, (own, Vec::new()))? {
             let mut data = data.into_iter();
             for label in labels {
-                let part = &label.part;
-                let owner = self.endpoint(self.local.device_of(part));
+                let slice = &label.slice;
+                let owner = self.endpoint(self.local.device_of(slice));
                 let tensor = match data.next() {
                     Some(data) => {
                         self.count(owner, Content::Gradients, data.as_bytes().len());
@@ -179,34 +179,34 @@ impl Across<'_> {
                         transport.send_from(term, source, owner, Some(Content::Gradients))?
                     }
                 };
-                let share = all.entry((part.entry, part.range.start));
-                let share = share.or_insert_with(|| Share::new(part, Addends::default()));
-                share.value.terms.push(label.value.with(tensor));
+                let sliced = all.entry((slice.entry, slice.range.start));
+                let sliced = sliced.or_insert_with(|| Sliced::new(slice, Addends::default()));
+                sliced.value.terms.push(label.value.with(tensor));
             }
         }
         // The N processes' contributions are added up at once, since they take the memory of a whole gradient and their
         // total only 1/N of it. A lone contribution is copied, since it may be a view of a larger buffer.
-        for share in all.values_mut() {
-            if let [only] = &mut share.value.terms[..] {
+        for sliced in all.values_mut() {
+            if let [only] = &mut sliced.value.terms[..] {
                 only.tensor = only.tensor.zeros_like() + only.tensor.clone();
             }
-            share.value.add_up();
+            sliced.value.add_up();
         }
         Ok(all.into_values().collect())
     }
 
-    /// Reads the parameter slices `shares` into host memory, as a message for all other processes.
-    fn read_shares(
+    /// Reads the parameter `slices` into host memory, as a message for all other processes.
+    fn read_slices(
         &self,
-        shares: Vec<Share<Flat>>,
+        slices: Vec<Sliced<Flat>>,
         content: Content,
-    ) -> Result<Payload<Vec<Part>>, Error> {
-        let locate = |Share { part, value }| {
-            let owner = self.endpoint(self.local.device_of(&part));
-            (part, (value, owner))
+    ) -> Result<Payload<Vec<Slice>>, Error> {
+        let locate = |Sliced { slice, value }| {
+            let owner = self.endpoint(self.local.device_of(&slice));
+            (slice, (value, owner))
         };
-        let (parts, values) = shares.into_iter().map(locate).unzip();
-        Ok((parts, self.read(values, content, self.call.size() - 1)?))
+        let (labels, values) = slices.into_iter().map(locate).unzip();
+        Ok((labels, self.read(values, content, self.call.size() - 1)?))
     }
 
     /// Reads `tensors` into host memory, and counts each in the traffic report as sent to `receivers` processes.
@@ -228,8 +228,8 @@ impl Across<'_> {
     fn count_arrival(&self, entry: usize, content: Content) {
         let len = self.local.partition.len_of(entry);
         let dtype = self.local.entries[entry].dtype;
-        let parts = self.local.own_parts(entry);
-        let own: usize = parts.iter().map(|part| part.range.len()).sum();
+        let slices = self.local.own_slices(entry);
+        let own: usize = slices.iter().map(|slice| slice.range.len()).sum();
         self.count(self.endpoint(HOME), content, (len - own) * dtype.size());
     }
 
@@ -244,17 +244,17 @@ impl Across<'_> {
 
 /// Starts an all-gather by sending this process's parameter slices to all other processes. The handle returns all
 /// slices of each parameter, in the order of the elements, by the parameter's index.
-pub(super) fn all_gather_parts(
+pub(super) fn all_gather_slices(
     call: &Call,
-    own: Payload<Vec<Part>>,
+    own: Payload<Vec<Slice>>,
 ) -> Handle<'_, BTreeMap<usize, Vec<TensorData>>> {
-    let own = call.send_to_all(PARTS, own);
+    let own = call.send_to_all(SLICES, own);
     Box::new(|| {
         // Within a parameter, rank order is also the order of the elements, so its slices need no sorting.
         let mut by_entry = BTreeMap::<_, Vec<_>>::new();
-        for (parts, data) in call.receive_all(PARTS, own)? {
-            for (part, data) in parts.into_iter().zip(data) {
-                by_entry.entry(part.entry).or_default().push(data);
+        for (slices, data) in call.receive_all(SLICES, own)? {
+            for (slice, data) in slices.into_iter().zip(data) {
+                by_entry.entry(slice.entry).or_default().push(data);
             }
         }
         Ok(by_entry)

@@ -10,11 +10,11 @@ use std::sync::Arc;
 use burn::tensor::DType;
 use itertools::Itertools;
 
-use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
+use super::communicator::{Communicator, Handle, NewWeights, Sliced, Updated};
 use super::copy::Way;
 use super::local::Local;
 use super::partial::{Addends, DeviceSums, Partial, Sums};
-use super::partition::Part;
+use super::partition::Slice;
 use crate::comm::group::Call;
 use crate::comm::nccl::{CardBuffer, GpuJob, NcclComm, NcclOp, Operation};
 use crate::device::report::Content;
@@ -27,7 +27,7 @@ pub(super) struct Cards<'a> {
     transport: &'a Transport,
     local: Local<'a>,
     comm: Arc<NcclComm>,
-    /// The NCCL rank of each GPU that updates parameters, indexed by process and then by `Part::owner`.
+    /// The NCCL rank of each GPU that updates parameters, indexed by process and then by `Slice::owner`.
     nccl_ranks: Vec<Vec<usize>>,
 }
 
@@ -45,7 +45,7 @@ impl Communicator for Cards<'_> {
         &self,
         bucket: DeviceSums,
         dtype: Option<DType>,
-    ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
+    ) -> Result<Handle<'_, Vec<Sliced<Addends>>>, Error> {
         let (cards, entries) = (&self.comm.cards, self.local.entries);
         let mut by_card = vec![Sums::default(); cards.len()];
         for (card, sums) in bucket {
@@ -53,7 +53,7 @@ impl Communicator for Cards<'_> {
                 by_card[card].add_term(entry, term);
             }
         }
-        let (mut job, mut shares) = (self.comm.new_job(), Vec::new());
+        let (mut job, mut slices) = (self.comm.new_job(), Vec::new());
         for (entry, (scale, weight)) in self.agree_on_factors(&by_card)? {
             // A sum could overflow f16, so in that compute type the cards add up their contributions to the mean. Those
             // could underflow without loss scaling, which a model that is itself in f16 lacks, so its gradients travel
@@ -69,24 +69,24 @@ impl Communicator for Cards<'_> {
                 None => Flat::zeros([self.local.partition.len_of(entry)], on(card)),
             };
             let wholes = Vec::from_iter((0..cards.len()).map(whole));
-            let room = |part: &Part| {
-                let card = self.local.device_of(part);
-                Share::new(part, Flat::empty([part.range.len()], on(card)))
+            let room = |slice: &Slice| {
+                let card = self.local.device_of(slice);
+                Sliced::new(slice, Flat::empty([slice.range.len()], on(card)))
             };
-            let own = Vec::from_iter(self.local.own_parts(entry).iter().map(room));
+            let own = Vec::from_iter(self.local.own_slices(entry).iter().map(room));
             self.add_operations(&mut job, entry, &wholes, &own, Way::ToOwners);
             self.comm
                 .count_lap(&wholes[0], Content::Gradients, self.transport);
-            for share in own {
+            for sliced in own {
                 let sum = Partial {
-                    tensor: share.value,
+                    tensor: sliced.value,
                     scale,
                     weight,
                 };
-                shares.push(Share::new(&share.part, Addends::new([sum])));
+                slices.push(Sliced::new(&sliced.slice, Addends::new([sum])));
             }
         }
-        self.start(job, shares)
+        self.start(job, slices)
     }
 
     fn is_asynchronous(&self) -> bool {
@@ -95,7 +95,7 @@ impl Communicator for Cards<'_> {
 
     fn all_gather(
         &self,
-        buckets: Vec<Vec<Share<Flat>>>,
+        buckets: Vec<Vec<Sliced<Flat>>>,
         dtype: Option<DType>,
     ) -> Result<NewWeights, Error> {
         let masters =
@@ -108,13 +108,13 @@ impl Communicator for Cards<'_> {
 
     fn gather(
         &self,
-        shares: Vec<Share<Flat>>,
+        slices: Vec<Sliced<Flat>>,
         content: Content,
     ) -> Result<Handle<'_, Vec<Updated>>, Error> {
         if self.call.is_alone() {
-            return self.local.gather(shares, content);
+            return self.local.gather(slices, content);
         }
-        self.gather_on_all(shares, content)
+        self.gather_on_all(slices, content)
     }
 }
 
@@ -157,13 +157,13 @@ impl<'a> Cards<'a> {
         Ok(merge(all.into_iter().flatten().collect()))
     }
 
-    /// All-gathers onto every GPU each parameter of which any process passes slices in `shares`.
+    /// All-gathers onto every GPU each parameter of which any process passes `slices`.
     fn gather_on_all(
         &self,
-        shares: Vec<Share<Flat>>,
+        slices: Vec<Sliced<Flat>>,
         content: Content,
     ) -> Result<Handle<'_, Vec<Updated>>, Error> {
-        let mut by_entry = shares.into_iter().into_group_map_by(|it| it.part.entry);
+        let mut by_entry = slices.into_iter().into_group_map_by(|it| it.slice.entry);
         let own = Vec::from_iter(by_entry.keys().copied());
         let entries = self.call.all_gather("the results of its gradients", own)?;
         let (mut job, mut all) = (self.comm.new_job(), Vec::new());
@@ -192,26 +192,26 @@ impl<'a> Cards<'a> {
     }
 
     /// Adds to `job` the NCCL calls that reduce or gather, as `way` says, the parameter at index `entry`. `wholes` has
-    /// the whole tensor on each GPU, and `shares` has the slices that this process updates.
+    /// the whole tensor on each GPU, and `slices` has the values that this process updates.
     fn add_operations(
         &self,
         job: &mut GpuJob,
         entry: usize,
         wholes: &[Flat],
-        shares: &[Share<Flat>],
+        slices: &[Sliced<Flat>],
         way: Way,
     ) {
-        let in_share = |start: usize| {
-            let share = shares
+        let in_slice = |start: usize| {
+            let sliced = slices
                 .iter()
-                .find(|share| share.part.range.contains(&start));
-            share.map(|share| CardBuffer::at(&share.value, start - share.part.range.start))
+                .find(|sliced| sliced.slice.range.contains(&start));
+            sliced.map(|sliced| CardBuffer::at(&sliced.value, start - sliced.slice.range.start))
         };
-        for Extent { root, start, len } in self.extents(self.local.partition.parts_of(entry)) {
+        for Extent { root, start, len } in self.extents(self.local.partition.slices_of(entry)) {
             for ((operations, whole), card) in job.iter_mut().zip(wholes).zip(self.comm.first..) {
                 let own = match root {
-                    None => in_share(card * len),
-                    Some(root) => in_share(start).filter(|_| root == card),
+                    None => in_slice(card * len),
+                    Some(root) => in_slice(start).filter(|_| root == card),
                 };
                 let whole = Some(CardBuffer::at(whole, start));
                 let (kind, input, output) = match (way, root) {
@@ -230,31 +230,31 @@ impl<'a> Cards<'a> {
         }
     }
 
-    /// Returns the ranges in which a parameter that is cut into `parts` travels, one NCCL call each. A parameter that
+    /// Returns the ranges in which a parameter that is cut into `slices` travels, one NCCL call each. A parameter that
     /// is cut evenly over all GPUs takes two calls: one for the equal slices, and one for the last GPU's remainder. Any
     /// other takes a call per slice.
-    fn extents(&self, parts: &[Part]) -> Vec<Extent> {
-        let card_of = |part: &Part| self.nccl_ranks[part.process][part.owner];
-        let rest = |part: &Part, start| Extent {
-            root: Some(card_of(part)),
+    fn extents(&self, slices: &[Slice]) -> Vec<Extent> {
+        let card_of = |slice: &Slice| self.nccl_ranks[slice.process][slice.owner];
+        let rest = |slice: &Slice, start| Extent {
+            root: Some(card_of(slice)),
             start,
-            len: part.range.end - start,
+            len: slice.range.end - start,
         };
-        let (len, size) = (parts[0].range.len(), self.comm.size);
-        let is_in_place = |(card, part): (usize, &Part)| {
-            card_of(part) == card && part.range.start == card * len && part.range.len() >= len
+        let (len, size) = (slices[0].range.len(), self.comm.size);
+        let is_in_place = |(card, slice): (usize, &Slice)| {
+            card_of(slice) == card && slice.range.start == card * len && slice.range.len() >= len
         };
-        if parts.len() == size && parts.iter().enumerate().all(is_in_place) {
+        if slices.len() == size && slices.iter().enumerate().all(is_in_place) {
             let even = Extent {
                 root: None,
                 start: 0,
                 len,
             };
-            return vec![even, rest(&parts[size - 1], size * len)];
+            return vec![even, rest(&slices[size - 1], size * len)];
         }
-        parts
+        slices
             .iter()
-            .map(|part| rest(part, part.range.start))
+            .map(|slice| rest(slice, slice.range.start))
             .collect()
     }
 }

@@ -7,7 +7,7 @@ use super::across::Across;
 use super::late::LateGather;
 use super::local::Local;
 use super::partial::{Addends, DeviceSums};
-use super::partition::Part;
+use super::partition::Slice;
 use crate::comm::group::Call;
 use crate::device::HOME;
 use crate::device::report::Content;
@@ -17,22 +17,24 @@ use crate::util::tensor::{AnyTensor, Flat, Tensors, cast};
 
 /// A value, such as a gradient or a weight, for one slice of a parameter. It is on the device that updates that slice.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Share<T> {
-    pub(crate) part: Part,
+pub(crate) struct Sliced<T> {
+    pub(crate) slice: Slice,
     pub(crate) value: T,
 }
 
-impl<T> Share<T> {
-    pub(crate) fn new(part: &Part, value: T) -> Self {
+impl<T> Sliced<T> {
+    pub(crate) fn new(slice: &Slice, value: T) -> Self {
         Self {
-            part: part.clone(),
+            slice: slice.clone(),
             value,
         }
     }
 
-    pub(super) fn zip(parts: Vec<&Part>, values: impl IntoIterator<Item = T>) -> Vec<Self> {
-        let pairs = parts.into_iter().zip(values);
-        pairs.map(|(part, value)| Self::new(part, value)).collect()
+    pub(super) fn zip(slices: Vec<&Slice>, values: impl IntoIterator<Item = T>) -> Vec<Self> {
+        let pairs = slices.into_iter().zip(values);
+        pairs
+            .map(|(slice, value)| Self::new(slice, value))
+            .collect()
     }
 }
 
@@ -50,7 +52,7 @@ pub(crate) trait Communicator: Send + Sync {
         &self,
         bucket: DeviceSums,
         dtype: Option<DType>,
-    ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error>;
+    ) -> Result<Handle<'_, Vec<Sliced<Addends>>>, Error>;
 
     /// Whether a collective may stay in flight while the processes exchange other messages. If not, wait for its handle
     /// at once.
@@ -62,14 +64,14 @@ pub(crate) trait Communicator: Send + Sync {
     /// order in which the next forward pass needs the weights.
     fn all_gather(
         &self,
-        buckets: Vec<Vec<Share<Flat>>>,
+        buckets: Vec<Vec<Sliced<Flat>>>,
         dtype: Option<DType>,
     ) -> Result<NewWeights, Error>;
 
-    /// Assembles the parameter slices `shares` into whole tensors on the model's own device, in every process.
+    /// Assembles the parameter `slices` into whole tensors on the model's own device, in every process.
     fn gather(
         &self,
-        shares: Vec<Share<Flat>>,
+        slices: Vec<Sliced<Flat>>,
         content: Content,
     ) -> Result<Handle<'_, Vec<Updated>>, Error>;
 }

@@ -1,15 +1,15 @@
 //! An all-gather that runs on into the next call.
 //!
 //! An update is known only once the backward pass has ended, so the transfer of its weights can overlap only with the
-//! next forward pass. The weights are sent after the vote, when each process has all its shares in host memory, so only
+//! next forward pass. The weights are sent after the vote, when each process has all its slices in host memory, so only
 //! the loss of a process can keep them from arriving. A bucket is sent once the previous bucket has arrived, because
 //! otherwise the next call's first messages would queue behind all the buckets.
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 
-use super::across::all_gather_parts;
-use super::partition::Part;
+use super::across::all_gather_slices;
+use super::partition::Slice;
 use crate::comm::group::{Call, Payload};
 use crate::compat::Late;
 use crate::device::Endpoint;
@@ -29,7 +29,7 @@ pub(crate) struct LateGather {
     pub(super) entries: Vec<usize>,
     /// This process's slices of the new weights, by bucket, in sending order. Every process has the same number of
     /// buckets.
-    pub(super) buckets: Vec<Payload<Vec<Part>>>,
+    pub(super) buckets: Vec<Payload<Vec<Slice>>>,
 }
 
 impl LateGather {
@@ -47,8 +47,8 @@ impl LateGather {
             // The first thread to read the weight concatenates its slices, and so then finds the weight in its CPU
             // cache.
             let wait = move || match receiver.recv().expect("each entry is answered") {
-                Ok(parts) => driver
-                    .upload(buffers.concatenate(&parts), &home)
+                Ok(slices) => driver
+                    .upload(buffers.concatenate(&slices), &home)
                     .into_flat(),
                 Err(error) => panic!("the weights of the last update cannot arrive: {error}"),
             };
@@ -60,8 +60,8 @@ impl LateGather {
             // Errors from `send` are ignored: it fails only if the model has been dropped, and then nobody waits for
             // the weights.
             let result = self.buckets.into_iter().try_for_each(|own| {
-                for (entry, parts) in all_gather_parts(call, own)()? {
-                    let _ = senders.remove(&entry).map(|sender| sender.send(Ok(parts)));
+                for (entry, slices) in all_gather_slices(call, own)()? {
+                    let _ = senders.remove(&entry).map(|sender| sender.send(Ok(slices)));
                 }
                 Ok(())
             });

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use burn::tensor::DType;
 
 use super::Collective;
-use super::communicator::{Communicator, Handle, NewWeights, Share, Updated};
+use super::communicator::{Communicator, Handle, NewWeights, Sliced, Updated};
 use super::copy::{Owned, Way};
 use super::partial::{Addends, DeviceSums};
-use super::partition::{Part, Partition};
+use super::partition::{Partition, Slice};
 use super::reduce_scatter::Summand;
 use crate::compat::cat;
 use crate::device::report::Content;
@@ -33,56 +33,56 @@ impl Communicator for Local<'_> {
         &self,
         bucket: DeviceSums,
         dtype: Option<DType>,
-    ) -> Result<Handle<'_, Vec<Share<Addends>>>, Error> {
+    ) -> Result<Handle<'_, Vec<Sliced<Addends>>>, Error> {
         let used = BTreeSet::from_iter(bucket.iter().flat_map(|(_, sums)| sums.entries()));
-        let parts = Vec::from_iter(used.into_iter().flat_map(|entry| self.own_parts(entry)));
-        let summands = Vec::from_iter(parts.iter().map(|part| Summand {
-            entry: part.entry,
-            range: part.range.clone(),
-            dtype: dtype.unwrap_or(self.entries[part.entry].dtype),
-            owner: self.device_of(part),
+        let slices = Vec::from_iter(used.into_iter().flat_map(|entry| self.own_slices(entry)));
+        let summands = Vec::from_iter(slices.iter().map(|slice| Summand {
+            entry: slice.entry,
+            range: slice.range.clone(),
+            dtype: dtype.unwrap_or(self.entries[slice.entry].dtype),
+            owner: self.device_of(slice),
         }));
         let terms = self.collective.reduce_scatter(bucket, &summands)?;
-        Ok(Box::new(|| Ok(Share::zip(parts, terms))))
+        Ok(Box::new(|| Ok(Sliced::zip(slices, terms))))
     }
 
     fn all_gather(
         &self,
-        buckets: Vec<Vec<Share<Flat>>>,
+        buckets: Vec<Vec<Sliced<Flat>>>,
         dtype: Option<DType>,
     ) -> Result<NewWeights, Error> {
-        let (shares, entries) = (buckets.concat(), self.entries);
+        let (slices, entries) = (buckets.concat(), self.entries);
         let all_gather = |dtype| {
-            let owned = shares.iter().map(|Share { part, value }| {
-                let value = cast(value.clone(), entries[part.entry].type_under(dtype));
-                Owned::new(value, self.device_of(part))
+            let owned = slices.iter().map(|Sliced { slice, value }| {
+                let value = cast(value.clone(), entries[slice.entry].type_under(dtype));
+                Owned::new(value, self.device_of(slice))
             });
             let copies = self
                 .collective
                 .all_gather(owned.collect(), Content::Weights);
-            copies.map(|copies| join(&shares, copies))
+            copies.map(|copies| join(&slices, copies))
         };
         if dtype.is_none() {
             return Ok(NewWeights::from_masters(all_gather(None)?, entries, dtype));
         }
         Ok(NewWeights {
             computed: all_gather(dtype)?,
-            masters: self.gather(shares, Content::Weights)?()?,
+            masters: self.gather(slices, Content::Weights)?()?,
             ..NewWeights::default()
         })
     }
 
     fn gather(
         &self,
-        shares: Vec<Share<Flat>>,
+        slices: Vec<Sliced<Flat>>,
         content: Content,
     ) -> Result<Handle<'_, Vec<Updated>>, Error> {
         let owned =
-            |share: &Share<Flat>| Owned::new(share.value.clone(), self.device_of(&share.part));
-        let owned = shares.iter().map(owned).collect();
+            |sliced: &Sliced<Flat>| Owned::new(sliced.value.clone(), self.device_of(&sliced.slice));
+        let owned = slices.iter().map(owned).collect();
         let at_home = self.collective.deliver(owned, Way::FromOwners, content)?;
         let copies = at_home.into_iter().map(|value| vec![value]).collect();
-        Ok(Box::new(move || Ok(join(&shares, copies))))
+        Ok(Box::new(move || Ok(join(&slices, copies))))
     }
 }
 
@@ -93,48 +93,48 @@ impl Local<'_> {
         &self,
         values: Values,
         content: Content,
-    ) -> Result<Vec<Share<Flat>>, Error> {
-        let (mut parts, mut owned) = (Vec::new(), Vec::new());
+    ) -> Result<Vec<Sliced<Flat>>, Error> {
+        let (mut slices, mut owned) = (Vec::new(), Vec::new());
         for (entry, value) in values.into_iter().enumerate() {
             let Some(whole) = value else { continue };
-            for part in self.own_parts(entry) {
-                let value = AnyTensor::from(whole.clone()).slice(part.range.clone());
-                owned.push(Owned::new(value, self.device_of(part)));
-                parts.push(part);
+            for slice in self.own_slices(entry) {
+                let value = AnyTensor::from(whole.clone()).slice(slice.range.clone());
+                owned.push(Owned::new(value, self.device_of(slice)));
+                slices.push(slice);
             }
         }
         let arrived = self.collective.deliver(owned, Way::ToOwners, content)?;
         let arrived = arrived.into_iter().map(AnyTensor::into_flat);
-        Ok(Share::zip(parts, arrived))
+        Ok(Sliced::zip(slices, arrived))
     }
 
-    pub(super) fn own_parts(&self, entry: usize) -> &[Part] {
-        self.partition.parts_in(entry, self.process)
+    pub(super) fn own_slices(&self, entry: usize) -> &[Slice] {
+        self.partition.slices_in(entry, self.process)
     }
 
-    /// Returns the index of the device that updates the parameter slice `part`, which must belong to this process.
-    pub(super) fn device_of(&self, part: &Part) -> usize {
-        self.owner_devices[part.owner]
+    /// Returns the index of the device that updates the parameter `slice`, which must belong to this process.
+    pub(super) fn device_of(&self, slice: &Slice) -> usize {
+        self.owner_devices[slice.owner]
     }
 }
 
 /// Concatenates the slices of each parameter, on each device. `copies[i][device]` is that device's copy of the slice
-/// `shares[i]`.
-fn join(shares: &[Share<Flat>], copies: Vec<Vec<AnyTensor>>) -> Vec<Updated> {
+/// `slices[i]`.
+fn join(slices: &[Sliced<Flat>], copies: Vec<Vec<AnyTensor>>) -> Vec<Updated> {
     let mut copies = copies.into_iter();
-    let join = |shares: &[Share<Flat>]| {
-        let parts = Vec::from_iter(copies.by_ref().take(shares.len()));
+    let join = |slices: &[Sliced<Flat>]| {
+        let own = Vec::from_iter(copies.by_ref().take(slices.len()));
         let on_device = |device: usize| {
-            let parts = parts.iter().map(|all| all[device].clone().into_flat());
-            cat(parts.collect()).into()
+            let there = own.iter().map(|all| all[device].clone().into_flat());
+            cat(there.collect()).into()
         };
         Updated {
-            index: shares[0].part.entry,
-            copies: (0..parts[0].len()).map(on_device).collect(),
+            index: slices[0].slice.entry,
+            copies: (0..own[0].len()).map(on_device).collect(),
         }
     };
-    shares
-        .chunk_by(|a, b| a.part.entry == b.part.entry)
+    slices
+        .chunk_by(|a, b| a.slice.entry == b.slice.entry)
         .map(join)
         .collect()
 }

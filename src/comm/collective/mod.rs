@@ -40,12 +40,12 @@ mod unpack;
 
 use itertools::Itertools;
 
-pub(crate) use communicator::{Communicator, Handle, NewWeights, Share, Updated};
+pub(crate) use communicator::{Communicator, Handle, NewWeights, Sliced, Updated};
 pub(crate) use copy::Owned;
 pub(crate) use late::LateGather;
 pub(crate) use local::Local;
 pub(crate) use partial::{Addends, DeviceSums, Squares, Sums};
-pub(crate) use partition::{OwnerCount, Part, Partition, slice_of};
+pub(crate) use partition::{OwnerCount, Partition, Slice, range_of};
 
 use self::schedule::{Move, Schedule};
 use crate::device::Endpoint;

@@ -8,8 +8,8 @@ use burn::optim::ModuleOptimizer;
 use burn::tensor::Shape;
 
 use super::parameter::Parameter;
-use super::part_state::PartState;
-use crate::comm::collective::{Part, slice_of};
+use super::slice_state::SliceState;
+use crate::comm::collective::{Slice, range_of};
 use crate::compat::SavedState;
 use crate::device::Endpoint;
 use crate::error::Error;
@@ -20,37 +20,37 @@ pub(super) struct ParameterState {
     pub(super) shape: Shape,
     /// The element range and the optimizer's state of each separately updated slice, in the order of the elements. A
     /// slice that covers the whole parameter keeps the parameter's shape, and any other is flat.
-    pub(super) parts: Vec<(Range<usize>, PartState)>,
+    pub(super) slices: Vec<(Range<usize>, SliceState)>,
 }
 
 impl ParameterState {
     pub(super) fn holders(&self) -> impl Iterator<Item = &Endpoint> {
-        self.parts.iter().flat_map(|(_, state)| &state.holder)
+        self.slices.iter().flat_map(|(_, state)| &state.holder)
     }
 
     pub(super) fn save(&self) -> Result<SavedState, Error> {
-        let parts = self.parts.iter().map(|(_, state)| state.save());
-        SavedState::join(&parts.collect::<Result<Vec<_>, _>>()?, &self.shape)
+        let slices = self.slices.iter().map(|(_, state)| state.save());
+        SavedState::join(&slices.collect::<Result<Vec<_>, _>>()?, &self.shape)
     }
 
-    /// Returns this optimizer state cut anew to match `parts`, the slices of the parameter `of` that this process
+    /// Returns this optimizer state cut anew to match the `slices` of the parameter `of` that this process
     /// updates.
     pub(super) fn cut(
         &self,
         of: &Parameter,
-        parts: &[Part],
+        slices: &[Slice],
         blank: &ModuleOptimizer,
     ) -> Result<Self, Error> {
-        let (slice, whole) = (slice_of(parts), self.save()?);
-        let shape = of.shape_of(&slice);
-        let ranges = parts.iter().map(|part| part.range.clone());
-        let in_slice = |range: Range<usize>| range.start - slice.start..range.end - slice.start;
-        let cut = whole.cut(&shape, &Vec::from_iter(ranges.clone().map(in_slice)));
+        let (own, whole) = (range_of(slices), self.save()?);
+        let shape = of.shape_of(&own);
+        let ranges = slices.iter().map(|slice| slice.range.clone());
+        let within_own = |range: Range<usize>| range.start - own.start..range.end - own.start;
+        let cut = whole.cut(&shape, &Vec::from_iter(ranges.clone().map(within_own)));
         let cut = cut.ok_or_else(|| of.resized())?;
-        let state = |saved| PartState::new(blank, saved);
+        let state = |saved| SliceState::new(blank, saved);
         Ok(Self {
             shape,
-            parts: ranges.zip(cut.into_iter().map(state)).collect(),
+            slices: ranges.zip(cut.into_iter().map(state)).collect(),
         })
     }
 }

@@ -42,12 +42,12 @@ impl Sharing {
 
     /// Whether `other` gives each process the same elements of the parameter `of`, so that its optimizer state need not
     /// move between processes. A process may still divide its elements differently among its own devices.
-    pub(super) fn has_same_slices(&self, other: &Self, of: &Parameter) -> bool {
+    pub(super) fn has_same_ranges(&self, other: &Self, of: &Parameter) -> bool {
         let has = |it: &Self| {
             let at = it.parameters.partition_point(|own| own.entry < of.entry);
             it.parameters.get(at) == Some(of)
         };
-        let [own, others] = [self, other].map(|it| it.partition.slices(of.entry));
+        let [own, others] = [self, other].map(|it| it.partition.ranges(of.entry));
         self.group == other.group && has(self) && has(other) && own.eq(others)
     }
 
@@ -62,10 +62,10 @@ impl Sharing {
             let Some(state) = whole.remove(of.id) else {
                 continue;
             };
-            let (processes, slices): (Vec<_>, Vec<_>) = self.partition.slices(of.entry).unzip();
-            let cut = state.cut(&of.shape, &slices).ok_or_else(|| of.resized())?;
-            for (process, slice) in processes.into_iter().zip(cut) {
-                all[process].append(slice);
+            let (processes, ranges): (Vec<_>, Vec<_>) = self.partition.ranges(of.entry).unzip();
+            let cut = state.cut(&of.shape, &ranges).ok_or_else(|| of.resized())?;
+            for (process, state) in processes.into_iter().zip(cut) {
+                all[process].append(state);
             }
         }
         for to in call.peers() {
@@ -86,8 +86,8 @@ impl Sharing {
         let mut others: HashMap<_, _> = call.peers().map(receive).collect::<Result<_, Error>>()?;
         for of in &self.parameters {
             let take = |(process, _)| others.get_mut(&process).unwrap_or(&mut own).remove(of.id);
-            let slices = Vec::from_iter(self.partition.slices(of.entry).filter_map(take));
-            own.append(SavedState::join(&slices, &of.shape)?);
+            let states = Vec::from_iter(self.partition.ranges(of.entry).filter_map(take));
+            own.append(SavedState::join(&states, &of.shape)?);
         }
         Ok(own)
     }

@@ -1,10 +1,10 @@
-//! The optimizer's step on some parts, each on its owner.
+//! The optimizer's step on some slices, each on its owner.
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 
-use super::part_state::PartState;
+use super::slice_state::SliceState;
 use super::state::OptimizerState;
-use crate::comm::collective::{Addends, Share};
+use crate::comm::collective::{Addends, Sliced};
 use crate::device::Topology;
 use crate::engine::runtime::Mesh;
 use crate::error::Error;
@@ -34,33 +34,33 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// Steps the optimizer on each parameter slice in `shares`, on the device or CPU replica that it is assigned to.
+    /// Steps the optimizer on each of the parameter `slices`, on the device or CPU replica that it is assigned to.
     /// Returns each slice's new value and optimizer state. Unless steps are in place, `self` keeps the old states until
     /// `commit`.
     pub(crate) fn step(
         &mut self,
-        shares: Vec<Share<Operands>>,
+        slices: Vec<Sliced<Operands>>,
         rate: Rate<'_>,
         mesh: &Mesh,
         topology: &Topology,
-    ) -> Result<Vec<(Flat, Share<PartState>)>, Error> {
+    ) -> Result<Vec<(Flat, Sliced<SliceState>)>, Error> {
         let sharing = self.sharing();
-        let parts = Vec::from_iter(shares.iter().map(|share| share.part.clone()));
-        self.prepare(&parts, &topology.devices, &mesh.transport)?;
+        let wanted = Vec::from_iter(slices.iter().map(|sliced| sliced.slice.clone()));
+        self.prepare(&wanted, &topology.devices, &mesh.transport)?;
 
-        let with_state = |share: Share<Operands>| {
-            let state = self.check_out(&share.part);
-            (sharing.owners[share.part.owner], (share, state))
+        let with_state = |sliced: Sliced<Operands>| {
+            let state = self.check_out(&sliced.slice);
+            (sharing.owners[sliced.slice.owner], (sliced, state))
         };
-        mesh.on_owners(shares.into_iter().map(with_state), |owner, tasks| {
+        mesh.on_owners(slices.into_iter().map(with_state), |owner, tasks| {
             let (own, transport) = (&topology.devices[owner.device], &*mesh.transport);
-            let step = |(share, mut state): (Share<Operands>, PartState)| {
-                let part = share.part.clone();
+            let step = |(sliced, mut state): (Sliced<Operands>, SliceState)| {
+                let slice = sliced.slice.clone();
                 let value =
-                    state.step(sharing.parameter(part.entry), share, rate, transport, own)?;
+                    state.step(sharing.parameter(slice.entry), sliced, rate, transport, own)?;
                 #[cfg(feature = "cuda")]
                 crate::compat::end_fusion(&value, own.kind);
-                Ok((value, Share::new(&part, state)))
+                Ok((value, Sliced::new(&slice, state)))
             };
             transport.compute(own, || tasks.into_iter().map(step).collect())
         })

@@ -10,11 +10,11 @@ use burn::module::Module;
 use burn::tensor::DType;
 
 use super::norm::squares;
-use super::part_state::PartState;
 use super::sharing::Sharing;
+use super::slice_state::SliceState;
 use super::state::OptimizerState;
 use super::step::{Operands, Rate};
-use crate::comm::collective::{Addends, Communicator, Local, NewWeights, Part, Share};
+use crate::comm::collective::{Addends, Communicator, Local, NewWeights, Slice, Sliced};
 use crate::comm::group::Call;
 use crate::device::report::Stage;
 use crate::device::{HOME, Owner};
@@ -26,7 +26,7 @@ use crate::util::tensor::{AnyTensor, Flat};
 
 /// The reduced gradients of the parameter slices that this process updates, grouped by the bucket in which they
 /// arrived.
-pub(crate) type Gradients = Vec<Vec<Share<Addends>>>;
+pub(crate) type Gradients = Vec<Vec<Sliced<Addends>>>;
 
 /// The context of one ZeRO-style update: this process's devices, each of which steps the optimizer on its slices of the
 /// parameters, and the communicator that moves gradients and weights among the devices of all processes.
@@ -45,10 +45,10 @@ pub(crate) struct Stepped {
     pub(crate) weights: NewWeights,
     /// With mixed precision, each parameter slice's new full-precision value, on the device that updates it. Empty
     /// otherwise.
-    pub(crate) masters: Vec<Share<Flat>>,
+    pub(crate) masters: Vec<Sliced<Flat>>,
     /// The new values of the sharded weights' slices, which are not all-gathered but stay where they were updated.
-    pub(crate) sharded: Vec<Share<Flat>>,
-    pub(crate) states: Vec<Share<PartState>>,
+    pub(crate) sharded: Vec<Sliced<Flat>>,
+    pub(crate) states: Vec<Sliced<SliceState>>,
 }
 
 impl<'a> ShardedUpdate<'a> {
@@ -76,14 +76,14 @@ impl<'a> ShardedUpdate<'a> {
     }
 
     /// The slices that this process updates, of all trainable parameters except the sharded weights.
-    pub(crate) fn parts(&self) -> impl Iterator<Item = &Part> {
+    pub(crate) fn slices(&self) -> impl Iterator<Item = &Slice> {
         let entries = 0..self.placement.layout.entries.len();
         let entries = entries.filter(|&entry| !self.sharing.sharded.has(entry));
-        entries.flat_map(|entry| self.sharing.partition.parts_in(entry, self.call.rank()))
+        entries.flat_map(|entry| self.sharing.partition.slices_in(entry, self.call.rank()))
     }
 
-    pub(crate) fn owner_of(&self, part: &Part) -> Owner {
-        self.sharing.owners[part.owner]
+    pub(crate) fn owner_of(&self, slice: &Slice) -> Owner {
+        self.sharing.owners[slice.owner]
     }
 
     /// Returns the current value of each parameter slice that this process updates, taken from the copy of `module` on
@@ -92,30 +92,30 @@ impl<'a> ShardedUpdate<'a> {
         &self,
         module: &M,
         cache: &WeightCache<M>,
-    ) -> Result<Vec<Share<Flat>>, Error> {
+    ) -> Result<Vec<Sliced<Flat>>, Error> {
         let replicas = Vec::from_iter(self.sharing.owners.iter().filter_map(|owner| owner.replica));
         let devices = self.placement.topology.devices_of(&replicas);
         let away = cache.copies(module, &devices, self.placement, self.mesh)?;
         let at_home = read(module, |entry| self.sharing.partition.has(entry));
-        let value = |part: &Part| {
-            let whole = match self.owner_of(part).device {
-                HOME => at_home[part.entry].clone().map(AnyTensor::from),
-                device => away[&device][part.entry].clone(),
+        let value = |slice: &Slice| {
+            let whole = match self.owner_of(slice).device {
+                HOME => at_home[slice.entry].clone().map(AnyTensor::from),
+                device => away[&device][slice.entry].clone(),
             };
             let whole = whole.expect("every device has every parameter");
-            Share::new(part, whole.slice(part.range.clone()).into_flat())
+            Sliced::new(slice, whole.slice(slice.range.clone()).into_flat())
         };
-        Ok(self.parts().map(value).collect())
+        Ok(self.slices().map(value).collect())
     }
 
     /// The L2 norm of the gradients of all processes.
     pub(crate) fn norm(&self, gradients: &mut Gradients) -> Result<f64, Error> {
         let (mesh, devices) = (self.mesh, &self.placement.topology.devices);
-        let shares = gradients
+        let slices = gradients
             .iter_mut()
             .flatten()
-            .filter(|share| !share.part.range.is_empty());
-        let by_owner = shares.map(|share| (self.owner_of(&share.part), &mut share.value));
+            .filter(|sliced| !sliced.slice.range.is_empty());
+        let by_owner = slices.map(|sliced| (self.owner_of(&sliced.slice), &mut sliced.value));
         let measure = |owner: Owner, grads| squares(grads, &mesh.transport, &devices[owner.device]);
         let mut own = mesh.stage(Stage::Update, devices, || mesh.on_owners(by_owner, measure))?;
         // The gradient buckets' order differs from step to step, so sort the squared norms to get the same sum to the
@@ -132,29 +132,30 @@ impl<'a> ShardedUpdate<'a> {
     pub(crate) fn step(
         &self,
         state: &mut OptimizerState,
-        values: Vec<Share<Flat>>,
+        values: Vec<Sliced<Flat>>,
         gradients: Gradients,
         rate: Rate<'_>,
         dtype: Option<DType>,
     ) -> Result<Stepped, Error> {
         let mut values =
-            HashMap::<_, _>::from_iter(values.into_iter().map(|it| (it.part, it.value)));
+            HashMap::<_, _>::from_iter(values.into_iter().map(|it| (it.slice, it.value)));
         // Buckets go in reverse, because the next forward pass first needs the weights whose gradients came last.
-        let is_sharded = |part: &Part| self.sharing.sharded.has(part.entry);
-        let len = |bucket: &Vec<Share<_>>| bucket.iter().filter(|it| !is_sharded(&it.part)).count();
+        let is_sharded = |slice: &Slice| self.sharing.sharded.has(slice.entry);
+        let len =
+            |bucket: &Vec<Sliced<_>>| bucket.iter().filter(|it| !is_sharded(&it.slice)).count();
         let lens = Vec::from_iter(gradients.iter().rev().map(len));
-        let operands = |Share { part, value: grad }| {
-            let value = values.remove(&part).expect("each part has a value");
-            Share::new(&part, Operands { value, grad })
+        let operands = |Sliced { slice, value: grad }| {
+            let value = values.remove(&slice).expect("each slice has a value");
+            Sliced::new(&slice, Operands { value, grad })
         };
-        let shares = gradients.into_iter().rev().flatten().map(operands);
+        let slices = gradients.into_iter().rev().flatten().map(operands);
         let (mesh, topology) = (self.mesh, &self.placement.topology);
         mesh.stage(Stage::Update, &topology.devices, || {
             let (mut new, mut sharded, mut states) = (Vec::new(), Vec::new(), Vec::new());
-            for (value, state) in state.step(shares.collect(), rate, mesh, topology)? {
-                match is_sharded(&state.part) {
-                    true => sharded.push(Share::new(&state.part, value)),
-                    false => new.push(Share::new(&state.part, value)),
+            for (value, state) in state.step(slices.collect(), rate, mesh, topology)? {
+                match is_sharded(&state.slice) {
+                    true => sharded.push(Sliced::new(&state.slice, value)),
+                    false => new.push(Sliced::new(&state.slice, value)),
                 }
                 states.push(state);
             }

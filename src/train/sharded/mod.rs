@@ -1,6 +1,6 @@
 //! `ShardedTrainer`, the `Trainer` for a model that does not fit one device.
 //!
-//! It trains a module in which a one-element *stand-in* replaces each large weight. The real weights are split among
+//! It trains a module in which a one-element *placeholder* replaces each large weight. The real weights are split among
 //! the processes, which `sharded_weights/` implements. This folder has the public methods.
 
 mod pytorch;
@@ -200,8 +200,8 @@ impl<M: Module> ShardedTrainer<M> {
             return Ok(None);
         };
         for entry in sharded.entries() {
-            if let Some(slice) = values[entry].take() {
-                sharded.set_slice(entry, slice);
+            if let Some(elements) = values[entry].take() {
+                sharded.set_own_elements(entry, elements);
             }
         }
         let mut twin = model.twin()?;

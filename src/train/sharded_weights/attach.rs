@@ -1,4 +1,4 @@
-//! Variants of a module whose sharded weights are one-element stand-ins: one with hooks that gather each weight on use,
+//! Variants of a module whose sharded weights are one-element placeholders: one with hooks that gather each weight on use,
 //! one with whole weights, and an *outline* that has only the weights' shapes.
 
 use std::collections::HashMap;
@@ -57,7 +57,7 @@ fn attach<M: Module>(pass: &Arc<ShardedPass>, mut module: M) -> M {
             batch: batch.clone(),
             weight: weight.cloned(),
             adapter,
-            stand_in: own,
+            placeholder: own,
         };
         Some((base, Some(hook)))
     })
@@ -70,12 +70,12 @@ impl ShardedPass {
         self.is_whole.store(true, Relaxed);
         self.begin_batch();
         let mut failure = Ok(());
-        let whole = replace(module, &mut |path, stand_in| {
+        let whole = replace(module, &mut |path, placeholder| {
             let weight = self.plan.weights.get(path).filter(|_| failure.is_ok())?;
             let value = self
                 .gather(weight.entry, false)
                 .map_err(|error| failure = Err(error));
-            Some((shaped(value.ok()?, weight, &stand_in), None))
+            Some((shaped(value.ok()?, weight, &placeholder), None))
         });
         failure.map(|()| whole)
     }
@@ -98,8 +98,8 @@ impl ShardedWeights {
     }
 
     fn with_shapes<M: Module>(&self, module: M) -> M {
-        replace(module, &mut |path, stand_in| {
-            Some((nan_in_shape(self.weight(path)?, &stand_in), None))
+        replace(module, &mut |path, placeholder| {
+            Some((nan_in_shape(self.weight(path)?, &placeholder), None))
         })
     }
 
@@ -120,9 +120,9 @@ impl ShardedWeights {
     }
 }
 
-/// Returns the flat `value` reshaped to the shape of `weight`, and cast to the type of its placeholder, `stand_in`.
-fn shaped(value: Flat, weight: &Weight, stand_in: &AnyTensor) -> AnyTensor {
-    AnyTensor::from(cast(value, stand_in.dtype())).reshape(weight.shape.clone())
+/// Returns the flat `value` reshaped to the shape of `weight`, and cast to the type of its placeholder, `placeholder`.
+fn shaped(value: Flat, weight: &Weight, placeholder: &AnyTensor) -> AnyTensor {
+    AnyTensor::from(cast(value, placeholder.dtype())).reshape(weight.shape.clone())
 }
 
 /// Returns a single NaN expanded to the shape of `weight`, with the type and the device of `like`. Layers can read the
@@ -183,7 +183,7 @@ pub(super) struct WeightHook {
     weight: Option<Weight>,
     adapter: Option<Adapter>,
     /// The replica's one-element placeholder for the weight, in the compute type.
-    stand_in: AnyTensor,
+    placeholder: AnyTensor,
 }
 
 impl WeightHook {
@@ -203,7 +203,7 @@ impl WeightHook {
         // burn would keep an untracked weight in memory until the backward pass. So a frozen weight is tracked too,
         // through a dummy leaf that belongs to no parameter.
         let leaf = match trains {
-            true => self.stand_in.clone(),
+            true => self.placeholder.clone(),
             false => Flat::zeros([1], device).require_grad().into(),
         };
         let factors = self.adapter.iter().flat_map(|it| [&it.a, &it.b]);
@@ -229,7 +229,7 @@ impl WeightHook {
         let (Batch { pass, member, .. }, weight) = (&*self.batch, self.sharded());
         let is_backward = member.notes.lock().sum_weight.is_some();
         let whole = or_abort(pass.gather(weight.entry, is_backward));
-        let whole = shaped(whole, weight, &self.stand_in);
+        let whole = shaped(whole, weight, &self.placeholder);
         self.adapter
             .iter()
             .fold(whole, |whole, it| it.plain().merge(whole))
@@ -290,7 +290,7 @@ impl Fetch for Use {
         }
         // The weight's placeholder gets a gradient of zero, which tells the training step that the loss has reached a
         // parameter.
-        let zero = hook.stand_in.clone().without_autodiff();
+        let zero = hook.placeholder.clone().without_autodiff();
         chain([zero], of_factors.into_iter().flatten()).collect()
     }
 }

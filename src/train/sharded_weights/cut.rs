@@ -1,4 +1,4 @@
-//! Sharding a model: each large weight is cut into the processes' parts, and replaced by a one-element stand-in.
+//! Sharding a model: each large weight is cut into the processes' slices, and replaced by a one-element placeholder.
 //!
 //! Only the main process initializes the lazy parameters, in the order of a visit, so their random values do not depend
 //! on the size of the group. Each weight is cut and dropped before the next is initialized.
@@ -61,8 +61,8 @@ pub(crate) fn cut<M: Module>(
     let own = OwnerCount {
         count: 1,
         share_memory: false,
-        wants_even_parts: home.kind == Kind::Cuda,
-        wants_small_parts: home.kind == Kind::Cpu && !call.is_alone(),
+        wants_even_slices: home.kind == Kind::Cuda,
+        wants_small_slices: home.kind == Kind::Cpu && !call.is_alone(),
     };
     let owners = call.agree("`init_sharded`", &facts, cure, own)?;
     let plan = Plan {
@@ -79,7 +79,7 @@ pub(crate) fn cut<M: Module>(
         call,
         sharded: ShardedWeights {
             plan: Arc::new(plan),
-            parts: HashMap::new(),
+            slices: HashMap::new(),
         },
         places: places.into_iter().enumerate(),
         failure: None,
@@ -145,11 +145,11 @@ impl Cutter<'_> {
                 "`{path}` is quantized, and cannot be sharded; dequantize it first"
             )));
         }
-        let stand_in = filled(vec![1; D]);
+        let placeholder = filled(vec![1; D]);
         let transport = &Transport::default();
         let whole = is_main.then(|| transport.read(param.val())).transpose()?;
-        if let Some(slice) = self.sharded.scatter(self.call, entry, whole, transport)? {
-            self.sharded.set_slice(entry, slice);
+        if let Some(elements) = self.sharded.scatter(self.call, entry, whole, transport)? {
+            self.sharded.set_own_elements(entry, elements);
         }
 
         let plan = Arc::get_mut(&mut self.sharded.plan).expect("it has no clone yet");
@@ -157,7 +157,7 @@ impl Cutter<'_> {
             if !has_mappers(param) {
                 return Arc::new(Ok);
             }
-            let (mapper, device) = (stand_in.clone().consume().2, plan.home.device.clone());
+            let (mapper, device) = (placeholder.clone().consume().2, plan.home.device.clone());
             Arc::new(move |data| {
                 let on = (&device, data.dtype());
                 Transport::default().read(apply(&mapper, Tensor::from_data(data, on)))
@@ -172,7 +172,7 @@ impl Cutter<'_> {
             from_saved: convert(ParamMapper::on_load),
         };
         plan.weights.insert(path, weight);
-        Ok(stand_in)
+        Ok(placeholder)
     }
 }
 

@@ -132,11 +132,11 @@ impl ShardedWeights {
         let mut sharded = self.plan.adapted.clone();
         sharded.retain(|_, path| self.weight(path).is_some());
         let (module, adapters) = take_adapters(module.valid(), &sharded);
-        let outline = replace(module, &mut |path, stand_in| {
+        let outline = replace(module, &mut |path, placeholder| {
             // A merged weight has the type of its adapter.
             let like = adapters
                 .get(path)
-                .map_or(stand_in, |it| AnyTensor::from(it.a.clone()));
+                .map_or(placeholder, |it| AnyTensor::from(it.a.clone()));
             Some((nan_in_shape(self.weight(path)?, &like), None))
         });
         Merged { outline, adapters }

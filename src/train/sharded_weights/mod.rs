@@ -1,13 +1,13 @@
-//! Sharded weights, as in FSDP. Each process keeps only its parts of each large weight on its device.
+//! Sharded weights, as in FSDP. Each process keeps only its slices of each large weight on its device.
 //!
-//! The wrapper holds the module with a *stand-in*, a single zero, in the place of each large weight. So losses, small
-//! tensors, running state and freezing take the usual path. The large weights' parts belong to the same partition as
+//! The wrapper holds the module with a *placeholder*, a single zero, in the place of each large weight. So losses, small
+//! tensors, running state and freezing take the usual path. The large weights' slices belong to the same partition as
 //! those of the small tensors, and the same update steps on them. The update skips their all-gather, which happens
 //! instead when a layer uses the weight.
 //!
 //! | File | Job |
 //! |---|---|
-//! | `cut` | making the stand-ins and the parts, one weight at a time |
+//! | `cut` | making the placeholders and the slices, one weight at a time |
 //! | `attach` | giving a closure a module whose `val()` gathers a weight |
 //! | `lora` | LoRA's adapters on a module with sharded weights |
 //! | `pass` | the all-gathers and reduce-scatters of one call |
@@ -34,7 +34,7 @@ pub(crate) use pass::ShardedPass;
 pub(crate) use records::distribute;
 
 use self::prefetch::Prefetch;
-use crate::comm::collective::{Part, Partition, Share, slice_of};
+use crate::comm::collective::{Partition, Slice, Sliced, range_of};
 use crate::compat::{Depths, cat};
 use crate::device::Endpoint;
 use crate::error::Error;
@@ -82,7 +82,7 @@ struct Plan {
 pub(crate) struct ShardedWeights {
     plan: Arc<Plan>,
     /// The value of each slice of a weight that this process holds.
-    parts: HashMap<Part, Flat>,
+    slices: HashMap<Slice, Flat>,
 }
 
 impl ShardedWeights {
@@ -99,44 +99,44 @@ impl ShardedWeights {
         Vec::from_iter(self.plan.weights.values().map(|weight| weight.entry))
     }
 
-    fn own_parts(&self, entry: usize) -> &[Part] {
-        self.plan.partition.parts_in(entry, self.plan.process)
+    fn own_slices(&self, entry: usize) -> &[Slice] {
+        self.plan.partition.slices_in(entry, self.plan.process)
     }
 
     /// This process's slices of the weight at index `entry` among the module's float tensors, with their values.
-    pub(crate) fn shares(&self, entry: usize) -> impl Iterator<Item = Share<Flat>> {
-        let parts = self.own_parts(entry).iter();
-        parts.map(|part| Share::new(part, self.parts[part].clone()))
+    pub(crate) fn slices(&self, entry: usize) -> impl Iterator<Item = Sliced<Flat>> {
+        let slices = self.own_slices(entry).iter();
+        slices.map(|slice| Sliced::new(slice, self.slices[slice].clone()))
     }
 
     /// The number of elements in this process's slice of the weight at index `entry`, or `None` if it has no slice.
-    pub(crate) fn slice_len(&self, entry: usize) -> Option<usize> {
-        let parts = self.own_parts(entry);
-        (!parts.is_empty()).then(|| slice_of(parts).len())
+    pub(crate) fn own_len(&self, entry: usize) -> Option<usize> {
+        let slices = self.own_slices(entry);
+        (!slices.is_empty()).then(|| range_of(slices).len())
     }
 
     /// This process's slice of the weight at index `entry` as one flat tensor, or `None` if the process has no slice.
-    pub(crate) fn own_slice(&self, entry: usize) -> Option<Flat> {
-        self.slice_len(entry)?;
-        Some(cat(self.shares(entry).map(|share| share.value).collect()))
+    pub(crate) fn own_elements(&self, entry: usize) -> Option<Flat> {
+        self.own_len(entry)?;
+        Some(cat(self.slices(entry).map(|sliced| sliced.value).collect()))
     }
 
-    /// Replaces this process's slice of the weight at index `entry`, cutting `slice` into the ranges that the optimizer
+    /// Replaces this process's slice of the weight at index `entry`, cutting `elements` into the ranges that the optimizer
     /// updates separately. Does nothing in a process that has no slice.
-    pub(crate) fn set_slice(&mut self, entry: usize, slice: Flat) {
-        let parts = self.plan.partition.parts_in(entry, self.plan.process);
-        for part in parts {
-            let start = parts[0].range.start;
-            let range = part.range.start - start..part.range.end - start;
-            let value = AnyTensor::from(slice.clone()).slice(range);
-            self.parts.insert(part.clone(), value.into_flat());
+    pub(crate) fn set_own_elements(&mut self, entry: usize, elements: Flat) {
+        let slices = self.plan.partition.slices_in(entry, self.plan.process);
+        for slice in slices {
+            let start = slices[0].range.start;
+            let range = slice.range.start - start..slice.range.end - start;
+            let value = AnyTensor::from(elements.clone()).slice(range);
+            self.slices.insert(slice.clone(), value.into_flat());
         }
     }
 
     /// Stores the `new` values that an update has computed for some of this process's slices of the weights.
-    pub(crate) fn commit(&mut self, new: Vec<Share<Flat>>) {
-        let new = new.into_iter().map(|share| (share.part, share.value));
-        self.parts.extend(new);
+    pub(crate) fn commit(&mut self, new: Vec<Sliced<Flat>>) {
+        let new = new.into_iter().map(|sliced| (sliced.slice, sliced.value));
+        self.slices.extend(new);
     }
 
     /// Returns these weights with their indices among the module's tensors taken anew from `module`, in which new LoRA
@@ -149,23 +149,27 @@ impl ShardedWeights {
                 entries.insert(std::mem::replace(&mut weight.entry, entry), entry);
             }
         }
-        let renumber = |part: Part| Part {
-            entry: entries[&part.entry],
-            ..part
+        let renumber = |slice: Slice| Slice {
+            entry: entries[&slice.entry],
+            ..slice
         };
         let plan = Plan {
             weights,
             adapted: lora::adapted(module)?,
-            partition: Arc::new(Partition::from_parts(plan.partition.parts().map(renumber))),
+            partition: Arc::new(Partition::from_slices(
+                plan.partition.slices().map(renumber),
+            )),
             home: plan.home.clone(),
             prefetch: Mutex::default(),
             depths: Mutex::default(),
             ..**plan
         };
-        let parts = self.parts.clone().into_iter();
+        let slices = self.slices.clone().into_iter();
         Ok(Self {
             plan: Arc::new(plan),
-            parts: parts.map(|(part, value)| (renumber(part), value)).collect(),
+            slices: slices
+                .map(|(slice, value)| (renumber(slice), value))
+                .collect(),
         })
     }
 }

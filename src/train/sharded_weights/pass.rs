@@ -16,7 +16,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use super::{Plan, ShardedWeights};
-use crate::comm::collective::{Addends, Communicator, Handle, Share, Sums, Updated};
+use crate::comm::collective::{Addends, Communicator, Handle, Sliced, Sums, Updated};
 use crate::comm::group::{AgreedOrder, Announcer, Call, Lane};
 use crate::device::HOME;
 use crate::device::report::Content;
@@ -38,7 +38,7 @@ enum Started<'a> {
         handle: Handle<'a, Vec<Updated>>,
         is_wanted: bool,
     },
-    Gradient(Handle<'a, Vec<Share<Addends>>>),
+    Gradient(Handle<'a, Vec<Sliced<Addends>>>),
 }
 
 /// The handle through which a replica gathers sharded weights and reduces their gradients during one step, evaluation
@@ -76,7 +76,7 @@ impl ShardedWeights {
         call: &Call,
         compute_dtype: Option<DType>,
         work: impl FnOnce(&Arc<ShardedPass>) -> Result<T, Error>,
-    ) -> Result<(T, Vec<Share<Addends>>), Error> {
+    ) -> Result<(T, Vec<Sliced<Addends>>), Error> {
         let placement = model.placement()?;
         // To save traffic, a weight is sent in the narrower of its own type and the compute type.
         let mut entries = placement.layout.entries.clone();
@@ -162,10 +162,11 @@ impl<'a> Starter<'a> {
         while let Some((collective, is_wanted)) = order.next()? {
             let started = match collective {
                 WeightCollective::AllGather(entry) => {
-                    let narrow =
-                        |Share { part, value }| Share::new(&part, cast(value, self.dtypes[entry]));
-                    let shares = self.sharded.shares(entry).map(narrow).collect();
-                    let handle = self.communicator.gather(shares, Content::Weights)?;
+                    let narrow = |Sliced { slice, value }| {
+                        Sliced::new(&slice, cast(value, self.dtypes[entry]))
+                    };
+                    let slices = self.sharded.slices(entry).map(narrow).collect();
+                    let handle = self.communicator.gather(slices, Content::Weights)?;
                     Started::Weight { handle, is_wanted }
                 }
                 WeightCollective::ReduceScatter(_) => {
@@ -190,7 +191,7 @@ impl<'a> Starter<'a> {
 fn finish(
     all: &Receiver<Started<'_>>,
     replica: &Sender<Flat>,
-) -> Result<Vec<Share<Addends>>, Error> {
+) -> Result<Vec<Sliced<Addends>>, Error> {
     let mut sums = BTreeMap::new();
     for started in all {
         match started {
@@ -202,9 +203,9 @@ fn finish(
                 }
             }
             Started::Gradient(handle) => {
-                for Share { part, value } in handle()? {
-                    let sum = sums.entry((part.entry, part.range.start));
-                    let sum = sum.or_insert_with(|| Share::new(&part, Addends::default()));
+                for Sliced { slice, value } in handle()? {
+                    let sum = sums.entry((slice.entry, slice.range.start));
+                    let sum = sum.or_insert_with(|| Sliced::new(&slice, Addends::default()));
                     sum.value.absorb(value);
                 }
             }

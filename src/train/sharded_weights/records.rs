@@ -4,7 +4,7 @@
 use burn::tensor::TensorData;
 
 use super::{ShardedWeights, Weight};
-use crate::comm::collective::Share;
+use crate::comm::collective::Sliced;
 use crate::comm::group::{Call, MAIN};
 use crate::device::transport::Transport;
 use crate::error::Error;
@@ -47,8 +47,8 @@ impl ShardedWeights {
         weight: &Weight,
         transport: &Transport,
     ) -> Result<Option<TensorData>, Error> {
-        let at_home = |share: Share<Flat>| (share.value, &self.plan.home);
-        let own = self.shares(weight.entry).map(at_home).collect();
+        let at_home = |sliced: Sliced<Flat>| (sliced.value, &self.plan.home);
+        let own = self.slices(weight.entry).map(at_home).collect();
         Self::join(call, weight, transport.read_all(own)?)
     }
 
@@ -62,8 +62,8 @@ impl ShardedWeights {
         transport: &Transport,
     ) -> Result<Option<Flat>, Error> {
         let mut own = None;
-        for (process, slice) in self.plan.partition.slices(entry) {
-            let copy = |whole| copy_out(whole, slice.start, [slice.len()]);
+        for (process, range) in self.plan.partition.ranges(entry) {
+            let copy = |whole| copy_out(whole, range.start, [range.len()]);
             match &whole {
                 Some(whole) if process == MAIN => own = Some(copy(whole)),
                 Some(whole) => call.send([process], TOPIC, &(), vec![copy(whole)]),
@@ -96,9 +96,9 @@ pub(crate) fn distribute(
     };
     let read = || (weight.from_saved)(saved()?.convert_dtype(weight.dtype));
     let whole = (call.rank() == MAIN).then(read).transpose()?;
-    if let Some(slice) = sharded.scatter(call, weight.entry, whole, transport)? {
-        sharded.set_slice(weight.entry, slice);
+    if let Some(elements) = sharded.scatter(call, weight.entry, whole, transport)? {
+        sharded.set_own_elements(weight.entry, elements);
     }
-    let stand_in_shape = vec![1; weight.saved_shape.num_dims()];
-    Ok(TensorData::zeros::<f32, _>(stand_in_shape))
+    let placeholder_shape = vec![1; weight.saved_shape.num_dims()];
+    Ok(TensorData::zeros::<f32, _>(placeholder_shape))
 }

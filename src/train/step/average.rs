@@ -4,7 +4,7 @@
 //! folds in the current weights. So a step never waits for its new weights, and need not know which of them had a
 //! gradient. The average catches up before the user changes the weights between two steps.
 //!
-//! The average of each part is stored on the part's owner, which holds its full-precision value anyway. All other
+//! The average of each slice is stored on the slice's owner, which holds its full-precision value anyway. All other
 //! averages are on the home device. A tensor that has never trained has no stored average, since it equals its average.
 //! For a sharded weight, each process averages its own slice as if that were the whole tensor.
 
@@ -14,7 +14,7 @@ use std::ops::Range;
 use burn::module::Module;
 
 use super::TrainState;
-use crate::comm::collective::Share;
+use crate::comm::collective::Sliced;
 use crate::compat::cat;
 use crate::device::Endpoint;
 use crate::device::report::Stage;
@@ -47,7 +47,7 @@ impl<M: Module> TrainState<M> {
     pub(super) fn next_average(
         &self,
         update: &ShardedUpdate<'_>,
-        values: &[Share<Flat>],
+        values: &[Sliced<Flat>],
     ) -> Result<Average, Error> {
         let (average, mut next) = (&self.average, self.average.emptied());
         if !average.is_on() {
@@ -59,30 +59,30 @@ impl<M: Module> TrainState<M> {
         // With several processes, each keeps the whole moving average on its model's own device, so that it can read
         // the average without the others.
         let stays_home = !self.model.group().is_alone();
-        let mut shares = Vec::from_iter(values.iter().filter(|_| !stays_home));
-        shares.sort_by_key(|share| share.part.range.start);
-        let fold = |own: &Endpoint, Share { part, value }: &Share<Flat>| {
-            let (key, len) = (&keys[part.entry], entries[part.entry].len);
-            average.fold(key, len, &part.range, value.clone(), own, transport)
+        let mut slices = Vec::from_iter(values.iter().filter(|_| !stays_home));
+        slices.sort_by_key(|sliced| sliced.slice.range.start);
+        let fold = |own: &Endpoint, Sliced { slice, value }: &Sliced<Flat>| {
+            let (key, len) = (&keys[slice.entry], entries[slice.entry].len);
+            average.fold(key, len, &slice.range, value.clone(), own, transport)
         };
-        let by_owner = shares.iter().map(|&it| (update.owner_of(&it.part), it));
+        let by_owner = slices.iter().map(|&it| (update.owner_of(&it.slice), it));
         let folded = mesh.stage(Stage::Update, devices, || {
-            mesh.on_owners(by_owner, |owner, shares| {
+            mesh.on_owners(by_owner, |owner, slices| {
                 // `compute` checks for a device failure now. No later work reads the moving averages, so a failure
                 // would otherwise show only at the next `save`.
                 let own = &devices[owner.device];
-                let fold_all = || shares.into_iter().map(|share| fold(own, share)).collect();
+                let fold_all = || slices.into_iter().map(|sliced| fold(own, sliced)).collect();
                 transport.compute(own, fold_all)
             })
         })?;
-        for (Share { part, .. }, value) in shares.iter().zip(folded) {
-            let range = part.range.clone();
-            let on = devices[update.owner_of(part).device].clone();
-            let pieces = next.pieces.entry(keys[part.entry].clone()).or_default();
+        for (Sliced { slice, .. }, value) in slices.iter().zip(folded) {
+            let range = slice.range.clone();
+            let on = devices[update.owner_of(slice).device].clone();
+            let pieces = next.pieces.entry(keys[slice.entry].clone()).or_default();
             pieces.push(AveragePiece { range, on, value });
         }
 
-        let owned = HashSet::<_>::from_iter(shares.iter().map(|share| share.part.entry));
+        let owned = HashSet::<_>::from_iter(slices.iter().map(|sliced| sliced.slice.entry));
         let changes = |entry: &Entry| matches!(entry.role, Role::Trainable | Role::Statistic);
         let is_left = |at, is_kept| !owned.contains(&at) && (is_kept || changes(&entries[at]));
         next.set_all(keys, self.fold_at_home(is_left)?, placement.topology.home());
@@ -125,13 +125,13 @@ impl<M: Module> TrainState<M> {
         let (home, transport) = (placement.topology.home(), &mesh.transport);
         let (keys, entries) = (self.keys(&placement.layout), &placement.layout.entries);
         let wanted = |at: usize| {
-            let slice_len = sharded.and_then(|it| it.slice_len(at));
-            let len = slice_len.unwrap_or(entries[at].len);
+            let own_len = sharded.and_then(|it| it.own_len(at));
+            let len = own_len.unwrap_or(entries[at].len);
             wanted(at, average.has(&keys[at], len))
         };
         let fold = |(at, value): (usize, Option<Flat>)| {
             let Some(value) = value else { return Ok(None) };
-            let weights = sharded.and_then(|it| it.own_slice(at)).unwrap_or(value);
+            let weights = sharded.and_then(|it| it.own_elements(at)).unwrap_or(value);
             // The length comes from the tensor itself, because a running statistic may have been resized since
             // `entries` was listed.
             let [len] = weights.dims();

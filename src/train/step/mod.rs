@@ -1,7 +1,7 @@
 //! The trainer's plain step, from batches to new weights.
 //!
 //! ```text
-//! agree → forward, backward → norm → update own parts → vote → commit → all-gather
+//! agree → forward, backward → norm → update own slices → vote → commit → all-gather
 //!               └ reduce-scatter, a bucket at a time                        └ runs into the next forward pass
 //! ```
 //!
@@ -130,7 +130,7 @@ impl<M: Module> TrainState<M> {
         };
         let changes = update
             .applied
-            .then(|| self.update_own_share(&owners, pass, rate))
+            .then(|| self.update_own_slices(&owners, pass, rate))
             .transpose()?;
         input.agreement.call.vote()?;
         if let Some(changes) = changes {
@@ -192,7 +192,7 @@ impl<M: Module> TrainState<M> {
 
     /// Runs the optimizer on the parameter slices that this process updates, and computes the new moving average (EMA)
     /// of the weights. The results are returned, and not yet stored.
-    fn update_own_share<O>(
+    fn update_own_slices<O>(
         &mut self,
         owners: &ShardedUpdate<'_>,
         pass: Pass<M, O>,
@@ -208,7 +208,7 @@ impl<M: Module> TrainState<M> {
         let average = self.next_average(owners, &values)?;
         if let Some(sharded) = &self.sharded {
             for entry in sharded.entries() {
-                values.extend(sharded.shares(entry));
+                values.extend(sharded.slices(entry));
             }
         }
         let stepped = owners.step(&mut self.optimizer, values, pass.gradients, rate, dtype)?;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use burn::module::Module;
 
 use super::{StepInput, TrainState};
-use crate::comm::collective::{Addends, Share};
+use crate::comm::collective::{Addends, Sliced};
 use crate::comm::group::Call;
 use crate::device::Endpoint;
 use crate::device::report::Stage;
@@ -71,9 +71,9 @@ impl<M: Module> TrainState<M> {
         if total.loss.is_finite() {
             gradients = sums.reduce(&total)?.buckets;
             if let Some(bucket) = gradients.first_mut().filter(|_| total.divisor != 0.0) {
-                for mut share in of_sharded {
-                    share.value.divide(total.divisor * scale);
-                    bucket.push(share);
+                for mut sliced in of_sharded {
+                    sliced.value.divide(total.divisor * scale);
+                    bucket.push(sliced);
                 }
             }
         }
@@ -94,7 +94,7 @@ impl<M: Module> TrainState<M> {
         &self,
         call: &Call,
         work: impl FnOnce(Option<&Arc<ShardedPass>>) -> Result<T, Error>,
-    ) -> Result<(T, Vec<Share<Addends>>), Error> {
+    ) -> Result<(T, Vec<Sliced<Addends>>), Error> {
         let (model, dtype) = (&self.model, self.precision.dtype);
         match &self.sharded {
             Some(sharded) => sharded.with_pass(model, call, dtype, |pass| work(Some(pass))),

@@ -1,7 +1,7 @@
 //! Mixed precision. This file hides from the step whether the replicas compute in the weights' own type.
 //!
 //! If the types differ, the model's own weights are the *masters*. The replicas run a copy of the module in the compute
-//! type, which has a cache of its own. Each owner also keeps the masters of its parts, so a step sends masters in one
+//! type, which has a cache of its own. Each owner also keeps the masters of its slices, so a step sends masters in one
 //! direction only: to the home device, where the model has to be up to date.
 
 use std::collections::{HashMap, HashSet};
@@ -11,7 +11,7 @@ use burn::module::Module;
 use burn::tensor::{DType, FloatDType};
 
 use super::loss_scale::LossScale;
-use crate::comm::collective::{LateGather, NewWeights, Part, Share};
+use crate::comm::collective::{LateGather, NewWeights, Slice, Sliced};
 use crate::compat::Late;
 use crate::device::Endpoint;
 use crate::device::report::Content;
@@ -39,7 +39,7 @@ pub(crate) struct Precision<M> {
     cache: Arc<WeightCache<M>>,
     /// The full-precision master weights of each parameter slice, which the last step has left on the device that
     /// updates that slice.
-    masters: HashMap<Part, Flat>,
+    masters: HashMap<Slice, Flat>,
 }
 
 impl<M: Module> Precision<M> {
@@ -117,18 +117,20 @@ impl<M: Module> Precision<M> {
         &mut self,
         update: &ShardedUpdate<'_>,
         model: &DataParallel<M>,
-    ) -> Result<Vec<Share<Flat>>, Error> {
+    ) -> Result<Vec<Sliced<Flat>>, Error> {
         if self.dtype.is_none() {
             return update.values::<M>(model, model.cache());
         }
         let missing = update
-            .parts()
-            .filter(|part| !self.masters.contains_key(part));
-        let missing = HashSet::<_>::from_iter(missing.map(|part| part.entry));
+            .slices()
+            .filter(|slice| !self.masters.contains_key(slice));
+        let missing = HashSet::<_>::from_iter(missing.map(|slice| slice.entry));
         let at_home = read::<M>(model, |entry| missing.contains(&entry));
         let mut values = update.local.scatter(at_home, Content::Weights)?;
-        let kept = update.parts().filter(|part| !missing.contains(&part.entry));
-        values.extend(kept.map(|part| Share::new(part, self.masters[part].clone())));
+        let kept = update
+            .slices()
+            .filter(|slice| !missing.contains(&slice.entry));
+        values.extend(kept.map(|slice| Sliced::new(slice, self.masters[slice].clone())));
         Ok(values)
     }
 
@@ -153,7 +155,7 @@ impl<M: Module> Precision<M> {
     pub(super) fn commit(
         &mut self,
         new: NewWeights,
-        masters: Vec<Share<Flat>>,
+        masters: Vec<Sliced<Flat>>,
         model: &mut DataParallel<M>,
         placement: &Arc<Placement>,
         computed: &(M, Arc<Placement>),
@@ -175,7 +177,7 @@ impl<M: Module> Precision<M> {
         (_, self.cache) = self
             .cache
             .after_step(&computed.0, &computed.1, new.computed, &late);
-        self.masters = masters.into_iter().map(|it| (it.part, it.value)).collect();
+        self.masters = masters.into_iter().map(|it| (it.slice, it.value)).collect();
         self.source = Arc::downgrade(model.cache());
     }
 

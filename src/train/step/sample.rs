@@ -28,9 +28,9 @@ impl<M: Module> TrainState<M> {
         let floats = 0..placement.layout.entries.len();
         for (entry, place, found) in itertools::izip!(floats, places, tensors) {
             let start = match self.sharded.as_ref().filter(|it| it.partition().has(entry)) {
-                Some(sharded) => (sharded.shares(entry))
-                    .find(|share| share.part.range.start == 0)
-                    .map(|share| AnyTensor::from(share.value)),
+                Some(sharded) => (sharded.slices(entry))
+                    .find(|sliced| sliced.slice.range.start == 0)
+                    .map(|sliced| AnyTensor::from(sliced.value)),
                 None => Some(found.tensor.without_autodiff()),
             };
             if let Some(start) = start.filter(|_| paths.contains(&place.path)) {

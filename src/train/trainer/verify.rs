@@ -119,9 +119,9 @@ fn up_to_the_optimizer<M: Module, I: Scatter + Clone, O: Gather>(
     pass.running_state.unwrap_or_default().write_to(whole);
 
     let mut at_home = Destination::new(&*owners.communicator, &placement.layout.entries);
-    let mut shares = pass.gradients.concat();
-    shares.sort_by_key(|share| share.part.entry);
-    let gather = || at_home.gather(shares).map(|()| at_home.totals);
+    let mut slices = pass.gradients.concat();
+    slices.sort_by_key(|sliced| sliced.slice.entry);
+    let gather = || at_home.gather(slices).map(|()| at_home.totals);
     let devices = &placement.topology.devices;
     let grads = owners.mesh.compute(Stage::Reduce, devices, gather)?;
     Ok(Step {

@@ -1,4 +1,4 @@
-//! Deciding which owner holds each part of the optimizer's state, and moving the state there.
+//! Deciding which owner holds each slice of the optimizer's state, and moving the state there.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -46,16 +46,16 @@ impl OptimizerState {
         let own = OwnerCount {
             count: owners.len(),
             share_memory: owners.iter().all(|owner| owner.device == owners[0].device),
-            wants_even_parts: topology.is_on_cards(),
+            wants_even_slices: topology.is_on_cards(),
             // A single process does not cut parameters into cache-sized slices, since joining those would cost it
             // another copy of the weights.
-            wants_small_parts: !call.is_alone()
+            wants_small_slices: !call.is_alone()
                 && topology.devices.iter().all(|it| it.kind == Kind::Cpu),
         };
         let by_entry = HashMap::<_, _>::from_iter(parameters.iter().map(|of| (of.entry, of)));
         let can_cut = |entry| self.can_cut(by_entry[&entry]);
         let partition = Partition::new(&lens, &call.all_gather("its owners", own)?, can_cut);
-        let partition = Partition::from_parts(partition.parts().chain(sharded.parts()));
+        let partition = Partition::from_slices(partition.slices().chain(sharded.slices()));
         let new = Sharing {
             group: model.group().clone(),
             ids: layout.entries.iter().map(|entry| entry.id).collect(),
@@ -76,14 +76,14 @@ impl OptimizerState {
         if old.is_none() && call.is_alone() {
             return Ok(());
         }
-        let stays = |of: &&Parameter| old.is_some_and(|old| old.has_same_slices(new, of));
+        let stays = |of: &&Parameter| old.is_some_and(|old| old.has_same_ranges(new, of));
         let all = old
             .iter()
             .flat_map(|old| &old.parameters)
             .chain(&new.parameters);
         let own = Vec::from_iter(all.filter(|of| !stays(of)).map(|of| of.entry));
         let moving =
-            HashSet::<_>::from_iter(call.all_gather("its optimizer's parts", own)?.concat());
+            HashSet::<_>::from_iter(call.all_gather("its optimizer's slices", own)?.concat());
         if moving.is_empty() {
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! An optimizer's state, divided into parts, and the owner that holds each part.
+//! An optimizer's state, divided into slices, and the owner that holds each slice.
 
 mod divide;
 mod records;
@@ -10,9 +10,9 @@ use burn::module::ParamId;
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
 
 use super::parameter_state::ParameterState;
-use super::part_state::PartState;
 use super::sharing::Sharing;
-use crate::comm::collective::{Part, Share, slice_of};
+use super::slice_state::SliceState;
+use crate::comm::collective::{Slice, Sliced, range_of};
 use crate::compat::{SavedState, check_loading};
 use crate::device::Endpoint;
 use crate::device::transport::Transport;
@@ -109,24 +109,24 @@ impl OptimizerState {
         self.can_cut.retain(|id, _| ids.contains(id));
     }
 
-    /// Cuts the optimizer's state so that each of the parameter slices `parts` has its own, ready for a step on
+    /// Cuts the optimizer's state so that each of the parameter `slices` has its own, ready for a step on
     /// `devices`. No state is lost if this fails.
     pub(super) fn prepare(
         &mut self,
-        parts: &[Part],
+        slices: &[Slice],
         devices: &[Endpoint],
         transport: &Transport,
     ) -> Result<(), Error> {
         let (sharing, mut must_load) = (self.sharing(), false);
-        for parts in parts.chunk_by(|a, b| a.entry == b.entry) {
-            let (of, slice) = (sharing.parameter(parts[0].entry), slice_of(parts));
-            let shape = of.shape_of(&slice);
+        for slices in slices.chunk_by(|a, b| a.entry == b.entry) {
+            let (of, own) = (sharing.parameter(slices[0].entry), range_of(slices));
+            let shape = of.shape_of(&own);
             let state = self.stepped.entry(of.id).or_insert_with(|| {
                 let saved = self.saved.remove(of.id).unwrap_or_default();
-                let parts = vec![(slice, PartState::new(&self.blank, saved))];
+                let slices = vec![(own, SliceState::new(&self.blank, saved))];
                 ParameterState {
                     shape: shape.clone(),
-                    parts,
+                    slices,
                 }
             });
             // burn reads optimizer state without a timeout. So first check that a device which holds some but is no
@@ -135,48 +135,48 @@ impl OptimizerState {
             transport
                 .sync(left_out)
                 .map_err(|error| error.unrecoverable(STATE_IS_LOST))?;
-            let ranges = state.parts.iter().map(|(range, _)| range);
-            if state.shape != shape || !parts.iter().map(|part| &part.range).eq(ranges) {
+            let ranges = state.slices.iter().map(|(range, _)| range);
+            if state.shape != shape || !slices.iter().map(|slice| &slice.range).eq(ranges) {
                 transport.sync(state.holders())?;
-                *state = state.cut(of, parts, &self.blank)?;
+                *state = state.cut(of, slices, &self.blank)?;
             }
-            must_load |= state.parts.iter().any(|(_, state)| state.is_to_load());
+            must_load |= state.slices.iter().any(|(_, state)| state.is_to_load());
         }
         if must_load { check_loading() } else { Ok(()) }
     }
 
-    /// Returns the optimizer's state of the parameter slice `part` for a step to change: a copy, or the state itself if
-    /// steps are in place. `prepare` must have run for `part`.
-    pub(super) fn check_out(&mut self, part: &Part) -> PartState {
+    /// Returns the optimizer's state of the parameter `slice` for a step to change: a copy, or the state itself if
+    /// steps are in place. `prepare` must have run for `slice`.
+    pub(super) fn check_out(&mut self, slice: &Slice) -> SliceState {
         if !self.steps_in_place {
-            return self.of(part).clone();
+            return self.of(slice).clone();
         }
         self.is_checked_out = true;
-        let blank = PartState::new(&self.blank, SavedState::default());
-        std::mem::replace(self.of(part), blank)
+        let blank = SliceState::new(&self.blank, SavedState::default());
+        std::mem::replace(self.of(slice), blank)
     }
 
     /// Stores the new optimizer state that a step has computed for each parameter slice.
-    pub(crate) fn commit(&mut self, states: Vec<Share<PartState>>) {
-        for Share { part, value } in states {
-            *self.of(&part) = value;
+    pub(crate) fn commit(&mut self, states: Vec<Sliced<SliceState>>) {
+        for Sliced { slice, value } in states {
+            *self.of(&slice) = value;
         }
         self.is_checked_out = false;
     }
 
-    fn of(&mut self, part: &Part) -> &mut PartState {
-        let id = self.sharing().parameter(part.entry).id;
-        let parts = &mut self.stepped.get_mut(&id).expect("it is prepared").parts;
-        let at = parts.partition_point(|(range, _)| range.start < part.range.start);
-        &mut parts[at].1
+    fn of(&mut self, slice: &Slice) -> &mut SliceState {
+        let id = self.sharing().parameter(slice.entry).id;
+        let slices = &mut self.stepped.get_mut(&id).expect("it is prepared").slices;
+        let at = slices.partition_point(|(range, _)| range.start < slice.range.start);
+        &mut slices[at].1
     }
 
     /// The optimizer's state of each parameter slice that has been updated.
     #[cfg(all(test, feature = "flex"))]
-    pub(crate) fn parts(&self) -> impl Iterator<Item = &PartState> {
+    pub(crate) fn slices(&self) -> impl Iterator<Item = &SliceState> {
         self.stepped
             .values()
-            .flat_map(|of| &of.parts)
+            .flat_map(|of| &of.slices)
             .map(|(_, state)| state)
     }
 }

@@ -103,7 +103,7 @@ impl<M: Module, W> Trainer<M, W> {
     fn weight_item(&self, own: &Recorded) -> Result<FileTensor, Error> {
         let mut item = match self.sharded(&own.path) {
             Some((sharded, weight)) => {
-                self.item(own, sharded.shares(weight.entry).map(|it| it.value.into()))
+                self.item(own, sharded.slices(weight.entry).map(|it| it.value.into()))
             }
             None => self.item(own, [own.tensor.clone()].into_iter()),
         };
@@ -119,12 +119,12 @@ impl<M: Module, W> Trainer<M, W> {
     /// Returns the moving average of the tensor `own` for the checkpoint, or `None` if the tensor has no average.
     fn average_item(&self, own: &Recorded) -> Option<FileTensor> {
         let (average, sharded) = (&self.state.average, self.sharded(&own.path));
-        let slice_len = sharded.and_then(|(sharded, weight)| sharded.slice_len(weight.entry));
+        let own_len = sharded.and_then(|(sharded, weight)| sharded.own_len(weight.entry));
         let key = Some((own.path.clone(), own.id))
-            .filter(|key| average.has(key, slice_len.unwrap_or(own.tensor.len())))?;
+            .filter(|key| average.has(key, own_len.unwrap_or(own.tensor.len())))?;
         let pieces = average
             .pieces(&key)
-            .filter(|_| sharded.is_none() || slice_len.is_some());
+            .filter(|_| sharded.is_none() || own_len.is_some());
         let mut item = self.item(own, pieces.map(AnyTensor::from));
         let (len, dtype) = (item.form.shape.iter().product(), wide(item.form.dtype));
         (item.form.shape, item.form.dtype, item.form.bytes) =

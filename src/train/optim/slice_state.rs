@@ -1,6 +1,6 @@
-//! The optimizer's state for one part of a parameter, and the optimizer's step on that part.
+//! The optimizer's state for one slice of a parameter, and the optimizer's step on that slice.
 //!
-//! burn moves a parameter's state to the device of its gradient when it steps. So when a part gets a new owner, its
+//! burn moves a parameter's state to the device of its gradient when it steps. So when a slice gets a new owner, its
 //! state follows by itself, and is never gathered anywhere. burn's move is not safe between two CUDA cards. In that
 //! case the first step under the new owner runs on the CPU, and the second step moves the state from the CPU to the new
 //! card.
@@ -10,7 +10,7 @@ use burn::tensor::{DType, Device};
 
 use super::parameter::Parameter;
 use super::step::{Operands, Rate};
-use crate::comm::collective::Share;
+use crate::comm::collective::Sliced;
 use crate::compat::{SavedState, load_for_step, loaded_type, refine_change, step_parameter};
 use crate::device::Endpoint;
 use crate::device::transport::{Path, Transport};
@@ -20,7 +20,7 @@ use crate::util::tensor::{Flat, cast};
 
 /// An optimizer that holds the state of just one slice of a parameter.
 #[derive(Clone)]
-pub(crate) struct PartState {
+pub(crate) struct SliceState {
     optimizer: ModuleOptimizer,
     /// Saved optimizer state that the first step will load into `optimizer`. burn loads it onto its default device.
     saved: SavedState,
@@ -30,7 +30,7 @@ pub(crate) struct PartState {
     dtype: Option<DType>,
 }
 
-impl PartState {
+impl SliceState {
     /// Creates the optimizer's state for one slice of a parameter, resuming from `saved`, which may be empty.
     pub(super) fn new(optimizer: &ModuleOptimizer, saved: SavedState) -> Self {
         Self {
@@ -59,7 +59,7 @@ impl PartState {
     pub(super) fn step(
         &mut self,
         of: &Parameter,
-        operands: Share<Operands>,
+        operands: Sliced<Operands>,
         rate: Rate<'_>,
         transport: &Transport,
         own: &Endpoint,
@@ -68,8 +68,8 @@ impl PartState {
         let Some(grad) = grad.into_total(rate.factor) else {
             return Ok(value);
         };
-        keep_heap(operands.part.range.len() * grad.dtype().size());
-        let shape = &of.shape_of(&operands.part.range);
+        keep_heap(operands.slice.range.len() * grad.dtype().size());
+        let shape = &of.shape_of(&operands.slice.range);
         let lr = rate.lr.lr_from_param(of.id, Some(&of.path));
         let _until_stepped;
         let host = match &self.holder {
