@@ -4,14 +4,13 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
 
-use crate::comm::collective::{Sliced, Updated};
+use crate::comm::collective::Updated;
 use crate::comm::group::Call;
 use crate::compat::SavedState;
 use crate::device::report::{Content, Stage};
 use crate::error::Error;
 use crate::params::{Role, Values, places, take_gradients};
 use crate::train::optim::{OptimizerState, Rate, ShardedUpdate};
-use crate::util::tensor::Flat;
 use crate::wrapper::DataParallel;
 
 /// Any of burn's optimizers, with its state and work split over the replicas, as in the first
@@ -162,8 +161,7 @@ fn update<M: Module>(
         let grads = update.local.scatter(grads, Content::Gradients)?;
         Ok((update.values(module, model.cache())?, grads))
     })?;
-    let as_addends = |grad: Sliced<Flat>| Sliced::new(&grad.slice, grad.value.into());
-    let bucket = grads.into_iter().map(as_addends).collect();
+    let bucket = grads.into_iter().map(|grad| grad.map(Into::into)).collect();
     let stepped = update.step(state, values, vec![bucket], Rate { lr, factor: 1.0 }, None)?;
     call.vote()?;
     state.commit(stepped.states);

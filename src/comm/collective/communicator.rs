@@ -30,11 +30,8 @@ impl<T> Sliced<T> {
         }
     }
 
-    pub(super) fn zip(slices: Vec<&Slice>, values: impl IntoIterator<Item = T>) -> Vec<Self> {
-        let pairs = slices.into_iter().zip(values);
-        pairs
-            .map(|(slice, value)| Self::new(slice, value))
-            .collect()
+    pub(crate) fn map<U>(self, f: impl FnOnce(T) -> U) -> Sliced<U> {
+        Sliced::new(&self.slice, f(self.value))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The communicator among the devices of one process.
 
 use std::collections::BTreeSet;
+use std::iter::zip;
 use std::sync::Arc;
 
 use burn::tensor::DType;
@@ -43,7 +44,8 @@ impl Communicator for Local<'_> {
             owner: self.device_of(slice),
         }));
         let terms = self.collective.reduce_scatter(bucket, &summands)?;
-        Ok(Box::new(|| Ok(Sliced::zip(slices, terms))))
+        let totals = zip(slices, terms).map(|(slice, terms)| Sliced::new(slice, terms));
+        Ok(Box::new(|| Ok(totals.collect())))
     }
 
     fn all_gather(
@@ -104,8 +106,8 @@ impl Local<'_> {
             }
         }
         let arrived = self.collective.deliver(owned, Way::ToOwners, content)?;
-        let arrived = arrived.into_iter().map(AnyTensor::into_flat);
-        Ok(Sliced::zip(slices, arrived))
+        let label = |(slice, value): (_, AnyTensor)| Sliced::new(slice, value.into_flat());
+        Ok(zip(slices, arrived).map(label).collect())
     }
 
     pub(super) fn own_slices(&self, entry: usize) -> &[Slice] {

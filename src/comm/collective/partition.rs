@@ -107,9 +107,7 @@ impl Partition {
     /// Returns the number of elements in all slices of the parameter at index `entry`. The module cannot tell that for
     /// a sharded weight, of which it holds only a placeholder.
     pub(crate) fn len_of(&self, entry: usize) -> usize {
-        self.slices_of(entry)
-            .last()
-            .map_or(0, |slice| slice.range.end)
+        self.slices_of(entry).last().map_or(0, |it| it.range.end)
     }
 
     /// Whether the parameter at index `entry` is among those that this partition divides.
@@ -143,9 +141,8 @@ impl Partition {
     /// Returns each process that updates some of the parameter at index `entry`, with its range of elements, in the
     /// order of the elements.
     pub(crate) fn ranges(&self, entry: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let by_process = self
-            .slices_of(entry)
-            .chunk_by(|a, b| a.process == b.process);
+        let slices = self.slices_of(entry);
+        let by_process = slices.chunk_by(|a, b| a.process == b.process);
         by_process.map(|slices| (slices[0].process, range_of(slices)))
     }
 }
@@ -333,8 +330,7 @@ mod tests {
     fn layers_that_divide_evenly_are_not_cut() {
         let lens = [Some(65_536), Some(256)].repeat(16);
         let Partition(slices) = Partition::new(&lens, &[owners(8)], |_| panic!("nothing is asked"));
-        assert!(
-            (0..8).all(|owner| slices.iter().filter(|slice| slice.owner == owner).count() == 4)
-        );
+        let counts = slices.iter().counts_by(|slice| slice.owner);
+        assert!((0..8).all(|owner| counts[&owner] == 4));
     }
 }

@@ -179,12 +179,6 @@ impl Transport {
         self.on_device(endpoint, || self.drivers.devices.flush(endpoint))
     }
 
-    /// Waits for a replica's queued work where that is needed. A remote worker is always waited for, so that a failure
-    /// is blamed on the right worker. A GPU is waited for only with `wait`, which makes timings meaningful.
-    pub(crate) fn finish(&self, endpoint: &Endpoint, wait: bool) -> Result<(), Error> {
-        self.sync((wait || endpoint.kind == Kind::Remote).then_some(endpoint))
-    }
-
     /// Whether even reading a fresh one-element tensor fails on this device. A device that is only busy does not count.
     pub(crate) fn has_closed(&self, endpoint: &Endpoint) -> bool {
         let probe = || self.drivers.devices.probe(endpoint)(LAST_WORD.min(self.timeout));

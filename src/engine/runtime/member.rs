@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::rendezvous::{Rendezvous, Topic};
 use super::threads::is_replica_thread;
-use crate::compat::Watermark;
+use crate::compat::{Kind, Watermark};
 use crate::device::Endpoint;
 use crate::error::Error;
 
@@ -90,7 +90,9 @@ impl Member {
         MEMBER.set(None);
         rendezvous.leave(index);
         let result = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
-        rendezvous.transport.finish(endpoint, is_timed)?;
+        // A remote worker is always waited for, so that a failure is blamed on the right worker.
+        let waits = is_timed || endpoint.kind == Kind::Remote;
+        rendezvous.transport.sync(waits.then_some(endpoint))?;
         Ok(result)
     }
 

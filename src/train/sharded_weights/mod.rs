@@ -153,23 +153,20 @@ impl ShardedWeights {
             entry: entries[&slice.entry],
             ..slice
         };
+        let partition = Partition::from_slices(plan.partition.slices().map(renumber));
         let plan = Plan {
             weights,
             adapted: lora::adapted(module)?,
-            partition: Arc::new(Partition::from_slices(
-                plan.partition.slices().map(renumber),
-            )),
+            partition: Arc::new(partition),
             home: plan.home.clone(),
             prefetch: Mutex::default(),
             depths: Mutex::default(),
             ..**plan
         };
-        let slices = self.slices.clone().into_iter();
+        let renumbered = |(slice, value)| (renumber(slice), value);
         Ok(Self {
             plan: Arc::new(plan),
-            slices: slices
-                .map(|(slice, value)| (renumber(slice), value))
-                .collect(),
+            slices: self.slices.clone().into_iter().map(renumbered).collect(),
         })
     }
 }

@@ -162,9 +162,7 @@ impl<'a> Starter<'a> {
         while let Some((collective, is_wanted)) = order.next()? {
             let started = match collective {
                 WeightCollective::AllGather(entry) => {
-                    let narrow = |Sliced { slice, value }| {
-                        Sliced::new(&slice, cast(value, self.dtypes[entry]))
-                    };
+                    let narrow = |it: Sliced<_>| it.map(|value| cast(value, self.dtypes[entry]));
                     let slices = self.sharded.slices(entry).map(narrow).collect();
                     let handle = self.communicator.gather(slices, Content::Weights)?;
                     Started::Weight { handle, is_wanted }
@@ -172,10 +170,8 @@ impl<'a> Starter<'a> {
                 WeightCollective::ReduceScatter(_) => {
                     let own = self.gradients.try_iter().take(usize::from(is_wanted));
                     let bucket = own.map(|sums| (HOME, sums)).collect();
-                    Started::Gradient(
-                        self.communicator
-                            .reduce_scatter(bucket, self.compute_dtype)?,
-                    )
+                    let handle = self.communicator.reduce_scatter(bucket, self.compute_dtype);
+                    Started::Gradient(handle?)
                 }
             };
             if finisher.send(started).is_err() {

@@ -121,15 +121,12 @@ impl<M: Module> Precision<M> {
         if self.dtype.is_none() {
             return update.values::<M>(model, model.cache());
         }
-        let missing = update
-            .slices()
-            .filter(|slice| !self.masters.contains_key(slice));
-        let missing = HashSet::<_>::from_iter(missing.map(|slice| slice.entry));
+        let is_missing = |slice: &&Slice| !self.masters.contains_key(slice);
+        let missing =
+            HashSet::<_>::from_iter(update.slices().filter(is_missing).map(|it| it.entry));
         let at_home = read::<M>(model, |entry| missing.contains(&entry));
         let mut values = update.local.scatter(at_home, Content::Weights)?;
-        let kept = update
-            .slices()
-            .filter(|slice| !missing.contains(&slice.entry));
+        let kept = update.slices().filter(|it| !missing.contains(&it.entry));
         values.extend(kept.map(|slice| Sliced::new(slice, self.masters[slice].clone())));
         Ok(values)
     }

@@ -110,11 +110,10 @@ impl<M: Module, W> Trainer<M, W> {
                 let value = catch_stage("load", || match self.sharded(&own.name) {
                     Some((sharded, weight)) => {
                         let whole = (load.call.rank() == MAIN).then(saved).transpose()?;
-                        let elements =
-                            sharded.scatter(load.call, weight.entry, whole, transport)?;
+                        let here = sharded.scatter(load.call, weight.entry, whole, transport)?;
                         // A process that holds no slice of this sharded weight has a one-element placeholder for it, so
                         // its moving average has one element too.
-                        Ok(elements.unwrap_or_else(|| Flat::zeros([1], &home.device)))
+                        Ok(here.unwrap_or_else(|| Flat::zeros([1], &home.device)))
                     }
                     None => {
                         let data = distribute(load.call, None, &own.name, transport, saved)?;

@@ -41,6 +41,8 @@ pub(crate) struct TrainerSnapshot {
 struct FileTensor {
     form: Form,
     sharded: Option<Weight>,
+    /// Whether this is a moving average, which is saved flat, and not through its parameter's save mapper.
+    is_average: bool,
     /// This process's slices of the tensor, in the order of the elements. `read` copies them to host memory in `data`,
     /// and drops them.
     pieces: Vec<AnyTensor>,
@@ -129,6 +131,7 @@ impl<M: Module, W> Trainer<M, W> {
         let (len, dtype) = (item.form.shape.iter().product(), wide(item.form.dtype));
         (item.form.shape, item.form.dtype, item.form.bytes) =
             (vec![len], dtype, len * dtype.size());
+        item.is_average = true;
         Some(item)
     }
 
@@ -140,6 +143,7 @@ impl<M: Module, W> Trainer<M, W> {
         FileTensor {
             form: self.form_of(own),
             sharded,
+            is_average: false,
             pieces: pieces.filter(|_| is_kept).collect(),
             data: Vec::new(),
         }
@@ -153,12 +157,15 @@ impl FileTensor {
         Ok(())
     }
 
-    /// Gathers the whole tensor, and returns it in the main process only. All processes must call this.
+    /// Gathers the whole tensor as it is saved, and returns it in the main process only. All processes must call this.
     fn gather(&mut self, call: &Call, transport: &Transport) -> Result<Option<TensorData>, Error> {
         self.read(transport)?;
         let mut data = std::mem::take(&mut self.data);
         match &self.sharded {
-            Some(weight) => ShardedWeights::join(call, weight, data),
+            Some(weight) => match ShardedWeights::join(call, weight, data)? {
+                Some(whole) if !self.is_average => weight.to_saved(whole).map(Some),
+                other => Ok(other),
+            },
             None if data.len() > 1 => Ok(Some(concatenate(&data, self.form.shape.clone()))),
             None => Ok(data.pop()),
         }
@@ -198,31 +205,22 @@ impl TrainerSnapshot {
         Ok(file)
     }
 
-    fn write_records(mut self, call: &Call, mut file: Writer<'_>) -> Result<(), Error> {
-        let forms_of =
-            |items: &[FileTensor]| Vec::from_iter(items.iter().map(|item| item.form.clone()));
-        let (forms, averaged) = (forms_of(&self.weights), forms_of(&self.average));
-        file.begin(forms.clone(), self.progress.scalars())?;
-        for round in rounds(&forms) {
-            call.all_gather("a round of weights", ())?;
-            for item in &mut self.weights[round] {
-                if let Some(mut data) = item.gather(call, &self.transport)? {
-                    if let Some(weight) = &item.sharded {
-                        data = weight.to_saved(data)?;
+    fn write_records(self, call: &Call, mut file: Writer<'_>) -> Result<(), Error> {
+        let mut write_record = |mut items: Vec<FileTensor>, scalars, topic| {
+            let forms = Vec::from_iter(items.iter().map(|item| item.form.clone()));
+            file.begin(forms.clone(), scalars)?;
+            for round in rounds(&forms) {
+                call.all_gather(topic, ())?;
+                for item in &mut items[round] {
+                    if let Some(data) = item.gather(call, &self.transport)? {
+                        file.tensor(data, &item.form)?;
                     }
-                    file.tensor(data, &item.form)?;
                 }
             }
-        }
-        file.begin(averaged.clone(), BTreeMap::new())?;
-        for round in rounds(&averaged) {
-            call.all_gather("a round of the average", ())?;
-            for item in &mut self.average[round] {
-                if let Some(data) = item.gather(call, &self.transport)? {
-                    file.tensor(data, &item.form)?;
-                }
-            }
-        }
+            Ok::<_, Error>(forms)
+        };
+        let forms = write_record(self.weights, self.progress.scalars(), "a round of weights")?;
+        write_record(self.average, BTreeMap::new(), "a round of the average")?;
         file.extra(self.extra)?;
         // The optimizer's state is left out for parameters that the model no longer has.
         let mut seen = HashSet::new();
