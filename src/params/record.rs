@@ -34,7 +34,7 @@ pub(crate) fn recorded<M: Module>(module: &M) -> Vec<Recorded> {
         .collect()
 }
 
-/// Loads `value(index)` into each tensor of `module`, where `index` is the tensor's place in `recorded`. Each tensor
+/// Loads `value(index)` into each tensor of `module`, where `index` is the tensor's position in `recorded`. Each tensor
 /// keeps its id and its dtype.
 pub(crate) fn load_recorded<M: Module>(
     module: M,

@@ -78,7 +78,7 @@ impl ServiceConfig {
             (self.max_queue == 0, "with_max_queue"),
         ])?;
         check_servable(&model)?;
-        let engine = model.engine().clone();
+        let engine = model.engine.clone();
         let queue = Arc::new(RequestQueue::new(self.max_batch, self.max_queue));
         let group = model.group().clone();
         let served = Arc::new(Mutex::new(model.without_group()));

@@ -100,9 +100,9 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> BatchStream<B, O
         if placement.layout.is_tracked() {
             model.note_training();
         }
-        let (all, threads) = (model.engine().planner.by_share(), &model.mesh().threads);
+        let (all, threads) = (model.engine.planner.by_share(), &model.mesh().threads);
         // burn's autodiff can deadlock if one thread extends a graph while another runs it backward.
-        let is_serial = placement.layout.is_tracked() || model.engine().is_repeatable;
+        let is_serial = placement.layout.is_tracked() || model.engine.is_repeatable;
         let (replicas, per_device, limit) = match is_serial {
             true => (&all[..1], 1, 1),
             false => (&all[..], LANES_PER_DEVICE, all.len() * BATCHES_PER_REPLICA),

@@ -114,14 +114,14 @@ fn bf16_moves_under_six_tenths_of_the_bytes_on_eight_devices() {
 /// The bytes of optimizer state on each device that has any.
 fn state_bytes<M>(trainer: &Trainer<M>) -> Vec<usize> {
     let mut bytes = std::collections::HashMap::<_, usize>::new();
-    for part in trainer.state.optimizer.slices() {
-        let record = part.save().unwrap().into_bytes().unwrap();
+    for state in trainer.state.optimizer.slices() {
+        let record = state.save().unwrap().into_bytes().unwrap();
         let tensors = burn::store::burn_pack::Reader::from_bytes(record)
             .unwrap()
             .into_tensors();
         let sizes = tensors.unwrap().into_iter().map(|tensor| tensor.byte_len());
         *bytes
-            .entry(number(part.holder.as_ref().unwrap()))
+            .entry(number(state.holder.as_ref().unwrap()))
             .or_default() += sizes.sum::<usize>();
     }
     bytes.into_values().collect()

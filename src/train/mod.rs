@@ -1,7 +1,7 @@
 //! Training loops that run whole updates, from batches to new weights and checkpoints.
 //!
 //! The replicas compute gradients, which are reduce-scattered to *owners*. Each owner keeps the optimizer's state for
-//! its slice of the parameters and updates that slice, and the new weights are all-gathered.
+//! its slices of the parameters and updates those, and the new weights are all-gathered.
 //!
 //! | Folder | Job |
 //! |---|---|

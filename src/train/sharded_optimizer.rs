@@ -16,7 +16,7 @@ use crate::wrapper::DataParallel;
 /// Any of burn's optimizers, with its state and work split over the replicas, as in the first
 /// stage of ZeRO.
 ///
-/// Each replica keeps the state of a slice of the weights, and updates that slice. The new weights equal those that the
+/// Each replica keeps the state of some slices of the weights, and updates those. The new weights equal those that the
 /// plain optimizer would compute, also with parameter groups, clipping and per-layer rules. The record has the plain
 /// optimizer's format, and loads with any number of replicas or none.
 ///
@@ -159,7 +159,7 @@ fn update<M: Module>(
             *grad = transport.send(grad.clone(), topology.home(), Some(Content::Gradients))?;
         }
         let grads = update.local.scatter(grads, Content::Gradients)?;
-        Ok((update.values(module, model.cache())?, grads))
+        Ok((update.values(module, &model.cache)?, grads))
     })?;
     let bucket = grads.into_iter().map(|grad| grad.map(Into::into)).collect();
     let stepped = update.step(state, values, vec![bucket], Rate { lr, factor: 1.0 }, None)?;

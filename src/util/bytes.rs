@@ -1,4 +1,5 @@
-//! Aligned byte buffers, which burn uses without a copy. burn would copy a `Vec<u8>` to align it.
+//! Aligned byte buffers, which burn uses without a copy. burn would copy a `Vec<u8>` to align it. Tensor data
+//! in host memory is therefore joined and cut here too.
 
 use burn::tensor::{Bytes, Shape, TensorData};
 
@@ -33,7 +34,8 @@ pub(crate) fn concatenate(all: &[TensorData], shape: impl Into<Shape>) -> Tensor
     TensorData::from_bytes(concat(&bytes), shape, all[0].dtype())
 }
 
-/// Copies as many elements of `data` as `shape` has, from the element `start` on. A view would keep all of `data` alive.
+/// Copies as many elements of `data` as `shape` has, from the element `start` on. A view would keep all of `data`
+/// alive.
 pub(crate) fn copy_out(data: &TensorData, start: usize, shape: impl Into<Shape>) -> TensorData {
     let (shape, width) = (shape.into(), data.dtype().size());
     let bytes = &data.as_bytes()[start * width..][..shape.num_elements() * width];

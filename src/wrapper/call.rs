@@ -12,8 +12,8 @@ use crate::compat::isolate;
 use crate::device::report::Stage;
 use crate::engine::batch::{Measure, Piece, Scatter, Split};
 use crate::engine::runtime::{Mesh, refuse_nested_call};
-use crate::engine::weights::{Placement, WeightCache};
-use crate::engine::{Engine, Setup, Spread, Transaction};
+use crate::engine::weights::Placement;
+use crate::engine::{Setup, Spread, Transaction};
 use crate::error::Error;
 use crate::params::{Role, Values, load_recorded, register_gradients, visited_tensors};
 use crate::util::panics::catch_stage;
@@ -21,14 +21,6 @@ use crate::util::panics::catch_stage;
 impl<M: Module> DataParallel<M> {
     pub(crate) fn mesh(&self) -> &Mesh {
         &self.engine.mesh
-    }
-
-    pub(crate) fn engine(&self) -> &Arc<Engine> {
-        &self.engine
-    }
-
-    pub(crate) fn cache(&self) -> &Arc<WeightCache<M>> {
-        &self.cache
     }
 
     /// Records that gradients were computed, so that the module's next update counts as an optimizer step.
@@ -112,8 +104,8 @@ impl<M: Module> DataParallel<M> {
         call(copies.remove(0), setup)
     }
 
-    /// Returns two copies of `input`, without moving any tensor. Returns only `input` itself if it has per-row data that
-    /// cannot be cloned: a list of any type (`Rows`), or values that were left on the replicas (`Kept`).
+    /// Returns two copies of `input`, without moving any tensor. Returns only `input` itself if it has per-row data
+    /// that cannot be cloned: a list of any type (`Rows`), or values that were left on the replicas (`Kept`).
     pub(crate) fn duplicate<I: Scatter>(&self, input: I) -> Result<Vec<I>, Error> {
         catch_stage(Stage::Scatter.name(), || {
             let batch = Measure::of(&input, true)?;

@@ -1,6 +1,5 @@
 //! The wrapper's options.
 
-use std::fmt::Debug;
 use std::marker::PhantomPinned;
 use std::sync::Arc;
 use std::time::Duration;
@@ -64,8 +63,8 @@ pub struct DataParallelConfig {
     /// one micro-batch's activations are in memory. Gradients add up on the device, and are unchanged.
     ///
     /// With [shard statistics](Self::with_shard_statistics), `BatchNorm` normalises each micro-batch by itself, and its
-    /// running statistics move once per call. `BatchNorm` never gets a micro-batch of one row: a limit of 1 is refused,
-    /// and a limit of 2 gives one micro-batch of 3 where the rows are odd. A model with `SyncBatchNorm` is refused.
+    /// running statistics move once per call. A limit of 2 then gives one micro-batch of 3 where the rows are odd. A
+    /// limit of 1 works only where one row has several values per channel, as an image has. `SyncBatchNorm` is refused.
     ///
     /// Calls that keep their graphs for later, `par_run` on a training model and `par_backward_gathered`, save no
     /// memory this way. Nor does `par_backward` with a loss of several terms, if one of them is a mean with its own

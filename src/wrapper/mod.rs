@@ -92,10 +92,10 @@ use crate::params::overwrite;
 pub struct DataParallel<M> {
     #[deref]
     module: M,
-    engine: Arc<Engine>,
+    pub(crate) engine: Arc<Engine>,
     config: Arc<DataParallelConfig>,
     /// The copies of the weights on the replicas' devices. The cache is replaced whenever `module` may have changed.
-    cache: Arc<WeightCache<M>>,
+    pub(crate) cache: Arc<WeightCache<M>>,
     history: History<M>,
     /// Makes the wrapper `!Unpin`, as is any module that holds it. [`NotWrapped`] uses that to reject wrapping twice.
     _guard: PhantomPinned,

@@ -132,7 +132,7 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// Refuses a model that tracks gradients if this process is one of several, since the gradients would not be
-    /// reduced across the processes. For any other model, starts to look for lost devices, which inference can do without.
+    /// reduced across the processes. If the model tracks none, starts to look for lost devices in the background.
     pub(super) fn begin_inference(&self) -> Result<(), Error> {
         if !self.attempt(|| self.placement())?.layout.is_tracked() {
             self.mesh().transport.look_for_lost();

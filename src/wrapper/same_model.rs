@@ -1,7 +1,7 @@
 //! Checking that all processes of a group still have one model.
 
 use burn::module::Module;
-use burn::tensor::{DType, TensorData};
+use burn::tensor::{DType, Tensor, TensorData};
 use itertools::izip;
 
 use super::DataParallel;
@@ -127,24 +127,30 @@ impl<M: Module> DataParallel<M> {
         Ok(checksums)
     }
 
-    /// Returns each trainable parameter's index among the module's tensors and a checksum of a few of its elements. A
-    /// sample is enough after an optimizer step, which changes every element.
+    /// Returns each trainable parameter's index among the module's tensors and a checksum of a few of its elements, in
+    /// one read from the device. A sample is enough after an optimizer step, which changes every element.
     fn sampled_checksums(&self) -> Result<Vec<(usize, u32)>, Error> {
-        let placement = self.placement()?;
-        let (entries, home) = (&placement.layout.entries, placement.topology.home());
+        let entries = &self.placement()?.layout.entries;
         let (mut sampled, mut samples) = (Vec::new(), Vec::new());
         for (at, entry, found) in izip!(0.., entries, visited_tensors(&self.module)) {
             if entry.role == Role::Trainable && entry.len > 0 {
                 let len = entry.len.min(SAMPLE);
                 let start = (entry.len - len) / 2;
                 let sample = found.tensor.without_autodiff().slice(start..start + len);
-                samples.push((cast(sample.into_flat(), DType::F32), home));
-                sampled.push(at);
+                samples.push(cast(sample.into_flat(), DType::F32));
+                sampled.push((at, len));
             }
         }
-        let samples = self.mesh().transport.read_all(samples)?;
-        let checksums = samples.iter().map(|it| crc32fast::hash(it.as_bytes()));
-        Ok(sampled.into_iter().zip(checksums).collect())
+        if samples.is_empty() {
+            return Ok(Vec::new());
+        }
+        let data = self.mesh().transport.read(Tensor::cat(samples, 0))?;
+        let mut bytes = data.as_bytes();
+        let checksum = |(at, len): (usize, usize)| {
+            let own = bytes.split_off(..len * DType::F32.size());
+            (at, crc32fast::hash(own.unwrap_or_default()))
+        };
+        Ok(sampled.into_iter().map(checksum).collect())
     }
 }
 

@@ -195,7 +195,7 @@ impl Across<'_> {
         Ok(all.into_values().collect())
     }
 
-    /// Reads the parameter `slices` into host memory, as a message for all other processes.
+    /// Reads the values of `slices` into host memory, as a message for all other processes.
     fn read_slices(
         &self,
         slices: Vec<Sliced<Flat>>,

@@ -192,7 +192,7 @@ impl<'a> Cards<'a> {
     }
 
     /// Adds to `job` the NCCL calls that reduce or gather, as `way` says, the parameter at index `entry`. `wholes` has
-    /// the whole tensor on each GPU, and `slices` has the values that this process updates.
+    /// the whole tensor on each GPU, and `slices` has this process's slices of it.
     fn add_operations(
         &self,
         job: &mut GpuJob,

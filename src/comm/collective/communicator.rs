@@ -65,7 +65,7 @@ pub(crate) trait Communicator: Send + Sync {
         dtype: Option<DType>,
     ) -> Result<NewWeights, Error>;
 
-    /// Assembles the parameter `slices` into whole tensors on the model's own device, in every process.
+    /// Assembles the `slices` of parameters into whole tensors on the model's own device, in every process.
     fn gather(
         &self,
         slices: Vec<Sliced<Flat>>,

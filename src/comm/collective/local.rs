@@ -114,7 +114,7 @@ impl Local<'_> {
         self.partition.slices_in(entry, self.process)
     }
 
-    /// Returns the index of the device that updates the parameter `slice`, which must belong to this process.
+    /// Returns the index of the device that updates `slice`, which must belong to this process.
     pub(super) fn device_of(&self, slice: &Slice) -> usize {
         self.owner_devices[slice.owner]
     }

@@ -190,8 +190,8 @@ fn spread(
     dealt
 }
 
-/// Assigns each parameter slice that was `dealt` to one process to the least loaded of its `owners`, the devices or CPU replicas
-/// that update them. If a slice overfills that one and may be cut, the rest goes to the next least loaded.
+/// Assigns each parameter slice that was `dealt` to one process to the least loaded of its `owners`, the devices or CPU
+/// replicas that update them. If a slice overfills that one and may be cut, the rest goes to the next least loaded.
 fn deal(
     dealt: Vec<Slice>,
     owners: OwnerCount,

@@ -84,7 +84,7 @@ impl Collective<'_> {
         let (route, sizes) = self.choose(&items)?;
         let chunks = plan_chunks(&items, sizes);
 
-        let own = |(parts, endpoint)| Terms {
+        let own = |(parts, endpoint)| DeviceTerms {
             endpoint,
             parts,
             unpacked: items.iter().map(|item| item.len).collect(),
@@ -112,7 +112,7 @@ impl Collective<'_> {
 }
 
 /// One device's own gradients and the partial sums that it has received, during a reduce-scatter.
-struct Terms<'a> {
+struct DeviceTerms<'a> {
     endpoint: &'a Endpoint,
     /// The device's own contribution to each gradient slice, dropped once all its elements have been packed into
     /// chunks.
@@ -123,7 +123,7 @@ struct Terms<'a> {
     sums: HashMap<usize, Partial>,
 }
 
-impl Terms<'_> {
+impl DeviceTerms<'_> {
     /// Packs the device's own gradients for `chunk` into one tensor, with zeros for those that it lacks. Returns `None`
     /// if it lacks them all.
     fn pack(&mut self, chunk: &Chunk, items: &[ItemSpec]) -> Option<Partial> {
@@ -149,7 +149,7 @@ impl Terms<'_> {
 struct Adder<'a> {
     items: &'a [ItemSpec],
     chunks: &'a [Chunk],
-    devices: Vec<Terms<'a>>,
+    devices: Vec<DeviceTerms<'a>>,
     /// The pending scale factor and the total weight of each weighted sum whose tensor is being transferred, by chunk
     /// and sending device.
     in_flight: HashMap<(usize, usize), Partial<()>>,

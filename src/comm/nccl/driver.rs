@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 use super::ffi::Ranks;
 use super::operation::{Fence, Operation, Pinned, ordinal};
 use super::{CURE, failure};
 use crate::comm::group::Call;
 use crate::device::Endpoint;
-use crate::error::{Error, FaultKind, MAX_REPLICAS};
+use crate::error::{Error, FaultKind};
 use crate::util::panics::catch;
 
 /// How often the thread that drives NCCL polls it, to see whether the submitted calls have ended.
@@ -21,10 +21,6 @@ const BETWEEN_LOOKS: Duration = Duration::from_micros(50);
 /// How often a wait for NCCL checks for a timeout or a failure in the process group, which costs more than polling
 /// NCCL.
 const BETWEEN_CHECKS: Duration = Duration::from_millis(10);
-
-/// A lock for each GPU, by its CUDA ordinal, which an NCCL communicator holds while it runs collectives there. Two
-/// communicators that ran on a GPU at once could deadlock.
-static CARD_LOCKS: [Mutex<()>; MAX_REPLICAS] = [const { Mutex::new(()) }; _];
 
 /// What the handle of an NCCL communicator (`NcclComm`) shares with the thread that makes its NCCL calls.
 #[derive(Debug, Default)]
@@ -85,9 +81,7 @@ impl NcclCommState {
             fence().map_err(|message| card.fault(FaultKind::Lost, message))?;
         }
         let ordinals = Vec::from_iter(self.cards.iter().filter_map(ordinal));
-        // Every communicator takes the locks in ascending order, so that no two wait for each other.
-        let ascending = BTreeSet::from_iter(&ordinals).into_iter();
-        let _locks = Vec::from_iter(ascending.map(|&card| CARD_LOCKS[card].lock()));
+        let _turn = Turn::take(&ordinals);
         let (start, mut checked) = (Instant::now(), Instant::now());
         let pause = &mut || {
             std::thread::sleep(BETWEEN_LOOKS);
@@ -110,5 +104,33 @@ impl NcclCommState {
         let ranks = ranks.insert(Ranks::open(&ordinals, self.first, self.size)?);
         ranks.connect(&self.id, pause)?;
         ranks.run(job.operations, pause)
+    }
+}
+
+/// The CUDA ordinals of the GPUs on which some NCCL communicator of this process is running collectives.
+static BUSY: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+static FREED: Condvar = Condvar::new();
+
+/// A lock that reserves the GPUs with these CUDA ordinals for one NCCL communicator, until it is dropped. Two
+/// communicators that ran on a GPU at once could deadlock.
+struct Turn<'a>(&'a [usize]);
+
+impl<'a> Turn<'a> {
+    /// Waits until no NCCL communicator is using any GPU in `ordinals`, and reserves them all at once. Two
+    /// communicators that each held some could deadlock.
+    fn take(ordinals: &'a [usize]) -> Self {
+        let mut busy = BUSY.lock();
+        FREED.wait_while(&mut busy, |busy| {
+            ordinals.iter().any(|card| busy.contains(card))
+        });
+        busy.extend(ordinals);
+        Self(ordinals)
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        BUSY.lock().retain(|card| !self.0.contains(card));
+        FREED.notify_all();
     }
 }

@@ -27,12 +27,12 @@ const NO_NCCL: &str = "BURN_DATA_PARALLEL_NO_NCCL";
 type NcclStatus = Result<Option<Arc<NcclComm>>, String>;
 
 /// Identifies one rank of one process group, by the address of its connection to the group; see `Call::member`.
-type Member = Weak<dyn Send + Sync>;
+type RankHandle = Weak<dyn Send + Sync>;
 
 struct Known {
     /// Identifies the process group, and the rank in it, that uses these GPUs. It is `None` if their NCCL communicator
     /// includes no other process.
-    member: Option<Member>,
+    member: Option<RankHandle>,
     cards: Vec<Endpoint>,
     state: Arc<Mutex<NcclStatus>>,
     /// A weak handle for each model's `Transport` that has used these GPUs. Their NCCL communicator is kept while any
@@ -105,7 +105,7 @@ pub(crate) fn connect(
 
 fn state_of(call: &Call, cards: &[Endpoint], transport: &Transport) -> Arc<Mutex<NcclStatus>> {
     let member = call.member();
-    let address = |member: &Option<Member>| member.as_ref().map(|it| it.as_ptr().addr());
+    let address = |member: &Option<RankHandle>| member.as_ref().map(|it| it.as_ptr().addr());
     let is_own = |known: &Known| address(&known.member) == address(&member);
     let is_live = |user: &Weak<()>| user.strong_count() > 0;
     let mut all = KNOWN.lock();

@@ -1,5 +1,6 @@
 //! Named tensors as safetensors bytes and files.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::path::Path;
 
@@ -34,9 +35,15 @@ impl NamedTensors {
     ///
     /// If a tensor is quantized, or is called `__metadata__`, which the format reserves.
     pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
-        let forms =
-            (self.iter()).map(|(name, it)| (&**name, portable(it.dtype()), it.shape().to_vec()));
-        let get = |name: &str, dtype| Ok(self[name].clone().convert_dtype(dtype));
+        let forms = self
+            .iter()
+            .map(|(name, it)| (&**name, it.dtype(), it.shape().to_vec()));
+        let get = |name: &str, dtype: DType| match dtype.is_bool() {
+            true => Ok(Cow::Owned(
+                self[name].clone().convert_dtype(portable(dtype)),
+            )),
+            false => Ok(Cow::Borrowed(&self[name])),
+        };
         let mut bytes = Vec::new();
         let append = |more: &[u8]| {
             bytes.extend_from_slice(more);

@@ -1,5 +1,6 @@
 //! Reads and writes safetensors files one tensor at a time, so that a whole file never has to be in memory.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 
 use burn::tensor::{DType, TensorData};
@@ -78,13 +79,13 @@ pub(super) fn contents(header: &Metadata) -> Result<Vec<(String, &TensorInfo)>, 
 
 /// Writes a safetensors file to `out`. `forms` has each tensor's name, type and shape, and `get` returns a tensor's
 /// values in its type.
-pub(super) fn write(
+pub(super) fn write<'a>(
     mut forms: Vec<(&str, DType, Vec<usize>)>,
-    mut get: impl FnMut(&str, DType) -> Result<TensorData, Error>,
+    mut get: impl FnMut(&str, DType) -> Result<Cow<'a, TensorData>, Error>,
     mut out: impl FnMut(&[u8]) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    // The widest types are written first, so that each tensor is aligned in the file.
-    forms.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(dtype.size()));
+    // The format lists its types by width. The widest are written first, so that each tensor is aligned in the file.
+    forms.sort_by_key(|(name, dtype, _)| std::cmp::Reverse(stored_type(name, *dtype).ok()));
     let mut tensors = Vec::new();
     let mut start = 0;
     for (name, dtype, shape) in &forms {

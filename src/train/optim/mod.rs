@@ -1,6 +1,6 @@
 //! The sharded optimizer update, as in ZeRO. Each *owner* (a device or a CPU replica) keeps the optimizer's state for
-//! some *slices* of the parameters, and steps burn's optimizer on each slice as if it were a parameter. The new slices are
-//! then all-gathered.
+//! some *slices* of the parameters, and steps burn's optimizer on each slice as if it were a parameter. The new slices
+//! are then all-gathered.
 //!
 //! | File | Job |
 //! |---|---|

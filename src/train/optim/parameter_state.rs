@@ -14,7 +14,7 @@ use crate::compat::SavedState;
 use crate::device::Endpoint;
 use crate::error::Error;
 
-/// The optimizer's state for this process's slice of one parameter.
+/// The optimizer's state for this process's slices of one parameter.
 #[derive(Clone)]
 pub(super) struct ParameterState {
     pub(super) shape: Shape,

@@ -34,7 +34,7 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// Steps the optimizer on each of the parameter `slices`, on the device or CPU replica that it is assigned to.
+    /// Steps the optimizer on each of the `slices`, on the device or CPU replica that it is assigned to.
     /// Returns each slice's new value and optimizer state. Unless steps are in place, `self` keeps the old states until
     /// `commit`.
     pub(crate) fn step(

@@ -33,9 +33,9 @@ impl Recovery {
     /// Takes back the replicas whose devices have been found again. If the user has set other devices on `model`, those
     /// devices replace the list of replicas.
     pub(super) fn take_in<M: Module>(&mut self, model: &DataParallel<M>) {
-        if !self.engine.ptr_eq(&Arc::downgrade(model.engine())) {
+        if !self.engine.ptr_eq(&Arc::downgrade(&model.engine)) {
             self.specs = model.specs().into_iter().map(|spec| (spec, None)).collect();
-            (self.engine, self.has_changed) = (Arc::downgrade(model.engine()), false);
+            (self.engine, self.has_changed) = (Arc::downgrade(&model.engine), false);
         }
         for (spec, search) in &mut self.specs {
             let look = |search: &Search| search.transport.health.present(search.replica);
@@ -71,7 +71,7 @@ impl Recovery {
     pub(super) fn apply_to<M: Module>(&mut self, model: &mut DataParallel<M>) -> Result<(), Error> {
         if self.has_changed && self.can_train() {
             model.regroup(&Vec::from_iter(self.present().cloned()))?;
-            (self.engine, self.has_changed) = (Arc::downgrade(model.engine()), false);
+            (self.engine, self.has_changed) = (Arc::downgrade(&model.engine), false);
         }
         Ok(())
     }

@@ -96,7 +96,7 @@ impl TrainerConfig {
         optimizer: &ModuleOptimizer,
     ) -> Result<ShardedTrainer<M>, Error> {
         model
-            .engine()
+            .engine
             .awaits_weights
             .fetch_or(self.gather_once, Relaxed);
         let mut trainer = self.build(model, optimizer)?;

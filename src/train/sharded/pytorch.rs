@@ -18,8 +18,9 @@ use crate::util::panics::catch_stage;
 
 impl<M: Module> ShardedTrainer<M> {
     /// Loads a PyTorch checkpoint, as [`NamedTensors::load`](crate::NamedTensors::load) and
-    /// [`Exchange::import_pytorch`](crate::Exchange::import_pytorch) would together. `path` is a safetensors file, a file
-    /// of `torch.save` or the `index.json` of several, and only the main process reads it. The optimizer's state stays.
+    /// [`Exchange::import_pytorch`](crate::Exchange::import_pytorch) would together. `path` is a safetensors file, a
+    /// file of `torch.save` or the `index.json` of several, and only the main process reads it. The optimizer's state
+    /// stays.
     ///
     /// # Errors
     ///

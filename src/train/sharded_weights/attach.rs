@@ -1,5 +1,5 @@
-//! Variants of a module whose sharded weights are one-element placeholders: one with hooks that gather each weight on use,
-//! one with whole weights, and an *outline* that has only the weights' shapes.
+//! Variants of a module whose sharded weights are one-element placeholders: one with hooks that gather each weight on
+//! use, one with whole weights, and an *outline* that has only the weights' shapes.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -120,7 +120,7 @@ impl ShardedWeights {
     }
 }
 
-/// Returns the flat `value` reshaped to the shape of `weight`, and cast to the type of its placeholder, `placeholder`.
+/// Returns the flat `value` reshaped to the shape of `weight`, and cast to the type of its `placeholder`.
 fn shaped(value: Flat, weight: &Weight, placeholder: &AnyTensor) -> AnyTensor {
     AnyTensor::from(cast(value, placeholder.dtype())).reshape(weight.shape.clone())
 }

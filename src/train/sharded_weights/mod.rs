@@ -1,9 +1,9 @@
 //! Sharded weights, as in FSDP. Each process keeps only its slices of each large weight on its device.
 //!
-//! The wrapper holds the module with a *placeholder*, a single zero, in the place of each large weight. So losses, small
-//! tensors, running state and freezing take the usual path. The large weights' slices belong to the same partition as
-//! those of the small tensors, and the same update steps on them. The update skips their all-gather, which happens
-//! instead when a layer uses the weight.
+//! The wrapper holds the module with a *placeholder*, a single zero, in the place of each large weight. So losses,
+//! small tensors, running state and freezing take the usual path. The large weights' slices belong to the same
+//! partition as those of the small tensors, and the same update steps on them. The update skips their all-gather, which
+//! happens instead when a layer uses the weight.
 //!
 //! | File | Job |
 //! |---|---|
@@ -109,20 +109,20 @@ impl ShardedWeights {
         slices.map(|slice| Sliced::new(slice, self.slices[slice].clone()))
     }
 
-    /// The number of elements in this process's slice of the weight at index `entry`, or `None` if it has no slice.
+    /// How many elements of the weight at index `entry` this process holds, or `None` if it has no slice.
     pub(crate) fn own_len(&self, entry: usize) -> Option<usize> {
         let slices = self.own_slices(entry);
         (!slices.is_empty()).then(|| range_of(slices).len())
     }
 
-    /// This process's slice of the weight at index `entry` as one flat tensor, or `None` if the process has no slice.
+    /// This process's slices of the weight at index `entry`, joined into one flat tensor, or `None` if it has none.
     pub(crate) fn own_elements(&self, entry: usize) -> Option<Flat> {
         self.own_len(entry)?;
         Some(cat(self.slices(entry).map(|sliced| sliced.value).collect()))
     }
 
-    /// Replaces this process's slice of the weight at index `entry`, cutting `elements` into the ranges that the optimizer
-    /// updates separately. Does nothing in a process that has no slice.
+    /// Cuts `elements` into this process's slices of the weight at index `entry`, and stores those. Does nothing in a
+    /// process that has no slice.
     pub(crate) fn set_own_elements(&mut self, entry: usize, elements: Flat) {
         let slices = self.plan.partition.slices_in(entry, self.plan.process);
         for slice in slices {

@@ -53,7 +53,7 @@ impl ShardedWeights {
     }
 
     /// Cuts the main process's `whole` tensor like the sharded weight at index `entry`, and sends each process its
-    /// slice. Returns this process's slice on its device, if it has one. All processes must call this.
+    /// range. Returns this process's elements on its device, if it has any. All processes must call this.
     pub(crate) fn scatter(
         &self,
         call: &Call,

@@ -6,7 +6,7 @@
 //!
 //! The average of each slice is stored on the slice's owner, which holds its full-precision value anyway. All other
 //! averages are on the home device. A tensor that has never trained has no stored average, since it equals its average.
-//! For a sharded weight, each process averages its own slice as if that were the whole tensor.
+//! For a sharded weight, each process averages its own elements as if they were the whole tensor.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;

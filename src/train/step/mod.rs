@@ -174,7 +174,7 @@ impl<M: Module> TrainState<M> {
         model
             .mesh()
             .stage(Stage::Replicate, &placement.topology.devices, refresh)?;
-        Ok(Pipeline::new(model.engine(), placement, input.agreement))
+        Ok(Pipeline::new(&model.engine, placement, input.agreement))
     }
 
     pub(crate) fn owners<'a>(

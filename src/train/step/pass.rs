@@ -105,7 +105,7 @@ impl<M: Module> TrainState<M> {
     /// Whether sharded weights must all be gathered before the user's closure runs, rather than one by one as they are
     /// used.
     pub(crate) fn needs_whole_weights(&self) -> bool {
-        self.model.engine().awaits_weights.load(Relaxed)
+        self.model.engine.awaits_weights.load(Relaxed)
     }
 
     /// Returns `module`, with all its sharded weights all-gathered if the user's closure needs the whole model at once.

@@ -98,7 +98,7 @@ impl<M: Module> Precision<M> {
     /// Casts the weights to the mixed-precision compute type again, if something other than a training step has changed
     /// `model`.
     pub(super) fn refresh(&mut self, model: &DataParallel<M>) -> Result<(), Error> {
-        let source = Arc::downgrade(model.cache());
+        let source = Arc::downgrade(&model.cache);
         let Some(dtype) = self.dtype.filter(|_| !self.source.ptr_eq(&source)) else {
             return Ok(());
         };
@@ -119,7 +119,7 @@ impl<M: Module> Precision<M> {
         model: &DataParallel<M>,
     ) -> Result<Vec<Sliced<Flat>>, Error> {
         if self.dtype.is_none() {
-            return update.values::<M>(model, model.cache());
+            return update.values::<M>(model, &model.cache);
         }
         let is_missing = |slice: &&Slice| !self.masters.contains_key(slice);
         let missing =
@@ -144,7 +144,7 @@ impl<M: Module> Precision<M> {
     /// The cache of the devices' copies of the module that the replicas run. Without a compute type it is the model's
     /// cache.
     pub(crate) fn cache<'a>(&'a self, model: &'a DataParallel<M>) -> &'a WeightCache<M> {
-        self.dtype.map_or(model.cache(), |_| &self.cache)
+        self.dtype.map_or(&model.cache, |_| &self.cache)
     }
 
     /// Stores a step's `new` weights in `model` and, under mixed precision, in the low-precision copy that the replicas
@@ -175,7 +175,7 @@ impl<M: Module> Precision<M> {
             .cache
             .after_step(&computed.0, &computed.1, new.computed, &late);
         self.masters = masters.into_iter().map(|it| (it.slice, it.value)).collect();
-        self.source = Arc::downgrade(model.cache());
+        self.source = Arc::downgrade(&model.cache);
     }
 
     /// Frees the low-precision weights, the slices of master weights and the devices' copies of the module, so that the

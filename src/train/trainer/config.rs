@@ -97,8 +97,8 @@ impl TrainerConfig {
     /// Whether checkpoints include the frozen weights, as they do by default. Without them, the checkpoint of a LoRA
     /// run holds little more than the adapters. A weight that has ever trained in the run is always saved.
     ///
-    /// To resume from such a checkpoint, give the model the same frozen weights first. [`load`](Trainer::load) compares a
-    /// sample of each.
+    /// To resume from such a checkpoint, give the model the same frozen weights first. [`load`](Trainer::load) compares
+    /// a sample of each.
     pub fn with_save_frozen(mut self, save_frozen: bool) -> Self {
         self.leaves_frozen_out = !save_frozen;
         self
@@ -162,7 +162,7 @@ impl TrainerConfig {
             ));
         }
         if !model.group().is_alone() {
-            let (coupling, placement) = (&model.engine().coupling, model.placement()?);
+            let (coupling, placement) = (&model.engine.coupling, model.placement()?);
             coupling.refuse_norm::<M>(&model, &placement)?;
         }
         let mut state = TrainState::new(model, optimizer, self.compute_dtype)?;

@@ -174,7 +174,7 @@ impl<M: Module, W> Trainer<M, W> {
         if call.all("its visits", !on_demand.was_visited.load(Relaxed))? {
             return Ok(first);
         }
-        valid.engine().awaits_weights.store(true, Relaxed);
+        valid.engine.awaits_weights.store(true, Relaxed);
         valid.replace(self.state.make_whole_if_needed(M::clone(valid), pass)?);
         let repeat = |_| run(valid, copies.pop().ok_or_else(cannot_repeat)?);
         first.map(repeat).transpose()

@@ -24,8 +24,8 @@ use crate::wrapper::DataParallel;
 
 /// A wrapped model and its optimizer, with each step made on the replicas' devices.
 ///
-/// Each local device, or CPU replica, adds up a part of the gradients, keeps the optimizer's state for that part, and
-/// updates it. The weights are those that the plain optimizer would give on one device.
+/// Each local device, or CPU replica, owns some slices of the weights. It adds up their gradients, keeps their
+/// optimizer state, and updates them. The weights are those that the plain optimizer would give on one device.
 /// [`TrainerConfig`] makes one, and has the options.
 ///
 /// ```

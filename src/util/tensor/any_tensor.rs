@@ -100,8 +100,8 @@ impl AnyTensor {
         self.into_tensor(shape)
     }
 
-    /// Converts back to a typed tensor, and leaves its shape as it is. Code that ignores the number of dimensions may ask
-    /// for a `Tensor<1>` of any shape.
+    /// Converts back to a typed tensor, and leaves its shape as it is. Code that ignores the number of dimensions may
+    /// ask for a `Tensor<1>` of any shape.
     pub(crate) fn into_typed<const D: usize, K: Basic>(self) -> Tensor<D, K> {
         Tensor::from_bridge(any!(self, |tensor| tensor.into_bridge()))
     }

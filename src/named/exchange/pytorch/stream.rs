@@ -1,6 +1,7 @@
 //! Imports and exports PyTorch checkpoints one tensor at a time, for a sharded model that no device holds whole. The
 //! functions take an `outline` of the model, and use only its structure and shapes, never its values.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::iter::zip;
 use std::path::Path;
@@ -123,7 +124,7 @@ pub(crate) fn export_each<M: Module>(
             let problem = format!("holds values too large for {dtype:?}; export it in bf16 or f32");
             return Err(unfit(name, problem));
         }
-        Ok(data)
+        Ok(Cow::Owned(data))
     };
     stored::write(forms, joined, |bytes| file.write(bytes))
 }

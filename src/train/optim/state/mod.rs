@@ -109,7 +109,7 @@ impl OptimizerState {
         self.can_cut.retain(|id, _| ids.contains(id));
     }
 
-    /// Cuts the optimizer's state so that each of the parameter `slices` has its own, ready for a step on
+    /// Cuts the optimizer's state so that each of the `slices` has its own, ready for a step on
     /// `devices`. No state is lost if this fails.
     pub(super) fn prepare(
         &mut self,
@@ -145,7 +145,7 @@ impl OptimizerState {
         if must_load { check_loading() } else { Ok(()) }
     }
 
-    /// Returns the optimizer's state of the parameter `slice` for a step to change: a copy, or the state itself if
+    /// Returns the optimizer's state of `slice` for a step to change: a copy, or the state itself if
     /// steps are in place. `prepare` must have run for `slice`.
     pub(super) fn check_out(&mut self, slice: &Slice) -> SliceState {
         if !self.steps_in_place {
