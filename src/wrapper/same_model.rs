@@ -103,7 +103,6 @@ impl<M: Module> DataParallel<M> {
                 Some((Role::Constant | Role::Derived, dtype)) => format!("frozen {dtype:?}"),
                 None => "ints or bools".to_owned(),
             };
-
             facts.push(format!("`{path}` as {kind} {:?}", shape.as_slice()));
         }
         facts.extend(layout.synchronised.then(|| "a `SyncBatchNorm`".to_owned()));

@@ -3,12 +3,19 @@
 use super::Collective;
 use super::chunks::{ALIGNMENT, ItemSpec, Sizes};
 use super::schedule::Route;
+use crate::compat::Kind;
 use crate::device::transport::DEFAULT_CHUNK_BYTES;
 use crate::error::Error;
 
 /// The smallest chunk, in bytes, that a ring collective uses. A smaller chunk costs more in the latency of its transfer
 /// than it gains by pipelining.
 const SMALLEST_CUT: usize = 32 << 10;
+/// The bytes that the network could carry in the fixed latency of one step of a collective among remote workers. It was
+/// measured at 200 Mbit/s.
+const NETWORK_ROUND: usize = 160 << 10;
+/// The bytes that a local bus could carry in the fixed latency of one step of a collective. It is estimated as 100 µs
+/// of fences at 10 GB/s.
+const BUS_ROUND: usize = 1 << 20;
 
 impl Collective<'_> {
     /// Chooses the route (ring or star) and the chunk sizes that should move the tensors `items` fastest.
@@ -17,7 +24,8 @@ impl Collective<'_> {
         if items.iter().all(|item| item.len == 0) {
             return Ok(star);
         }
-        let (links, devices) = (self.transport.links(self.devices)?, self.devices.len());
+        let devices = self.devices.len();
+        let has_ring = self.transport.joins_neighbours(self.devices)?;
         let mut owned = vec![0; devices];
         for item in items {
             owned[item.owner] += item.len * item.dtype.size();
@@ -25,11 +33,11 @@ impl Collective<'_> {
         let total: usize = owned.iter().sum();
         let largest = owned.into_iter().max().unwrap_or(0);
 
-        let round = links.round_bytes;
+        let is_local = self.devices.iter().all(|it| it.kind != Kind::Remote);
+        let round = if is_local { BUS_ROUND } else { NETWORK_ROUND };
         // A star, in which the model's own device relays everything, suits few bytes. It also suits transfers that pass
         // through the host anyway, where one read serves every device.
-        if !links.join_neighbours || total <= self.transport.chunk_bytes().min(2 * round / devices)
-        {
+        if !has_ring || total <= self.transport.chunk_bytes().min(2 * round / devices) {
             return Ok(star);
         }
 

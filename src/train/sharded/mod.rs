@@ -100,7 +100,7 @@ impl TrainerConfig {
             .awaits_weights
             .fetch_or(self.gather_once, Relaxed);
         let mut trainer = self.build(model, optimizer)?;
-        (trainer.state.sharded, trainer.state.gathers_once) = (Some(sharded), self.gather_once);
+        trainer.state.sharded = Some(sharded);
         Ok(trainer)
     }
 

@@ -99,7 +99,6 @@ pub(super) fn take_adapters<M: Module>(
     let merged = replace_tensors(module, tensors.len(), |at| probes.remove(&at)).materialize();
 
     let entries = HashMap::<_, _>::from_iter(taken.iter().map(|(&entry, path)| (&**path, entry)));
-
     let mut adapters = HashMap::new();
     let module = replace(merged, &mut |path, scale| {
         let [base, a, b] =

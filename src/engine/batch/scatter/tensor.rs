@@ -53,7 +53,6 @@ impl<const D: usize, K: Basic> Scatter for Tensor<D, K> {
                 _ => whole.clone().narrow(split.dim, start, rows),
             };
             start += rows;
-
             let shard =
                 transport.send_from(shard, source, &piece.endpoint, Some(Content::Batch))?;
             let shard = match AnyTensor::from(shard) {

@@ -9,7 +9,6 @@ use burn::tensor::{DType, Shape, TensorData};
 use itertools::Itertools;
 
 use super::names::{Level, Settings, TorchKey, gru, keys, levels, path_below, transformer_layer};
-
 use crate::compat::{norms_come_first, resets_come_first};
 use crate::error::Error;
 use crate::named::exchange::catalog::Catalog;
