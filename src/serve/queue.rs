@@ -1,14 +1,15 @@
 //! The queue of a `Service`, which holds the waiting requests and chooses those that form the next batch.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
+use async_lock::{Semaphore, SemaphoreGuardArc};
 use parking_lot::{Condvar, Mutex};
 
 use super::lane::Origin;
-use super::reply::{QueueTicket, Reply};
+use super::reply::Reply;
 use crate::error::Error;
 use crate::util::panics::catch;
 
@@ -19,8 +20,7 @@ const MOST_PASSED: usize = 256;
 const ALONE_AFTER_REFUSAL: usize = 1024;
 
 pub(super) struct Request<I, O> {
-    /// The input, which is `None` only while the request is being dropped.
-    pub(super) input: Option<I>,
+    pub(super) input: Input<I>,
     pub(super) rows: usize,
     /// A hash of the input's types and non-batch dimensions. Requests with equal hashes can be joined into one batch.
     /// `None` if the request must run alone.
@@ -30,18 +30,34 @@ pub(super) struct Request<I, O> {
     pub(super) is_kept: bool,
     pub(super) origin: Origin,
     pub(super) reply: Reply<O>,
+    pub(super) ticket: Weak<QueueTicket>,
 }
 
-impl<I: Clone, O> Request<I, O> {
-    pub(super) fn clone_input(&self) -> I {
-        self.input.clone().expect("only `drop` takes it")
+/// A request's claim on room in the queue, held while it waits there. The client owns it, so a client that gives up
+/// frees the room at once.
+pub(super) type QueueTicket = Mutex<Option<SemaphoreGuardArc>>;
+
+impl<I, O> Request<I, O> {
+    fn set_claim(&self, claim: Option<SemaphoreGuardArc>) {
+        if let Some(ticket) = self.ticket.upgrade() {
+            *ticket.lock() = claim;
+        }
     }
 }
 
-impl<I, O> Drop for Request<I, O> {
+/// A request's input, which is `None` only while it is being dropped.
+pub(super) struct Input<I>(pub(super) Option<I>);
+
+impl<I: Clone> Input<I> {
+    pub(super) fn copy(&self) -> I {
+        self.0.clone().expect("only `drop` takes it")
+    }
+}
+
+impl<I> Drop for Input<I> {
     fn drop(&mut self) {
         // A panic in the input's `Drop` is caught, so that it cannot end a thread that serves requests.
-        let _ = catch(|| self.input = None);
+        let _ = catch(|| self.0 = None);
     }
 }
 
@@ -50,9 +66,8 @@ pub(super) struct RequestQueue<I, O> {
     arrived: Condvar,
     pub(super) max_batch: usize,
     max_queue: usize,
-    /// Each waiting request whose client still wants the answer holds a clone of this `Arc`, so its count measures the
-    /// queue's length.
-    tickets: QueueTicket,
+    /// The room that is left in the queue. Each waiting request whose client still wants the answer holds one permit.
+    room: Arc<Semaphore>,
     /// Whether an output's row count has ever differed from its input's. Requests are then never joined again, since a
     /// batch's output could have the right total by chance and be split wrongly.
     pub(super) has_other_rows: AtomicBool,
@@ -78,24 +93,23 @@ impl<I, O> RequestQueue<I, O> {
             arrived: Condvar::new(),
             max_batch,
             max_queue,
-            tickets: QueueTicket::default(),
+            room: Arc::new(Semaphore::new(max_queue)),
             has_other_rows: AtomicBool::new(false),
         }
     }
 
     pub(super) fn push(&self, request: Request<I, O>) {
-        let mut state = self.state.lock();
-        if Arc::strong_count(&self.tickets) > self.max_queue {
-            drop(state);
+        let Some(claim) = self.room.try_acquire_arc() else {
             let limit = self.max_queue;
             return request.reply.send(Err(Error::Overloaded { limit }));
-        }
+        };
+        request.set_claim(Some(claim));
+        let mut state = self.state.lock();
         // At twice the limit, at least half of the queued requests have been cancelled, so removing them takes
         // amortised constant time.
         if state.waiting.len() / 2 >= self.max_queue {
             state.waiting.retain(|request| request.reply.is_wanted());
         }
-        request.reply.set_ticket(Some(self.tickets.clone()));
         state.waiting.push_back(request);
         drop(state);
         self.arrived.notify_one();
@@ -117,7 +131,7 @@ impl<I, O> RequestQueue<I, O> {
                 }
             }
         };
-        first.reply.set_ticket(None);
+        first.set_claim(None);
         if state.to_run_alone > 0 || self.has_other_rows.load(Relaxed) {
             state.to_run_alone = state.to_run_alone.saturating_sub(1);
             return Some(vec![first]);
@@ -138,7 +152,7 @@ impl<I, O> RequestQueue<I, O> {
                 && other.reply.is_wanted()
             {
                 rows += other.rows;
-                other.reply.set_ticket(None);
+                other.set_claim(None);
                 batch.extend(state.waiting.remove(place));
             } else {
                 place += 1;

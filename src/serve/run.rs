@@ -55,11 +55,11 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
         }
         match result {
             Ok(outputs) => {
-                for (request, output) in batch.iter().zip(outputs) {
+                for (request, output) in batch.into_iter().zip(outputs) {
                     request.reply.send(Ok(output));
                 }
             }
-            Err(error) if batch.len() == 1 => batch[0].reply.send(Err(error)),
+            Err(error) if batch.len() == 1 => batch.remove(0).reply.send(Err(error)),
             // The output cannot be split by rows among the requests, as when part of it stays on the replica (`Kept`).
             // Halving the batch would not help, so each request runs alone.
             Err(Error::Scatter { .. }) => {
@@ -83,7 +83,7 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
                     true => Spread::Split,
                     false => Spread::Whole,
                 };
-                let output = model.run_spread(only.clone_input(), spread, self.f)?;
+                let output = model.run_spread(only.input.copy(), spread, self.f)?;
                 if only.signature.is_some() {
                     self.note_rows(&output, only.rows);
                 }
@@ -92,7 +92,7 @@ impl<M: Module, F: Fn(&M, I) -> O + Sync, I: Scatter + Gather + Clone, O: Gather
             let pieces = Vec::from_iter(batch.iter().map(|request| Piece::at(home, request.rows)));
             let rows = pieces.iter().map(|piece| piece.rows).sum();
             let each = pieces.iter().zip(batch);
-            let shards = each.map(|(piece, request)| piece.clone().map(|()| request.clone_input()));
+            let shards = each.map(|(piece, request)| piece.clone().map(|()| request.input.copy()));
             let join = Join::new(&home.device, Tracking::Drop, transport);
             let input = join.gather(shards.collect())?;
             self.check_rows(&input, rows)?;

@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::lane::Origin;
-use super::queue::{Request, RequestQueue};
-use super::reply;
+use super::queue::{Input, Request, RequestQueue};
+use super::reply::Reply;
 use super::run::Runner;
 use crate::comm::group::ProcessGroup;
 use crate::device::report::Stage;
@@ -172,21 +172,26 @@ impl<I: Scatter, O: Send> Service<I, O> {
         &self,
         input: I,
     ) -> impl Future<Output = Result<O, Error>> + Send + Unpin + use<I, O> {
-        let (reply, pending) = reply::channel();
+        let (reply, pending) = Reply::channel();
+        let ticket = Arc::default();
         match refuse_nested_call()
             .and_then(|()| catch_stage(Stage::Scatter.name(), || Measure::of(&input, true)))
         {
             Err(error) => reply.send(Err(error)),
             Ok(measure) => self.0.queue.push(Request {
-                input: Some(input),
+                input: Input(Some(input)),
                 rows: measure.total(),
                 signature: measure.signature.filter(|_| !measure.is_tracked),
                 is_kept: measure.kept().is_some(),
                 origin: Origin::here(measure.devices),
                 reply,
+                ticket: Arc::downgrade(&ticket),
             }),
         }
-        pending
+        Box::pin(async move {
+            let _until_answered = ticket;
+            pending.recv().await.expect("every request is answered")
+        })
     }
 
     /// Serves `model` from the next batch on. No request sees a mixture of old and new weights. A model from `valid()`

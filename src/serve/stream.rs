@@ -9,11 +9,10 @@ use std::iter::Fuse;
 use std::sync::mpsc::{self, Sender};
 
 use burn::module::Module;
-use futures_lite::future::block_on;
 use parking_lot::Mutex;
 
 use super::lane::Origin;
-use super::reply::{self, Reply, ReplyFuture};
+use super::reply::{Reply, ReplyReceiver};
 use crate::engine::Spread;
 use crate::engine::batch::{Gather, Measure, Scatter};
 use crate::engine::runtime::JoinOnDrop;
@@ -81,8 +80,8 @@ type Submission<I, O> = (I, Origin, Reply<O>);
 /// (`lanes`) end at the first batch whose output is not wanted, or once no batch can come, and only then can they be
 /// joined.
 struct BatchStream<B: Iterator, O> {
-    /// The futures for the outputs of the batches that have been read, in order. There are at most `limit`.
-    pending: VecDeque<ReplyFuture<O>>,
+    /// The channels for the outputs of the batches that have been read, in order. There are at most `limit`.
+    pending: VecDeque<ReplyReceiver<O>>,
     submissions: Sender<Submission<B::Item, O>>,
     lanes: JoinOnDrop,
     batches: Fuse<B>,
@@ -140,7 +139,7 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> BatchStream<B, O
         let Some(batch) = has_room.then(|| self.batches.next()).flatten() else {
             return false;
         };
-        let (reply, pending) = reply::channel();
+        let (reply, pending) = Reply::channel();
         self.pending.push_back(pending);
         let mut devices = Vec::new();
         // An error in inspecting the batch is ignored here, because the thread that runs it meets and reports it too.
@@ -161,7 +160,8 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Iterator for Bat
     fn next(&mut self) -> Option<Self::Item> {
         // One batch is read to replace the output that is yielded. More are read only while the next output is not
         // ready.
-        while self.read_ahead() && !self.pending[0].is_ready() {}
-        self.pending.pop_front().map(block_on)
+        while self.read_ahead() && self.pending[0].is_empty() {}
+        let answer = self.pending.pop_front()?.recv_blocking();
+        Some(answer.expect("every batch is answered"))
     }
 }
