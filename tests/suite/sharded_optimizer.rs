@@ -1,7 +1,7 @@
 //! The sharded optimizer against the plain one.
 
 use burn::module::ParamGroup;
-use burn::optim::{AdamConfig, ModuleOptimizer, Optimizer, OptimizerRecord, SgdConfig};
+use burn::optim::{AdamConfig, ModuleOptimizer, OptimizerRecord, SgdConfig};
 use burn::prelude::*;
 use burn_data_parallel::{DataParallel, DataParallelConfig, ShardedOptimizer};
 
@@ -90,37 +90,19 @@ fn state_follows_new_devices_and_outlasts_a_freeze() {
     assert_eq!(watch.snapshot().step, 7);
 }
 
-/// Notes where each parameter is updated, and panics at a learning rate above 1.
-#[derive(Clone, Default)]
-struct Spy(std::sync::Arc<std::sync::Mutex<Vec<(String, Device)>>>);
-
-impl Optimizer for Spy {
-    type State<const D: usize> = ();
-
-    fn step<const D: usize>(
-        &self,
-        lr: f64,
-        tensor: Tensor<D>,
-        grad: Tensor<D>,
-        _: Option<()>,
-    ) -> (Tensor<D>, Option<()>) {
-        assert!(lr <= 1.0 || tensor.device() == flex(), "too bold");
-        let thread = std::thread::current().name().unwrap().to_owned();
-        self.0.lock().unwrap().push((thread, tensor.device()));
-        (tensor - grad * lr, None)
-    }
-
-    fn to_device<const D: usize>((): (), _: &Device) {}
-}
-
 #[test]
 fn the_work_is_split_and_a_failed_step_leaves_the_model_as_it_was() {
-    let spy = Spy::default();
+    let (places, seen) = std::sync::mpsc::channel();
+    let spy = optimizers::watched_descent(move |lr, device| {
+        assert!(lr <= 1.0 || device == flex(), "too bold");
+        let thread = std::thread::current().name().unwrap().to_owned();
+        let _ = places.send((thread, device));
+    });
     let Race {
         mut model,
         mut sharded,
         ..
-    } = Race::new(spy.clone().into());
+    } = Race::new(spy);
     let devices = [flex(), ndarray(), ndarray()];
     model.set_devices(devices.clone()).unwrap();
     let mut step = |sharded: &mut ShardedOptimizer, lr| {
@@ -134,7 +116,7 @@ fn the_work_is_split_and_a_failed_step_leaves_the_model_as_it_was() {
         result
     };
     step(&mut sharded, 0.1).unwrap();
-    let mut seen = spy.0.lock().unwrap().clone();
+    let mut seen = Vec::from_iter(seen.try_iter());
     assert_eq!(seen.len(), 4);
     seen.sort_by(|a, b| a.0.cmp(&b.0));
     seen.dedup();

@@ -33,6 +33,33 @@ pub(crate) fn all() -> Vec<(&'static str, ModuleOptimizer)> {
     [elementwise(), whole].concat()
 }
 
+/// Plain gradient descent, which first shows each parameter's learning rate and device to a closure that may panic.
+#[derive(Clone)]
+struct Watched<F>(F);
+
+pub(crate) fn watched_descent(
+    watch: impl Fn(f64, Device) + Clone + Send + Sync + 'static,
+) -> ModuleOptimizer {
+    Watched(watch).into()
+}
+
+impl<F: Fn(f64, Device) + Clone + Send + Sync + 'static> Optimizer for Watched<F> {
+    type State<const D: usize> = ();
+
+    fn step<const D: usize>(
+        &self,
+        lr: f64,
+        tensor: Tensor<D>,
+        grad: Tensor<D>,
+        _: Option<()>,
+    ) -> (Tensor<D>, Option<()>) {
+        (self.0)(lr, tensor.device());
+        (tensor - grad * lr, None)
+    }
+
+    fn to_device<const D: usize>((): (), _: &Device) {}
+}
+
 /// One matrix, which is large enough to be sharded.
 #[derive(Module, Debug)]
 pub(crate) struct Matrix {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use burn::optim::{Optimizer, SgdConfig};
+use burn::optim::SgdConfig;
 use burn_data_parallel::{FaultKind, Reduce, all_reduce};
 
 use super::*;
@@ -65,42 +65,22 @@ fn a_failure_in_one_process_names_it_and_the_next_step_works(group: &ProcessGrou
     }
 }
 
-/// Plain gradient descent, which panics while its flag is set.
-#[derive(Clone, Default)]
-struct Fragile(Arc<AtomicBool>);
-
-impl Optimizer for Fragile {
-    type State<const D: usize> = ();
-
-    fn step<const D: usize>(
-        &self,
-        lr: f64,
-        tensor: Tensor<D>,
-        grad: Tensor<D>,
-        _: Option<()>,
-    ) -> (Tensor<D>, Option<()>) {
-        assert!(!self.0.load(Relaxed), "bad optimizer");
-        (tensor - grad * lr, None)
-    }
-
-    fn to_device<const D: usize>((): (), _: &Device) {}
-}
-
 /// Once the new weights travel during the next call, only the vote tells the others of the optimizer's failure.
 fn an_optimizer_that_fails_in_one_process_changes_no_weight_in_any(group: &ProcessGroup) {
-    let optimizer = Fragile::default();
+    let is_broken = Arc::new(AtomicBool::new(false));
+    let flag = is_broken.clone();
+    let optimizer =
+        optimizers::watched_descent(move |_, _| assert!(!flag.load(Relaxed), "bad optimizer"));
     let model = config(group).init(Net::new(), [flex()]).unwrap();
-    let mut trainer = TrainerConfig::new()
-        .init(model, optimizer.clone().into())
-        .unwrap();
+    let mut trainer = TrainerConfig::new().init(model, optimizer).unwrap();
     let mut bare = Bare::new(Net::new(), SgdConfig::new().init());
     for fails in [false, false, true, false] {
         let (all, own) = rows(group, 0);
         let result = trainer.step(RATE, own, |net, batch| {
-            optimizer.0.store(fails && group.rank() == 1, Relaxed);
+            is_broken.store(fails && group.rank() == 1, Relaxed);
             net.mean_loss(batch)
         });
-        optimizer.0.store(false, Relaxed);
+        is_broken.store(false, Relaxed);
         match fails {
             true => assert_blames(result, Some(1), &["bad optimizer"]),
             false => drop(bare.step(|net| net.loss(all))),
