@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use burn::optim::SgdConfig;
+use burn::optim::{ModuleOptimizer, Optimizer, SgdConfig};
 
 use super::pause::{Pause, pause_in_backward};
 use super::*;
@@ -85,6 +85,51 @@ fn processes_with_any_numbers_of_cards_are_exact_and_one_that_is_full_is_named()
             fake.assert_sound();
         });
     }
+}
+
+/// An optimizer that changes no weight. At a learning rate of zero, it also fills the given driver's first card.
+#[derive(Clone)]
+struct FillsTheCard(Option<Arc<Fake>>);
+
+impl Optimizer for FillsTheCard {
+    type State<const D: usize> = ();
+
+    fn step<const D: usize>(
+        &self,
+        lr: f64,
+        weight: Tensor<D>,
+        _: Tensor<D>,
+        _: Option<()>,
+    ) -> (Tensor<D>, Option<()>) {
+        if let Some(fake) = self.0.as_ref().filter(|_| lr == 0.0) {
+            // The delay lets the other process get ahead, as far as it can without this one.
+            fake.fail(1, Fault::NoRoomForLargeReads(Duration::from_millis(100)));
+        }
+        (weight, None)
+    }
+
+    fn to_device<const D: usize>((): (), _: &Device) {}
+}
+
+/// The new weights travel during the next call, so only the vote at the end of the step tells the other process that
+/// they could not be read.
+#[test]
+fn a_card_that_cannot_deliver_its_new_weights_fails_the_step_in_every_process() {
+    ProcessGroup::threads(2, |group| {
+        let (model, fake) = wrap(&config(&group), stack(), devices(Kind::Cuda, 1));
+        let optimizer =
+            ModuleOptimizer::from(FillsTheCard((group.rank() == 1).then(|| fake.clone())));
+        let mut trainer = TrainerConfig::new().init(model, optimizer).unwrap();
+        let mut step = |lr| trainer.step(lr, rows(&group).1, |net, x| Loss::mean(loss(net, x)));
+        step(0.1).unwrap();
+        let result = step(0.0);
+        assert!(
+            matches!(result, Err(Error::Group { rank: Some(1), .. })),
+            "{result:?}"
+        );
+        fake.heal();
+        assert_eq!(trainer.steps(), 1);
+    });
 }
 
 #[test]

@@ -8,8 +8,8 @@ use crate::device::Endpoint;
 use crate::error::Error;
 
 impl Transport {
-    /// Whether at least one pair of neighbours in `devices` can exchange tensors without going through host memory, as a
-    /// ring needs. The first device is the model's own, and is not counted.
+    /// Whether at least one pair of neighbours in `devices` can exchange tensors without going through host memory, as
+    /// a ring needs. The first device is the model's own, and is not counted.
     pub(crate) fn joins_neighbours(&self, devices: &[Endpoint]) -> Result<bool, Error> {
         let workers = Vec::from_iter(devices.iter().filter(|it| it.kind == Kind::Remote));
         let mut can_fetch = true;

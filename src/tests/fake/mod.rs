@@ -162,6 +162,7 @@ impl Fake {
             device: from,
             stream: StreamId::current(),
             start: Instant::now(),
+            bytes: tensor.bytes(),
             is_probe,
             is_behind_fetch: self.world.lock().devices[from].fetching_from.is_some(),
         };

@@ -11,9 +11,13 @@ use burn::tensor::StreamId;
 
 use super::Call;
 
+const NO_MEMORY: &str = "can't allocate buffer of size: 512";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fault {
     OutOfMemory,
+    /// A read of more than one number takes this long, and then fails for lack of memory.
+    NoRoomForLargeReads(Duration),
     Dead,
     Silent,
     /// An operation has panicked on the worker, which closes the session.
@@ -49,6 +53,7 @@ pub(super) struct Request {
     pub(super) device: usize,
     pub(super) stream: StreamId,
     pub(super) start: Instant,
+    pub(super) bytes: usize,
     pub(super) is_behind_fetch: bool,
     pub(super) is_probe: bool,
 }
@@ -136,7 +141,13 @@ impl World {
             }
             Some(Fault::Dead | Fault::Panicked) => return Err("no answer".to_owned()),
             Some(Fault::OutOfMemory) if !read.is_probe => {
-                return Err("can't allocate buffer of size: 512".to_owned());
+                return Err(NO_MEMORY.to_owned());
+            }
+            Some(Fault::NoRoomForLargeReads(delay)) if read.bytes > 8 => {
+                return match start.elapsed() < delay {
+                    true => Ok(false),
+                    false => Err(NO_MEMORY.to_owned()),
+                };
             }
             Some(Fault::Silent) => return Ok(false),
             Some(Fault::Slow(delay)) if start.elapsed() < delay => return Ok(false),

@@ -65,7 +65,6 @@ fn a_failure_in_one_process_names_it_and_the_next_step_works(group: &ProcessGrou
     }
 }
 
-/// Once the new weights travel during the next call, only the vote tells the others of the optimizer's failure.
 fn an_optimizer_that_fails_in_one_process_changes_no_weight_in_any(group: &ProcessGroup) {
     let is_broken = Arc::new(AtomicBool::new(false));
     let flag = is_broken.clone();
