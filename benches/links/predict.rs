@@ -6,9 +6,12 @@ use std::time::Instant;
 
 use burn_data_parallel::ProcessGroup;
 
-/// NCCL's bus bandwidths on A100 cards, as users of `nccl-tests` have published them. `docs/performance.md` has the sources.
+// These are NCCL's bus bandwidths on A100 cards, as users of `nccl-tests` have published them.
+/// The source is <https://github.com/NVIDIA/nccl-tests/issues/178>.
 const PCIE: f64 = 20e9;
+/// The source is <https://github.com/NVIDIA/nccl-tests/issues/149>.
 const NVLINK: f64 = 200e9;
+/// The source is <https://github.com/NVIDIA/nccl-tests/issues/119>. It has three machines, and more may reach less.
 const INFINIBAND: f64 = 96e9;
 
 /// These four are assumed: a card's rate and its memory's, one hop of NCCL's ring, and one wait of the host for a card.
@@ -28,7 +31,7 @@ struct Setting {
     processes: f64,
     bandwidth: f64,
     weights: f64,
-    /// That of one batch.
+    /// The time of one batch's forward and backward passes.
     compute: f64,
 }
 
