@@ -53,7 +53,7 @@ struct Sgd {
 struct Member {
     model: DataParallel<Net>,
     optim: ModuleOptimizer,
-    /// The settings that its weights have been trained with, one line per generation.
+    /// The settings that this member's weights have been trained with, one line per generation.
     schedule: Vec<String>,
     score: f64,
 }

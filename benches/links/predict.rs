@@ -14,7 +14,7 @@ const NVLINK: f64 = 200e9;
 /// The source is <https://github.com/NVIDIA/nccl-tests/issues/119>. It has three machines, and more may reach less.
 const INFINIBAND: f64 = 96e9;
 
-/// These four are assumed: a card's rate and its memory's, one hop of NCCL's ring, and one wait of the host for a card.
+/// The model assumes a card's speed, its memory's bandwidth, and the times of one hop of NCCL's ring and of one wait for a card.
 const FLOPS: f64 = 100e12;
 const MEMORY_BANDWIDTH: f64 = 1.5e12;
 const HOP: f64 = 3e-6;

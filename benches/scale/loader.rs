@@ -11,13 +11,13 @@ use burn_data_parallel::{DataParallelConfig, LoaderConfig, Loss, TrainerConfig};
 use crate::common::{Data, Job, Transformer, Workload, take_turns, timed};
 use crate::{home, wrap};
 
-/// Each turn has so many, since the first finds its batch read during the other contenders' turns.
+/// Each turn has several steps, since the first step finds its batch read during the other contenders' turns.
 const STEPS: usize = 12;
 
 struct Slow {
     data: Data,
     time: Duration,
-    /// Whether it keeps a core busy, or waits as for a disk.
+    /// Whether the batcher keeps a core busy, or waits as for a disk.
     computes: bool,
 }
 

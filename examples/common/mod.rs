@@ -41,7 +41,7 @@ impl DeviceArgs {
         self.or_else(available_devices)
     }
 
-    /// By default, this process's share of its machine.
+    /// The devices that the flags name, or else this process's share of its machine.
     pub(crate) fn devices_in(&self, group: &ProcessGroup) -> Result<Vec<Device>, Error> {
         self.or_else(|| group.devices())
     }
@@ -53,7 +53,7 @@ impl DeviceArgs {
         };
         match self.replicas.unwrap_or(devices.len()) {
             0 => Err(Error::NoDevices),
-            // One more than the wrapper takes is enough for it to say so.
+            // The wrapper refuses more than 1,024 devices, so a longer list would only waste memory.
             count => Ok(devices.into_iter().cycle().take(count.min(1025)).collect()),
         }
     }

@@ -58,7 +58,7 @@ pub(crate) struct Args {
     #[arg(long, default_value_t = 2)]
     pub(crate) layers: usize,
 
-    /// Their width, a multiple of 16
+    /// The width of each layer, a multiple of 16
     #[arg(long, default_value = "64")]
     pub(crate) width: NonZero<usize>,
 
@@ -78,7 +78,7 @@ pub(crate) struct Args {
     #[arg(long, default_value = "100")]
     pub(crate) save_every: NonZero<u64>,
 
-    /// For the first weights, the order of the rows and dropout
+    /// The seed for the first weights, the order of the rows and dropout
     #[arg(long, default_value_t = 0)]
     pub(crate) seed: u64,
 }

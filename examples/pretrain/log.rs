@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use crate::args::Args;
 
 pub(crate) struct Log {
-    /// `None` outside the main process, which alone shows and writes anything.
+    /// The output folder. It is `None` outside the main process, which alone shows and writes anything.
     folder: Option<PathBuf>,
     bar: ProgressBar,
     losses: Losses,
     tokens_per_row: u64,
-    /// The rows of this job.
+    /// The number of rows that this job has trained on.
     rows: u64,
 }
 

@@ -59,7 +59,7 @@ impl Gpt {
         }
     }
 
-    /// That of guessing each byte of `rows` from those before it.
+    /// The cross-entropy of predicting each byte of `rows` from the bytes before it.
     pub(crate) fn loss(&self, rows: Tensor<2, Int>) -> Loss {
         let context = rows.dims()[1] - 1;
         let (inputs, targets) = (
@@ -98,7 +98,7 @@ impl Block {
             part.reshape([rows, context, width / HEAD_WIDTH, HEAD_WIDTH])
                 .swap_dims(1, 2)
         });
-        // Angles need f32.
+        // The rotary encoding stays in f32, since half precision is too coarse for its angles.
         let [query, key] = [query, key].map(|x| autocast(positions.forward(x.cast(DType::F32))));
         let scores = query.matmul(key.transpose()).cast(DType::F32) / (HEAD_WIDTH as f64).sqrt();
         let is_later = Tensor::<2, Bool>::tril_mask([context, context], 0, &device)

@@ -46,7 +46,7 @@ struct Windows {
 }
 
 impl Windows {
-    /// Those to train on, and the last twentieth to evaluate on.
+    /// Splits the text into the windows to train on, and the last twentieth to evaluate on.
     fn split(text: &Arc<[u8]>, context: usize) -> Result<[Self; 2]> {
         let all = text.len().saturating_sub(1) / context;
         ensure!(

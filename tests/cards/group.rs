@@ -37,7 +37,7 @@ fn net(device: &Device) -> Net {
         .collect()
 }
 
-/// It has no matrix product, whose rounding on a card would hide a small error.
+/// This loss has no matrix product, whose rounding on a card would hide a small error.
 #[allow(clippy::ptr_arg, reason = "it is the module")]
 pub(crate) fn loss(net: &Net, x: Tensor<2>) -> Tensor<1> {
     let layer = |x: Tensor<2>, weight: &Param<Tensor<1>>| (x * weight.val().unsqueeze()).tanh();

@@ -90,7 +90,7 @@ impl Worker {
         );
     }
 
-    /// Its resident kB, and its open files.
+    /// The process's resident memory in kB, and the number of its open files.
     pub(crate) fn usage(&self) -> (usize, usize) {
         let folder = format!("/proc/{}", self.process.0.id());
         let status = std::fs::read_to_string(format!("{folder}/status")).unwrap();

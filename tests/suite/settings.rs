@@ -206,7 +206,7 @@ fn a_hand_written_expose_parses_plain_types() {
     assert_error(model.parse_field("scal", "2"), &["nearest is `scale`"]);
 }
 
-/// Its loss is `gain * w`, and so is the gradient's size.
+/// A model whose loss is `gain * w` on a batch of ones, so that the gradient of `w` is `gain`.
 #[derive(Module, Debug)]
 struct Tuned {
     scale: Scale,

@@ -17,7 +17,7 @@ impl Clients {
         self.0.lock().unwrap().insert(port);
     }
 
-    /// Whether there have been any, and none is still connected to the port `own`.
+    /// Whether this server has had clients, and none of them is still connected to its port `own`.
     ///
     /// A stuck session never notices that its connection has closed, so the system is asked. Only Linux tells.
     pub(crate) fn have_all_left(&self, own: u16) -> bool {

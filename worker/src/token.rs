@@ -9,7 +9,7 @@ use burn::server::TokenAuthorizer;
 
 pub(crate) const VARIABLE: &str = "BURN_REMOTE_TOKEN";
 
-/// In the user's home folder, where the library looks for it too.
+/// The name of the token's file. It is in the user's home folder, where the library looks for it too.
 const FILE: &str = ".burn-data-parallel-token";
 
 pub(crate) fn authorizer(
@@ -32,7 +32,7 @@ pub(crate) fn authorizer(
     })
 }
 
-/// The one in the user's file, which is made if there is none.
+/// Reads the token in the user's file, and makes that file if there is none.
 fn of_user(home: &Path) -> io::Result<String> {
     let path = home.join(FILE);
     if !path.exists() {

@@ -17,7 +17,7 @@ const TOKENIZER: &str = "tokenizer.json";
 const PYTORCH_WEIGHTS: &str = "model.safetensors";
 const BURN_WEIGHTS: &str = "model.bpk";
 
-/// From the names in `transformers` to ours, applied in turn.
+/// The replacements, applied in order, that turn a tensor's name in `transformers` into its name here.
 const RENAMES: [(&str, &str); 14] = [
     (r"^roberta\.", "transformer."),
     (r"^lm_head\.", "head."),
@@ -97,7 +97,7 @@ impl Checkpoint {
 
     /// Writes a folder that `open` takes. `net` may be wrapped or bare: the files are the same.
     pub(crate) fn save(&self, net: impl Module, folder: &Path) -> Result<()> {
-        // Written aside first, so that a full disk leaves an earlier result whole.
+        // The files are written to a temporary folder first, so that a full disk leaves an earlier result whole.
         let aside = tempfile::tempdir_in(folder)?;
         net.save_file(aside.path().join(BURN_WEIGHTS))?;
         for file in [CONFIG, TOKENIZER] {

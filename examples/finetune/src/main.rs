@@ -153,7 +153,7 @@ fn prepare(args: &Args) -> Result<(Checkpoint, Trainer<MaskedLm>, Course)> {
     let rows = text::tokenize(text, &checkpoint.tokenizer, config, args.max_tokens)?;
 
     let mut model = DataParallel::new(checkpoint.load(dropout, &home)?, devices)?;
-    // The field is where it always was, and every replica sees the change.
+    // The wrapper lets us reach the model's own field, and every replica sees the change.
     model.transformer.freeze_lowest(frozen);
     if let Some(rank) = args.lora {
         model = model.apply_lora(model::lora(rank.get(), frozen..layers));

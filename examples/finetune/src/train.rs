@@ -11,7 +11,7 @@ use burn_data_parallel::{Loader, LoaderConfig, Loss, Run, RunConfig, Trainer};
 use crate::batch::{Batch, Masker};
 use crate::model::MaskedLm;
 
-/// Enough rows for a steady figure, and few enough to be quick.
+/// The loss is measured on this many rows, which are enough for a steady figure and few enough to be quick.
 const MEASURED_ROWS: usize = 64;
 
 /// What a run trains on, and for how long.

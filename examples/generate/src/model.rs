@@ -5,7 +5,7 @@ use burn::prelude::*;
 use burn::tensor::activation::{gelu_approximate, softmax};
 use serde::Deserialize;
 
-/// What a score becomes where a token may not look.
+/// This is added to an attention score to mask it out.
 const HIDDEN: f32 = -1e30;
 
 #[derive(Deserialize)]

@@ -19,7 +19,7 @@ use crate::messages::*;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The server's own limit.
+/// The largest message that iFLearner's server accepts.
 const MESSAGE_BYTES: usize = 1 << 30;
 
 pub(crate) struct Federation {
@@ -152,7 +152,7 @@ fn encode(data: &TensorData) -> Parameter {
     }
 }
 
-/// `theirs`, if they have the names and shapes of `ours`.
+/// Decodes the server's tensors `theirs`, which must have the names and shapes of `ours`.
 fn decode(mut theirs: Parameters, ours: &NamedTensors) -> Result<NamedTensors> {
     let decode = |(name, data): (&String, &TensorData)| {
         let Parameter { values, shape } = theirs

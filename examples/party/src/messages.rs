@@ -24,7 +24,7 @@ pub(crate) struct BaseRequest {
 
 #[derive(Message)]
 pub(crate) struct BaseResponse {
-    /// 0, unless the request was refused.
+    /// The status code, which is 0 unless the request was refused.
     #[prost(int32, tag = "1")]
     pub(crate) code: i32,
     #[prost(string, tag = "2")]

@@ -33,14 +33,15 @@ pub(super) struct FakeDevice {
     pub(super) fault: Option<Fault>,
     /// The streams with work that has not been waited for.
     pub(super) queued: HashSet<StreamId>,
-    /// Those of them that ran a replica's closure.
+    /// The queued streams that ran a replica's closure.
     pub(super) computing: HashSet<StreamId>,
-    /// The worker that it is blocked on, and whether it holds a tensor that never came.
+    /// The worker that this device is blocked on.
     pub(super) fetching_from: Option<usize>,
+    /// Whether this device holds a tensor that never came.
     pub(super) fetch_failed: bool,
-    /// Whether it has answered since it was last given work.
+    /// Whether this device has answered since it was last given work.
     pub(super) has_answered: bool,
-    /// If it is a further session, its worker.
+    /// The worker on which this device is an additional session, if it is one.
     pub(super) worker: Option<usize>,
     /// For an inbox: the session that has yet to answer after a hand-over.
     pub(super) taker: Option<usize>,

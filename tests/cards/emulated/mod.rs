@@ -16,7 +16,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 /// The setting without which a process has no counters.
 const COUNTING: (&str, &str) = ("EMULATED_COUNTERS", "1");
 
-/// Those of one card, by name.
+/// The emulator's counters for one card, by name.
 type Counters = HashMap<String, u64>;
 
 /// The counters of each card that this process has opened.

@@ -15,7 +15,7 @@ use super::*;
 struct Bigram {
     table: Embedding,
     dropout: Dropout,
-    /// It is drawn in validation mode too.
+    /// The size of some noise, which is drawn in validation mode too.
     noise: f64,
     #[module(skip)]
     inferences: Arc<AtomicUsize>,

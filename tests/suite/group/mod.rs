@@ -42,7 +42,7 @@ mod state;
 mod training;
 
 const SIZE: usize = 3;
-/// Its square is divided among three processes.
+/// A square weight of this width is large enough to be divided among three processes.
 const WIDTH: usize = 80;
 
 type Batch = (Tensor<2>, Tensor<1, Int>);
@@ -120,7 +120,7 @@ impl Net {
     }
 }
 
-/// Its epsilon keeps it from turning rounding noise into a step.
+/// The epsilon keeps AdamW from turning rounding noise into a step.
 fn adamw() -> ModuleOptimizer {
     AdamWConfig::new()
         .with_epsilon(1e-2)

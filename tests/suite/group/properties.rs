@@ -38,7 +38,7 @@ struct Update {
     is_resumed: bool,
 }
 
-/// Their epsilons keep them from turning rounding noise into a step. Only the last needs whole tensors.
+/// The epsilons keep these optimizers from turning rounding noise into a step. Only the last needs whole tensors.
 fn optimizers() -> [ModuleOptimizer; 7] {
     let momentum = Some(MomentumConfig::new());
     [

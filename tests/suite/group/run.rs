@@ -39,7 +39,7 @@ impl Dataset<usize> for Indices {
 /// Rows with their seeds.
 type Seen = Rows<(usize, u64)>;
 
-/// It makes a row's features from its seed, as an augmentation would.
+/// A batcher that makes a row's features from its seed, as an augmentation would.
 struct Augment;
 
 impl Batcher<(usize, u64), (Batch, Seen)> for Augment {

@@ -180,7 +180,7 @@ fn a_failure_anywhere_in_a_step_changes_nothing(group: &ProcessGroup) {
     assert_same_state(&trainer.into_model().unwrap(), &bare.net);
 }
 
-/// Its embedding is its output layer too, and `again` runs three times.
+/// A model whose embedding is its output layer too, and whose layer `again` runs three times.
 #[derive(Module, Debug)]
 pub(super) struct Language {
     embedding: Embedding,
@@ -217,7 +217,7 @@ impl Language {
     }
 }
 
-/// Those of one process, or of all three.
+/// The tokens of the process `rank`, or of all three processes.
 pub(super) fn tokens(rank: Option<usize>) -> Tensor<2, Int> {
     let all = Tensor::<1, Int>::arange(0..18, &home()).reshape([6, 3]) * 3;
     rank.map_or(all.clone(), |rank| all.narrow(0, 2 * rank, 2))

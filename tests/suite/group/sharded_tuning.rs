@@ -15,7 +15,7 @@ programs!(
     processes_sample_for_as_long_as_each_needs,
 );
 
-/// Its scale is no power of two, and `first` is a small weight.
+/// The adapters' scale is no power of two, and `first` is a small weight.
 fn lora() -> Lora {
     let adapted = ParamGroup::from_any_predicates(vec!["first", "expert", "middle"]);
     Lora::new(3, 4.0).set_param_group(adapted)

@@ -15,7 +15,7 @@ pub(super) fn in_type<M: NotWrapped>(
     config.init(model, optimizer).unwrap()
 }
 
-/// Its gradient is the mean of `x`, times `factor`.
+/// A loss whose gradient is the mean of `x`, times `factor`.
 pub(super) fn linear_loss(factor: f64) -> impl Fn(&Scale, Tensor<2>) -> Loss + Sync {
     move |net, x| Loss::mean(net.forward(x).cast(DType::F32).mean() * factor)
 }
