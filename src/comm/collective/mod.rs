@@ -35,6 +35,8 @@ mod partial;
 mod partition;
 mod reduce_scatter;
 mod schedule;
+#[cfg(all(test, feature = "flex"))]
+mod tests;
 mod tuning;
 mod unpack;
 
