@@ -87,9 +87,14 @@ fn processes_with_any_numbers_of_cards_are_exact_and_one_that_is_full_is_named()
     }
 }
 
-/// An optimizer that changes no weight. At a learning rate of zero, it also fills the given driver's first card.
+/// Plain gradient descent that gives the first card of `fake` a `fault` whenever the learning rate is `FAILING_RATE`.
 #[derive(Clone)]
-struct FillsTheCard(Option<Arc<Fake>>);
+struct FillsTheCard {
+    fake: Arc<Fake>,
+    fault: Option<Fault>,
+}
+
+const FAILING_RATE: f64 = 0.5;
 
 impl Optimizer for FillsTheCard {
     type State<const D: usize> = ();
@@ -98,14 +103,13 @@ impl Optimizer for FillsTheCard {
         &self,
         lr: f64,
         weight: Tensor<D>,
-        _: Tensor<D>,
+        grad: Tensor<D>,
         _: Option<()>,
     ) -> (Tensor<D>, Option<()>) {
-        if let Some(fake) = self.0.as_ref().filter(|_| lr == 0.0) {
-            // The delay lets the other process get ahead, as far as it can without this one.
-            fake.fail(1, Fault::NoRoomForLargeReads(Duration::from_millis(100)));
+        if let Some(fault) = self.fault.filter(|_| lr == FAILING_RATE) {
+            self.fake.fail(1, fault);
         }
-        (weight, None)
+        (weight - grad * lr, None)
     }
 
     fn to_device<const D: usize>((): (), _: &Device) {}
@@ -117,12 +121,16 @@ impl Optimizer for FillsTheCard {
 fn a_card_that_cannot_deliver_its_new_weights_fails_the_step_in_every_process() {
     ProcessGroup::threads(2, |group| {
         let (model, fake) = wrap(&config(&group), stack(), devices(Kind::Cuda, 1));
-        let optimizer =
-            ModuleOptimizer::from(FillsTheCard((group.rank() == 1).then(|| fake.clone())));
+        // The delay lets the other process get ahead, as far as it can without this one.
+        let fault = Fault::NoRoomForLargeReads(Duration::from_millis(100));
+        let optimizer = ModuleOptimizer::from(FillsTheCard {
+            fake: fake.clone(),
+            fault: (group.rank() == 1).then_some(fault),
+        });
         let mut trainer = TrainerConfig::new().init(model, optimizer).unwrap();
         let mut step = |lr| trainer.step(lr, rows(&group).1, |net, x| Loss::mean(loss(net, x)));
         step(0.1).unwrap();
-        let result = step(0.0);
+        let result = step(FAILING_RATE);
         assert!(
             matches!(result, Err(Error::Group { rank: Some(1), .. })),
             "{result:?}"
@@ -130,6 +138,33 @@ fn a_card_that_cannot_deliver_its_new_weights_fails_the_step_in_every_process() 
         fake.heal();
         assert_eq!(trainer.steps(), 1);
     });
+}
+
+/// With one card no weight travels, so only the step's wait for the new weights can notice that they have failed.
+#[test]
+fn the_only_card_fails_the_step_if_it_fills_up_in_the_optimizer() {
+    let group = ProcessGroup::alone();
+    let (model, fake) = wrap(&config(&group), stack(), devices(Kind::Cuda, 1));
+    let optimizer = ModuleOptimizer::from(FillsTheCard {
+        fake: fake.clone(),
+        fault: Some(Fault::OutOfMemory),
+    });
+    let mut trainer = TrainerConfig::new().init(model, optimizer).unwrap();
+    let (x, _) = rows(&group);
+    let result = trainer.step(FAILING_RATE, x, |net, x| Loss::mean(loss(net, x)));
+    assert!(
+        matches!(
+            result,
+            Err(Error::Device {
+                kind: FaultKind::OutOfMemory,
+                ..
+            })
+        ),
+        "{result:?}"
+    );
+    fake.heal();
+    assert_eq!(trainer.steps(), 0);
+    assert_close(&state(trainer.model()), &state(&stack()));
 }
 
 #[test]
