@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use burn_data_parallel::ProcessGroup;
 
-// These are NCCL's bus bandwidths on A100 cards, as users of `nccl-tests` have published them.
-/// The source is <https://github.com/NVIDIA/nccl-tests/issues/178>.
+/// NCCL's bus bandwidth between A100 cards over PCIe, from <https://github.com/NVIDIA/nccl-tests/issues/178>.
 const PCIE: f64 = 20e9;
-/// The source is <https://github.com/NVIDIA/nccl-tests/issues/149>.
+/// NCCL's bus bandwidth between A100 cards over NVLink, from <https://github.com/NVIDIA/nccl-tests/issues/149>.
 const NVLINK: f64 = 200e9;
-/// The source is <https://github.com/NVIDIA/nccl-tests/issues/119>. It has three machines, and more may reach less.
+/// NCCL's bus bandwidth between A100 cards over InfiniBand, from <https://github.com/NVIDIA/nccl-tests/issues/119>.
+/// That run had three machines, and more may reach less.
 const INFINIBAND: f64 = 96e9;
 
 /// The model assumes a card's speed, its memory's bandwidth, and the times of one hop of NCCL's ring and of one wait for a card.

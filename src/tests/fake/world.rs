@@ -37,9 +37,11 @@ pub(super) struct FakeDevice {
     pub(super) computing: HashSet<StreamId>,
     /// The worker that this device is blocked on.
     pub(super) fetching_from: Option<usize>,
-    /// Whether this device holds a tensor that never came.
+    /// Whether this device tried to fetch a tensor from a worker that had died. The tensor then has no data, so any
+    /// further use of the device is recorded as a broken rule.
     pub(super) fetch_failed: bool,
-    /// Whether this device has answered since it was last given work.
+    /// Whether a read from this device has succeeded since its last computation or fetch. Only such a read proves that
+    /// a fetched tensor has arrived, so a worker must not take the tensor before it.
     pub(super) has_answered: bool,
     /// The worker on which this device is an additional session, if it is one.
     pub(super) worker: Option<usize>,
