@@ -15,7 +15,7 @@ use crate::common::*;
 macro_rules! programs {
     ($($name:ident),* $(,)?) => {
         #[cfg(feature = "mpi")]
-        pub(super) const PROGRAMS: &[fn(&ProcessGroup)] = &[$($name),*];
+        pub(in crate::group) const PROGRAMS: &[fn(&ProcessGroup)] = &[$($name),*];
 
         mod on_threads {
             $(#[test]
@@ -36,8 +36,6 @@ mod recipes;
 #[cfg(feature = "train")]
 mod run;
 mod sharded;
-mod sharded_files;
-mod sharded_tuning;
 mod state;
 mod training;
 

@@ -41,7 +41,7 @@ fn calls_state_and_failures_are_as_on_threads() {
 #[test]
 fn sharded_weights_are_as_on_threads() {
     passes(SIZE, &[], |group| {
-        let programs = [sharded::PROGRAMS, sharded_tuning::PROGRAMS].concat();
+        let programs = [sharded::training::PROGRAMS, sharded::tuning::PROGRAMS].concat();
         programs.iter().for_each(|program| program(group))
     });
 }

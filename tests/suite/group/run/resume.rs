@@ -26,11 +26,12 @@ enum End {
 /// What one process has seen of an update: the rows of all, and its own with their seeds.
 type Log = BTreeMap<u64, (u64, Vec<(usize, u64)>)>;
 
-/// Makes at most `count` updates. It gives them by attempt, and calls `kill` where a kill would end the job.
+/// Makes at most `count` updates, and returns them by attempt. With `End::Kill`, `kill` runs where the job is lost.
 fn job<W>(
     mut run: Run<Net, (Batch, Seen), W>,
     group: &ProcessGroup,
-    (count, end): (usize, End),
+    count: usize,
+    end: End,
     kill: impl Fn(),
     unfreeze: fn(&mut Trainer<Net, W>),
 ) -> Log {
@@ -108,14 +109,14 @@ proptest! {
                 if is_sharded {
                     let trainer = sharded::shard(&group, TrainerConfig::new(), Net::new());
                     let unfreeze = |trainer: &mut Trainer<Net, Sharded>| trainer.unfreeze_group(frozen());
-                    job(config.init(trainer, rows, warm_up()).unwrap(), &group, (count, end), kill, unfreeze)
+                    job(config.init(trainer, rows, warm_up()).unwrap(), &group, count, end, kill, unfreeze)
                 } else {
                     let unfreeze = |trainer: &mut Trainer<Net, Whole>| {
                         let model = trainer.model_mut();
                         model.frozen = model.frozen.clone().unfreeze();
                     };
                     let run = config.init(trainer(&group, Net::new()), rows, warm_up());
-                    job(run.unwrap(), &group, (count, end), kill, unfreeze)
+                    job(run.unwrap(), &group, count, end, kill, unfreeze)
                 }
             });
             for (attempt, (rows, _)) in &logs[0] {

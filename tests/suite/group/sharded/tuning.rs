@@ -4,10 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use burn::module::{Lora, ModuleMapper, Param, ParamGroup};
-use burn::tensor::{DType, FloatDType};
-use burn_data_parallel::{Exchange, NamedTensors, ShardedTrainer};
+use burn::tensor::FloatDType;
+use burn_data_parallel::{Exchange, NamedTensors};
 
-use super::sharded::{Language, net, shard, tokens};
 use super::*;
 
 programs!(

@@ -2,7 +2,6 @@
 
 use burn_data_parallel::{Exchange, NamedTensors};
 
-use super::sharded::{Language, net, shard, tokens};
 use super::*;
 
 #[test]

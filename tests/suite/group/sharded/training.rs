@@ -1,13 +1,9 @@
 //! Training with sharded weights, beside the bare module.
 
 use burn::module::{Param, Reparameterization, Reparameterizer};
-use burn::nn::transformer::{
-    TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
-};
-use burn::nn::{Embedding, EmbeddingConfig, LinearConfig, LinearLayout};
 use burn::optim::{MuonConfig, SgdConfig};
-use burn::tensor::{DType, FloatDType};
-use burn_data_parallel::{ShardedTrainer, Shared, Trainer};
+use burn::tensor::FloatDType;
+use burn_data_parallel::Shared;
 
 use super::*;
 
@@ -17,24 +13,6 @@ programs!(
     a_failure_anywhere_in_a_step_changes_nothing,
     one_loop_trains_whole_and_sharded_weights_in_place,
 );
-
-pub(super) fn shard<M: NotWrapped>(
-    group: &ProcessGroup,
-    config: TrainerConfig,
-    net: M,
-) -> ShardedTrainer<M> {
-    config.init_sharded(net, group, &home(), adamw()).unwrap()
-}
-
-/// With a large layer that is frozen, and one that is never used.
-pub(super) fn net() -> Net {
-    Net {
-        expert: linear(WIDTH, WIDTH, 2, &home()),
-        unused: linear(WIDTH, WIDTH, 4, &home()),
-        frozen: linear(WIDTH, 60, 5, &home()).freeze(),
-        ..Net::normed()
-    }
-}
 
 fn experts_uneven_rows_and_a_process_without_a_batch_give_the_bare_weights(group: &ProcessGroup) {
     let (mut trainer, mut bare) = (
@@ -178,49 +156,6 @@ fn a_failure_anywhere_in_a_step_changes_nothing(group: &ProcessGroup) {
     }
     assert_eq!([trainer.steps(), trainer.attempts()], [3, 6]);
     assert_same_state(&trainer.into_model().unwrap(), &bare.net);
-}
-
-/// A model whose embedding is its output layer too, and whose layer `again` runs three times.
-#[derive(Module, Debug)]
-pub(super) struct Language {
-    embedding: Embedding,
-    encoder: TransformerEncoder,
-    again: Linear,
-}
-
-impl Language {
-    /// Nothing of it has been drawn.
-    pub(super) fn lazy() -> Self {
-        Self {
-            embedding: EmbeddingConfig::new(70, 64).init(&home()),
-            encoder: TransformerEncoderConfig::new(64, 96, 2, 1)
-                .with_dropout(0.0)
-                .init(&home()),
-            again: LinearConfig::new(64, 64)
-                .with_layout(LinearLayout::Col)
-                .init(&home()),
-        }
-    }
-
-    pub(super) fn loss(&self, tokens: Tensor<2, Int>) -> Tensor<1> {
-        let x = self.encoder.forward(TransformerEncoderInput::new(
-            self.embedding.forward(tokens.clone()),
-        ));
-        let x = (0..3)
-            .fold(x, |x, _| self.again.forward(x).tanh())
-            .flatten::<2>(0, 1);
-        cross_entropy(
-            x.matmul(self.embedding.weight.val().transpose())
-                .cast(DType::F32),
-            tokens.flatten(0, 1),
-        )
-    }
-}
-
-/// The tokens of the process `rank`, or of all three processes.
-pub(super) fn tokens(rank: Option<usize>) -> Tensor<2, Int> {
-    let all = Tensor::<1, Int>::arange(0..18, &home()).reshape([6, 3]) * 3;
-    rank.map_or(all.clone(), |rank| all.narrow(0, 2 * rank, 2))
 }
 
 #[test]
