@@ -10,7 +10,8 @@ use crate::tests::fake::Fault;
 /// name the victim and leave the model as it was. Workers are tried with inboxes, and then without.
 fn at_every_moment(
     kind: Kind,
-    (victim, fault): (usize, Fault),
+    victim: usize,
+    fault: Fault,
     path: Path,
     stride: usize,
 ) -> Vec<Error> {
@@ -44,7 +45,7 @@ fn at_every_moment(
             .unwrap();
         let outcome = outcome.map(|grads| model.named_gradients(&grads).unwrap());
         match outcome {
-            // The fault came when the device had done its part.
+            // The fault came after the device had finished its work.
             Ok(grads) => assert_close(&grads, &oracle),
             Err(error) => {
                 let is_named = matches!(&error, Error::Device { name, .. } if name.ends_with(&format!("fake:{victim}")));
@@ -81,7 +82,7 @@ fn a_full_card_is_an_error_with_its_cure_and_leaves_nobody_waiting() {
         .zip(PATHS)
         .chain([(3, Path::Separate)])
     {
-        let errors = at_every_moment(Kind::Cuda, (victim, Fault::OutOfMemory), path, 1);
+        let errors = at_every_moment(Kind::Cuda, victim, Fault::OutOfMemory, path, 1);
         assert_all(&errors, FaultKind::OutOfMemory, words);
     }
 }
@@ -89,7 +90,7 @@ fn a_full_card_is_an_error_with_its_cure_and_leaves_nobody_waiting() {
 #[test]
 fn a_card_or_a_worker_that_never_answers_is_lost_within_the_timeout() {
     for kind in [Kind::Cuda, Kind::Remote] {
-        let errors = at_every_moment(kind, (3, Fault::Silent), Path::Separate, 4);
+        let errors = at_every_moment(kind, 3, Fault::Silent, Path::Separate, 4);
         assert_all(&errors, FaultKind::Lost, &["within 500ms"]);
     }
 }
@@ -97,20 +98,20 @@ fn a_card_or_a_worker_that_never_answers_is_lost_within_the_timeout() {
 #[test]
 fn a_dead_worker_is_named_and_takes_no_other_with_it() {
     for victim in 2..=4 {
-        let errors = at_every_moment(Kind::Remote, (victim, Fault::Dead), Path::Separate, 1);
+        let errors = at_every_moment(Kind::Remote, victim, Fault::Dead, Path::Separate, 1);
         assert_all(&errors, FaultKind::Lost, &["the connection is closed"]);
     }
 }
 
 #[test]
 fn a_worker_whose_operation_panics_is_not_lost() {
-    let errors = at_every_moment(Kind::Remote, (3, Fault::Panicked), Path::Separate, 8);
+    let errors = at_every_moment(Kind::Remote, 3, Fault::Panicked, Path::Separate, 8);
     assert_all(&errors, FaultKind::Panicked, &["the worker's log"]);
 }
 
 #[test]
 fn a_missed_request_is_made_up_for() {
-    let errors = at_every_moment(Kind::Remote, (3, Fault::LostWakeup), Path::Separate, 6);
+    let errors = at_every_moment(Kind::Remote, 3, Fault::LostWakeup, Path::Separate, 6);
     assert!(errors.is_empty(), "{errors:?}");
 }
 

@@ -22,11 +22,7 @@ fn running(
     config: &TrainerConfig,
     workers: usize,
 ) -> (Trainer<Lopsided>, Arc<Fake>) {
-    let (mut trainer, fake) = start(
-        (wrapper, config),
-        COLUMNS,
-        devices(Kind::Remote, workers + 1),
-    );
+    let (mut trainer, fake) = start(wrapper, config, COLUMNS, devices(Kind::Remote, workers + 1));
     step(&mut trainer, &fake).unwrap();
     (trainer, fake)
 }
@@ -181,7 +177,7 @@ fn any_number_of_workers_may_die_at_once() {
 
 #[test]
 fn a_card_may_die_unless_it_is_the_home() {
-    let (mut trainer, fake) = start((&ring(), &recovering()), COLUMNS, devices(Kind::Cuda, 3));
+    let (mut trainer, fake) = start(&ring(), &recovering(), COLUMNS, devices(Kind::Cuda, 3));
     step(&mut trainer, &fake).unwrap();
     fake.fail(3, Fault::Dead);
     assert_eq!(step(&mut trainer, &fake).unwrap().lost.len(), 1);

@@ -44,7 +44,8 @@ pub(super) fn oracle(columns: usize, steps: u64) -> NamedTensors {
 }
 
 pub(super) fn start(
-    (wrapper, config): (&DataParallelConfig, &TrainerConfig),
+    wrapper: &DataParallelConfig,
+    config: &TrainerConfig,
     columns: usize,
     replicas: Vec<(usize, Kind)>,
 ) -> (Trainer<Lopsided>, Arc<Fake>) {
@@ -67,7 +68,7 @@ fn it_is_exact_and_keeps_the_rules_of_every_kind_of_device() {
     for replicas in lists.chain([shared]) {
         let config = TrainerConfig::new().with_clip_norm(1e3);
         let wrapper = DataParallelConfig::new().with_bucket_bytes(256);
-        let (mut trainer, fake) = start((&wrapper, &config), 300, replicas);
+        let (mut trainer, fake) = start(&wrapper, &config, 300, replicas);
         step(&mut trainer, &fake).unwrap();
         trainer.save(folder.path().join("run")).unwrap();
         trainer.load(folder.path().join("run")).unwrap();
@@ -80,7 +81,7 @@ fn it_is_exact_and_keeps_the_rules_of_every_kind_of_device() {
 #[test]
 fn in_bf16_distinct_devices_keep_their_rules_and_agree_with_the_cores_of_one() {
     let run = |replicas| {
-        let (mut trainer, fake) = start((&ring(), &bf16()), 300, replicas);
+        let (mut trainer, fake) = start(&ring(), &bf16(), 300, replicas);
         let losses = [(); 4].map(|()| step(&mut trainer, &fake).unwrap().loss);
         fake.assert_sound();
         losses
@@ -97,7 +98,7 @@ fn bf16_moves_under_six_tenths_of_the_bytes_on_eight_devices() {
     let bytes = |config: TrainerConfig| {
         let replicas = devices(Kind::TorchGpu, 8);
         let wrapper = DataParallelConfig::new().with_bucket_bytes(32 << 10);
-        let (mut trainer, fake) = start((&wrapper, &config), 16_384, replicas);
+        let (mut trainer, fake) = start(&wrapper, &config, 16_384, replicas);
         step(&mut trainer, &fake).unwrap();
         take_calls(&fake);
         step(&mut trainer, &fake).unwrap();
@@ -167,8 +168,7 @@ fn a_fault_at_any_moment_of_a_step_loses_nothing() {
         (Kind::Remote, Fault::Dead),
     ] {
         for moment in 0.. {
-            let (mut trainer, fake) =
-                start((&wrapper, &TrainerConfig::new()), 200, devices(kind, 3));
+            let (mut trainer, fake) = start(&wrapper, &TrainerConfig::new(), 200, devices(kind, 3));
             step(&mut trainer, &fake).unwrap();
             let before = state(trainer.model());
             fake.fail_after(moment, 2, fault);
@@ -198,7 +198,7 @@ fn in_place_a_fault_loses_nothing_or_is_refused_until_a_checkpoint_is_loaded() {
     let (mut retried, mut refused) = (0, 0);
     for moment in 0.. {
         let wrapper = DataParallelConfig::new();
-        let (mut trainer, fake) = start((&wrapper, &config), 200, devices(Kind::Cuda, 3));
+        let (mut trainer, fake) = start(&wrapper, &config, 200, devices(Kind::Cuda, 3));
         step(&mut trainer, &fake).unwrap();
         trainer.save(&path).unwrap();
         let before = state(trainer.model());
@@ -233,7 +233,7 @@ fn the_average_is_with_the_owners_and_keeps_the_rules_of_their_devices() {
     let run = |replicas, recovery| {
         let config = TrainerConfig::new().with_ema(0.5).with_recovery(recovery);
         let wrapper = DataParallelConfig::new().with_bucket_bytes(256);
-        let (mut trainer, fake) = start((&wrapper, &config), 300, replicas);
+        let (mut trainer, fake) = start(&wrapper, &config, 300, replicas);
         for round in 0..4 {
             step(&mut trainer, &fake).unwrap();
             if round == 1 {

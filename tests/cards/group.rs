@@ -123,7 +123,7 @@ fn par_backward_gives_the_bare_gradients() {
         for _ in 0..2 {
             let step = model.par_backward(own.clone(), |net, x| Loss::mean(loss(net, x)));
             let oracle = loss(&bare, pattern([rows.iter().sum(), 1], 0, &home()));
-            assert_gradients((&model, &step.unwrap().grads), (&bare, oracle));
+            assert_gradients(&model, &step.unwrap().grads, &bare, oracle);
         }
     });
 }

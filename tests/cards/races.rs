@@ -45,9 +45,21 @@ fn optimizer() -> ModuleOptimizer {
     SgdConfig::new().with_momentum(momentum).init()
 }
 
+/// How the bare model trains, and how near the wrapper must come to it.
+struct Oracle {
+    clip: f64,
+    /// The largest gap between the weights, as a fraction of how far they have moved.
+    tolerance: f64,
+}
+
+const EXACT: Oracle = Oracle {
+    clip: f64::INFINITY,
+    tolerance: 1e-3,
+};
+
 /// Compares the steps that `train` makes on the batches with those of the bare model on the first card.
 fn compare(
-    (clip, tolerance): (f64, f64),
+    oracle: Oracle,
     train: impl FnOnce(DataParallel<Net>, &mut dyn Iterator<Item = Tensor<2>>) -> DataParallel<Net>,
 ) {
     let (cards, home) = (cards(), cards()[0].clone().autodiff());
@@ -65,7 +77,7 @@ fn compare(
     );
 
     let mut bare = Bare::new(net(&home), optimizer());
-    bare.clip = clip;
+    bare.clip = oracle.clip;
     for seed in 0..steps() {
         bare.step(|net| loss(net, batch(seed)));
     }
@@ -81,13 +93,13 @@ fn compare(
     let [early, late] =
         [&held[third..2 * third], &held[2 * third..]].map(|held| held.iter().max().copied());
     println!("weights moved by {moved:.1e}, off by {gap:.1e}; MB in use: {early:?}, then {late:?}");
-    assert!(gap <= tolerance * moved);
+    assert!(gap <= oracle.tolerance * moved);
     // Beside tensors as small as an emulated card's, the buffers that wait to be freed would hide a leak.
     assert!(is_emulated() || late <= early.map(|megabytes| megabytes * 3 / 2));
 }
 
-fn compare_trainer(config: TrainerConfig, limits: (f64, f64)) {
-    compare(limits, |model, batches| {
+fn compare_trainer(config: TrainerConfig, oracle: Oracle) {
+    compare(oracle, |model, batches| {
         let mut trainer = config.init(model, optimizer()).unwrap();
         for x in batches {
             assert!(trainer.step(RATE, x, mean_loss).unwrap().applied);
@@ -96,8 +108,6 @@ fn compare_trainer(config: TrainerConfig, limits: (f64, f64)) {
     });
 }
 
-const EXACT: (f64, f64) = (f64::INFINITY, 1e-3);
-
 #[test]
 fn a_trainer() {
     compare_trainer(TrainerConfig::new(), EXACT);
@@ -105,19 +115,28 @@ fn a_trainer() {
 
 #[test]
 fn a_trainer_that_clips() {
-    compare_trainer(TrainerConfig::new().with_clip_norm(1.0), (1.0, EXACT.1));
+    let oracle = Oracle { clip: 1.0, ..EXACT };
+    compare_trainer(TrainerConfig::new().with_clip_norm(oracle.clip), oracle);
 }
 
 #[test]
 fn a_trainer_in_bf16() {
     let config = TrainerConfig::new().with_compute_dtype(FloatDType::BF16);
-    compare_trainer(config, (EXACT.0, 0.1));
+    let oracle = Oracle {
+        tolerance: 0.1,
+        ..EXACT
+    };
+    compare_trainer(config, oracle);
 }
 
 #[test]
 fn a_trainer_in_f16() {
     let config = TrainerConfig::new().with_compute_dtype(FloatDType::F16);
-    compare((EXACT.0, 0.02), |model, batches| {
+    let oracle = Oracle {
+        tolerance: 0.02,
+        ..EXACT
+    };
+    compare(oracle, |model, batches| {
         let mut trainer = config.init(model, optimizer()).unwrap();
         // An update is skipped until the loss scale is small enough.
         for x in batches {

@@ -108,7 +108,7 @@ proptest! {
 
         let oracle = bare.terms(input, &kinds).into_iter().map(|t| t.0).reduce(Tensor::add).unwrap();
         assert_close(&step.loss, &oracle);
-        assert_gradients((&model, &step.grads), (&bare, oracle));
+        assert_gradients(&model, &step.grads, &bare, oracle);
         assert_same_state(&model, &bare);
     }
 }

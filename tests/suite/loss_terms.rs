@@ -74,7 +74,7 @@ fn terms_are_exact_on_uneven_and_empty_shards_and_in_micro_batches() {
         });
         let (step, oracle) = (step.unwrap(), added(terms(bare.logits(x), mask)));
         assert_close(&step.loss, &oracle);
-        assert_gradients((&model, &step.grads), (&bare, oracle));
+        assert_gradients(&model, &step.grads, &bare, oracle);
         assert_eq!(model.take_report().unwrap().warnings.len(), warnings);
     }
 }
@@ -90,8 +90,10 @@ fn terms_are_exact_through_shared_statistics() {
         declared(terms(net.logits(x), mask))
     });
     assert_gradients(
-        (&model, &step.unwrap().grads),
-        (&bare, added(terms(bare.logits(x), mask))),
+        &model,
+        &step.unwrap().grads,
+        &bare,
+        added(terms(bare.logits(x), mask)),
     );
 }
 

@@ -192,7 +192,7 @@ fn a_gathered_loss_trains_the_parameters_that_it_uses_itself() {
     let (model, bare, (x, _)) = (wrap(net(), 3), net(), batch(5, 0, &home()));
     let step = model.par_backward_gathered(x.clone(), |net, x| net.0.logits(x), loss);
     let oracle = loss(&bare, bare.0.logits(x));
-    assert_gradients((&model, &step.unwrap().grads), (&bare, oracle));
+    assert_gradients(&model, &step.unwrap().grads, &bare, oracle);
 }
 
 #[test]

@@ -32,8 +32,10 @@ fn the_captured_wrappers_weights_are_refused_and_never_deadlock() {
                 .par_backward(batch(8, 0, &home()), Mlp::mean_loss)
                 .unwrap();
             assert_gradients(
-                (&model, &step.grads),
-                (&*model, model.loss(batch(8, 0, &home()))),
+                &model,
+                &step.grads,
+                &*model,
+                model.loss(batch(8, 0, &home())),
             );
         }
     });

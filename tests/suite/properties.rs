@@ -51,7 +51,7 @@ proptest! {
             let oracle = || bare.loss((x.clone(), y.clone()));
             assert_close(&logits, &bare.logits(x.clone()));
             assert_close(&loss, &oracle());
-            assert_gradients((&model, &grads), (&bare, oracle()));
+            assert_gradients(&model, &grads, &bare, oracle());
 
             let bare_grads = gradients(&bare, oracle());
             model = optim.step(0.1, model, grads);
@@ -91,10 +91,10 @@ proptest! {
         }).unwrap();
         let (oracle, _) = token_loss(&bare, (x.clone(), y.clone()));
         assert_close(&step.loss, &oracle);
-        assert_gradients((&model, &step.grads), (&bare, oracle));
+        assert_gradients(&model, &step.grads, &bare, oracle);
 
         let loss = |_: &Mlp, logits| cross_entropy(logits, y.clone());
         let step = model.par_backward_gathered(x.clone(), Mlp::logits, loss).unwrap();
-        assert_gradients((&model, &step.grads), (&bare, bare.loss((x, y))));
+        assert_gradients(&model, &step.grads, &bare, bare.loss((x, y)));
     }
 }

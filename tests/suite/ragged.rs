@@ -138,7 +138,7 @@ fn gradients_flow_through_samples_on_every_path() {
             .grads,
         gradients(&model, loss(model.par_run(x(), forward).unwrap())),
     ] {
-        assert_gradients((&model, &grads), (&bare, loss(forward(&bare, x()))));
+        assert_gradients(&model, &grads, &bare, loss(forward(&bare, x())));
     }
 }
 
@@ -185,7 +185,7 @@ fn parts_with_other_row_counts_are_split_each_by_itself() {
                     + Loss::mean_over(net.logits(batch.unlabelled).square().mean(), rows)
             },
         );
-        assert_gradients((&model, &step.unwrap().grads), (&bare, oracle));
+        assert_gradients(&model, &step.unwrap().grads, &bare, oracle);
     }
     let (model, x) = (wrap(1.0_f32, 2), |rows| {
         Tensor::<2>::ones([rows, 1], &flex())

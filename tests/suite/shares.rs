@@ -40,10 +40,7 @@ fn shares_of_three_to_one_split_eight_rows_with_the_same_gradient() {
     let step = model
         .par_backward(batch(8, 0, &home()), Mlp::mean_loss)
         .unwrap();
-    assert_gradients(
-        (&model, &step.grads),
-        (&bare, bare.loss(batch(8, 0, &home()))),
-    );
+    assert_gradients(&model, &step.grads, &bare, bare.loss(batch(8, 0, &home())));
 }
 
 #[test]

@@ -148,5 +148,5 @@ fn the_primitives_compose_into_a_differentiable_call() {
     let shards = scatter(x.clone(), &devices).unwrap();
     let outputs = parallel_apply(&workers, replicas, shards, Mlp::logits).unwrap();
     let loss = cross_entropy(gather(outputs, &flex()).unwrap(), y.clone());
-    assert_gradients((&net, &gradients(&net, loss)), (&bare, bare.loss((x, y))));
+    assert_gradients(&net, &gradients(&net, loss), &bare, bare.loss((x, y)));
 }

@@ -66,7 +66,7 @@ fn a_frozen_batch_norm_keeps_its_statistics_to_the_bit() {
     let (before, data) = (model.named_buffers().unwrap(), batch(7, 0, &home()));
     let step = model.par_backward(data.clone(), |net, b| Loss::mean(net.loss(b)));
     assert_eq!(model.named_buffers().unwrap(), before);
-    assert_gradients((&model, &step.unwrap().grads), (&net, net.loss(data)));
+    assert_gradients(&model, &step.unwrap().grads, &net, net.loss(data));
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn images_far_from_zero_are_normalised_as_on_one_device() {
         Loss::mean(squared_error(net.forward(x), target))
     });
     let oracle = squared_error(bare.forward(x), target);
-    assert_gradients((&model, &step.unwrap().grads), (&bare, oracle));
+    assert_gradients(&model, &step.unwrap().grads, &bare, oracle);
     assert_same_state(&model, &bare);
 }
 
@@ -73,8 +73,10 @@ fn token_weights_hold_and_rows_of_padding_still_shape_the_statistics() {
         Loss::weighted(loss(net.logits(x), real.clone()), real.sum())
     });
     assert_gradients(
-        (&model, &step.unwrap().grads),
-        (&bare, loss(bare.logits(x), real)),
+        &model,
+        &step.unwrap().grads,
+        &bare,
+        loss(bare.logits(x), real),
     );
 }
 
@@ -91,7 +93,7 @@ fn a_shared_critic_is_synchronised_too() {
         Loss::mean(critic.loss((net.forward(x), y)))
     });
     let oracle = Normed::<BatchNorm>::new(&home()).loss((bare.forward(x), y));
-    assert_gradients((&generator, &step.unwrap().grads), (&bare, oracle));
+    assert_gradients(&generator, &step.unwrap().grads, &bare, oracle);
 }
 
 type Net = Normed<SyncBatchNorm>;

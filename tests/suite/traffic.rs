@@ -38,10 +38,7 @@ fn one_step(mut model: DataParallel<Vec<Linear>>, sharded: bool) -> Report {
         .par_backward(x(&devices[0]), |net, x| Loss::mean(run(net, x).mean()))
         .unwrap();
     let bare = stack(model.len(), &flex());
-    assert_gradients(
-        (&model, &step.grads),
-        (&bare, run(&bare, x(&home())).mean()),
-    );
+    assert_gradients(&model, &step.grads, &bare, run(&bare, x(&home())).mean());
     let mut adam = AdamConfig::new().init();
     match sharded {
         true => ShardedOptimizer::new(adam)

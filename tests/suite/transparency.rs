@@ -14,10 +14,10 @@ use crate::common::*;
 fn assert_trains_as_bare(net: Mlp, device: &Device) {
     let (model, data) = (wrap(net.clone(), 3), batch(7, 0, device));
     let step = model.par_backward(data.clone(), Mlp::mean_loss).unwrap();
-    assert_gradients((&model, &step.grads), (&net, net.loss(data.clone())));
+    assert_gradients(&model, &step.grads, &net, net.loss(data.clone()));
     let logits = model.par_run(data.0.clone(), Mlp::logits).unwrap();
     let grads = gradients(&model, cross_entropy(logits, data.1.clone()));
-    assert_gradients((&model, &grads), (&net, net.loss(data)));
+    assert_gradients(&model, &grads, &net, net.loss(data));
 }
 
 #[test]

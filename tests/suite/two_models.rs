@@ -19,7 +19,7 @@ fn distillation_equals_one_device() {
         Loss::mean(squared_error(net.logits(x.clone()), teacher.logits(x)))
     });
     let oracle = squared_error(bare.logits(x.clone()), teacher.logits(x));
-    assert_gradients((&student, &step.unwrap().grads), (&bare, oracle));
+    assert_gradients(&student, &step.unwrap().grads, &bare, oracle);
     assert_eq!(teacher.devices(), [flex()]);
 }
 
@@ -34,7 +34,7 @@ fn a_generators_gradient_flows_through_the_critic_but_not_into_it() {
     let step = generator.par_backward(input.clone(), |net, (noise, labels, critic)| {
         critic.mean_loss((net.forward(noise), labels))
     });
-    assert_gradients((&generator, &step.unwrap().grads), (&bare, oracle()));
+    assert_gradients(&generator, &step.unwrap().grads, &bare, oracle());
 
     let logits = generator.par_run(input, |net, (noise, _, critic)| {
         critic.logits(net.forward(noise))
@@ -42,7 +42,7 @@ fn a_generators_gradient_flows_through_the_critic_but_not_into_it() {
     let mut grads = cross_entropy(logits.unwrap(), labels.clone()).backward();
     assert!(critic.head.weight.grad(&grads).is_none());
     let grads = burn::optim::GradientsParams::from_module(&mut grads, &generator);
-    assert_gradients((&generator, &grads), (&bare, oracle()));
+    assert_gradients(&generator, &grads, &bare, oracle());
 }
 
 #[test]

@@ -9,7 +9,8 @@ use crate::model::{Cache, Gpt2};
 pub(crate) fn decode(
     model: &DataParallel<Gpt2>,
     prompts: &[Vec<u32>],
-    (limit, end): (usize, u32),
+    limit: usize,
+    end: u32,
     mut progress: impl FnMut(usize),
 ) -> Result<Vec<Vec<u32>>, Error> {
     let step = |net: &Gpt2, (rows, cache): (Rows<Vec<u32>>, Option<Kept<Cache>>)| {

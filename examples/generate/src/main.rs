@@ -91,8 +91,8 @@ fn run(args: Args, out: &mut impl Write) -> Result<()> {
     let bar = ProgressBar::new((rows.len() * limit) as u64).with_style(style);
     let start = Instant::now();
     for (prompts, rows) in prompts.chunks(batch).zip(rows.chunks(batch)) {
-        let stop = (limit, config.eos_token_id);
-        let texts = decode::decode(&model, rows, stop, |tokens| bar.inc(tokens as u64))?;
+        let end = config.eos_token_id;
+        let texts = decode::decode(&model, rows, limit, end, |tokens| bar.inc(tokens as u64))?;
         for (prompt, tokens) in prompts.iter().zip(texts) {
             bar.dec_length((limit - tokens.len()) as u64);
             let text = tokenizer.decode(&tokens, true).map_err(|e| anyhow!(e))?;

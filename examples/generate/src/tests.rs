@@ -109,7 +109,7 @@ fn any_replicas_give_what_the_bare_model_gives_without_a_cache() {
     for replicas in [1, 2, 7] {
         let model = DataParallel::new(net.clone(), vec![Device::flex(); replicas]).unwrap();
         let mut count = 0;
-        let texts = decode::decode(&model, &prompts, (9, end), |tokens| count += tokens);
+        let texts = decode::decode(&model, &prompts, 9, end, |tokens| count += tokens);
         assert_eq!(texts.unwrap(), oracle);
         assert_eq!(count, oracle.concat().len());
     }

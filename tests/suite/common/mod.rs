@@ -177,8 +177,10 @@ pub(crate) fn gradients(module: &impl Module, loss: Tensor<1>) -> GradientsParam
 /// Compares a wrapper's gradients with those of `loss`, which was computed with `bare`.
 #[track_caller]
 pub(crate) fn assert_gradients(
-    (model, grads): (&impl Module, &GradientsParams),
-    (bare, loss): (&impl Module, Tensor<1>),
+    model: &impl Module,
+    grads: &GradientsParams,
+    bare: &impl Module,
+    loss: Tensor<1>,
 ) {
     let oracle = bare.named_gradients(&gradients(bare, loss)).unwrap();
     assert!(!oracle.is_empty());

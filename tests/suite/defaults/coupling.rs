@@ -43,7 +43,7 @@ fn plain_batch_norm_trains_whole_and_is_otherwise_split() {
     let step = model
         .par_backward(data.clone(), |net, batch| Loss::mean(net.loss(batch)))
         .unwrap();
-    assert_gradients((&model, &step.grads), (&bare, bare.loss(data.clone())));
+    assert_gradients(&model, &step.grads, &bare, bare.loss(data.clone()));
     assert_close(
         &model
             .par_run(data.0.clone(), |net, x| net.logits(x))
@@ -82,8 +82,10 @@ fn so_does_one_in_a_shared_model_or_in_a_skipped_field() {
         Loss::mean(loss(net, x, &critic))
     });
     assert_gradients(
-        (&model, &step.unwrap().grads),
-        (&bare, loss(&bare, x.clone(), &critic())),
+        &model,
+        &step.unwrap().grads,
+        &bare,
+        loss(&bare, x.clone(), &critic()),
     );
     assert_ran_whole(&model, ["`norms.0` of a `Shared` model", "`SyncBatchNorm`"]);
 

@@ -38,7 +38,7 @@ fn cross_entropy_takes_its_denominator_from_the_criterion() {
             criterion.forward(bare.logits(x.clone()), targets.clone()),
         );
         assert_close(&step.loss, &oracle);
-        assert_gradients((&model, &step.grads), (&bare, oracle));
+        assert_gradients(&model, &step.grads, &bare, oracle);
     }
 }
 
@@ -129,7 +129,7 @@ fn two_threads_train_through_par_run_with_heads_of_their_own() {
             .forward(bare.logits(x))
             .square()
             .mean();
-        assert_gradients((&model, &first), (&bare, oracle));
+        assert_gradients(&model, &first, &bare, oracle);
     });
 }
 

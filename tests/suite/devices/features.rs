@@ -29,7 +29,7 @@ fn synchronised_batch_norm_on_every_training_path() {
         let separate = model.par_backward((x.clone(), y.clone()), |net, b| Loss::mean(net.loss(b)));
         let gathered = model.par_backward_gathered(x, Net::logits, |_, z| cross_entropy(z, y));
         for grads in [joined, separate.unwrap().grads, gathered.unwrap().grads] {
-            assert_gradients((&model, &grads), (&bare, bare.loss(data.clone())));
+            assert_gradients(&model, &grads, &bare, bare.loss(data.clone()));
         }
         assert_same_state(&model, &bare);
         setup.assert_home(&burn::module::Module::devices(&model));
@@ -132,7 +132,7 @@ fn samples_terms_and_running_state_together() {
             .unwrap();
         let step = model.par_backward(clouds(&setup.home), loss).unwrap();
         let (mean, _, sum) = terms(&bare, clouds(&home()));
-        assert_gradients((&model, &step.grads), (&bare, mean + sum));
+        assert_gradients(&model, &step.grads, &bare, mean + sum);
         assert_same_state(&model, &bare);
     }
 }

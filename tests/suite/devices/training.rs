@@ -45,7 +45,7 @@ fn check_steps(path: Path) {
 
             let oracle = || bare.loss(batch(setup.rows(), seed, &home()));
             assert_close(&loss, &oracle());
-            assert_gradients((&model, &grads), (&bare, oracle()));
+            assert_gradients(&model, &grads, &bare, oracle());
             let bare_grads = gradients(&bare, oracle());
             model = optim.step(0.01, model, grads);
             bare = bare_optim.step(0.01, bare, bare_grads);
@@ -132,7 +132,7 @@ fn int_bool_and_shared_inputs() {
         assert_close(&mask, &oracle.1);
         assert_close(&mean, &oracle.2.0);
         assert_close(&count, &oracle.2.1);
-        assert_gradients((&model, &step.grads), (&bare, loss));
+        assert_gradients(&model, &step.grads, &bare, loss);
     }
 }
 

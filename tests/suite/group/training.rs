@@ -159,7 +159,7 @@ fn par_backward_is_exact_with_a_plain_or_a_sharded_optimizer(group: &ProcessGrou
                 let (first, second, _) = net.terms(all.clone());
                 first + second
             };
-            assert_gradients((&model, &step.grads), (&bare.net, loss(&bare.net)));
+            assert_gradients(&model, &step.grads, &bare.net, loss(&bare.net));
             assert_values(&step.loss, &bare.step(loss)[..1]);
             match is_sharded {
                 true => sharded.step(RATE, &mut model, step.grads).unwrap(),
@@ -215,7 +215,7 @@ fn a_gathered_loss_sees_the_rows_of_all_processes(group: &ProcessGroup) {
         .unwrap();
     let oracle = loss(&bare, forward(&bare, all.0));
     assert_close(&step.loss, &oracle);
-    assert_gradients((&model, &step.grads), (&bare, oracle));
+    assert_gradients(&model, &step.grads, &bare, oracle);
     assert_same_state(&model, &bare);
 
     // The rows of the last process reach no parameter.
@@ -231,8 +231,10 @@ fn a_gathered_loss_sees_the_rows_of_all_processes(group: &ProcessGroup) {
         .par_backward_gathered(own.0.clone(), some, |_, y| y.sum())
         .unwrap();
     assert_gradients(
-        (&model, &step.grads),
-        (&bare, bare.logits(rows(group, 0).0.0.narrow(0, 0, 5)).sum()),
+        &model,
+        &step.grads,
+        &bare,
+        bare.logits(rows(group, 0).0.0.narrow(0, 0, 5)).sum(),
     );
 
     let opaque = |net: &Net, x: Tensor<2>| (Rows(vec![(); x.dims()[0]]), net.logits(x));
@@ -261,7 +263,7 @@ fn all_reduce_in_a_replica_spans_the_group(group: &ProcessGroup) {
     let step = model
         .par_backward(own.0, |net, x| Loss::mean(loss(net, x)))
         .unwrap();
-    assert_gradients((&model, &step.grads), (&bare, loss(&bare, all.0)));
+    assert_gradients(&model, &step.grads, &bare, loss(&bare, all.0));
     let by_own_rows = model.par_backward(rows(group, 0).1.0, |(scale, top), x| {
         top.update(x.clone().max());
         Loss::mean(scale.forward(x).mean())
@@ -348,7 +350,7 @@ fn a_step_of_learner_is_exact() {
         let net = || Normed::<SyncBatchNorm>::new(&home());
         let (model, bare, (all, own)) = (join(group, net()), net(), rows(group, 0));
         let grads = TrainStep::step(&model, own).grads;
-        assert_gradients((&model, &grads), (&bare, bare.loss(all)));
+        assert_gradients(&model, &grads, &bare, bare.loss(all));
         assert_same_state(&model, &bare);
     });
 }

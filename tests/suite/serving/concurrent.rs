@@ -125,8 +125,10 @@ fn a_small_training_call_is_exact_on_whichever_replica_is_free() {
             assert_eq!(arrivals.recv().unwrap(), "replica-0");
             let step = model.par_backward(batch(1, 0, &home()), Mlp::mean_loss);
             assert_gradients(
-                (&model, &step.unwrap().grads),
-                (&bare, bare.loss(batch(1, 0, &home()))),
+                &model,
+                &step.unwrap().grads,
+                &bare,
+                bare.loss(batch(1, 0, &home())),
             );
             drop(latch);
         });
