@@ -191,9 +191,9 @@ pub enum Error {
     )]
     #[non_exhaustive]
     TiedParameter {
-        /// The path of the first field.
+        /// The path of the first field that holds the parameter, which an optimizer would update.
         first: String,
-        /// The path of the second field.
+        /// The path of a later field that holds a clone of the parameter, which would never be updated.
         second: String,
     },
 

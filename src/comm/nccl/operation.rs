@@ -127,8 +127,8 @@ pub(super) fn pin(
             output: operation.output.map(&mut pin).transpose()?,
         });
     }
-    // The fence is made after the outputs are allocated, because kernels that are still queued may be using that
-    // memory.
+    // The event that NCCL's call waits for is recorded after the outputs are allocated, because kernels that are
+    // still queued may be using that memory.
     let event = client.map(|client| client.sync());
     let wait = || event.map_or(Ok(()), futures_lite::future::block_on);
     let fence = Box::new(|| wait().map_err(|error| error.to_string()));
