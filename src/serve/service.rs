@@ -190,7 +190,7 @@ impl<I: Scatter, O: Send> Service<I, O> {
         }
         Box::pin(async move {
             let _until_answered = ticket;
-            pending.recv().await.expect("every request is answered")
+            pending.await.expect("every request is answered")
         })
     }
 

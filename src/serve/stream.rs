@@ -160,8 +160,8 @@ impl<B: Iterator<Item: Scatter + 'static>, O: Gather + 'static> Iterator for Bat
     fn next(&mut self) -> Option<Self::Item> {
         // One batch is read to replace the output that is yielded. More are read only while the next output is not
         // ready.
-        while self.read_ahead() && self.pending[0].is_empty() {}
-        let answer = self.pending.pop_front()?.recv_blocking();
+        while self.read_ahead() && !self.pending[0].has_message() {}
+        let answer = self.pending.pop_front()?.recv();
         Some(answer.expect("every batch is answered"))
     }
 }

@@ -1,6 +1,8 @@
 //! Requests and answers that do not behave as rows should.
 
-use std::sync::{Arc, Mutex};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use burn::tensor::Tensor;
@@ -125,5 +127,35 @@ fn an_answer_that_is_kept_takes_no_room_in_the_queue() {
             }
             kept.push(answers);
         }
+    });
+}
+
+#[test]
+fn an_executor_may_poll_an_answer_on_the_thread_that_wakes_it() {
+    type Answer = Result<Rows<u8>, Error>;
+    struct Task {
+        future: Mutex<Pin<Box<dyn Future<Output = Answer> + Send>>>,
+        done: mpsc::Sender<Answer>,
+    }
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            let waker = Waker::from(self.clone());
+            let mut future = self.future.lock().unwrap();
+            if let Poll::Ready(answer) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+                self.done.send(answer).unwrap();
+            }
+        }
+    }
+    with_deadline(|| {
+        let (service, gate) = gated(ServiceConfig::new(), |x: u8| x);
+        let closed = gate.lock();
+        let (done, answer) = mpsc::channel();
+        let task = Arc::new(Task {
+            future: Mutex::new(Box::pin(service.submit(Rows(vec![7])))),
+            done,
+        });
+        task.wake_by_ref();
+        drop(closed);
+        assert_eq!(answer.recv().unwrap().unwrap().0, [7]);
     });
 }
