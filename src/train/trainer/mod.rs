@@ -9,6 +9,7 @@ mod evaluate;
 mod step;
 mod verify;
 
+use std::fmt;
 use std::marker::PhantomData;
 
 use burn::module::Module;
@@ -46,9 +47,6 @@ use crate::wrapper::DataParallel;
 /// ```
 ///
 /// `W` says whether its weights are [`Whole`] or [`Sharded`], so a loop that is generic over `W` serves both.
-#[derive(derive_more::Debug)]
-#[debug("Trainer {{ model: {:?}, config: {config:?}, steps: {}, .. }}", state.model, state.steps)]
-#[debug(bound(M: std::fmt::Debug))]
 pub struct Trainer<M, W = Whole> {
     pub(crate) state: TrainState<M>,
     pub(crate) config: TrainerConfig,
@@ -96,5 +94,15 @@ impl<M: Module, W> Trainer<M, W> {
     /// saved. To resume, start the data loader at the update with this number.
     pub fn attempts(&self) -> u64 {
         self.state.attempts
+    }
+}
+
+impl<M: fmt::Debug, W> fmt::Debug for Trainer<M, W> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Trainer")
+            .field("model", &self.state.model)
+            .field("config", &self.config)
+            .field("steps", &self.state.steps)
+            .finish_non_exhaustive()
     }
 }
