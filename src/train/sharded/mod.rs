@@ -101,6 +101,7 @@ impl TrainerConfig {
             .fetch_or(self.gather_once, Relaxed);
         let mut trainer = self.build(model, optimizer)?;
         trainer.state.sharded = Some(sharded);
+        trainer.state.gathers_once = self.gather_once;
         Ok(trainer)
     }
 

@@ -192,10 +192,6 @@ impl WeightHook {
     fn ask_for_whole_weights(&self) {
         self.batch.member.notes.lock().needs_weights = true;
         self.batch.pass.was_visited.store(true, Relaxed);
-        self.batch.member.rendezvous.transport.meter.alert(
-            "a closure has run a visitor, a mapper or `materialize()` on sharded weights, so each call now gathers the \
-             whole model first; to save that memory, reach the weights through `val()` alone",
-);
     }
 
     /// Returns the gathered weight as a node of the autodiff graph. The node depends on the factors of any LoRA

@@ -51,6 +51,8 @@ pub(crate) struct TrainState<M> {
     /// This process's slices of the large weights, if those are sharded among processes (as in FSDP). `model` then
     /// holds a one-element placeholder for each.
     pub(crate) sharded: Option<ShardedWeights>,
+    /// Whether the user has asked to all-gather sharded weights once per step or evaluation, rather than at each use.
+    pub(crate) gathers_once: bool,
     /// The paths of the tensors that have trained or were loaded from a checkpoint. Later checkpoints include these
     /// tensors even if they are frozen.
     pub(crate) trained: HashSet<String>,
@@ -93,6 +95,7 @@ impl<M: Module> TrainState<M> {
             clip_norm: None,
             average: Average::default(),
             sharded: None,
+            gathers_once: false,
             trained: HashSet::new(),
             seed: None,
             seed_salt: 0,

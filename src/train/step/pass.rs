@@ -114,10 +114,16 @@ impl<M: Module> TrainState<M> {
         module: M,
         pass: Option<&Arc<ShardedPass>>,
     ) -> Result<M, Error> {
-        match pass.filter(|_| self.needs_whole_weights()) {
-            Some(pass) => pass.whole(module),
-            None => Ok(module),
+        let Some(pass) = pass.filter(|_| self.needs_whole_weights()) else {
+            return Ok(module);
+        };
+        if !self.gathers_once {
+            self.model.mesh().transport.meter.alert(
+                "a closure has run a visitor, a mapper or `materialize()` on sharded weights, so each call now gathers the \
+                 whole model first; to save that memory, reach the weights through `val()` alone",
+            );
         }
+        pass.whole(module)
     }
 
     /// Seeds `devices` from the trainer's seed, if it has one, and from `moment`, a number that identifies a point in

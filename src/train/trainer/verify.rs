@@ -83,6 +83,7 @@ impl<M: Module, W> Trainer<M, W> {
         let mut state = TrainState::new(twin, &SgdConfig::new().init(), self.config.compute_dtype)?;
         state.precision.loss_scale = *scale;
         state.sharded = self.state.sharded.clone();
+        state.gathers_once = self.state.gathers_once;
         let step = self.state.model.collectively(|call| {
             let facts = || Ok(self.config.facts());
             let intent = Intent::one_batch(Some(closure));

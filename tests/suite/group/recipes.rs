@@ -7,6 +7,7 @@ use burn_data_parallel::{Reduce, ShardedTrainer, Sum, all_reduce};
 
 use super::*;
 use crate::common::optimizers::{Matrix, two_rows};
+use crate::common::process::{child, is_child};
 
 programs!(
     a_forgotten_group_is_refused_with_both_cures,
@@ -198,6 +199,31 @@ fn visitors_and_mappers_see_the_values_of_sharded_weights(group: &ProcessGroup) 
         Loss::mean(net.loss((x, y)) + size + values(&teacher)[0])
     });
     assert!(update.unwrap().applied);
+}
+
+/// A process prints each warning once, so this test needs a process to itself.
+#[test]
+fn materialize_warns_that_it_gathers_sharded_weights_unless_that_was_asked_for() {
+    const BETWEEN: &str = "now without `with_gather_once`";
+    fn step(group: &ProcessGroup, gathers_once: bool) {
+        let config = TrainerConfig::new().with_gather_once(gathers_once);
+        let mut trainer = super::sharded::shard(group, config, Net::new());
+        let loss = |net: &Net, batch| net.clone().materialize().mean_loss(batch);
+        trainer.step(RATE, rows(group, 0).1, loss).unwrap();
+    }
+    if is_child() {
+        on_threads(SIZE, |group| step(group, true));
+        eprintln!("{BETWEEN}");
+        return on_threads(SIZE, |group| step(group, false));
+    }
+    let output = child(std::thread::current().name().unwrap())
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{printed}");
+    let (asked, unasked) = printed.split_once(BETWEEN).unwrap();
+    let warnings = |text: &str| text.matches("gathers the whole model").count();
+    assert_eq!([warnings(asked), warnings(unasked)], [0, 1], "{printed}");
 }
 
 fn sharded_gradients_whose_sum_overflows_skip_the_update(group: &ProcessGroup) {
