@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use burn::optim::{ModuleOptimizer, Optimizer, SgdConfig};
+use burn::tensor::FloatDType;
 
 use super::pause::{Pause, pause_in_backward};
 use super::*;
 use crate::tests::fake::Fault;
-use crate::{FaultKind, ProcessGroup, TrainerConfig};
+use crate::{FaultKind, ProcessGroup, TrainerConfig, autocast};
 
 const WIDE: usize = 72;
 
@@ -140,31 +141,35 @@ fn a_card_that_cannot_deliver_its_new_weights_fails_the_step_in_every_process() 
     });
 }
 
-/// With one card no weight travels, so only the step's wait for the new weights can notice that they have failed.
+/// With one card no weight travels, so only the step's own waits can notice a failure. The first is for the optimizer,
+/// and the second for the cast of the new weights to the compute type.
 #[test]
-fn the_only_card_fails_the_step_if_it_fills_up_in_the_optimizer() {
-    let group = ProcessGroup::alone();
-    let (model, fake) = wrap(&config(&group), stack(), devices(Kind::Cuda, 1));
-    let optimizer = ModuleOptimizer::from(FillsTheCard {
-        fake: fake.clone(),
-        fault: Some(Fault::OutOfMemory),
-    });
-    let mut trainer = TrainerConfig::new().init(model, optimizer).unwrap();
-    let (x, _) = rows(&group);
-    let result = trainer.step(FAILING_RATE, x, |net, x| Loss::mean(loss(net, x)));
-    assert!(
-        matches!(
-            result,
-            Err(Error::Device {
-                kind: FaultKind::OutOfMemory,
-                ..
-            })
-        ),
-        "{result:?}"
-    );
-    fake.heal();
-    assert_eq!(trainer.steps(), 0);
-    assert_close(&state(trainer.model()), &state(&stack()));
+fn the_only_card_fails_the_step_if_it_fills_up_in_the_optimizer_or_after_it() {
+    for fault in [Fault::OutOfMemory, Fault::OutOfMemoryAfterOneRead] {
+        let group = ProcessGroup::alone();
+        let (model, fake) = wrap(&config(&group), stack(), devices(Kind::Cuda, 1));
+        let optimizer = ModuleOptimizer::from(FillsTheCard {
+            fake: fake.clone(),
+            fault: Some(fault),
+        });
+        let mixed = TrainerConfig::new().with_compute_dtype(FloatDType::BF16);
+        let mut trainer = mixed.init(model, optimizer).unwrap();
+        let (x, _) = rows(&group);
+        let result = trainer.step(FAILING_RATE, x, |net, x| Loss::mean(loss(net, autocast(x))));
+        assert!(
+            matches!(
+                result,
+                Err(Error::Device {
+                    kind: FaultKind::OutOfMemory,
+                    ..
+                })
+            ),
+            "{fault:?}: {result:?}"
+        );
+        fake.heal();
+        assert_eq!(trainer.steps(), 0);
+        assert_close(&state(trainer.model()), &state(&stack()));
+    }
 }
 
 #[test]

@@ -16,6 +16,8 @@ const NO_MEMORY: &str = "can't allocate buffer of size: 512";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fault {
     OutOfMemory,
+    /// One more read succeeds, and then the device is out of memory.
+    OutOfMemoryAfterOneRead,
     /// A read of more than one number takes this long, and then fails for lack of memory.
     NoRoomForLargeReads(Duration),
     Dead,
@@ -146,6 +148,7 @@ impl World {
             Some(Fault::OutOfMemory) if !read.is_probe => {
                 return Err(NO_MEMORY.to_owned());
             }
+            Some(Fault::OutOfMemoryAfterOneRead) => device.fault = Some(Fault::OutOfMemory),
             Some(Fault::NoRoomForLargeReads(delay)) if read.bytes > 8 => {
                 return match start.elapsed() < delay {
                     true => Ok(false),
