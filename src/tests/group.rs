@@ -145,15 +145,20 @@ fn a_card_that_cannot_deliver_its_new_weights_fails_the_step_in_every_process() 
 /// and the second for the cast of the new weights to the compute type.
 #[test]
 fn the_only_card_fails_the_step_if_it_fills_up_in_the_optimizer_or_after_it() {
-    for fault in [Fault::OutOfMemory, Fault::OutOfMemoryAfterOneRead] {
+    let plain = TrainerConfig::new();
+    let mixed = TrainerConfig::new().with_compute_dtype(FloatDType::BF16);
+    for (options, fault) in [
+        (&plain, Fault::OutOfMemory),
+        (&mixed, Fault::OutOfMemory),
+        (&mixed, Fault::OutOfMemoryAfterOneRead),
+    ] {
         let group = ProcessGroup::alone();
         let (model, fake) = wrap(&config(&group), stack(), devices(Kind::Cuda, 1));
         let optimizer = ModuleOptimizer::from(FillsTheCard {
             fake: fake.clone(),
             fault: Some(fault),
         });
-        let mixed = TrainerConfig::new().with_compute_dtype(FloatDType::BF16);
-        let mut trainer = mixed.init(model, optimizer).unwrap();
+        let mut trainer = options.init(model, optimizer).unwrap();
         let (x, _) = rows(&group);
         let result = trainer.step(FAILING_RATE, x, |net, x| Loss::mean(loss(net, autocast(x))));
         assert!(
@@ -164,7 +169,7 @@ fn the_only_card_fails_the_step_if_it_fills_up_in_the_optimizer_or_after_it() {
                     ..
                 })
             ),
-            "{fault:?}: {result:?}"
+            "{fault:?} with {options:?}: {result:?}"
         );
         fake.heal();
         assert_eq!(trainer.steps(), 0);
